@@ -1,0 +1,110 @@
+"""From scores to advantages. Arrays are [..., R] and right-padded unless a function says otherwise.
+
+Index t holds the action y_t, its reward, and the value of the state before it.
+"""
+
+import chex
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from rlhf_jax.sequences import masked_mean, masked_variance, select
+
+__all__ = [
+    "Moments",
+    "center_groups",
+    "explained_variance",
+    "gae",
+    "token_rewards",
+    "whiten",
+    "with_extra_slot",
+]
+
+
+def with_extra_slot(mask: jax.Array) -> jax.Array:
+    """The mask with one more live slot after the last token, where the width allows (N+, TRL)."""
+    mask = jnp.asarray(mask, bool)
+    return mask.at[..., 1:].set(mask[..., 1:] | mask[..., :-1])
+
+
+def token_rewards(
+    scores: jax.Array, kl: jax.Array, mask: jax.Array, *, kl_coef: float | jax.Array, extra_slot: bool = False
+) -> jax.Array:
+    """r_t = -kl_coef * kl_t, plus the score at the last token (Ziegler et al. 2019). `scores` is [...].
+
+    With `extra_slot` the score goes one slot later; then give `gae` the mask `with_extra_slot(mask)`.
+    """
+    chex.assert_equal_shape([kl, mask])
+    chex.assert_shape(scores, mask.shape[:-1])
+    index = jnp.arange(mask.shape[-1])
+    last = jnp.where(with_extra_slot(mask) if extra_slot else mask, index, -1).max(-1, keepdims=True)
+    return select(index == last, scores[..., None]) - kl_coef * select(mask, kl)
+
+
+def gae(
+    rewards: jax.Array, values: jax.Array, mask: jax.Array, *, gamma: float = 1.0, lam: float = 0.95
+) -> tuple[jax.Array, jax.Array]:
+    """Generalised advantage estimation (Schulman et al. 2015). Returns advantages and returns.
+
+    delta_t = r_t + gamma V_{t+1} - V_t;  A_t = delta_t + gamma lam A_{t+1};  R_t = A_t + V_t.
+
+    V is 0 after the last live slot. Masked slots are stepped over, so a forced prefix or another speaker's
+    turn neither discounts nor ends an episode.
+    """
+    chex.assert_equal_shape([rewards, values, mask])
+    dtype = jnp.result_type(rewards, values, jnp.float32)
+    rewards, values = select(mask, rewards).astype(dtype), select(mask, values).astype(dtype)
+
+    def step_back(later: tuple, slot: tuple) -> tuple[tuple, jax.Array]:
+        (next_advantage, next_value), (reward, value, live) = later, slot
+        advantage = reward + gamma * next_value - value + gamma * lam * next_advantage
+        now = jnp.where(live, advantage, next_advantage), jnp.where(live, value, next_value)
+        return now, select(live, advantage)
+
+    zero = jnp.zeros(mask.shape[:-1], dtype)
+    slots = tuple(jnp.moveaxis(x, -1, 0) for x in (rewards, values, mask))
+    advantages = jnp.moveaxis(jax.lax.scan(step_back, (zero, zero), slots, reverse=True)[1], 0, -1)
+    return advantages, advantages + values
+
+
+def whiten(x: jax.Array, mask: jax.Array, *, keep_mean: bool = False) -> jax.Array:
+    """(x - mean) / sqrt(var + 1e-8) over all live slots, with the mean added back if `keep_mean`."""
+    chex.assert_equal_shape([x, mask])
+    mean = masked_mean(x, mask)
+    white = select(mask, x - mean) * jax.lax.rsqrt(masked_variance(x, mask) + 1e-8)
+    return select(mask, white + mean) if keep_mean else white
+
+
+def center_groups(scores: jax.Array) -> jax.Array:
+    """Subtracts each group's mean. [..., G] -> [..., G]."""
+    return scores - scores.mean(-1, keepdims=True)
+
+
+def explained_variance(values: jax.Array, returns: jax.Array, mask: jax.Array) -> jax.Array:
+    """1 - Var(returns - values) / Var(returns): 1 for a perfect critic, 0 for a constant one."""
+    total = masked_variance(returns, mask)
+    return select(total > 0, 1 - masked_variance(returns - values, mask) / jnp.where(total > 0, total, 1))
+
+
+@struct.dataclass
+class Moments:
+    """The running mean and spread of every score seen so far, merged a batch at a time (Chan et al.)."""
+
+    count: jax.Array
+    mean: jax.Array
+    squares: jax.Array  # the sum of squared distances from the mean
+
+    @classmethod
+    def empty(cls) -> "Moments":
+        return cls(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()))
+
+    def update(self, x: jax.Array) -> "Moments":
+        count, shift = self.count + x.size, x.mean() - self.mean
+        squares = self.squares + x.var() * x.size + shift**2 * self.count * x.size / count
+        return Moments(count, self.mean + shift * x.size / count, squares)
+
+    @property
+    def std(self) -> jax.Array:
+        """1 until the scores have a spread, so that dividing by it is always safe."""
+        std = jnp.sqrt(self.squares / jnp.maximum(self.count - 1, 1))
+        return jnp.where(std > 1e-6 * jnp.maximum(jnp.abs(self.mean), 1e-6), std, 1.0)

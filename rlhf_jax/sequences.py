@@ -1,0 +1,87 @@
+"""The batch layout that everything shares, and masked statistics over it.
+
+Axis letters, here and everywhere: B prompts, G responses a prompt, P prompt length, R response length,
+D width, V vocabulary. Masks are true at real tokens and come from lengths, never from token ids.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from rlhf_jax.sharding import path_name
+
+
+@struct.dataclass
+class Sequences:
+    """B prompts, each with G responses. The prompt is stored and computed once."""
+
+    prompt: jax.Array  # [B, P], left-padded, at least one real token a row
+    prompt_mask: jax.Array  # [B, P]
+    response: jax.Array  # [B, G, R], right-padded
+    response_mask: jax.Array  # [B, G, R]
+    action_mask: jax.Array  # [B, G, R], the response tokens that the policy chose itself
+    prompt_types: jax.Array | None = None  # [B, P]
+    response_types: jax.Array | None = None  # [B, G, R]
+
+    @classmethod
+    def from_lists(
+        cls,
+        prompts: Sequence[Sequence[int]],
+        responses: Sequence[Sequence[Sequence[int]]],
+        *,
+        prompt_length: int | None = None,
+        response_length: int | None = None,
+    ) -> "Sequences":
+        """Pads lists of token ids; `responses[b]` holds the G responses to `prompts[b]`."""
+        prompt, prompt_mask = pad(prompts, prompt_length, left=True)
+        flat = pad([response for group in responses for response in group], response_length)
+        response, mask = (x.reshape(len(prompts), len(responses[0]), x.shape[-1]) for x in flat)
+        return cls(*jax.device_put((prompt, prompt_mask, response, mask, mask)))
+
+
+def pad(
+    rows: Sequence[Sequence[int]], length: int | None = None, *, left: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Ragged token ids -> ids and mask, each [N, length]. Padding is id 0."""
+    longest = max(map(len, rows), default=0)
+    length = longest if length is None else length
+    if longest > length:
+        raise ValueError(f"A row of {longest} tokens does not fit a width of {length}.")
+    ids, mask = np.zeros((len(rows), length), np.int32), np.zeros((len(rows), length), bool)
+    for i, row in enumerate(rows):
+        span = slice(length - len(row), length) if left else slice(len(row))
+        ids[i, span], mask[i, span] = row, True
+    return ids, mask
+
+
+def split_groups(tree: Any, pieces: int) -> Any:
+    """Cuts every group into pieces, each a row of its own: [B, G, ...] -> [B * pieces, G / pieces, ...].
+
+    A leaf whose own name starts with `prompt` is [B, ...], and is repeated for each piece.
+    """
+
+    def split(path: Sequence[Any], x: jax.Array) -> jax.Array:
+        if path_name(path[-1:]).startswith("prompt"):
+            return jnp.repeat(x, pieces, axis=0)
+        return x.reshape(x.shape[0] * pieces, x.shape[1] // pieces, *x.shape[2:])
+
+    return tree if pieces == 1 else jax.tree.map_with_path(split, tree)
+
+
+def select(mask: jax.Array, x: jax.Array) -> jax.Array:
+    """Zero outside the mask. Selecting stops an inf or NaN in the padding, which multiplying would not."""
+    return jnp.where(mask, x, 0)
+
+
+def masked_mean(x: jax.Array, mask: jax.Array, axis: int | None = None) -> jax.Array:
+    """The mean over the mask; an empty mean is 0."""
+    return select(mask, x).sum(axis) / jnp.maximum(jnp.sum(mask, axis), 1)
+
+
+def masked_variance(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """The variance over the mask, dividing by n - 1; 0 for fewer than two entries."""
+    return (select(mask, x - masked_mean(x, mask)) ** 2).sum() / jnp.maximum(jnp.sum(mask) - 1, 1)

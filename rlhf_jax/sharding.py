@@ -1,0 +1,132 @@
+"""The (data, fsdp, tensor) mesh and the one table that places every tree on it.
+
+Everything here reads the mesh set by `jax.set_mesh`, and does nothing when none is set.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from rlhf_jax.errors import UserError
+
+Axis = str | tuple[str, ...] | None
+ROWS = ("data", "fsdp")
+
+# Matrices are stored [out, in]. The first match wins and the rest are replicated. Only the end of a path
+# is matched, so optimizer moments and lagged copies lie where their parameter does.
+RULES: tuple[tuple[str, tuple[Axis, ...]], ...] = (
+    (r"(query|key|value|up|gate|tokens|lm_head)/weight$", ("tensor", "fsdp")),
+    (r"(out|down)/weight$", ("fsdp", "tensor")),
+    (r"(query|key|value|up|gate)/bias$", ("tensor",)),
+    (r"weight$", (None, "fsdp")),
+)
+
+
+def make_mesh(*, data: int | None = None, fsdp: int = 1, tensor: int = 1) -> Mesh:
+    """A mesh over the first data x fsdp x tensor devices; by default `data` takes all that remain."""
+    count = jax.device_count()
+    if data is None and count % (fsdp * tensor):
+        sizes = [n for n in range(1, count + 1) if count % n == 0]
+        raise UserError(
+            f"mesh.fsdp x mesh.tensor = {fsdp} x {tensor} does not divide the {count} device(s). "
+            f"Make the product one of {sizes}."
+        )
+    shape = (data or count // (fsdp * tensor), fsdp, tensor)
+    if math.prod(shape) > count:
+        raise UserError(
+            f"mesh.data x mesh.fsdp x mesh.tensor = {math.prod(shape)}, but there are {count} device(s). "
+            "Lower them, or leave mesh.data unset."
+        )
+    devices = jax.devices()[: math.prod(shape)]
+    return jax.make_mesh(shape, (*ROWS, "tensor"), (AxisType.Auto,) * 3, devices=devices)
+
+
+def axis_size(axis: Axis) -> int:
+    """How many devices lie along one or several axes."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    return math.prod(sizes.get(name, 1) for name in ((axis,) if isinstance(axis, str) else axis or ()))
+
+
+def _fit(shape: Sequence[int], axes: Sequence[Axis]) -> PartitionSpec:
+    """Keeps the axes that divide their dimension: GPT-2's 50,257 words cannot be halved."""
+    fitted = [
+        axis if axis_size(axis) > 1 and size % axis_size(axis) == 0 else None
+        for size, axis in zip(shape, axes, strict=False)
+    ]
+    while fitted and fitted[-1] is None:  # one spelling a layout, or jit compiles for each
+        fitted.pop()
+    return PartitionSpec(*fitted)
+
+
+def path_name(path: Sequence[Any]) -> str:
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def spec_for(name: str, shape: Sequence[int]) -> PartitionSpec:
+    """The layout of the leaf at this path."""
+    return _fit(shape, next((axes for pattern, axes in RULES if re.search(pattern, name)), ()))
+
+
+def tree_shardings(tree: Any) -> Any:
+    """A sharding for each leaf of a tree of weights or training state. Call it outside `jit`."""
+    mesh = jax.sharding.get_mesh()
+
+    def sharding(path: Sequence[Any], leaf: Any) -> jax.sharding.Sharding:
+        if mesh.empty:
+            return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        return NamedSharding(mesh, spec_for(path_name(path), leaf.shape))
+
+    return jax.tree.map_with_path(sharding, tree)
+
+
+def create(fn: Callable[..., Any], *args: Any) -> Any:
+    """Runs `fn` jitted, so that each leaf of its result is born on its shards."""
+    return jax.jit(fn, out_shardings=tree_shardings(jax.eval_shape(fn, *args)))(*args)
+
+
+def constrain(x: jax.Array, *axes: Axis) -> jax.Array:
+    """Pins an activation's layout; dimensions beyond `axes` are replicated."""
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return x
+    return jax.lax.with_sharding_constraint(x, _fit(x.shape, axes))
+
+
+def constrain_rows(tree: Any) -> Any:
+    """Spreads the leading axis of every leaf over the devices."""
+    return jax.tree.map(lambda x: constrain(x, ROWS), tree)
+
+
+def constrain_params(tree: Any) -> Any:
+    """Lays a tree shaped like the weights, such as their gradient, out like the weights."""
+    return jax.tree.map_with_path(lambda path, x: constrain(x, *spec_for(path_name(path), x.shape)), tree)
+
+
+def chunk_rows(tree: Any, limit: int) -> Any:
+    """[N, ...] -> [chunks, rows, ...], with at most `limit` rows a device in a chunk.
+
+    The last row is repeated to fill up, so the caller drops or masks rows from N on.
+    """
+    count, devices = jax.tree.leaves(tree)[0].shape[0], axis_size(ROWS)
+    chunks = math.ceil(count / (limit * devices))
+    rows = math.ceil(count / (chunks * devices)) * devices
+
+    def cut(x: jax.Array) -> jax.Array:
+        if chunks * rows > count:
+            x = x[jnp.minimum(jnp.arange(chunks * rows), count - 1)]
+        return constrain(x.reshape(chunks, rows, *x.shape[1:]), None, ROWS)
+
+    return jax.tree.map(cut, tree)
+
+
+def map_rows(fn: Callable[[Any], Any], tree: Any, limit: int) -> Any:
+    """`fn(tree)` for a row-wise `fn`, at most `limit` rows a device at a time, for any number of rows."""
+    count = jax.tree.leaves(tree)[0].shape[0]
+    results = jax.lax.map(fn, chunk_rows(tree, limit))
+    return constrain_rows(
+        jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count], results)
+    )
