@@ -1,0 +1,1 @@
+"""One transformer for every family, its heads and overlays, and Hugging Face checkpoints."""
