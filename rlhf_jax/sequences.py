@@ -4,7 +4,7 @@ Axis letters, here and everywhere: B prompts, G responses a prompt, P prompt len
 D width, V vocabulary. Masks are true at real tokens and come from lengths, never from token ids.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from rlhf_jax.sharding import path_name
+from rlhf_jax.sharding import ROWS, axis_size, constrain_rows, map_rows
 
 
 @struct.dataclass
@@ -58,18 +58,40 @@ def pad(
     return ids, mask
 
 
+def group_pieces(prompts: int, group: int, limit: int) -> int:
+    """The fewest equal pieces of a group that hold at most `limit` responses and leave no device idle."""
+    fitting = (n for n in range(1, group) if group % n == 0 and group // n <= limit)
+    return next((n for n in fitting if prompts * n >= axis_size(ROWS)), group)
+
+
 def split_groups(tree: Any, pieces: int) -> Any:
     """Cuts every group into pieces, each a row of its own: [B, G, ...] -> [B * pieces, G / pieces, ...].
 
-    A leaf whose own name starts with `prompt` is [B, ...], and is repeated for each piece.
+    A dataclass field whose name starts with `prompt` is [B, ...], and is repeated for each piece.
     """
 
     def split(path: Sequence[Any], x: jax.Array) -> jax.Array:
-        if path_name(path[-1:]).startswith("prompt"):
+        if _per_prompt(path):
             return jnp.repeat(x, pieces, axis=0)
         return x.reshape(x.shape[0] * pieces, x.shape[1] // pieces, *x.shape[2:])
 
-    return tree if pieces == 1 else jax.tree.map_with_path(split, tree)
+    return jax.tree.map_with_path(split, tree)
+
+
+def map_groups(fn: Callable[[Any], Any], tree: Any, shape: tuple[int, ...], limit: int) -> Any:
+    """`fn(tree)` for B x G = `shape` responses, at most `limit` of them a device at a time."""
+    prompts, group = shape
+    pieces = group_pieces(prompts, group, limit)
+
+    def join(path: Sequence[Any], x: jax.Array) -> jax.Array:
+        return x[::pieces] if _per_prompt(path) else x.reshape(prompts, group, *x.shape[2:])
+
+    results = map_rows(fn, split_groups(tree, pieces), limit // (group // pieces))
+    return constrain_rows(jax.tree.map_with_path(join, results))
+
+
+def _per_prompt(path: Sequence[Any]) -> bool:
+    return bool(path) and getattr(path[-1], "name", "").startswith("prompt")
 
 
 def select(mask: jax.Array, x: jax.Array) -> jax.Array:

@@ -1,0 +1,1 @@
+"""Sampling from a model: the rules that shape logits, and the decoding loop."""
