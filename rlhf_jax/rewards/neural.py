@@ -1,0 +1,196 @@
+"""Rewards from models. Each reads text with its own tokenizer, so its vocabulary need not be the policy's."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax import sharding
+from rlhf_jax.data.prompts import chat_text
+from rlhf_jax.errors import UserError
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.overlays import fingerprint
+from rlhf_jax.models.pretrained import Pretrained
+from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.rewards.text import column, plain
+from rlhf_jax.sequences import Sequences, map_groups, masked_mean, pad
+
+
+class ModelReward:
+    """A frozen model whose config is checked at once and whose weights load on first use."""
+
+    def __init__(self, source: Pretrained, dtype: Any, rows: int) -> None:
+        self.source, self.model, self.rows = source, Transformer(source.arch, dtype), rows
+        self.limit = min(source.arch.max_positions or 2**31, source.tokenizer.model_max_length)
+
+    @functools.cached_property
+    def params(self) -> Params:
+        return self.model.cast(self.source.load())
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.params)
+
+    def tokenize(self, texts: list[str], side: str, *, special: bool = True) -> tuple[list[list[int]], int]:
+        """Ids cut to the limit on `side`, special tokens kept, and how many texts were cut."""
+        tokenizer = self.source.tokenizer
+        ids = tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
+        if cut := sum(len(row) > self.limit for row in ids):
+            tokenizer.truncation_side = side
+            ids = tokenizer(texts, add_special_tokens=special, truncation=True, max_length=self.limit)[
+                "input_ids"
+            ]
+        return ids, cut
+
+    def run(self, fn: Callable[..., jax.Array], ids: Sequence[list[int]]) -> np.ndarray:
+        """`fn(model, params, tokens, mask)` on rows sorted by length, in a few fixed shapes."""
+        size = self.rows * sharding.axis_size(sharding.ROWS)
+        order = sorted(range(len(ids)), key=lambda i: len(ids[i]))
+        results = []
+        for start in range(0, len(order), size):
+            rows = [ids[i] for i in order[start : start + size]]
+            tokens, mask = pad(rows + [[]] * (size - len(rows)), min(_bucket(len(rows[-1])), self.limit))
+            results.append(fn(self.model, self.params, tokens, mask))
+        return np.concatenate(jax.device_get(results))[np.argsort(order)]
+
+
+class EmbeddingReward(ModelReward):
+    """The cosine between sentence embeddings of the completion and of a column, the prompt by default."""
+
+    def __init__(self, name: str, *, column: str = "prompt", dtype: Any = jnp.float32, rows: int = 8) -> None:
+        super().__init__(Pretrained(name, "trunk"), dtype, rows)
+        self.column = column
+        settings = self.source.json("sentence_bert_config.json") or {}
+        self.limit = min(self.limit, settings.get("max_seq_length") or self.limit)
+        pooling = self.source.json("1_Pooling/config.json") or {"pooling_mode_mean_tokens": True}
+        modes = [pooling["pooling_mode"]] if "pooling_mode" in pooling else []
+        modes += [
+            key.split("_", 2)[2] for key, on in pooling.items() if key.startswith("pooling_mode_") and on
+        ]
+        stages = {module["type"].rsplit(".", 1)[-1] for module in self.source.json("modules.json") or []}
+        if extra := sorted(stages - {"Transformer", "Pooling", "Normalize"}):
+            raise UserError(
+                f"{name} has the sentence-transformers module {extra[0]}, which is not supported."
+            )
+        if modes not in (["mean_tokens"], ["mean"], ["cls_token"], ["cls"]):
+            raise UserError(f"{name} pools by {modes}; only the mean and the first token are supported.")
+        self.pool = _mean_state if modes[0].startswith("mean") else _first_state
+
+    def __call__(self, completions: list, log_metric: Any = None, **columns: Any) -> list[float | None]:
+        targets = column(columns, self.column)
+        texts = list(dict.fromkeys(plain(text) for text in [*completions, *targets] if text is not None))
+        ids, cut = self.tokenize(texts, "right")
+        vectors = self.run(self.pool, ids)
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+        if log_metric:
+            log_metric("embedding_texts_cut", cut)
+        unit = dict(zip(texts, vectors, strict=True))
+        return [
+            None if target is None else float(unit[plain(text)] @ unit[plain(target)])
+            for text, target in zip(completions, targets, strict=True)
+        ]
+
+
+class ClassifierReward(ModelReward):
+    """A sequence classifier on prompt + completion. Text beyond its limit loses its start, not the completion.
+
+    With one label the reward is the logit; with several, the probability of `label` (a name or an index).
+    `output` overrides that. `add_eos` appends EOS, for reward models that were trained to read it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        label: str | int | None = None,
+        output: str | None = None,
+        with_prompt: bool = True,
+        add_eos: bool = False,
+        dtype: Any = jnp.float32,
+        rows: int = 8,
+    ) -> None:
+        super().__init__(Pretrained(name, "classifier"), dtype, rows)
+        assert self.source.arch.head is not None
+        count, names = self.source.arch.head.outputs, self.source.config.get("id2label") or {}
+        labels = {str(i): i for i in range(count)} | {text.lower(): int(i) for i, text in names.items()}
+        label = str(0 if label is None and count == 1 else label).lower()
+        if label not in labels:
+            choices = list(names.values()) or list(range(count))
+            raise UserError(f"{name} has the labels {choices}. Set reward.classifier.label to one of them.")
+        if add_eos and self.source.tokenizer.eos_token is None:
+            raise UserError(f"reward.classifier.add_eos is set, but {name} has no EOS token.")
+        self.label, self.output = labels[label], output or ("logit" if count == 1 else "probability")
+        self.with_prompt, self.end = with_prompt, self.source.tokenizer.eos_token if add_eos else ""
+
+    def __call__(self, prompts: list, completions: list, log_metric: Any = None, **_: Any) -> list[float]:
+        templated = (
+            self.with_prompt and bool(self.source.tokenizer.chat_template) and not isinstance(prompts[0], str)
+        )
+        texts = [
+            self._text(prompt, text, templated) for prompt, text in zip(prompts, completions, strict=True)
+        ]
+        ids, cut = self.tokenize(texts, "left", special=not templated)
+        if log_metric:
+            log_metric("classifier_texts_cut", cut)
+        logits = self._causal(prompts, ids) if self.model.arch.causal else self.run(_first_logits, ids)
+        if self.output == "probability":
+            others = logits if logits.shape[1] > 1 else np.pad(logits, ((0, 0), (0, 1)))
+            logits = np.exp(logits - np.logaddexp.reduce(others, axis=1, keepdims=True))
+        return logits[:, self.label].tolist()
+
+    def _text(self, prompt: Any, completion: Any, templated: bool) -> str:
+        if templated:
+            return chat_text(self.source, prompt + completion, generate=False)
+        if not self.with_prompt:
+            return plain(completion) + self.end
+        return (prompt + completion if isinstance(prompt, str) else plain(prompt + completion)) + self.end
+
+    def _causal(self, prompts: list, ids: list[list[int]]) -> np.ndarray:
+        """Computes what the texts of a group share once: their longest common run of first tokens."""
+        ids = [row or [self.source.tokenizer.eos_token_id] for row in ids]
+        group = int(np.gcd.reduce([len(list(run)) for _, run in itertools.groupby(prompts)]))
+        groups = [ids[start : start + group] for start in range(0, len(ids), group)]
+        shared: list[Any] = [os.path.commonprefix(rows) for rows in groups]  # type: ignore[arg-type]
+        rests = [[row[len(start) :] for row in rows] for start, rows in zip(shared, groups, strict=True)]
+        longest, rest = max(map(len, shared)), max(len(row) for rows in rests for row in rows)
+        rest_width = _bucket(rest) if rest else 0
+        width = min(_bucket(longest), self.limit - rest_width)
+        if not all(shared) or width < longest:  # nothing in common, or no room for the padding
+            return self._causal(list(range(len(ids))), ids)
+        sequences = Sequences.from_lists(shared, rests, prompt_length=width, response_length=rest_width)
+        logits = _last_logits(self.model, self.params, sequences, max(self.rows, group))
+        return np.asarray(logits).reshape(len(ids), -1)
+
+
+def _bucket(length: int) -> int:
+    """The next of 32, 64, 96, 128, 192, 256, 384, ..."""
+    power = 1 << max(length - 1, 31).bit_length()
+    return power * 3 // 4 if 64 < length <= power * 3 // 4 else power
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _mean_state(model: Transformer, params: Params, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+    return masked_mean(model.encode(params, tokens, mask).astype(jnp.float32), mask[..., None], axis=1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _first_state(model: Transformer, params: Params, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+    return model.encode(params, tokens, mask)[:, 0].astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _first_logits(model: Transformer, params: Params, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+    return model.head(params, _first_state(model, params, tokens, mask))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _last_logits(model: Transformer, params: Params, sequences: Sequences, limit: int) -> jax.Array:
+    def read(s: Sequences) -> jax.Array:
+        hidden, last = model.hidden(params, s, final_slot=True), s.response_mask.sum(-1)
+        return model.head(params, jnp.take_along_axis(hidden, last[..., None, None], axis=2)[:, :, 0])
+
+    return map_groups(read, sequences, sequences.response.shape[:2], limit)

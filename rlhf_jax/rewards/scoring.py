@@ -1,0 +1,162 @@
+"""Calls reward functions as TRL does, checks what they return, and sums them."""
+
+import asyncio
+import concurrent.futures
+import inspect
+import logging
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlhf_jax.errors import UserError
+
+RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+log = logging.getLogger("rlhf_jax")
+
+
+class TrainerState(NamedTuple):
+    global_step: int = 0  # steps finished so far
+    max_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Completions:
+    """N responses, a group's next to each other, with the rows that they answer."""
+
+    rows: Sequence[Mapping[str, Any]]
+    where: Sequence[str]
+    texts: Sequence[str]
+    ids: Sequence[list[int]]  # with the stop token
+
+    def keywords(self, part: slice = slice(None)) -> dict[str, list]:
+        rows = self.rows[part]
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        prompts = columns.pop("prompt")
+        completions = [
+            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+            for prompt, text in zip(prompts, self.texts[part], strict=True)
+        ]
+        ids = [list(ids) for ids in self.ids[part]]
+        return columns | {"prompts": prompts, "completions": completions, "completion_ids": ids}
+
+
+@dataclass
+class Scores:
+    sequence: np.ndarray  # [N], the weighted sum of the functions that score whole completions
+    tokens: np.ndarray  # [N, R], the weighted sum of those that score each token
+    parts: dict[str, np.ndarray] = field(default_factory=dict)  # [N] a function, unweighted; NaN for None
+    metrics: dict[str, float] = field(default_factory=dict)  # from `log_metric`
+    extras: dict[str, list] = field(default_factory=dict)  # from `log_extra`, [N] each
+
+    @property
+    def total(self) -> np.ndarray:
+        return self.sequence + self.tokens.sum(-1)
+
+
+class Reward(NamedTuple):
+    name: str
+    fn: Callable[..., Any]
+    weight: float = 1.0
+
+
+def score(rewards: Sequence[Reward], batch: Completions, width: int, state: TrainerState) -> Scores:
+    """The weighted sum. A function returns, for each completion, a number, a number a token, or None."""
+    count = len(batch.texts)
+    scores = Scores(np.zeros(count, np.float32), np.zeros((count, width), np.float32))
+
+    def log_extra(name: str, values: Sequence) -> None:
+        if len(values) != count:
+            raise ValueError(f"log_extra({name!r}) got {len(values)} values for {count} completions")
+        scores.extras[name] = list(values)
+
+    def log_metric(name: str, value: float) -> None:
+        scores.metrics[name] = float(value)
+
+    for reward in rewards:
+        values = _call(
+            reward, batch, {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
+        )
+        part = scores.parts[reward.name] = np.full(count, np.nan, np.float32)
+        for i, value in enumerate(values):
+            if value is None:
+                continue
+            value = _checked(value, reward, batch, i)
+            part[i] = value.sum()
+            if value.ndim:
+                scores.tokens[i, : value.size] += reward.weight * value
+            else:
+                scores.sequence[i] += reward.weight * value
+    unscored = np.flatnonzero(np.isnan(list(scores.parts.values())).all(0))
+    if unscored.size:
+        log.warning(
+            f"Every reward returned None for {unscored.size} completion(s), which score 0 "
+            f"(the first answers {batch.where[unscored[0]]})."
+        )
+    return scores
+
+
+def _call(reward: Reward, batch: Completions, services: dict[str, Any]) -> Sequence:
+    try:
+        values = _invoke(reward.fn, batch.keywords() | services)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = "" if frame.filename == __file__ else f" ({frame.filename}, line {frame.lineno})"
+        raise UserError(
+            f"Reward `{reward.name}` raised {type(error).__name__}: {error}{place}, "
+            f"{_find_culprit(reward, batch, services)}."
+        ) from error
+    if hasattr(values, "tolist"):  # NumPy, JAX, PyTorch, pandas
+        values = values.tolist()
+    if not isinstance(values, list | tuple) or len(values) != len(batch.texts):
+        found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+        raise UserError(
+            f"Reward `{reward.name}` returned {found} for {len(batch.texts)} completions (the batch that starts "
+            f"at {batch.where[0]}). Return a list with one entry for each completion."
+        )
+    return values
+
+
+def _invoke(fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    parameters = inspect.signature(fn).parameters
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
+        keywords = {name: value for name, value in keywords.items() if name in parameters}
+    result = fn(**keywords)
+    if not inspect.iscoroutine(result):
+        return result
+    # A notebook's own thread already runs an event loop.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, result).result()
+
+
+def _find_culprit(reward: Reward, batch: Completions, services: dict[str, Any]) -> str:
+    """Calls a failed function on one row at a time, since its exception does not say which row it was."""
+    quiet = services | {"log_extra": lambda *_, **__: None}
+    for i in range(len(batch.texts)):
+        try:
+            _invoke(reward.fn, batch.keywords(slice(i, i + 1)) | quiet)
+        except Exception:
+            return f"for {_row(batch, i)}"
+    return f"for the batch that starts at {batch.where[0]}, though for no row alone"
+
+
+def _checked(value: Any, reward: Reward, batch: Completions, i: int) -> np.ndarray:
+    problem = f"Reward `{reward.name}` returned {value!r:.80} for {_row(batch, i)}"
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value).astype(np.float32, casting="same_kind")
+    except (TypeError, ValueError):
+        raise UserError(
+            f"{problem}. Return a number, a list with a number for each token, or None."
+        ) from None
+    if array.shape not in ((), (len(batch.ids[i]),)):
+        raise UserError(f"{problem}. A reward for each token needs {len(batch.ids[i])} numbers here.")
+    if not np.isfinite(array).all():
+        raise UserError(f"{problem}. Return finite numbers, or None where the reward does not apply.")
+    return array
+
+
+def _row(batch: Completions, i: int) -> str:
+    return f"row {i} of the batch ({batch.where[i]}; completion {batch.texts[i][:80]!r})"
