@@ -1,13 +1,35 @@
-"""Rules that move the KL coefficient towards a target, once a rollout.
+"""The KL penalty, and the rules that move its coefficient towards a target once a rollout.
 
-Both use the error e = clip(kl / target - 1, -0.2, 0.2). They read different KLs, so a target for one does
-not suit the other.
+Both rules use the error e = clip(kl / target - 1, -0.2, 0.2). They read different KLs, so a target for
+one does not suit the other.
 """
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 
-__all__ = ["fixed_gain", "horizon"]
+from rlhf_jax.logprobs import k1
+from rlhf_jax.sequences import masked_mean, select
+
+
+@dataclass(frozen=True)
+class KLPenalty:
+    coef: float = 0.05  # at the start; the running value is part of the training state
+    estimator: Callable[[jax.Array, jax.Array], jax.Array] = k1  # (logprobs, ref_logprobs) -> KL a token
+    controller: str = "fixed"  # or "horizon" or "fixed_gain"
+    target: float | None = None
+    horizon: int = 10_000
+
+    def adapt(self, coef: jax.Array, kl: jax.Array, mask: jax.Array) -> jax.Array:
+        """The next coefficient, given a rollout's k1 at each token, [B, G, R]."""
+        if self.controller == "horizon":
+            sums = select(mask, kl).sum(-1)
+            return horizon(coef, sums.mean(), target=self.target, sequences=sums.size, horizon=self.horizon)
+        if self.controller == "fixed_gain":
+            return fixed_gain(coef, masked_mean(kl, mask), target=self.target)
+        return coef
 
 
 def horizon(

@@ -1,0 +1,109 @@
+"""Refuses a config that cannot run, before anything loads."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from rlhf_jax.config.fields import flatten
+from rlhf_jax.errors import UserError
+from rlhf_jax.tasks import TASKS
+from rlhf_jax.training.optimizer import SCHEDULES
+
+CHOICES = {
+    "task": tuple(TASKS),
+    "model.dtype": ("float32", "bfloat16"),
+    "critic.trunk": ("shared", "separate"),
+    "data.truncation_side": ("left", "right"),
+    "reward.classifier.output": ("logit", "probability"),
+    "score.scale": ("none", "running", "fixed"),
+    "kl.controller": ("fixed", "horizon", "fixed_gain"),
+    "optimizer.schedule": SCHEDULES,
+}
+
+# A number that is not listed must be at least 0.
+RANGES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
+    (
+        "above 0",
+        lambda x: x > 0,
+        """data.max_prompt_length generation.max_new_tokens generation.responses_per_prompt
+        evaluation.responses_per_prompt score.clip score.std kl.target kl.horizon ppo.epochs ppo.minibatches
+        ppo.clip ppo.value_clip ppo.stop_kl optimizer.eps optimizer.max_grad_norm train.steps train.epochs
+        train.batch_size train.microbatch_size train.rollout_microbatch_size train.logits_chunk
+        train.keep_checkpoints train.time_limit train.max_bad_updates mesh.data mesh.fsdp mesh.tensor""",
+    ),
+    ("from 0 to 1", lambda x: 0 <= x <= 1, "generation.top_p ppo.gamma ppo.lam optimizer.final_fraction"),
+    ("at least 0 and below 1", lambda x: 0 <= x < 1, "optimizer.b1 optimizer.b2"),
+    ("from 0 to 4294967295", lambda x: 0 <= x < 2**32, "seed"),
+    ("finite", lambda x: True, "score.missing_eos_score ppo.entropy_coef"),
+)
+
+
+def check(config: ConfigDict) -> None:
+    ranges = {name: (words, allowed) for words, allowed, names in RANGES for name in names.split()}
+    for name, value in flatten(config).items():
+        if name in CHOICES and value is not None and value not in CHOICES[name]:
+            raise UserError(f"{name} is {value!r}. Choose one of: {', '.join(CHOICES[name])}.")
+        words, allowed = ranges.get(name, ("at least 0", lambda x: x >= 0))
+        if type(value) in (int, float) and not (math.isfinite(value) and allowed(value)):
+            raise UserError(f"{name} is {value}, but must be {words}.")
+    for broken, message in _conflicts(config):
+        if broken:
+            raise UserError(message)
+
+
+def _conflicts(c: ConfigDict) -> list[tuple[Any, str]]:
+    batch, generation, weights = c.train.batch_size, c.generation, c.reward.weights
+    divisors = [n for n in range(1, min(batch, 1024) + 1) if batch % n == 0]
+    return [
+        (not c.model.name, "model.name is empty. Give a hub name or a folder."),
+        (
+            batch % c.ppo.minibatches,
+            f"ppo.minibatches = {c.ppo.minibatches} does not divide train.batch_size = {batch}. "
+            f"Choose one of {divisors}.",
+        ),
+        (
+            generation.min_new_tokens > generation.max_new_tokens,
+            f"generation.min_new_tokens = {generation.min_new_tokens} exceeds generation.max_new_tokens = "
+            f"{generation.max_new_tokens}.",
+        ),
+        (
+            c.score.center_groups and generation.responses_per_prompt == 1,
+            "score.center_groups would make every score 0 with generation.responses_per_prompt = 1. "
+            "Sample several responses, or set it to false.",
+        ),
+        (
+            c.score.std != 1 and c.score.scale != "fixed",
+            f"score.std = {c.score.std} has no effect unless score.scale is 'fixed'.",
+        ),
+        (
+            (c.kl.controller == "fixed") != (c.kl.target is None),
+            f"kl.controller is {c.kl.controller!r} and kl.target is {c.kl.target}. 'horizon' needs a target in "
+            "nats a response (such as 6), 'fixed_gain' one in nats a token (such as 0.1), and 'fixed' none.",
+        ),
+        (
+            c.kl.target is not None and c.kl.coef == 0,
+            "kl.coef is 0, which a controller can never move. Start it above 0, or unset kl.target.",
+        ),
+        (
+            c.critic.name and c.critic.trunk == "shared",
+            "critic.name starts the critic from a reward model, which needs critic.trunk = 'separate'.",
+        ),
+        (
+            weights and len(weights) != len(c.reward.functions),
+            f"reward.weights has {len(weights)} entries for {len(c.reward.functions)} reward.functions.",
+        ),
+        (
+            not all(type(w) in (int, float) and math.isfinite(w) for w in weights),
+            f"reward.weights is {weights}, but must hold finite numbers.",
+        ),
+        (
+            ("classifier" in c.reward.functions) and not c.reward.classifier.name,
+            "reward.functions has 'classifier', so reward.classifier.name must name a sequence classifier.",
+        ),
+        (
+            c.reward.classifier.name and "classifier" not in c.reward.functions,
+            "reward.classifier.name is set but not used. Add 'classifier' to reward.functions, or unset it.",
+        ),
+    ]

@@ -1,0 +1,127 @@
+"""Every config field with its default. A recipe starts from `base_config()` and sets what differs."""
+
+from typing import Any
+
+from flax.traverse_util import flatten_dict
+from ml_collections import ConfigDict, FieldReference
+
+
+def optional(kind: type, default: Any = None) -> FieldReference:
+    """A field that may also be None."""
+    return FieldReference(default, field_type=kind)
+
+
+def _defaults() -> dict[str, Any]:
+    """`docs/configuration.md` says what each field means."""
+    return {
+        "seed": 0,
+        "task": "prompts",
+        "note": "",
+        "model": {"name": "", "dtype": "float32", "trained_blocks": optional(int), "remat": False},
+        "critic": {"trunk": "shared", "name": optional(str)},
+        "data": {
+            "train": optional(str),
+            "validation": optional(str),
+            "test": optional(str),
+            "max_prompt_length": 512,
+            "truncation_side": "left",
+        },
+        "generation": {
+            "max_new_tokens": 53,
+            "min_new_tokens": 0,
+            "temperature": 1.0,
+            "top_k": 0,
+            "top_p": 1.0,
+            "stop_tokens": (),
+            "responses_per_prompt": 1,
+        },
+        "evaluation": {"temperature": optional(float), "responses_per_prompt": optional(int)},
+        "reward": {
+            "functions": (),
+            "weights": (),
+            "embedding": {"name": "sentence-transformers/all-MiniLM-L6-v2", "column": "prompt"},
+            "classifier": {
+                "name": optional(str),
+                "label": optional(str),
+                "output": optional(str),
+                "with_prompt": True,
+                "add_eos": False,
+            },
+            "rouge": {"column": "completion"},
+        },
+        "score": {
+            "missing_eos_score": optional(float),
+            "missing_eos_penalty": 0.0,
+            "clip": optional(float),
+            "scale": "none",
+            "std": 1.0,
+            "center_groups": False,
+        },
+        "kl": {
+            "coef": 0.05,
+            "estimator": optional(object, "k1"),
+            "controller": "fixed",
+            "target": optional(float),
+            "horizon": 10_000,
+        },
+        "ppo": {
+            "epochs": 4,
+            "minibatches": 1,
+            "clip": 0.2,
+            "value_clip": optional(float, 0.2),
+            "value_coef": 0.1,
+            "entropy_coef": 0.0,
+            "gamma": 1.0,
+            "lam": 0.95,
+            "extra_slot": False,
+            "whiten_advantages": True,
+            "whiten_rewards": False,
+            "stop_kl": optional(float),
+            "advantage_estimator": optional(object),
+        },
+        "optimizer": {
+            "learning_rate": 3e-6,
+            "critic_learning_rate": optional(float),
+            "schedule": "linear",
+            "warmup_steps": 0,
+            "final_fraction": 0.0,
+            "weight_decay": 0.0,
+            "b1": 0.9,
+            "b2": 0.999,
+            "eps": 1e-5,
+            "max_grad_norm": optional(float, 1.0),
+            "custom": optional(object),
+        },
+        "train": {
+            "steps": 100,
+            "epochs": optional(float),
+            "batch_size": 8,
+            "microbatch_size": 16,
+            "rollout_microbatch_size": 64,
+            "logits_chunk": 1024,
+            "checkpoint_every": 50,
+            "keep_checkpoints": 2,
+            "time_limit": optional(float),
+            "max_bad_updates": 8,
+            "loss_terms": optional(object, ()),
+        },
+        "log": {"samples_every": 10, "tensorboard": True, "quiet": False},
+        "mesh": {"data": optional(int), "fsdp": 1, "tensor": 1},
+    }
+
+
+def base_config() -> ConfigDict:
+    return ConfigDict(_defaults()).lock()
+
+
+def flatten(config: ConfigDict, prefix: str = "") -> dict[str, Any]:
+    """{"train.steps": 100, ...}"""
+    fields = {}
+    for name, value in config.items():
+        fields |= (
+            flatten(value, f"{prefix}{name}.") if isinstance(value, ConfigDict) else {prefix + name: value}
+        )
+    return fields
+
+
+OPTIONAL = {name for name, x in flatten_dict(_defaults(), sep=".").items() if isinstance(x, FieldReference)}

@@ -1,0 +1,132 @@
+"""Loads a recipe and applies overrides, from Python or as text from the command line."""
+
+import ast
+import difflib
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from rlhf_jax.config.fields import OPTIONAL, base_config, flatten
+from rlhf_jax.config.imports import describe, import_file
+from rlhf_jax.errors import UserError
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the recipes inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def load_config(path: str | os.PathLike, **overrides: Any) -> ConfigDict:
+    """Loads `FILE.py` or `FILE.py:variant`, whose `get_config` returns a ConfigDict.
+
+    `configs/NAME.py` is the shipped recipe unless that file exists. An override is a top-level field, a
+    dict for a section, or a dotted name: `seed=1`, `train={"steps": 3}`, `**{"train.steps": 3}`.
+    """
+    name, _, variant = os.fspath(path).partition(":")
+    file = Path(name).expanduser()
+    if not file.is_file() and file.parent == Path("configs"):
+        file = SHIPPED / file.name
+    if not file.is_file():
+        shipped = ", ".join(f"configs/{path.name}" for path in sorted(SHIPPED.glob("*.py")))
+        raise UserError(f"The config {name} does not exist. These are shipped: {shipped}.")
+    get_config = getattr(import_file(file), "get_config", None)
+    if get_config is None:
+        raise UserError(f"{name} defines no get_config().")
+    if variant and not inspect.signature(get_config).parameters:
+        raise UserError(f"{name} has no variants, so there is no {variant!r}.")
+    try:
+        written = get_config(variant) if variant else get_config()
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{name}: get_config raised {describe(error)}") from error
+    return override(complete(written), overrides)
+
+
+def complete(config: ConfigDict) -> ConfigDict:
+    """A copy with every field: those that `config` lacks get their defaults, and unknown ones are refused."""
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"A config is a ConfigDict, as `load_config` returns, not a {type(config).__name__}.")
+    return override(base_config(), config)
+
+
+def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
+    """Sets fields in place. Giving `train.steps` alone unsets `train.epochs`, which would win over it."""
+    fields = _dotted(config, values)
+    if "train.steps" in fields:
+        fields.setdefault("train.epochs", None)
+    for name, value in fields.items():
+        section, key = _locate(config, name)
+        kind = section.get_type(key)
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        elif isinstance(value, ConfigDict | Mapping) and kind is object:
+            value = (dict(value.items()),)  # a bare dict would become a section
+        elif kind is tuple and not isinstance(value, tuple):
+            value = tuple(value) if isinstance(value, list) else () if value is None else (value,)
+        elif (kind is float and type(value) is int) or (
+            name == "reward.classifier.label" and type(value) is int
+        ):
+            value = kind(value)
+        if value is None:
+            fits = name in OPTIONAL
+        else:
+            fits = isinstance(value, kind) and not (kind is int and isinstance(value, bool))
+        if not fits:
+            raise UserError(f"{name} takes {_KINDS.get(kind, kind.__name__)}, not {value!r}.")
+        section[key] = value
+    return config
+
+
+def parse(config: ConfigDict, name: str, text: str) -> Any:
+    """A flag's text as a value of the field's type. What does not parse stays text, for `override` to refuse."""
+    section, key = _locate(config, name)
+    kind = section.get_type(key)
+    if text == "None" or (text.lower() in ("none", "null", "") and kind not in (str, object)):
+        return None
+    try:
+        if kind is bool:
+            return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+        if kind in (int, float):
+            return kind(text)
+    except (KeyError, ValueError):
+        return text
+    if kind is not tuple and name != "train.loss_terms":
+        return text
+    value = _literal(text)
+    return tuple(_literal(item.strip()) for item in text.split(",")) if value is text else value
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _dotted(config: ConfigDict, values: Any, prefix: str = "") -> dict[str, Any]:
+    fields = {}
+    for key, value in values.items():
+        if isinstance(value, ConfigDict | Mapping) and prefix + key not in flatten(config):
+            fields |= _dotted(config, value, f"{prefix}{key}.")
+        else:
+            fields[prefix + key] = value
+    return fields
+
+
+def _locate(config: ConfigDict, name: str) -> tuple[ConfigDict, str]:
+    fields = flatten(config)
+    if name not in fields:
+        near = difflib.get_close_matches(name, fields, 1) or [
+            f for f in fields if f.endswith(name.split(".")[-1])
+        ]
+        raise UserError(f"There is no config field {name}." + (f" Did you mean {near[0]}?" if near else ""))
+    section, _, key = name.rpartition(".")
+    return config[section] if section else config, key

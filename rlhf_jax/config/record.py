@@ -1,0 +1,123 @@
+"""A workdir's `config.json`, and the rule for what may differ when a run resumes."""
+
+import hashlib
+import importlib.metadata
+import json
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+from ml_collections import ConfigDict
+
+from rlhf_jax.config.fields import base_config, flatten
+from rlhf_jax.config.imports import name_of
+from rlhf_jax.errors import UserError
+from rlhf_jax.method import Term
+
+FORMAT = 1
+PACKAGES = ("rlhf-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
+
+# These change how a run is computed or shown, not what it computes. The length has a rule of its own.
+FREE = (
+    *("note", "mesh.", "log.", "model.remat", "train.steps", "train.epochs", "train.time_limit"),
+    *("train.microbatch_size", "train.rollout_microbatch_size", "train.logits_chunk"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.max_bad_updates"),
+)
+# These say where something is. It may move, as its fingerprint is compared instead.
+LOCATIONS = (
+    *("model.name", "critic.name", "reward.embedding.name", "reward.classifier.name"),
+    *("data.train", "data.validation", "data.test"),
+)
+
+
+def make(config: ConfigDict, steps: int, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "config": unflatten_dict(_fields(config), sep="."),
+        "steps": steps,
+        "fingerprints": dict(fingerprints),
+        "versions": {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES},
+        "devices": [device.device_kind for device in jax.sharding.get_mesh().devices.flat],
+    }
+
+
+def read(workdir: Path) -> dict[str, Any]:
+    path = workdir / "config.json"
+    try:
+        record = json.loads(path.read_bytes())
+        version = int(record["format"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is not the record of a run ({error!r}). Choose another --workdir.") from None
+    if version > FORMAT:
+        raise UserError(
+            f"{workdir} has format {version}, but this version reads up to {FORMAT}. Upgrade rlhf_jax."
+        )
+    return record
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], *, complete: bool) -> list[str]:
+    """Why the run recorded in `old` cannot go on as `new`. Until `complete`, `new` may lack fingerprints."""
+    # A field that was added since has its default, which keeps the older behaviour.
+    before = _fields(base_config()) | flatten_dict(old["config"], sep=".")
+    found = [
+        f"{name} was {before[name]!r} and is now {value!r}"
+        for name, value in flatten_dict(new["config"], sep=".").items()
+        if not name.startswith(FREE) and name not in LOCATIONS and _unplaced(before[name]) != _unplaced(value)
+    ]
+    was, now = old["fingerprints"], new["fingerprints"]
+    found += [
+        f"the contents of {name} differ (fingerprint {was.get(name, 'none')}, now {now.get(name, 'none')})"
+        for name in (was | now if complete else now)
+        if was.get(name) != now.get(name)
+    ]
+    if new["steps"] < old["steps"]:
+        found.append(f"train.steps was {old['steps']} and is now {new['steps']}; it may only rise")
+    return found
+
+
+def identity(config: ConfigDict) -> str:
+    """Six characters that differ between configs that could not resume each other by their fields alone."""
+    defaults = _fields(base_config())
+    fixed = {
+        name: x for name, x in _fields(config).items() if not name.startswith(FREE) and x != defaults[name]
+    }
+    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:6]
+
+
+def _fields(config: ConfigDict) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in flatten(config).items()}
+
+
+def _plain(value: Any) -> Any:
+    """As JSON holds it. Code is recorded by name only, so a mended reward function can resume its run."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, optax.GradientTransformation):
+        return "<Optax optimizer>"
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, Term):
+        return f"<{value.coef} x {name_of(value.fn)}, {name_of(value.weights)}>"
+    return f"<{name_of(value)}>"
+
+
+def _unplaced(value: Any) -> Any:
+    """`folder/file.py:function` without its folder."""
+    if isinstance(value, dict):
+        return {name: _unplaced(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_unplaced(item) for item in value]
+    return Path(value).name if isinstance(value, str) and ".py:" in value else value
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,79 @@
+"""What a method hands to the one loop: a way to collect a batch, and loss terms."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from rlhf_jax.data.prompts import Batch
+from rlhf_jax.experience import Experience
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.roles import Forward
+
+Metrics = dict[str, Any]
+
+
+@struct.dataclass
+class State:
+    """All that changes in training, and so all that a checkpoint holds. Keys derive from seed and step."""
+
+    step: jax.Array  # steps finished
+    trained: Params  # a float32 overlay for each role that trains
+    opt_state: Any
+    carry: Any  # the method's own, such as the KL coefficient
+    bad_updates: jax.Array  # how many updates in a row were not finite
+
+
+def token_mean(batch: Experience) -> jax.Array:
+    """Every one of the policy's tokens weighs the same. [B, G, R]."""
+    return batch.mask / jnp.maximum(batch.mask.sum(), 1)
+
+
+def response_mean(batch: Experience) -> jax.Array:
+    """Every response weighs the same, for a term with one value a response. [B, G]."""
+    live = batch.mask.any(-1)
+    return live / jnp.maximum(live.sum(), 1)
+
+
+@dataclass(frozen=True)
+class Term:
+    """One part of the loss: coef * sum(weights(minibatch) * fn(now, batch)).
+
+    `fn` sees a microbatch and returns unreduced values, or those and a dict of metrics of the same shape.
+    `weights` sees the whole minibatch before it is cut, which makes accumulation exact. A term with
+    `coef=0` is only logged.
+    """
+
+    fn: Callable[[Forward, Experience], Any]
+    coef: float = 1.0
+    weights: Callable[[Experience], jax.Array] = token_mean
+
+
+class Collected(NamedTuple):
+    batch: Experience
+    carry: Any
+    metrics: Metrics
+    samples: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Method:
+    carry: Callable[[], Any]  # makes its first value
+    collect: Callable[[Params, State, Batch, jax.Array], Collected]  # (frozen, state, rows, key)
+    forward: Callable[[Params, Params, Experience], Forward]  # (frozen, trained, batch)
+    terms: Mapping[str, Term]
+    epochs: int = 1
+    minibatches: int = 1
+    stop: Callable[[Metrics], jax.Array] | None = None  # true drops this update and the step's later ones
+
+
+def all_finite(tree: Any) -> jax.Array:
+    return jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]))
+
+
+def either(condition: jax.Array, yes: Any, no: Any) -> Any:
+    """`jnp.where` for trees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)

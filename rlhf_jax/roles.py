@@ -1,0 +1,114 @@
+"""Policy, reference and critic as overlays on frozen bases, and what they compute on a batch."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rlhf_jax.experience import Experience
+from rlhf_jax.generation.rules import Sampling
+from rlhf_jax.logprobs import entropy, map_tokens, token_logprobs
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.overlays import overlay
+from rlhf_jax.models.transformer import Stem, Transformer
+from rlhf_jax.sequences import Sequences, select
+
+
+@dataclass(frozen=True)
+class Role:
+    """The role called `name` has the weights `overlay(frozen[base], trained[name])`."""
+
+    model: Transformer
+    base: str = "base"
+    depth: int | None = None  # no role changes the embeddings and this many of the base's lowest blocks
+    trunk: str | None = None  # the role whose hidden states this one reads, if it is only a head
+
+
+Roles = Mapping[str, Role]
+
+
+def params_of(roles: Roles, name: str, frozen: Params, trained: Params) -> Params:
+    return overlay(frozen[roles[name].base], trained.get(name, {}))
+
+
+def stems(roles: Roles, frozen: Params, sequences: Sequences) -> dict[str, Stem]:
+    """Runs each base's frozen lower blocks, once for all the roles on it."""
+    by_base = {role.base: role for role in roles.values()}
+    return {
+        base: role.model.stem(frozen[base], sequences, role.depth)
+        for base, role in by_base.items()
+        if role.depth is not None
+    }
+
+
+class Forward:
+    """The current weights' view of a batch. Each array is computed when first read, and then shared.
+
+    A loss term is differentiated through these. They are [B, G, R] and 0 in the padding.
+    """
+
+    def __init__(
+        self, roles: Roles, frozen: Params, trained: Params, batch: Experience, sampling: Sampling, chunk: int
+    ) -> None:
+        self._roles, self._batch, self._sampling, self._chunk = roles, batch, sampling, chunk
+        self._params = {name: params_of(roles, name, frozen, trained) for name in roles}
+        self._hidden: dict[str, jax.Array] = {}
+
+    @property
+    def logprobs(self) -> jax.Array:
+        """Of each response token under the policy, at the sampling temperature."""
+        return self._policy[0]
+
+    @property
+    def entropy(self) -> jax.Array:
+        return self._policy[1]
+
+    @functools.cached_property
+    def ref_logprobs(self) -> jax.Array:
+        s = self._batch.sequences
+        return select(s.response_mask, self.map_logits(token_logprobs, ["reference"], s.response))
+
+    @functools.cached_property
+    def values(self) -> jax.Array:
+        """Of the state before each token. Not zeroed, since the slot after the last token may be live."""
+        return self._roles["critic"].model.head(self._params["critic"], self.hidden("critic"))[..., 0]
+
+    def hidden(self, role: str = "policy") -> jax.Array:
+        """A role's final hidden states, [B, G, R, D]."""
+        name = self._roles[role].trunk or role
+        if name not in self._hidden:
+            owner, batch = self._roles[name], self._batch
+            self._hidden[name] = owner.model.hidden(
+                self._params[name], batch.sequences, batch.stems.get(owner.base)
+            )
+        return self._hidden[name]
+
+    def map_logits(
+        self, fn: Callable[..., Any], roles: Sequence[str] = ("policy",), *arrays: jax.Array
+    ) -> Any:
+        """Reduces logits without ever holding them all: `fn(*logits of each role, *arrays)`, chunk by chunk.
+
+        `fn` gets [B, C, V] logits, after the temperature and the minimum length, and the matching [B, C]
+        slices of the [B, G, R] `arrays`. It returns [B, C] arrays, which come back as [B, G, R].
+        """
+
+        def reduce(hidden: list[jax.Array], slots: jax.Array, *arrays: jax.Array) -> Any:
+            logits = (
+                self._roles[r].model.logits(self._params[r], h) for r, h in zip(roles, hidden, strict=True)
+            )
+            return fn(*(self._sampling.policy_logits(x, slots) for x in logits), *arrays)
+
+        shape = self._batch.sequences.response.shape
+        slots = jnp.broadcast_to(jnp.arange(shape[-1]), shape)
+        return map_tokens(reduce, [self.hidden(role) for role in roles], slots, *arrays, chunk=self._chunk)
+
+    @functools.cached_property
+    def _policy(self) -> list[jax.Array]:
+        s = self._batch.sequences
+        both = self.map_logits(
+            lambda x, tokens: (token_logprobs(x, tokens), entropy(x)), ["policy"], s.response
+        )
+        return [select(s.response_mask, x) for x in both]

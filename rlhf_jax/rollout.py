@@ -1,0 +1,143 @@
+"""Turns prompts into scored experience. Every online method, and its evaluation, starts here."""
+
+import functools
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from rlhf_jax.data.prompts import Batch
+from rlhf_jax.experience import Experience
+from rlhf_jax.generation.rules import Sampling
+from rlhf_jax.generation.sampler import Sampled, row_keys, sample
+from rlhf_jax.logprobs import k1, k3
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
+from rlhf_jax.roles import Forward, Roles, params_of, stems
+from rlhf_jax.sequences import Sequences, map_groups, masked_mean, select
+
+
+class Rollout(NamedTuple):
+    experience: Experience
+    responses: dict[str, np.ndarray]  # [B, G] metrics of each response; NaN where one does not apply
+    metrics: dict[str, float]  # of the batch as a whole
+    samples: list[dict[str, Any]]  # B x G texts with their rewards
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    roles: Roles
+    tokenizer: Any
+    sampling: Sampling
+    group: int
+    rewards: Sequence[Reward]
+    metrics: Sequence[Reward] = ()  # called like rewards, but only reported
+    max_steps: int = 0
+    microbatch_size: int = 64  # responses a device
+    logits_chunk: int = 1024
+
+    def forward(self, frozen: Params, trained: Params, batch: Experience) -> Forward:
+        return Forward(self.roles, frozen, trained, batch, self.sampling, self.logits_chunk)
+
+    def __call__(
+        self, frozen: Params, trained: Params, batch: Batch, rows: np.ndarray, key: jax.Array, step: int
+    ) -> Rollout:
+        """Samples, measures and scores. `key` and a prompt's number in `rows` fix its responses."""
+        started = time.perf_counter()
+        sampled = self.sample(frozen, trained, batch.tokens, batch.mask, rows, key)
+        # Dispatched now, so that the device measures while the host decodes and scores.
+        experience, responses, metrics = self.measure(frozen, trained, sampled)
+        completions = self.completions(batch, sampled)
+        sampled_at = time.perf_counter()
+
+        shape, width = sampled.finished.shape, self.sampling.max_new_tokens
+        state = TrainerState(step, self.max_steps)
+        scores = score(self.rewards, completions, width, state)
+        parts = {"reward": scores.total} | {f"reward/{name}": part for name, part in scores.parts.items()}
+        parts |= score(self.metrics, completions, width, state).parts if self.metrics else {}
+        responses, metrics = jax.device_get((responses, metrics))
+        experience = experience.replace(
+            scores=scores.sequence.reshape(shape),
+            token_scores=scores.tokens.reshape(*shape, width),
+            columns={name: np.repeat(x[:, None], self.group, 1) for name, x in batch.numbers.items()},
+        )
+        samples = [
+            {name: values[i] for name, values in scores.extras.items()}
+            | {"prompt": row["prompt"], "completion": text, "reward": float(parts["reward"][i])}
+            for i, (row, text) in enumerate(zip(completions.rows, completions.texts, strict=True))
+        ]
+        metrics |= {f"reward/{name}": value for name, value in scores.metrics.items()}
+        metrics |= {"time/sample": sampled_at - started, "time/score": time.perf_counter() - sampled_at}
+        return Rollout(
+            experience, {name: x.reshape(shape) for name, x in parts.items()} | responses, metrics, samples
+        )
+
+    def completions(self, batch: Batch, sampled: Sampled) -> Completions:
+        """Decodes each response, leaving its stop token and special tokens out of the text."""
+        s = sampled.sequences
+        tokens, mask, finished = jax.device_get((s.response, s.response_mask, sampled.finished))
+        ids = [tokens[at][mask[at]].tolist() for at in np.ndindex(finished.shape)]
+        texts = [
+            self.tokenizer.decode(
+                row[:-1] if done else row, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+            for row, done in zip(ids, finished.flat, strict=True)
+        ]
+        owners = np.arange(len(ids)) // self.group
+        return Completions([batch.rows[i] for i in owners], [batch.where[i] for i in owners], texts, ids)
+
+    @functools.cached_property
+    def sample(self) -> Any:
+        def sample_responses(
+            frozen: Params,
+            trained: Params,
+            tokens: jax.Array,
+            mask: jax.Array,
+            rows: jax.Array,
+            key: jax.Array,
+        ) -> Sampled:
+            model, params = self.roles["policy"].model, params_of(self.roles, "policy", frozen, trained)
+            keys = row_keys(key, rows, self.group)
+            nothing = np.zeros((*keys.shape, 1), bool)
+            start = Sequences(tokens, mask, *jax.device_put((nothing.astype(np.int32), nothing, nothing)))
+            return map_groups(
+                lambda part: sample(model, params, *part, self.sampling),
+                (start, keys),
+                keys.shape,
+                self.microbatch_size,
+            )
+
+        return jax.jit(sample_responses)
+
+    @functools.cached_property
+    def measure(self) -> Any:
+        def measure_responses(
+            frozen: Params, trained: Params, sampled: Sampled
+        ) -> tuple[Experience, Mapping, Mapping]:
+            # The old log-probs come from the training pass, not the sampler, so that the first ratio is 1.
+            def one_pass(sequences: Sequences) -> tuple[Experience, jax.Array]:
+                batch = Experience(sequences, stems=stems(self.roles, frozen, sequences))
+                now = self.forward(frozen, trained, batch)
+                values = now.values if "critic" in self.roles else None
+                return batch.replace(
+                    logprobs=now.logprobs, ref_logprobs=now.ref_logprobs, values=values
+                ), now.entropy
+
+            batch, entropy = map_groups(
+                one_pass, sampled.sequences, sampled.finished.shape, self.microbatch_size
+            )
+            mask = batch.mask
+            responses = {
+                "kl": select(mask, k1(batch.logprobs, batch.ref_logprobs)).sum(-1),
+                "kl_k3": select(mask, k3(batch.logprobs, batch.ref_logprobs)).sum(-1),
+                "entropy": masked_mean(entropy, mask, -1),
+                "length": batch.sequences.response_mask.sum(-1),
+                "finished": sampled.finished,
+            }
+            gap = masked_mean(abs(sampled.logprobs - batch.logprobs), mask)
+            return batch.replace(finished=sampled.finished), responses, {"sampler_gap": gap}
+
+        return jax.jit(measure_responses)

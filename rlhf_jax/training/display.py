@@ -1,0 +1,95 @@
+"""What a run shows in the terminal or notebook. Text from data and models is always shown as plain text."""
+
+import contextlib
+import datetime
+import logging
+import math
+import re
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from rlhf_jax.rewards.text import plain
+
+HEADLINE = ("reward", "kl", "loss")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters and direction overrides, which could rewrite the screen."""
+    return re.sub(
+        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda m: ascii(m[0])[1:-1], text
+    )
+
+
+class Display(logging.Handler):
+    def __init__(self, *, quiet: bool = False) -> None:
+        super().__init__(logging.WARNING)
+        self.console = Console(quiet=quiet, highlight=False, markup=False, emoji=False)
+        self._warned: set[tuple[str, int]] = set()
+
+    def say(self, text: str, style: str = "") -> None:
+        self.console.print(Text(printable(text), style), soft_wrap=True)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Shows each kind of warning once, as most would come at every step."""
+        if (record.pathname, record.lineno) not in self._warned:
+            self._warned.add((record.pathname, record.lineno))
+            self.say(f"Warning: {record.getMessage()}", "yellow")
+
+    @contextlib.contextmanager
+    def showing_warnings(self) -> Iterator[None]:
+        logger = logging.getLogger("rlhf_jax")
+        if not self.console.quiet:  # then they go to Python's logging alone
+            logger.addHandler(self)
+        try:
+            yield
+        finally:
+            logger.removeHandler(self)
+
+    @contextlib.contextmanager
+    def progress(self, start: int, steps: int) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
+        """Gives `advance(step, metrics)`: a bar in a terminal or notebook, else a line a step."""
+        live = self.console.is_terminal or self.console.is_jupyter
+        columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        seconds: list[float] = []
+        with Progress(*columns, console=self.console, disable=not live, refresh_per_second=2) as bar:
+            task = bar.add_task("compiling the first step", total=steps, completed=start)
+
+            def advance(step: int, metrics: Mapping[str, float]) -> None:
+                seconds.append(metrics["time/step"])
+                pace = statistics.median(seconds[1:][-9:] or seconds)  # the first step compiles
+                figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in HEADLINE if name in metrics)
+                line = f"{figures}  {datetime.timedelta(seconds=round(pace * (steps - step)))} left"
+                bar.update(task, completed=step, description=line)
+                if not live:
+                    self.say(f"step {step}/{steps}  {line}")
+
+            yield advance
+
+    def samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        table = Table("prompt", "completion", "reward", title=f"Samples at step {step}", box=box.SIMPLE)
+        for sample in samples:
+            prompt = " ".join(plain(sample["prompt"]).split())
+            prompt = prompt if len(prompt) <= 160 else f"{prompt[:110]} ... {prompt[-45:]}"
+            completion = sample["completion"].replace("\n", "\\n")
+            table.add_row(Text(printable(prompt)), Text(printable(completion)), f"{sample['reward']:.3f}")
+        self.console.print(table)
+
+    def results(self, title: str, columns: Mapping[str, Mapping[str, Any]]) -> None:
+        """A table of means and standard errors, such as {"before": ..., "after": ...}."""
+        table = Table("", *columns, title=title, box=box.SIMPLE, min_width=len(title))
+        for name in dict.fromkeys(name for column in columns.values() for name in column):
+            if not name.endswith("_stderr"):
+                table.add_row(Text(printable(name)), *(_figure(column, name) for column in columns.values()))
+        self.console.print(table)
+
+
+def _figure(metrics: Mapping[str, Any], name: str) -> str:
+    value, error = (math.nan if x is None else x for x in (metrics.get(name), metrics.get(f"{name}_stderr")))
+    return "-" if math.isnan(value) else f"{value:.3f}" + ("" if math.isnan(error) else f" +/- {error:.3f}")

@@ -1,0 +1,122 @@
+"""The one loop: collect, update, log, save. A step depends only on the state, the seed and its number."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import optax
+
+from rlhf_jax import sharding
+from rlhf_jax.data.prompts import Prompts, batch_indices
+from rlhf_jax.errors import DivergenceError
+from rlhf_jax.method import Method, Metrics, State
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.training.checkpoints import Checkpoints
+from rlhf_jax.training.display import Display
+from rlhf_jax.training.logs import Logs, mean
+from rlhf_jax.training.stopping import Stop
+from rlhf_jax.training.update import make_update
+
+log = logging.getLogger("rlhf_jax")
+
+
+@dataclass(frozen=True)
+class Loop:
+    method: Method
+    optimizer: optax.GradientTransformation
+    data: Prompts
+    seed: int
+    steps: int
+    batch_size: int
+    microbatch_size: int
+    checkpoint_every: int
+    samples_every: int
+    max_bad_updates: int
+    learning_rate: Callable[[int], float] | None = None  # for the log
+
+    def run(
+        self, frozen: Params, state: State, checkpoints: Checkpoints, logs: Logs, display: Display, stop: Stop
+    ) -> State:
+        """Trains until the last step or a request to stop, and saves. `state` is donated."""
+        layout = sharding.tree_shardings(state)
+        update = make_update(self.method, self.optimizer, self.microbatch_size)
+        update = jax.jit(update, donate_argnums=0, out_shardings=(layout, None))
+        start = int(state.step)
+        with display.progress(start, self.steps) as advance:
+            for step in range(start + 1, self.steps + 1):
+                started = time.perf_counter()
+                collect_key, update_key = jax.random.split(
+                    jax.random.fold_in(jax.random.key(self.seed), step)
+                )
+                rows = self.data.batch(batch_indices(len(self.data), self.batch_size, self.seed, step - 1))
+                batch, carry, collected, samples = self.method.collect(frozen, state, rows, collect_key)
+                metrics = {name: mean(values) for name, values in jax.device_get(collected).items()}
+
+                collected_at = time.perf_counter()
+                state, updates = update(
+                    state.replace(carry=jax.device_put(carry, layout.carry)), frozen, batch, update_key
+                )
+                updates = jax.device_get(updates)
+                metrics |= _summarize(updates)
+                if self.learning_rate:
+                    metrics["learning_rate"] = self.learning_rate(step - 1)
+                metrics |= {
+                    "time/update": time.perf_counter() - collected_at,
+                    "time/step": time.perf_counter() - started,
+                }
+
+                show = self.samples_every and (step % self.samples_every == 0 or step in (1, self.steps))
+                logs.write(step, metrics, samples if show else [])
+                advance(step, metrics)
+                if show and samples:
+                    display.samples(step, samples[:: max(len(samples) // 3, 1)][:3])
+                if metrics["non_finite_updates"]:
+                    self._report_non_finite(step, int(state.bad_updates), batch, updates)
+                # Read once, so that a run never stops without having saved.
+                stopping = stop.reason
+                if (
+                    stopping
+                    or step == self.steps
+                    or (self.checkpoint_every and step % self.checkpoint_every == 0)
+                ):
+                    checkpoints.save(state)
+                if stopping:
+                    break
+        return state
+
+    def _report_non_finite(self, step: int, in_a_row: int, batch: object, updates: Metrics) -> None:
+        inputs = [
+            sharding.path_name(path)
+            for path, x in jax.tree.leaves_with_path(batch)
+            if not np.isfinite(x).all()
+        ]
+        outputs = [name for name, x in updates.items() if not np.isfinite(x).all()]
+        if inputs:
+            cause = (
+                f"The batch held non-finite {', '.join(inputs)}: check the estimators and the weights' range."
+            )
+        elif terms := [name for name in outputs if name.startswith("loss/")]:
+            cause = f"The batch was finite, but not {', '.join(terms)}: check that term, or lower the learning rate."
+        elif "grad_norm" in outputs:
+            cause = "The loss was finite, but not its gradient: look for a log, root or division at 0 in a loss term."
+        else:
+            cause = "The gradient was finite, but not the optimizer's update: check its settings."
+        if in_a_row >= self.max_bad_updates:
+            raise DivergenceError(
+                f"Stopped at step {step}: {in_a_row} updates in a row were not finite (train.max_bad_updates). "
+                f"{cause} None of them reached the weights or a checkpoint."
+            )
+        log.warning(f"Step {step} skipped an update that was not finite. {cause}")
+
+
+def _summarize(updates: Metrics) -> dict[str, float]:
+    """Means over the minibatches that ran and were finite."""
+    counts = {
+        "updates": int(updates["applied"].sum()),
+        "non_finite_updates": int(updates["non_finite"].sum()),
+    }
+    good = updates["ran"] & ~updates["non_finite"]
+    return {name: mean(x[good]) for name, x in updates.items() if x.dtype != bool} | counts

@@ -1,0 +1,58 @@
+"""AdamW with a schedule that counts the run's steps, and a learning rate of its own for the critic."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+SCHEDULES = ("constant", "linear", "cosine")
+
+
+@dataclass(frozen=True)
+class AdamW:
+    steps: int
+    learning_rate: float
+    critic_learning_rate: float | None = None
+    schedule: str = "constant"
+    warmup_steps: int = 0
+    final_fraction: float = 0.0
+    weight_decay: float = 0.0
+    b1: float = 0.9
+    b2: float = 0.999
+    eps: float = 1e-8
+    max_grad_norm: float | None = 1.0
+
+    def fraction(self, step: jax.Array | int) -> jax.Array:
+        """The share of the peak rate at a step counted from 0. Neither the first nor the last step gets 0."""
+        done = jnp.clip((step - self.warmup_steps) / max(self.steps - self.warmup_steps, 1), 0, 1)
+        left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + jnp.cos(jnp.pi * done)) / 2}[
+            self.schedule
+        ]
+        decayed = self.final_fraction + (1 - self.final_fraction) * left
+        return jnp.where(step < self.warmup_steps, (step + 1) / (self.warmup_steps + 1), decayed)
+
+    def transformation(self) -> optax.GradientTransformationExtraArgs:
+        """Its `update` takes `step=`: Optax's own count would fall behind when updates are skipped."""
+
+        def descend(
+            updates: Any, state: Any, params: Any = None, *, step: jax.Array, **_: Any
+        ) -> tuple[Any, Any]:
+            rates = dict.fromkeys(updates, self.learning_rate)
+            if self.critic_learning_rate is not None:
+                rates["critic"] = self.critic_learning_rate
+            scaled = {
+                role: optax.tree.scale(-rates[role] * self.fraction(step), updates[role]) for role in updates
+            }
+            return scaled, state
+
+        return optax.chain(
+            optax.identity() if self.max_grad_norm is None else optax.clip_by_global_norm(self.max_grad_norm),
+            optax.scale_by_adam(self.b1, self.b2, self.eps),
+            # Biases and norm scales are the vectors, whatever a family calls them.
+            optax.add_decayed_weights(
+                self.weight_decay, lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)
+            ),
+            optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), descend),  # type: ignore[arg-type]
+        )

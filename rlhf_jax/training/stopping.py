@@ -1,0 +1,37 @@
+"""Turns SIGINT, SIGTERM and a time limit into a request to stop at the next safe point."""
+
+import signal
+import threading
+import time
+from typing import Any
+
+
+class Stop:
+    """Inside the `with` block the first signal only sets `reason`; a second one acts as usual."""
+
+    def __init__(self, time_limit: float | None = None) -> None:
+        self._deadline = None if time_limit is None else time.monotonic() + time_limit
+        self.signal: str | None = None
+        self._previous: dict[int, Any] = {}
+
+    @property
+    def reason(self) -> str | None:
+        """The signal's name, "time limit", or None."""
+        late = self._deadline is not None and time.monotonic() >= self._deadline
+        return self.signal or ("time limit" if late else None)
+
+    def __enter__(self) -> "Stop":
+        if threading.current_thread() is threading.main_thread():  # only it may handle signals
+            self._previous = {
+                number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)
+            }
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        while self._previous:
+            number, handler = self._previous.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, _: Any) -> None:
+        self.signal = signal.Signals(number).name
+        self.__exit__()

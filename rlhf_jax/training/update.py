@@ -1,0 +1,119 @@
+"""The update: one `lax.scan` over epochs and minibatches, with exact accumulation inside."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from rlhf_jax import sharding
+from rlhf_jax.errors import UserError
+from rlhf_jax.experience import Experience
+from rlhf_jax.method import Method, Metrics, State, all_finite, either
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.sequences import group_pieces, select, split_groups
+
+
+def init_state(method: Method, optimizer: optax.GradientTransformation, trained: Params) -> State:
+    zero = jnp.zeros((), jnp.int32)
+    state = State(zero, trained, optimizer.init(trained), method.carry(), zero)
+    # No weakly typed leaf: it would come back from the update or a checkpoint as another type, and recompile.
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
+
+
+def loss(
+    method: Method, frozen: Params, trained: Params, batch: Experience, weights: dict[str, jax.Array]
+) -> tuple[jax.Array, Metrics]:
+    """A microbatch's share of the minibatch's loss and metrics. The shares add up."""
+    now = method.forward(frozen, trained, batch)
+    total, metrics = jnp.zeros(()), {}
+    for name, term in method.terms.items():
+        result, weight = term.fn(now, batch), weights[name]
+        values, extras = result if isinstance(result, tuple) else (result, {})
+        key = f"loss/{name}" if term.coef else name
+        for label, x in ({key: values} | extras).items():
+            if jnp.shape(x) != weight.shape:
+                raise UserError(
+                    f"The loss term `{name}` gave {label} of shape {jnp.shape(x)}, but its weights are "
+                    f"{weight.shape}. Return one unreduced value for each weight."
+                )
+            metrics[label] = jnp.sum(select(weight != 0, x) * weight)
+        if term.coef:
+            total += term.coef * metrics[key]
+    return total, metrics | {"loss": total}
+
+
+def gradients(
+    method: Method, frozen: Params, trained: Params, minibatch: Experience, microbatch_size: int
+) -> tuple[Params, Metrics]:
+    """The minibatch's gradient, taken `microbatch_size` responses a device at a time."""
+    prompts, group = minibatch.mask.shape[:2]
+    pieces = group_pieces(prompts, group, microbatch_size)
+    weights = {name: term.weights(minibatch) for name, term in method.terms.items()}
+    rows = (*split_groups((minibatch, weights), pieces), jnp.arange(prompts * pieces))
+    microbatches = sharding.chunk_rows(rows, microbatch_size // (group // pieces))
+    numbers = microbatches[2]
+    real = jnp.arange(numbers.size).reshape(numbers.shape) == numbers  # the rest only fill the last chunk up
+
+    def share(batch: Experience, weights: dict[str, jax.Array], real: jax.Array) -> tuple[Params, Metrics]:
+        weights = {name: select(real.reshape(-1, *[1] * (x.ndim - 1)), x) for name, x in weights.items()}
+        grads, metrics = jax.grad(functools.partial(loss, method, frozen), has_aux=True)(
+            trained, batch, weights
+        )
+        return sharding.constrain_params(grads), metrics
+
+    inputs = (*microbatches[:2], real)
+    first = jax.tree.map(lambda x: x[0], inputs)
+    if len(real) == 1:
+        return share(*first)
+    share = jax.jit(share)  # so that its shapes and the scan trace it once between them
+    zeros = optax.tree.zeros_like(jax.eval_shape(share, *first))
+    return jax.lax.scan(lambda total, x: (optax.tree.add(total, share(*x)), None), zeros, inputs)[0]
+
+
+def make_update(
+    method: Method, optimizer: optax.GradientTransformation, microbatch_size: int
+) -> Callable[[State, Params, Experience, jax.Array], tuple[State, Metrics]]:
+    """Returns `update(state, frozen, batch, key)`, to be jitted. Its metrics have an entry a minibatch."""
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def descend(state: State, frozen: Params, minibatch: Experience) -> tuple[State, Metrics]:
+        grads, metrics = gradients(method, frozen, state.trained, minibatch, microbatch_size)
+        changes, opt_state = optimizer.update(grads, state.opt_state, state.trained, step=state.step)  # type: ignore[call-arg]
+        metrics |= {"grad_norm": optax.tree.norm(grads), "update_norm": optax.tree.norm(changes)}
+        finite = all_finite([metrics[name] for name in ("loss", "grad_norm", "update_norm")])
+        stop = method.stop(metrics) & finite if method.stop else jnp.array(False)
+        moved = state.replace(trained=optax.apply_updates(state.trained, changes), opt_state=opt_state)
+        state = either(finite & ~stop, moved, state).replace(
+            bad_updates=select(~finite, state.bad_updates + 1)
+        )
+        return state, metrics | {"applied": finite & ~stop, "non_finite": ~finite, "stop": stop}
+
+    def update(state: State, frozen: Params, batch: Experience, key: jax.Array) -> tuple[State, Metrics]:
+        prompts = batch.mask.shape[0]
+        orders = jax.vmap(lambda key: jax.random.permutation(key, prompts))(
+            jax.random.split(key, method.epochs)
+        )
+        schedule = orders.reshape(method.epochs * method.minibatches, -1)
+
+        @jax.jit
+        def train_on(state: State, rows: jax.Array) -> tuple[State, Metrics]:
+            return descend(state, frozen, jax.tree.map(lambda x: x[rows], batch))
+
+        def step(loop: tuple[State, jax.Array], rows: jax.Array) -> tuple[Any, Metrics]:
+            state, stopped = loop
+            if method.stop is None:
+                state, metrics = train_on(state, rows)
+            else:
+                nothing = optax.tree.zeros_like(jax.eval_shape(train_on, state, rows)[1])
+                state, metrics = jax.lax.cond(
+                    stopped, lambda state, _: (state, nothing), train_on, state, rows
+                )
+            return (state, stopped | metrics.pop("stop")), metrics | {"ran": ~stopped}
+
+        (state, _), metrics = jax.lax.scan(step, (state, jnp.array(False)), schedule)
+        return state.replace(step=state.step + 1), metrics
+
+    return update
