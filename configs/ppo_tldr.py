@@ -18,6 +18,7 @@ def get_config(variant: str = "") -> ConfigDict:
 
     c.model.name = "distilbert/distilgpt2"
     c.model.trained_blocks = 2
+    c.critic.zero_head = True  # a random head's values would drown scores that differ by 0.1
     c.data.train = "builtin:tldr/train"
     c.data.validation = "builtin:tldr/validation"
     c.data.max_prompt_length = 96

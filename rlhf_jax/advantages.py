@@ -86,8 +86,7 @@ def explained_variance(values: jax.Array, returns: jax.Array, mask: jax.Array) -
     return select(total > 0, 1 - masked_variance(returns - values, mask) / jnp.where(total > 0, total, 1))
 
 
-@struct.dataclass
-class Moments:
+class Moments(struct.PyTreeNode):
     """The running mean and spread of every score seen so far, merged a batch at a time (Chan et al.)."""
 
     count: jax.Array

@@ -11,8 +11,7 @@ from rlhf_jax.sequences import Sequences
 UNSET: Any = None
 
 
-@struct.dataclass
-class Experience:
+class Experience(struct.PyTreeNode):
     """Sequences and what was measured on them before the update. A method fills the fields that it needs."""
 
     sequences: Sequences

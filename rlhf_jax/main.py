@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a user's mistake, 1 for divergence, 128 + the signal that stopped it."""
     parser = argparse.ArgumentParser(
         prog="rlhf-jax",
-        usage="%(prog)s --config=FILE.py[:variant] [--config.section.field=value ...] [--workdir=DIR] [--mode=MODE]",
+        usage="%(prog)s --config=FILE.py[:variant] [--config.section.field=value ...] [options]",
         epilog="Shipped configs: "
         + ", ".join(f"configs/{path.name}" for path in sorted(SHIPPED.glob("*.py"))),
         allow_abbrev=False,

@@ -16,8 +16,7 @@ from rlhf_jax.roles import Forward
 Metrics = dict[str, Any]
 
 
-@struct.dataclass
-class State:
+class State(struct.PyTreeNode):
     """All that changes in training, and so all that a checkpoint holds. Keys derive from seed and step."""
 
     step: jax.Array  # steps finished

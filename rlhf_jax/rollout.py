@@ -104,7 +104,7 @@ class Rollouts:
             nothing = np.zeros((*keys.shape, 1), bool)
             start = Sequences(tokens, mask, *jax.device_put((nothing.astype(np.int32), nothing, nothing)))
             return map_groups(
-                lambda part: sample(model, params, *part, self.sampling),
+                lambda part: sample(model, params, part[0], part[1], self.sampling),
                 (start, keys),
                 keys.shape,
                 self.microbatch_size,

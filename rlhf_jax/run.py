@@ -88,7 +88,7 @@ def default_workdir(config: ConfigDict, name: str) -> Path:
 def session(config: ConfigDict) -> Iterator[Display]:
     """Checks the config, then sets the mesh and the compilation cache up."""
     check(config)
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rlhf_jax" / "xla"
         jax.config.update("jax_compilation_cache_dir", str(cache))
     display = Display(quiet=config.log.quiet)
@@ -124,7 +124,7 @@ def _train(config: ConfigDict, workdir: Path, rows: dict[str, Any], display: Dis
     frozen, trained, bases = networks.load(config.seed)
     fingerprints |= {BASES[name]: value for name, value in bases.items()}
     fingerprints |= {
-        f"reward.{r.name}": r.fn.fingerprint() for r in rollouts.rewards if isinstance(r.fn, ModelReward)
+        f"reward.{name}": fn.fingerprint() for name, fn, _ in rollouts.rewards if isinstance(fn, ModelReward)
     }
     current = record.make(config, steps, fingerprints)
     size = sum(x.size for x in jax.tree.leaves(trained))

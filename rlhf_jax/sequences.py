@@ -15,8 +15,7 @@ from flax import struct
 from rlhf_jax.sharding import ROWS, axis_size, constrain_rows, map_rows
 
 
-@struct.dataclass
-class Sequences:
+class Sequences(struct.PyTreeNode):
     """B prompts, each with G responses. The prompt is stored and computed once."""
 
     prompt: jax.Array  # [B, P], left-padded, at least one real token a row

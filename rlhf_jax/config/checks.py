@@ -79,8 +79,9 @@ def _conflicts(c: ConfigDict) -> list[tuple[Any, str]]:
         ),
         (
             (c.kl.controller == "fixed") != (c.kl.target is None),
-            f"kl.controller is {c.kl.controller!r} and kl.target is {c.kl.target}. 'horizon' needs a target in "
-            "nats a response (such as 6), 'fixed_gain' one in nats a token (such as 0.1), and 'fixed' none.",
+            f"kl.controller is {c.kl.controller!r} and kl.target is {c.kl.target}. 'horizon' needs "
+            "a target in nats a response (such as 6), 'fixed_gain' one in nats a token (such as 0.1), "
+            "and 'fixed' none.",
         ),
         (
             c.kl.target is not None and c.kl.coef == 0,

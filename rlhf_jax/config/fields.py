@@ -18,7 +18,7 @@ def _defaults() -> dict[str, Any]:
         "task": "prompts",
         "note": "",
         "model": {"name": "", "dtype": "float32", "trained_blocks": optional(int), "remat": False},
-        "critic": {"trunk": "shared", "name": optional(str)},
+        "critic": {"trunk": "shared", "name": optional(str), "zero_head": False},
         "data": {
             "train": optional(str),
             "validation": optional(str),
@@ -116,7 +116,7 @@ def base_config() -> ConfigDict:
 
 def flatten(config: ConfigDict, prefix: str = "") -> dict[str, Any]:
     """{"train.steps": 100, ...}"""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in config.items():
         fields |= (
             flatten(value, f"{prefix}{name}.") if isinstance(value, ConfigDict) else {prefix + name: value}

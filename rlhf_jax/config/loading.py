@@ -86,7 +86,7 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
 
 
 def parse(config: ConfigDict, name: str, text: str) -> Any:
-    """A flag's text as a value of the field's type. What does not parse stays text, for `override` to refuse."""
+    """A flag's text as a value of the field's type. What does not parse is left for `override` to refuse."""
     section, key = _locate(config, name)
     kind = section.get_type(key)
     if text == "None" or (text.lower() in ("none", "null", "") and kind not in (str, object)):
@@ -112,7 +112,7 @@ def _literal(text: str) -> Any:
 
 
 def _dotted(config: ConfigDict, values: Any, prefix: str = "") -> dict[str, Any]:
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, ConfigDict | Mapping) and prefix + key not in flatten(config):
             fields |= _dotted(config, value, f"{prefix}{key}.")

@@ -13,7 +13,7 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Cache, Transformer
 from rlhf_jax.sequences import Sequences, select
 
-# (state, the tokens just chosen [B, G]) -> (the next logits [B, G, V], state). Guided sampling is another one.
+# (state, the tokens just chosen [B, G]) -> (the next logits [B, G, V], state). Guidance goes here.
 NextLogits = Callable[[Any, jax.Array], tuple[jax.Array, Any]]
 
 

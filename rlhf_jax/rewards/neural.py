@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -96,7 +95,7 @@ class EmbeddingReward(ModelReward):
 
 
 class ClassifierReward(ModelReward):
-    """A sequence classifier on prompt + completion. Text beyond its limit loses its start, not the completion.
+    """A sequence classifier on prompt + completion. Text beyond its limit loses its start.
 
     With one label the reward is the logit; with several, the probability of `label` (a name or an index).
     `output` overrides that. `add_eos` appends EOS, for reward models that were trained to read it.
@@ -154,7 +153,7 @@ class ClassifierReward(ModelReward):
         ids = [row or [self.source.tokenizer.eos_token_id] for row in ids]
         group = int(np.gcd.reduce([len(list(run)) for _, run in itertools.groupby(prompts)]))
         groups = [ids[start : start + group] for start in range(0, len(ids), group)]
-        shared: list[Any] = [os.path.commonprefix(rows) for rows in groups]  # type: ignore[arg-type]
+        shared = [_common_start(rows) for rows in groups]
         rests = [[row[len(start) :] for row in rows] for start, rows in zip(shared, groups, strict=True)]
         longest, rest = max(map(len, shared)), max(len(row) for rows in rests for row in rows)
         rest_width = _bucket(rest) if rest else 0
@@ -164,6 +163,11 @@ class ClassifierReward(ModelReward):
         sequences = Sequences.from_lists(shared, rests, prompt_length=width, response_length=rest_width)
         logits = _last_logits(self.model, self.params, sequences, max(self.rows, group))
         return np.asarray(logits).reshape(len(ids), -1)
+
+
+def _common_start(rows: list[list[int]]) -> list[int]:
+    agreeing = itertools.takewhile(lambda tokens: len(set(tokens)) == 1, zip(*rows, strict=False))
+    return [tokens[0] for tokens in agreeing]
 
 
 def _bucket(length: int) -> int:

@@ -113,8 +113,8 @@ def _call(reward: Reward, batch: Completions, services: dict[str, Any]) -> Seque
     if not isinstance(values, list | tuple) or len(values) != len(batch.texts):
         found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
         raise UserError(
-            f"Reward `{reward.name}` returned {found} for {len(batch.texts)} completions (the batch that starts "
-            f"at {batch.where[0]}). Return a list with one entry for each completion."
+            f"Reward `{reward.name}` returned {found} for {len(batch.texts)} completions (the batch that "
+            f"starts at {batch.where[0]}). Return a list with one entry for each completion."
         )
     return values
 

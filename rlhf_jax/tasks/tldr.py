@@ -15,7 +15,7 @@ _QUERY = re.compile(r"(SUBREDDIT: [^\n]*\n+TITLE: ([^\n]*)\n+POST: )(.*?)(\n\n?T
 
 
 def cut_post(post: str, fits: Callable[[str], bool]) -> str:
-    """OpenAI's rule: until it fits, cut the post before its last line break, or else drop its last character."""
+    """OpenAI's rule: until the post fits, cut before its last line break, or else drop a character."""
     if fits(post):
         return post
     # The rule alone tokenises once a dropped character. A longer run of whole words never has fewer tokens,

@@ -34,7 +34,7 @@ def evaluate(
             return None
         for name, values in measure(batch).items():
             rows.setdefault(name, []).extend(map(mean, values[:real]))
-    results = {}
+    results: dict[str, float] = {}
     for name, means in rows.items():
         if known := [x for x in means if not math.isnan(x)]:
             error = np.std(known, ddof=1) / math.sqrt(len(known)) if len(known) > 1 else math.nan

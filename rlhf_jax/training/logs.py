@@ -47,7 +47,7 @@ def mean(values: Any) -> float:
 
 
 class Logs:
-    """Appends to `metrics.jsonl`, `samples.jsonl` and `tensorboard/`, after the step that a run starts from."""
+    """Appends to `metrics.jsonl`, `samples.jsonl` and `tensorboard/`, from the step after `start`."""
 
     def __init__(self, workdir: Path, start: int, *, tensorboard: bool) -> None:
         self._metrics, self._samples = workdir / "metrics.jsonl", workdir / "samples.jsonl"

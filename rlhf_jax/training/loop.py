@@ -99,15 +99,15 @@ class Loop:
                 f"The batch held non-finite {', '.join(inputs)}: check the estimators and the weights' range."
             )
         elif terms := [name for name in outputs if name.startswith("loss/")]:
-            cause = f"The batch was finite, but not {', '.join(terms)}: check that term, or lower the learning rate."
+            cause = f"The batch was finite, but not {', '.join(terms)}: check it, or lower the learning rate."
         elif "grad_norm" in outputs:
-            cause = "The loss was finite, but not its gradient: look for a log, root or division at 0 in a loss term."
+            cause = "The loss was finite, but not its gradient: look for a log or a root of 0 in a term."
         else:
             cause = "The gradient was finite, but not the optimizer's update: check its settings."
         if in_a_row >= self.max_bad_updates:
             raise DivergenceError(
-                f"Stopped at step {step}: {in_a_row} updates in a row were not finite (train.max_bad_updates). "
-                f"{cause} None of them reached the weights or a checkpoint."
+                f"Stopped at step {step}: {in_a_row} updates in a row were not finite "
+                f"(train.max_bad_updates). {cause} None of them reached the weights or a checkpoint."
             )
         log.warning(f"Step {step} skipped an update that was not finite. {cause}")
 

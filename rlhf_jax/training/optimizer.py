@@ -27,7 +27,7 @@ class AdamW:
     def fraction(self, step: jax.Array | int) -> jax.Array:
         """The share of the peak rate at a step counted from 0. Neither the first nor the last step gets 0."""
         done = jnp.clip((step - self.warmup_steps) / max(self.steps - self.warmup_steps, 1), 0, 1)
-        left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + jnp.cos(jnp.pi * done)) / 2}[
+        left = {"constant": jnp.ones(()), "linear": 1 - done, "cosine": (1 + jnp.cos(jnp.pi * done)) / 2}[
             self.schedule
         ]
         decayed = self.final_fraction + (1 - self.final_fraction) * left

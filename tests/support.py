@@ -1,0 +1,101 @@
+"""Small runs for the tests. They share shapes where they can, so that few programs compile."""
+
+import contextlib
+import json
+import types
+
+import jax
+import numpy as np
+
+import rlhf_jax
+from rlhf_jax import run, sharding
+from rlhf_jax.build import datasets, recipe
+from rlhf_jax.build.networks import Networks
+from rlhf_jax.training.update import init_state
+
+PROMPTS = [{"prompt": "abcdefghi"[: 2 + i % 8] + str(i % 10), "level": i} for i in range(13)]
+# Tokens 0 to 39 stop a response, so that lengths vary.
+STOPS = tuple(range(40))
+
+
+def letters(completions, **_):
+    return [sum(letter.isalpha() for letter in text) / 4 for text in completions]
+
+
+SMALL = {
+    "model": {"name": "tiny-random:gpt2"},
+    "critic": {"zero_head": False},
+    "task": "prompts",
+    "generation": {"max_new_tokens": 6, "responses_per_prompt": 2, "stop_tokens": STOPS},
+    "reward": {"functions": ("support:letters",)},
+    "score": {"center_groups": False},
+    "ppo": {"epochs": 2, "minibatches": 2, "lam": 0.95},
+    "optimizer": {"learning_rate": 3e-3},
+    "train": {"steps": 3, "batch_size": 4},
+    "log": {"quiet": True, "tensorboard": False},
+    "mesh": {"data": 1},
+}
+
+
+def small_config(**overrides):
+    config = rlhf_jax.load_config("configs/ppo_tldr.py:tiny", **SMALL)
+    return rlhf_jax.config.loading.override(config, overrides)
+
+
+def train(workdir, hooks=None, **overrides):
+    arguments = {"train_data": PROMPTS, "validation_data": PROMPTS[:5]} | (hooks or {})
+    return rlhf_jax.train(small_config(**overrides), workdir, **arguments)
+
+
+@contextlib.contextmanager
+def parts(**overrides):
+    """The objects of a run before its first step, inside its mesh."""
+    config = small_config(**overrides)
+    with run.session(config):
+        networks = Networks.plan(config)
+        data = datasets.datasets(config, networks.sources["base"], {"train": PROMPTS})["train"]
+        rollouts = recipe.rollouts(config, networks, data.width, config.train.steps)
+        loop = recipe.loop(config, recipe.method(config, rollouts), data)
+        frozen, trained, _ = networks.load(config.seed)
+        state = sharding.create(lambda trained: init_state(loop.method, loop.optimizer, trained), trained)
+
+        def collect(state=state):
+            return loop.method.collect(
+                frozen, state, data.batch(range(config.train.batch_size)), jax.random.key(1)
+            )
+
+        yield types.SimpleNamespace(
+            config=config, networks=networks, data=data, rollouts=rollouts, method=loop.method,
+            optimizer=loop.optimizer, frozen=frozen, state=state, collect=collect,
+        )  # fmt: skip
+
+
+def nudged(tree, scale=0.02, seed=0):
+    """The weights with noise, on the host."""
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: np.asarray(x) + rng.normal(0, scale, x.shape).astype(np.float32), tree)
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def timeless_metrics(workdir):
+    return [
+        {k: v for k, v in row.items() if not k.startswith("time/")}
+        for row in lines(workdir / "metrics.jsonl")
+    ]
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Every leaf within `tolerance` of the largest number in the expected tree."""
+    actual, expected = jax.device_get((actual, expected))
+    scale = max(np.abs(np.asarray(x, float)).max() for x in jax.tree.leaves(expected))
+    assert 0 < scale < np.inf
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=tolerance * scale, rtol=0), actual, expected
+    )
+
+
+def assert_equal(actual, expected):
+    jax.tree.map(np.testing.assert_array_equal, *jax.device_get((actual, expected)))
