@@ -1,0 +1,34 @@
+# Each target makes its own virtual environment first. `make run ARGS="--config.seed=1"` passes flags on.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# CUDA 13 needs driver 580 and compute capability 7.5. Override with EXTRA=tpu, or EXTRA= for the CPU.
+EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F', *' 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
+
+.PHONY: run test test-hub lint
+
+run: $(VENV)/.installed-$(or $(EXTRA),cpu)
+	$(BIN)/python -m rlhf_jax.main --config=configs/ppo_tldr.py $(ARGS)
+
+# The tests simulate eight CPU devices. JAX_PLATFORMS=cuda runs them on a GPU.
+test: $(VENV)/.installed-dev
+	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-hub: $(VENV)/.installed-dev $(VENV)/.installed-compare
+	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -m hub $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("Python 3.11 to 3.13 is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter-out cpu,$*),[$*])"
+	@touch $@
