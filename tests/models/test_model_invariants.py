@@ -1,0 +1,185 @@
+"""Different routes to the same hidden states and gradients."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from model_cases import CASES, PROMPTS, RESPONSES, assert_close, case_checkpoint, response_logits, row_outputs
+
+from rlhf_jax import sharding
+from rlhf_jax.errors import UserError
+from rlhf_jax.logprobs import token_logprobs
+from rlhf_jax.models.pretrained import Pretrained
+from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.sequences import Sequences, pad, select, split_groups
+
+GENERATORS = ["gpt2"]
+DIFFERENTIATED = ["gpt2"]
+TOLERANCE = 2e-5
+
+
+class Subject(NamedTuple):
+    model: Transformer
+    params: dict
+    folder: str
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    @functools.cache
+    def load(name):
+        pretrained = Pretrained(case_checkpoint(tmp_path_factory.mktemp(name), name), CASES[name].use)
+        return Subject(Transformer(pretrained.arch), pretrained.load(), pretrained.name)
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def batch():
+    return Sequences.from_lists(PROMPTS, RESPONSES)
+
+
+def real(x, sequences):
+    return np.asarray(x)[np.asarray(sequences.response_mask)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def decoded_logits(model, params, sequences):
+    _, group, length = sequences.response.shape
+    types = sequences.prompt_types
+    cache, first = model.prefill(params, sequences.prompt, sequences.prompt_mask, group, length, types)
+    first_type = None if types is None else jnp.broadcast_to(types[:, -1:], first.shape)
+
+    def step(carry, following):
+        hidden, cache = model.extend(params, *carry)
+        return (cache, *following), model.logits(params, hidden)
+
+    steps = jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), (sequences.response, sequences.response_types))
+    return jnp.moveaxis(jax.lax.scan(step, (cache, first, first_type), steps)[1], 0, 2)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.value_and_grad, argnums=1)
+def loss_and_gradient(model, params, sequences):
+    logprobs = token_logprobs(response_logits(model, params, sequences), sequences.response)
+    return select(sequences.response_mask, logprobs).sum()
+
+
+def assert_same_loss_and_gradient(ours, expected):
+    assert_close(ours[0], expected[0], TOLERANCE)
+    flat = [np.concatenate([np.ravel(x) for x in jax.tree.leaves(pair[1])]) for pair in (ours, expected)]
+    assert_close(*flat, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", [*GENERATORS, "gpt2-untied-typed"])
+def test_cached_equals_uncached(name, load, batch):
+    model, params, _ = load(name)
+    if CASES[name].typed:
+        batch = batch.replace(prompt_types=batch.prompt % 2, response_types=batch.response % 2)
+    expected = real(response_logits(model, params, batch), batch)
+    assert_close(real(decoded_logits(model, params, batch), batch), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIATED)
+def test_shared_prompt_equals_repeated_prompt(name, load, batch):
+    model, params, _ = load(name)
+    repeated = loss_and_gradient(model, params, split_groups(batch, 2))
+    assert_same_loss_and_gradient(loss_and_gradient(model, params, batch), repeated)
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_the_cache_holds_one_copy_of_the_prompt(name, load, batch):
+    model, params, _ = load(name)
+    cache, _ = jax.eval_shape(lambda: model.prefill(params, batch.prompt, batch.prompt_mask, 5, 3))
+    assert {x.shape[:3] for x in jax.tree.leaves(cache.memory)} == {(2, 1, model.arch.kv_heads)}
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_padding_changes_nothing(name, load, batch):
+    model, params, _ = load(name)
+    wide = Sequences.from_lists(PROMPTS, RESPONSES, prompt_length=16, response_length=9)
+    wide = wide.replace(
+        prompt=np.where(wide.prompt_mask, wide.prompt, 10**6),
+        response=np.where(wide.response_mask, wide.response, -7),
+    )
+    logits = response_logits(model, params, wide)
+    assert np.isfinite(logits).all()
+    assert_close(real(logits, wide), real(response_logits(model, params, batch), batch), TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["bert-trunk", "roberta-classifier", "gpt2-classifier"])
+def test_plain_rows_may_be_padded_on_either_side(name, load):
+    model, params, _ = load(name)
+
+    def outputs(left):
+        tokens, mask = pad(PROMPTS, left=left)
+        return np.asarray(row_outputs(model, params, np.where(mask, tokens, 10**6), mask, None))[mask]
+
+    assert_close(outputs(left=True), outputs(left=False), TOLERANCE)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIATED)
+def test_a_one_token_prompt(name, load):
+    model, params, _ = load(name)
+    bare, padded = (
+        Sequences.from_lists([[3], [6]], RESPONSES, prompt_length=n) for n in (1, len(PROMPTS[0]))
+    )
+    expected = real(response_logits(model, params, padded), padded)
+    for logits in (response_logits, decoded_logits):
+        assert_close(real(logits(model, params, bare), bare), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_resuming_from_a_stem_changes_nothing(name, load, batch):
+    model, params, _ = load(name)
+
+    @jax.jit
+    def resumed(params):
+        stem = model.stem(params, batch, 1, final_slot=True)
+        above = {name: part for name, part in params.items() if name not in ("block_0", "encoder")}
+        return model.logits(params, model.hidden(above, batch, stem))
+
+    logits, expected = np.asarray(resumed(params)), real(response_logits(model, params, batch), batch)
+    assert_close(real(logits[:, :, :-1], batch), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIATED[:1])
+def test_the_final_slot_has_read_the_whole_response(name, load, batch):
+    model, params, _ = load(name)
+    short = Sequences.from_lists(PROMPTS, [[response[:-1] for response in group] for group in RESPONSES])
+    logits = jax.jit(lambda params: model.logits(params, model.hidden(params, short, final_slot=True)))(
+        params
+    )
+    assert_close(real(logits, batch), real(response_logits(model, params, batch), batch), TOLERANCE)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIATED)
+def test_remat_changes_nothing(name, load, batch):
+    model, params, _ = load(name)
+    remat = loss_and_gradient(dataclasses.replace(model, remat=True), params, batch)
+    assert_same_loss_and_gradient(remat, loss_and_gradient(model, params, batch))
+
+
+@pytest.mark.parametrize("name", DIFFERENTIATED)
+def test_eight_devices_equal_one(name, load, batch):
+    if jax.device_count() < 8:
+        pytest.skip("needs 8 devices")
+    model, params, folder = load(name)
+    rows = jax.device_get(split_groups(batch, 2))
+    expected = loss_and_gradient(model, params, rows)
+    with jax.set_mesh(sharding.make_mesh(data=2, fsdp=2, tensor=2)):
+        params = Pretrained(folder).load()
+        weight = params["block_0"]["mlp"]["up"]["weight"]
+        assert weight.addressable_shards[0].data.size == weight.size // 4
+        assert_same_loss_and_gradient(loss_and_gradient(model, params, rows), expected)
+
+
+def test_a_sequence_beyond_the_position_limit_is_refused(load):
+    model, params, _ = load("gpt2")
+    model.check_length(26, 6)
+    with pytest.raises(UserError, match=r"27 tokens.* 32 positions"):
+        model.hidden(params, Sequences.from_lists(PROMPTS, RESPONSES, prompt_length=27))
