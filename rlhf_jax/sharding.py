@@ -22,8 +22,11 @@ ROWS = ("data", "fsdp")
 RULES: tuple[tuple[str, tuple[Axis, ...]], ...] = (
     (r"(query|key|value|up|gate|tokens|lm_head)/weight$", ("tensor", "fsdp")),
     (r"(out|down)/weight$", ("fsdp", "tensor")),
-    (r"(query|key|value|up|gate)/bias$", ("tensor",)),
-    (r"weight$", (None, "fsdp")),
+    (r"(query|key|value|up|gate)/(bias|lora_b)$|lm_head/bias$", ("tensor",)),
+    (r"(out|down)/lora_a$", (None, "tensor")),
+    (r"(lora_b|widen/weight)$", ("fsdp",)),
+    (r"relative/weight$", ()),
+    (r"(weight|lora_a)$", (None, "fsdp")),
 )
 
 

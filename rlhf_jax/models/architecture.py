@@ -1,6 +1,6 @@
 """What a transformer is made of. Fields name mechanisms, so no layer asks which family it is in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Params = dict[str, Any]  # nested plain dicts of arrays; matrices are [out, in]
@@ -13,6 +13,28 @@ class Head:
     outputs: int = 1
     bias: bool = True
     activation: str | None = None  # if set, a D x D layer with this activation comes first
+
+
+@dataclass(frozen=True)
+class Learned:
+    """A table of position vectors, added to the words."""
+
+    offset: int = 0  # rows at the start of the table that no token uses
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Features i and i + n of each query and key turn by position x frequency i; those from 2n on stay."""
+
+    frequencies: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Relative:
+    """A learned score for each head and bucket of distances, shared by all layers (Raffel et al. 2020)."""
+
+    buckets: int
+    max_distance: int
 
 
 @dataclass(frozen=True)
@@ -31,9 +53,28 @@ class Architecture:
     norm_eps: float = 1e-5
     post_norm: bool = False  # norms follow the embeddings and each residual sum, and there is no final one
     activation: str = "gelu"
+    gated_mlp: bool = False  # down(activation(gate(x)) * up(x))
+    parallel_residual: bool = False  # attention and MLP both read the block's input
 
-    position_offset: int = 0  # rows at the start of the position table that no token uses
-    token_types: int = 0  # rows of the type table; with none, types are looked up among the words (GPT-2)
+    qkv_bias: bool = True
+    out_bias: bool = True
+    mlp_bias: bool = True
+    qk_norm: bool = False  # each head's query and key are normalised
+    scale_attention: bool = True  # by 1 / sqrt(head_dim)
+    window: int | None = None  # a token sees this many tokens, itself included
+
+    positions: Learned | Rotary | Relative = Learned()
+    token_types: int | Literal["words"] = 0  # rows of the type table, or looked up among the words; 0: unread
+    embed_scale: float = 1.0
+
+    # With an encoder, the prompt goes there, blocks attend to its output, and slot 0 reads `start_token`.
+    encoder: "Architecture | None" = None
+    start_token: int | None = None
 
     lm_head: Literal["tied", "untied"] | None = None
+    logit_scale: float = 1.0
+    logit_bias: bool = False
     head: Head | None = None
+
+    def with_vocabulary(self, size: int) -> "Architecture":
+        return replace(self, vocab_size=size, encoder=self.encoder and self.encoder.with_vocabulary(size))

@@ -25,39 +25,51 @@ class Span(NamedTuple):
     queries: jax.Array  # [B, T]
     keys: jax.Array  # [B, S], the sequence's own
     memory: jax.Array | None = None  # [B, P], the prompt's
-    index: jax.Array | int = 0  # the cache slot of the first query
-
-
-def positions_of(mask: jax.Array) -> jax.Array:
-    """[..., T] mask, padded on either side -> positions."""
-    return jnp.where(mask, jnp.cumsum(mask, axis=-1) - 1, -1)
+    index: jax.Array | int = 0  # type: ignore[assignment]  # the cache slot of the first query
+    bias: jax.Array | None = None  # [H, T, S], added to the scores of the own keys
 
 
 def attend(
-    query: jax.Array, own: KeyValues, memory: KeyValues | None, span: Span, *, causal: bool
+    query: jax.Array,
+    own: KeyValues | None,
+    memory: KeyValues | None,
+    span: Span,
+    *,
+    causal: bool,
+    window: int | None = None,
 ) -> jax.Array:
-    """softmax(q k) v over the memory's keys and the own ones together. [B, G, H, T, d] in and out.
+    """softmax(q k) v over the own keys and the memory's together. [B, G, H, T, d] in and out.
 
     The two parts are multiplied apart and only their scores are joined, so the prompt's keys and values are
     never repeated for the G responses.
     """
     batch, group, heads, length, size = query.shape
-    kv_heads = own.keys.shape[2]
+    kv_heads = next(part for part in (own, memory) if part is not None).keys.shape[2]
     q = query.reshape(batch, group, kv_heads, heads // kv_heads, length, size)
 
-    def scores(formula: str, keys: jax.Array, positions: jax.Array) -> jax.Array:
+    def scores(
+        formula: str, keys: jax.Array, positions: jax.Array, bias: jax.Array | None = None
+    ) -> jax.Array:
+        distance = span.queries[:, :, None] - positions[:, None, :]
         visible = positions[:, None, :] >= 0
         if causal:
-            visible &= positions[:, None, :] <= span.queries[:, :, None]
+            visible &= distance >= 0
+        if window:
+            visible &= distance < window
         logits = jnp.einsum(formula, q, keys, preferred_element_type=jnp.float32)
+        if bias is not None:
+            logits += bias.reshape(logits.shape[2:])
         return jnp.where(visible[:, None, None, None], logits, HIDDEN)
 
-    logits = scores("bgkrtd,bgksd->bgkrts", own.keys, span.keys)
+    logits = []
+    if own is not None:
+        logits.append(scores("bgkrtd,bgksd->bgkrts", own.keys, span.keys, span.bias))
     if memory is not None and span.memory is not None:
-        logits = jnp.concatenate([logits, scores("bgkrtd,bksd->bgkrts", memory.keys[:, 0], span.memory)], -1)
-    weights = jax.nn.softmax(logits, axis=-1).astype(query.dtype)
-    split = own.keys.shape[3]
-    y = jnp.einsum("bgkrts,bgksd->bgkrtd", weights[..., :split], own.values)
+        logits.append(scores("bgkrtd,bksd->bgkrts", memory.keys[:, 0], span.memory))
+    weights = jax.nn.softmax(jnp.concatenate(logits, -1), axis=-1).astype(query.dtype)
+    y, split = jnp.zeros_like(q), 0 if own is None else own.keys.shape[3]
+    if own is not None:
+        y += jnp.einsum("bgkrts,bgksd->bgkrtd", weights[..., :split], own.values)
     if memory is not None:
         y += jnp.einsum("bgkrts,bksd->bgkrtd", weights[..., split:], memory.values[:, 0])
     return y.reshape(query.shape)

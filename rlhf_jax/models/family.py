@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.models.architecture import Architecture
+from rlhf_jax.models.architecture import Architecture, Head
 
-# What a checkpoint is loaded for: next-token logits, a sequence's class logits or reward, or hidden states.
-Use = Literal["lm", "classifier", "trunk"]
+# What a checkpoint is loaded for: next-token logits, a sequence's class logits or reward, the start and end
+# logits of an answer span, or hidden states.
+Use = Literal["lm", "classifier", "qa", "trunk"]
 Config = Mapping[str, Any]
 
 
@@ -18,16 +19,27 @@ class Stored:
 
     ours: tuple[str, ...]  # several if their module stacks ours along its outputs
     transposed: bool = False  # their weight is [in, out]
+    interleaved: bool = False  # ours are stacked within each attention head
+    buffer: bool = False  # theirs is a bare [1, N] array, zero if left out, and ours names a leaf
+    only_if: Callable[[Architecture], bool] = lambda arch: True  # for a module whose name varies
+
+
+Rows = Mapping[str, str | Stored]  # their module -> ours; {i} counts blocks. Rows a model lacks are skipped.
 
 
 @dataclass(frozen=True)
 class Family:
     architecture: Callable[[Config, Use], Architecture]
+    title: str  # how the names of Transformers' classes begin
     prefix: str  # of the trunk's tensors; a checkpoint of the bare trunk leaves it out
-    trunk: Mapping[str, str | Stored]  # their module -> ours; {i} counts blocks
-    heads: Mapping[Use, Mapping[str, str | Stored]]  # the same, with their full names
-    unused: str  # a pattern for tensors that no pass reads: buffers and the heads of other uses
-    tiny: Config = field(default_factory=dict)  # a `config.json` for small random weights
+    trunk: Rows
+    heads: Mapping[Use, Rows]  # with their full names
+    tiny: Config  # a `config.json` for small random weights
+    lm_class: str = "ForCausalLM"  # how the name of the language model's class ends
+    unused: str = "^$"  # a pattern for tensors that no pass reads
+    renames: Mapping[str, str] = field(default_factory=dict)  # pattern of another spelling -> the table's
+    token_copies: tuple[str, ...] = ()  # tensors that repeat the token table, or stand in for it
+    spellings: Callable[[Config], Config] = lambda config: {}  # entries that an export adds to the config
 
 
 def require(config: Config, **supported: Any) -> None:
@@ -39,3 +51,19 @@ def require(config: Config, **supported: Any) -> None:
 
 def label_count(config: Config) -> int:
     return len(config["id2label"]) if config.get("id2label") else config.get("num_labels", 2)
+
+
+def labels(config: Config, count: int) -> Config:
+    """The entries that give a config `count` labels. Names are kept if there are that many."""
+    names = config.get("id2label") or {}
+    names = names if len(names) == count else {str(i): f"LABEL_{i}" for i in range(count)}
+    return {"id2label": names, "label2id": {name: int(i) for i, name in names.items()}}
+
+
+def lm_head(use: Use, *, tied: bool) -> Literal["tied", "untied"] | None:
+    return None if use != "lm" else "tied" if tied else "untied"
+
+
+def score_head(config: Config, use: Use) -> Head | None:
+    """The classifier that Transformers puts on a decoder: one matrix, read at the last token."""
+    return Head(label_count(config), bias=False) if use == "classifier" else None

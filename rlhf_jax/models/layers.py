@@ -1,5 +1,6 @@
 """The Linen modules. Activations are [B, G, T, D]; a prompt or an encoder's input has G = 1."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from rlhf_jax.models.architecture import Architecture, Head
+from rlhf_jax.models.architecture import Architecture, Head, Learned, Rotary
 from rlhf_jax.models.attention import KeyValues, Span, attend
+from rlhf_jax.models.positions import rotate
 from rlhf_jax.sharding import ROWS, constrain
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -26,16 +28,24 @@ NORMAL = nn.initializers.normal(0.02)
 
 
 class Dense(nn.Module):
-    """x W^T + b in x's type. W is [out, in], which is faster for the few rows of a decoding step."""
+    """x W^T + b in x's type. W is [out, in], which is faster for the few rows of a decoding step.
+
+    Where the tree holds LoRA factors, W stands for W + lora_scale B A, which is never formed.
+    """
 
     features: int
     bias: bool = True
     init_std: float = 0.02
+    lora_scale: float = 1.0
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.param("weight", nn.initializers.normal(self.init_std), (self.features, x.shape[-1]))
-        y = x.reshape(-1, x.shape[-1]) @ weight.astype(x.dtype).T
+        flat = x.reshape(-1, x.shape[-1])
+        y = flat @ weight.astype(x.dtype).T
+        if self.has_variable("params", "lora_a"):
+            a, b = (self.variables["params"][name].astype(x.dtype) for name in ("lora_a", "lora_b"))
+            y += (self.lora_scale * (flat @ a.T)) @ b.T
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.features)
@@ -78,58 +88,106 @@ class Embedder(nn.Module):
         arch = self.arch
         table = functools.partial(Table, width=arch.width, dtype=self.dtype)
         words = table(arch.vocab_size, name="tokens")
-        x = words(tokens)
-        if arch.token_types:
+        x = words(tokens) * arch.embed_scale
+        if arch.token_types == "words":
+            x = x if types is None else x + words(types)
+        elif arch.token_types:
             x += table(arch.token_types, name="types")(jnp.zeros_like(tokens) if types is None else types)
-        elif types is not None:
-            x += words(types)
-        if arch.max_positions:
-            rows = arch.max_positions + arch.position_offset
-            x += table(rows, name="positions")(positions[:, None] + arch.position_offset)
+        if isinstance(arch.positions, Learned) and arch.max_positions:
+            offset = arch.positions.offset
+            x += table(arch.max_positions + offset, name="positions")(positions[:, None] + offset)
         return constrain(Norm(arch, name="norm")(x) if arch.post_norm else x, ROWS)
 
 
-class Attention(nn.Module):
-    arch: Architecture
+class Layer(nn.Module):
+    """What the parts of a block have in common."""
 
+    arch: Architecture
+    lora_scale: float = 1.0
+
+    def dense(self, name: str, features: int, bias: bool, x: jax.Array) -> jax.Array:
+        return Dense(features, bias, lora_scale=self.lora_scale, name=name)(x)
+
+    def to_heads(self, name: str, heads: int, x: jax.Array) -> jax.Array:
+        """[B, G, T, D] -> [B, G, heads, T, head_dim]."""
+        y = self.dense(name, heads * self.arch.head_dim, self.arch.qkv_bias, x)
+        y = y.reshape(*x.shape[:-1], heads, self.arch.head_dim)
+        return constrain(y.swapaxes(2, 3), ROWS, None, "tensor")
+
+    def from_heads(self, y: jax.Array) -> jax.Array:
+        y = jax.lax.collapse(y.swapaxes(2, 3), 3)
+        return self.dense("out", self.arch.width, self.arch.out_bias, y)
+
+    def scaled(self, query: jax.Array) -> jax.Array:
+        return query * self.arch.head_dim**-0.5 if self.arch.scale_attention else query
+
+
+class Attention(Layer):
     @nn.compact
     def __call__(
         self, x: jax.Array, span: Span, memory: KeyValues | None, cache: KeyValues | None
     ) -> tuple[jax.Array, KeyValues]:
         arch = self.arch
-
-        def project(name: str, heads: int) -> jax.Array:
-            y = Dense(heads * arch.head_dim, name=name)(x).reshape(*x.shape[:-1], heads, arch.head_dim)
-            return constrain(y.swapaxes(2, 3), ROWS, None, "tensor")
-
-        query = project("query", arch.heads)
-        own = KeyValues(project("key", arch.kv_heads), project("value", arch.kv_heads))
+        query, key = self.to_heads("query", arch.heads, x), self.to_heads("key", arch.kv_heads, x)
+        if arch.qk_norm:
+            query, key = Norm(arch, name="query_norm")(query), Norm(arch, name="key_norm")(key)
+        if isinstance(arch.positions, Rotary):
+            query, key = (rotate(y, span.queries, arch.positions) for y in (query, key))
+        own = KeyValues(key, self.to_heads("value", arch.kv_heads, x))
         if cache is not None:
             own = cache.write(own, span.index)
-        y = attend(query * arch.head_dim**-0.5, own, memory, span, causal=arch.causal)
-        y = y.swapaxes(2, 3).reshape(*x.shape[:-1], arch.heads * arch.head_dim)
-        return Dense(arch.width, name="out")(y), own
+        y = attend(self.scaled(query), own, memory, span, causal=arch.causal, window=arch.window)
+        return self.from_heads(y), own
 
 
-class MLP(nn.Module):
+class Memory(Layer):
+    """The keys and values that one block's cross-attention reads from the encoder's output."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> KeyValues:
+        return KeyValues(*(self.to_heads(name, self.arch.kv_heads, x) for name in ("key", "value")))
+
+
+class CrossAttention(Layer):
+    @nn.compact
+    def __call__(self, x: jax.Array, span: Span, memory: KeyValues | None) -> jax.Array:
+        query = self.scaled(self.to_heads("query", self.arch.heads, x))
+        return self.from_heads(attend(query, None, memory, span, causal=False))
+
+
+class MLP(Layer):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        arch, activation = self.arch, ACTIVATIONS[self.arch.activation]
+        y = self.dense("up", arch.mlp_width, arch.mlp_bias, x)
+        if arch.gated_mlp:
+            y *= activation(self.dense("gate", arch.mlp_width, arch.mlp_bias, x))
+        else:
+            y = activation(y)
+        return self.dense("down", arch.width, arch.mlp_bias, constrain(y, ROWS, None, None, "tensor"))
+
+
+class Bottleneck(nn.Module):
+    """An adapter: x + W_widen relu(W_narrow LayerNorm(x)), without biases in the matrices."""
+
     arch: Architecture
+    width: int
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = ACTIVATIONS[self.arch.activation](Dense(self.arch.mlp_width, name="up")(x))
-        return Dense(self.arch.width, name="down")(constrain(y, ROWS, None, None, "tensor"))
+        y = Norm(dataclasses.replace(self.arch, norm="layer"), name="norm")(x)
+        y = jax.nn.relu(Dense(self.width, bias=False, init_std=x.shape[-1] ** -0.5, name="narrow")(y))
+        return x + Dense(x.shape[-1], bias=False, init_std=0.0, name="widen")(y)
 
 
-class Block(nn.Module):
+class Block(Layer):
     """The one block. `memory` is the prompt's keys and values, and `cache` the response's so far."""
-
-    arch: Architecture
 
     @nn.compact
     def __call__(
         self, x: jax.Array, span: Span, memory: KeyValues | None = None, cache: KeyValues | None = None
     ) -> tuple[jax.Array, KeyValues]:
-        arch = self.arch
+        arch, scale, block_input = self.arch, self.lora_scale, x
 
         def norms(name: str) -> tuple[Callable, Callable]:
             """What comes before a sublayer and what comes after its residual sum."""
@@ -137,10 +195,20 @@ class Block(nn.Module):
             return (nothing, norm) if arch.post_norm else (norm, nothing)
 
         before, after = norms("attention_norm")
-        y, own = Attention(arch, name="attention")(before(x), span, memory, cache)
+        y, own = Attention(arch, scale, name="attention")(
+            before(x), span, None if arch.encoder else memory, cache
+        )
         x = constrain(after(x + y), ROWS)
+        if arch.encoder:
+            before, after = norms("cross_norm")
+            y = CrossAttention(arch, scale, name="cross_attention")(before(x), span, memory)
+            x = constrain(after(x + y), ROWS)
         before, after = norms("mlp_norm")
-        return constrain(after(x + MLP(arch, name="mlp")(before(x))), ROWS), own
+        x = after(x + MLP(arch, scale, name="mlp")(before(block_input if arch.parallel_residual else x)))
+        if self.has_variable("params", "adapter"):
+            width = self.variables["params"]["adapter"]["narrow"]["weight"].shape[0]
+            x = Bottleneck(arch, width, name="adapter")(x)
+        return constrain(x, ROWS), own
 
 
 class HeadLayer(nn.Module):

@@ -31,7 +31,10 @@ def frozen_depth(arch: Architecture, trained_blocks: int | None) -> int | None:
 
 
 def trainable(params: Params, arch: Architecture, depth: int | None) -> Params:
-    """What lies above the lowest `depth` blocks, or everything for None. A tied head freezes with its table."""
+    """What lies above the lowest `depth` blocks, or everything for None.
+
+    An encoder lies beneath every block, and a tied head freezes with its table.
+    """
     if depth is None:
         return params
     names = {f"block_{i}" for i in range(depth, arch.layers)} | {"final_norm", "lm_head", "head"}

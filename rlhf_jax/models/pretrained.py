@@ -1,79 +1,91 @@
-"""Opens a Hugging Face checkpoint by name or folder. The config and tokenizer are cheap; weights come last."""
+"""Opens a Hugging Face checkpoint. The config and tokenizer are cheap; weights come last."""
 
+import contextlib
+import dataclasses
 import functools
-import json
-import zlib
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rlhf_jax import sharding
 from rlhf_jax.errors import UserError
-from rlhf_jax.models import tiny, weights
-from rlhf_jax.models.architecture import Architecture, Params
+from rlhf_jax.models import peft_import, scalar_model, side_file, storage, tiny, vocabulary, weights
+from rlhf_jax.models.architecture import Architecture, Head, Params
 from rlhf_jax.models.families import FAMILIES
 from rlhf_jax.models.family import Config, Family, Use
+from rlhf_jax.models.files import Files
+from rlhf_jax.models.initialise import shapes_of
 from rlhf_jax.models.layers import ACTIVATIONS
-from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.models.storage import Lazy
+
+_ABILITIES = {"lm": "generate text", "classifier": "be a classifier", "qa": "answer questions"}
 
 
 @dataclass
 class Pretrained:
-    """A hub name, a folder, or `tiny-random:FAMILY` for small random weights with a byte tokenizer."""
+    """A hub name, a folder, or `tiny-random:FAMILY` for small random weights with a byte tokenizer.
+
+    A hub name may end in `@revision`. A PEFT adapter stands for its base with the adapter merged.
+    """
 
     name: str
     use: Use = "lm"
+    revision: str | None = None
+    added_tokens: tuple[str, ...] = ()
+
+    # What the model is
 
     @functools.cached_property
     def config(self) -> Config:
         """The raw `config.json`, which Transformers' config classes would alter."""
-        config = tiny.config(self.name) if tiny.is_tiny(self.name) else self.json("config.json")
-        if config is None:
-            raise UserError(f"{self.name} has no config.json, so it is not a Transformers checkpoint.")
-        return config
+        config = self._base_config
+        if config.get("model_type") not in FAMILIES:
+            kinds = ", ".join(sorted(FAMILIES))
+            raise UserError(f"{self.name} has model_type {config.get('model_type')!r}. Supported: {kinds}.")
+        if config.get("quantization_config"):
+            raise UserError(f"{self.name} is quantised (quantization_config). Name its unquantised original.")
+        return self.adapter.amend(config, FAMILIES[config["model_type"]]) if self.adapter else config
 
     @property
     def family(self) -> Family:
-        kind = self.config.get("model_type")
-        if kind not in FAMILIES:
-            raise UserError(f"{self.name} has model_type {kind!r}. Supported: {', '.join(sorted(FAMILIES))}.")
-        if self.use != "trunk" and self.use not in FAMILIES[kind].heads:
-            need = "generate text" if self.use == "lm" else f"be a {self.use}"
+        kind = self.config["model_type"]
+        if self.use not in (*_ABILITIES, "trunk"):
+            raise UserError(f"There is no use {self.use!r}. Choose 'lm', 'classifier', 'qa' or 'trunk'.")
+        has_own_head = self.use == "classifier" and "head/score/weight" in self._side
+        if self.use != "trunk" and self.use not in FAMILIES[kind].heads and not has_own_head:
             able = ", ".join(sorted(name for name, family in FAMILIES.items() if self.use in family.heads))
-            raise UserError(f"{self.name} is a {kind} model, which cannot {need} here. These can: {able}.")
+            raise UserError(
+                f"{self.name} is a {kind} model, which cannot {_ABILITIES[self.use]} here. These can: {able}."
+            )
         return FAMILIES[kind]
 
     @functools.cached_property
     def arch(self) -> Architecture:
-        family = self.family
-        try:
-            arch = family.architecture(self.config, self.use)
-        except KeyError as error:
-            raise UserError(f"{self.name}: config.json lacks {error}.") from None
-        except UserError as error:
-            raise UserError(f"{self.name}: {error}") from None
-        if arch.activation not in ACTIVATIONS:
-            raise UserError(
-                f"{self.name} uses the activation {arch.activation!r}. Supported: {list(ACTIVATIONS)}."
-            )
-        return arch
+        arch = self._stored_arch
+        return arch.with_vocabulary(max(arch.vocab_size, self.new_ids.stop))
 
-    @functools.cached_property
+    def shapes(self) -> Params:
+        """The tree that `load` returns, as `jax.ShapeDtypeStruct`s. The weights need not be there."""
+        adapters = side_file.under(self._side, "adapter")
+        extra = {path: jax.ShapeDtypeStruct(leaf.shape, np.float32) for path, leaf in adapters.items()}
+        return unflatten_dict(flatten_dict(shapes_of(self.arch), sep="/") | extra, sep="/")
+
+    # Text
+
+    @property
     def tokenizer(self) -> Any:
-        if tiny.is_tiny(self.name):
-            return tiny.tokenizer()
-        from transformers import AutoTokenizer
+        return self._tokenizer_and_new_ids[0]
 
-        if not any(
-            map(self.file, ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model"))
-        ):
-            raise UserError(f"{self.name} has no tokenizer files. Add them with `tokenizer.save_pretrained`.")
-        try:
-            return AutoTokenizer.from_pretrained(str(Path(self.name).expanduser()))
-        except (OSError, ValueError) as error:
-            raise UserError(f"The tokenizer of {self.name} cannot be loaded: {error}") from None
+    @property
+    def new_ids(self) -> range:
+        """The ids of those `added_tokens` that the checkpoint did not have."""
+        return (self._tokenizer_and_new_ids[1] or range(0)) if self.added_tokens else range(0)
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
@@ -84,49 +96,143 @@ class Pretrained:
             found += ids if isinstance(ids, list) else [ids]
         return tuple(dict.fromkeys(i for i in found if i is not None and 0 <= i < self.arch.vocab_size))
 
-    def load(self) -> Params:
-        """The weights in float32, each on its shards of the current mesh."""
-        init = Transformer(self.arch).init
-        key = jax.random.key(zlib.crc32(self.name.encode()))
-        if tiny.is_tiny(self.name):
-            return sharding.create(init, key)
-        index = self.json("model.safetensors.index.json")
-        names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
-        files = {name: self.file(name) for name in names}
-        if missing := [name for name, path in files.items() if path is None]:
-            raise UserError(f"{self.name} has no {missing[0]}. Save it again with `save_pretrained`.")
-        try:
-            table = weights.table(self.family, self.use, jax.eval_shape(init, key))
-            return weights.read([path for path in files.values() if path], table, self.family)
-        except UserError as error:
-            raise UserError(f"{self.name}: {error}") from None
+    @functools.cached_property
+    def prompt_affixes(self) -> tuple[list[int], list[int]]:
+        """The special ids before and after a prompt's text. A decoder-only model's prompt ends in none."""
+        prefix, suffix = vocabulary.affixes(self.tokenizer)
+        return prefix, [] if self.arch.causal and not self.arch.encoder else suffix
+
+    def encode_prompt(self, text: str, templated: bool = False) -> list[int]:
+        """The ids that the model should see: the text's, between the affixes that it does not spell out.
+
+        `templated` says that a chat template wrote the text. A decoder-only model then gets nothing added.
+        """
+        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if templated and not self.arch.encoder:
+            return ids
+        prefix, suffix = self.prompt_affixes
+        ids = ids if ids[: len(prefix)] == prefix else prefix + ids
+        return ids if ids[len(ids) - len(suffix) :] == suffix else ids + suffix
+
+    # Weights
+
+    def load(self, *, value_head: bool = False) -> Params:
+        """The weights in float32, each on its shards of the current mesh.
+
+        `value_head` adds, as "head", the value head that was exported with a language model.
+        """
+        arch, family, new_ids = self._stored_arch, self.family, self.new_ids
+        side = side_file.under(self._side, "adapter") | (
+            side_file.under(self._side, "head") if arch.head else {}
+        )
+        if value_head:
+            if not (head := side_file.under(self._side, "value_head")):
+                raise UserError(f"{self.name} has no value head. Export the policy with its head first.")
+            side |= {path.removeprefix("value_"): leaf for path, leaf in head.items()}
+        table, stored = weights.table(family, self.use, arch), self._base_tensors()
+        leaves: dict[str, jax.Array] = {}
+        with self._named_errors():
+            stored = {weights.full_name(name, family): tensor for name, tensor in stored.items()}
+            stored = weights.resolve_ties(stored, family, arch, self._base_config)
+            stored = self.adapter.apply(stored, family, table) if self.adapter else stored
+            from_side = ((path, leaf.read()) for path, leaf in side.items())
+            for path, array in itertools.chain(
+                weights.read(stored, table, family, self.use, side), from_side
+            ):
+                if new_ids and path in vocabulary.PER_TOKEN:
+                    array = vocabulary.add_rows(array, new_ids)
+                leaf = {path: np.ascontiguousarray(array)}
+                leaves |= jax.device_put(leaf, sharding.tree_shardings(leaf))
+        return unflatten_dict(leaves, sep="/")
+
+    # Files
+
+    @functools.cached_property
+    def files(self) -> Files:
+        return Files(self.name, self.revision)
+
+    @functools.cached_property
+    def adapter(self) -> peft_import.Adapter | None:
+        return peft_import.Adapter(self.files) if self.files.path(peft_import.CONFIG) else None
 
     def json(self, name: str) -> Any:
         """One of the checkpoint's JSON files, or None if it has no such file."""
-        path = self.file(name)
-        try:
-            return json.loads(path.read_bytes()) if path else None
-        except ValueError as error:
-            raise UserError(f"{path} is not valid JSON: {error}") from None
+        return (self.files if self.files.path(name) else self._base).json(name)
 
     def file(self, name: str) -> Path | None:
         """The local path of one of the checkpoint's files, downloaded if need be; None if there is none."""
-        if tiny.is_tiny(self.name):
-            return None
-        folder = Path(self.name).expanduser()
-        if folder.is_dir():
-            return folder / name if (folder / name).is_file() else None
-        from huggingface_hub import errors, hf_hub_download
+        return self.files.path(name) or self._base.path(name)
 
-        try:
-            return Path(hf_hub_download(self.name, name))
-        except errors.EntryNotFoundError as error:
-            if name != "config.json":
-                return None
-            reason: Exception = error
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            reason = error
-        raise UserError(
-            f"{self.name!r} is neither a folder nor a model that the Hugging Face hub serves "
-            f"({str(reason).splitlines()[0]}). Check the name, the network and, for a gated model, HF_TOKEN."
+    # Parts
+
+    @property
+    def _base(self) -> Files:
+        """Where the config and the full weights lie."""
+        return self.adapter.base if self.adapter else self.files
+
+    @functools.cached_property
+    def _file_config(self) -> Config:
+        base = self._base
+        config = tiny.config(base.name) if tiny.is_tiny(base.name) else base.json("config.json")
+        if not isinstance(config, dict):
+            raise base.lacks("config.json", "Name a folder or hub model that `save_pretrained` wrote.")
+        return config
+
+    @property
+    def _base_config(self) -> Config:
+        config = self._file_config
+        return scalar_model.classifier_config(config) if scalar_model.matches(config) else config
+
+    @functools.cached_property
+    def _side(self) -> dict[str, Lazy]:
+        return side_file.read(self._base) | (side_file.read(self.files) if self.adapter else {})
+
+    @functools.cached_property
+    def _stored_arch(self) -> Architecture:
+        """The architecture before tokens are added."""
+        family = self.family
+        with self._named_errors():
+            try:
+                arch = family.architecture(self.config, self.use)
+            except KeyError as error:
+                raise UserError(f"config.json lacks {error}.") from None
+        if arch.activation not in ACTIVATIONS:
+            raise UserError(
+                f"{self.name} uses the activation {arch.activation!r}. Supported: {list(ACTIVATIONS)}."
+            )
+        if self.use != "classifier":
+            return arch
+        head = Head(1) if scalar_model.matches(self._file_config) else arch.head
+        return dataclasses.replace(arch, head=side_file.head(self._side, head))
+
+    @functools.cached_property
+    def _tokenizer_and_new_ids(self) -> tuple[Any, range]:
+        files = self.files if vocabulary.has_tokenizer(self.files) else self._base
+        if tiny.is_tiny(files.name):
+            tokenizer = tiny.tokenizer(add_eos=self._stored_arch.encoder is not None)
+        else:
+            tokenizer = vocabulary.load_tokenizer(files)
+        return tokenizer, vocabulary.add_tokens(tokenizer, self.added_tokens) if self.added_tokens else range(
+            0
         )
+
+    def _base_tensors(self) -> dict[str, Lazy]:
+        """The tensors under the names that they are stored by, before any adapter."""
+        base = self._base
+        if tiny.is_tiny(base.name):
+            arch = self.family.architecture(self._base_config, self.use)
+            leaves = {
+                path: Lazy.of(x) for path, x in flatten_dict(tiny.weights(base.name, arch), sep="/").items()
+            }
+            return {name: x.join(leaves) for name, x in weights.table(self.family, self.use, arch).items()}
+        stored = storage.open_weights(base)
+        if scalar_model.matches(self._file_config):
+            return scalar_model.classifier_tensors(stored, self._file_config)
+        return stored
+
+    @contextlib.contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{self.name}: {error}") from None

@@ -1,10 +1,16 @@
 """`tiny-random:FAMILY`: a small random model with a byte tokenizer, which needs no download."""
 
+import functools
+import zlib
 from typing import Any
 
+import jax
+
 from rlhf_jax.errors import UserError
+from rlhf_jax.models.architecture import Architecture, Params
 from rlhf_jax.models.families import FAMILIES
 from rlhf_jax.models.family import Config
+from rlhf_jax.models.initialise import random_params
 
 PREFIX = "tiny-random:"
 EOS = 256  # after the 256 bytes
@@ -25,15 +31,28 @@ def config(name: str) -> Config:
         "eos_token_id": EOS,
         "num_labels": 1,
     }
-    return common | dict(FAMILIES[kind].tiny)
+    config = common | dict(FAMILIES[kind].tiny)
+    if FAMILIES[kind].architecture(config, "trunk").encoder:
+        config |= {"decoder_start_token_id": EOS, "pad_token_id": EOS}
+    return config
 
 
-def tokenizer() -> Any:
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+@functools.cache
+def weights(name: str, arch: Architecture) -> Params:
+    """Random weights on the host, which depend on nothing but the arguments."""
+    init = jax.jit(random_params, static_argnums=0)
+    return jax.device_get(init(arch, jax.random.key(zlib.crc32(name.encode()))))
+
+
+def tokenizer(*, add_eos: bool = False) -> Any:
+    """`add_eos` ends each text with EOS, as the tokenizers of encoder-decoder models do."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
+    if add_eos:
+        backend.post_processor = processors.TemplateProcessing("$A <eos>", special_tokens=[("<eos>", EOS)])
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>")

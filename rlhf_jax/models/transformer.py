@@ -3,22 +3,29 @@
 A response is computed in slots. Slot t reads the token before `response[t]`, so it predicts `response[t]`
 and holds the value of the state before it. Slot 0 reads the prompt's last token; the rest of the prompt
 is computed once, whatever G is, and leaves keys and values for the slots to attend to.
+With an encoder, slot 0 reads the start token, and the keys and values come from the encoder's output.
 
-The tree is {"embed", "block_0", ..., "final_norm", "lm_head", "head"}, less what a model lacks.
+The tree is {"encoder", "embed", "block_0", ..., "final_norm", "lm_head", "head"}, less what a model lacks.
+"encoder" is such a tree again, without a token table of its own.
 """
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 from flax import struct
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.models.architecture import Architecture, Params
-from rlhf_jax.models.attention import KeyValues, Span, positions_of
-from rlhf_jax.models.layers import NORMAL, Block, Embedder, HeadLayer, Norm
+from rlhf_jax.models.architecture import Architecture, Params, Relative
+from rlhf_jax.models.attention import KeyValues, Span
+from rlhf_jax.models.initialise import random_params
+from rlhf_jax.models.layers import Block, Embedder, HeadLayer, Memory, Norm
+from rlhf_jax.models.overlays import overlay
+from rlhf_jax.models.positions import bucket, positions_of
 from rlhf_jax.sequences import Sequences, select
 from rlhf_jax.sharding import ROWS, constrain
 
@@ -27,7 +34,7 @@ from rlhf_jax.sharding import ROWS, constrain
 class Stem:
     """What the lowest `depth` blocks make of some sequences. Models that share those blocks share it."""
 
-    prompt: jax.Array  # [B, 1, P - 1, D]
+    prompt: jax.Array  # [B, 1, P - 1, D], or the encoder's output [B, 1, P, D]
     response: jax.Array  # [B, G, slots, D]
     depth: int = struct.field(pytree_node=False)
 
@@ -41,10 +48,10 @@ class Cache:
     span: Span  # of all the slots; `index` is the next one
 
 
-@functools.partial(jax.jit, static_argnames=("block", "remat"))
-def _run_block(block: Block, remat: bool, params: Params, *args: Any) -> tuple[jax.Array, KeyValues]:
+@functools.partial(jax.jit, static_argnames=("layer", "remat"))
+def _run(layer: nn.Module, remat: bool, params: Params, *args: Any) -> Any:
     # Jitted so that a deep model traces its block once. XLA inlines the calls: the layers stay unrolled.
-    apply: Any = jax.checkpoint(block.apply) if remat else block.apply
+    apply: Any = jax.checkpoint(layer.apply) if remat else layer.apply
     return apply({"params": params}, *args)
 
 
@@ -55,22 +62,11 @@ class Transformer:
     arch: Architecture
     dtype: Any = jnp.float32
     remat: bool = False
+    lora_scale: float = 1.0  # alpha / rank, for whatever LoRA factors a tree holds
 
     def init(self, key: jax.Array) -> Params:
         """Random float32 weights."""
-        arch, keys = self.arch, iter(jax.random.split(key, self.arch.layers + 4))
-        ids, x = jnp.zeros((1, 1), jnp.int32), jnp.zeros((1, 1, 1, arch.width))
-        parts = {"embed": Embedder(arch, jnp.float32).init(next(keys), ids[None], ids)}
-        init_block = jax.jit(Block(arch).init)
-        parts |= {f"block_{i}": init_block(next(keys), x, Span(ids, ids)) for i in range(arch.layers)}
-        if not arch.post_norm:
-            parts["final_norm"] = Norm(arch).init(next(keys), x)
-        if arch.head:
-            parts["head"] = HeadLayer(arch.head).init(next(keys), x)
-        params = {name: part["params"] for name, part in parts.items()}
-        if arch.lm_head == "untied":
-            params["lm_head"] = {"weight": NORMAL(next(keys), (arch.vocab_size, arch.width))}
-        return params
+        return random_params(self.arch, key)
 
     def cast(self, params: Params) -> Params:
         """Matrices in the compute type, which changes no result. Vectors and heads stay float32."""
@@ -82,31 +78,36 @@ class Transformer:
         }
 
     def check_length(self, prompt: int, response: int = 0) -> None:
-        limit = self.arch.max_positions
-        if limit is not None and prompt + response > limit:
-            raise UserError(
-                f"A prompt of {prompt} tokens and a response of {response} exceed the model's {limit} "
-                "positions. Lower data.max_prompt_length or generation.max_new_tokens."
-            )
+        arch = self.arch
+        needs = (
+            [(arch.encoder, prompt), (arch, 1 + response)] if arch.encoder else [(arch, prompt + response)]
+        )
+        for stack, length in needs:
+            if stack.max_positions is not None and length > stack.max_positions:
+                raise UserError(
+                    f"A prompt of {prompt} tokens and a response of {response} exceed the model's "
+                    f"{stack.max_positions} positions. Lower data.max_prompt_length or "
+                    "generation.max_new_tokens."
+                )
 
     # Whole sequences
 
     def stem(self, params: Params, sequences: Sequences, depth: int = 0, *, final_slot: bool = False) -> Stem:
-        """Runs the embeddings and the lowest `depth` blocks."""
+        """Runs the encoder if there is one, the embeddings and the lowest `depth` blocks."""
         s, length = sequences, sequences.response.shape[-1]
         self.check_length(s.prompt.shape[-1], length)
         slots = length + final_slot
 
-        def read(prompt: jax.Array, response: jax.Array) -> jax.Array:
-            first = jnp.broadcast_to(prompt[:, None, -1:], (*response.shape[:2], 1))
+        def read(first: jax.Array, response: jax.Array) -> jax.Array:
+            first = jnp.broadcast_to(first[:, None], (*response.shape[:2], 1))
             return jnp.concatenate([first, select(s.response_mask, response)], -1)[..., :slots]
 
         types = None
         if s.prompt_types is not None and s.response_types is not None:
-            types = read(s.prompt_types, s.response_types)
-        span = _slot_span(s.prompt_mask, slots)
-        prompt = self._embed_prompt(params, s.prompt, s.prompt_mask, s.prompt_types)
-        response = self._embed(params, read(s.prompt, s.response), span.queries, types)
+            types = read(s.prompt_types[:, -1:], s.response_types)
+        span = self._slot_span(s.prompt_mask, slots)
+        prompt = self._read_prompt(params, s.prompt, s.prompt_mask, s.prompt_types)
+        response = self._embed(params, read(self._first_token(s.prompt), s.response), span.queries, types)
         return self._climb(params, Stem(prompt, response, 0), s.prompt_mask, depth)
 
     def hidden(
@@ -124,14 +125,21 @@ class Transformer:
     def encode(
         self, params: Params, tokens: jax.Array, mask: jax.Array, types: jax.Array | None = None
     ) -> jax.Array:
-        """Final hidden states of plain rows, padded on either side. [B, T] -> [B, T, D]."""
+        """Final hidden states of plain rows, padded on either side. [B, T] -> [B, T, D].
+
+        If there is an encoder, these are its states. `head` reads the decoder's, which `hidden` gives.
+        """
+        if self.arch.encoder:
+            params = overlay(params["encoder"], {"embed": {"tokens": params["embed"]["tokens"]}})
+            return dataclasses.replace(self, arch=self.arch.encoder).encode(params, tokens, mask, types)
         self.check_length(tokens.shape[-1])
         positions = positions_of(mask)
         x = self._embed(
             params, select(mask, tokens)[:, None], positions, None if types is None else types[:, None]
         )
+        span = self._with_bias(params, Span(positions, positions))
         for layer in range(self.arch.layers):
-            x, _ = self._block(params, layer, x, Span(positions, positions))
+            x, _ = self._block(params, layer, x, span)
         return self._finish(params, x)[:, 0]
 
     # Decoding
@@ -148,14 +156,14 @@ class Transformer:
         """Reads [B, P] prompts. Returns a cache with room for `slots`, and the token [B, G] of slot 0."""
         self.check_length(prompt.shape[-1], slots)
         arch, batch = self.arch, prompt.shape[0]
-        x, memory = self._embed_prompt(params, prompt, mask, types), []
+        x, memory = self._read_prompt(params, prompt, mask, types), []
         for layer in range(arch.layers):
             x, keys_values = self._remember(params, layer, x, mask)
             memory.append(keys_values)
         empty = jnp.zeros((batch, group, arch.kv_heads, slots, arch.head_dim), self.dtype)
         empty = constrain(empty, ROWS, None, "tensor")
-        cache = Cache(memory, [KeyValues(empty, empty)] * arch.layers, _slot_span(mask, slots))
-        return cache, jnp.broadcast_to(prompt[:, -1:], (batch, group))
+        cache = Cache(memory, [KeyValues(empty, empty)] * arch.layers, self._slot_span(mask, slots))
+        return cache, jnp.broadcast_to(self._first_token(prompt), (batch, group))
 
     def extend(
         self, params: Params, cache: Cache, tokens: jax.Array, types: jax.Array | None = None
@@ -164,7 +172,7 @@ class Transformer:
         index = cache.span.index
         span = cache.span._replace(queries=jax.lax.dynamic_slice_in_dim(cache.span.queries, index, 1, axis=1))
         x = self._embed(params, tokens[..., None], span.queries, None if types is None else types[..., None])
-        own = []
+        span, own = self._with_bias(params, span), []
         for layer in range(self.arch.layers):
             x, keys_values = self._block(params, layer, x, span, cache.memory[layer], cache.own[layer])
             own.append(keys_values)
@@ -178,9 +186,11 @@ class Transformer:
         """[B, ..., D] -> [B, ..., V] in float32. For whole responses, call it under `map_tokens`."""
         table = params["embed"]["tokens"] if self.arch.lm_head == "tied" else params["lm_head"]
         flat = hidden.reshape(-1, hidden.shape[-1])
-        logits = jnp.einsum(
+        logits = self.arch.logit_scale * jnp.einsum(
             "nd,vd->nv", flat, table["weight"].astype(self.dtype), preferred_element_type=jnp.float32
         )
+        if self.arch.logit_bias:
+            logits += params["lm_head"]["bias"]
         return constrain(logits.reshape(*hidden.shape[:-1], -1), ROWS, *[None] * (hidden.ndim - 2), "tensor")
 
     def head(self, params: Params, hidden: jax.Array) -> jax.Array:
@@ -198,38 +208,57 @@ class Transformer:
             embedder.apply({"params": params["embed"]}, tokens, jnp.maximum(positions, 0), types)
         )
 
-    def _embed_prompt(
+    def _read_prompt(
         self, params: Params, prompt: jax.Array, mask: jax.Array, types: jax.Array | None
     ) -> jax.Array:
+        """What the lowest block gets of the prompt."""
+        if self.arch.encoder:
+            return self.encode(params, prompt, mask)[:, None]
         tokens, types = select(mask, prompt)[:, None, :-1], None if types is None else types[:, None, :-1]
         return self._embed(params, tokens, positions_of(mask[:, :-1]), types)
 
+    def _first_token(self, prompt: jax.Array) -> jax.Array:
+        """[B, P] -> [B, 1], what slot 0 reads."""
+        start = self.arch.start_token
+        return prompt[:, -1:] if start is None else jnp.full_like(prompt[:, -1:], start)
+
+    def _slot_span(self, prompt_mask: jax.Array, slots: int) -> Span:
+        """Responses are right-padded, so causality alone hides their padding."""
+        remembered = prompt_mask if self.arch.encoder else prompt_mask[:, :-1]
+        before = remembered.sum(-1, keepdims=True)
+        positions = (jnp.zeros_like(before) if self.arch.encoder else before) + jnp.arange(slots)
+        return Span(positions, positions, positions_of(remembered), jnp.zeros((), jnp.int32))
+
+    def _with_bias(self, params: Params, span: Span) -> Span:
+        if not isinstance(self.arch.positions, Relative):
+            return span
+        queries, keys = span.index + jnp.arange(span.queries.shape[1]), jnp.arange(span.keys.shape[1])
+        buckets = bucket(keys - queries[:, None], self.arch.positions, causal=self.arch.causal)
+        table = jnp.asarray(params["embed"]["relative"]["weight"], self.dtype)
+        return span._replace(bias=table.astype(jnp.float32).T[:, buckets])
+
     def _block(self, params: Params, layer: int, *args: Any) -> tuple[jax.Array, KeyValues]:
-        return _run_block(Block(self.arch), self.remat, params[f"block_{layer}"], *args)
+        return _run(Block(self.arch, self.lora_scale), self.remat, params[f"block_{layer}"], *args)
 
     def _remember(
         self, params: Params, layer: int, prompt: jax.Array, mask: jax.Array
     ) -> tuple[jax.Array, KeyValues]:
-        """One layer of the prompt. After the last, its states go unread, so XLA keeps only keys and values."""
+        """One layer of the prompt. After the last, its states go unread, so XLA drops them."""
+        if self.arch.encoder:
+            weights = params[f"block_{layer}"]["memory"]
+            return prompt, _run(Memory(self.arch, self.lora_scale), False, weights, prompt)
         positions = positions_of(mask[:, :-1])
         return self._block(params, layer, prompt, Span(positions, positions))
 
     def _climb(self, params: Params, stem: Stem, mask: jax.Array, depth: int) -> Stem:
-        prompt, response, span = stem.prompt, stem.response, _slot_span(mask, stem.response.shape[2])
+        prompt, response = stem.prompt, stem.response
+        span = self._with_bias(params, self._slot_span(mask, response.shape[2]))
         for layer in range(stem.depth, depth):
             prompt, memory = self._remember(params, layer, prompt, mask)
             response, _ = self._block(params, layer, response, span, memory)
         return Stem(prompt, response, depth)
 
     def _finish(self, params: Params, x: jax.Array) -> jax.Array:
-        return (
-            x
-            if self.arch.post_norm
-            else jnp.asarray(Norm(self.arch).apply({"params": params["final_norm"]}, x))
-        )
-
-
-def _slot_span(prompt_mask: jax.Array, slots: int) -> Span:
-    """Responses are right-padded, so causality alone hides their padding."""
-    positions = prompt_mask[:, :-1].sum(-1, keepdims=True) + jnp.arange(slots)
-    return Span(positions, positions, positions_of(prompt_mask[:, :-1]), jnp.zeros((), jnp.int32))
+        if self.arch.post_norm:
+            return x
+        return jnp.asarray(Norm(self.arch).apply({"params": params["final_norm"]}, x))

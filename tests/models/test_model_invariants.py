@@ -8,17 +8,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from model_cases import CASES, PROMPTS, RESPONSES, assert_close, case_checkpoint, response_logits, row_outputs
+from model_cases import (
+    CASES,
+    PROMPTS,
+    RESPONSES,
+    assert_close,
+    case_checkpoint,
+    quick_jit,
+    response_logits,
+    row_outputs,
+)
 
 from rlhf_jax import sharding
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import token_logprobs
+from rlhf_jax.models.overlays import frozen_depth, trainable
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.sequences import Sequences, pad, select, split_groups
 
-GENERATORS = ["gpt2"]
-DIFFERENTIATED = ["gpt2"]
+# Between them, these use every mechanism of a block. Gradients compile slowly, so they take fewer.
+GENERATORS = ["gpt2", "gpt_neox", "mistral", "qwen3", "flan-t5", "bart"]
+DIFFERENTIATED = ["gpt2", "mistral", "flan-t5"]
 TOLERANCE = 2e-5
 
 
@@ -47,7 +58,7 @@ def real(x, sequences):
     return np.asarray(x)[np.asarray(sequences.response_mask)]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(quick_jit, static_argnums=0)
 def decoded_logits(model, params, sequences):
     _, group, length = sequences.response.shape
     types = sequences.prompt_types
@@ -62,10 +73,10 @@ def decoded_logits(model, params, sequences):
     return jnp.moveaxis(jax.lax.scan(step, (cache, first, first_type), steps)[1], 0, 2)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(quick_jit, static_argnums=0)
 @functools.partial(jax.value_and_grad, argnums=1)
 def loss_and_gradient(model, params, sequences):
-    logprobs = token_logprobs(response_logits(model, params, sequences), sequences.response)
+    logprobs = token_logprobs(model.logits(params, model.hidden(params, sequences)), sequences.response)
     return select(sequences.response_mask, logprobs).sum()
 
 
@@ -122,7 +133,7 @@ def test_plain_rows_may_be_padded_on_either_side(name, load):
     assert_close(outputs(left=True), outputs(left=False), TOLERANCE)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIATED)
+@pytest.mark.parametrize("name", ["gpt_neox", "flan-t5"])
 def test_a_one_token_prompt(name, load):
     model, params, _ = load(name)
     bare, padded = (
@@ -137,7 +148,7 @@ def test_a_one_token_prompt(name, load):
 def test_resuming_from_a_stem_changes_nothing(name, load, batch):
     model, params, _ = load(name)
 
-    @jax.jit
+    @quick_jit
     def resumed(params):
         stem = model.stem(params, batch, 1, final_slot=True)
         above = {name: part for name, part in params.items() if name not in ("block_0", "encoder")}
@@ -147,30 +158,30 @@ def test_resuming_from_a_stem_changes_nothing(name, load, batch):
     assert_close(real(logits[:, :, :-1], batch), expected, TOLERANCE)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIATED[:1])
+@pytest.mark.parametrize("name", ["gpt2", "bart"])
 def test_the_final_slot_has_read_the_whole_response(name, load, batch):
     model, params, _ = load(name)
     short = Sequences.from_lists(PROMPTS, [[response[:-1] for response in group] for group in RESPONSES])
-    logits = jax.jit(lambda params: model.logits(params, model.hidden(params, short, final_slot=True)))(
+    logits = quick_jit(lambda params: model.logits(params, model.hidden(params, short, final_slot=True)))(
         params
     )
     assert_close(real(logits, batch), real(response_logits(model, params, batch), batch), TOLERANCE)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIATED)
+@pytest.mark.parametrize("name", ["flan-t5"])
 def test_remat_changes_nothing(name, load, batch):
     model, params, _ = load(name)
     remat = loss_and_gradient(dataclasses.replace(model, remat=True), params, batch)
     assert_same_loss_and_gradient(remat, loss_and_gradient(model, params, batch))
 
 
-@pytest.mark.parametrize("name", DIFFERENTIATED)
+@pytest.mark.parametrize("name", ["mistral", "flan-t5"])
 def test_eight_devices_equal_one(name, load, batch):
     if jax.device_count() < 8:
         pytest.skip("needs 8 devices")
     model, params, folder = load(name)
+    expected = loss_and_gradient(model, params, split_groups(batch, 2))
     rows = jax.device_get(split_groups(batch, 2))
-    expected = loss_and_gradient(model, params, rows)
     with jax.set_mesh(sharding.make_mesh(data=2, fsdp=2, tensor=2)):
         params = Pretrained(folder).load()
         weight = params["block_0"]["mlp"]["up"]["weight"]
@@ -183,3 +194,26 @@ def test_a_sequence_beyond_the_position_limit_is_refused(load):
     model.check_length(26, 6)
     with pytest.raises(UserError, match=r"27 tokens.* 32 positions"):
         model.hidden(params, Sequences.from_lists(PROMPTS, RESPONSES, prompt_length=27))
+
+
+def test_an_encoder_and_a_decoder_each_have_the_whole_limit(load):
+    model = load("bart").model
+    model.check_length(32, 31)
+    for lengths in ((33, 1), (1, 32)):
+        with pytest.raises(UserError, match="32 positions"):
+            model.check_length(*lengths)
+
+
+def test_top_k_tuning_freezes_the_encoder(load):
+    model, params, _ = load("flan-t5")
+    top = trainable(params, model.arch, frozen_depth(model.arch, 1))
+    assert set(top) == {"block_1", "final_norm", "lm_head"}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "flan-t5"])
+def test_bfloat16_decoding_is_close_to_float32(name, load, batch):
+    model, params, _ = load(name)
+    half = dataclasses.replace(model, dtype=jnp.bfloat16)
+    assert jax.eval_shape(half.hidden, params, batch).dtype == jnp.bfloat16
+    logits = real(decoded_logits(half, half.cast(jax.device_get(params)), batch), batch)
+    assert_close(logits, real(response_logits(model, params, batch), batch), 0.15)

@@ -13,7 +13,11 @@ from safetensors.numpy import load_file
 
 def auto_class(config, use):
     lm = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
-    others = {"classifier": "AutoModelForSequenceClassification", "trunk": "AutoModel"}
+    others = {
+        "classifier": "AutoModelForSequenceClassification",
+        "qa": "AutoModelForQuestionAnswering",
+        "trunk": "AutoModel",
+    }
     return getattr(transformers, lm if use == "lm" else others[use])
 
 
@@ -36,6 +40,9 @@ def their_outputs(model, use="lm", *, typed=False, prompts=PROMPTS, responses=RE
         return model(input_ids=ids, **inputs, **({"token_type_ids": types_of(ids)} if typed else {}))
 
     def lm_logits(prompt, response):
+        if model.config.is_encoder_decoder:
+            shifted = torch.tensor([[model.config.decoder_start_token_id, *response[:-1]]])
+            return run(prompt, decoder_input_ids=shifted).logits[0]
         return run(prompt + response).logits[0, len(prompt) - 1 : -1]
 
     if use == "lm":
@@ -44,6 +51,8 @@ def their_outputs(model, use="lm", *, typed=False, prompts=PROMPTS, responses=RE
         ]
     elif use == "classifier":
         rows = [run(prompt).logits for prompt in prompts]
+    elif use == "qa":
+        rows = [torch.cat([spans.start_logits, spans.end_logits]).T for spans in map(run, prompts)]
     else:
         rows = [run(prompt).last_hidden_state[0] for prompt in prompts]
     return torch.cat(rows).numpy()
@@ -53,6 +62,8 @@ def record(case, folder):
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(case.config)))
     auto_class(config, case.use).from_config(config).save_pretrained(folder / "layout")
     shapes = {name: x.shape for name, x in load_file(folder / "layout/model.safetensors").items()}
+    if config.model_type == "t5" and case.config.get("tie_word_embeddings") is False:
+        shapes["lm_head.weight"] = shapes["shared.weight"]  # Transformers unties a T5 only when it loads one
     model = their_model(write_checkpoint(folder / "seeded", case.config, seeded_tensors(shapes)), case.use)
     outputs = their_outputs(model, case.use, typed=case.typed)
     return {"tensors": dict(sorted(shapes.items())), "outputs": outputs.astype(np.float64).round(6).tolist()}

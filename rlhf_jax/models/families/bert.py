@@ -1,9 +1,13 @@
-"""BERT, RoBERTa and DistilBERT: bidirectional encoders, used as rewards."""
+"""BERT, RoBERTa and DistilBERT: bidirectional encoders, used as rewards and readers."""
 
 import dataclasses
 
-from rlhf_jax.models.architecture import Architecture, Head
+from rlhf_jax.models.architecture import Architecture, Head, Learned
 from rlhf_jax.models.family import Config, Family, Use, label_count, require
+
+
+def _head(config: Config, use: Use, activation: str) -> Head | None:
+    return {"classifier": Head(label_count(config), activation=activation), "qa": Head(2)}.get(use)
 
 
 def bert(config: Config, use: Use) -> Architecture:
@@ -23,14 +27,14 @@ def bert(config: Config, use: Use) -> Architecture:
         post_norm=True,
         activation=config.get("hidden_act", "gelu"),
         token_types=config.get("type_vocab_size", 2),
-        head=Head(label_count(config), activation="tanh") if use == "classifier" else None,
+        head=_head(config, use, "tanh"),
     )
 
 
 def roberta(config: Config, use: Use) -> Architecture:
     offset = config.get("pad_token_id", 1) + 1
     usable = config["max_position_embeddings"] - offset
-    return dataclasses.replace(bert(config, use), position_offset=offset, max_positions=usable)
+    return dataclasses.replace(bert(config, use), positions=Learned(offset), max_positions=usable)
 
 
 def distilbert(config: Config, use: Use) -> Architecture:
@@ -42,8 +46,7 @@ def distilbert(config: Config, use: Use) -> Architecture:
         "hidden_act": config.get("activation", "gelu"),
         "type_vocab_size": 0,
     }
-    head = Head(label_count(config), activation="relu") if use == "classifier" else None
-    return dataclasses.replace(bert({**config, **as_bert}, use), head=head)
+    return dataclasses.replace(bert({**config, **as_bert}, use), head=_head(config, use, "relu"))
 
 
 _EMBEDDINGS = {
@@ -63,6 +66,8 @@ _TRUNK = _EMBEDDINGS | {
     "encoder.layer.{i}.output.LayerNorm": "block_{i}/mlp_norm",
 }
 _UNUSED = r"embeddings\.(position|token_type)_ids$|pooler\.|^(cls|lm_head)\.|^vocab_"
+_RENAMES = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"}
+_QA = {"qa_outputs": "head/score"}
 _TINY = {
     "hidden_size": 32,
     "num_attention_heads": 4,
@@ -73,22 +78,27 @@ _TINY = {
 
 BERT = Family(
     bert,
+    title="Bert",
     prefix="bert.",
     trunk=_TRUNK,
-    heads={"classifier": {"bert.pooler.dense": "head/pool", "classifier": "head/score"}},
+    heads={"classifier": {"bert.pooler.dense": "head/pool", "classifier": "head/score"}, "qa": _QA},
     unused=_UNUSED,
+    renames=_RENAMES,
     tiny=_TINY,
 )
 ROBERTA = Family(
     roberta,
+    title="Roberta",
     prefix="roberta.",
     trunk=_TRUNK,
-    heads={"classifier": {"classifier.dense": "head/pool", "classifier.out_proj": "head/score"}},
+    heads={"classifier": {"classifier.dense": "head/pool", "classifier.out_proj": "head/score"}, "qa": _QA},
     unused=_UNUSED,
+    renames=_RENAMES,
     tiny=_TINY,
 )
 DISTILBERT = Family(
     distilbert,
+    title="DistilBert",
     prefix="distilbert.",
     trunk=_EMBEDDINGS
     | {
@@ -101,7 +111,8 @@ DISTILBERT = Family(
         "transformer.layer.{i}.ffn.lin2": "block_{i}/mlp/down",
         "transformer.layer.{i}.output_layer_norm": "block_{i}/mlp_norm",
     },
-    heads={"classifier": {"pre_classifier": "head/pool", "classifier": "head/score"}},
+    heads={"classifier": {"pre_classifier": "head/pool", "classifier": "head/score"}, "qa": _QA},
     unused=_UNUSED,
+    renames=_RENAMES,
     tiny={"dim": 32, "n_heads": 4, "n_layers": 2, "hidden_dim": 64, "max_position_embeddings": 512},
 )

@@ -1,7 +1,7 @@
 """GPT-2 and DistilGPT2."""
 
-from rlhf_jax.models.architecture import Architecture, Head
-from rlhf_jax.models.family import Config, Family, Stored, Use, label_count, require
+from rlhf_jax.models.architecture import Architecture
+from rlhf_jax.models.family import Config, Family, Stored, Use, lm_head, require, score_head
 
 
 def architecture(config: Config, use: Use) -> Architecture:
@@ -18,8 +18,9 @@ def architecture(config: Config, use: Use) -> Architecture:
         max_positions=config["n_positions"],
         norm_eps=config.get("layer_norm_epsilon", 1e-5),
         activation=config.get("activation_function", "gelu_new"),
-        lm_head=None if use != "lm" else "tied" if config.get("tie_word_embeddings", True) else "untied",
-        head=Head(label_count(config), bias=False) if use == "classifier" else None,
+        token_types="words",
+        lm_head=lm_head(use, tied=config.get("tie_word_embeddings", True)),
+        head=score_head(config, use),
     )
 
 
@@ -29,6 +30,7 @@ def _conv(*ours: str) -> Stored:
 
 GPT2 = Family(
     architecture,
+    title="GPT2",
     prefix="transformer.",
     trunk={
         "wte": "embed/tokens",
@@ -42,6 +44,7 @@ GPT2 = Family(
         "ln_f": "final_norm",
     },
     heads={"lm": {"lm_head": "lm_head"}, "classifier": {"score": "head/score"}},
-    unused=r"\.attn\.(masked_)?bias$|^lm_head\.weight$",
     tiny={"n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 512},
+    lm_class="LMHeadModel",
+    unused=r"\.attn\.(masked_)?bias$",
 )

@@ -1,0 +1,94 @@
+"""LoRA and bottleneck adapters, as overlays that change no output until they are trained."""
+
+import zlib
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from rlhf_jax.errors import UserError
+from rlhf_jax.models.architecture import Architecture, Params
+from rlhf_jax.models.layers import Bottleneck
+
+Path = tuple[str, ...]
+TARGETS = ("query", "key", "value", "out", "gate", "up", "down")
+
+
+def lora(
+    params: Params,
+    arch: Architecture,
+    key: jax.Array,
+    *,
+    rank: int,
+    targets: Sequence[str] = TARGETS,
+    depth: int | None = None,
+) -> Params:
+    """Factors `lora_a` [rank, in] and `lora_b` [out, rank] for the `targets` (Hu et al. 2021).
+
+    A is uniform within 1 / sqrt(in), as in PEFT, and B is zero. With `depth`, only the blocks from there up
+    get them; without, the encoder's do too. Only the shapes of `params` are read.
+    """
+    if rank < 1:
+        raise UserError(f"The LoRA rank is {rank}. Choose 1 or more.")
+    if isinstance(targets, str) or not set(targets) <= set(TARGETS):
+        raise UserError(f"The LoRA targets are {targets!r}. Give a tuple of some of {TARGETS}.")
+    factors = {}
+    for block, tree in _blocks(params, arch, depth).items():
+        for (*module, name), leaf in flatten_dict(tree).items():
+            if name == "weight" and module[-1] in targets:
+                path, (outputs, inputs) = (*block, *module), leaf.shape
+                a = jax.random.uniform(_key(key, path), (rank, inputs), minval=-1, maxval=1) * inputs**-0.5
+                factors[path] = {"lora_a": a, "lora_b": jnp.zeros((outputs, rank))}
+    if not factors:
+        raise UserError(
+            f"This model has no matrix among the LoRA targets {targets!r}. Add others of {TARGETS}."
+        )
+    return unflatten_dict(factors)
+
+
+def bottleneck(
+    params: Params, arch: Architecture, key: jax.Array, *, width: int, depth: int | None = None
+) -> Params:
+    """An adapter after each block from `depth` up, whose last matrix is zero.
+
+    A block that has one already, as in an earlier run's export, goes on from it.
+    """
+    if width < 1:
+        raise UserError(f"The adapter width is {width}. Choose 1 or more.")
+    adapters, x = {}, jnp.zeros((1, arch.width))
+    for path, block in _blocks(params, arch, depth).items():
+        adapter = block.get("adapter") or Bottleneck(arch, width).init(_key(key, path), x)["params"]
+        if (found := adapter["narrow"]["weight"].shape[0]) != width:
+            raise UserError(f"The model has adapters of width {found} already. Choose {found}, not {width}.")
+        adapters[(*path, "adapter")] = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.float32), adapter)
+    return unflatten_dict(adapters)
+
+
+def merge(params: Params, scale: float) -> Params:
+    """A tree with LoRA factors laid over it -> a plain one, where W has become W + scale B A in float32."""
+    if "lora_a" not in params:
+        return {name: merge(part, scale) if isinstance(part, dict) else part for name, part in params.items()}
+    rest = dict(params)
+    a, b = (rest.pop(name).astype(jnp.float32) for name in ("lora_a", "lora_b"))
+    return rest | {"weight": rest["weight"] + scale * jnp.matmul(b, a, precision="highest")}
+
+
+def _blocks(params: Params, arch: Architecture, depth: int | None) -> dict[Path, Params]:
+    if not 0 <= (depth or 0) < arch.layers:
+        raise UserError(
+            f"Adapters above {depth} frozen blocks would adapt none of {arch.layers}. Train more blocks."
+        )
+    blocks: dict[Path, Params] = {
+        (f"block_{i}",): params[f"block_{i}"] for i in range(depth or 0, arch.layers)
+    }
+    if arch.encoder and depth is None:
+        blocks |= {
+            ("encoder", *path): block
+            for path, block in _blocks(params["encoder"], arch.encoder, None).items()
+        }
+    return blocks
+
+
+def _key(key: jax.Array, path: Path) -> jax.Array:
+    return jax.random.fold_in(key, jnp.uint32(zlib.crc32("/".join(path).encode())))
