@@ -47,12 +47,14 @@ class Files:
 
     def lacks(self, what: str, remedy: str) -> UserError:
         """The error for a file that must be there. Offline, the cache is all that is known."""
-        if not self.folder and _offline():
+        if self.folder:
+            return UserError(f"{self} has no {what}. {remedy}")
+        if _offline():
             return UserError(
                 f"{self} is not a folder, the cache has no {what} for it, and HF_HUB_OFFLINE is set. "
                 "Unset it to download the model."
             )
-        return UserError(f"{self} has no {what}. {remedy}")
+        return UserError(f"{self} is not a folder, and the hub has no {what} under that name. {remedy}")
 
     def _download(self, file: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
@@ -62,11 +64,14 @@ class Files:
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError as error:
+            cause = error.__cause__
+            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                return None  # a mirror's answer, which lacks the hub's error header
             # The hub did not answer. The cache also remembers the files that the hub once said it lacks.
             if _offline() or try_to_load_from_cache(self.name, file, revision=self.revision) is not None:
                 return None
             raise UserError(
-                f"{file} of {self} could not be fetched ({_reason(error.__cause__ or error)}). Check the "
+                f"{file} of {self} could not be fetched ({_reason(cause or error)}). Check the "
                 "name and the network, or set HF_HUB_OFFLINE=1 to use only what is in the cache."
             ) from None
         except errors.GatedRepoError:

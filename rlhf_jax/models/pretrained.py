@@ -175,7 +175,7 @@ class Pretrained:
         base = self._base
         config = tiny.config(base.name) if tiny.is_tiny(base.name) else base.json("config.json")
         if not isinstance(config, dict):
-            raise base.lacks("config.json", "Name a folder or hub model that `save_pretrained` wrote.")
+            raise base.lacks("config.json", "Check the name: it must be a Transformers checkpoint.")
         return config
 
     @property

@@ -88,7 +88,7 @@ def _open_pickle(path: Path) -> dict[str, Lazy]:
     def read(name: str) -> np.ndarray:
         if not state[name].is_floating_point() or state[name].element_size() < 2:
             raise UserError(f"{name} in {path} has type {state[name].dtype}. {_QUANTISED}")
-        return state[name].detach().float().numpy()
+        return state[name].detach().to(torch.float32, copy=True).numpy()  # not a view of the mapped file
 
     return {name: Lazy(tuple(x.shape), functools.partial(read, name)) for name, x in state.items()}
 

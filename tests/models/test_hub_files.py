@@ -27,7 +27,7 @@ def repository(tmp_path, monkeypatch):
 
 
 def hub_error(kind):
-    return kind("refused", response=types.SimpleNamespace(headers={}, request=None))
+    return kind("refused", response=types.SimpleNamespace(headers={}, request=None, status_code=404))
 
 
 def serve(monkeypatch, folder, failures):
@@ -78,6 +78,13 @@ def test_a_network_failure_is_not_a_missing_file(failure, repository, monkeypatc
         UserError, match=r"model\.safetensors of lab/model could not be fetched \(timed out\)"
     ):
         Pretrained("lab/model").load()
+
+
+def test_a_mirrors_plain_404_is_a_missing_file(repository, monkeypatch):
+    failure = errors.LocalEntryNotFoundError("not in the cache")
+    failure.__cause__ = hub_error(errors.HfHubHTTPError)
+    serve(monkeypatch, repository / "snapshots" / MAIN, {"adapter_config.json": failure})
+    assert "block_1" in Pretrained("lab/model").load()
 
 
 def test_a_cached_model_loads_while_the_hub_is_down(repository, monkeypatch):

@@ -17,12 +17,14 @@ from model_cases import (
     quick_jit,
     response_logits,
     row_outputs,
+    trained_overlay,
 )
 
 from rlhf_jax import sharding
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import token_logprobs
-from rlhf_jax.models.overlays import frozen_depth, trainable
+from rlhf_jax.models import adapters
+from rlhf_jax.models.overlays import frozen_depth, overlay, trainable
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.sequences import Sequences, pad, select, split_groups
@@ -91,6 +93,15 @@ def test_cached_equals_uncached(name, load, batch):
     model, params, _ = load(name)
     if CASES[name].typed:
         batch = batch.replace(prompt_types=batch.prompt % 2, response_types=batch.response % 2)
+    expected = real(response_logits(model, params, batch), batch)
+    assert_close(real(decoded_logits(model, params, batch), batch), expected, TOLERANCE)
+
+
+def test_cached_equals_uncached_with_adapters(load, batch):
+    model, params, folder = load("flan-t5")
+    model = dataclasses.replace(model, lora_scale=0.5)
+    for make, options in ((adapters.lora, {"rank": 2}), (adapters.bottleneck, {"width": 4})):
+        params = overlay(params, trained_overlay(make, Pretrained(folder), **options))
     expected = real(response_logits(model, params, batch), batch)
     assert_close(real(decoded_logits(model, params, batch), batch), expected, TOLERANCE)
 
