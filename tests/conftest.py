@@ -3,9 +3,26 @@ import os
 import jax
 import pytest
 
-jax.config.update("jax_num_cpu_devices", 8)
-# Accelerators round float32 products to fewer bits by default, which no tolerance here allows for.
-jax.config.update("jax_default_matmul_precision", "highest")
+SETTINGS = {
+    "jax_num_cpu_devices": 8,
+    # Accelerators round float32 products to fewer bits by default, which no tolerance here allows for.
+    "jax_default_matmul_precision": "highest",
+    # The models are tiny, so nearly all the time goes to compiling.
+    "jax_disable_most_optimizations": True,
+    "jax_persistent_cache_min_compile_time_secs": 0.05,
+}
+if jax.__version_info__ < (0, 11):  # these compile twice as fast; a version without the flag would abort
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+
+
+def configure(name, value):
+    """For this process, and for those that it starts."""
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
+
+
+for setting in SETTINGS.items():
+    configure(*setting)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -13,9 +30,4 @@ def compilation_cache(tmp_path_factory):
     """One fresh cache for all workers and the commands that they start, so that a program compiles once."""
     base = tmp_path_factory.getbasetemp()
     folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla")
-    for name, value in (
-        ("jax_compilation_cache_dir", folder),
-        ("jax_persistent_cache_min_compile_time_secs", 0.05),
-    ):
-        jax.config.update(name, value)
-        os.environ[name.upper()] = str(value)
+    configure("jax_compilation_cache_dir", folder)

@@ -75,9 +75,6 @@ def test_raising_the_steps_extends_a_run(tmp_path, unbroken):
 
 KILLED = """
 import os, pathlib, signal, sys, threading, time
-import jax
-jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update("jax_default_matmul_precision", "highest")
 from test_resume import run
 
 checkpoints = pathlib.Path(sys.argv[1]) / "checkpoints"
