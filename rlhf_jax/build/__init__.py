@@ -1,0 +1,1 @@
+"""Translates a config into the plain objects that the lower tiers take."""

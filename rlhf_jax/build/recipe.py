@@ -1,0 +1,97 @@
+"""Joins networks, data and hooks into the method, the loop and the evaluator."""
+
+import dataclasses
+import logging
+import math
+
+from ml_collections import ConfigDict
+
+from rlhf_jax.algorithms import ppo
+from rlhf_jax.build import hooks
+from rlhf_jax.build.networks import Networks, sampling
+from rlhf_jax.data.prompts import Prompts
+from rlhf_jax.errors import UserError
+from rlhf_jax.kl_control import KLPenalty
+from rlhf_jax.method import Method
+from rlhf_jax.rewards.scoring import Reward
+from rlhf_jax.rewards.shaping import Shaping
+from rlhf_jax.rollout import Rollouts
+from rlhf_jax.tasks import TASKS
+from rlhf_jax.training.loop import Loop
+from rlhf_jax.training.optimizer import AdamW
+
+log = logging.getLogger("rlhf_jax")
+
+
+def total_steps(config: ConfigDict, data: Prompts) -> int:
+    c = config.train
+    return c.steps if c.epochs is None else math.ceil(c.epochs * len(data) / c.batch_size)
+
+
+def rollouts(config: ConfigDict, networks: Networks, width: int, steps: int) -> Rollouts:
+    source = networks.sources["base"]
+    for role in networks.roles.values():
+        role.model.check_length(width, config.generation.max_new_tokens)
+    return Rollouts(
+        networks.roles,
+        source.tokenizer,
+        sampling(config, source),
+        config.generation.responses_per_prompt,
+        hooks.rewards(config),
+        [Reward(name, fn) for name, fn in TASKS[config.task].metrics.items()],
+        steps,
+        config.train.rollout_microbatch_size,
+        config.train.logits_chunk,
+    )
+
+
+def for_evaluation(config: ConfigDict, training: Rollouts) -> tuple[Rollouts, int]:
+    """The rollouts that evaluate, and the prompts in a batch of theirs. Equal settings compile nothing new."""
+    c = config.evaluation
+    settings = (
+        training.sampling
+        if c.temperature is None
+        else dataclasses.replace(training.sampling, temperature=c.temperature)
+    )
+    changed = dataclasses.replace(training, sampling=settings, group=c.responses_per_prompt or training.group)
+    size = max(config.train.batch_size * training.group // changed.group, 1)
+    return training if changed == training else changed, size
+
+
+def method(config: ConfigDict, rollouts: Rollouts) -> Method:
+    if rollouts.sampling.filtered:
+        log.warning(
+            "generation.top_k, top_p or a temperature of 0 filters the sampler, but the loss scores the "
+            "unfiltered policy, so its gradient and the KL estimates are biased. `sampler_gap` shows by how much."
+        )
+    estimator = config.ppo.advantage_estimator
+    estimator = estimator and hooks.function(estimator, "ppo.advantage_estimator")
+    built = ppo.ppo(
+        rollouts,
+        ppo.Settings(**{**config.ppo, "advantage_estimator": estimator}),
+        KLPenalty(**{**config.kl, "estimator": hooks.kl_estimator(config)}),
+        Shaping(**config.score),
+    )
+    terms = hooks.loss_terms(built.terms, config.train.loss_terms)
+    if built.stop and "approx_kl" not in terms:
+        raise UserError("ppo.stop_kl reads `approx_kl`, which train.loss_terms removes.")
+    return dataclasses.replace(built, terms=terms)
+
+
+def loop(config: ConfigDict, method: Method, data: Prompts) -> Loop:
+    c, settings, steps = config.train, dict(config.optimizer.items()), total_steps(config, data)
+    custom = settings.pop("custom")
+    adamw = AdamW(steps, **settings)
+    return Loop(
+        method,
+        adamw.transformation() if custom is None else hooks.custom_optimizer(custom),
+        data,
+        seed=config.seed,
+        steps=steps,
+        batch_size=c.batch_size,
+        microbatch_size=c.microbatch_size,
+        checkpoint_every=c.checkpoint_every,
+        samples_every=config.log.samples_every,
+        max_bad_updates=c.max_bad_updates,
+        learning_rate=None if custom else lambda step: adamw.learning_rate * float(adamw.fraction(step)),
+    )
