@@ -71,8 +71,8 @@ class Files:
             if _offline() or try_to_load_from_cache(self.name, file, revision=self.revision) is not None:
                 return None
             raise UserError(
-                f"{file} of {self} could not be fetched ({_reason(cause or error)}). Check the "
-                "name and the network, or set HF_HUB_OFFLINE=1 to use only what is in the cache."
+                f"{self} is not a folder, and {file} could not be fetched ({_reason(cause or error)}). Check "
+                "the name and the network, or set HF_HUB_OFFLINE=1 to use only what is in the cache."
             ) from None
         except errors.GatedRepoError:
             raise UserError(f"{self} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None

@@ -127,8 +127,13 @@ class Transformer:
     ) -> jax.Array:
         """Final hidden states of plain rows, padded on either side. [B, T] -> [B, T, D].
 
-        If there is an encoder, these are its states. `head` reads the decoder's, which `hidden` gives.
+        If there is an encoder, these are its states.
         """
+        if self.arch.encoder and self.arch.head:
+            raise UserError(
+                "The head of an encoder-decoder model reads a response to a prompt, so it cannot score one "
+                "plain text. Use it as a critic, or through `hidden`."
+            )
         if self.arch.encoder:
             params = overlay(params["encoder"], {"embed": {"tokens": params["embed"]["tokens"]}})
             return dataclasses.replace(self, arch=self.arch.encoder).encode(params, tokens, mask, types)

@@ -74,9 +74,7 @@ def test_offline_mode_is_blamed_for_what_the_cache_lacks(name, repository):
 def test_a_network_failure_is_not_a_missing_file(failure, repository, monkeypatch):
     serve(monkeypatch, repository / "snapshots" / MAIN, {"model.safetensors": failure})
     (repository / "snapshots" / MAIN / "model.safetensors").unlink()
-    with pytest.raises(
-        UserError, match=r"model\.safetensors of lab/model could not be fetched \(timed out\)"
-    ):
+    with pytest.raises(UserError, match=r"model\.safetensors .*could not be fetched \(timed out\)"):
         Pretrained("lab/model").load()
 
 

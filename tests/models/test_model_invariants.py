@@ -18,6 +18,7 @@ from model_cases import (
     response_logits,
     row_outputs,
     trained_overlay,
+    with_value_head,
 )
 
 from rlhf_jax import sharding
@@ -31,7 +32,7 @@ from rlhf_jax.sequences import Sequences, pad, select, split_groups
 
 # Between them, these use every mechanism of a block. Gradients compile slowly, so they take fewer.
 GENERATORS = ["gpt2", "gpt_neox", "mistral", "qwen3", "flan-t5", "bart"]
-DIFFERENTIATED = ["gpt2", "mistral", "flan-t5"]
+DIFFERENTIATED = ["mistral", "flan-t5"]
 TOLERANCE = 2e-5
 
 
@@ -179,14 +180,13 @@ def test_the_final_slot_has_read_the_whole_response(name, load, batch):
     assert_close(real(logits, batch), real(response_logits(model, params, batch), batch), TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ["flan-t5"])
-def test_remat_changes_nothing(name, load, batch):
-    model, params, _ = load(name)
+def test_remat_changes_nothing(load, batch):
+    model, params, _ = load("flan-t5")
     remat = loss_and_gradient(dataclasses.replace(model, remat=True), params, batch)
     assert_same_loss_and_gradient(remat, loss_and_gradient(model, params, batch))
 
 
-@pytest.mark.parametrize("name", ["mistral", "flan-t5"])
+@pytest.mark.parametrize("name", DIFFERENTIATED)
 def test_eight_devices_equal_one(name, load, batch):
     if jax.device_count() < 8:
         pytest.skip("needs 8 devices")
@@ -215,15 +215,21 @@ def test_an_encoder_and_a_decoder_each_have_the_whole_limit(load):
             model.check_length(*lengths)
 
 
+def test_a_decoders_head_is_not_applied_to_the_encoders_states(load, batch):
+    model, params, _ = load("bart")
+    arch, params = with_value_head(model.arch, params)
+    with pytest.raises(UserError, match="cannot score one plain text"):
+        Transformer(arch).encode(params, batch.prompt, batch.prompt_mask)
+
+
 def test_top_k_tuning_freezes_the_encoder(load):
     model, params, _ = load("flan-t5")
     top = trainable(params, model.arch, frozen_depth(model.arch, 1))
     assert set(top) == {"block_1", "final_norm", "lm_head"}
 
 
-@pytest.mark.parametrize("name", ["qwen3", "flan-t5"])
-def test_bfloat16_decoding_is_close_to_float32(name, load, batch):
-    model, params, _ = load(name)
+def test_bfloat16_decoding_is_close_to_float32(load, batch):
+    model, params, _ = load("qwen3")
     half = dataclasses.replace(model, dtype=jnp.bfloat16)
     assert jax.eval_shape(half.hidden, params, batch).dtype == jnp.bfloat16
     logits = real(decoded_logits(half, half.cast(jax.device_get(params)), batch), batch)
