@@ -86,6 +86,10 @@ class Forward:
             )
         return self._hidden[name]
 
+    def raw_logits(self, hidden: jax.Array, role: str = "policy") -> jax.Array:
+        """[B, ..., D] -> [B, ..., V], whole and before the temperature."""
+        return self._roles[role].model.logits(self._params[role], hidden)
+
     def map_logits(
         self, fn: Callable[..., Any], roles: Sequence[str] = ("policy",), *arrays: jax.Array
     ) -> Any:
@@ -96,9 +100,7 @@ class Forward:
         """
 
         def reduce(hidden: list[jax.Array], slots: jax.Array, *arrays: jax.Array) -> Any:
-            logits = (
-                self._roles[r].model.logits(self._params[r], h) for r, h in zip(roles, hidden, strict=True)
-            )
+            logits = (self.raw_logits(x, role) for role, x in zip(roles, hidden, strict=True))
             return fn(*(self._sampling.policy_logits(x, slots) for x in logits), *arrays)
 
         shape = self._batch.sequences.response.shape

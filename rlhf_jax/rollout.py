@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.data.prompts import Batch
 from rlhf_jax.experience import Experience
+from rlhf_jax.generation.respond import respond, texts_of
 from rlhf_jax.generation.rules import Sampling
-from rlhf_jax.generation.sampler import Sampled, row_keys, sample
+from rlhf_jax.generation.sampler import Sampled, row_keys
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
@@ -76,16 +78,7 @@ class Rollouts:
         )
 
     def completions(self, batch: Batch, sampled: Sampled) -> Completions:
-        """Decodes each response, leaving its stop token and special tokens out of the text."""
-        s = sampled.sequences
-        tokens, mask, finished = jax.device_get((s.response, s.response_mask, sampled.finished))
-        ids = [tokens[at][mask[at]].tolist() for at in np.ndindex(finished.shape)]
-        texts = [
-            self.tokenizer.decode(
-                row[:-1] if done else row, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-            for row, done in zip(ids, finished.flat, strict=True)
-        ]
+        texts, ids = texts_of(sampled, self.tokenizer, self.sampling)
         owners = np.arange(len(ids)) // self.group
         return Completions([batch.rows[i] for i in owners], [batch.where[i] for i in owners], texts, ids)
 
@@ -101,14 +94,9 @@ class Rollouts:
         ) -> Sampled:
             model, params = self.roles["policy"].model, params_of(self.roles, "policy", frozen, trained)
             keys = row_keys(key, rows, self.group)
-            nothing = np.zeros((*keys.shape, 1), bool)
-            start = Sequences(tokens, mask, *jax.device_put((nothing.astype(np.int32), nothing, nothing)))
-            return map_groups(
-                lambda part: sample(model, params, part[0], part[1], self.sampling),
-                (start, keys),
-                keys.shape,
-                self.microbatch_size,
-            )
+            nothing = jnp.zeros((*keys.shape, 0), bool)
+            start = Sequences(tokens, mask, nothing.astype(jnp.int32), nothing, nothing)
+            return respond(model, params, start, keys, self.sampling, self.microbatch_size)
 
         return jax.jit(sample_responses)
 

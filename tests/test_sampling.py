@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,8 +7,11 @@ import pytest
 from scipy import special, stats
 from support import assert_equal, nudged
 
+from rlhf_jax.generation.beams import search
+from rlhf_jax.generation.respond import respond, texts_of
 from rlhf_jax.generation.rules import Sampling, top_k_mask, top_p_mask
-from rlhf_jax.generation.sampler import decode, row_keys, sample
+from rlhf_jax.generation.sampler import Decoder, row_keys, sample
+from rlhf_jax.generation.stop_strings import MATCHED, START, StopStrings
 from rlhf_jax.logprobs import token_logprobs
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
@@ -16,7 +21,7 @@ KEY = jax.random.key(0)
 PROBS = np.array([0.05, 0.4, 0.1, 0.25, 0.15, 0.03, 0.02])
 
 
-def from_table(table, sampling, prefixes):
+def from_table(table, sampling, prefixes, seen=None):
     """Decodes one prompt from a model whose logits at step t are `table[t]`. Also returns the steps run."""
     start, table = Sequences.from_lists([[1]], [prefixes]), jnp.asarray(table)
     keys = row_keys(KEY, jnp.arange(1), len(prefixes))
@@ -24,7 +29,8 @@ def from_table(table, sampling, prefixes):
     def next_logits(step, tokens):
         return jnp.broadcast_to(table[step], (*tokens.shape, table.shape[-1])), step + 1
 
-    return jax.jit(lambda: decode(next_logits, 0, jnp.zeros(keys.shape, jnp.int32), start, keys, sampling))()
+    decoder = Decoder(next_logits, 0, jnp.zeros(keys.shape, jnp.int32), seen)
+    return jax.jit(lambda: sample(decoder, start, keys, sampling))()
 
 
 def responses(sampled):
@@ -44,6 +50,7 @@ def responses(sampled):
         ({"top_k": 100}, PROBS),
         ({"top_p": 0.7}, PROBS * (PROBS >= 0.15)),  # 0.65 falls short, so the token that crosses is kept
         ({"top_p": 0.7, "temperature": 0.5}, PROBS**2 * (PROBS >= 0.25)),
+        ({"top_p": 0.7, "temperature": 0.5, "top_p_before_temperature": True}, PROBS**2 * (PROBS >= 0.15)),
         ({"stop_tokens": (1, 3), "min_new_tokens": 1}, PROBS * (PROBS < 0.25)),
     ],
 )
@@ -103,7 +110,73 @@ def test_forced_prefixes_are_not_actions():
         from_table([[0.0]], Sampling(1), [[0, 0]])
 
 
-@pytest.fixture(scope="module", params=["gpt2"])
+def test_the_repetition_penalty_lowers_seen_tokens_of_either_sign():
+    sampling, seen = (
+        Sampling(4, temperature=0, repetition_penalty=2.0),
+        jnp.array([[True, False, False, False]]),
+    )
+    table = [[3, 2, 0, 0], [3, 3, 2, 0], [-1, -1, -1, -1.5], [5, 0, 0, 4.0]]
+    assert responses(from_table(table, sampling, [[]], seen)[0]) == [[[1, 2, 3, 0]]]
+
+
+def test_a_stop_string_ends_a_response_and_is_left_out_of_its_text():
+    tokenizer = Pretrained("tiny-random:gpt2").tokenizer
+    ids = tokenizer.encode("aééé!b")
+    sampling = Sampling(len(ids), stop_strings=StopStrings.build(["zz", "éé!"], tokenizer, 264))
+    sampled, steps = from_table(np.eye(264)[ids] * 50, sampling, [[]])
+    assert texts_of(sampled, tokenizer, sampling) == (["aé"], [ids[:-1]])
+    assert sampled.finished.all() and steps == len(ids) - 1
+
+
+@pytest.mark.parametrize("kind", ["ByteLevelBPETokenizer", "SentencePieceBPETokenizer"])
+def test_stop_strings_are_found_however_they_are_tokenised(kind):
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    rng, strings = np.random.default_rng(0), ["aab", "b a", "日a日"]
+    texts = ["c" + "".join(rng.choice(list("aab c日"), 12)) for _ in range(200)]
+    trained = getattr(tokenizers, kind)()
+    trained.train_from_iterator(texts, vocab_size=300, show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer.from_str(trained.to_str()))
+    table, outcomes = StopStrings.build(strings, tokenizer, len(tokenizer) + 3).table, set()
+    for text in texts:
+        ids, state = tokenizer.encode(text), START
+        for count, token in enumerate(ids, 1):
+            state = table[state, token]
+            assert (state == MATCHED) == any(string in tokenizer.decode(ids[:count]) for string in strings)
+        outcomes.add(state == MATCHED)
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("prefix", [[], [2]])
+def test_wide_beams_find_the_best_of_all_sequences(prefix):
+    """The logits depend on all earlier tokens, through a state that must follow its beam."""
+    table = special.log_softmax(np.random.default_rng(0).normal(size=(64, 3)) * 2, -1)
+    sampling = Sampling(3, stop_tokens=(0,), beams=18, length_penalty=0.7)
+
+    def step(code, tokens):
+        code = code * 3 + tokens
+        return jnp.asarray(table)[code], code
+
+    def score(tokens):
+        codes = itertools.accumulate(tokens, lambda code, token: code * 3 + token, initial=1)
+        return sum([table[code, token] for code, token in zip(codes, tokens, strict=False)][len(prefix) :])
+
+    decoder = Decoder(step, jnp.zeros((1, 18), jnp.int32), jnp.ones((1, 18), jnp.int32))
+    start = Sequences.from_lists([[1]], [[prefix] * 4])
+    found = jax.jit(
+        lambda: search(decoder, lambda code, order: jnp.take_along_axis(code, order, 1), start, sampling)
+    )()
+    complete = {t[: t.index(0) + 1] if 0 in t else t for t in itertools.product(range(3), repeat=3)}
+    best = sorted(
+        (list(t) for t in complete if list(t[: len(prefix)]) == prefix),
+        key=lambda t: -score(t) / len(t) ** 0.7,
+    )[:4]
+    assert responses(found) == [best] and found.finished[0].tolist() == [0 in t for t in best]
+    np.testing.assert_allclose(found.logprobs[0].sum(-1), [score(t) for t in best], atol=1e-5)
+
+
+@pytest.fixture(scope="module", params=["gpt2", "t5"])
 def model(request):
     source = Pretrained(f"tiny-random:{request.param}")
     return Transformer(source.arch), nudged(source.load(), 0.3)
@@ -112,12 +185,13 @@ def model(request):
 def run(model, prompts, prefixes, sampling, rows=None, **padding):
     start = Sequences.from_lists(prompts, prefixes, **padding)
     keys = row_keys(KEY, jnp.asarray(rows or range(len(prompts))), len(prefixes[0]))
-    return jax.jit(sample, static_argnums=(0, 4))(*model, start, keys, sampling)
+    return jax.jit(respond, static_argnums=(0, 4))(*model, start, keys, sampling)
 
 
-@pytest.mark.parametrize("temperature", [0, 0.7])
-def test_cached_sampling_equals_one_uncached_pass(model, temperature):
-    sampling = Sampling(7, tuple(range(50)), min_new_tokens=2, temperature=temperature)
+@pytest.mark.parametrize(("temperature", "beams"), [(0, 1), (0.7, 1), (1, 4)])
+def test_cached_decoding_equals_one_uncached_pass(model, temperature, beams):
+    stops = tuple(range(50 if beams == 1 else 1))
+    sampling = Sampling(7, stops, min_new_tokens=2 * (beams == 1), temperature=temperature, beams=beams)
     sampled = run(model, [[60, 61], list(range(70, 79))], [[[], [], [99]], [[], [80, 81], []]], sampling)
     (network, params), s = model, sampled.sequences
     logits = jax.jit(

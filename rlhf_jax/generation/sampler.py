@@ -1,4 +1,4 @@
-"""The one decoding loop. It is pure, so call it under `jax.jit`."""
+"""The one sampling loop. It takes its logits from any source, and is pure, so call it under `jax.jit`."""
 
 import math
 from collections.abc import Callable
@@ -9,18 +9,24 @@ import jax.numpy as jnp
 
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.logprobs import token_logprobs
-from rlhf_jax.models.architecture import Params
-from rlhf_jax.models.transformer import Cache, Transformer
 from rlhf_jax.sequences import Sequences, select
 
-# (state, the tokens just chosen [B, G]) -> (the next logits [B, G, V], state). Guidance goes here.
-NextLogits = Callable[[Any, jax.Array], tuple[jax.Array, Any]]
+
+class Decoder(NamedTuple):
+    """A source of logits that has read its prompts. Guided sampling is another such source."""
+
+    step: Callable[
+        [Any, jax.Array], tuple[jax.Array, Any]
+    ]  # (state, tokens [B, G]) -> logits [B, G, V], state
+    state: Any
+    first: jax.Array  # [B, G], the tokens for the first step
+    seen: jax.Array | None = None  # [B, V], the tokens that count as said before the response
 
 
 class Sampled(NamedTuple):
     sequences: Sequences  # each response ends with its stop token, if it reached one
     logprobs: jax.Array  # [B, G, R], under the filtered distribution; 0 at forced tokens and padding
-    finished: jax.Array  # [B, G], whether the response reached a stop token
+    finished: jax.Array  # [B, G], whether the response reached a stop token or string
 
 
 def row_keys(key: jax.Array, rows: jax.Array, group: int) -> jax.Array:
@@ -29,77 +35,47 @@ def row_keys(key: jax.Array, rows: jax.Array, group: int) -> jax.Array:
     return jax.vmap(fold, (0, None))(fold(key, rows), jnp.arange(group))
 
 
-def sample(
-    model: Transformer, params: Params, start: Sequences, keys: jax.Array, sampling: Sampling
-) -> Sampled:
-    """Completes `start`, whose responses are forced prefixes and may be empty. `keys` is [B, G].
-
-    Forced tokens count towards both length limits. With token types, a response has its prompt's last type.
-    """
-    params = model.cast(params)  # once, not at every step
-    length = sampling.max_new_tokens
-    cache, first = model.prefill(
-        params, start.prompt, start.prompt_mask, keys.shape[1], length, start.prompt_types
-    )
-    types = None if start.prompt_types is None else jnp.broadcast_to(start.prompt_types[:, -1:], keys.shape)
-
-    def next_logits(cache: Cache, tokens: jax.Array) -> tuple[jax.Array, Cache]:
-        hidden, cache = model.extend(params, cache, tokens, types)
-        return model.logits(params, hidden), cache
-
-    sampled, _ = decode(next_logits, cache, first, start, keys, sampling)
-    if types is None:
-        return sampled
-    return sampled._replace(
-        sequences=sampled.sequences.replace(response_types=types[..., None].repeat(length, -1))
-    )
-
-
-def decode(
-    next_logits: NextLogits,
-    state: Any,
-    first: jax.Array,
-    start: Sequences,
-    keys: jax.Array,
-    sampling: Sampling,
-) -> tuple[Sampled, Any]:
-    """Draws tokens from `next_logits` until every response has stopped. Returns them and the last state."""
-    length = sampling.max_new_tokens
+def prefixes(start: Sequences, length: int) -> tuple[jax.Array, jax.Array]:
+    """The forced tokens and their mask, each [B, G, length]."""
     if start.response.shape[-1] > length:
         raise ValueError(f"Prefixes of {start.response.shape[-1]} tokens exceed max_new_tokens = {length}.")
     padding = ((0, 0), (0, 0), (0, length - start.response.shape[-1]))
-    prefix, forced = jnp.pad(start.response, padding), jnp.pad(start.response_mask, padding)
+    return jnp.pad(start.response, padding), jnp.pad(start.response_mask, padding)
+
+
+def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampling) -> tuple[Sampled, Any]:
+    """Completes the responses of `start` until all have stopped. Also returns the decoder's last state."""
+    length = sampling.max_new_tokens
+    prefix, forced = prefixes(start, length)
 
     def unfinished(loop: tuple) -> jax.Array:
-        slot, _, _, finished, _ = loop
+        slot, finished, *_ = loop
         return (slot < length) & ~finished.all()
 
     def step(loop: tuple) -> tuple:
-        slot, state, previous, finished, written = loop
-        logits, state = next_logits(state, previous)
-        logits = sampling.filter(sampling.policy_logits(logits, slot))
+        slot, finished, state, history, previous, written = loop
+        logits, state = decoder.step(state, previous)
+        logits = sampling.filter(sampling.policy_logits(sampling.penalize(logits, history), slot))
         if sampling.temperature == 0:
             token = logits.argmax(-1)
             logprob = token_logprobs(logits, token)
         else:
-            token, logprob = jax.vmap(jax.vmap(lambda key, x: _draw(jax.random.fold_in(key, slot), x)))(
-                keys, logits
-            )
+            token, logprob = jax.vmap(jax.vmap(_draw, (0, None, 0)), (0, None, 0))(keys, slot, logits)
         token = select(~finished, jnp.where(forced[..., slot], prefix[..., slot], token))
-        written = tuple(
-            x.at[..., slot].set(new) for x, new in zip(written, (token, ~finished, logprob), strict=True)
-        )
-        return slot + 1, state, token, finished | sampling.is_stop(token), written
+        history, stopped = sampling.advance(history, token)
+        written = jax.tree.map(lambda x, new: x.at[..., slot].set(new), written, (token, ~finished, logprob))
+        return slot + 1, finished | stopped, state, history, token, written
 
     empty = tuple(jnp.zeros(forced.shape, dtype) for dtype in (jnp.int32, bool, jnp.float32))
-    loop = (jnp.int32(0), state, first, jnp.zeros(keys.shape, bool), empty)
-    _, state, _, finished, (tokens, mask, logprobs) = jax.lax.while_loop(unfinished, step, loop)
+    history = sampling.begin(keys.shape, decoder.seen)
+    loop = (jnp.int32(0), jnp.zeros(keys.shape, bool), decoder.state, history, decoder.first, empty)
+    _, finished, state, _, _, (tokens, mask, logprobs) = jax.lax.while_loop(unfinished, step, loop)
     actions = mask & ~forced
     sequences = start.replace(response=tokens, response_mask=mask, action_mask=actions)
     return Sampled(sequences, select(actions, logprobs), finished), state
 
 
-def _draw(key: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _draw(key: jax.Array, slot: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A token from softmax(logits [V]), and its log-prob.
 
     It draws a block of the vocabulary and then a token in it: 2 sqrt(V) random numbers rather than V.
@@ -107,7 +83,7 @@ def _draw(key: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     width = math.isqrt(logits.size - 1) + 1
     blocks = jnp.pad(logits, (0, -logits.size % width), constant_values=-jnp.inf).reshape(-1, width)
     masses = jax.nn.logsumexp(blocks, axis=-1)
-    block_key, token_key = jax.random.split(key)
+    block_key, token_key = jax.random.split(jax.random.fold_in(key, slot))
     block = jax.random.categorical(block_key, masses)
     offset = jax.random.categorical(token_key, blocks[block])
     return block * width + offset, blocks[block, offset] - jax.nn.logsumexp(masses)

@@ -75,7 +75,9 @@ class Table(nn.Module):
 
     @nn.compact
     def __call__(self, ids: jax.Array) -> jax.Array:
-        return jnp.asarray(self.param("weight", NORMAL, (self.rows, self.width)))[ids].astype(self.dtype)
+        weight = jnp.asarray(self.param("weight", NORMAL, (self.rows, self.width)))
+        # Whole rows first: the fsdp axis splits the table by width but the activations by batch.
+        return constrain(weight, "tensor")[ids].astype(self.dtype)
 
 
 class Embedder(nn.Module):

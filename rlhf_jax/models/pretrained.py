@@ -116,19 +116,12 @@ class Pretrained:
 
     # Weights
 
-    def load(self, *, value_head: bool = False) -> Params:
-        """The weights in float32, each on its shards of the current mesh.
-
-        `value_head` adds, as "head", the value head that was exported with a language model.
-        """
+    def load(self) -> Params:
+        """The weights in float32, each on its shards of the current mesh."""
         arch, family, new_ids = self._stored_arch, self.family, self.new_ids
         side = side_file.under(self._side, "adapter") | (
             side_file.under(self._side, "head") if arch.head else {}
         )
-        if value_head:
-            if not (head := side_file.under(self._side, "value_head")):
-                raise UserError(f"{self.name} has no value head. Export the policy with its head first.")
-            side |= {path.removeprefix("value_"): leaf for path, leaf in head.items()}
         table, stored = weights.table(family, self.use, arch), self._base_tensors()
         leaves: dict[str, jax.Array] = {}
         with self._named_errors():
@@ -144,6 +137,12 @@ class Pretrained:
                 leaf = {path: np.ascontiguousarray(array)}
                 leaves |= jax.device_put(leaf, sharding.tree_shardings(leaf))
         return unflatten_dict(leaves, sep="/")
+
+    def value_head(self) -> Params | None:
+        """The value head that was exported with a language model, if one was."""
+        leaves = side_file.under(self._side, "value_head")
+        head = unflatten_dict({path: leaf.read() for path, leaf in leaves.items()}, sep="/").get("value_head")
+        return head and jax.device_put(head, sharding.tree_shardings(head))
 
     # Files
 

@@ -135,8 +135,7 @@ class Transformer:
                 "plain text. Use it as a critic, or through `hidden`."
             )
         if self.arch.encoder:
-            params = overlay(params["encoder"], {"embed": {"tokens": params["embed"]["tokens"]}})
-            return dataclasses.replace(self, arch=self.arch.encoder).encode(params, tokens, mask, types)
+            return self._run_encoder(self.arch.encoder, params, tokens, mask)
         self.check_length(tokens.shape[-1])
         positions = positions_of(mask)
         x = self._embed(
@@ -185,6 +184,13 @@ class Transformer:
             cache.memory, own, cache.span._replace(index=index + 1)
         )
 
+    def seen_tokens(self, prompt: jax.Array, mask: jax.Array) -> jax.Array:
+        """[B, V], true at the tokens that the decoder reads before a response. An encoder's input is not."""
+        if self.arch.encoder:
+            prompt, mask = self._first_token(prompt), mask[:, -1:]
+        seen = jnp.zeros((len(prompt), self.arch.vocab_size), bool)
+        return seen.at[jnp.arange(len(prompt))[:, None], select(mask, prompt)].max(mask)
+
     # Heads
 
     def logits(self, params: Params, hidden: jax.Array) -> jax.Array:
@@ -218,9 +224,15 @@ class Transformer:
     ) -> jax.Array:
         """What the lowest block gets of the prompt."""
         if self.arch.encoder:
-            return self.encode(params, prompt, mask)[:, None]
+            return self._run_encoder(self.arch.encoder, params, prompt, mask)[:, None]
         tokens, types = select(mask, prompt)[:, None, :-1], None if types is None else types[:, None, :-1]
         return self._embed(params, tokens, positions_of(mask[:, :-1]), types)
+
+    def _run_encoder(
+        self, encoder: Architecture, params: Params, tokens: jax.Array, mask: jax.Array
+    ) -> jax.Array:
+        params = overlay(params["encoder"], {"embed": {"tokens": params["embed"]["tokens"]}})
+        return dataclasses.replace(self, arch=encoder).encode(params, tokens, mask)
 
     def _first_token(self, prompt: jax.Array) -> jax.Array:
         """[B, P] -> [B, 1], what slot 0 reads."""

@@ -94,12 +94,11 @@ def test_adapters_come_back_always_and_a_value_head_when_asked(llama, out):
     assert "value head" in head_notice
     reloaded = Pretrained(str(out))
     assert_same_tree(reloaded.load(), policy)
-    assert_same_tree(reloaded.load(value_head=True), both)
+    assert_same_tree(reloaded.value_head(), both["head"])
     assert jax.tree.structure(reloaded.shapes()) == jax.tree.structure(policy)
     with pytest.raises(UserError, match="A head is never made up"):
         Pretrained(str(out), "classifier").load()
-    with pytest.raises(UserError, match="no value head"):
-        llama.load(value_head=True)
+    assert llama.value_head() is None
 
 
 @pytest.mark.parametrize(
@@ -139,7 +138,8 @@ def test_a_failed_export_leaves_the_last_one_and_a_finished_one_replaces_it(llam
         patch.setattr(storage, "save_file", disk_full)
         with pytest.raises(OSError, match="No space"):
             export(llama, second, out)
-    assert_same_tree(Pretrained(str(out)).load(value_head=True), first)
+    kept = Pretrained(str(out))
+    assert_same_tree(kept.load() | {"head": kept.value_head()}, first)
     export(llama, second, out)
     assert_same_tree(Pretrained(str(out)).load(), second)
     assert not (out / "rlhf_jax.safetensors").exists()

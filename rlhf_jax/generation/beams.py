@@ -1,0 +1,96 @@
+"""Beam search, which finds what Transformers' does with `early_stopping=False`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from rlhf_jax.generation.rules import FORBIDDEN, Sampling
+from rlhf_jax.generation.sampler import Decoder, Sampled, prefixes
+from rlhf_jax.sequences import Sequences, select
+
+
+class Beams(NamedTuple):
+    """K hypotheses a prompt, the best first."""
+
+    scores: jax.Array  # [B, K]; -inf for an empty place
+    tokens: jax.Array  # [B, K, R]
+    logprobs: jax.Array  # [B, K, R]
+    lengths: jax.Array  # [B, K]
+    stopped: jax.Array  # [B, K]
+
+    def best(self, count: int) -> tuple["Beams", jax.Array]:
+        order = jax.lax.top_k(self.scores, count)[1]
+        return take(self, order), order
+
+
+def take(tree: Any, order: jax.Array) -> Any:
+    """Picks `order` [B, N] from the second axis of every leaf."""
+    return jax.tree.map(lambda x: jax.vmap(lambda row, chosen: row[chosen])(x, order), tree)
+
+
+def search(
+    decoder: Decoder, reorder: Callable[[Any, jax.Array], Any], start: Sequences, sampling: Sampling
+) -> Sampled:
+    """The G best of `sampling.beams` beams. `reorder(state, order)` makes the decoder follow its beams.
+
+    All beams of a prompt begin with the forced prefix of its first response.
+    """
+    (batch, group, _), width, length = start.response.shape, sampling.beams, sampling.max_new_tokens
+    if group > width:
+        raise ValueError(f"{width} beams cannot give {group} responses a prompt.")
+    prefix, forced = (x[:, :1] for x in prefixes(start, length))
+
+    def step(loop: tuple) -> tuple:
+        slot, searching, state, history, previous, live, ended = loop
+        logits, state = decoder.step(state, previous)
+        vocab, logprobs = logits.shape[-1], jax.nn.log_softmax(logits / sampling.divisor)
+        gains = sampling.forbid_early_stop(sampling.penalize(logprobs, history), slot)
+        only_prefix = jnp.where(jnp.arange(vocab) == prefix[..., slot, None], 0, FORBIDDEN)
+        gains = jnp.where(forced[..., slot, None], only_prefix, gains)
+
+        # Enough candidates that `width` go on even if every beam ends in every way that it can.
+        endings = len(sampling.stop_tokens) + (
+            len(sampling.stop_strings.strings) if sampling.stop_strings else 0
+        )
+        count = width * min(1 + max(endings, 1), vocab)
+        scores, chosen = jax.lax.top_k((live.scores[..., None] + gains).reshape(batch, -1), count)
+        scores = jnp.where(scores > FORBIDDEN / 2, scores, -jnp.inf)
+        parents, token = jnp.divmod(chosen, vocab)
+        history, stopped = sampling.advance(take(history, parents), token)
+        grown = Beams(
+            scores,
+            take(live.tokens, parents).at[..., slot].set(token),
+            take(live.logprobs, parents).at[..., slot].set(take(logprobs.reshape(batch, -1), chosen)),
+            jnp.full_like(token, slot + 1),
+            stopped,
+        )
+
+        # A candidate may end only if it ranks among the first `width`.
+        ends, normaliser = stopped | (slot + 1 == length), (slot + 1.0) ** sampling.length_penalty
+        admitted = ends & (jnp.arange(count) < width) & searching[:, None]
+        newly = grown._replace(scores=jnp.where(admitted, scores / normaliser, -jnp.inf))
+        ended, _ = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), ended, newly).best(width)
+        live, order = grown._replace(scores=jnp.where(ends, -jnp.inf, scores)).best(width)
+        searching &= live.scores[:, 0] / normaliser > ended.scores[:, -1]
+        state = reorder(state, take(parents, order))
+        return slot + 1, searching, state, take(history, order), take(token, order), live, ended
+
+    shape = (batch, width)
+    blank = jnp.zeros((*shape, length), jnp.int32)
+    ended = Beams(
+        jnp.full(shape, -jnp.inf), blank, blank.astype(jnp.float32), blank[..., 0], jnp.zeros(shape, bool)
+    )
+    live = ended._replace(
+        scores=ended.scores.at[:, 0].set(0)
+    )  # the beams start out equal, so only one is real
+    history = sampling.begin(shape, decoder.seen)
+    loop = (jnp.int32(0), jnp.ones(batch, bool), decoder.state, history, decoder.first, live, ended)
+    best, _ = jax.lax.while_loop(lambda loop: loop[1].any(), step, loop)[-1].best(group)
+
+    mask = jnp.arange(length) < best.lengths[..., None]
+    sequences = start.replace(
+        response=select(mask, best.tokens), response_mask=mask, action_mask=mask & ~forced
+    )
+    return Sampled(sequences, select(mask & ~forced, best.logprobs), best.stopped)

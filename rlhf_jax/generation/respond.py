@@ -1,0 +1,97 @@
+"""A model's responses to prompts, by sampling or beam search, and their texts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax.errors import UserError
+from rlhf_jax.generation import beams
+from rlhf_jax.generation.rules import Sampling
+from rlhf_jax.generation.sampler import Decoder, Sampled, sample
+from rlhf_jax.generation.stop_strings import StopStrings
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.pretrained import Pretrained
+from rlhf_jax.models.transformer import Cache, Transformer
+from rlhf_jax.sequences import Sequences, map_groups
+from rlhf_jax.sharding import map_rows
+
+
+def sampling_for(
+    source: Pretrained,
+    *,
+    stop_tokens: Sequence[int | str] = (),
+    stop_strings: Sequence[str] = (),
+    **settings: Any,
+) -> Sampling:
+    """Settings for a checkpoint, which contributes its EOS ids and nothing else."""
+    stops = list(source.stop_tokens)
+    for token in stop_tokens:
+        ids = source.tokenizer.encode(token, add_special_tokens=False) if isinstance(token, str) else [token]
+        if len(ids) != 1 or type(ids[0]) is not int or not 0 <= ids[0] < source.arch.vocab_size:
+            raise UserError(
+                f"generation.stop_tokens: {token!r} is not one token of {source.name}, but {ids}. "
+                "A longer text goes in generation.stop_strings."
+            )
+        stops += ids
+    strings = (
+        StopStrings.build(stop_strings, source.tokenizer, source.arch.vocab_size) if stop_strings else None
+    )
+    return Sampling(stop_tokens=tuple(dict.fromkeys(stops)), stop_strings=strings, **settings)
+
+
+def respond(
+    model: Transformer, params: Params, start: Sequences, keys: jax.Array, sampling: Sampling, limit: int = 64
+) -> Sampled:
+    """Completes `start`, whose responses are forced prefixes, `limit` responses or beams a device at a time.
+
+    `keys` is [B, G]. Forced tokens count towards both length limits. With token types, a response has its
+    prompt's last type. Call it under `jax.jit`.
+    """
+    params = model.cast(params)  # once, not at every step
+
+    def decoder(start: Sequences, group: int) -> Decoder:
+        cache, first = model.prefill(
+            params, start.prompt, start.prompt_mask, group, sampling.max_new_tokens, start.prompt_types
+        )
+        types = None if start.prompt_types is None else start.prompt_types[:, -1:].repeat(group, axis=1)
+
+        def step(cache: Cache, tokens: jax.Array) -> tuple[jax.Array, Cache]:
+            hidden, cache = model.extend(params, cache, tokens, types)
+            return model.logits(params, hidden), cache
+
+        return Decoder(step, cache, first, model.seen_tokens(start.prompt, start.prompt_mask))
+
+    def by_sampling(part: tuple[Sequences, jax.Array]) -> Sampled:
+        start, keys = part
+        return sample(decoder(start, keys.shape[1]), start, keys, sampling)[0]
+
+    def by_search(start: Sequences) -> Sampled:
+        return beams.search(decoder(start, sampling.beams), _follow, start, sampling)
+
+    if sampling.beams > 1:  # a prompt's beams compete, so they stay together
+        sampled = map_rows(by_search, start, max(limit // sampling.beams, 1))
+    else:
+        sampled = map_groups(by_sampling, (start, keys), keys.shape, limit)
+    if start.prompt_types is None:
+        return sampled
+    types = jnp.broadcast_to(start.prompt_types[:, -1, None, None], sampled.logprobs.shape)
+    return sampled._replace(sequences=sampled.sequences.replace(response_types=types))
+
+
+def _follow(cache: Cache, order: jax.Array) -> Cache:
+    return Cache(cache.memory, beams.take(cache.own, order), cache.span)
+
+
+def texts_of(sampled: Sampled, tokenizer: Any, sampling: Sampling) -> tuple[list[str], list[list[int]]]:
+    """B x G texts without stop tokens, stop strings or special tokens, and their ids with all of those."""
+    tokens, mask = jax.device_get((sampled.sequences.response, sampled.sequences.response_mask))
+    ids = [tokens[at][mask[at]].tolist() for at in np.ndindex(tokens.shape[:2])]
+    texts = []
+    for row in ids:
+        said = row[:-1] if row and row[-1] in sampling.stop_tokens else row
+        text = tokenizer.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        texts.append(sampling.stop_strings.cut(text) if sampling.stop_strings else text)
+    return texts, ids

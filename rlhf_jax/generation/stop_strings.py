@@ -1,0 +1,76 @@
+"""Stop strings as an automaton over tokens, so that decoding finds them without leaving the device."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlhf_jax.errors import UserError
+
+MAX_BYTES = 256  # of all the strings together
+MATCHED = 0  # the state after a stop string, which no token leaves
+START = 1
+
+
+@dataclass(frozen=True, eq=False)
+class StopStrings:
+    strings: tuple[str, ...]
+    table: np.ndarray  # [states, V]: the state after each token
+
+    @classmethod
+    def build(cls, strings: Sequence[str], tokenizer: Any, vocab_size: int) -> "StopStrings":
+        """A string is found however it is split into tokens, and also inside one."""
+        if not all(isinstance(text, str) and text for text in strings):
+            raise UserError(f"generation.stop_strings is {strings!r}. Give non-empty strings, in quotes.")
+        targets = tuple(text.encode() for text in strings)
+        if sum(map(len, targets)) > MAX_BYTES:
+            raise UserError(f"generation.stop_strings may hold {MAX_BYTES} bytes in all. Shorten them.")
+        by_byte, pieces = _byte_automaton(targets), _token_bytes(tokenizer, vocab_size)
+        lengths = np.array([len(piece) for piece in pieces])
+        text, starts = np.frombuffer(b"".join(pieces), np.uint8), np.cumsum(lengths) - lengths
+        table = np.repeat(np.arange(len(by_byte), dtype=np.int16)[:, None], vocab_size, axis=1)
+        for offset in range(lengths.max()):
+            longer = np.flatnonzero(lengths > offset)
+            table[:, longer] = by_byte[table[:, longer], text[starts[longer] + offset]]
+        return cls(tuple(strings), table)
+
+    def cut(self, text: str) -> str:
+        """The text before the first stop string."""
+        return re.split("|".join(map(re.escape, self.strings)), text, maxsplit=1)[0]
+
+
+def _byte_automaton(targets: tuple[bytes, ...]) -> np.ndarray:
+    """[states, 256]. A state is the longest start of a target that the text so far ends with."""
+    starts = sorted({target[:n] for target in targets for n in range(len(target))}, key=len)
+    states = {start: state for state, start in enumerate(starts, START)}
+    table = np.full((len(states) + 1, 256), START, np.int16)
+    table[MATCHED] = MATCHED
+    for start, state in states.items():
+        for byte in set(b"".join(targets)):
+            text = start + bytes([byte])
+            longest = next(text[n:] for n in range(len(text) + 1) if text[n:] in states)
+            table[state, byte] = MATCHED if text.endswith(targets) else states[longest]
+    return table
+
+
+def _token_bytes(tokenizer: Any, vocab_size: int) -> list[bytes]:
+    """What each token adds to a text, which may be part of a character."""
+    names = tokenizer.convert_ids_to_tokens(list(range(min(len(tokenizer), vocab_size))))
+    added = tokenizer.get_added_vocab()
+    # Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    byte_of = {chr(byte): byte for byte in printable}
+    byte_of |= {chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(printable)))}
+    byte_level = all(set(name or "") <= byte_of.keys() or name in added for name in names)
+
+    def piece(name: str) -> bytes:
+        if name in added:
+            return name.encode()
+        if byte_level:
+            return bytes(byte_of[letter] for letter in name)
+        fallback = re.fullmatch(r"<0x([0-9A-F]{2})>", name)  # SentencePiece
+        return bytes.fromhex(fallback[1]) if fallback else name.replace("\u2581", " ").encode()
+
+    return [piece(name or "") for name in names] + [b""] * (vocab_size - len(names))
