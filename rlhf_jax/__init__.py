@@ -6,10 +6,21 @@ Names load on first use, so `from rlhf_jax import losses` imports neither Transf
 import importlib
 from typing import Any
 
-__all__ = ["DivergenceError", "Term", "UserError", "advantages", "load_config", "logprobs", "losses", "train"]
+__all__ = [
+    "DivergenceError",
+    "Policy",
+    "Term",
+    "UserError",
+    "advantages",
+    "load_config",
+    "logprobs",
+    "losses",
+    "train",
+]
 
 _HOMES = {
     "DivergenceError": "errors",
+    "Policy": "policy",
     "Term": "method",
     "UserError": "errors",
     "load_config": "config",

@@ -71,7 +71,7 @@ def test_long_prompts_are_cut_and_counted(model, side, kept):
 
 def test_a_query_that_no_cut_makes_fit_is_dropped_and_counted(model):
     prompts = prepared(model, [POST, POST | {"title": "long" * 20}], "tldr", limit=60)
-    assert (len(prompts), prompts.cut, prompts.dropped) == (1, 1, ("rows[1]",))
+    assert (len(prompts), prompts.cut, prompts.dropped) == (1, 1, {1: "rows[1]"})
     assert (
         prompts.records[0].row["prompt"] == "SUBREDDIT: r/a\n\nTITLE: {Title}\n\nPOST: First line.\n\nTL;DR:"
     )
@@ -112,6 +112,23 @@ def test_there_is_one_bos_whoever_writes_it(model):
     for prompt in ("abc!", "<s>abc!", [{"role": "user", "content": "abc"}]):
         assert tokenizer.decode(encode(model, prompt)) == "<s>abc!"
     assert tokenizer.decode(prepared(model, ["abcdef"], limit=3).tokens[0]) == "<s>ef"
+
+
+@pytest.mark.parametrize(("side", "kept"), [("left", "def<eos>"), ("right", "abc<eos>")])
+def test_an_encoders_prompt_keeps_its_eos(side, kept):
+    model = Pretrained("tiny-random:t5")
+    assert model.tokenizer.decode(prepared(model, ["abcdef"], limit=4, side=side).tokens[0]) == kept
+
+
+def test_a_data_set_is_read_through_the_datasets_library(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "validation.jsonl").write_text(TEXT, encoding="utf-8")
+    for spec, default in ((f"{tmp_path}/set:validation", "train"), (f"{tmp_path}/set", "validation")):
+        assert [record.row for record in read.from_hub(spec, default)] == ROWS
+    with pytest.raises(UserError, match="split test, cannot be loaded"):
+        read.from_hub(f"{tmp_path}/set", "test")
 
 
 def test_the_fast_cut_equals_the_rule_done_slowly():

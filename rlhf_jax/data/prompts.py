@@ -38,8 +38,8 @@ class Prompts:
     records: list[Record]
     tokens: list[list[int]]
     width: int  # of every batch, so that a run compiles one shape
-    cut: int = 0
-    dropped: tuple[str, ...] = ()  # where each dropped row was
+    cut: int
+    dropped: dict[int, str]  # where each dropped row was, by its place in the input
 
     def __len__(self) -> int:
         return len(self.records)
@@ -70,13 +70,13 @@ def tokenize(
     records: Sequence[Record], model: Pretrained, prepare: Prepare, *, limit: int, side: str
 ) -> Prompts:
     """Lets the task format and cut each prompt. What is still too long loses tokens on `side`."""
-    kept, tokens, dropped, cut = [], [], [], 0
-    for row, where in records:
+    kept, tokens, dropped, cut = [], [], {}, 0
+    for place, (row, where) in enumerate(records):
         try:
             row, shortened = prepare(row, lambda text: len(encode(model, text)), limit)
             ids = encode(model, row["prompt"])
         except TooLong:
-            dropped.append(where)
+            dropped[place] = where
             continue
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
@@ -87,20 +87,13 @@ def tokenize(
         raise UserError(
             f"No prompt fits data.max_prompt_length = {limit}, not even cut ({dropped[0]}). Raise it."
         )
-    return Prompts(kept, tokens, max(map(len, tokens)), cut, tuple(dropped))
+    return Prompts(kept, tokens, max(map(len, tokens)), cut, dropped)
 
 
 def encode(model: Pretrained, prompt: Any) -> list[int]:
     """A string as it is, or a list of messages through the chat template. Either gets at most one BOS."""
-    tokenizer = model.tokenizer
-    if isinstance(prompt, str):
-        ids = tokenizer(prompt, verbose=False)["input_ids"]
-        if ids[:2] == [tokenizer.bos_token_id] * 2:
-            ids = ids[1:]
-    else:
-        ids = tokenizer(chat_text(model, prompt, generate=True), add_special_tokens=False, verbose=False)[
-            "input_ids"
-        ]
+    templated = not isinstance(prompt, str)
+    ids = model.encode_prompt(chat_text(model, prompt, generate=True) if templated else prompt, templated)
     if not ids:
         raise UserError("the prompt is empty.")
     if max(ids) >= model.arch.vocab_size:
@@ -126,10 +119,16 @@ def chat_text(model: Pretrained, messages: Any, *, generate: bool) -> str:
 
 
 def truncate(model: Pretrained, ids: list[int], limit: int, side: str) -> list[int]:
-    if len(ids) <= limit or side == "right":
-        return ids[:limit]
-    start = int(ids[0] == model.tokenizer.bos_token_id and limit > 1)
-    return ids[:start] + ids[start - limit :]
+    """Cuts the text on `side`, and keeps the special tokens around it, such as BOS or an encoder's EOS."""
+    if len(ids) <= limit:
+        return ids
+    prefix, suffix = model.prompt_affixes
+    start = len(prefix) if ids[: len(prefix)] == prefix else 0
+    end = len(ids) - len(suffix) if ids[len(ids) - len(suffix) :] == suffix else len(ids)
+    excess = len(ids) - limit
+    if excess >= end - start:
+        raise UserError(f"A prompt length of {limit} leaves no room beside the special tokens. Raise it.")
+    return ids[:start] + ids[start + excess :] if side == "left" else ids[: end - excess] + ids[end:]
 
 
 def batch_indices(count: int, batch_size: int, seed: int, step: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Reads rows from JSON Lines files, gzipped or not, as people save them."""
+"""Reads rows from Python, the hub, and JSON Lines files as people save them, gzipped or not."""
 
 import codecs
 import gzip
@@ -22,6 +22,20 @@ class Record(NamedTuple):
 def from_rows(rows: Iterable[Mapping[str, Any] | str], name: str) -> list[Record]:
     """Rows held in Python. A bare string is a prompt."""
     return _some([_record(row, f"{name}[{i}]") for i, row in enumerate(rows)], name)
+
+
+def from_hub(spec: str, default_split: str) -> list[Record]:
+    """`OWNER/NAME[@REVISION][:SPLIT]`, through the `datasets` library."""
+    import datasets
+
+    place, _, split = spec.partition(":")
+    name, _, revision = place.partition("@")
+    split = split or default_split
+    try:
+        rows = datasets.load_dataset(name, split=split, revision=revision or None)
+    except Exception as error:  # it raises many kinds, for the network, the name and the files
+        raise UserError(f"The data set {name}, split {split}, cannot be loaded: {error}") from error
+    return from_rows(rows, f"{name}:{split}")
 
 
 def from_file(path: Path) -> list[Record]:

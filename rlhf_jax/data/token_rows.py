@@ -1,0 +1,61 @@
+"""Queries and responses as people pass them in Python: texts, messages, or token ids with -1 for padding."""
+
+from typing import Any
+
+import numpy as np
+
+from rlhf_jax.data.prompts import encode
+from rlhf_jax.errors import UserError
+from rlhf_jax.models.pretrained import Pretrained
+from rlhf_jax.sequences import pad
+
+PAD = -1
+
+
+def query_ids(model: Pretrained, queries: Any) -> list[list[int]]:
+    """Each query's ids without padding."""
+    if isinstance(queries, str) or not len(queries):
+        raise UserError("Give a list of one or more queries.")
+    rows = []
+    for query in _listed(queries):
+        is_chat = isinstance(query, list) and query and isinstance(query[0], dict)
+        ids = encode(model, query) if is_chat or isinstance(query, str) else _checked(model, query)
+        rows.append([i for i in ids if i != PAD])
+    if not all(rows):
+        raise UserError(f"Query {rows.index([])} has no tokens.")
+    return rows
+
+
+def response_ids(
+    model: Pretrained, responses: Any, queries: int, group: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Ids and mask, each [queries, group, length]. With no `responses`, the length is 0."""
+    if responses is None:
+        responses = [[[]] * (1 if group is None else group)] * queries
+    groups = [[_checked(model, response) for response in each] for each in _listed(responses)]
+    sizes = {len(each) for each in groups} | ({group} if group else set())
+    if len(groups) != queries or len(sizes) != 1 or 0 in sizes:
+        raise UserError(
+            f"{queries} queries need as many groups of responses, of one size above 0, but there are "
+            f"{len(groups)} of sizes {sorted(sizes)}."
+        )
+    tokens, mask = pad([response for each in groups for response in each])
+    mask &= tokens != PAD
+    if (mask[:, 1:] > mask[:, :-1]).any():
+        raise UserError("Padding (-1) may only come at the end of a response.")
+    shape = (queries, len(groups[0]), mask.shape[-1])
+    return (tokens * mask).reshape(shape), mask.reshape(shape)
+
+
+def _listed(rows: Any) -> Any:
+    return rows.tolist() if hasattr(rows, "tolist") else rows
+
+
+def _checked(model: Pretrained, row: Any) -> list[int]:
+    ids, size = np.asarray(row), model.arch.vocab_size
+    if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < PAD or ids.max() >= size)):
+        raise UserError(
+            f"Expected a row of token ids below {size}, with -1 for padding, but found {row!r:.60}. "
+            "Queries are [batch, length] and responses [batch, responses, length]."
+        )
+    return ids.tolist()

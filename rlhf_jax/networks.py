@@ -1,0 +1,175 @@
+"""Plans the roles from checkpoints, makes their weights, and exports them."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rlhf_jax import sharding
+from rlhf_jax.errors import UserError
+from rlhf_jax.models import adapters
+from rlhf_jax.models.architecture import Head, Params
+from rlhf_jax.models.export import export
+from rlhf_jax.models.layers import HeadLayer
+from rlhf_jax.models.overlays import fingerprint, frozen_depth, trainable
+from rlhf_jax.models.peft_export import export_peft
+from rlhf_jax.models.pretrained import Pretrained
+from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.roles import Role, Roles, params_of
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Which weights train: all, those of the top blocks, or LoRA factors or adapters in them."""
+
+    trained_blocks: int | None = None
+    lora_rank: int | None = None
+    lora_alpha: float | None = None  # twice the rank if unset
+    lora_targets: tuple[str, ...] = adapters.TARGETS
+    adapter_width: int | None = None
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
+
+    def overlay(self, role: Role, base: Params, key: jax.Array) -> Params:
+        arch, depth = role.model.arch, role.depth
+        if self.lora_rank:
+            return adapters.lora(base, arch, key, rank=self.lora_rank, targets=self.lora_targets, depth=depth)
+        if self.adapter_width:
+            return adapters.bottleneck(base, arch, key, width=self.adapter_width, depth=depth)
+        return dict(trainable(base, arch, depth))
+
+
+@dataclass(frozen=True)
+class Networks:
+    roles: Roles
+    sources: dict[str, Pretrained]  # by the name of the base
+    tuning: Tuning
+    zero_head: bool  # a new value head starts at 0, not at random
+
+    @classmethod
+    def plan(
+        cls,
+        source: Pretrained,
+        tuning: Tuning,
+        *,
+        dtype: Any = jnp.float32,
+        remat: bool = False,
+        trunk: str = "shared",
+        critic_name: str | None = None,
+        zero_head: bool = False,
+    ) -> "Networks":
+        """Reads configs and tokenizers only, so that a mistake shows before any weight loads."""
+
+        def role(source: Pretrained, base: str) -> Role:
+            model = Transformer(source.arch, jnp.dtype(dtype), remat, tuning.lora_scale)
+            return Role(model, base, frozen_depth(source.arch, tuning.trained_blocks))
+
+        sources, policy = {"base": source}, role(source, "base")
+        if critic_name:
+            sources["critic_base"] = _reward_model(critic_name, source)
+            critic = role(sources["critic_base"], "critic_base")
+        else:
+            model = dataclasses.replace(policy.model, arch=dataclasses.replace(source.arch, head=Head()))
+            critic = Role(model, "base", policy.depth, trunk="policy" if trunk == "shared" else None)
+        networks = cls({"policy": policy, "reference": policy, "critic": critic}, sources, tuning, zero_head)
+        jax.eval_shape(networks.initial, networks.shapes(), jax.random.key(0))  # refuses impossible adapters
+        return networks
+
+    def shapes(self) -> Params:
+        return {name: source.shapes() for name, source in self.sources.items()}
+
+    def bases(self) -> Params:
+        """Each checkpoint's weights in float32."""
+        return {name: source.load() for name, source in self.sources.items()}
+
+    def load(self, seed: int) -> tuple[Params, Params, dict[str, str]]:
+        """The frozen bases, the overlays that training starts from, and the bases' fingerprints."""
+        bases = self.bases()
+        fingerprints = fingerprints_of(bases)
+        trained = sharding.create(self.initial, bases, jax.random.key(seed))
+        return self.frozen(bases, trained), trained, fingerprints
+
+    def initial(self, bases: Params, key: jax.Array) -> Params:
+        """The overlays, as copies: the update donates them, and the reference must outlive that."""
+        policy, critic = self.roles["policy"], self.roles["critic"]
+        policy_key, critic_key, head_key = jax.random.split(key, 3)
+        own = {} if critic.trunk else self.tuning.overlay(critic, bases[critic.base], critic_key)
+        own.pop("lm_head", None)
+        own["head"] = bases[critic.base].get("head") or self.new_head(head_key)
+        trained = {"policy": self.tuning.overlay(policy, bases[policy.base], policy_key), "critic": own}
+        return jax.tree.map(jnp.copy, trained)
+
+    def new_head(self, key: jax.Array) -> Params:
+        head = HeadLayer(Head()).init(key, jnp.zeros(self.roles["critic"].model.arch.width))["params"]
+        return jax.tree.map(jnp.zeros_like if self.zero_head else jnp.asarray, head)
+
+    def frozen(self, bases: Params, trained: Params) -> Params:
+        """The bases in the compute type. A reward model's trained leaves live on in the critic alone."""
+        if "critic_base" in bases:
+            bases = bases | {"critic_base": _without(bases["critic_base"], trained["critic"])}
+        return {name: self.roles["policy"].model.cast(base) for name, base in bases.items()}
+
+    def export(
+        self, frozen: Params, trained: Params, folder: Path, say: Callable[[str], None], **options: Any
+    ) -> None:
+        """Writes the policy to `folder`, and beside it `_adapter` (for PEFT) and a separate `_critic`."""
+        critic, source, scale = self.roles["critic"], self.sources["base"], self.tuning.lora_scale
+        policy = params_of(self.roles, "policy", frozen, trained) | (
+            trained["critic"] if critic.trunk else {}
+        )
+        written = {folder: export(source, policy, folder, lora_scale=scale, **options)}
+        if self.tuning.lora_rank and (source.adapter or source.new_ids):
+            written[folder].append(
+                "There are no PEFT files, as their base has added tokens or is an adapter."
+            )
+        elif self.tuning.lora_rank:
+            beside = folder.with_name(f"{folder.name}_adapter")
+            written[beside] = export_peft(source, trained["policy"], beside, lora_scale=scale)
+        if not critic.trunk:
+            beside = folder.with_name(f"{folder.name}_critic")
+            arch = dataclasses.replace(critic.model.arch, lm_head=None, logit_bias=False)
+            params = params_of(self.roles, "critic", frozen, trained)
+            written[beside] = export(
+                self.sources[critic.base], params, beside, arch=arch, lora_scale=scale, **options
+            )
+        for path, notices in written.items():
+            say(" ".join([f"Exported {path}.", *notices]))
+
+
+def fingerprints_of(bases: Params) -> dict[str, str]:
+    """By the config field that names each base."""
+    fields = {"base": "model.name", "critic_base": "critic.name"}
+    return {fields[name]: fingerprint(base) for name, base in bases.items()}
+
+
+def _without(tree: Params, other: Params) -> Params:
+    return {
+        name: _without(part, other.get(name, {})) if isinstance(part, dict) else part
+        for name, part in tree.items()
+        if isinstance(part, dict) or name not in other
+    }
+
+
+def _reward_model(name: str, policy: Pretrained) -> Pretrained:
+    source = Pretrained(name, "classifier", added_tokens=policy.added_tokens)
+    if not source.arch.causal:
+        raise UserError(
+            f"critic.name: {name} is an encoder, which would see the future. Use a causal reward model."
+        )
+    if source.arch.head and source.arch.head.outputs != 1:
+        raise UserError(
+            f"critic.name: {name} has {source.arch.head.outputs} labels, but a reward model has one."
+        )
+    theirs, ours = source.tokenizer.get_vocab(), policy.tokenizer.get_vocab()
+    if not ours.items() <= theirs.items():
+        raise UserError(
+            f"critic.name: {name} has another vocabulary than {policy.name}, so it cannot read the policy's "
+            "tokens. It can still be the reward; unset critic.name."
+        )
+    return source

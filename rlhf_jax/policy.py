@@ -1,0 +1,306 @@
+"""`Policy`, the object to hold in a notebook: a thin shell over the pure functions."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax.data.prompts import truncate
+from rlhf_jax.data.token_rows import PAD, query_ids, response_ids
+from rlhf_jax.errors import UserError
+from rlhf_jax.experience import Experience
+from rlhf_jax.generation.respond import respond, sampling_for, texts_of
+from rlhf_jax.generation.rules import Sampling
+from rlhf_jax.generation.sampler import Sampled, row_keys
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.pretrained import Pretrained
+from rlhf_jax.networks import Networks, Tuning
+from rlhf_jax.roles import Forward, params_of
+from rlhf_jax.sequences import Sequences, map_groups, pad, select
+
+log = logging.getLogger("rlhf_jax")
+
+
+class Samples(NamedTuple):
+    """Each [batch, responses, length]. After a stop token come -1, 0, 0 and false."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray  # under the distribution that was sampled, filters included
+    values: np.ndarray  # of the state before each token
+    mask: np.ndarray
+
+
+class Evaluation(NamedTuple):
+    """Each array is [batch, responses, length], and 0 in the padding."""
+
+    values: np.ndarray
+    logprobs: np.ndarray
+    entropy: np.ndarray
+    ref_logprobs: np.ndarray
+    mask: np.ndarray
+    eval_stats: Any = None
+
+
+class Generation(NamedTuple):
+    texts: list[list[str]]  # [batch][responses], without special tokens
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    mask: np.ndarray
+
+
+@dataclass
+class Policy:
+    """A policy with its critic and reference. Get one from `from_pretrained` or as `train(...).policy`.
+
+    A query is a text, a list of chat messages or a row of token ids. `settings` are the fields of a config's
+    `generation` section, and override the policy's own for one call.
+    """
+
+    networks: Networks = field(repr=False)
+    frozen: Params = field(repr=False)
+    trained: Params = field(repr=False)
+    settings: dict[str, Any] = field(default_factory=dict)
+    query_length: int | None = None  # a task's fixed lengths, checked when given
+    response_length: int | None = None
+    seed: int = 0
+    mesh: jax.sharding.Mesh | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        self._calls = 0
+        self._sampling_for = functools.cache(functools.partial(sampling_for, self._source))
+        self._respond = jax.jit(self._respond_traced, static_argnums=4)
+        self._measure = jax.jit(self._measure_traced, static_argnums=(3, 4))
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: Any,
+        *,
+        critic: Any = None,
+        reference: Any = None,
+        dtype: Any = "float32",
+        query_length: int | None = None,
+        response_length: int | None = None,
+        seed: int = 0,
+        **settings: Any,
+    ) -> "Policy":
+        """Loads a hub model, a folder or an export.
+
+        Values come from `critic` (a reward model or an exported critic), else from the export's value head,
+        else from a new random head. The reference is `reference`, else the model itself.
+        """
+        source = Pretrained(str(name))
+        networks = Networks.plan(source, Tuning(), dtype=dtype, critic_name=critic and str(critic))
+        if reference is not None:
+            other = Pretrained(str(reference))
+            if other.tokenizer.get_vocab() != source.tokenizer.get_vocab():
+                raise UserError(f"The reference {reference} has another vocabulary than {name}.")
+            role = Networks.plan(other, Tuning(), dtype=dtype).roles["reference"]
+            roles = {**networks.roles, "reference": dataclasses.replace(role, base="reference")}
+            networks = dataclasses.replace(
+                networks, roles=roles, sources=networks.sources | {"reference": other}
+            )
+        model = networks.roles["policy"].model
+        frozen = {base: model.cast(params) for base, params in networks.bases().items()}
+        head = {} if critic else {"head": source.value_head() or networks.new_head(jax.random.key(seed))}
+        return cls(networks, frozen, {"critic": head}, settings, query_length, response_length, seed)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._source.tokenizer
+
+    def sample(
+        self,
+        queries: Sequence,
+        partial_responses: Any = None,
+        responses_per_query: int | None = None,
+        sample_len: int | None = None,
+        *,
+        key: jax.Array | None = None,
+        **settings: Any,
+    ) -> Samples:
+        """Continues each query, or query + partial response [batch, responses, X]. Returns the new part."""
+        rows = self._queries(queries)
+        partial, forced = response_ids(self._source, partial_responses, len(rows), responses_per_query)
+        given, task = partial.shape[-1], self.response_length
+        if sample_len is None:
+            sample_len = (task or (self.settings | settings).get("max_new_tokens") or 0) - given
+        if sample_len < 1:
+            raise UserError("There is nothing to sample. Give sample_len, or a longer response_length.")
+        self._check_response_length(given + sample_len)
+        sampling = self._sampling(settings | {"max_new_tokens": given + sample_len})
+        start = self._sequences(rows, partial, forced, sampling.max_new_tokens)
+        if sampling.beams > 1 and (partial != partial[:, :1]).any():
+            raise UserError("The beams of a query share one partial response, but these differ.")
+        with self._on_mesh():
+            sampled = self._respond(self.frozen, self.trained, start, self._key(key), sampling)
+            values = self._measure(self.frozen, self.trained, sampled.sequences, sampling, _values)
+        s = sampled.sequences
+        new = forced.sum(-1, keepdims=True) + np.arange(sample_len)
+        tokens, logprobs, values, mask = (
+            np.take_along_axis(np.asarray(x), new, -1)
+            for x in (s.response, sampled.logprobs, values, s.action_mask)
+        )
+        return Samples(np.where(mask, tokens, PAD), logprobs, np.where(mask, values, 0), mask)
+
+    def eval(
+        self,
+        queries: Sequence,
+        responses: Any,
+        eval_fn: Callable | None = None,
+        eval_inputs: Any = None,
+        **settings: Any,
+    ) -> Evaluation:
+        """Measures given responses [batch, responses, length], at the temperature of the settings.
+
+        `eval_fn({"value": ..., "logits": ...}, eval_inputs)` gets the model's raw logits, whole.
+        """
+        rows, sampling = self._queries(queries), self._sampling(settings)
+        tokens, mask = response_ids(self._source, responses, len(rows), None)
+        self._check_response_length(mask.shape[-1])
+        if not mask.size:
+            raise UserError("The responses are all empty. Give [batch, responses, length] token ids.")
+        sequences = self._sequences(rows, tokens, mask, mask.shape[-1])
+        with self._on_mesh():
+            *arrays, logits = self._measure(
+                self.frozen, self.trained, sequences, sampling, _with_logits if eval_fn else _actions
+            )
+            values, logprobs, entropy, ref_logprobs = (np.where(mask, x, 0) for x in arrays)
+            stats = (
+                eval_fn({"value": jnp.asarray(values), "logits": logits}, eval_inputs) if eval_fn else None
+            )
+        return Evaluation(values, logprobs, entropy, ref_logprobs, mask, stats)
+
+    def generate(
+        self,
+        prompts: Sequence,
+        *,
+        responses_per_prompt: int = 1,
+        max_prompt_length: int | None = None,
+        truncation_side: str = "left",
+        key: jax.Array | None = None,
+        **settings: Any,
+    ) -> Generation:
+        """Texts in, texts out. A prompt beyond `max_prompt_length` or `query_length` is cut and counted."""
+        if truncation_side not in ("left", "right"):
+            raise UserError(f"truncation_side is {truncation_side!r}. Choose 'left' or 'right'.")
+        rows, limit = query_ids(self._source, prompts), max_prompt_length or self.query_length
+        if limit and (cut := sum(len(row) > limit for row in rows)):
+            log.warning(f"{cut} of {len(rows)} prompts were cut to {limit} tokens on the {truncation_side}.")
+            rows = [truncate(self._source, row, limit, truncation_side) for row in rows]
+        sampling = self._sampling(settings)
+        empty = response_ids(self._source, None, len(rows), responses_per_prompt)
+        start = self._sequences(rows, *empty, sampling.max_new_tokens)
+        with self._on_mesh():
+            sampled = self._respond(self.frozen, self.trained, start, self._key(key), sampling)
+        texts, _ = texts_of(sampled, self.tokenizer, sampling)
+        s, logprobs = jax.device_get((sampled.sequences, sampled.logprobs))
+        grouped = [texts[i : i + responses_per_prompt] for i in range(0, len(texts), responses_per_prompt)]
+        return Generation(grouped, np.where(s.response_mask, s.response, PAD), logprobs, s.response_mask)
+
+    def next_token_logprobs(
+        self, queries: Sequence, partial_responses: Any = None, **settings: Any
+    ) -> np.ndarray:
+        """The policy's distribution after each query, or query + partial response. [batch, responses, V]."""
+        rows = self._queries(queries)
+        partial = response_ids(self._source, partial_responses, len(rows), None)
+        tokens, mask = (np.pad(x, ((0, 0), (0, 0), (0, 1))) for x in partial)  # a slot for the next token
+        sequences = self._sequences(rows, tokens, mask, mask.shape[-1])
+        with self._on_mesh():
+            sampling = self._sampling(settings)
+            return np.asarray(self._measure(self.frozen, self.trained, sequences, sampling, _next_token))
+
+    # Jitted
+
+    def _respond_traced(
+        self, frozen: Params, trained: Params, start: Sequences, key: jax.Array, sampling: Sampling
+    ) -> Sampled:
+        roles, (batch, group, _) = self.networks.roles, start.response.shape
+        if group > sampling.beams > 1:
+            raise UserError(f"{sampling.beams} beams cannot give {group} responses a prompt. Raise `beams`.")
+        params = params_of(roles, "policy", frozen, trained)
+        return respond(
+            roles["policy"].model, params, start, row_keys(key, jnp.arange(batch), group), sampling
+        )
+
+    def _measure_traced(
+        self, frozen: Params, trained: Params, sequences: Sequences, sampling: Sampling, read: Callable
+    ) -> Any:
+        def one_pass(part: Sequences) -> Any:
+            return read(
+                Forward(self.networks.roles, frozen, trained, Experience(part), sampling, 1024),
+                part,
+                sampling,
+            )
+
+        return map_groups(one_pass, sequences, sequences.response.shape[:2], 64)
+
+    # From what users pass to arrays
+
+    @property
+    def _source(self) -> Pretrained:
+        return self.networks.sources["base"]
+
+    def _on_mesh(self) -> Any:
+        return jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext()
+
+    def _key(self, key: jax.Array | None) -> jax.Array:
+        self._calls += key is None
+        return jax.random.fold_in(jax.random.key(self.seed), self._calls) if key is None else key
+
+    def _sampling(self, settings: dict[str, Any]) -> Sampling:
+        merged = {"max_new_tokens": self.response_length or 53} | self.settings | settings
+        known = [field.name for field in dataclasses.fields(Sampling)]
+        if unknown := sorted(merged.keys() - set(known)):
+            raise UserError(f"There is no generation setting {unknown[0]!r}. There are: {', '.join(known)}.")
+        for name in merged.keys() & {"stop_tokens", "stop_strings"}:
+            merged[name] = tuple(merged[name]) if isinstance(merged[name], list | tuple) else (merged[name],)
+        return self._sampling_for(**merged)
+
+    def _queries(self, queries: Any) -> list[list[int]]:
+        """An array must have the task's width; texts and lists may be shorter."""
+        rows, task = query_ids(self._source, queries), self.query_length
+        width = queries.shape[-1] if getattr(queries, "ndim", 0) == 2 else max(task or 0, *map(len, rows))
+        if task and width != task:
+            raise UserError(f"The queries are {width} tokens long, but the task's query_length is {task}.")
+        return rows
+
+    def _check_response_length(self, length: int) -> None:
+        if (task := self.response_length) not in (None, length):
+            raise UserError(
+                f"The responses are {length} tokens long, but the task's response_length is {task}."
+            )
+
+    def _sequences(self, rows: list[list[int]], tokens: Any, mask: Any, length: int) -> Sequences:
+        """Queries are padded to a multiple of 16, so that few shapes compile, if `length` more still fit."""
+        limit = min(role.model.arch.max_positions or 2**31 for role in self.networks.roles.values())
+        longest = max(map(len, rows))
+        width = longest + -longest % 16
+        prompt: Any = pad(rows, width if width + length <= limit else longest, left=True)
+        return Sequences(prompt[0], prompt[1], tokens, mask, mask)
+
+
+def _values(now: Forward, sequences: Sequences, sampling: Sampling) -> jax.Array:
+    return now.values
+
+
+def _actions(now: Forward, sequences: Sequences, sampling: Sampling) -> tuple:
+    return now.values, now.logprobs, now.entropy, now.ref_logprobs, None
+
+
+def _with_logits(now: Forward, sequences: Sequences, sampling: Sampling) -> tuple:
+    logits = select(sequences.response_mask[..., None], now.raw_logits(now.hidden()))
+    return *_actions(now, sequences, sampling)[:-1], logits
+
+
+def _next_token(now: Forward, sequences: Sequences, sampling: Sampling) -> jax.Array:
+    slot = sequences.response_mask.sum(-1)
+    hidden = jnp.take_along_axis(now.hidden(), slot[..., None, None], axis=2)[:, :, 0]
+    return jax.nn.log_softmax(sampling.policy_logits(now.raw_logits(hidden), slot))
