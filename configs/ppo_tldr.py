@@ -1,8 +1,12 @@
-"""PPO on TL;DR at laptop size: DistilGPT2 learns to write summaries whose embedding is near the post's.
+"""PPO on TL;DR. `docs/tldr.md` has the measured times and scores.
 
-    python -m rlhf_jax.main --config=configs/ppo_tldr.py
+python -m rlhf_jax.main --config=configs/ppo_tldr.py[:variant]
 
-`docs/results.md` has the measured times and scores. `:tiny` runs on random weights, with no download.
+(none)      laptop size: DistilGPT2 learns to write summaries whose embedding is near the post's
+t5          the same with Flan-T5 small
+lora        the same with LoRA on DistilGPT2
+pythia_1b   the full "N+" recipe (Huang et al. 2024), for accelerators
+tiny        random weights and no download, as a smoke test
 """
 
 from ml_collections import ConfigDict
@@ -12,9 +16,18 @@ from rlhf_jax.config import base_config
 
 
 def get_config(variant: str = "") -> ConfigDict:
+    variants = {"": laptop, "t5": t5, "lora": lora, "pythia_1b": pythia_1b, "tiny": tiny}
+    if variant not in variants:
+        raise UserError(
+            f"configs/ppo_tldr.py has no variant {variant!r}. It has: {', '.join(list(variants)[1:])}."
+        )
+    return variants[variant]()
+
+
+def laptop() -> ConfigDict:
     c = base_config()
     c.task = "tldr"
-    c.note = "This is the laptop-size recipe; docs/tldr.md gives the command for the full one."
+    c.note = "This is the laptop-size recipe. The full one is --config=configs/ppo_tldr.py:pythia_1b."
 
     c.model.name = "distilbert/distilgpt2"
     c.model.trained_blocks = 2
@@ -26,7 +39,6 @@ def get_config(variant: str = "") -> ConfigDict:
     c.generation.max_new_tokens = 24
     c.generation.temperature = 0.7
     c.generation.responses_per_prompt = 4
-    c.evaluation.responses_per_prompt = 2
     c.reward.functions = ("embedding",)
     c.reward.embedding.column = "shown_text"
     c.score.center_groups = True
@@ -37,20 +49,68 @@ def get_config(variant: str = "") -> ConfigDict:
     c.ppo.lam = 1.0
     c.optimizer.learning_rate = 2e-4
     c.optimizer.final_fraction = 0.25
-    c.train.steps = 40
+    c.train.steps = 30
     c.train.batch_size = 8
     c.train.checkpoint_every = 10
+    return c
 
-    if variant == "tiny":
-        c.note = "This is a smoke test on random weights: its scores mean nothing."
-        c.model.name = "tiny-random:gpt2"
-        c.model.trained_blocks = 1
-        c.reward.embedding.name = "tiny-random:bert"
-        c.data.max_prompt_length = 128
-        c.generation.max_new_tokens = 8
-        c.evaluation.responses_per_prompt = None
-        c.train.steps = 10
-        c.train.checkpoint_every = 5
-    elif variant:
-        raise UserError(f"configs/ppo_tldr.py has no variant {variant!r}. It has: tiny.")
+
+def t5() -> ConfigDict:
+    c = laptop()
+    c.model.name = "google/flan-t5-small"
+    c.model.trained_blocks = 4
+    c.data.max_prompt_length = 128
+    c.optimizer.learning_rate = 5e-4
+    return c
+
+
+def lora() -> ConfigDict:
+    c = laptop()
+    c.model.trained_blocks = 3
+    c.model.lora_rank = 8
+    c.optimizer.learning_rate = 2e-3
+    return c
+
+
+def pythia_1b() -> ConfigDict:
+    c = base_config()
+    c.task = "tldr"
+    c.model.name = "cleanrl/EleutherAI_pythia-1b-deduped__sft__tldr"
+    c.model.dtype = "bfloat16"
+    c.model.remat = True
+    c.reward.functions = ("classifier",)
+    c.reward.classifier.name = "cleanrl/EleutherAI_pythia-1b-deduped__reward__tldr"
+    c.reward.classifier.add_eos = True
+    c.critic.trunk = "separate"
+    c.critic.name = c.reward.classifier.name
+    c.data.train = "hub:trl-lib/tldr:train"
+    c.data.validation = "hub:trl-lib/tldr:validation"
+    c.data.max_prompt_length = 512
+
+    c.generation.max_new_tokens = 53
+    c.generation.temperature = 0.7
+    c.evaluation.temperature = 0.01
+    c.score.missing_eos_score = -1.0
+    c.kl.coef = 0.05
+    c.ppo.extra_slot = True
+    c.optimizer.learning_rate = 3e-6
+    c.optimizer.max_grad_norm = None
+    c.train.batch_size = 512
+    c.train.steps = 1_000_000 // 512
+    c.train.microbatch_size = 8
+    c.train.rollout_microbatch_size = 32
+    c.mesh.fsdp = None  # every device holds a share of the weights
+    return c
+
+
+def tiny() -> ConfigDict:
+    c = laptop()
+    c.note = "This is a smoke test on random weights: its scores mean nothing."
+    c.model.name = "tiny-random:gpt2"
+    c.model.trained_blocks = 1
+    c.reward.embedding.name = "tiny-random:bert"
+    c.data.max_prompt_length = 128
+    c.generation.max_new_tokens = 8
+    c.train.steps = 10
+    c.train.checkpoint_every = 5
     return c

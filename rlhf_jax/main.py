@@ -9,6 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from rlhf_jax.config import record
 from rlhf_jax.config.loading import SHIPPED, load_config, override, parse
 from rlhf_jax.errors import DivergenceError, UserError
 
@@ -26,9 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--workdir", help="where results go, and a checkpoint is resumed (default: under runs/)"
     )
-    parser.add_argument("--mode", default="train", choices=["train"])
+    parser.add_argument("--mode", default="train", choices=["train", "evaluate", "generate", "export"])
     args, flags = parser.parse_known_args(argv)
-    from rlhf_jax import run  # after --help has had its turn, since it is slow to import
+    from rlhf_jax import modes, run  # slow to import, so not before --help
     from rlhf_jax.training.display import printable
 
     try:
@@ -36,7 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         override(config, _overrides(config, flags))
         file, _, variant = args.config.partition(":")
         name = "_".join(filter(None, [Path(file).stem, variant]))
-        stopped = run.train(config, args.workdir or run.default_workdir(config, name)).stopped
+        # The same command finds its run again, and one with other settings or data starts its own.
+        workdir = Path(args.workdir or f"runs/{name}-{record.identity(config)}").expanduser()
+        if args.mode != "train":
+            getattr(modes, args.mode)(config, workdir)
+            return 0
+        stopped = run.train(config, workdir).stopped
     except (UserError, DivergenceError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

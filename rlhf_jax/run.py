@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,28 +15,26 @@ from ml_collections import ConfigDict
 
 from rlhf_jax import sharding
 from rlhf_jax.build import datasets, recipe
-from rlhf_jax.build.networks import Networks
 from rlhf_jax.config import record
 from rlhf_jax.config.checks import check
 from rlhf_jax.config.loading import complete, override
 from rlhf_jax.errors import UserError
 from rlhf_jax.method import State
+from rlhf_jax.policy import Policy
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.training import checkpoints
 from rlhf_jax.training.display import Display
-from rlhf_jax.training.evaluation import evaluate
 from rlhf_jax.training.logs import Logs, write_json
 from rlhf_jax.training.stopping import Stop
 from rlhf_jax.training.update import init_state
-
-BASES = {"base": "model.name", "critic_base": "critic.name"}
 
 
 @dataclass(frozen=True)
 class Result:
     workdir: Path
     summary: dict[str, Any]  # as in `summary.json`
-    state: State
+    state: State = field(repr=False)
+    policy: Policy = field(repr=False)
     stopped: str | None  # "SIGINT", "SIGTERM" or "time limit" if the run has yet to finish
 
 
@@ -56,7 +55,7 @@ def train(
 
     Args:
         config: As `load_config` returns it. It is not changed.
-        workdir: By default a folder under `runs/` that is named after the config's values.
+        workdir: By default a new folder under `runs/`.
         train_data, validation_data, test_data: A path, or rows: dicts of columns, or bare prompts.
         rewards: A function with TRL's calling convention, or a list of them, weighted by `reward.weights`.
         loss_terms: `{name: Term | function | None}`, to add, replace or remove terms.
@@ -74,20 +73,18 @@ def train(
     config = override(complete(config), {name: hook for name, hook in hooks.items() if hook is not None})
     rows = {"train": train_data, "validation": validation_data, "test": test_data}
     with session(config) as display:
-        return _train(
-            config, Path(workdir or default_workdir(config, config.task)).expanduser(), rows, display
-        )
+        return _train(config, Path(workdir or _new_workdir(config.task)).expanduser(), rows, display)
 
 
-def default_workdir(config: ConfigDict, name: str) -> Path:
-    """The same command resumes its run, and a command with other settings or data starts its own."""
-    return Path("runs") / f"{name}-{record.identity(config)}"
+def _new_workdir(name: str) -> Path:
+    """Code is recorded by name only, so in a notebook a shared default would resume another experiment."""
+    return next(path for n in itertools.count(1) if not (path := Path("runs") / f"{name}-{n}").exists())
 
 
 @contextlib.contextmanager
-def session(config: ConfigDict) -> Iterator[Display]:
+def session(config: ConfigDict, *, training: bool = True) -> Iterator[Display]:
     """Checks the config, then sets the mesh and the compilation cache up."""
-    check(config)
+    check(config, training=training)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rlhf_jax" / "xla"
         jax.config.update("jax_compilation_cache_dir", str(cache))
@@ -102,7 +99,7 @@ def _train(config: ConfigDict, workdir: Path, rows: dict[str, Any], display: Dis
         display.say(config.note, "bold")
 
     # All that can be refused without weights.
-    networks = Networks.plan(config)
+    networks = recipe.networks(config)
     data = datasets.datasets(config, networks.sources["base"], rows)
     steps = recipe.total_steps(config, data["train"])
     rollouts = recipe.rollouts(config, networks, data["train"].width, steps)
@@ -112,20 +109,15 @@ def _train(config: ConfigDict, workdir: Path, rows: dict[str, Any], display: Dis
     earlier = record.read(workdir) if start is not None or (workdir / "config.json").exists() else None
     if start is not None and earlier:
         _refuse_changes(workdir, earlier, record.make(config, steps, fingerprints), complete=False)
-    try:
-        (workdir / "checkpoints").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"The workdir {workdir} cannot be made: {error.strerror}. Choose another --workdir."
-        ) from None
+    make_workdir(workdir)
     for split, prompts in data.items():
         display.say(datasets.describe(split, prompts, config.data.max_prompt_length))
 
     frozen, trained, bases = networks.load(config.seed)
-    fingerprints |= {BASES[name]: value for name, value in bases.items()}
-    fingerprints |= {
-        f"reward.{name}": fn.fingerprint() for name, fn, _ in rollouts.rewards if isinstance(fn, ModelReward)
-    }
+    fingerprints |= bases
+    for reward in rollouts.rewards:
+        if isinstance(reward.fn, ModelReward):
+            fingerprints[f"reward.{reward.name}"] = reward.fn.fingerprint()
     current = record.make(config, steps, fingerprints)
     size = sum(x.size for x in jax.tree.leaves(trained))
     display.say(f"Training {size:,} weights of {config.model.name} on {_devices(current)}, in {workdir}")
@@ -140,21 +132,15 @@ def _train(config: ConfigDict, workdir: Path, rows: dict[str, Any], display: Dis
     write_json(workdir / "config.json", current)
     write_json(workdir / "summary.json", summary)
 
-    evaluator, batch_size = recipe.for_evaluation(config, rollouts)
+    evaluator = recipe.evaluator(config, rollouts)
 
     def report(name: str, split: str, trained: Any, step: int) -> None:
-        """Evaluates once. The key is the same every time, so before and after differ by the weights alone."""
         if name in summary or split not in data or stop.signal:
             return
         display.say(f"Evaluating on data.{split}" + ("" if name == "test" else f" {name} training"))
-        key = jax.random.fold_in(jax.random.key(config.seed), 0)
-        results = evaluate(
-            lambda batch: evaluator(frozen, trained, batch, batch.indices, key, step).responses,
-            data[split],
-            batch_size,
-            lambda: stop.signal,
-        )
-        if results is not None:
+        if (
+            results := evaluator.metrics(frozen, trained, data[split], step, lambda: stop.signal)
+        ) is not None:
             summary[name] = results
             write_json(workdir / "summary.json", summary)
 
@@ -170,14 +156,28 @@ def _train(config: ConfigDict, workdir: Path, rows: dict[str, Any], display: Dis
         if int(state.step) == steps:
             report("after", "validation", state.trained, steps)
             report("test", "test", state.trained, steps)
+    settings = recipe.generation_settings(config)
+    policy = Policy(networks, frozen, state.trained, settings, seed=config.seed, mesh=jax.sharding.get_mesh())
     if "after" not in summary or ("test" in data and "test" not in summary):
         display.say(
             f"Stopped by {stop.reason} after step {int(state.step)} of {steps}. Run it again to resume."
         )
-        return Result(workdir, summary, state, stop.reason)
+        return Result(workdir, summary, state, policy, stop.reason)
+    # Frozen weights that were rounded for computing are exported as they came.
+    bases = frozen if config.model.dtype == "float32" else networks.bases()
+    networks.export(bases, state.trained, workdir / "export", display.say, dtype=config.export.dtype)
     display.results("Mean +/- standard error", summary)
     display.say(f"Results are in {workdir}")
-    return Result(workdir, summary, state, None)
+    return Result(workdir, summary, state, policy, None)
+
+
+def make_workdir(workdir: Path) -> None:
+    try:
+        workdir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"The workdir {workdir} cannot be made: {error.strerror}. Choose another --workdir."
+        ) from None
 
 
 def _refuse_changes(workdir: Path, earlier: dict, current: dict, *, complete: bool) -> None:
@@ -197,6 +197,10 @@ def _earlier_summary(workdir: Path, *, keep_results: bool) -> dict[str, Any]:
 
 
 def _resuming(config: ConfigDict, start: int, planned: int, steps: int) -> str:
+    if start == steps:
+        return (
+            "This run has finished. To start afresh, choose another --workdir; to go on, raise train.steps."
+        )
     line = f"Resuming after step {start} of {steps}."
     if steps > planned and config.optimizer.schedule != "constant" and config.optimizer.custom is None:
         line += (

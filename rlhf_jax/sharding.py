@@ -30,9 +30,10 @@ RULES: tuple[tuple[str, tuple[Axis, ...]], ...] = (
 )
 
 
-def make_mesh(*, data: int | None = None, fsdp: int = 1, tensor: int = 1) -> Mesh:
-    """A mesh over the first data x fsdp x tensor devices; by default `data` takes all that remain."""
+def make_mesh(*, data: int | None = None, fsdp: int | None = 1, tensor: int = 1) -> Mesh:
+    """A mesh over the first data x fsdp x tensor devices. `fsdp` if None, else `data`, takes the rest."""
     count = jax.device_count()
+    fsdp = fsdp or max(count // ((data or 1) * tensor), 1)
     if data is None and count % (fsdp * tensor):
         sizes = [n for n in range(1, count + 1) if count % n == 0]
         raise UserError(

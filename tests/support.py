@@ -10,7 +10,6 @@ import numpy as np
 import rlhf_jax
 from rlhf_jax import run, sharding
 from rlhf_jax.build import datasets, recipe
-from rlhf_jax.build.networks import Networks
 from rlhf_jax.training.update import init_state
 
 PROMPTS = [{"prompt": "abcdefghi"[: 2 + i % 8] + str(i % 10), "level": i} for i in range(13)]
@@ -52,7 +51,7 @@ def parts(**overrides):
     """The objects of a run before its first step, inside its mesh."""
     config = small_config(**overrides)
     with run.session(config):
-        networks = Networks.plan(config)
+        networks = recipe.networks(config)
         data = datasets.datasets(config, networks.sources["base"], {"train": PROMPTS})["train"]
         rollouts = recipe.rollouts(config, networks, data.width, config.train.steps)
         loop = recipe.loop(config, recipe.method(config, rollouts), data)

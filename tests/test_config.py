@@ -20,7 +20,7 @@ def configured(monkeypatch):
 
     def configure(*flags):
         seen = []
-        monkeypatch.setattr(run, "train", lambda *x: seen.extend(x) or run.Result(None, {}, None, None))
+        monkeypatch.setattr(run, "train", lambda *x: seen.extend(x) or run.Result(None, {}, None, None, None))
         assert main([TINY, *flags]) == 0
         return seen
 
@@ -78,6 +78,10 @@ def test_the_default_workdir_follows_what_a_resume_may_not_change(configured):
         ("--config.generation.min_new_tokens=9", "exceeds generation.max_new_tokens"),
         ("--config.generation.max_new_tokens=500", "512 positions"),
         ("--config.generation.stop_tokens=STOP", "'STOP' is not one token"),
+        ("--config.generation.beams=2", "as many responses as it has beams"),
+        ("--config.generation.stop_strings=12", "Give non-empty strings"),
+        ("--config.model.lora_rank=2 --config.model.adapter_width=2", "not both"),
+        ("--config.model.lora_rank=2 --config.model.lora_targets=q_proj", "LoRA targets"),
         ("--config.kl.target=6", "kl.controller"),
         ("--config.kl.estimator=k2", "Choose from k1, k3"),
         ("--config.mesh.fsdp=3", "mesh.fsdp x mesh.tensor = 3 x 1"),

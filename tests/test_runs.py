@@ -79,7 +79,12 @@ def test_no_shape_compiles_twice(tmp_path, caplog, mesh):
         seen.setdefault(trainer_state.global_step, len(caplog.records))
         return letters(completions)
 
-    settings = {"train.steps": 10, "kl": {"controller": "fixed_gain", "target": 1e-6}, "mesh": mesh}
+    settings = {
+        "train.steps": 10,
+        "train.checkpoint_every": 1,
+        "kl": {"controller": "fixed_gain", "target": 1e-6},
+        "mesh": mesh,
+    }
     with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
         train(tmp_path, {"rewards": watching}, **settings)
 

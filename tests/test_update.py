@@ -18,6 +18,10 @@ LAYOUTS = {
     "shared, top block": {},
     "separate, top block": {"critic.trunk": "separate"},
     "separate, all weights": {"critic.trunk": "separate", "model.trained_blocks": None},
+    "from a reward model": {"critic.trunk": "separate", "critic.name": "tiny-random:gpt2"},
+    "seq2seq": {"model.name": "tiny-random:t5"},
+    "LoRA": {"model.name": "tiny-random:llama", "model.lora_rank": 2, "model.trained_blocks": None},
+    "adapters": {"model.name": "tiny-random:bart", "model.adapter_width": 4},
 }
 
 
@@ -25,7 +29,8 @@ def grads_of(p, trained, batch, microbatch_size=64, method=None):
     fn = jax.jit(
         lambda frozen, trained, batch: gradients(method or p.method, frozen, trained, batch, microbatch_size)
     )
-    return jax.device_get(fn(p.frozen, trained, batch))
+    grads, metrics = jax.device_get(fn(p.frozen, trained, batch))
+    return grads, {name: float(x) for name, x in metrics.items()}
 
 
 def update(p, batch, method=None, optimizer=None):
@@ -194,7 +199,7 @@ def test_a_term_from_outside_gets_exact_kl_and_its_gradient():
             return 3 * (jnp.exp(logp) * (logp - logq)).sum(-1).mean(where=batch.mask)
 
         value, expected = jax.jit(jax.value_and_grad(by_hand))(trained["policy"])
-    assert value > 1e-3 and metrics["loss"] == pytest.approx(value, rel=1e-3)
+    assert value > 1e-3 and metrics["loss"] == pytest.approx(float(value), rel=1e-3)
     assert_close(grads["policy"], expected, 1e-3)
 
 

@@ -3,20 +3,24 @@
 import dataclasses
 import logging
 import math
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from rlhf_jax.algorithms import ppo
 from rlhf_jax.build import hooks
-from rlhf_jax.build.networks import Networks, sampling
 from rlhf_jax.data.prompts import Prompts
 from rlhf_jax.errors import UserError
+from rlhf_jax.generation.respond import sampling_for
 from rlhf_jax.kl_control import KLPenalty
 from rlhf_jax.method import Method
+from rlhf_jax.models.pretrained import Pretrained
+from rlhf_jax.networks import Networks, Tuning
 from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.rollout import Rollouts
 from rlhf_jax.tasks import TASKS
+from rlhf_jax.training.evaluation import Evaluator
 from rlhf_jax.training.loop import Loop
 from rlhf_jax.training.optimizer import AdamW
 
@@ -28,16 +32,35 @@ def total_steps(config: ConfigDict, data: Prompts) -> int:
     return c.steps if c.epochs is None else math.ceil(c.epochs * len(data) / c.batch_size)
 
 
-def rollouts(config: ConfigDict, networks: Networks, width: int, steps: int) -> Rollouts:
+def networks(config: ConfigDict) -> Networks:
+    c = config.model
+    return Networks.plan(
+        Pretrained(c.name, added_tokens=c.added_tokens),
+        Tuning(**{field.name: c[field.name] for field in dataclasses.fields(Tuning)}),
+        dtype=c.dtype,
+        remat=c.remat,
+        trunk=config.critic.trunk,
+        critic_name=config.critic.name,
+        zero_head=config.critic.zero_head,
+    )
+
+
+def generation_settings(config: ConfigDict) -> dict[str, Any]:
+    return {name: value for name, value in config.generation.items() if name != "responses_per_prompt"}
+
+
+def rollouts(
+    config: ConfigDict, networks: Networks, width: int, steps: int, *, scored: bool = True
+) -> Rollouts:
     source = networks.sources["base"]
     for role in networks.roles.values():
         role.model.check_length(width, config.generation.max_new_tokens)
     return Rollouts(
         networks.roles,
         source.tokenizer,
-        sampling(config, source),
+        sampling_for(source, **generation_settings(config)),
         config.generation.responses_per_prompt,
-        hooks.rewards(config),
+        hooks.rewards(config) if scored else [],
         [Reward(name, fn) for name, fn in TASKS[config.task].metrics.items()],
         steps,
         config.train.rollout_microbatch_size,
@@ -45,24 +68,22 @@ def rollouts(config: ConfigDict, networks: Networks, width: int, steps: int) -> 
     )
 
 
-def for_evaluation(config: ConfigDict, training: Rollouts) -> tuple[Rollouts, int]:
-    """The rollouts that evaluate, and the prompts in a batch of theirs. Equal settings compile nothing new."""
-    c = config.evaluation
-    settings = (
-        training.sampling
-        if c.temperature is None
-        else dataclasses.replace(training.sampling, temperature=c.temperature)
+def evaluator(config: ConfigDict, training: Rollouts) -> Evaluator:
+    """With the settings of training, it runs the very same programs, so nothing more compiles."""
+    own = {name: value for name, value in config.evaluation.items() if value is not None}
+    group = own.pop("responses_per_prompt", training.group)
+    changed = dataclasses.replace(
+        training, sampling=dataclasses.replace(training.sampling, **own), group=group
     )
-    changed = dataclasses.replace(training, sampling=settings, group=c.responses_per_prompt or training.group)
-    size = max(config.train.batch_size * training.group // changed.group, 1)
-    return training if changed == training else changed, size
+    size = max(config.train.batch_size * training.group // group, 1)
+    return Evaluator(training if changed == training else changed, size, config.seed)
 
 
 def method(config: ConfigDict, rollouts: Rollouts) -> Method:
     if rollouts.sampling.filtered:
         log.warning(
-            "generation.top_k, top_p or a temperature of 0 filters the sampler, but the loss scores the "
-            "unfiltered policy, so its gradient and the KL estimates are biased. `sampler_gap` shows by how much."
+            "Top-k, top-p, a repetition penalty, beams or a temperature of 0 steer the sampler, but the loss "
+            "scores the plain policy, so its gradient and the KL estimates are biased."
         )
     estimator = config.ppo.advantage_estimator
     estimator = estimator and hooks.function(estimator, "ppo.advantage_estimator")

@@ -14,6 +14,7 @@ from rlhf_jax.training.optimizer import SCHEDULES
 CHOICES = {
     "task": tuple(TASKS),
     "model.dtype": ("float32", "bfloat16"),
+    "export.dtype": ("float32", "bfloat16", "float16"),
     "critic.trunk": ("shared", "separate"),
     "data.truncation_side": ("left", "right"),
     "reward.classifier.output": ("logit", "probability"),
@@ -31,16 +32,18 @@ RANGES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         evaluation.responses_per_prompt score.clip score.std kl.target kl.horizon ppo.epochs ppo.minibatches
         ppo.clip ppo.value_clip ppo.stop_kl optimizer.eps optimizer.max_grad_norm train.steps train.epochs
         train.batch_size train.microbatch_size train.rollout_microbatch_size train.logits_chunk
-        train.keep_checkpoints train.time_limit train.max_bad_updates mesh.data mesh.fsdp mesh.tensor""",
+        train.keep_checkpoints train.time_limit train.max_bad_updates mesh.data mesh.fsdp mesh.tensor
+        model.lora_rank model.lora_alpha model.adapter_width generation.repetition_penalty generation.beams
+        evaluation.beams""",
     ),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "generation.top_p ppo.gamma ppo.lam optimizer.final_fraction"),
     ("at least 0 and below 1", lambda x: 0 <= x < 1, "optimizer.b1 optimizer.b2"),
     ("from 0 to 4294967295", lambda x: 0 <= x < 2**32, "seed"),
-    ("finite", lambda x: True, "score.missing_eos_score ppo.entropy_coef"),
+    ("finite", lambda x: True, "score.missing_eos_score ppo.entropy_coef generation.length_penalty"),
 )
 
 
-def check(config: ConfigDict) -> None:
+def check(config: ConfigDict, *, training: bool = True) -> None:
     ranges = {name: (words, allowed) for words, allowed, names in RANGES for name in names.split()}
     for name, value in flatten(config).items():
         if name in CHOICES and value is not None and value not in CHOICES[name]:
@@ -48,18 +51,37 @@ def check(config: ConfigDict) -> None:
         words, allowed = ranges.get(name, ("at least 0", lambda x: x >= 0))
         if type(value) in (int, float) and not (math.isfinite(value) and allowed(value)):
             raise UserError(f"{name} is {value}, but must be {words}.")
-    for broken, message in _conflicts(config):
+    for broken, message in _conflicts(config, training):
         if broken:
             raise UserError(message)
 
 
-def _conflicts(c: ConfigDict) -> list[tuple[Any, str]]:
+def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
     batch, generation, weights = c.train.batch_size, c.generation, c.reward.weights
     divisors = [n for n in range(1, min(batch, 1024) + 1) if batch % n == 0]
+    beams = c.evaluation.beams or generation.beams
+    responses = c.evaluation.responses_per_prompt or generation.responses_per_prompt
     return [
+        (
+            (training and generation.responses_per_prompt > generation.beams > 1) or responses > beams > 1,
+            "Beam search gives at most as many responses as it has beams. Raise generation.beams or "
+            "evaluation.beams, or lower responses_per_prompt beside it.",
+        ),
+        (
+            generation.beams > 1 and (generation.top_k or generation.top_p < 1),
+            "generation.top_k and top_p have no effect with generation.beams above 1. Unset them.",
+        ),
+        (
+            c.model.lora_rank and c.model.adapter_width,
+            "Set model.lora_rank or model.adapter_width, not both.",
+        ),
+        (
+            c.model.lora_alpha and not c.model.lora_rank,
+            "model.lora_alpha has no effect without model.lora_rank.",
+        ),
         (not c.model.name, "model.name is empty. Give a hub name or a folder."),
         (
-            batch % c.ppo.minibatches,
+            training and batch % c.ppo.minibatches,
             f"ppo.minibatches = {c.ppo.minibatches} does not divide train.batch_size = {batch}. "
             f"Choose one of {divisors}.",
         ),
@@ -69,7 +91,7 @@ def _conflicts(c: ConfigDict) -> list[tuple[Any, str]]:
             f"{generation.max_new_tokens}.",
         ),
         (
-            c.score.center_groups and generation.responses_per_prompt == 1,
+            training and c.score.center_groups and generation.responses_per_prompt == 1,
             "score.center_groups would make every score 0 with generation.responses_per_prompt = 1. "
             "Sample several responses, or set it to false.",
         ),

@@ -5,6 +5,8 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict, FieldReference
 
+from rlhf_jax.models.adapters import TARGETS
+
 
 def optional(kind: type, default: Any = None) -> FieldReference:
     """A field that may also be None."""
@@ -17,7 +19,17 @@ def _defaults() -> dict[str, Any]:
         "seed": 0,
         "task": "prompts",
         "note": "",
-        "model": {"name": "", "dtype": "float32", "trained_blocks": optional(int), "remat": False},
+        "model": {
+            "name": "",
+            "dtype": "float32",
+            "remat": False,
+            "added_tokens": (),
+            "trained_blocks": optional(int),
+            "lora_rank": optional(int),
+            "lora_alpha": optional(float),
+            "lora_targets": TARGETS,
+            "adapter_width": optional(int),
+        },
         "critic": {"trunk": "shared", "name": optional(str), "zero_head": False},
         "data": {
             "train": optional(str),
@@ -32,10 +44,19 @@ def _defaults() -> dict[str, Any]:
             "temperature": 1.0,
             "top_k": 0,
             "top_p": 1.0,
+            "top_p_before_temperature": False,
+            "repetition_penalty": 1.0,
             "stop_tokens": (),
+            "stop_strings": (),
+            "beams": 1,
+            "length_penalty": 1.0,
             "responses_per_prompt": 1,
         },
-        "evaluation": {"temperature": optional(float), "responses_per_prompt": optional(int)},
+        "evaluation": {
+            "temperature": optional(float),
+            "beams": optional(int),
+            "responses_per_prompt": optional(int),
+        },
         "reward": {
             "functions": (),
             "weights": (),
@@ -105,8 +126,9 @@ def _defaults() -> dict[str, Any]:
             "max_bad_updates": 8,
             "loss_terms": optional(object, ()),
         },
+        "export": {"dtype": "float32"},
         "log": {"samples_every": 10, "tensorboard": True, "quiet": False},
-        "mesh": {"data": optional(int), "fsdp": 1, "tensor": 1},
+        "mesh": {"data": optional(int), "fsdp": optional(int, 1), "tensor": 1},
     }
 
 

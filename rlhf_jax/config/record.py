@@ -23,7 +23,7 @@ PACKAGES = ("rlhf-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "t
 
 # These change how a run is computed or shown, not what it computes. The length has a rule of its own.
 FREE = (
-    *("note", "mesh.", "log.", "model.remat", "train.steps", "train.epochs", "train.time_limit"),
+    *("note", "mesh.", "log.", "export.", "model.remat", "train.steps", "train.epochs", "train.time_limit"),
     *("train.microbatch_size", "train.rollout_microbatch_size", "train.logits_chunk"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.max_bad_updates"),
 )
@@ -77,6 +77,16 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], *, complete: boo
     if new["steps"] < old["steps"]:
         found.append(f"train.steps was {old['steps']} and is now {new['steps']}; it may only rise")
     return found
+
+
+def network_differences(
+    old: Mapping[str, Any], config: ConfigDict, fingerprints: Mapping[str, str]
+) -> list[str]:
+    """Why the weights of the run recorded in `old` would not fit the networks of `config`."""
+    mine = {name: x for name, x in _fields(config).items() if name.startswith(("model.", "critic."))}
+    del mine["model.dtype"]
+    new = {**old, "config": unflatten_dict(mine, sep="."), "fingerprints": fingerprints}
+    return differences(old, new, complete=False)
 
 
 def identity(config: ConfigDict) -> str:

@@ -113,6 +113,10 @@ class ClassifierReward(ModelReward):
         rows: int = 8,
     ) -> None:
         super().__init__(Pretrained(name, "classifier"), dtype, rows)
+        if self.source.arch.encoder:
+            raise UserError(
+                f"{name} is an encoder-decoder, which can be a critic but cannot score plain text."
+            )
         assert self.source.arch.head is not None
         count, names = self.source.arch.head.outputs, self.source.config.get("id2label") or {}
         labels = {str(i): i for i in range(count)} | {text.lower(): int(i) for i, text in names.items()}
@@ -161,7 +165,7 @@ class ClassifierReward(ModelReward):
         if not all(shared) or width < longest:  # nothing in common, or no room for the padding
             return self._causal(list(range(len(ids))), ids)
         sequences = Sequences.from_lists(shared, rests, prompt_length=width, response_length=rest_width)
-        logits = _last_logits(self.model, self.params, sequences, max(self.rows, group))
+        logits = last_logits(self.model, self.params, sequences, max(self.rows, group))
         return np.asarray(logits).reshape(len(ids), -1)
 
 
@@ -192,7 +196,9 @@ def _first_logits(model: Transformer, params: Params, tokens: jax.Array, mask: j
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
-def _last_logits(model: Transformer, params: Params, sequences: Sequences, limit: int) -> jax.Array:
+def last_logits(model: Transformer, params: Params, sequences: Sequences, limit: int) -> jax.Array:
+    """A decoder's class logits after each response's last token, [B, G, labels]."""
+
     def read(s: Sequences) -> jax.Array:
         hidden, last = model.hidden(params, s, final_slot=True), s.response_mask.sum(-1)
         return model.head(params, jnp.take_along_axis(hidden, last[..., None, None], axis=2)[:, :, 0])
