@@ -261,7 +261,8 @@ class Policy:
         if unknown := sorted(merged.keys() - set(known)):
             raise UserError(f"There is no generation setting {unknown[0]!r}. There are: {', '.join(known)}.")
         for name in merged.keys() & {"stop_tokens", "stop_strings"}:
-            merged[name] = tuple(merged[name]) if isinstance(merged[name], list | tuple) else (merged[name],)
+            stops: Any = merged[name]
+            merged[name] = tuple(stops) if isinstance(stops, list | tuple) else (stops,)
         return self._sampling_for(**merged)
 
     def _queries(self, queries: Any) -> list[list[int]]:

@@ -34,7 +34,7 @@ class Display(logging.Handler):
         self._warned: set[tuple[str, int]] = set()
 
     def say(self, text: str, style: str = "") -> None:
-        self.console.print(Text(printable(text), style), soft_wrap=True)
+        self.console.print(self._text(text, style), soft_wrap=True)
 
     def emit(self, record: logging.LogRecord) -> None:
         """Shows each kind of warning once, as most would come at every step."""
@@ -78,7 +78,7 @@ class Display(logging.Handler):
             prompt = " ".join(plain(sample["prompt"]).split())
             prompt = prompt if len(prompt) <= 160 else f"{prompt[:110]} ... {prompt[-45:]}"
             completion = sample["completion"].replace("\n", "\\n")
-            table.add_row(Text(printable(prompt)), Text(printable(completion)), f"{sample['reward']:.3f}")
+            table.add_row(self._text(prompt), self._text(completion), f"{sample['reward']:.3f}")
         self.console.print(table)
 
     def results(self, title: str, columns: Mapping[str, Mapping[str, Any]]) -> None:
@@ -86,8 +86,13 @@ class Display(logging.Handler):
         table = Table("", *columns, title=title, box=box.SIMPLE, min_width=len(title))
         for name in dict.fromkeys(name for column in columns.values() for name in column):
             if not name.endswith("_stderr"):
-                table.add_row(Text(printable(name)), *(_figure(column, name) for column in columns.values()))
+                table.add_row(self._text(name), *(_figure(column, name) for column in columns.values()))
         self.console.print(table)
+
+    def _text(self, text: str, style: str = "") -> Text:
+        """What the terminal's encoding lacks is spelled out too, so that no sample can end a run."""
+        encoding = self.console.encoding
+        return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
 
 
 def _figure(metrics: Mapping[str, Any], name: str) -> str:
