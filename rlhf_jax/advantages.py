@@ -15,6 +15,8 @@ __all__ = [
     "center_groups",
     "explained_variance",
     "gae",
+    "group_relative",
+    "leave_one_out",
     "token_rewards",
     "whiten",
     "with_extra_slot",
@@ -78,6 +80,27 @@ def whiten(x: jax.Array, mask: jax.Array, *, keep_mean: bool = False) -> jax.Arr
 def center_groups(scores: jax.Array) -> jax.Array:
     """Subtracts each group's mean. [..., G] -> [..., G]."""
     return scores - scores.mean(-1, keepdims=True)
+
+
+def group_relative(rewards: jax.Array, *, scale: str = "group") -> jax.Array:
+    """GRPO's advantage, (r - its group's mean) / (std + 1e-4). [B, G] -> [B, G].
+
+    `scale` takes the std of the "group" or of the whole "batch", or is "none". A tied group gives 0.
+    """
+    if scale not in ("group", "batch", "none"):
+        raise ValueError(f"scale is {scale!r}. Choose 'group', 'batch' or 'none'.")
+    # Less the first, so that a tie is exactly 0: dividing by 1e-4 would blow the mean's rounding error up.
+    centered = center_groups(rewards - rewards[..., :1])
+    if scale == "none" or rewards.shape[-1] == 1:
+        return centered
+    std = centered.std(-1, ddof=1, keepdims=True) if scale == "group" else rewards.std(ddof=1)
+    return centered / (std + 1e-4)
+
+
+def leave_one_out(rewards: jax.Array) -> jax.Array:
+    """RLOO's advantage, r - the mean of the rest of its group; 0 in a group of one. [..., G] -> [..., G]."""
+    group = rewards.shape[-1]
+    return center_groups(rewards) * (group / max(group - 1, 1))
 
 
 def explained_variance(values: jax.Array, returns: jax.Array, mask: jax.Array) -> jax.Array:

@@ -27,9 +27,11 @@ class Experience(struct.PyTreeNode):
     logprobs: jax.Array = UNSET
     ref_logprobs: jax.Array = UNSET
     values: jax.Array = UNSET
+    value_mask: jax.Array = UNSET  # `mask`, with the extra slot if the score goes there
+
+    # [B, G, R] in PPO; [B, G] where a response is judged as a whole
     advantages: jax.Array = UNSET
     returns: jax.Array = UNSET
-    value_mask: jax.Array = UNSET  # `mask`, with the extra slot if the score goes there
 
     @property
     def mask(self) -> jax.Array:

@@ -60,26 +60,34 @@ class Networks:
         *,
         dtype: Any = jnp.float32,
         remat: bool = False,
-        trunk: str = "shared",
+        trunk: str | None = "shared",
         critic_name: str | None = None,
         zero_head: bool = False,
     ) -> "Networks":
-        """Reads configs and tokenizers only, so that a mistake shows before any weight loads."""
+        """Reads configs and tokenizers only, so that a mistake shows before any weight loads.
+
+        `trunk` is the critic's, "shared" or "separate"; with None there is no critic.
+        """
 
         def role(source: Pretrained, base: str) -> Role:
             model = Transformer(source.arch, jnp.dtype(dtype), remat, tuning.lora_scale)
             return Role(model, base, frozen_depth(source.arch, tuning.trained_blocks))
 
         sources, policy = {"base": source}, role(source, "base")
+        roles = {"policy": policy, "reference": policy}
         if critic_name:
             sources["critic_base"] = _reward_model(critic_name, source)
-            critic = role(sources["critic_base"], "critic_base")
-        else:
-            model = dataclasses.replace(policy.model, arch=dataclasses.replace(source.arch, head=Head()))
-            critic = Role(model, "base", policy.depth, trunk="policy" if trunk == "shared" else None)
-        networks = cls({"policy": policy, "reference": policy, "critic": critic}, sources, tuning, zero_head)
+            roles["critic"] = role(sources["critic_base"], "critic_base")
+        elif trunk:
+            roles["critic"] = _new_critic(policy, shared=trunk == "shared")
+        networks = cls(roles, sources, tuning, zero_head)
         jax.eval_shape(networks.initial, networks.shapes(), jax.random.key(0))  # refuses impossible adapters
         return networks
+
+    def with_value_head(self) -> "Networks":
+        return dataclasses.replace(
+            self, roles={**self.roles, "critic": _new_critic(self.roles["policy"], shared=True)}
+        )
 
     def shapes(self) -> Params:
         return {name: source.shapes() for name, source in self.sources.items()}
@@ -97,16 +105,16 @@ class Networks:
 
     def initial(self, bases: Params, key: jax.Array) -> Params:
         """The overlays, as copies: the update donates them, and the reference must outlive that."""
-        policy, critic = self.roles["policy"], self.roles["critic"]
-        policy_key, critic_key, head_key = jax.random.split(key, 3)
-        own = {} if critic.trunk else self.tuning.overlay(critic, bases[critic.base], critic_key)
-        own.pop("lm_head", None)
-        own["head"] = bases[critic.base].get("head") or self.new_head(head_key)
-        trained = {"policy": self.tuning.overlay(policy, bases[policy.base], policy_key), "critic": own}
+        policy, (policy_key, critic_key, head_key) = self.roles["policy"], jax.random.split(key, 3)
+        trained = {"policy": self.tuning.overlay(policy, bases[policy.base], policy_key)}
+        if critic := self.roles.get("critic"):
+            own = {} if critic.trunk else self.tuning.overlay(critic, bases[critic.base], critic_key)
+            own.pop("lm_head", None)
+            trained["critic"] = own | {"head": bases[critic.base].get("head") or self.new_head(head_key)}
         return jax.tree.map(jnp.copy, trained)
 
     def new_head(self, key: jax.Array) -> Params:
-        head = HeadLayer(Head()).init(key, jnp.zeros(self.roles["critic"].model.arch.width))["params"]
+        head = HeadLayer(Head()).init(key, jnp.zeros(self.roles["policy"].model.arch.width))["params"]
         return jax.tree.map(jnp.zeros_like if self.zero_head else jnp.asarray, head)
 
     def frozen(self, bases: Params, trained: Params) -> Params:
@@ -119,9 +127,9 @@ class Networks:
         self, frozen: Params, trained: Params, folder: Path, say: Callable[[str], None], **options: Any
     ) -> None:
         """Writes the policy to `folder`, and beside it `_adapter` (for PEFT) and a separate `_critic`."""
-        critic, source, scale = self.roles["critic"], self.sources["base"], self.tuning.lora_scale
+        critic, source, scale = self.roles.get("critic"), self.sources["base"], self.tuning.lora_scale
         policy = params_of(self.roles, "policy", frozen, trained) | (
-            trained["critic"] if critic.trunk else {}
+            trained["critic"] if critic and critic.trunk else {}
         )
         written = {folder: export(source, policy, folder, lora_scale=scale, **options)}
         if self.tuning.lora_rank and (source.adapter or source.new_ids):
@@ -131,7 +139,7 @@ class Networks:
         elif self.tuning.lora_rank:
             beside = folder.with_name(f"{folder.name}_adapter")
             written[beside] = export_peft(source, trained["policy"], beside, lora_scale=scale)
-        if not critic.trunk:
+        if critic and not critic.trunk:
             beside = folder.with_name(f"{folder.name}_critic")
             arch = dataclasses.replace(critic.model.arch, lm_head=None, logit_bias=False)
             params = params_of(self.roles, "critic", frozen, trained)
@@ -154,6 +162,11 @@ def _without(tree: Params, other: Params) -> Params:
         for name, part in tree.items()
         if isinstance(part, dict) or name not in other
     }
+
+
+def _new_critic(policy: Role, *, shared: bool) -> Role:
+    model = dataclasses.replace(policy.model, arch=dataclasses.replace(policy.model.arch, head=Head()))
+    return Role(model, policy.base, policy.depth, trunk="policy" if shared else None)
 
 
 def _reward_model(name: str, policy: Pretrained) -> Pretrained:

@@ -73,6 +73,11 @@ class Policy:
     mesh: jax.sharding.Mesh | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        if "critic" not in self.networks.roles:  # the method trained none, so values come from a new head
+            self.networks = self.networks.with_value_head()
+            self.trained = self.trained | {
+                "critic": {"head": self.networks.new_head(jax.random.key(self.seed))}
+            }
         self._calls = 0
         self._sampling_for = functools.cache(functools.partial(sampling_for, self._source))
         self._respond = jax.jit(self._respond_traced, static_argnums=4)

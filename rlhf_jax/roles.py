@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.logprobs import entropy, map_tokens, token_logprobs
@@ -74,6 +75,8 @@ class Forward:
     @functools.cached_property
     def values(self) -> jax.Array:
         """Of the state before each token. Not zeroed, since the slot after the last token may be live."""
+        if "critic" not in self._roles:
+            raise UserError("A loss term reads `values`, but this method has no critic.")
         return self._roles["critic"].model.head(self._params["critic"], self.hidden("critic"))[..., 0]
 
     def hidden(self, role: str = "policy") -> jax.Array:

@@ -40,6 +40,7 @@ class Rollouts:
     max_steps: int = 0
     microbatch_size: int = 64  # responses a device
     logits_chunk: int = 1024
+    with_reference: bool = True
 
     def forward(self, frozen: Params, trained: Params, batch: Experience) -> Forward:
         return Forward(self.roles, frozen, trained, batch, self.sampling, self.logits_chunk)
@@ -110,21 +111,21 @@ class Rollouts:
                 batch = Experience(sequences, stems=stems(self.roles, frozen, sequences))
                 now = self.forward(frozen, trained, batch)
                 values = now.values if "critic" in self.roles else None
-                return batch.replace(
-                    logprobs=now.logprobs, ref_logprobs=now.ref_logprobs, values=values
-                ), now.entropy
+                ref_logprobs = now.ref_logprobs if self.with_reference else None
+                batch = batch.replace(logprobs=now.logprobs, ref_logprobs=ref_logprobs, values=values)
+                return batch, now.entropy
 
             batch, entropy = map_groups(
                 one_pass, sampled.sequences, sampled.finished.shape, self.microbatch_size
             )
             mask = batch.mask
             responses = {
-                "kl": select(mask, k1(batch.logprobs, batch.ref_logprobs)).sum(-1),
-                "kl_k3": select(mask, k3(batch.logprobs, batch.ref_logprobs)).sum(-1),
                 "entropy": masked_mean(entropy, mask, -1),
                 "length": batch.sequences.response_mask.sum(-1),
                 "finished": sampled.finished,
             }
+            for name, estimator in {"kl": k1, "kl_k3": k3}.items() if self.with_reference else ():
+                responses[name] = select(mask, estimator(batch.logprobs, batch.ref_logprobs)).sum(-1)
             gap = masked_mean(abs(sampled.logprobs - batch.logprobs), mask)
             return batch.replace(finished=sampled.finished), responses, {"sampler_gap": gap}
 

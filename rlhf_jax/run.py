@@ -59,18 +59,20 @@ def train(
         train_data, validation_data, test_data: A path, or rows: dicts of columns, or bare prompts.
         rewards: A function with TRL's calling convention, or a list of them, weighted by `reward.weights`.
         loss_terms: `{name: Term | function | None}`, to add, replace or remove terms.
-        advantage_estimator: `(rewards, values, mask) -> (advantages, returns)`, in place of GAE.
+        advantage_estimator: In PPO, `(rewards, values, mask) -> (advantages, returns)`; else
+            `rewards -> advantages`, one for each response.
         kl_estimator: `(logprobs, ref_logprobs) -> KL a token`, for the reward's penalty.
         optimizer: An Optax optimizer, in place of clipping, AdamW and the schedule.
     """
+    config = complete(config)
     hooks = {
         "reward.functions": rewards,
         "train.loss_terms": loss_terms,
-        "ppo.advantage_estimator": advantage_estimator,
+        f"{config.algorithm}.advantage_estimator": advantage_estimator,
         "kl.estimator": kl_estimator,
         "optimizer.custom": optimizer,
     }
-    config = override(complete(config), {name: hook for name, hook in hooks.items() if hook is not None})
+    config = override(config, {name: hook for name, hook in hooks.items() if hook is not None})
     rows = {"train": train_data, "validation": validation_data, "test": test_data}
     with session(config) as display:
         return _train(config, Path(workdir or _new_workdir(config.task)).expanduser(), rows, display)

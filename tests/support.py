@@ -10,7 +10,7 @@ import numpy as np
 import rlhf_jax
 from rlhf_jax import run, sharding
 from rlhf_jax.build import datasets, recipe
-from rlhf_jax.training.update import init_state
+from rlhf_jax.training.update import gradients, init_state
 
 PROMPTS = [{"prompt": "abcdefghi"[: 2 + i % 8] + str(i % 10), "level": i} for i in range(13)]
 # Tokens 0 to 39 stop a response, so that lengths vary.
@@ -22,22 +22,25 @@ def letters(completions, **_):
 
 
 SMALL = {
-    "model": {"name": "tiny-random:gpt2"},
-    "critic": {"zero_head": False},
     "task": "prompts",
     "generation": {"max_new_tokens": 6, "responses_per_prompt": 2, "stop_tokens": STOPS},
     "reward": {"functions": ("support:letters",)},
     "score": {"center_groups": False},
-    "ppo": {"epochs": 2, "minibatches": 2, "lam": 0.95},
-    "optimizer": {"learning_rate": 3e-3},
+    "optimizer": {"learning_rate": 3e-3, "final_fraction": 0.0},
     "train": {"steps": 3, "batch_size": 4},
     "log": {"quiet": True, "tensorboard": False},
     "mesh": {"data": 1},
 }
+SMALL_PPO = {"critic": {"zero_head": False}, "ppo": {"epochs": 2, "minibatches": 2, "lam": 0.95}}
 
 
-def small_config(**overrides):
-    config = rlhf_jax.load_config("configs/ppo_tldr.py:tiny", **SMALL)
+def small_config(algorithm="ppo", **overrides):
+    if algorithm == "ppo":
+        config = rlhf_jax.load_config("configs/ppo_tldr.py:tiny", **SMALL, **SMALL_PPO)
+    else:
+        config = rlhf_jax.load_config(
+            "configs/rloo_tldr.py:tiny", **SMALL, algorithm=algorithm, rloo={"minibatches": 1}
+        )
     return rlhf_jax.config.loading.override(config, overrides)
 
 
@@ -67,6 +70,14 @@ def parts(**overrides):
             config=config, networks=networks, data=data, rollouts=rollouts, method=loop.method,
             optimizer=loop.optimizer, frozen=frozen, state=state, collect=collect,
         )  # fmt: skip
+
+
+def grads_of(p, trained, batch, microbatch_size=64, method=None):
+    fn = jax.jit(
+        lambda frozen, trained, batch: gradients(method or p.method, frozen, trained, batch, microbatch_size)
+    )
+    grads, metrics = jax.device_get(fn(p.frozen, trained, batch))
+    return grads, {name: float(x) for name, x in metrics.items()}
 
 
 def nudged(tree, scale=0.02, seed=0):

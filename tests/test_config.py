@@ -82,6 +82,7 @@ def test_the_default_workdir_follows_what_a_resume_may_not_change(configured):
         ("--config.generation.stop_strings=12", "Give non-empty strings"),
         ("--config.model.lora_rank=2 --config.model.adapter_width=2", "not both"),
         ("--config.model.lora_rank=2 --config.model.lora_targets=q_proj", "LoRA targets"),
+        ("--config.grpo.clip=0.1", "grpo.clip is set, but the algorithm 'ppo' does not read it"),
         ("--config.kl.target=6", "kl.controller"),
         ("--config.kl.estimator=k2", "Choose from k1, k3"),
         ("--config.mesh.fsdp=3", "mesh.fsdp x mesh.tensor = 3 x 1"),

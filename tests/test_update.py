@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_close, assert_equal, nudged, parts
+from support import assert_close, assert_equal, grads_of, nudged, parts
 
 from rlhf_jax import Term, logprobs
 from rlhf_jax.method import response_mean
@@ -23,14 +23,6 @@ LAYOUTS = {
     "LoRA": {"model.name": "tiny-random:llama", "model.lora_rank": 2, "model.trained_blocks": None},
     "adapters": {"model.name": "tiny-random:bart", "model.adapter_width": 4},
 }
-
-
-def grads_of(p, trained, batch, microbatch_size=64, method=None):
-    fn = jax.jit(
-        lambda frozen, trained, batch: gradients(method or p.method, frozen, trained, batch, microbatch_size)
-    )
-    grads, metrics = jax.device_get(fn(p.frozen, trained, batch))
-    return grads, {name: float(x) for name, x in metrics.items()}
 
 
 def update(p, batch, method=None, optimizer=None):

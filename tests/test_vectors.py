@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rlhf_jax import advantages, kl_control, logprobs, losses
-from rlhf_jax.algorithms import ppo
+from rlhf_jax.algorithms import grpo, ppo, rloo
 from rlhf_jax.data.prompts import TooLong
 from rlhf_jax.experience import Experience
 from rlhf_jax.method import Method
@@ -44,6 +44,24 @@ def arrays(case):
     return {name: jnp.asarray(x, bool if name == "mask" else float) for name, x in case["inputs"].items()}
 
 
+def experience(x, **fields):
+    """A batch of a case's [B, G, R] arrays, whose prompts are their own row numbers."""
+    mask, rows = x["mask"], jnp.arange(len(x["mask"]))[:, None]
+    sequences = Sequences(rows, rows >= 0, mask.astype(int), mask, mask)
+    old = {"logprobs": x["old_logprobs"], "ref_logprobs": x["ref_logprobs"]}
+    return Experience(sequences, token_scores=jnp.zeros(mask.shape), **old, **fields)
+
+
+def trained_on(batch, terms, outputs):
+    """Runs a method's terms through the trainer's accumulation, with the networks' outputs as the weights."""
+
+    def forward(frozen, trained, batch):
+        return types.SimpleNamespace(**{name: y[batch.sequences.prompt[:, 0]] for name, y in trained.items()})
+
+    method, two_groups = Method(None, None, forward, terms), 2 * batch.mask.shape[1]
+    return jax.jit(lambda: gradients(method, {}, outputs, batch, two_groups))()
+
+
 @cases("ppo_gae_loss")
 def test_gae_and_losses(case, check):
     h, x = case["hyperparameters"], arrays(case)
@@ -71,30 +89,15 @@ def test_gae_and_losses(case, check):
 
 @cases("ppo_trl_step")
 def test_the_trainers_own_step(case, check):
-    """Runs PPO's `estimate`, its terms and the accumulation, with the networks' outputs as the weights."""
     h, x = case["hyperparameters"], {name: y[:, None] for name, y in arrays(case).items()}
     mask, estimator = x["mask"], getattr(logprobs, h["kl_estimator"])
     settings = ppo.Settings(
         clip=h["cliprange"], value_clip=h["cliprange_value"], value_coef=h["vf_coef"], gamma=h["gamma"],
         lam=h["lam"], whiten_rewards=h["whiten_rewards"], extra_slot=True,
     )  # fmt: skip
-    rows = jnp.arange(len(mask))[:, None]
-    batch = Experience(
-        Sequences(rows, rows >= 0, mask.astype(int), mask, mask),
-        scores=x["scores"], token_scores=jnp.zeros(mask.shape), logprobs=x["old_logprobs"],
-        ref_logprobs=x["ref_logprobs"], values=x["old_values"],
-    )  # fmt: skip
-
-    def forward(frozen, trained, batch):
-        return types.SimpleNamespace(**{name: y[batch.sequences.prompt[:, 0]] for name, y in trained.items()})
-
-    @jax.jit
-    def step(batch):
-        batch, rewards = ppo.estimate(batch, settings, estimator, h["kl_coef"])
-        method = Method(None, None, forward, ppo.terms(settings))
-        return batch, rewards, *gradients(method, {}, {name: x[name] for name in case["gradients"]}, batch, 2)
-
-    batch, rewards, grads, metrics = step(batch)
+    batch = experience(x, scores=x["scores"], values=x["old_values"])
+    batch, rewards = jax.jit(lambda batch: ppo.estimate(batch, settings, estimator, h["kl_coef"]))(batch)
+    grads, metrics = trained_on(batch, ppo.terms(settings), {name: x[name] for name in case["gradients"]})
     per_token = {
         "kl": select(mask, estimator(x["old_logprobs"], x["ref_logprobs"])),
         "rewards": rewards,
@@ -139,3 +142,88 @@ def test_tldr_query(case):
         assert cut == (expected["post"] != case["inputs"]["post"])
         ids, mask = pad([list(prepared["prompt"].encode())], h["length"], left=h["pad_side"] == "left")
         assert np.where(mask, ids, h["pad_token_id"])[0].tolist() == expected["tokens"]
+
+
+@cases("bradley_terry")
+def test_bradley_terry(case, check):
+    x = {name: jnp.asarray(0.0 if y is None else y) for name, y in case["inputs"].items()}
+    centering = case["hyperparameters"]["center_rewards_coefficient"] or 0.0
+
+    def total(now):
+        return losses.bradley_terry_loss(**now, margin=x["margin"], centering=centering).mean()
+
+    loss, grads = jax.value_and_grad(total)({name: x[name] for name in case["gradients"]})
+    check({"loss": loss}, {"loss": case["expected"]["loss"]})  # the library computes no accuracy yet
+    check(grads, case["gradients"])
+
+
+@cases("dpo")
+def test_dpo(case, check):
+    h, x = case["hyperparameters"], arrays(case)
+    targets, mask = x["input_ids"][:, 1:].astype(int), x["completion_mask"][:, 1:] > 0
+
+    def sums(logits):
+        return select(mask, logprobs.token_logprobs(logits[:, :-1], targets)).sum(-1).reshape(2, -1)
+
+    def per_pair(logps):
+        ratios = logps - sums(x["ref_logits"])
+        ratios = ratios / mask.sum(-1).reshape(2, -1) if h["loss_type"] == "ipo" else ratios
+        return losses.dpo_loss(
+            *ratios, beta=h["beta"], kind=h["loss_type"], label_smoothing=h["label_smoothing"]
+        )
+
+    @jax.jit
+    def everything(logits):
+        logps, ref = sums(logits), sums(x["ref_logits"])
+        values = {"per_sequence_loss": per_pair(logps), "loss": per_pair(logps).mean()}
+        grads = {"logits": jax.grad(lambda logits: per_pair(sums(logits)).mean())(logits)}
+        for i, side in enumerate(("chosen", "rejected")):
+            values |= {f"{side}_logps": logps[i], f"ref_{side}_logps": ref[i]}
+            values[f"{side}_rewards"] = h["beta"] * (logps - ref)[i]
+            grads[f"{side}_logps"] = jax.grad(lambda logps: per_pair(logps).mean())(logps)[i]
+        return values, grads
+
+    values, grads = everything(x["logits"])
+    check(values, case["expected"])
+    check(grads, case["gradients"])
+
+
+@cases("grpo_advantages")
+def test_grpo_advantages(case, check):
+    h = case["hyperparameters"]
+    rewards = arrays(case)["rewards"].reshape(-1, h["num_generations"])
+    batch = Experience(None, scores=rewards, token_scores=jnp.zeros((*rewards.shape, 1)))
+    batch, _ = grpo.estimate(batch, grpo.Settings(scale=h["scale_rewards"]))
+    check({"advantages": batch.advantages.ravel()}, case["expected"])
+
+
+@cases("grpo_loss")
+def test_grpo_loss(case, check):
+    h, x = case["hyperparameters"], {name: y[:, None] for name, y in arrays(case).items()}
+    width = x["mask"].shape[-1]
+    spare = ((0, 0), (0, 0), (0, h["max_completion_length"] - width))  # a rollout has the full width
+    x = {name: jnp.pad(y, spare) if y.ndim == 3 else y for name, y in x.items()}
+    settings = grpo.Settings(
+        clip=h["epsilon_low"],
+        clip_high=h["epsilon_high"],
+        sequence_ratio=h["importance_sampling_level"] == "sequence",
+        reduction=h["loss_type"],
+    )
+    terms = grpo.terms(settings, kl_control.KLPenalty(h["beta"], logprobs.k3))
+    grads, metrics = trained_on(experience(x, advantages=x["advantages"]), terms, {"logprobs": x["logprobs"]})
+    check(metrics, case["expected"])
+    check({"logprobs": grads["logprobs"][:, 0, :width]}, case["gradients"])
+
+
+@cases("rloo")
+def test_rloo(case, check):
+    h = case["hyperparameters"]
+    x = {name: y.reshape(-1, h["num_generations"], *y.shape[1:]) for name, y in arrays(case).items()}
+    settings = rloo.Settings(clip=h["epsilon"], normalize_advantages=h["normalize_advantages"])
+    batch = rloo.estimate(experience(x, scores=x["rewards"]), settings, logprobs.k1, h["beta"])
+    grads, metrics = trained_on(batch, rloo.terms(settings), {"logprobs": x["logprobs"]})
+    check(
+        metrics | {"shaped_rewards": batch.returns.ravel(), "advantages": batch.advantages.ravel()},
+        case["expected"],
+    )
+    check({"logprobs": grads["logprobs"].reshape(-1, x["mask"].shape[-1])}, case["gradients"])

@@ -54,9 +54,9 @@ def rewards(config: ConfigDict) -> list[Reward]:
     ]
 
 
-def kl_estimator(config: ConfigDict) -> Callable:
+def kl_estimator(config: ConfigDict, default: str) -> Callable:
     return function(
-        config.kl.estimator, "kl.estimator", {"k1": lambda: logprobs.k1, "k3": lambda: logprobs.k3}
+        config.kl.estimator or default, "kl.estimator", {"k1": lambda: logprobs.k1, "k3": lambda: logprobs.k3}
     )
 
 

@@ -3,11 +3,12 @@
 import dataclasses
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from rlhf_jax.algorithms import ppo
+from rlhf_jax.algorithms import grpo, ppo, rloo
 from rlhf_jax.build import hooks
 from rlhf_jax.data.prompts import Prompts
 from rlhf_jax.errors import UserError
@@ -26,6 +27,13 @@ from rlhf_jax.training.optimizer import AdamW
 
 log = logging.getLogger("rlhf_jax")
 
+# Each algorithm's function, its settings, and its KL estimator. As a loss, k1 would have no gradient on average.
+METHODS: dict[str, tuple[Callable[..., Method], type, str]] = {
+    "ppo": (ppo.ppo, ppo.Settings, "k1"),
+    "grpo": (grpo.grpo, grpo.Settings, "k3"),
+    "rloo": (rloo.rloo, rloo.Settings, "k1"),
+}
+
 
 def total_steps(config: ConfigDict, data: Prompts) -> int:
     c = config.train
@@ -39,7 +47,7 @@ def networks(config: ConfigDict) -> Networks:
         Tuning(**{field.name: c[field.name] for field in dataclasses.fields(Tuning)}),
         dtype=c.dtype,
         remat=c.remat,
-        trunk=config.critic.trunk,
+        trunk=config.critic.trunk if config.algorithm == "ppo" else None,
         critic_name=config.critic.name,
         zero_head=config.critic.zero_head,
     )
@@ -65,6 +73,7 @@ def rollouts(
         steps,
         config.train.rollout_microbatch_size,
         config.train.logits_chunk,
+        with_reference=config.algorithm == "ppo" or config.kl.coef > 0,
     )
 
 
@@ -85,17 +94,19 @@ def method(config: ConfigDict, rollouts: Rollouts) -> Method:
             "Top-k, top-p, a repetition penalty, beams or a temperature of 0 steer the sampler, but the loss "
             "scores the plain policy, so its gradient and the KL estimates are biased."
         )
-    estimator = config.ppo.advantage_estimator
-    estimator = estimator and hooks.function(estimator, "ppo.advantage_estimator")
-    built = ppo.ppo(
+    name = config.algorithm
+    make, settings, default_kl = METHODS[name]
+    estimator = config[name].advantage_estimator
+    estimator = estimator and hooks.function(estimator, f"{name}.advantage_estimator")
+    built = make(
         rollouts,
-        ppo.Settings(**{**config.ppo, "advantage_estimator": estimator}),
-        KLPenalty(**{**config.kl, "estimator": hooks.kl_estimator(config)}),
+        settings(**{**config[name], "advantage_estimator": estimator}),
+        KLPenalty(**{**config.kl, "estimator": hooks.kl_estimator(config, default_kl)}),
         Shaping(**config.score),
     )
     terms = hooks.loss_terms(built.terms, config.train.loss_terms)
     if built.stop and "approx_kl" not in terms:
-        raise UserError("ppo.stop_kl reads `approx_kl`, which train.loss_terms removes.")
+        raise UserError(f"{name}.stop_kl reads `approx_kl`, which train.loss_terms removes.")
     return dataclasses.replace(built, terms=terms)
 
 

@@ -6,12 +6,19 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from rlhf_jax.config.fields import flatten
+from rlhf_jax.config.fields import base_config, flatten
 from rlhf_jax.errors import UserError
+from rlhf_jax.losses.groups import REDUCTIONS
 from rlhf_jax.tasks import TASKS
 from rlhf_jax.training.optimizer import SCHEDULES
 
+# The sections that only some algorithms read.
+SECTIONS = {"ppo": ("ppo", "critic"), "grpo": ("grpo",), "rloo": ("rloo",)}
+
 CHOICES = {
+    "algorithm": tuple(SECTIONS),
+    "grpo.reduction": REDUCTIONS,
+    "grpo.scale": ("group", "batch", "none"),
     "task": tuple(TASKS),
     "model.dtype": ("float32", "bfloat16"),
     "export.dtype": ("float32", "bfloat16", "float16"),
@@ -34,7 +41,8 @@ RANGES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         train.batch_size train.microbatch_size train.rollout_microbatch_size train.logits_chunk
         train.keep_checkpoints train.time_limit train.max_bad_updates mesh.data mesh.fsdp mesh.tensor
         model.lora_rank model.lora_alpha model.adapter_width generation.repetition_penalty generation.beams
-        evaluation.beams""",
+        evaluation.beams grpo.epochs grpo.minibatches grpo.clip grpo.clip_high grpo.stop_kl rloo.epochs
+        rloo.minibatches rloo.clip rloo.stop_kl""",
     ),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "generation.top_p ppo.gamma ppo.lam optimizer.final_fraction"),
     ("at least 0 and below 1", lambda x: 0 <= x < 1, "optimizer.b1 optimizer.b2"),
@@ -51,6 +59,12 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
         words, allowed = ranges.get(name, ("at least 0", lambda x: x >= 0))
         if type(value) in (int, float) and not (math.isfinite(value) and allowed(value)):
             raise UserError(f"{name} is {value}, but must be {words}.")
+    unread = {section for sections in SECTIONS.values() for section in sections} - {
+        *SECTIONS[config.algorithm]
+    }
+    for name, default in flatten(base_config()).items():
+        if name.split(".")[0] in unread and config[name] != default:
+            raise UserError(f"{name} is set, but the algorithm {config.algorithm!r} does not read it.")
     for broken, message in _conflicts(config, training):
         if broken:
             raise UserError(message)
@@ -58,6 +72,7 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
 
 def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
     batch, generation, weights = c.train.batch_size, c.generation, c.reward.weights
+    minibatches = c[c.algorithm].minibatches
     divisors = [n for n in range(1, min(batch, 1024) + 1) if batch % n == 0]
     beams = c.evaluation.beams or generation.beams
     responses = c.evaluation.responses_per_prompt or generation.responses_per_prompt
@@ -79,10 +94,18 @@ def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
             c.model.lora_alpha and not c.model.lora_rank,
             "model.lora_alpha has no effect without model.lora_rank.",
         ),
+        (
+            training and c.algorithm != "ppo" and generation.responses_per_prompt == 1,
+            f"{c.algorithm} compares the responses to a prompt. Set generation.responses_per_prompt above 1.",
+        ),
+        (
+            c.algorithm == "grpo" and c.kl.controller != "fixed",
+            "GRPO's KL term has a fixed weight. Set kl.controller to 'fixed'.",
+        ),
         (not c.model.name, "model.name is empty. Give a hub name or a folder."),
         (
-            training and batch % c.ppo.minibatches,
-            f"ppo.minibatches = {c.ppo.minibatches} does not divide train.batch_size = {batch}. "
+            training and batch % minibatches,
+            f"{c.algorithm}.minibatches = {minibatches} does not divide train.batch_size = {batch}. "
             f"Choose one of {divisors}.",
         ),
         (

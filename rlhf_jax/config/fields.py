@@ -17,6 +17,7 @@ def _defaults() -> dict[str, Any]:
     """`docs/configuration.md` says what each field means."""
     return {
         "seed": 0,
+        "algorithm": "ppo",
         "task": "prompts",
         "note": "",
         "model": {
@@ -80,7 +81,7 @@ def _defaults() -> dict[str, Any]:
         },
         "kl": {
             "coef": 0.05,
-            "estimator": optional(object, "k1"),
+            "estimator": optional(object),
             "controller": "fixed",
             "target": optional(float),
             "horizon": 10_000,
@@ -97,6 +98,26 @@ def _defaults() -> dict[str, Any]:
             "extra_slot": False,
             "whiten_advantages": True,
             "whiten_rewards": False,
+            "stop_kl": optional(float),
+            "advantage_estimator": optional(object),
+        },
+        "grpo": {
+            "epochs": 1,
+            "minibatches": 1,
+            "clip": 0.2,
+            "clip_high": optional(float),
+            "sequence_ratio": False,
+            "reduction": "dapo",
+            "scale": "group",
+            "mask_unfinished": False,
+            "stop_kl": optional(float),
+            "advantage_estimator": optional(object),
+        },
+        "rloo": {
+            "epochs": 1,
+            "minibatches": 1,
+            "clip": 0.2,
+            "normalize_advantages": False,
             "stop_kl": optional(float),
             "advantage_estimator": optional(object),
         },

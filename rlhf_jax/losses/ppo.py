@@ -19,13 +19,23 @@ class Clipped(NamedTuple):
 
 
 def ppo_policy_loss(
-    logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array, *, clip: float = 0.2
+    logprobs: jax.Array,
+    old_logprobs: jax.Array,
+    advantages: jax.Array,
+    mask: jax.Array,
+    *,
+    clip: float = 0.2,
+    clip_high: float | None = None,
 ) -> Clipped:
-    """max(-A rho, -A clip(rho, 1 - clip, 1 + clip)), with rho = exp(logprobs - old_logprobs)."""
+    """max(-A rho, -A clip(rho, 1 - clip, 1 + clip_high)), with rho = exp(logprobs - old_logprobs).
+
+    `clip_high` is `clip` unless given.
+    """
     chex.assert_equal_shape([logprobs, old_logprobs, advantages, mask])
     ratio = jnp.exp(select(mask, logprobs - stop_gradient(old_logprobs)))
     advantages = select(mask, stop_gradient(advantages))
-    return _larger(-advantages * ratio, -advantages * jnp.clip(ratio, 1 - clip, 1 + clip))
+    near = jnp.clip(ratio, 1 - clip, 1 + (clip if clip_high is None else clip_high))
+    return _larger(-advantages * ratio, -advantages * near)
 
 
 def ppo_value_loss(

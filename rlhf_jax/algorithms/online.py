@@ -1,0 +1,80 @@
+"""What every online method does before its own part: sample, score, shape the scores, move the KL weight."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax.advantages import Moments
+from rlhf_jax.data.prompts import Batch
+from rlhf_jax.experience import Experience
+from rlhf_jax.kl_control import KLPenalty
+from rlhf_jax.logprobs import k1, k3
+from rlhf_jax.method import Collected, Method, Metrics, State, Term, all_finite, either
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.rewards.shaping import Shaping
+from rlhf_jax.roles import Forward
+from rlhf_jax.rollout import Rollouts
+
+
+@dataclass(frozen=True)
+class Updates:
+    """How a rollout is trained on. A method's settings extend these."""
+
+    epochs: int = 1
+    minibatches: int = 1
+    stop_kl: float | None = None  # a step's updates end once approx_kl exceeds 1.5 times this
+
+
+class Carry(NamedTuple):
+    kl_coef: jax.Array
+    moments: Moments
+
+
+def online(
+    rollouts: Rollouts,
+    kl: KLPenalty,
+    shaping: Shaping,
+    updates: Updates,
+    estimate: Callable[[Experience, jax.Array], tuple[Experience, Metrics]],
+    terms: Mapping[str, Term],
+) -> Method:
+    """`estimate(batch, kl_coef)` adds the advantages to a batch whose scores have been shaped."""
+
+    @jax.jit
+    def prepare(batch: Experience, carry: Carry) -> tuple[Experience, Carry, Metrics]:
+        scores, moments = shaping(batch.scores, batch.finished, carry.moments)
+        after = Carry(carry.kl_coef, moments)
+        if batch.ref_logprobs is not None:
+            after = Carry(
+                kl.adapt(carry.kl_coef, k1(batch.logprobs, batch.ref_logprobs), batch.mask), moments
+            )
+        batch, metrics = estimate(batch.replace(scores=scores), carry.kl_coef)
+        return (
+            batch,
+            either(all_finite(after), after, carry),
+            metrics | {"kl_coef": carry.kl_coef, "score": scores.mean()},
+        )
+
+    def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
+        rollout = rollouts(frozen, state.trained, rows, np.arange(len(rows.rows)), key, int(state.step))
+        batch, carry, metrics = prepare(rollout.experience, state.carry)
+        return Collected(batch, carry, rollout.responses | rollout.metrics | metrics, rollout.samples)
+
+    limit = updates.stop_kl
+    return Method(
+        carry=lambda: Carry(jnp.asarray(kl.coef, jnp.float32), Moments.empty()),
+        collect=collect,
+        forward=rollouts.forward,
+        terms={**terms, "approx_kl": Term(_approx_kl, coef=0)},
+        epochs=updates.epochs,
+        minibatches=updates.minibatches,
+        stop=None if limit is None else lambda metrics: metrics["approx_kl"] > 1.5 * limit,
+    )
+
+
+def _approx_kl(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:
+    return k3(batch.logprobs, now.logprobs), {"ratio": jnp.exp(now.logprobs - batch.logprobs)}

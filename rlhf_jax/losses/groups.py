@@ -1,0 +1,56 @@
+"""Clipped losses with one advantage a response. Log-probs and masks are [..., R], and advantages [...]."""
+
+import jax
+import jax.numpy as jnp
+
+from rlhf_jax.losses.ppo import Clipped, ppo_policy_loss
+from rlhf_jax.sequences import masked_mean, select
+
+REDUCTIONS = ("dapo", "bnpo", "grpo", "dr_grpo")
+
+
+def grpo_policy_loss(
+    logprobs: jax.Array,
+    old_logprobs: jax.Array,
+    advantages: jax.Array,
+    mask: jax.Array,
+    *,
+    clip: float = 0.2,
+    clip_high: float | None = None,
+    sequence_ratio: bool = False,
+) -> Clipped:
+    """PPO's policy loss at each token, [..., R], with the response's advantage (Shao et al. 2024).
+
+    With `sequence_ratio`, every token has the ratio exp(mean log-ratio of its response) (Zheng et al. 2025).
+    """
+    if sequence_ratio:
+        logprobs, old_logprobs = (
+            jnp.broadcast_to(masked_mean(x, mask, -1)[..., None], mask.shape)
+            for x in (logprobs, old_logprobs)
+        )
+    advantages = jnp.broadcast_to(advantages[..., None], mask.shape)
+    return ppo_policy_loss(logprobs, old_logprobs, advantages, mask, clip=clip, clip_high=clip_high)
+
+
+def grpo_weights(mask: jax.Array, reduction: str = "dapo", *, max_length: int | None = None) -> jax.Array:
+    """The weights that turn a whole update's token losses into its loss, by sum(weights * losses).
+
+    `dapo` divides by the token count. So does `bnpo`, since there is one count however an update is cut.
+    `grpo` averages the responses' own means. `dr_grpo` divides by responses x `max_length`, by default R.
+    """
+    responses = mask.size // mask.shape[-1]
+    if reduction in ("dapo", "bnpo"):
+        return mask / jnp.maximum(mask.sum(), 1)
+    if reduction == "grpo":
+        return mask / (jnp.maximum(mask.sum(-1, keepdims=True), 1) * responses)
+    if reduction == "dr_grpo":
+        return jnp.where(mask, 1 / (responses * (max_length or mask.shape[-1])), 0)
+    raise ValueError(f"reduction is {reduction!r}. Choose one of {REDUCTIONS}.")
+
+
+def rloo_policy_loss(
+    logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array, *, clip: float = 0.2
+) -> Clipped:
+    """PPO's policy loss with a whole response as one action, [...] (Ahmadian et al. 2024)."""
+    now, old = (select(mask, x).sum(-1) for x in (logprobs, old_logprobs))
+    return ppo_policy_loss(now, old, advantages, jnp.any(mask, -1), clip=clip)

@@ -1,0 +1,47 @@
+"""Losses on preference pairs. All arguments have an entry a pair, and so does the result."""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.nn import log_sigmoid
+
+DPO_KINDS = ("sigmoid", "hinge", "ipo", "robust")
+
+
+def bradley_terry_loss(
+    chosen: jax.Array, rejected: jax.Array, *, margin: jax.Array | float = 0.0, centering: float = 0.0
+) -> jax.Array:
+    """-log sigmoid(r_c - r_r - margin) + centering (r_c + r_r)^2, for the two rewards of a pair."""
+    chex.assert_equal_shape([chosen, rejected])
+    return -log_sigmoid(chosen - rejected - margin) + centering * (chosen + rejected) ** 2
+
+
+def dpo_loss(
+    chosen: jax.Array,
+    rejected: jax.Array,
+    *,
+    beta: float = 0.1,
+    kind: str = "sigmoid",
+    label_smoothing: float = 0.0,
+) -> jax.Array:
+    """Direct preference optimisation (Rafailov et al. 2023) and its variants.
+
+    Each argument is log pi - log pi_ref, summed over a response; for `ipo`, averaged over it. With
+    z = beta (chosen - rejected) and e = `label_smoothing`, which only `robust` reads:
+
+        sigmoid  -log sigmoid(z)
+        hinge    max(0, 1 - z)
+        ipo      (chosen - rejected - 1 / (2 beta))^2
+        robust   (-(1 - e) log sigmoid(z) + e log sigmoid(-z)) / (1 - 2 e)
+    """
+    chex.assert_equal_shape([chosen, rejected])
+    z, e = beta * (chosen - rejected), label_smoothing
+    if kind == "sigmoid":
+        return -log_sigmoid(z)
+    if kind == "hinge":
+        return jax.nn.relu(1 - z)
+    if kind == "ipo":
+        return jnp.square(chosen - rejected - 1 / (2 * beta))
+    if kind == "robust":
+        return (-(1 - e) * log_sigmoid(z) + e * log_sigmoid(-z)) / (1 - 2 * e)
+    raise ValueError(f"kind is {kind!r}. Choose one of {DPO_KINDS}.")
