@@ -7,21 +7,19 @@ t5          the same with Flan-T5 small
 lora        the same with LoRA on DistilGPT2
 pythia_1b   the full "N+" recipe (Huang et al. 2024), for accelerators
 tiny        random weights and no download, as a smoke test
+rlhf        the policy from `sft_tldr.py`; the reward and the critic from `reward_tldr.py`. Those train first
+            if they have not run here. `rlhf_full` and `rlhf_tiny` use their `full` and `tiny` variants
 """
 
 from ml_collections import ConfigDict
 
-from rlhf_jax import UserError
-from rlhf_jax.config import base_config
+from rlhf_jax.config import base_config, variant_of
 
 
 def get_config(variant: str = "") -> ConfigDict:
     variants = {"": laptop, "t5": t5, "lora": lora, "pythia_1b": pythia_1b, "tiny": tiny}
-    if variant not in variants:
-        raise UserError(
-            f"configs/ppo_tldr.py has no variant {variant!r}. It has: {', '.join(list(variants)[1:])}."
-        )
-    return variants[variant]()
+    variants |= {"rlhf": rlhf, "rlhf_full": rlhf_full, "rlhf_tiny": rlhf_tiny}
+    return variant_of("configs/ppo_tldr.py", variants, variant)
 
 
 def laptop() -> ConfigDict:
@@ -82,7 +80,7 @@ def pythia_1b() -> ConfigDict:
     c.reward.classifier.name = "cleanrl/EleutherAI_pythia-1b-deduped__reward__tldr"
     c.reward.classifier.add_eos = True
     c.critic.trunk = "separate"
-    c.critic.name = c.reward.classifier.name
+    c.critic.from_reward = True
     c.data.train = "hub:trl-lib/tldr:train"
     c.data.validation = "hub:trl-lib/tldr:validation"
     c.data.max_prompt_length = 512
@@ -113,4 +111,35 @@ def tiny() -> ConfigDict:
     c.generation.max_new_tokens = 8
     c.train.steps = 10
     c.train.checkpoint_every = 5
+    return c
+
+
+def rlhf() -> ConfigDict:
+    c = _from_stages(laptop(), "")
+    c.note = "This is the laptop-size recipe. The full one is --config=configs/ppo_tldr.py:rlhf_full."
+    c.generation.max_new_tokens = 28
+    c.generation.responses_per_prompt = 2
+    c.evaluation.responses_per_prompt = 2
+    c.score.missing_eos_penalty = 1.0
+    c.kl.coef = 0.05
+    c.optimizer.learning_rate = 1e-4
+    c.train.steps = 24
+    return c
+
+
+def rlhf_full() -> ConfigDict:
+    return _from_stages(pythia_1b(), ":full")
+
+
+def rlhf_tiny() -> ConfigDict:
+    return _from_stages(tiny(), ":tiny")
+
+
+def _from_stages(c: ConfigDict, variant: str) -> ConfigDict:
+    c.model.name = f"run:configs/sft_tldr.py{variant}"
+    c.reward.functions = ("classifier",)
+    c.reward.classifier.name = f"run:configs/reward_tldr.py{variant}"
+    c.critic.update(trunk="separate", from_reward=True, zero_head=False)
+    c.score.center_groups = False  # the critic starts out knowing each prompt's level
+    c.evaluation.win_rate = True
     return c

@@ -11,27 +11,33 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from rlhf_jax import UserError, load_config
-from rlhf_jax.config import base_config
-
-PPO_VARIANTS = {"": "", "full": "pythia_1b", "tiny": "tiny"}
+from rlhf_jax import load_config
+from rlhf_jax.config import base_config, variant_of
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    if variant not in PPO_VARIANTS:
-        raise UserError(f"configs/rloo_tldr.py has no variant {variant!r}. It has: full, tiny.")
-    c, defaults = (
-        load_config(f"{Path(__file__).with_name('ppo_tldr.py')}:{PPO_VARIANTS[variant]}"),
-        base_config(),
+    return variant_of(
+        "configs/rloo_tldr.py", {"": laptop, "full": full, "tiny": lambda: _from_ppo("tiny")}, variant
     )
+
+
+def laptop() -> ConfigDict:
+    c = _from_ppo("")
+    c.note = "This is the laptop-size recipe. The full one is --config=configs/rloo_tldr.py:full."
+    return c
+
+
+def full() -> ConfigDict:
+    c = _from_ppo("pythia_1b")
+    c.generation.responses_per_prompt = 2
+    c.train.batch_size = 256
+    return c
+
+
+def _from_ppo(variant: str) -> ConfigDict:
+    c, defaults = load_config(f"{Path(__file__).with_name('ppo_tldr.py')}:{variant}"), base_config()
+    c.rloo.minibatches = c.ppo.minibatches
     c.algorithm = "rloo"
     c.ppo, c.critic = defaults.ppo, defaults.critic
     c.score.center_groups = False  # the baseline does that
-    if variant == "full":
-        c.generation.responses_per_prompt = 2
-        c.train.batch_size = 256
-    else:
-        c.rloo.minibatches = 2
-    if not variant:
-        c.note = "This is the laptop-size recipe. The full one is --config=configs/rloo_tldr.py:full."
     return c

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from rlhf_jax import sharding
 
-__all__ = ["entropy", "exact_kl", "k1", "k3", "map_tokens", "token_logprobs"]
+__all__ = ["best_of_n_kl", "entropy", "exact_kl", "k1", "k3", "map_tokens", "token_logprobs"]
 
 MAX_LOG_RATIO = 20.0
 
@@ -49,6 +49,11 @@ def k3(logprobs: jax.Array, ref_logprobs: jax.Array) -> jax.Array:
     """
     d = jnp.minimum(-k1(logprobs, ref_logprobs), MAX_LOG_RATIO)
     return jnp.maximum(jnp.expm1(d) - d, 0)
+
+
+def best_of_n_kl(n: int) -> float:
+    """The most that the best of n samples can be from their policy, in nats: log n - (n - 1) / n."""
+    return math.log(n) - (n - 1) / n
 
 
 def map_tokens(fn: Callable[..., Any], *arrays: Any, chunk: int = 1024) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from rlhf_jax.config import record
 from rlhf_jax.config.loading import SHIPPED, load_config, override, parse
 from rlhf_jax.errors import DivergenceError, UserError
 
@@ -27,20 +26,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--workdir", help="where results go, and a checkpoint is resumed (default: under runs/)"
     )
-    parser.add_argument("--mode", default="train", choices=["train", "evaluate", "generate", "export"])
+    parser.add_argument(
+        "--mode", default="train", choices=["train", "check", "evaluate", "generate", "export"]
+    )
     args, flags = parser.parse_known_args(argv)
-    from rlhf_jax import modes, run  # slow to import, so not before --help
+    from rlhf_jax import modes, preflight, run, stages, workdirs  # slow to import, so not before --help
     from rlhf_jax.training.display import printable
 
     try:
         config = load_config(args.config)
         override(config, _overrides(config, flags))
-        file, _, variant = args.config.partition(":")
-        name = "_".join(filter(None, [Path(file).stem, variant]))
-        # The same command finds its run again, and one with other settings or data starts its own.
-        workdir = Path(args.workdir or f"runs/{name}-{record.identity(config)}").expanduser()
+        workdir = Path(args.workdir or workdirs.default(args.config, config)).expanduser()
+        if args.mode == "check":
+            preflight.check(stages.resolved(config), workdir)
+            return 0
         if args.mode != "train":
-            getattr(modes, args.mode)(config, workdir)
+            config = stages.resolved(config)
+            getattr(modes, args.mode)(
+                config, workdir if args.workdir else workdirs.trained_like(workdir, config)
+            )
             return 0
         stopped = run.train(config, workdir).stopped
     except (UserError, DivergenceError) as error:

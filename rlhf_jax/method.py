@@ -8,12 +8,25 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from rlhf_jax.data.prompts import Batch
+from rlhf_jax.data.examples import Batch
+from rlhf_jax.estimates import Estimates
 from rlhf_jax.experience import Experience
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.roles import Forward
 
 Metrics = dict[str, Any]
+
+
+class Best(NamedTuple):
+    """The best validation so far."""
+
+    score: jax.Array  # higher is better
+    step: jax.Array  # 0 if there is none
+    waited: jax.Array  # validations since
+
+    @classmethod
+    def none(cls) -> "Best":
+        return cls(jnp.float32(-jnp.inf), jnp.int32(0), jnp.int32(0))
 
 
 class State(struct.PyTreeNode):
@@ -24,6 +37,7 @@ class State(struct.PyTreeNode):
     opt_state: Any
     carry: Any  # the method's own, such as the KL coefficient
     bad_updates: jax.Array  # how many updates in a row were not finite
+    best: Best
 
 
 def token_mean(batch: Experience) -> jax.Array:
@@ -35,6 +49,11 @@ def response_mean(batch: Experience) -> jax.Array:
     """Every response weighs the same, for a term with one value a response. [B, G]."""
     live = batch.mask.any(-1)
     return live / jnp.maximum(live.sum(), 1)
+
+
+def prompt_mean(batch: Experience) -> jax.Array:
+    """Every prompt weighs the same, for a term with one value a pair. [B]."""
+    return jnp.full(len(batch.mask), 1 / len(batch.mask))
 
 
 @dataclass(frozen=True)
@@ -58,6 +77,14 @@ class Collected(NamedTuple):
     samples: list[dict[str, Any]]
 
 
+class Probe(NamedTuple):
+    """A way to validate: measure each batch, then summarise the arrays of all rows."""
+
+    batch_size: int
+    measure: Callable[[Params, Params, Batch, int], Metrics]  # (frozen, trained, rows, step) -> [B, ...] each
+    summarize: Callable[[Metrics], Estimates]
+
+
 @dataclass(frozen=True)
 class Method:
     carry: Callable[[], Any]  # makes its first value
@@ -67,6 +94,8 @@ class Method:
     epochs: int = 1
     minibatches: int = 1
     stop: Callable[[Metrics], jax.Array] | None = None  # true drops this update and the step's later ones
+    whole_groups: bool = False  # the terms compare a prompt's responses, so no microbatch may part them
+    probe: Probe | None = None  # how an offline method validates
 
 
 def all_finite(tree: Any) -> jax.Array:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from rlhf_jax import sharding
 from rlhf_jax.errors import UserError
 from rlhf_jax.models import adapters
-from rlhf_jax.models.architecture import Head, Params
+from rlhf_jax.models.architecture import Architecture, Head, Params, signature
 from rlhf_jax.models.export import export
 from rlhf_jax.models.layers import HeadLayer
-from rlhf_jax.models.overlays import fingerprint, frozen_depth, trainable
+from rlhf_jax.models.overlays import fingerprint, frozen_depth, overlay, trainable
 from rlhf_jax.models.peft_export import export_peft
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
@@ -31,13 +31,26 @@ class Tuning:
     lora_alpha: float | None = None  # twice the rank if unset
     lora_targets: tuple[str, ...] = adapters.TARGETS
     adapter_width: int | None = None
+    added_tokens: tuple[str, ...] = ()  # if there are any, the token table trains too
 
     @property
     def lora_scale(self) -> float:
         return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
 
+    def role(self, source: Pretrained, base: str, dtype: Any, remat: bool) -> Role:
+        model = Transformer(source.arch, jnp.dtype(dtype), remat, self.lora_scale)
+        return Role(
+            model, base, None if self.added_tokens else frozen_depth(source.arch, self.trained_blocks)
+        )
+
     def overlay(self, role: Role, base: Params, key: jax.Array) -> Params:
-        arch, depth = role.model.arch, role.depth
+        tables = {"embed": {"tokens": base["embed"]["tokens"]}} | {
+            k: base[k] for k in base.keys() & {"lm_head"}
+        }
+        return overlay(self._blocks(role.model.arch, base, key), tables if self.added_tokens else {})
+
+    def _blocks(self, arch: Architecture, base: Params, key: jax.Array) -> Params:
+        depth = frozen_depth(arch, self.trained_blocks)
         if self.lora_rank:
             return adapters.lora(base, arch, key, rank=self.lora_rank, targets=self.lora_targets, depth=depth)
         if self.adapter_width:
@@ -68,21 +81,18 @@ class Networks:
 
         `trunk` is the critic's, "shared" or "separate"; with None there is no critic.
         """
-
-        def role(source: Pretrained, base: str) -> Role:
-            model = Transformer(source.arch, jnp.dtype(dtype), remat, tuning.lora_scale)
-            return Role(model, base, frozen_depth(source.arch, tuning.trained_blocks))
-
-        sources, policy = {"base": source}, role(source, "base")
+        sources, policy = {"base": source}, tuning.role(source, "base", dtype, remat)
         roles = {"policy": policy, "reference": policy}
         if critic_name:
             sources["critic_base"] = _reward_model(critic_name, source)
-            roles["critic"] = role(sources["critic_base"], "critic_base")
+            roles["critic"] = tuning.role(sources["critic_base"], "critic_base", dtype, remat)
         elif trunk:
             roles["critic"] = _new_critic(policy, shared=trunk == "shared")
-        networks = cls(roles, sources, tuning, zero_head)
-        jax.eval_shape(networks.initial, networks.shapes(), jax.random.key(0))  # refuses impossible adapters
-        return networks
+        return cls(roles, sources, tuning, zero_head).checked()
+
+    def checked(self) -> "Networks":
+        jax.eval_shape(self.initial, self.shapes(), jax.random.key(0))  # refuses impossible adapters
+        return self
 
     def with_value_head(self) -> "Networks":
         return dataclasses.replace(
@@ -99,9 +109,17 @@ class Networks:
     def load(self, seed: int) -> tuple[Params, Params, dict[str, str]]:
         """The frozen bases, the overlays that training starts from, and the bases' fingerprints."""
         bases = self.bases()
-        fingerprints = fingerprints_of(bases)
+        fingerprints = self.fingerprints(bases)
         trained = sharding.create(self.initial, bases, jax.random.key(seed))
         return self.frozen(bases, trained), trained, fingerprints
+
+    def fingerprints(self, bases: Params) -> dict[str, str]:
+        """Of each base's weights, architecture and stop tokens, by the config field that names it."""
+        fields = {"base": "model.name", "critic_base": "critic.name"}
+        return {
+            fields[name]: fingerprint(bases[name], [signature(source.arch), sorted(source.stop_tokens)])
+            for name, source in self.sources.items()
+        }
 
     def initial(self, bases: Params, key: jax.Array) -> Params:
         """The overlays, as copies: the update donates them, and the reference must outlive that."""
@@ -114,14 +132,15 @@ class Networks:
         return jax.tree.map(jnp.copy, trained)
 
     def new_head(self, key: jax.Array) -> Params:
-        head = HeadLayer(Head()).init(key, jnp.zeros(self.roles["policy"].model.arch.width))["params"]
+        head = HeadLayer(Head()).init(key, jnp.zeros(self.sources["base"].arch.width))["params"]
         return jax.tree.map(jnp.zeros_like if self.zero_head else jnp.asarray, head)
 
     def frozen(self, bases: Params, trained: Params) -> Params:
         """The bases in the compute type. A reward model's trained leaves live on in the critic alone."""
         if "critic_base" in bases:
             bases = bases | {"critic_base": _without(bases["critic_base"], trained["critic"])}
-        return {name: self.roles["policy"].model.cast(base) for name, base in bases.items()}
+        model = next(iter(self.roles.values())).model
+        return {name: model.cast(base) for name, base in bases.items()}
 
     def export(
         self, frozen: Params, trained: Params, folder: Path, say: Callable[[str], None], **options: Any
@@ -132,13 +151,7 @@ class Networks:
             trained["critic"] if critic and critic.trunk else {}
         )
         written = {folder: export(source, policy, folder, lora_scale=scale, **options)}
-        if self.tuning.lora_rank and (source.adapter or source.new_ids):
-            written[folder].append(
-                "There are no PEFT files, as their base has added tokens or is an adapter."
-            )
-        elif self.tuning.lora_rank:
-            beside = folder.with_name(f"{folder.name}_adapter")
-            written[beside] = export_peft(source, trained["policy"], beside, lora_scale=scale)
+        written = self.with_peft_files(written, "policy", trained)
         if critic and not critic.trunk:
             beside = folder.with_name(f"{folder.name}_critic")
             arch = dataclasses.replace(critic.model.arch, lm_head=None, logit_bias=False)
@@ -149,11 +162,24 @@ class Networks:
         for path, notices in written.items():
             say(" ".join([f"Exported {path}.", *notices]))
 
-
-def fingerprints_of(bases: Params) -> dict[str, str]:
-    """By the config field that names each base."""
-    fields = {"base": "model.name", "critic_base": "critic.name"}
-    return {fields[name]: fingerprint(base) for name, base in bases.items()}
+    def with_peft_files(
+        self, written: dict[Path, list[str]], role: str, trained: Params
+    ) -> dict[Path, list[str]]:
+        """Writes a role's LoRA factors beside its export, and adds that to the notices by folder."""
+        [(folder, notices)], source = written.items(), self.sources["base"]
+        if not self.tuning.lora_rank:
+            return written
+        if source.adapter or self.tuning.added_tokens:
+            return {
+                folder: [
+                    *notices,
+                    "There are no PEFT files, as their base has added tokens or is an adapter.",
+                ]
+            }
+        beside, arch = folder.with_name(f"{folder.name}_adapter"), self.roles[role].model.arch
+        return written | {
+            beside: export_peft(source, trained[role], beside, lora_scale=self.tuning.lora_scale, arch=arch)
+        }
 
 
 def _without(tree: Params, other: Params) -> Params:
@@ -165,8 +191,7 @@ def _without(tree: Params, other: Params) -> Params:
 
 
 def _new_critic(policy: Role, *, shared: bool) -> Role:
-    model = dataclasses.replace(policy.model, arch=dataclasses.replace(policy.model.arch, head=Head()))
-    return Role(model, policy.base, policy.depth, trunk="policy" if shared else None)
+    return dataclasses.replace(policy.with_head(Head()), trunk="policy" if shared else None)
 
 
 def _reward_model(name: str, policy: Pretrained) -> Pretrained:

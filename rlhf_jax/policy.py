@@ -12,16 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.data.prompts import truncate
 from rlhf_jax.data.token_rows import PAD, query_ids, response_ids
+from rlhf_jax.data.tokens import truncate
 from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
-from rlhf_jax.generation.respond import respond, sampling_for, texts_of
+from rlhf_jax.generation.respond import continuations, respond, sampling_for, texts_of
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.generation.sampler import Sampled, row_keys
+from rlhf_jax.logprobs import best_of_n_kl
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.networks import Networks, Tuning
+from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
 from rlhf_jax.roles import Forward, params_of
 from rlhf_jax.sequences import Sequences, map_groups, pad, select
 
@@ -53,6 +55,12 @@ class Generation(NamedTuple):
     tokens: np.ndarray
     logprobs: np.ndarray
     mask: np.ndarray
+
+
+class BestOfN(NamedTuple):
+    texts: list[str]
+    rewards: np.ndarray
+    kl_bound: float  # in nats, from the policy that was sampled
 
 
 @dataclass
@@ -101,6 +109,8 @@ class Policy:
         Values come from `critic` (a reward model or an exported critic), else from the export's value head,
         else from a new random head. The reference is `reference`, else the model itself.
         """
+        if getattr(dtype, "__name__", str(dtype)) not in ("float32", "bfloat16"):
+            raise UserError(f"dtype is {dtype!r}. Choose 'float32' or 'bfloat16'.")
         source = Pretrained(str(name))
         networks = Networks.plan(source, Tuning(), dtype=dtype, critic_name=critic and str(critic))
         if reference is not None:
@@ -136,7 +146,7 @@ class Policy:
         partial, forced = response_ids(self._source, partial_responses, len(rows), responses_per_query)
         given, task = partial.shape[-1], self.response_length
         if sample_len is None:
-            sample_len = (task or (self.settings | settings).get("max_new_tokens") or 0) - given
+            sample_len = (task or self._sampling(settings).max_new_tokens) - given
         if sample_len < 1:
             raise UserError("There is nothing to sample. Give sample_len, or a longer response_length.")
         self._check_response_length(given + sample_len)
@@ -210,6 +220,24 @@ class Policy:
         grouped = [texts[i : i + responses_per_prompt] for i in range(0, len(texts), responses_per_prompt)]
         return Generation(grouped, np.where(s.response_mask, s.response, PAD), logprobs, s.response_mask)
 
+    def best_of_n(self, prompts: Sequence, reward: Callable, n: int, **options: Any) -> BestOfN:
+        """The best of n samples for each prompt, by a reward with TRL's calling convention.
+
+        `options` are those of `generate`.
+        """
+        said = self.generate(prompts, responses_per_prompt=n, **options)
+        owners, texts = (
+            [i // n for i in range(len(prompts) * n)],
+            [text for group in said.texts for text in group],
+        )
+        ids = [row[row != PAD].tolist() for row in said.tokens.reshape(len(texts), -1)]
+        rows, where = [{"prompt": prompts[i]} for i in owners], [f"prompts[{i}]" for i in owners]
+        batch = Completions(rows, where, texts, ids, continuations(texts, ids, self.tokenizer))
+        with self._on_mesh():
+            rewards = score([Reward("reward", reward)], batch, said.tokens.shape[-1], TrainerState()).total
+        best = rewards.reshape(-1, n).argmax(-1) + n * np.arange(len(prompts))
+        return BestOfN([texts[i] for i in best], rewards[best], best_of_n_kl(n))
+
     def next_token_logprobs(
         self, queries: Sequence, partial_responses: Any = None, **settings: Any
     ) -> np.ndarray:
@@ -256,7 +284,9 @@ class Policy:
     def _on_mesh(self) -> Any:
         return jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext()
 
-    def _key(self, key: jax.Array | None) -> jax.Array:
+    def _key(self, key: jax.Array | int | None) -> jax.Array:
+        if isinstance(key, int):
+            return jax.random.key(key)
         self._calls += key is None
         return jax.random.fold_in(jax.random.key(self.seed), self._calls) if key is None else key
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.logprobs import entropy, map_tokens, token_logprobs
-from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.transformer import Stem, Transformer
 from rlhf_jax.sequences import Sequences, select
@@ -26,6 +26,9 @@ class Role:
     base: str = "base"
     depth: int | None = None  # no role changes the embeddings and this many of the base's lowest blocks
     trunk: str | None = None  # the role whose hidden states this one reads, if it is only a head
+
+    def with_head(self, head: Head) -> "Role":
+        return replace(self, model=replace(self.model, arch=replace(self.model.arch, head=head)))
 
 
 Roles = Mapping[str, Role]
@@ -78,6 +81,11 @@ class Forward:
         if "critic" not in self._roles:
             raise UserError("A loss term reads `values`, but this method has no critic.")
         return self._roles["critic"].model.head(self._params["critic"], self.hidden("critic"))[..., 0]
+
+    @functools.cached_property
+    def scores(self) -> jax.Array:
+        """A reward model's, after each response's last token. [B, G]."""
+        return self._roles["reward"].model.last_head(self._params["reward"], self._batch.sequences)[..., 0]
 
     def hidden(self, role: str = "policy") -> jax.Array:
         """A role's final hidden states, [B, G, R, D]."""

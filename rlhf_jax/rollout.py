@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.data.prompts import Batch
+from rlhf_jax.data.examples import Batch
 from rlhf_jax.experience import Experience
-from rlhf_jax.generation.respond import respond, texts_of
+from rlhf_jax.generation.respond import continuations, respond, texts_of
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.generation.sampler import Sampled, row_keys
 from rlhf_jax.logprobs import k1, k3
@@ -41,16 +41,19 @@ class Rollouts:
     microbatch_size: int = 64  # responses a device
     logits_chunk: int = 1024
     with_reference: bool = True
+    scoring: Sampling | None = (
+        None  # defines the policy that is measured, if `sampling` is only for evaluation
+    )
 
     def forward(self, frozen: Params, trained: Params, batch: Experience) -> Forward:
-        return Forward(self.roles, frozen, trained, batch, self.sampling, self.logits_chunk)
+        return Forward(self.roles, frozen, trained, batch, self.scoring or self.sampling, self.logits_chunk)
 
     def __call__(
         self, frozen: Params, trained: Params, batch: Batch, rows: np.ndarray, key: jax.Array, step: int
     ) -> Rollout:
         """Samples, measures and scores. `key` and a prompt's number in `rows` fix its responses."""
         started = time.perf_counter()
-        sampled = self.sample(frozen, trained, batch.tokens, batch.mask, rows, key)
+        sampled = self.sample(frozen, trained, batch.sequences.prompt, batch.sequences.prompt_mask, rows, key)
         # Dispatched now, so that the device measures while the host decodes and scores.
         experience, responses, metrics = self.measure(frozen, trained, sampled)
         completions = self.completions(batch, sampled)
@@ -59,20 +62,22 @@ class Rollouts:
         shape, width = sampled.finished.shape, self.sampling.max_new_tokens
         state = TrainerState(step, self.max_steps)
         scores = score(self.rewards, completions, width, state)
-        parts = {"reward": scores.total} | {f"reward/{name}": part for name, part in scores.parts.items()}
-        parts |= score(self.metrics, completions, width, state).parts if self.metrics else {}
+        parts = {"reward": scores.total} if self.rewards else {}
+        parts |= {f"reward/{name}": part for name, part in scores.parts.items()}
+        parts |= score(self.metrics, completions, width, state).parts
         responses, metrics = jax.device_get((responses, metrics))
         experience = experience.replace(
             scores=scores.sequence.reshape(shape),
             token_scores=scores.tokens.reshape(*shape, width),
-            columns={name: np.repeat(x[:, None], self.group, 1) for name, x in batch.numbers.items()},
+            columns=batch.columns(self.group),
         )
         samples = [
             {name: values[i] for name, values in scores.extras.items()}
-            | {"prompt": row["prompt"], "completion": text, "reward": float(parts["reward"][i])}
+            | {"prompt": row["prompt"], "completion": text}
+            | ({"reward": float(scores.total[i])} if self.rewards else {})
             for i, (row, text) in enumerate(zip(completions.rows, completions.texts, strict=True))
         ]
-        metrics |= {f"reward/{name}": value for name, value in scores.metrics.items()}
+        metrics |= {f"logged/{name}": value for name, value in scores.metrics.items()}
         metrics |= {"time/sample": sampled_at - started, "time/score": time.perf_counter() - sampled_at}
         return Rollout(
             experience, {name: x.reshape(shape) for name, x in parts.items()} | responses, metrics, samples
@@ -81,7 +86,8 @@ class Rollouts:
     def completions(self, batch: Batch, sampled: Sampled) -> Completions:
         texts, ids = texts_of(sampled, self.tokenizer, self.sampling)
         owners = np.arange(len(ids)) // self.group
-        return Completions([batch.rows[i] for i in owners], [batch.where[i] for i in owners], texts, ids)
+        rows, where = [batch.rows[i] for i in owners], [batch.where[i] for i in owners]
+        return Completions(rows, where, texts, ids, continuations(texts, ids, self.tokenizer))
 
     @functools.cached_property
     def sample(self) -> Any:

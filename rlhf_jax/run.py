@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import itertools
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,19 +11,26 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from rlhf_jax import sharding
-from rlhf_jax.build import datasets, recipe
+from rlhf_jax import sharding, stages, workdirs
+from rlhf_jax.build.recipe import Recipe
 from rlhf_jax.config import record
 from rlhf_jax.config.checks import check
-from rlhf_jax.config.loading import complete, override
+from rlhf_jax.config.loading import complete, override, without_stock_validation
+from rlhf_jax.data import cache
+from rlhf_jax.data.tokens import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
+from rlhf_jax.estimates import Estimates, figures
 from rlhf_jax.method import State
+from rlhf_jax.models.architecture import Params
 from rlhf_jax.policy import Policy
+from rlhf_jax.reward_networks import shifted
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.training import checkpoints
 from rlhf_jax.training.display import Display
+from rlhf_jax.training.evaluation import evaluate
 from rlhf_jax.training.logs import Logs, write_json
 from rlhf_jax.training.stopping import Stop
+from rlhf_jax.training.summary import Summary
 from rlhf_jax.training.update import init_state
 
 
@@ -33,9 +38,13 @@ from rlhf_jax.training.update import init_state
 class Result:
     workdir: Path
     summary: dict[str, Any]  # as in `summary.json`
-    state: State = field(repr=False)
-    policy: Policy = field(repr=False)
+    state: State = field(repr=False)  # after the last step
+    policy: Policy | None = field(repr=False)  # with the weights that were exported; None for a reward model
     stopped: str | None  # "SIGINT", "SIGTERM" or "time limit" if the run has yet to finish
+
+
+class _StageStopped(Exception):
+    pass
 
 
 def train(
@@ -56,7 +65,8 @@ def train(
     Args:
         config: As `load_config` returns it. It is not changed.
         workdir: By default a new folder under `runs/`.
-        train_data, validation_data, test_data: A path, or rows: dicts of columns, or bare prompts.
+        train_data, validation_data, test_data: A path, a list of dicts or of bare prompts, a dict of
+            columns, a DataFrame or a `datasets.Dataset`.
         rewards: A function with TRL's calling convention, or a list of them, weighted by `reward.weights`.
         loss_terms: `{name: Term | function | None}`, to add, replace or remove terms.
         advantage_estimator: In PPO, `(rewards, values, mask) -> (advantages, returns)`; else
@@ -65,6 +75,8 @@ def train(
         optimizer: An Optax optimizer, in place of clipping, AdamW and the schedule.
     """
     config = complete(config)
+    if advantage_estimator and "advantage_estimator" not in config.get(config.algorithm, ()):
+        raise UserError(f"The algorithm {config.algorithm!r} has no advantages to estimate.")
     hooks = {
         "reward.functions": rewards,
         "train.loss_terms": loss_terms,
@@ -72,15 +84,25 @@ def train(
         "kl.estimator": kl_estimator,
         "optimizer.custom": optimizer,
     }
-    config = override(config, {name: hook for name, hook in hooks.items() if hook is not None})
-    rows = {"train": train_data, "validation": validation_data, "test": test_data}
+    override(config, {name: hook for name, hook in hooks.items() if hook is not None})
+    if train_data is not None:
+        without_stock_validation(config, train_data)
+    check(config)
+
+    def train_stage(stage: ConfigDict, folder: Path) -> None:
+        Display(quiet=config.log.quiet).say(
+            f"This run starts from an earlier stage, which trains first, in {folder}"
+        )
+        if (result := train(stage, folder)).stopped:
+            raise _StageStopped(result)
+
+    try:
+        config = stages.resolved(config, train_stage)
+    except _StageStopped as stopped:
+        return stopped.args[0]
     with session(config) as display:
-        return _train(config, Path(workdir or _new_workdir(config.task)).expanduser(), rows, display)
-
-
-def _new_workdir(name: str) -> Path:
-    """Code is recorded by name only, so in a notebook a shared default would resume another experiment."""
-    return next(path for n in itertools.count(1) if not (path := Path("runs") / f"{name}-{n}").exists())
+        recipe = Recipe(config, {"train": train_data, "validation": validation_data, "test": test_data})
+        return _train(recipe, Path(workdir or workdirs.new(config.task)).expanduser(), display)
 
 
 @contextlib.contextmanager
@@ -88,98 +110,114 @@ def session(config: ConfigDict, *, training: bool = True) -> Iterator[Display]:
     """Checks the config, then sets the mesh and the compilation cache up."""
     check(config, training=training)
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rlhf_jax" / "xla"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(cache.folder() / "xla"))
     display = Display(quiet=config.log.quiet)
     with jax.set_mesh(sharding.make_mesh(**config.mesh)), display.showing_warnings():
         yield display
 
 
-def _train(config: ConfigDict, workdir: Path, rows: dict[str, Any], display: Display) -> Result:
+def _train(recipe: Recipe, workdir: Path, display: Display) -> Result:
+    config, folder = recipe.config, workdir / "checkpoints"
     stop = Stop(config.train.time_limit)
     if config.note:
         display.say(config.note, "bold")
+    loop, probes, _ = recipe.loop, recipe.probes, recipe.references  # all that can be refused without weights
+    frozen, trained, state = _start(recipe, workdir, display)
+    start, networks = int(state.step), recipe.networks
+    results = ("after", "change", "result", "test") if loop.finished(state) else ()
+    summary = Summary(workdir, ("before", *results) if start else ())
+    validated: dict[int, Estimates] = {}
 
-    # All that can be refused without weights.
-    networks = recipe.networks(config)
-    data = datasets.datasets(config, networks.sources["base"], rows)
-    steps = recipe.total_steps(config, data["train"])
-    rollouts = recipe.rollouts(config, networks, data["train"].width, steps)
-    loop = recipe.loop(config, recipe.method(config, rollouts), data["train"])
-    fingerprints = {f"data.{split}": prompts.fingerprint() for split, prompts in data.items()}
+    def validate(state: State) -> dict[str, float]:
+        step = int(state.step)
+        validated[step] = evaluate(probes, frozen, state.trained, recipe.data["validation"], step) or {}
+        return figures(validated[step])
+
+    def report(
+        name: str, split: str, trained: Params, step: int, known: Estimates | None = None, **notes: Any
+    ) -> None:
+        if name in summary.parts or split not in recipe.data or stop.signal:
+            return
+        display.say(f"Evaluating on data.{split}" + ("" if name == "test" else f" {name} training"))
+        if found := known or evaluate(probes, frozen, trained, recipe.data[split], step, lambda: stop.signal):
+            summary.add(name, found, **notes)
+
+    with stop:
+        report("before", "validation", trained, 0)
+        with (
+            checkpoints.Checkpoints(folder, config.train.keep_checkpoints) as saver,
+            Logs(workdir, start, tensorboard=config.log.tensorboard) as logs,
+        ):
+            del trained
+            if not stop.signal:
+                loop.selection.check(summary.parts["before"])
+                state = loop.run(frozen, state, saver, logs, display, stop, validate)
+        step, trained = int(state.best.step or state.step), state.trained
+        if loop.finished(state) and not stop.signal:
+            if step != int(state.step):
+                trained = checkpoints.restore(folder, step, {"trained": trained})["trained"]
+            result = summary.parts.get("result") or {"step": step, "offset": recipe.offset(frozen, trained)}
+            trained = shifted(trained, result["offset"])
+            known = validated.get(step) if result["offset"] is None else None
+            report("after", "validation", trained, step, known, result=result)
+            report("test", "test", trained, step)
+
+    policy = None
+    if "policy" in networks.roles:
+        policy = Policy(
+            networks, frozen, trained, recipe.generation, seed=config.seed, mesh=jax.sharding.get_mesh()
+        )
+    if "after" not in summary.parts or ("test" in recipe.data and "test" not in summary.parts) or stop.signal:
+        display.say(
+            f"Stopped by {stop.reason} after step {int(state.step)} of {loop.steps}. Run it again to resume."
+        )
+        return Result(workdir, summary.parts, state, policy, stop.reason)
+    # Frozen weights that were rounded for computing are exported as they came.
+    bases = frozen if config.model.dtype == "float32" else networks.bases()
+    networks.export(bases, trained, workdir / "export", display.say, dtype=config.export.dtype)
+    if loop.selection.metric:
+        early = f"Patience ran out at step {int(state.step)}. " * (int(state.step) < loop.steps)
+        display.say(f"{early}The result is step {step}, the best by {loop.selection.metric}.")
+    display.results("Mean +/- standard error", {k: v for k, v in summary.parts.items() if k != "result"})
+    display.say(f"Results are in {workdir}")
+    return Result(workdir, summary.parts, state, policy, None)
+
+
+def _start(recipe: Recipe, workdir: Path, display: Display) -> tuple[Params, Params, State]:
+    """The frozen weights, the overlays before any training, and the state to go on from."""
+    config, steps = recipe.config, recipe.steps
+    fingerprints = {f"data.{split}": examples.fingerprint() for split, examples in recipe.data.items()}
+    if recipe.references:
+        fingerprints["reward_model.references"] = recipe.references.fingerprint()
     start = checkpoints.latest_step(workdir / "checkpoints")
     earlier = record.read(workdir) if start is not None or (workdir / "config.json").exists() else None
     if start is not None and earlier:
         _refuse_changes(workdir, earlier, record.make(config, steps, fingerprints), complete=False)
-    make_workdir(workdir)
-    for split, prompts in data.items():
-        display.say(datasets.describe(split, prompts, config.data.max_prompt_length))
+    workdirs.protect_export(workdir)
+    workdirs.make(workdir / "checkpoints" if workdir.exists() else workdir)
+    for line in recipe.describe_data():
+        display.say(line)
 
-    frozen, trained, bases = networks.load(config.seed)
+    frozen, trained, bases = recipe.networks.load(config.seed)
     fingerprints |= bases
-    for reward in rollouts.rewards:
+    for reward in recipe.rewards:
         if isinstance(reward.fn, ModelReward):
             fingerprints[f"reward.{reward.name}"] = reward.fn.fingerprint()
     current = record.make(config, steps, fingerprints)
-    size = sum(x.size for x in jax.tree.leaves(trained))
-    display.say(f"Training {size:,} weights of {config.model.name} on {_devices(current)}, in {workdir}")
-    make_state, summary = functools.partial(init_state, loop.method, loop.optimizer), {}
+    current["plain_chat_template"] = recipe.source.tokenizer.chat_template == PLAIN_TEMPLATE
+    size, devices = sum(x.size for x in jax.tree.leaves(trained)), current["devices"]
+    display.say(
+        f"Training {size:,} weights of {config.model.name} on {len(devices)} x {devices[0]}, in {workdir}"
+    )
+    make_state = functools.partial(init_state, recipe.method, recipe.optimizer)
     if start is not None and earlier:
         _refuse_changes(workdir, earlier, current, complete=True)
         state = checkpoints.restore(workdir / "checkpoints", start, jax.eval_shape(make_state, trained))
-        summary = _earlier_summary(workdir, keep_results=start == steps)
-        display.say(_resuming(config, start, earlier["steps"], steps))
+        display.say(_resuming(recipe, state, earlier["steps"]))
     else:
         state = sharding.create(make_state, trained)
     write_json(workdir / "config.json", current)
-    write_json(workdir / "summary.json", summary)
-
-    evaluator = recipe.evaluator(config, rollouts)
-
-    def report(name: str, split: str, trained: Any, step: int) -> None:
-        if name in summary or split not in data or stop.signal:
-            return
-        display.say(f"Evaluating on data.{split}" + ("" if name == "test" else f" {name} training"))
-        if (
-            results := evaluator.metrics(frozen, trained, data[split], step, lambda: stop.signal)
-        ) is not None:
-            summary[name] = results
-            write_json(workdir / "summary.json", summary)
-
-    with stop:
-        report("before", "validation", trained, 0)
-        del trained
-        with (
-            checkpoints.Checkpoints(workdir / "checkpoints", config.train.keep_checkpoints) as saver,
-            Logs(workdir, start or 0, tensorboard=config.log.tensorboard) as logs,
-        ):
-            if not stop.signal:
-                state = loop.run(frozen, state, saver, logs, display, stop)
-        if int(state.step) == steps:
-            report("after", "validation", state.trained, steps)
-            report("test", "test", state.trained, steps)
-    settings = recipe.generation_settings(config)
-    policy = Policy(networks, frozen, state.trained, settings, seed=config.seed, mesh=jax.sharding.get_mesh())
-    if "after" not in summary or ("test" in data and "test" not in summary):
-        display.say(
-            f"Stopped by {stop.reason} after step {int(state.step)} of {steps}. Run it again to resume."
-        )
-        return Result(workdir, summary, state, policy, stop.reason)
-    # Frozen weights that were rounded for computing are exported as they came.
-    bases = frozen if config.model.dtype == "float32" else networks.bases()
-    networks.export(bases, state.trained, workdir / "export", display.say, dtype=config.export.dtype)
-    display.results("Mean +/- standard error", summary)
-    display.say(f"Results are in {workdir}")
-    return Result(workdir, summary, state, policy, None)
-
-
-def make_workdir(workdir: Path) -> None:
-    try:
-        workdir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"The workdir {workdir} cannot be made: {error.strerror}. Choose another --workdir."
-        ) from None
+    return frozen, trained, state
 
 
 def _refuse_changes(workdir: Path, earlier: dict, current: dict, *, complete: bool) -> None:
@@ -190,27 +228,15 @@ def _refuse_changes(workdir: Path, earlier: dict, current: dict, *, complete: bo
         )
 
 
-def _earlier_summary(workdir: Path, *, keep_results: bool) -> dict[str, Any]:
-    try:
-        summary = json.loads((workdir / "summary.json").read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}  # it is measured again
-    return {name: part for name, part in summary.items() if name == "before" or keep_results}
-
-
-def _resuming(config: ConfigDict, start: int, planned: int, steps: int) -> str:
-    if start == steps:
-        return (
-            "This run has finished. To start afresh, choose another --workdir; to go on, raise train.steps."
-        )
-    line = f"Resuming after step {start} of {steps}."
-    if steps > planned and config.optimizer.schedule != "constant" and config.optimizer.custom is None:
+def _resuming(recipe: Recipe, state: State, planned: int) -> str:
+    c, steps = recipe.config.optimizer, recipe.steps
+    if recipe.loop.finished(state):
+        more = "" if recipe.loop.selection.exhausted(state.best) else "; to go on, raise train.steps"
+        return f"This run has finished. To start afresh, choose another --workdir{more}."
+    line = f"Resuming after step {int(state.step)} of {steps}. Your own functions are compared by name only."
+    if steps > planned and c.schedule != "constant" and c.custom is None:
         line += (
-            f" The {config.optimizer.schedule} schedule now spans {steps} steps instead of {planned}, so the "
+            f" The {c.schedule} schedule now spans {steps} steps instead of {planned}, so the "
             "learning rate jumps to where that longer schedule stands."
         )
     return line
-
-
-def _devices(current: dict[str, Any]) -> str:
-    return f"{len(current['devices'])} x {current['devices'][0]}"

@@ -41,6 +41,9 @@ class Sequences(struct.PyTreeNode):
         response, mask = (x.reshape(len(prompts), len(responses[0]), x.shape[-1]) for x in flat)
         return cls(*jax.device_put((prompt, prompt_mask, response, mask, mask)))
 
+    def first_response(self) -> "Sequences":
+        return jax.tree.map_with_path(lambda path, x: x if _per_prompt(path) else x[:, :1], self)
+
 
 def pad(
     rows: Sequence[Sequence[int]], length: int | None = None, *, left: bool = False
@@ -68,6 +71,8 @@ def split_groups(tree: Any, pieces: int) -> Any:
 
     A dataclass field whose name starts with `prompt` is [B, ...], and is repeated for each piece.
     """
+    if pieces == 1:
+        return tree
 
     def split(path: Sequence[Any], x: jax.Array) -> jax.Array:
         if _per_prompt(path):

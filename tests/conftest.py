@@ -31,3 +31,8 @@ def compilation_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla")
     configure("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(autouse=True)
+def data_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("rlhf_jax.data.cache.folder", lambda: tmp_path_factory.getbasetemp() / "cache")

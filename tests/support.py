@@ -9,10 +9,15 @@ import numpy as np
 
 import rlhf_jax
 from rlhf_jax import run, sharding
-from rlhf_jax.build import datasets, recipe
+from rlhf_jax.build.recipe import Recipe
 from rlhf_jax.training.update import gradients, init_state
 
 PROMPTS = [{"prompt": "abcdefghi"[: 2 + i % 8] + str(i % 10), "level": i} for i in range(13)]
+# Letters beat digits, and lengths vary.
+PAIRS = [
+    row | {"chosen": "uvwxyz"[: 1 + i % 5], "rejected": "987654"[: 1 + i % 3]}
+    for i, row in enumerate(PROMPTS)
+]
 # Tokens 0 to 39 stop a response, so that lengths vary.
 STOPS = tuple(range(40))
 
@@ -32,11 +37,15 @@ SMALL = {
     "mesh": {"data": 1},
 }
 SMALL_PPO = {"critic": {"zero_head": False}, "ppo": {"epochs": 2, "minibatches": 2, "lam": 0.95}}
+OFFLINE = {"sft": "sft", "reward_model": "reward", "dpo": "dpo"}
 
 
 def small_config(algorithm="ppo", **overrides):
     if algorithm == "ppo":
         config = rlhf_jax.load_config("configs/ppo_tldr.py:tiny", **SMALL, **SMALL_PPO)
+    elif algorithm in OFFLINE:
+        settings = {name: SMALL[name] for name in ("task", "train", "log", "mesh")}
+        config = rlhf_jax.load_config(f"configs/{OFFLINE[algorithm]}_tldr.py:tiny", **settings)
     else:
         config = rlhf_jax.load_config(
             "configs/rloo_tldr.py:tiny", **SMALL, algorithm=algorithm, rloo={"minibatches": 1}
@@ -45,19 +54,19 @@ def small_config(algorithm="ppo", **overrides):
 
 
 def train(workdir, hooks=None, **overrides):
-    arguments = {"train_data": PROMPTS, "validation_data": PROMPTS[:5]} | (hooks or {})
+    rows = PAIRS if overrides.get("algorithm") in OFFLINE else PROMPTS
+    arguments = {"train_data": rows, "validation_data": rows[:5]} | (hooks or {})
     return rlhf_jax.train(small_config(**overrides), workdir, **arguments)
 
 
 @contextlib.contextmanager
-def parts(**overrides):
+def parts(rows=PROMPTS, **overrides):
     """The objects of a run before its first step, inside its mesh."""
     config = small_config(**overrides)
     with run.session(config):
-        networks = recipe.networks(config)
-        data = datasets.datasets(config, networks.sources["base"], {"train": PROMPTS})["train"]
-        rollouts = recipe.rollouts(config, networks, data.width, config.train.steps)
-        loop = recipe.loop(config, recipe.method(config, rollouts), data)
+        recipe = Recipe(config, {"train": rows})
+        networks, data, loop = recipe.networks, recipe.data["train"], recipe.loop
+        rollouts = recipe.rollouts if recipe.online else None
         frozen, trained, _ = networks.load(config.seed)
         state = sharding.create(lambda trained: init_state(loop.method, loop.optimizer, trained), trained)
 

@@ -1,15 +1,17 @@
 """What a run leaves behind: its export, and the modes that read its checkpoint."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
 import pytest
 from support import PROMPTS, assert_close, assert_equal, lines, parts, small_config, train
 
-from rlhf_jax import Policy, UserError, modes
+from rlhf_jax import Policy, UserError, modes, workdirs
 from rlhf_jax.main import main
 from rlhf_jax.models.pretrained import Pretrained
+from rlhf_jax.networks import Networks, Tuning
 from rlhf_jax.rewards.neural import ClassifierReward
 
 QUERIES, RESPONSES = ["ab", "cdefg"], [[[70, 80, 90]], [[100, 110]]]
@@ -49,6 +51,9 @@ def test_an_export_gives_the_trained_policy_and_critic(tmp_path, name):
     assert np.abs(trained.logprobs - trained.ref_logprobs).max() > 0.01
     assert_close((exported.logprobs, exported.values), (trained.logprobs, trained.values), 1e-5)
     assert set(base.added_tokens) <= set(Pretrained(str(tmp_path / "export")).tokenizer.get_vocab())
+    if base.added_tokens:  # which are useless unless their embeddings train
+        tables = (x.load()["embed"]["tokens"]["weight"] for x in (base, Pretrained(str(tmp_path / "export"))))
+        assert np.abs(np.subtract(*tables)[base.new_ids[0]]).max() > 1e-3
     if "export_adapter" in folders:
         adapted = measured(Policy.from_pretrained(tmp_path / "export_adapter", reference=base.name))
         assert_close((adapted.logprobs, adapted.ref_logprobs), (trained.logprobs, trained.ref_logprobs), 1e-5)
@@ -132,6 +137,36 @@ def test_the_export_mode_writes_the_checkpoint_or_the_plain_model(run, tmp_path)
     assert (run.workdir / "export" / "model.safetensors").read_bytes() == written
     modes.export(config_for(run), tmp_path)
     assert_equal(Pretrained(str(tmp_path / "export")).load(), Pretrained("tiny-random:gpt2").load())
+
+
+def test_an_export_without_checkpoints_is_never_replaced(run, tmp_path):
+    workdir = shutil.copytree(run.workdir, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    for again in (lambda: modes.export(config_for(run), workdir), lambda: train(workdir)):
+        with pytest.raises(UserError, match="holds an export but no checkpoint"):
+            again()
+
+
+def test_other_modes_find_the_run_whatever_their_settings(run, tmp_path):
+    own = tmp_path / "recipe-000000"
+    shutil.copytree(run.workdir, tmp_path / "recipe-aaaaaa")
+    assert workdirs.trained_like(own, config_for(run, seed=3)).name == "recipe-aaaaaa"
+    assert workdirs.trained_like(own, config_for(run, **{"model.lora_rank": 4})) == own
+    shutil.copytree(run.workdir, tmp_path / "recipe-bbbbbb")
+    with pytest.raises(UserError, match="Several runs fit"):
+        workdirs.trained_like(own, config_for(run))
+
+
+def test_the_same_weights_in_another_architecture_have_another_fingerprint(run, tmp_path):
+    folder = shutil.copytree(run.workdir / "export", tmp_path / "export")
+
+    def fingerprint(name):
+        networks = Networks.plan(Pretrained(str(name)), Tuning())
+        return networks.fingerprints(networks.bases())
+
+    assert fingerprint(folder) == fingerprint(run.workdir / "export")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"activation_function": "relu"}))
+    assert fingerprint(folder) != fingerprint(run.workdir / "export")
 
 
 @pytest.mark.parametrize(

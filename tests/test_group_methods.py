@@ -22,11 +22,13 @@ def test_the_delayed_reward_is_learned_without_a_critic_or_a_reference(tmp_path,
     settings = {name: value for name, value in TASK.items() if name != "ppo"}
     settings |= {
         "generation.responses_per_prompt": 4,
-        "train.batch_size": 16,
-        "train.steps": 60,
+        "train.batch_size": 32,
+        "train.steps": 160,
+        "optimizer.learning_rate": 2e-3,
         "kl.coef": 0.0,
     }
-    hooks = {"train_data": CUES, "validation_data": CUES, "rewards": delayed}
+    cues = [cue | {"pay": 1.5} for cue in CUES]  # with unequal pay, ignoring the cue is a local optimum
+    hooks = {"train_data": cues, "validation_data": cues, "rewards": delayed}
     result = train(tmp_path, hooks, algorithm=algorithm, **settings)
     assert result.summary["before"]["reward"] < 0.7 and result.summary["after"]["reward"] > 1.4
     assert list(result.state.trained) == ["policy"] and "kl" not in lines(tmp_path / "metrics.jsonl")[0]
@@ -37,7 +39,9 @@ def test_a_kl_weight_of_0_spares_the_reference_pass():
         with parts(algorithm="grpo", **{"kl.coef": coef, "model.trained_blocks": None}) as p:
             rows = p.data.batch(range(4))
             weights = p.frozen, p.state.trained
-            sampled = p.rollouts.sample(*weights, rows.tokens, rows.mask, rows.indices, jax.random.key(0))
+            sampled = p.rollouts.sample(
+                *weights, rows.sequences.prompt, rows.sequences.prompt_mask, rows.indices, jax.random.key(0)
+            )
             return p.rollouts.measure.lower(*weights, sampled).compile().cost_analysis()["flops"]
 
     assert flops(0.0) < 0.6 * flops(0.1)

@@ -39,5 +39,5 @@ def test_a_delayed_reward_is_learned_through_the_critic(tmp_path, trunk):
 
 def test_a_larger_kl_weight_ends_at_a_lower_kl(tmp_path):
     weak, strong = (learn(tmp_path / str(coef), **{"kl.coef": coef})[0]["after"] for coef in (0.05, 2.0))
-    assert strong["kl_k3"] < weak["kl_k3"] / 2 and strong["kl"] < weak["kl"] - 3 * weak["kl_stderr"]
+    assert strong["kl_k3"] < weak["kl_k3"] / 2 and strong["kl"] < weak["kl"] / 2
     assert strong["reward"] < weak["reward"]

@@ -50,7 +50,6 @@ def test_the_recipe_trains_on_stand_ins(tmp_path, layout, offset, devices, file)
         "configs/ppo_tldr.py:pythia_1b",
         model={"name": stand_in(tmp_path / "sft", "lm", file=file)},
         reward={"classifier": {"name": reward}},
-        critic={"name": reward},
         generation={"max_new_tokens": 6, "stop_tokens": tuple(range(40))},
         train={"steps": 2, "batch_size": 8},
         log={"quiet": True},
@@ -82,7 +81,7 @@ def test_every_phase_compiles_at_full_size_and_fits(devices, gigabytes):
     phases = runpy.run_path(Path(__file__).parents[1] / "experiments" / "pythia_1b_memory.py")["plan"](
         devices
     )
-    assert list(phases) == ["sample", "measure", "reward", "advantages", "update"]
+    assert list(phases) == ["sample", "measure", "reward", "update"]
     for phase in phases.values():
         # Two networks of a billion weights, each with two moments, cannot take less.
         assert 22e9 / devices < phase.state and phase.total < gigabytes * 1e9

@@ -51,7 +51,7 @@ def test_the_tiny_recipe_runs_from_the_command_line(tmp_path, monkeypatch, capsy
 
     shown = capsys.readouterr().out
     assert re.search(r"step 10/10  reward \S+  kl \S+ .* left", shown) and re.search(r"before +after", shown)
-    assert "240 prompts, 240 cut" in shown and not re.search("[\x00-\x09\x0b-\x1f]", shown)
+    assert "240 prompts, 240 prompts cut" in shown and not re.search("[\x00-\x09\x0b-\x1f]", shown)
 
 
 def scalars(workdir, tag):
@@ -97,8 +97,8 @@ def test_no_shape_compiles_twice(tmp_path, caplog, mesh):
     assert len({row["kl_coef"] for row in lines(tmp_path / "metrics.jsonl")}) == 10
 
 
-def test_every_validation_row_counts_once(tmp_path):
-    hooks = {"validation_data": PROMPTS, "test_data": PROMPTS[:1], "rewards": lambda level: level}
+def test_every_validation_row_counts_once_and_errors_are_over_prompts(tmp_path):
+    hooks = {"validation_data": PROMPTS * 2, "test_data": PROMPTS[:1], "rewards": lambda level: level}
     summary = train(tmp_path, hooks).summary
     assert summary["after"]["reward"] == 6
     assert summary["after"]["reward_stderr"] == pytest.approx(np.std(range(13), ddof=1) / np.sqrt(13))
@@ -154,9 +154,48 @@ def test_an_exact_kl_term_named_in_the_config_holds_the_policy_back(tmp_path):
     assert last["loss/exact_kl"] > 0 and "clip_fraction" not in last
 
 
-def test_a_term_that_reduces_by_itself_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"`mine` gave loss/mine of shape \(\)"):
-        train(tmp_path, {"loss_terms": {"mine": lambda now, batch: now.logprobs.mean()}})
+@pytest.mark.parametrize(
+    ("hooks", "message"),
+    [
+        (
+            {"loss_terms": {"mine": lambda now, _: now.logprobs.mean()}},
+            r"`mine` gave loss/mine of shape \(\)",
+        ),
+        ({"loss_terms": {"mine": lambda now, _: now.nothing}}, r"raised AttributeError.*test_runs.py, line"),
+        (
+            {"loss_terms": {"kl": Term(lambda now, _: now.logprobs, coef=0)}},
+            "logs `kl`, a name that is taken",
+        ),
+        (
+            {"loss_terms": {"ratio": Term(lambda now, _: now.logprobs, coef=0)}},
+            "logs `ratio`, a name that is",
+        ),
+        (
+            {"loss_terms": [lambda now, _: now.logprobs, lambda now, _: now.values]},
+            "two terms called `lambda`",
+        ),
+        ({"kl_estimator": lambda ours, theirs: ours.sum(-1)}, r"kl.estimator must return 1 array"),
+        ({"advantage_estimator": lambda rewards, values, mask: rewards}, "must return 2 array"),
+        ({"optimizer": lambda: 1 / 0}, "optimizer.custom: `lambda` raised ZeroDivisionError"),
+    ],
+)
+def test_a_hook_that_does_not_fit_is_refused(tmp_path, hooks, message):
+    with pytest.raises(UserError, match=message):
+        train(tmp_path, hooks)
+
+
+def test_token_rewards_beside_score_steps_are_warned_of(caplog):
+    with parts(**{"reward.functions": lambda completion_ids: completion_ids, "score.clip": 1.0}) as p:
+        p.collect()
+    assert "leave rewards for single tokens alone" in caplog.text
+
+
+def test_epochs_k3_beams_and_stop_strings_in_training(tmp_path):
+    generation = {"beams": 2, "stop_strings": ("e",)}
+    train(tmp_path, generation=generation, **{"train.epochs": 0.5, "kl.estimator": "k3"})
+    assert [row["updates"] for row in lines(tmp_path / "metrics.jsonl")] == [4, 4]  # 13 x 0.5 / 4 steps
+    first, second, *_ = samples = lines(tmp_path / "samples.jsonl")
+    assert first["prompt"] == second["prompt"] and not any("e" in row["completion"] for row in samples)
 
 
 @pytest.mark.parametrize(

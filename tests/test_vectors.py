@@ -11,8 +11,9 @@ import pytest
 
 from rlhf_jax import advantages, kl_control, logprobs, losses
 from rlhf_jax.algorithms import grpo, ppo, rloo
-from rlhf_jax.data.prompts import TooLong
+from rlhf_jax.data.encoding import Dropped
 from rlhf_jax.experience import Experience
+from rlhf_jax.losses.preferences import wins
 from rlhf_jax.method import Method
 from rlhf_jax.sequences import Sequences, pad, select
 from rlhf_jax.tasks import tldr
@@ -133,7 +134,7 @@ def test_tldr_query(case):
     assert (h["format_str"], h["truncate_field"], h["truncate_text"]) == (tldr.TEMPLATE, "post", "\n")
     for row in (case["inputs"], {"prompt": h["format_str"].format(**case["inputs"])}):
         if expected["error"]:
-            with pytest.raises(TooLong):
+            with pytest.raises(Dropped):
                 tldr.prepare(row, lambda text: len(text.encode()), h["length"])
             continue
         prepared, cut = tldr.prepare(row, lambda text: len(text.encode()), h["length"])
@@ -153,7 +154,11 @@ def test_bradley_terry(case, check):
         return losses.bradley_terry_loss(**now, margin=x["margin"], centering=centering).mean()
 
     loss, grads = jax.value_and_grad(total)({name: x[name] for name in case["gradients"]})
-    check({"loss": loss}, {"loss": case["expected"]["loss"]})  # the library computes no accuracy yet
+    # The original counts a tie as wrong, and the library as half.
+    accuracy = wins(x["chosen"], x["rejected"]).mean() - (x["chosen"] == x["rejected"]).mean() / 2
+    check(
+        {"loss": loss, "accuracy": accuracy}, {name: case["expected"][name] for name in ("loss", "accuracy")}
+    )
     check(grads, case["gradients"])
 
 

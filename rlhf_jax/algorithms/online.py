@@ -1,5 +1,6 @@
 """What every online method does before its own part: sample, score, shape the scores, move the KL weight."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.advantages import Moments
-from rlhf_jax.data.prompts import Batch
+from rlhf_jax.data.examples import Batch
 from rlhf_jax.experience import Experience
 from rlhf_jax.kl_control import KLPenalty
 from rlhf_jax.logprobs import k1, k3
@@ -18,6 +19,8 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.roles import Forward
 from rlhf_jax.rollout import Rollouts
+
+log = logging.getLogger("rlhf_jax")
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,10 @@ def online(
 
     def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
         rollout = rollouts(frozen, state.trained, rows, np.arange(len(rows.rows)), key, int(state.step))
+        if shaping != Shaping() and rollout.experience.token_scores.any():
+            log.warning(
+                "The `score` steps leave rewards for single tokens alone, and some reward gives those."
+            )
         batch, carry, metrics = prepare(rollout.experience, state.carry)
         return Collected(batch, carry, rollout.responses | rollout.metrics | metrics, rollout.samples)
 

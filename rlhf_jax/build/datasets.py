@@ -1,74 +1,97 @@
-"""The training, validation and test prompts of a run."""
+"""The training, validation and test sets of a run."""
 
 import dataclasses
+import logging
 import os
+import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from rlhf_jax.data import read
-from rlhf_jax.data.prompts import Prompts, tokenize
+from rlhf_jax.data import cache, read
+from rlhf_jax.data.encoding import Encoder, Kind
+from rlhf_jax.data.examples import Examples
+from rlhf_jax.data.layouts import Columns
+from rlhf_jax.data.tokens import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.pretrained import Pretrained
-from rlhf_jax.rewards.scoring import RESERVED
-from rlhf_jax.rewards.text import ROUGE_KINDS
 from rlhf_jax.tasks import BUILTIN, TASKS
+
+log = logging.getLogger("rlhf_jax")
 
 
 def datasets(
-    config: ConfigDict, model: Pretrained, given: Mapping[str, Any], *, scored: bool = True
-) -> dict[str, Prompts]:
-    """Each split in `given` that has rows there or a source in the config. All share one prompt width."""
-    c, splits = config.data, {}
-    for split, rows in given.items():
-        source = c[split] if rows is None else rows
-        if not source and rows is None:
-            if split != "test":
-                raise UserError(f"data.{split} is not set. Give a file or one of: {', '.join(BUILTIN)}.")
-            continue
-        records = _records(source, split)
-        prompts = tokenize(
-            records, model, TASKS[config.task].prepare, limit=c.max_prompt_length, side=c.truncation_side
+    config: ConfigDict, model: Pretrained, kind: Kind, given: Mapping[str, Any]
+) -> dict[str, Examples]:
+    """Each split in `given` that has rows there or a source in the config. All share their widths."""
+    c = config.data
+    sources = {split: c[split] or None for split in ("train", "validation", "test")}
+    sources |= {split: rows for split, rows in given.items() if rows is not None}
+    splitting = sources["validation"] is None and "validation" in given
+    wanted = {*given, "train"} if splitting else {*given}
+    if "train" in wanted and sources["train"] is None:
+        raise UserError(
+            f"data.train is not set. Give a file, a hub data set or one of: {', '.join(BUILTIN)}."
         )
-        if taken := [name for name in prompts.columns if name in RESERVED]:
-            raise UserError(
-                f"data.{split} has a column `{taken[0]}`, a name that rewards are called with. Rename it."
-            )
-        for field, column in _reward_columns(config).items() if scored else ():
-            if all(record.row.get(column) is None for record in prompts.records):
-                raise UserError(f"{field} is {column!r}, but data.{split} has no values in such a column.")
-        splits[split] = prompts
-    width = max(prompts.width for prompts in splits.values())
-    return {split: dataclasses.replace(prompts, width=width) for split, prompts in splits.items()}
-
-
-def _reward_columns(config: ConfigDict) -> dict[str, str]:
-    """The columns that the built-in rewards in use will read, by the field that names them."""
-    kinds = {
-        "rouge" if spec in ROUGE_KINDS else spec for spec in config.reward.functions if isinstance(spec, str)
+    splits = {
+        split: load(config, model, kind, source, f"data.{split}")
+        for split, source in sources.items()
+        if split in wanted and source is not None
     }
-    return {f"reward.{kind}.column": config.reward[kind].column for kind in kinds & {"embedding", "rouge"}}
+    if splitting:
+        splits["train"], splits["validation"] = splits["train"].split(c.validation_fraction)
+    if config.evaluation.max_rows and "validation" in splits:
+        splits["validation"] = splits["validation"].first(config.evaluation.max_rows)
+    widths = {name: max(getattr(x, name) for x in splits.values()) for name in ("width", "response_width")}
+    return {split: dataclasses.replace(splits[split], **widths) for split in given if split in splits}
 
 
-def _records(source: Any, split: str) -> list[read.Record]:
+def load(config: ConfigDict, model: Pretrained, kind: Kind, source: Any, field: str) -> Examples:
+    c, builtin = config.data, isinstance(source, str) and source in BUILTIN
+    columns = Columns(() if builtin or not field.startswith("data.") else c.columns)
+    limits = c.max_prompt_length, 0 if kind == "prompts" else c.max_completion_length
+    encoder = Encoder(model, kind, TASKS[config.task].prepare, *limits, c.truncation_side)
+    examples = cache.load(_source(source, field, columns), columns, encoder)
+    if kind == "pairs" and examples.summary.filled.get("margin") and "margin" not in examples.summary.numeric:
+        raise UserError(f"{field} has a `margin` in some rows only. Give every row one; 0 is none.")
+    if examples.summary.chat and not model.tokenizer.chat_template:
+        log.warning(f"{model.name} has no chat template, so it gets a plain `User:` / `Assistant:` one.")
+        model.tokenizer.chat_template = PLAIN_TEMPLATE  # which its export then has
+    return examples
+
+
+def _source(source: Any, field: str, columns: Columns) -> read.Source:
     if not isinstance(source, str | os.PathLike):
-        return read.from_rows(source, f"data.{split}")
-    path = BUILTIN.get(str(source)) or Path(source).expanduser()
+        return read.from_rows(source, field)
+    name, path = str(source), Path(source).expanduser()
+    if name in BUILTIN:
+        return read.from_rows(BUILTIN[name](), name)
     if path.exists():
-        return read.from_file(path)
-    if str(source).startswith("hub:"):
-        return read.from_hub(str(source).removeprefix("hub:"), split)
+        return read.from_file(path, columns)
+    like_a_file = name.lower().endswith(read.SUFFIXES) or Path(name.split("/")[0]).exists()
+    if name.startswith("hub:") or (re.match(r"[\w-]+/[\w.-]+($|[#@:])", name) and not like_a_file):
+        return read.from_hub(
+            name.removeprefix("hub:"), "train" if "references" in field else field.split(".")[1]
+        )
     raise UserError(
-        f"data.{split}: there is no file {source}. A hub data set is `hub:OWNER/NAME[:SPLIT]`. "
+        f"{field}: there is no file {source}. A hub data set is `hub:OWNER/NAME[:SPLIT]`. "
         f"Built-in sets: {', '.join(BUILTIN)}."
     )
 
 
-def describe(split: str, prompts: Prompts, limit: int) -> str:
-    line = f"data.{split}: {len(prompts):,} prompts, {prompts.cut:,} cut to {limit} tokens"
-    if prompts.dropped:
-        first = next(iter(prompts.dropped.values()))
-        line += f", {len(prompts.dropped):,} dropped as too long even when cut (the first: {first})"
+def describe(config: ConfigDict, kind: Kind, split: str, examples: Examples) -> str:
+    c, index = config.data, examples.index
+    line = f"data.{split}: {len(examples):,} {kind}"
+    if rest := len(examples.items) - len(examples):
+        line += f" of the {len(examples) + rest:,} read"
+    line += f", {(index['prompt_cut'] > 0).sum():,} prompts cut to {c.max_prompt_length} tokens"
+    if kind != "prompts":
+        line += f", {(index['response_cut'] > 0).sum():,} completions cut to {c.max_completion_length}"
+    dropped = examples.summary.dropped.values()
+    for reason, count in Counter(reason for _, reason in dropped).items():
+        first = next(where for where, why in dropped if why == reason)
+        line += f"; {count:,} dropped as {reason} (the first: {first})"
     return line

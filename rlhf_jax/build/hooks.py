@@ -1,6 +1,7 @@
 """Rewards, loss terms, estimators and the optimizer: the built-in ones and the user's own."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,12 +10,14 @@ import optax
 from ml_collections import ConfigDict
 
 from rlhf_jax import logprobs
-from rlhf_jax.config.imports import name_of, resolve
+from rlhf_jax.config.imports import describe, name_of, resolve
 from rlhf_jax.errors import UserError
 from rlhf_jax.method import Term
 from rlhf_jax.rewards.neural import ClassifierReward, EmbeddingReward
-from rlhf_jax.rewards.scoring import Reward
+from rlhf_jax.rewards.scoring import RESERVED, Reward, missing_keywords
 from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge
+
+log = logging.getLogger("rlhf_jax")
 
 
 def function(spec: Any, field: str, builtin: Mapping[str, Callable[[], Any]] | None = None) -> Any:
@@ -34,8 +37,6 @@ def function(spec: Any, field: str, builtin: Mapping[str, Callable[[], Any]] | N
 
 def rewards(config: ConfigDict) -> list[Reward]:
     c, dtype = config.reward, jnp.dtype(config.model.dtype)
-    if not c.functions:
-        raise UserError("reward.functions is empty. Name at least one reward, such as `my_rewards.py:score`.")
     builtin: dict[str, Callable[[], Any]] = {
         "embedding": lambda: EmbeddingReward(**c.embedding, dtype=dtype),
         "classifier": lambda: ClassifierReward(**c.classifier, dtype=dtype),
@@ -54,10 +55,61 @@ def rewards(config: ConfigDict) -> list[Reward]:
     ]
 
 
+def check_columns(config: ConfigDict, rewards: list[Reward], split: str, filled: Mapping[str, int]) -> None:
+    """Refuses data that lacks what the rewards will read. `filled` counts each column's values."""
+    if taken := [name for name in filled if name in RESERVED]:
+        raise UserError(
+            f"data.{split} has a column `{taken[0]}`, a name that rewards are called with. "
+            "Rename it in data.columns."
+        )
+    for reward in rewards:
+        if isinstance(reward.fn, EmbeddingReward | Rouge) and not filled.get(reward.fn.column):
+            field = f"reward.{'rouge' if isinstance(reward.fn, Rouge) else 'embedding'}.column"
+            raise UserError(
+                f"{field} is {reward.fn.column!r}, but data.{split} has no values in such a column."
+            )
+        if missing := missing_keywords(reward.fn, filled):
+            raise UserError(
+                f"Reward `{reward.name}` needs `{missing[0]}`, which is no column of data.{split}. It can "
+                f"take {', '.join(RESERVED[:3])}, {', '.join(name for name in filled if name != 'prompt')}."
+            )
+    if config.evaluation.win_rate and split != "train" and not filled.get("completion"):
+        log.warning(f"There is no win rate, as data.{split} has no `completion` to compare with.")
+
+
+def guarded(fn: Callable, field: str) -> Callable:
+    """A user's function, whose exception names the field and the line."""
+
+    def call(*args: Any) -> Any:
+        try:
+            return fn(*args)
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"{field}: `{name_of(fn)}` raised {describe(error)}") from error
+
+    return call
+
+
+def estimator(spec: Any, field: str, results: int = 1, builtin: Any = None) -> Callable:
+    """A function that returns this many arrays, each shaped like its first argument."""
+    fn = guarded(function(spec, field, builtin), field)
+
+    def call(*args: Any) -> Any:
+        found = fn(*args)
+        shapes = [jnp.shape(x) for x in (found if isinstance(found, tuple | list) else [found])]
+        if shapes != [args[0].shape] * results:
+            raise UserError(
+                f"{field} must return {results} array(s) of shape {args[0].shape}, but gave {shapes}."
+            )
+        return found
+
+    return call
+
+
 def kl_estimator(config: ConfigDict, default: str) -> Callable:
-    return function(
-        config.kl.estimator or default, "kl.estimator", {"k1": lambda: logprobs.k1, "k3": lambda: logprobs.k3}
-    )
+    builtin = {"k1": lambda: logprobs.k1, "k3": lambda: logprobs.k3}
+    return estimator(config.kl.estimator or default, "kl.estimator", builtin=builtin)
 
 
 def loss_terms(ours: Mapping[str, Term], specs: Any) -> dict[str, Term]:
@@ -65,19 +117,24 @@ def loss_terms(ours: Mapping[str, Term], specs: Any) -> dict[str, Term]:
 
     A bare function that replaces a term keeps that term's coefficient and weights.
     """
-    terms = dict(ours)
+    terms, seen = dict(ours), set()
     for spec in specs if isinstance(specs, tuple | list) else [specs] * (specs is not None):
         found = resolve(spec, "train.loss_terms")
         named = {name_of(spec.fn if isinstance(spec, Term) else spec): found}
         for name, term in (found if isinstance(found, Mapping) else named).items():
+            if name in seen:
+                raise UserError(
+                    f"train.loss_terms has two terms called `{name}`. Give a dict of names to terms."
+                )
+            seen.add(name)
             term = resolve(term, "train.loss_terms")
             if term is None:
                 if terms.pop(name, None) is None:
                     raise UserError(f"train.loss_terms removes `{name}`, but the terms are {list(terms)}.")
             elif isinstance(term, Term):
-                terms[name] = term
+                terms[name] = dataclasses.replace(term, fn=guarded(term.fn, "train.loss_terms"))
             else:
-                fn = function(term, "train.loss_terms")
+                fn = guarded(function(term, "train.loss_terms"), "train.loss_terms")
                 terms[name] = dataclasses.replace(terms[name], fn=fn) if name in terms else Term(fn)
     return terms
 
@@ -85,10 +142,7 @@ def loss_terms(ours: Mapping[str, Term], specs: Any) -> dict[str, Term]:
 def custom_optimizer(spec: Any) -> optax.GradientTransformation:
     """An Optax optimizer, or a function without arguments that makes one."""
     found = resolve(spec, "optimizer.custom")
-    try:
-        found = found() if callable(found) else found
-    except TypeError as error:
-        raise UserError(f"optimizer.custom is called without arguments, which raised: {error}") from error
+    found = guarded(found, "optimizer.custom")() if callable(found) else found
     if not isinstance(found, optax.GradientTransformation):
         raise UserError(f"optimizer.custom needs an Optax optimizer, not a {type(found).__name__}.")
     return found

@@ -1,129 +1,214 @@
-"""Joins networks, data and hooks into the method, the loop and the evaluator."""
+"""All of a run but its weights. Each part is made when it is first asked for."""
 
 import dataclasses
-import logging
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import optax
 from ml_collections import ConfigDict
 
-from rlhf_jax.algorithms import grpo, ppo, rloo
-from rlhf_jax.build import hooks
-from rlhf_jax.data.prompts import Prompts
+from rlhf_jax.build import datasets, hooks, methods
+from rlhf_jax.config.checks import ALGORITHMS
+from rlhf_jax.data.encoding import Kind
+from rlhf_jax.data.examples import Batch, Examples
 from rlhf_jax.errors import UserError
 from rlhf_jax.generation.respond import sampling_for
-from rlhf_jax.kl_control import KLPenalty
-from rlhf_jax.method import Method
+from rlhf_jax.method import Method, Metrics, Probe
+from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.networks import Networks, Tuning
+from rlhf_jax.reward_networks import RewardNetworks
 from rlhf_jax.rewards.scoring import Reward
-from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.rollout import Rollouts
 from rlhf_jax.tasks import TASKS
-from rlhf_jax.training.evaluation import Evaluator
+from rlhf_jax.training import evaluation
 from rlhf_jax.training.loop import Loop
 from rlhf_jax.training.optimizer import AdamW
-
-log = logging.getLogger("rlhf_jax")
-
-# Each algorithm's function, its settings, and its KL estimator. As a loss, k1 would have no gradient on average.
-METHODS: dict[str, tuple[Callable[..., Method], type, str]] = {
-    "ppo": (ppo.ppo, ppo.Settings, "k1"),
-    "grpo": (grpo.grpo, grpo.Settings, "k3"),
-    "rloo": (rloo.rloo, rloo.Settings, "k1"),
-}
+from rlhf_jax.training.sample_evaluation import Sampler
+from rlhf_jax.training.selection import Selection
 
 
-def total_steps(config: ConfigDict, data: Prompts) -> int:
-    c = config.train
-    return c.steps if c.epochs is None else math.ceil(c.epochs * len(data) / c.batch_size)
+@dataclass
+class Recipe:
+    config: ConfigDict
+    splits: Mapping[str, Any]  # those to read, each with its rows, or None for the config's
+    generating: bool = False  # only prompts are read, and only best-of-n needs the rewards
 
+    @property
+    def kind(self) -> Kind:
+        return "prompts" if self.generating else ALGORITHMS[self.config.algorithm].data
 
-def networks(config: ConfigDict) -> Networks:
-    c = config.model
-    return Networks.plan(
-        Pretrained(c.name, added_tokens=c.added_tokens),
-        Tuning(**{field.name: c[field.name] for field in dataclasses.fields(Tuning)}),
-        dtype=c.dtype,
-        remat=c.remat,
-        trunk=config.critic.trunk if config.algorithm == "ppo" else None,
-        critic_name=config.critic.name,
-        zero_head=config.critic.zero_head,
-    )
+    @property
+    def online(self) -> bool:
+        return self.config.algorithm in methods.ONLINE
 
-
-def generation_settings(config: ConfigDict) -> dict[str, Any]:
-    return {name: value for name, value in config.generation.items() if name != "responses_per_prompt"}
-
-
-def rollouts(
-    config: ConfigDict, networks: Networks, width: int, steps: int, *, scored: bool = True
-) -> Rollouts:
-    source = networks.sources["base"]
-    for role in networks.roles.values():
-        role.model.check_length(width, config.generation.max_new_tokens)
-    return Rollouts(
-        networks.roles,
-        source.tokenizer,
-        sampling_for(source, **generation_settings(config)),
-        config.generation.responses_per_prompt,
-        hooks.rewards(config) if scored else [],
-        [Reward(name, fn) for name, fn in TASKS[config.task].metrics.items()],
-        steps,
-        config.train.rollout_microbatch_size,
-        config.train.logits_chunk,
-        with_reference=config.algorithm == "ppo" or config.kl.coef > 0,
-    )
-
-
-def evaluator(config: ConfigDict, training: Rollouts) -> Evaluator:
-    """With the settings of training, it runs the very same programs, so nothing more compiles."""
-    own = {name: value for name, value in config.evaluation.items() if value is not None}
-    group = own.pop("responses_per_prompt", training.group)
-    changed = dataclasses.replace(
-        training, sampling=dataclasses.replace(training.sampling, **own), group=group
-    )
-    size = max(config.train.batch_size * training.group // group, 1)
-    return Evaluator(training if changed == training else changed, size, config.seed)
-
-
-def method(config: ConfigDict, rollouts: Rollouts) -> Method:
-    if rollouts.sampling.filtered:
-        log.warning(
-            "Top-k, top-p, a repetition penalty, beams or a temperature of 0 steer the sampler, but the loss "
-            "scores the plain policy, so its gradient and the KL estimates are biased."
+    @cached_property
+    def networks(self) -> Networks:
+        config, c = self.config, self.config.model
+        source = Pretrained(c.name, added_tokens=c.added_tokens)
+        tuning = Tuning(**{field.name: c[field.name] for field in dataclasses.fields(Tuning)})
+        if config.algorithm == "reward_model":
+            zero_head = config.reward_model.zero_head
+            return RewardNetworks.plan_reward(
+                source, tuning, dtype=c.dtype, remat=c.remat, zero_head=zero_head
+            )
+        return Networks.plan(
+            source,
+            tuning,
+            dtype=c.dtype,
+            remat=c.remat,
+            trunk=config.critic.trunk if config.algorithm == "ppo" else None,
+            critic_name=config.reward.classifier.name if config.critic.from_reward else config.critic.name,
+            zero_head=config.critic.zero_head,
         )
-    name = config.algorithm
-    make, settings, default_kl = METHODS[name]
-    estimator = config[name].advantage_estimator
-    estimator = estimator and hooks.function(estimator, f"{name}.advantage_estimator")
-    built = make(
-        rollouts,
-        settings(**{**config[name], "advantage_estimator": estimator}),
-        KLPenalty(**{**config.kl, "estimator": hooks.kl_estimator(config, default_kl)}),
-        Shaping(**config.score),
-    )
-    terms = hooks.loss_terms(built.terms, config.train.loss_terms)
-    if built.stop and "approx_kl" not in terms:
-        raise UserError(f"{name}.stop_kl reads `approx_kl`, which train.loss_terms removes.")
-    return dataclasses.replace(built, terms=terms)
 
+    @property
+    def source(self) -> Pretrained:
+        return self.networks.sources["base"]
 
-def loop(config: ConfigDict, method: Method, data: Prompts) -> Loop:
-    c, settings, steps = config.train, dict(config.optimizer.items()), total_steps(config, data)
-    custom = settings.pop("custom")
-    adamw = AdamW(steps, **settings)
-    return Loop(
-        method,
-        adamw.transformation() if custom is None else hooks.custom_optimizer(custom),
-        data,
-        seed=config.seed,
-        steps=steps,
-        batch_size=c.batch_size,
-        microbatch_size=c.microbatch_size,
-        checkpoint_every=c.checkpoint_every,
-        samples_every=config.log.samples_every,
-        max_bad_updates=c.max_bad_updates,
-        learning_rate=None if custom else lambda step: adamw.learning_rate * float(adamw.fraction(step)),
-    )
+    @cached_property
+    def data(self) -> dict[str, Examples]:
+        data = datasets.datasets(self.config, self.source, self.kind, self.splits)
+        for examples in data.values():
+            self._check_length(examples.width, examples.response_width)
+        return data
+
+    def describe_data(self) -> list[str]:
+        return [datasets.describe(self.config, self.kind, split, rows) for split, rows in self.data.items()]
+
+    @cached_property
+    def steps(self) -> int:
+        c = self.config.train
+        if c.epochs is None or "train" not in self.splits:
+            return c.steps
+        return math.ceil(c.epochs * len(self.data["train"]) / c.batch_size)
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        return {name: x for name, x in self.config.generation.items() if name != "responses_per_prompt"}
+
+    @cached_property
+    def rewards(self) -> list[Reward]:
+        if self.generating and self.config.evaluation.best_of == 1:
+            return []
+        if not self.config.reward.functions and (self.online or self.generating):
+            raise UserError(
+                "reward.functions is empty. Name at least one reward, such as `my_rewards.py:score`."
+            )
+        rewards = hooks.rewards(self.config)
+        for split, examples in self.data.items() if rewards else ():
+            hooks.check_columns(self.config, rewards, split, examples.summary.filled)
+        return rewards
+
+    @cached_property
+    def rollouts(self) -> Rollouts:
+        config = self.config
+        self._check_length(max(x.width for x in self.data.values()), config.generation.max_new_tokens)
+        return Rollouts(
+            self.networks.roles,
+            self.source.tokenizer,
+            sampling_for(self.source, **self.generation),
+            config.generation.responses_per_prompt,
+            self.rewards,
+            [Reward(name, fn) for name, fn in TASKS[config.task].metrics.items()],
+            self.steps,
+            config.train.rollout_microbatch_size,
+            config.train.logits_chunk,
+            with_reference=config.algorithm == "ppo" or config.kl.coef > 0,
+        )
+
+    @cached_property
+    def method(self) -> Method:
+        if self.online:
+            return methods.online(self.config, self.rollouts)
+        return methods.offline(self.config, self.networks.roles)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """With the settings of training, it runs the very same programs, so nothing more compiles."""
+        c, training = self.config.evaluation, self.rollouts
+        group = (c.responses_per_prompt or (training.group if c.best_of == 1 else 1)) * c.best_of
+        own = {name: c[name] for name in ("temperature", "beams") if c[name] is not None}
+        sampling = dataclasses.replace(training.sampling, **own)
+        changed = dataclasses.replace(training, sampling=sampling, scoring=training.sampling, group=group)
+        same = (sampling, group) == (training.sampling, training.group)
+        size = max(self.config.train.batch_size * training.group // group, 1)
+        return Sampler(training if same else changed, size, self.config.seed, c.best_of, c.win_rate)
+
+    @cached_property
+    def probes(self) -> list[Probe]:
+        sampled = self.online or self.config.evaluation.generate or self.config.reward.functions
+        own = None if self.online else self.method.probe
+        return ([own] if own else []) + ([self.sampler.probe] if sampled else [])
+
+    @cached_property
+    def adamw(self) -> AdamW:
+        c = self.config.optimizer
+        if c.warmup_steps >= self.steps:
+            raise UserError(
+                f"optimizer.warmup_steps = {c.warmup_steps} would outlast the {self.steps} steps."
+            )
+        return AdamW(self.steps, **{name: value for name, value in c.items() if name != "custom"})
+
+    @cached_property
+    def optimizer(self) -> optax.GradientTransformation:
+        custom = self.config.optimizer.custom
+        return self.adamw.transformation() if custom is None else hooks.custom_optimizer(custom)
+
+    @cached_property
+    def loop(self) -> Loop:
+        config, c, e = self.config, self.config.train, self.config.evaluation
+        lower = e.best_metric in ("loss", "perplexity") if e.lower_is_better is None else e.lower_is_better
+        return Loop(
+            self.method,
+            self.optimizer,
+            self.data["train"],
+            seed=config.seed,
+            steps=self.steps,
+            batch_size=c.batch_size,
+            microbatch_size=c.microbatch_size,
+            checkpoint_every=c.checkpoint_every,
+            samples_every=config.log.samples_every,
+            max_bad_updates=c.max_bad_updates,
+            selection=Selection(e.every, e.best_metric, lower, e.patience),
+            learning_rate=None if config.optimizer.custom else self.adamw.rate,
+        )
+
+    @cached_property
+    def references(self) -> Examples | None:
+        """The answers on which a reward model is to average 0: the first of each example."""
+        c = self.config.reward_model
+        if self.config.algorithm != "reward_model" or not c.normalize_rows:
+            return None
+        if c.references:
+            rows = datasets.load(
+                self.config, self.source, "demonstrations", c.references, "reward_model.references"
+            )
+        elif "train" in self.splits:
+            rows = self.data["train"]
+        else:
+            rows = datasets.datasets(
+                self.config, self.source, self.kind, {"train": None, "validation": None}
+            )["train"]
+        return rows.distinct().first(c.normalize_rows)
+
+    def offset(self, frozen: Params, trained: Params) -> float | None:
+        """What to add to a reward model's scores so that the references average 0."""
+        if self.references is None or (probe := self.method.probe) is None:
+            return None
+
+        def first_only(frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
+            return probe.measure(
+                frozen, trained, rows._replace(sequences=rows.sequences.first_response()), step
+            )
+
+        rows = evaluation.measure(probe._replace(measure=first_only), frozen, trained, self.references, 0)
+        assert rows is not None
+        return -float(rows["score"].mean())
+
+    def _check_length(self, prompt: int, response: int) -> None:
+        for role in self.networks.roles.values():
+            role.model.check_length(prompt, response)

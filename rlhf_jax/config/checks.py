@@ -2,21 +2,49 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
 from rlhf_jax.config.fields import base_config, flatten
+from rlhf_jax.data.encoding import Kind
+from rlhf_jax.data.layouts import Columns
 from rlhf_jax.errors import UserError
 from rlhf_jax.losses.groups import REDUCTIONS
+from rlhf_jax.losses.preferences import DPO_KINDS
 from rlhf_jax.tasks import TASKS
 from rlhf_jax.training.optimizer import SCHEDULES
 
-# The sections that only some algorithms read.
-SECTIONS = {"ppo": ("ppo", "critic"), "grpo": ("grpo",), "rloo": ("rloo",)}
+
+class Algorithm(NamedTuple):
+    data: Kind
+    reads: tuple[str, ...]  # how the names start of the fields that only some algorithms read
+
+
+_GENERATES = (
+    *(
+        "generation.",
+        "reward.",
+        "evaluation.temperature",
+        "evaluation.beams",
+        "evaluation.responses_per_prompt",
+    ),
+    *("evaluation.best_of", "evaluation.win_rate"),
+)
+_ONLINE = (*_GENERATES, "kl.", "score.")
+_OFFLINE = ("data.max_completion_length",)
+ALGORITHMS = {
+    "sft": Algorithm("demonstrations", (*_OFFLINE, *_GENERATES, "evaluation.generate")),
+    "reward_model": Algorithm("pairs", (*_OFFLINE, "reward_model.")),
+    "dpo": Algorithm("pairs", (*_OFFLINE, *_GENERATES, "evaluation.generate", "dpo.")),
+    "ppo": Algorithm("prompts", (*_ONLINE, "ppo.", "critic.", "optimizer.critic_learning_rate")),
+    "grpo": Algorithm("prompts", (*_ONLINE, "grpo.")),
+    "rloo": Algorithm("prompts", (*_ONLINE, "rloo.")),
+}
 
 CHOICES = {
-    "algorithm": tuple(SECTIONS),
+    "algorithm": tuple(ALGORITHMS),
+    "dpo.loss": DPO_KINDS,
     "grpo.reduction": REDUCTIONS,
     "grpo.scale": ("group", "batch", "none"),
     "task": tuple(TASKS),
@@ -42,10 +70,13 @@ RANGES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         train.keep_checkpoints train.time_limit train.max_bad_updates mesh.data mesh.fsdp mesh.tensor
         model.lora_rank model.lora_alpha model.adapter_width generation.repetition_penalty generation.beams
         evaluation.beams grpo.epochs grpo.minibatches grpo.clip grpo.clip_high grpo.stop_kl rloo.epochs
-        rloo.minibatches rloo.clip rloo.stop_kl""",
+        rloo.minibatches rloo.clip rloo.stop_kl data.max_completion_length dpo.beta evaluation.best_of
+        evaluation.max_rows evaluation.patience""",
     ),
     ("from 0 to 1", lambda x: 0 <= x <= 1, "generation.top_p ppo.gamma ppo.lam optimizer.final_fraction"),
     ("at least 0 and below 1", lambda x: 0 <= x < 1, "optimizer.b1 optimizer.b2"),
+    ("at least 0 and below 0.5", lambda x: 0 <= x < 0.5, "dpo.label_smoothing"),
+    ("above 0 and below 1", lambda x: 0 < x < 1, "data.validation_fraction"),
     ("from 0 to 4294967295", lambda x: 0 <= x < 2**32, "seed"),
     ("finite", lambda x: True, "score.missing_eos_score ppo.entropy_coef generation.length_penalty"),
 )
@@ -59,23 +90,58 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
         words, allowed = ranges.get(name, ("at least 0", lambda x: x >= 0))
         if type(value) in (int, float) and not (math.isfinite(value) and allowed(value)):
             raise UserError(f"{name} is {value}, but must be {words}.")
-    unread = {section for sections in SECTIONS.values() for section in sections} - {
-        *SECTIONS[config.algorithm]
-    }
-    for name, default in flatten(base_config()).items():
-        if name.split(".")[0] in unread and config[name] != default:
+    Columns(config.data.columns)
+    defaults = flatten(base_config())
+    changed = {name for name, default in defaults.items() if config[name] != default}
+    particular = tuple(start for algorithm in ALGORITHMS.values() for start in algorithm.reads)
+    for name in sorted(changed):
+        if name.startswith(particular) and not name.startswith(ALGORITHMS[config.algorithm].reads):
             raise UserError(f"{name} is set, but the algorithm {config.algorithm!r} does not read it.")
+    for name, (read, condition) in _conditions(config).items():
+        if name in changed and not read:
+            raise UserError(f"{name} has no effect {condition}.")
     for broken, message in _conflicts(config, training):
         if broken:
             raise UserError(message)
 
 
+def _conditions(c: ConfigDict) -> dict[str, tuple[Any, str]]:
+    """Fields that are read only beside others: whether each is, and else why not."""
+    lora = c.model.lora_rank, "without model.lora_rank"
+    selecting = c.evaluation.best_metric, "without evaluation.best_metric"
+    rewarded = c.reward.functions, "without reward.functions"
+    return {
+        "model.lora_alpha": lora,
+        "model.lora_targets": lora,
+        "generation.length_penalty": (max(c.generation.beams, c.evaluation.beams or 1) > 1, "without beams"),
+        "optimizer.critic_learning_rate": (c.optimizer.custom is None, "with optimizer.custom"),
+        "critic.zero_head": (not (c.critic.name or c.critic.from_reward), "on a critic from a reward model"),
+        "score.std": (c.score.scale == "fixed", "unless score.scale is 'fixed'"),
+        "kl.horizon": (c.kl.controller == "horizon", "unless kl.controller is 'horizon'"),
+        "ppo.gamma": (c.ppo.advantage_estimator is None, "with ppo.advantage_estimator"),
+        "dpo.label_smoothing": (c.dpo.loss == "robust", "unless dpo.loss is 'robust'"),
+        "reward_model.references": (c.reward_model.normalize_rows, "when reward_model.normalize_rows is 0"),
+        "evaluation.best_metric": (c.evaluation.every, "without evaluation.every"),
+        "evaluation.patience": selecting,
+        "evaluation.lower_is_better": selecting,
+        "evaluation.best_of": rewarded,
+        "evaluation.win_rate": rewarded,
+    }
+
+
 def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
     batch, generation, weights = c.train.batch_size, c.generation, c.reward.weights
-    minibatches = c[c.algorithm].minibatches
+    minibatches = c.get(c.algorithm, {}).get("minibatches", 1)
+    grouped = training and (c.algorithm in ("grpo", "rloo") or c.score.center_groups)
+    greedy = generation.beams == 1 and (
+        generation.temperature == 0 or generation.top_k == 1 or generation.top_p == 0
+    )
     divisors = [n for n in range(1, min(batch, 1024) + 1) if batch % n == 0]
     beams = c.evaluation.beams or generation.beams
-    responses = c.evaluation.responses_per_prompt or generation.responses_per_prompt
+    best_of = c.evaluation.best_of
+    responses = (
+        c.evaluation.responses_per_prompt or (generation.responses_per_prompt if best_of == 1 else 1)
+    ) * best_of
     return [
         (
             (training and generation.responses_per_prompt > generation.beams > 1) or responses > beams > 1,
@@ -91,16 +157,24 @@ def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
             "Set model.lora_rank or model.adapter_width, not both.",
         ),
         (
-            c.model.lora_alpha and not c.model.lora_rank,
-            "model.lora_alpha has no effect without model.lora_rank.",
+            grouped and greedy,
+            "A greedy sampler gives a prompt the same response every time, so a group teaches nothing. "
+            "Raise generation.temperature, top_k or top_p.",
         ),
         (
-            training and c.algorithm != "ppo" and generation.responses_per_prompt == 1,
+            training and c.algorithm in ("grpo", "rloo") and generation.responses_per_prompt == 1,
             f"{c.algorithm} compares the responses to a prompt. Set generation.responses_per_prompt above 1.",
         ),
         (
             c.algorithm == "grpo" and c.kl.controller != "fixed",
             "GRPO's KL term has a fixed weight. Set kl.controller to 'fixed'.",
+        ),
+        (
+            best_of > 1
+            and beams == 1
+            and (generation.temperature if c.evaluation.temperature is None else c.evaluation.temperature)
+            < 0.05,
+            "evaluation.best_of needs samples that differ. Set evaluation.temperature to 0.05 or more.",
         ),
         (not c.model.name, "model.name is empty. Give a hub name or a folder."),
         (
@@ -119,8 +193,9 @@ def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
             "Sample several responses, or set it to false.",
         ),
         (
-            c.score.std != 1 and c.score.scale != "fixed",
-            f"score.std = {c.score.std} has no effect unless score.scale is 'fixed'.",
+            c.kl.controller == "horizon" and 0.2 * batch * generation.responses_per_prompt >= c.kl.horizon,
+            f"kl.horizon = {c.kl.horizon} lets one rollout take the KL weight to 0 or below. Raise it above "
+            "a fifth of a rollout's responses.",
         ),
         (
             (c.kl.controller == "fixed") != (c.kl.target is None),
@@ -133,8 +208,13 @@ def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
             "kl.coef is 0, which a controller can never move. Start it above 0, or unset kl.target.",
         ),
         (
-            c.critic.name and c.critic.trunk == "shared",
-            "critic.name starts the critic from a reward model, which needs critic.trunk = 'separate'.",
+            (c.critic.name or c.critic.from_reward) and c.critic.trunk == "shared",
+            "A critic that starts from a reward model needs critic.trunk = 'separate'.",
+        ),
+        (
+            c.critic.from_reward and (c.critic.name or not c.reward.classifier.name),
+            "critic.from_reward starts the critic from reward.classifier.name. Set that, and unset "
+            "critic.name.",
         ),
         (
             weights and len(weights) != len(c.reward.functions),

@@ -4,7 +4,8 @@ import ast
 import difflib
 import inspect
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,8 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     fields = _dotted(config, values)
     if "train.steps" in fields:
         fields.setdefault("train.epochs", None)
+    if "data.train" in fields and "data.validation" not in fields:
+        without_stock_validation(config, fields["data.train"])
     for name, value in fields.items():
         section, key = _locate(config, name)
         kind = section.get_type(key)
@@ -85,6 +88,21 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     return config
 
 
+def without_stock_validation(config: ConfigDict, train: Any) -> None:
+    """A recipe's built-in or hub validation set and references say nothing of other training data."""
+    if not (isinstance(train, str) and (train == config.data.train or train.startswith("builtin:"))):
+        for section, name in ((config.data, "validation"), (config.reward_model, "references")):
+            if (section[name] or "").startswith(("builtin:", "hub:")):
+                section[name] = None
+
+
+def variant_of(name: str, variants: Mapping[str, Callable[[], ConfigDict]], variant: str) -> ConfigDict:
+    """For a recipe's `get_config`."""
+    if variant not in variants:
+        raise UserError(f"{name} has no variant {variant!r}. It has: {', '.join(filter(None, variants))}.")
+    return variants[variant]()
+
+
 def parse(config: ConfigDict, name: str, text: str) -> Any:
     """A flag's text as a value of the field's type. What does not parse is left for `override` to refuse."""
     section, key = _locate(config, name)
@@ -101,6 +119,9 @@ def parse(config: ConfigDict, name: str, text: str) -> Any:
     if kind is not tuple and name != "train.loss_terms":
         return text
     value = _literal(text)
+    if name == "generation.stop_strings" and not isinstance(value, tuple | list):
+        # One string, commas and spaces included, in which a shell's `\n` is a line break.
+        return re.sub(r"\\[nt]", lambda match: {"n": "\n", "t": "\t"}[match[0][1]], text)
     return tuple(_literal(item.strip()) for item in text.split(",")) if value is text else value
 
 

@@ -1,5 +1,6 @@
 """A workdir's `config.json`, and the rule for what may differ when a run resumes."""
 
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -30,7 +31,7 @@ FREE = (
 # These say where something is. It may move, as its fingerprint is compared instead.
 LOCATIONS = (
     *("model.name", "critic.name", "reward.embedding.name", "reward.classifier.name"),
-    *("data.train", "data.validation", "data.test"),
+    *("data.train", "data.validation", "data.test", "reward_model.references"),
 )
 
 
@@ -85,6 +86,8 @@ def network_differences(
     """Why the weights of the run recorded in `old` would not fit the networks of `config`."""
     mine = {name: x for name, x in _fields(config).items() if name.startswith(("model.", "critic."))}
     del mine["model.dtype"]
+    if "reward_model" in (config.algorithm, old["config"]["algorithm"]):
+        mine["algorithm"] = config.algorithm
     new = {**old, "config": unflatten_dict(mine, sep="."), "fingerprints": fingerprints}
     return differences(old, new, complete=False)
 
@@ -114,6 +117,9 @@ def _plain(value: Any) -> Any:
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, Term):
         return f"<{value.coef} x {name_of(value.fn)}, {name_of(value.weights)}>"
+    if isinstance(value, functools.partial):
+        plain = [_plain(list(value.args)), _plain(dict(sorted(value.keywords.items())))]
+        return f"<{name_of(value)} {json.dumps(plain)}>"
     return f"<{name_of(value)}>"
 
 

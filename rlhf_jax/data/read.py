@@ -1,82 +1,128 @@
-"""Reads rows from Python, the hub, and JSON Lines files as people save them, gzipped or not."""
+"""Where rows come from: a file, the hub, or Python. Rows are streamed, each with its place for errors."""
 
-import codecs
-import gzip
-import io
+import functools
+import hashlib
 import json
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlhf_jax.data import csv_files, json_files, text_files
+from rlhf_jax.data.layouts import Columns, Row, plain_name
 from rlhf_jax.errors import UserError
 
-MAX_LINE = 2**24  # characters
+# From these sizes on, a set is tokenised once into the cache and memory-mapped.
+LARGE_FILE = 2**21  # bytes
+LARGE_ROWS = 10_000
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".parquet", ".txt", ".gz")
 
 
 class Record(NamedTuple):
-    row: dict[str, Any]
-    where: str  # for error messages: the file and line, or the list and index
+    row: Row
+    where: str  # the file and line, or the list and index
 
 
-def from_rows(rows: Iterable[Mapping[str, Any] | str], name: str) -> list[Record]:
-    """Rows held in Python. A bare string is a prompt."""
-    return _some([_record(row, f"{name}[{i}]") for i, row in enumerate(rows)], name)
+class Source(NamedTuple):
+    name: str
+    rows: Callable[[], Iterable[tuple[Any, str]]]
+    key: str | None = None  # stands for the content of a large set
+
+    def records(self) -> Iterator[Record]:
+        empty = True
+        for row, where in self.rows():
+            empty = False
+            yield _record(row, where)
+        if empty:
+            raise UserError(f"{self.name} holds no rows.")
 
 
-def from_hub(spec: str, default_split: str) -> list[Record]:
-    """`OWNER/NAME[@REVISION][:SPLIT]`, through the `datasets` library."""
+def from_rows(rows: Any, name: str) -> Source:
+    """Rows held in Python: dicts or bare prompts, a dict of columns, a DataFrame or a `datasets.Dataset`."""
+    key = None
+    if hasattr(rows, "_fingerprint"):
+        key = f"{name} {rows._fingerprint} {rows.column_names}" if len(rows) >= LARGE_ROWS else None
+        rows = rows.with_format(None) if rows.format["type"] != "custom" else rows
+    elif hasattr(rows, "iloc") and hasattr(rows, "columns"):
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    elif hasattr(rows, "to_pylist") or hasattr(rows, "to_dicts"):  # Arrow, Polars
+        rows = rows.to_pylist() if hasattr(rows, "to_pylist") else rows.to_dicts()
+    elif isinstance(rows, Mapping):
+        names, rows = list(rows), json_files.transposed(rows)
+        if rows is None:
+            raise UserError(
+                f"{name} is a mapping of {names}, which are not lists of one length. Give the rows of "
+                "one split."
+            )
+    elif not isinstance(rows, Iterable):
+        raise UserError(f"{name} is a {type(rows).__name__}. Give a path or a list of rows.")
+    return Source(name, lambda: ((row, f"{name}[{i}]") for i, row in enumerate(rows)), key)
+
+
+def from_hub(spec: str, default_split: str) -> Source:
+    """`OWNER/NAME[#CONFIG][@REVISION][:SPLIT]`, through the `datasets` library."""
     import datasets
 
     place, _, split = spec.partition(":")
-    name, _, revision = place.partition("@")
+    place, _, revision = place.partition("@")
+    name, _, config = place.partition("#")
     split = split or default_split
     try:
-        rows = datasets.load_dataset(name, split=split, revision=revision or None)
+        rows = datasets.load_dataset(name, config or None, split=split, revision=revision or None)
     except Exception as error:  # it raises many kinds, for the network, the name and the files
         raise UserError(f"The data set {name}, split {split}, cannot be loaded: {error}") from error
     return from_rows(rows, f"{name}:{split}")
 
 
-def from_file(path: Path) -> list[Record]:
-    records = []
-    for number, line in _lines(path):
-        where = f"{path}, line {number}"
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise UserError(
-                f"{where}: not valid JSON ({error.msg}, column {error.colno}). "
-                "Each line must be one whole JSON object."
-            ) from None
-        except (RecursionError, ValueError):
-            raise UserError(f"{where}: the JSON is nested too deeply or holds too long a number.") from None
-        records.append(_record(row, where))
-    return _some(records, str(path))
+def from_file(path: Path, columns: Columns | None = None) -> Source:
+    """The suffix gives the format; any but those of CSV, TSV, Parquet and plain text means JSON."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file in it, or read all of it as `hub:{path}:SPLIT`.")
+    if not path.is_file():
+        raise UserError(f"{path} is not a regular file, and data is read more than once. Save it to one.")
+    suffix, columns = Path(path.name.lower().removesuffix(".gz")).suffix, columns or Columns()
+    readers: dict[str, Callable[[Path], Iterable[tuple[Any, str]]]] = {
+        ".parquet": _parquet,
+        ".txt": functools.partial(_text, columns=columns),
+    }
+    for table in (".csv", ".tsv", ".tab"):
+        readers[table] = functools.partial(csv_files.rows, known=columns.known, texts=columns.texts)
+    key = f"{path} {_digest(path)}" if path.stat().st_size >= LARGE_FILE else None
+    return Source(str(path), functools.partial(readers.get(suffix, json_files.rows), path), key)
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
+def _digest(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            raw: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            # Undecodable bytes pass as surrogates, for `_record` to report with their line.
-            text = io.TextIOWrapper(raw, encoding=_encoding(raw.peek(4)), errors="surrogateescape")
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE:
-                    raise UserError(
-                        f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters."
-                    )
-                if line := line.lstrip("\ufeff").strip():  # joined files have a byte-order mark each
-                    yield number, line
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-16-le" if start[1:2] == b"\0" else "utf-16-be" if start[:1] == b"\0" else "utf-8"
+def _text(path: Path, columns: Columns) -> Iterator[tuple[Row, str]]:
+    """A text a line, unless the file is a table or JSON under the name `.txt`, as spreadsheets save them."""
+    first = next(text_files.filled_lines(path), (0, ""))[1]
+    if re.match(r'[\[\s]*\{\s*"', first):
+        return json_files.rows(path)
+    if (
+        len(cells := re.split("[\t,;]", first)) > 1
+        and {plain_name(x.strip('" ')) for x in cells} & columns.known
+        and max(len(x.split()) for x in cells) < 4
+    ):
+        return csv_files.rows(path, columns.known, columns.texts)
+    return (({"text": line}, f"{path}, line {number}") for number, line in text_files.filled_lines(path))
+
+
+def _parquet(path: Path) -> Iterator[tuple[Row, str]]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
+            yield from ((row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} cannot be read as Parquet: {error}") from None
 
 
 def _record(row: Any, where: str) -> Record:
@@ -84,14 +130,7 @@ def _record(row: Any, where: str) -> Record:
         row = {"prompt": row}
     if not isinstance(row, Mapping):
         raise UserError(f"{where}: expected one object with named columns, found a {type(row).__name__}.")
-    try:
-        json.dumps(dict(row), ensure_ascii=False, default=str).encode()
-    except UnicodeEncodeError:
-        raise UserError(f"{where}: the text is not valid Unicode. Save the file as UTF-8.") from None
-    return Record(dict(row), where)
-
-
-def _some(records: list[Record], name: str) -> list[Record]:
-    if not records:
-        raise UserError(f"{name} holds no rows.")
-    return records
+    row = {str(name): value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}
+    if text_files.SURROGATE.search(json.dumps(row, ensure_ascii=False, default=str, skipkeys=True)):
+        raise UserError(f"{where}: the text is not valid Unicode. Save the file as UTF-8.")
+    return Record(row, where)

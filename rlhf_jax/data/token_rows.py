@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rlhf_jax.data.prompts import encode
+from rlhf_jax.data.tokens import encode
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.sequences import pad

@@ -95,3 +95,16 @@ def texts_of(sampled: Sampled, tokenizer: Any, sampling: Sampling) -> tuple[list
         text = tokenizer.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         texts.append(sampling.stop_strings.cut(text) if sampling.stop_strings else text)
     return texts, ids
+
+
+def continuations(texts: list[str], ids: list[list[int]], tokenizer: Any) -> list[str]:
+    """The texts as they follow a prompt. SentencePiece decodes a first word without its space."""
+    anchor = tokenizer.encode("a", add_special_tokens=False)
+
+    def spaces(tokens: list[int]) -> int:
+        return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).count(
+            " "
+        )
+
+    lost = [spaces(anchor + row[:1]) - spaces(anchor) - spaces(row[:1]) for row in ids]
+    return [" " * count + text if text else text for count, text in zip(lost, texts, strict=True)]

@@ -1,5 +1,7 @@
 """Losses on preference pairs. All arguments have an entry a pair, and so does the result."""
 
+from typing import Any
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,11 @@ def bradley_terry_loss(
     """-log sigmoid(r_c - r_r - margin) + centering (r_c + r_r)^2, for the two rewards of a pair."""
     chex.assert_equal_shape([chosen, rejected])
     return -log_sigmoid(chosen - rejected - margin) + centering * (chosen + rejected) ** 2
+
+
+def wins(first: Any, second: Any) -> Any:
+    """1 where the first is larger, 0.5 in a tie, else 0."""
+    return (first > second) + 0.5 * (first == second)
 
 
 def dpo_loss(

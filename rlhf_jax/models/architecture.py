@@ -1,6 +1,6 @@
 """What a transformer is made of. Fields name mechanisms, so no layer asks which family it is in."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Literal
 
 Params = dict[str, Any]  # nested plain dicts of arrays; matrices are [out, in]
@@ -78,3 +78,12 @@ class Architecture:
 
     def with_vocabulary(self, size: int) -> "Architecture":
         return replace(self, vocab_size=size, encoder=self.encoder and self.encoder.with_vocabulary(size))
+
+
+def signature(value: Any) -> Any:
+    """An architecture as plain values. Defaults are left out, so that a field added later changes nothing."""
+    if is_dataclass(value):
+        return {f.name: signature(x) for f in fields(value) if (x := getattr(value, f.name)) != f.default}
+    if isinstance(value, tuple):
+        return [signature(x) for x in value]
+    return f"{value:.4g}" if isinstance(value, float) else value

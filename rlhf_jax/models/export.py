@@ -29,18 +29,19 @@ def export(
     arch: Architecture | None = None,
     lora_scale: float | None = None,
     generation: Mapping[str, Any] | None = None,
+    config: Config | None = None,
     dtype: Any = jnp.float32,
     shard_bytes: int = 5 * 10**9,
 ) -> list[str]:
     """Writes the whole tree `params` as `pretrained`'s kind of model, and returns notices for the user.
 
     `arch` is needed if the heads are not `pretrained`'s, as for a critic. A "head" on a language model is its
-    value head. LoRA factors are merged at `lora_scale`. `generation` updates the generation config.
+    value head. LoRA factors are merged at `lora_scale`. `generation` and `config` update those files.
     With several processes, all of them must call this.
     """
     arch, family = arch or pretrained.arch, pretrained.family
     use = their_use(pretrained, arch)
-    config = _config(pretrained, arch, use, np.dtype(dtype).name)
+    config = {**_config(pretrained, arch, use, np.dtype(dtype).name), **(config or {})}
     leaves = _leaves(params, arch, lora_scale)
     table = weights.table(family, use, family.architecture(config, use))
     theirs = {path for tensor in table.values() for path in tensor.leaves}

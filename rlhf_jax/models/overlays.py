@@ -1,6 +1,8 @@
 """A role is a small tree laid over a base tree: reference = base, policy = overlay(base, trained)."""
 
 import hashlib
+import json
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,9 +43,10 @@ def trainable(params: Params, arch: Architecture, depth: int | None) -> Params:
     return {name: part for name, part in params.items() if name in names}
 
 
-def fingerprint(params: Params) -> str:
-    """A checksum of the weights that is the same on any mesh, since it adds integers."""
-    return hashlib.sha256(np.asarray(jax.device_get(_checksums(params))).tobytes()).hexdigest()[:16]
+def fingerprint(params: Params, more: Any = None) -> str:
+    """A checksum of weights and plain values. It is the same on any mesh, since it adds integers."""
+    sums = np.asarray(jax.device_get(_checksums(params))).tobytes()
+    return hashlib.sha256(sums + json.dumps(more, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @jax.jit

@@ -70,6 +70,20 @@ class Pretrained:
         arch = self._stored_arch
         return arch.with_vocabulary(max(arch.vocab_size, self.new_ids.stop))
 
+    @property
+    def has_class_head(self) -> bool:
+        classes = self._file_config.get("architectures") or []
+        declared = any(name.endswith("ForSequenceClassification") for name in classes)
+        by_peft = (
+            self.adapter is not None and self.files.json(peft_import.CONFIG).get("task_type") == "SEQ_CLS"
+        )
+        return (
+            declared
+            or by_peft
+            or scalar_model.matches(self._file_config)
+            or "head/score/weight" in self._side
+        )
+
     def shapes(self) -> Params:
         """The tree that `load` returns, as `jax.ShapeDtypeStruct`s. The weights need not be there."""
         adapters = side_file.under(self._side, "adapter")
@@ -87,7 +101,7 @@ class Pretrained:
         """The ids of those `added_tokens` that the checkpoint did not have."""
         return (self._tokenizer_and_new_ids[1] or range(0)) if self.added_tokens else range(0)
 
-    @property
+    @functools.cached_property
     def stop_tokens(self) -> tuple[int, ...]:
         """Every id that the checkpoint calls EOS. Nothing else in `generation_config.json` is used."""
         found = [self.tokenizer.eos_token_id]
@@ -113,6 +127,20 @@ class Pretrained:
         prefix, suffix = self.prompt_affixes
         ids = ids if ids[: len(prefix)] == prefix else prefix + ids
         return ids if ids[len(ids) - len(suffix) :] == suffix else ids + suffix
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """The ids of a response. A decoder's goes on from its prompt, so no space is added before it."""
+        if self._line_break:
+            ids = self.tokenizer.encode("\n" + text, add_special_tokens=False, verbose=False)
+            if ids[: len(self._line_break)] == self._line_break:
+                return ids[len(self._line_break) :]
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    @functools.cached_property
+    def _line_break(self) -> list[int]:
+        """Its ids if this decoder's tokenizer starts every text with a space, as SentencePiece does."""
+        first, second, line_break = (self.tokenizer.encode(x, add_special_tokens=False) for x in "ab\n")
+        return [] if self.arch.encoder or self.tokenizer.decode(first + second) == "ab" else line_break
 
     # Weights
 

@@ -86,8 +86,8 @@ class Transformer:
             if stack.max_positions is not None and length > stack.max_positions:
                 raise UserError(
                     f"A prompt of {prompt} tokens and a response of {response} exceed the model's "
-                    f"{stack.max_positions} positions. Lower data.max_prompt_length or "
-                    "generation.max_new_tokens."
+                    f"{stack.max_positions} positions. Lower data.max_prompt_length, "
+                    "generation.max_new_tokens or data.max_completion_length."
                 )
 
     # Whole sequences
@@ -208,6 +208,11 @@ class Transformer:
         """[..., D] -> [..., outputs] in float32."""
         assert self.arch.head is not None
         return jnp.asarray(HeadLayer(self.arch.head).apply({"params": params["head"]}, hidden))
+
+    def last_head(self, params: Params, sequences: Sequences) -> jax.Array:
+        """The head after each response's last token, [B, G, outputs]: a reward, or class logits."""
+        hidden, last = self.hidden(params, sequences, final_slot=True), sequences.response_mask.sum(-1)
+        return self.head(params, jnp.take_along_axis(hidden, last[..., None, None], axis=2)[:, :, 0])
 
     # Parts
 

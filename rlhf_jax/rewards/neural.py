@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax import sharding
-from rlhf_jax.data.prompts import chat_text
+from rlhf_jax.data import tokens as encoding
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.overlays import fingerprint
@@ -18,6 +18,9 @@ from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.rewards.text import column, plain
 from rlhf_jax.sequences import Sequences, map_groups, masked_mean, pad
+
+# Set in the `config.json` of a reward model that was trained here: it reads a prompt, a completion and EOS.
+READS_EOS = "rlhf_jax_reads_eos"
 
 
 class ModelReward:
@@ -99,6 +102,7 @@ class ClassifierReward(ModelReward):
 
     With one label the reward is the logit; with several, the probability of `label` (a name or an index).
     `output` overrides that. `add_eos` appends EOS, for reward models that were trained to read it.
+    A reward model that was trained here has its input tokenised as in training, EOS included.
     """
 
     def __init__(
@@ -113,9 +117,10 @@ class ClassifierReward(ModelReward):
         rows: int = 8,
     ) -> None:
         super().__init__(Pretrained(name, "classifier"), dtype, rows)
-        if self.source.arch.encoder:
+        self.as_trained = bool(self.source.config.get(READS_EOS) or self.source.arch.encoder)
+        if self.as_trained and not with_prompt:
             raise UserError(
-                f"{name} is an encoder-decoder, which can be a critic but cannot score plain text."
+                f"{name} scores a completion after its prompt. Set reward.classifier.with_prompt."
             )
         assert self.source.arch.head is not None
         count, names = self.source.arch.head.outputs, self.source.config.get("id2label") or {}
@@ -129,25 +134,68 @@ class ClassifierReward(ModelReward):
         self.label, self.output = labels[label], output or ("logit" if count == 1 else "probability")
         self.with_prompt, self.end = with_prompt, self.source.tokenizer.eos_token if add_eos else ""
 
-    def __call__(self, prompts: list, completions: list, log_metric: Any = None, **_: Any) -> list[float]:
-        templated = (
-            self.with_prompt and bool(self.source.tokenizer.chat_template) and not isinstance(prompts[0], str)
-        )
-        texts = [
-            self._text(prompt, text, templated) for prompt, text in zip(prompts, completions, strict=True)
+    def __call__(
+        self,
+        prompts: list,
+        completions: list,
+        log_metric: Any = None,
+        continuations: Any = None,
+        **columns: Any,
+    ) -> list[float]:
+        if continuations and self.with_prompt:
+            completions = [
+                new if isinstance(old, str) else old
+                for old, new in zip(completions, continuations, strict=True)
+            ]
+        options = [
+            encoding.template_options({name: x[i] for name, x in columns.items() if isinstance(x, list)})
+            for i in range(len(prompts))
         ]
-        ids, cut = self.tokenize(texts, "left", special=not templated)
+        logits, cut = (self._by_parts if self.as_trained else self._by_text)(prompts, completions, options)
         if log_metric:
             log_metric("classifier_texts_cut", cut)
-        logits = self._causal(prompts, ids) if self.model.arch.causal else self.run(_first_logits, ids)
         if self.output == "probability":
             others = logits if logits.shape[1] > 1 else np.pad(logits, ((0, 0), (0, 1)))
             logits = np.exp(logits - np.logaddexp.reduce(others, axis=1, keepdims=True))
         return logits[:, self.label].tolist()
 
-    def _text(self, prompt: Any, completion: Any, templated: bool) -> str:
+    def _by_parts(self, prompts: list, completions: list, options: list) -> tuple[np.ndarray, int]:
+        source, group = self.source, _group_size(list(zip(prompts, options, strict=True)))
+        starts = [encoding.encode(source, prompts[i], options[i]) for i in range(0, len(prompts), group)]
+        rests = [
+            encoding.completion(source, text)
+            if isinstance(text, str)
+            else encoding.replies(source, prompt + text, len(prompt), 2**31, own)[0].response
+            for prompt, text, own in zip(prompts, completions, options, strict=True)
+        ]
+        limit, longest, rest = source.arch.max_positions or 2**31, max(map(len, starts)), max(map(len, rests))
+        width, rest_width = _bucket(longest), _bucket(rest)
+        if source.arch.encoder:
+            width, rest_width = min(width, limit), min(rest_width, limit - 1)
+        elif width + rest_width > limit:  # no room for padding, and perhaps none for the prompt's start
+            rest_width = min(rest, limit - min(longest, limit // 8))
+            width = limit - rest_width
+        cut = sum(len(starts[i // group]) > width or len(rest) > rest_width for i, rest in enumerate(rests))
+        sequences = Sequences.from_lists(
+            [encoding.truncate(source, ids, width, "left") for ids in starts],
+            [[ids[-rest_width:] for ids in rests[i : i + group]] for i in range(0, len(rests), group)],
+            prompt_length=width,
+            response_length=rest_width,
+        )
+        logits = last_logits(self.model, self.params, sequences, max(self.rows, group))
+        return np.asarray(logits).reshape(len(rests), -1), cut
+
+    def _by_text(self, prompts: list, completions: list, options: list) -> tuple[np.ndarray, int]:
+        templated = (
+            self.with_prompt and bool(self.source.tokenizer.chat_template) and not isinstance(prompts[0], str)
+        )
+        texts = [self._text(*row, templated) for row in zip(prompts, completions, options, strict=True)]
+        ids, cut = self.tokenize(texts, "left", special=not templated)
+        return self._causal(prompts, ids) if self.model.arch.causal else self.run(_first_logits, ids), cut
+
+    def _text(self, prompt: Any, completion: Any, options: dict, templated: bool) -> str:
         if templated:
-            return chat_text(self.source, prompt + completion, generate=False)
+            return encoding.chat_text(self.source, prompt + completion, generate=False, options=options)
         if not self.with_prompt:
             return plain(completion) + self.end
         return (prompt + completion if isinstance(prompt, str) else plain(prompt + completion)) + self.end
@@ -155,7 +203,7 @@ class ClassifierReward(ModelReward):
     def _causal(self, prompts: list, ids: list[list[int]]) -> np.ndarray:
         """Computes what the texts of a group share once: their longest common run of first tokens."""
         ids = [row or [self.source.tokenizer.eos_token_id] for row in ids]
-        group = int(np.gcd.reduce([len(list(run)) for _, run in itertools.groupby(prompts)]))
+        group = _group_size(prompts)
         groups = [ids[start : start + group] for start in range(0, len(ids), group)]
         shared = [_common_start(rows) for rows in groups]
         rests = [[row[len(start) :] for row in rows] for start, rows in zip(shared, groups, strict=True)]
@@ -167,6 +215,10 @@ class ClassifierReward(ModelReward):
         sequences = Sequences.from_lists(shared, rests, prompt_length=width, response_length=rest_width)
         logits = last_logits(self.model, self.params, sequences, max(self.rows, group))
         return np.asarray(logits).reshape(len(ids), -1)
+
+
+def _group_size(prompts: list) -> int:
+    return int(np.gcd.reduce([len(list(run)) for _, run in itertools.groupby(prompts)]))
 
 
 def _common_start(rows: list[list[int]]) -> list[int]:
@@ -198,9 +250,6 @@ def _first_logits(model: Transformer, params: Params, tokens: jax.Array, mask: j
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def last_logits(model: Transformer, params: Params, sequences: Sequences, limit: int) -> jax.Array:
     """A decoder's class logits after each response's last token, [B, G, labels]."""
-
-    def read(s: Sequences) -> jax.Array:
-        hidden, last = model.hidden(params, s, final_slot=True), s.response_mask.sum(-1)
-        return model.head(params, jnp.take_along_axis(hidden, last[..., None, None], axis=2)[:, :, 0])
-
-    return map_groups(read, sequences, sequences.response.shape[:2], limit)
+    return map_groups(
+        functools.partial(model.last_head, params), sequences, sequences.response.shape[:2], limit
+    )

@@ -5,7 +5,7 @@ import concurrent.futures
 import inspect
 import logging
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,15 @@ import numpy as np
 
 from rlhf_jax.errors import UserError
 
-RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+RESERVED = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+    "continuations",
+)
 log = logging.getLogger("rlhf_jax")
 
 
@@ -30,6 +38,7 @@ class Completions:
     where: Sequence[str]
     texts: Sequence[str]
     ids: Sequence[list[int]]  # with the stop token
+    continuations: Sequence[str] | None = None  # the texts, with any space that joins them to their prompts
 
     def keywords(self, part: slice = slice(None)) -> dict[str, list]:
         rows = self.rows[part]
@@ -40,7 +49,13 @@ class Completions:
             for prompt, text in zip(prompts, self.texts[part], strict=True)
         ]
         ids = [list(ids) for ids in self.ids[part]]
-        return columns | {"prompts": prompts, "completions": completions, "completion_ids": ids}
+        joined = list((self.continuations or self.texts)[part])
+        return columns | {
+            "prompts": prompts,
+            "completions": completions,
+            "completion_ids": ids,
+            "continuations": joined,
+        }
 
 
 @dataclass
@@ -90,12 +105,23 @@ def score(rewards: Sequence[Reward], batch: Completions, width: int, state: Trai
             else:
                 scores.sequence[i] += reward.weight * value
     unscored = np.flatnonzero(np.isnan(list(scores.parts.values())).all(0))
-    if unscored.size:
+    if rewards and unscored.size:
         log.warning(
             f"Every reward returned None for {unscored.size} completion(s), which score 0 "
             f"(the first answers {batch.where[unscored[0]]})."
         )
     return scores
+
+
+def missing_keywords(fn: Callable[..., Any], columns: Collection[str]) -> list[str]:
+    """The arguments that `fn` needs and would not get from data with these columns."""
+    given = {*RESERVED, *columns} - {"prompt"}
+    named = (
+        p
+        for p in inspect.signature(fn).parameters.values()
+        if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    )
+    return [p.name for p in named if p.default is p.empty and p.name not in given]
 
 
 def _call(reward: Reward, batch: Completions, services: dict[str, Any]) -> Sequence:
@@ -121,6 +147,8 @@ def _call(reward: Reward, batch: Completions, services: dict[str, Any]) -> Seque
 
 def _invoke(fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     parameters = inspect.signature(fn).parameters
+    if "continuations" not in parameters:  # TRL has no such keyword
+        del keywords["continuations"]
     if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
         keywords = {name: value for name, value in keywords.items() if name in parameters}
     result = fn(**keywords)

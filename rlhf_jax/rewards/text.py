@@ -12,7 +12,7 @@ ROUGE_KINDS = ("rouge1", "rouge2", "rougeL")
 
 def plain(text: str | Sequence[Mapping[str, str]]) -> str:
     """A string, or the contents of a list of messages."""
-    return text if isinstance(text, str) else "\n".join(message["content"] for message in text)
+    return text if isinstance(text, str) else "\n".join(message.get("content") or "" for message in text)
 
 
 def column(columns: Mapping[str, Any], name: str) -> list:
@@ -32,6 +32,8 @@ class Rouge:
 
     def __call__(self, completions: list, **columns: Any) -> list[float | None]:
         scorer = _scorer(self.kind)
+        if self.column == "completion":  # a task reports ROUGE wherever there are references
+            columns.setdefault(self.column, [None] * len(completions))
         return [
             None if reference is None else scorer.score(plain(reference), plain(text))[self.kind].fmeasure
             for text, reference in zip(completions, column(columns, self.column), strict=True)

@@ -1,12 +1,23 @@
 """The tasks by name, and the built-in data sets, which a config names as `builtin:tldr/train`."""
 
-from pathlib import Path
+import functools
+from collections.abc import Callable, Iterable
 
-from rlhf_jax.tasks import tldr
+from rlhf_jax.data.layouts import Row
+from rlhf_jax.tasks import gsm8k, tldr, tldr_data, word_problems
 from rlhf_jax.tasks.task import Task
 
-TASKS: dict[str, Task] = {"prompts": Task(), "tldr": tldr.TASK}
-BUILTIN: dict[str, Path] = {
-    f"builtin:{path.parent.name}/{path.stem}": path
-    for path in sorted(Path(__file__).parent.glob("data/*/*.jsonl"))
+
+def _as_given(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
+    """A raw Reddit post has no prompt but the TL;DR query."""
+    is_post = row.get("prompt") is None and "post" in row
+    return tldr.prepare(row, count_tokens, limit) if is_post else (row, False)
+
+
+TASKS: dict[str, Task] = {"prompts": Task(_as_given), "tldr": tldr.TASK, "gsm8k": gsm8k.TASK}
+_SETS = {"tldr": tldr_data.posts, "tldr_pairs": tldr_data.pairs, "word_problems": word_problems.problems}
+BUILTIN: dict[str, Callable[[], Iterable[Row]]] = {
+    f"builtin:{name}/{split}": functools.partial(rows, split)
+    for name, rows in _SETS.items()
+    for split in ("train", "validation")
 }

@@ -4,17 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf_jax.data.prompts import Prepare, Row
-from rlhf_jax.errors import UserError
-
-
-def as_given(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    if row.get("prompt") is None:
-        raise UserError(f"the row has no `prompt`; its columns are {list(row)}.")
-    return row, False
+from rlhf_jax.data.encoding import Prepare
 
 
 @dataclass(frozen=True)
 class Task:
-    prepare: Prepare = as_given
+    prepare: Prepare
     metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # called as rewards are

@@ -4,7 +4,8 @@ import bisect
 import re
 from collections.abc import Callable, Iterator
 
-from rlhf_jax.data.prompts import Row, TooLong
+from rlhf_jax.data.encoding import Dropped
+from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
 from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge, plain
 from rlhf_jax.tasks.task import Task
@@ -26,7 +27,7 @@ def cut_post(post: str, fits: Callable[[str], bool]) -> str:
     for length in _lengths(post):
         if length <= longest and fits(post[:length]):
             return post[:length]
-    raise TooLong("the query is too long even without its post.")
+    raise Dropped("its query exceeds data.max_prompt_length even without the post")
 
 
 def _lengths(post: str) -> Iterator[int]:
@@ -38,8 +39,11 @@ def _lengths(post: str) -> Iterator[int]:
 
 def prepare(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
     """Takes a raw post or a `prompt`. Adds `shown_text`: the title and the post as cut."""
+    if row.get("prompt") is None and "post" not in row:  # plain text, or nothing that can be read
+        return row | {"shown_text": None}, False
     if row.get("completion") is None:
-        summary = row.get("summary")
+        # CarperAI's copy of the data calls the summary `label`.
+        summary = row["label"] if isinstance(row.get("label"), str) else row.get("summary")
         row = row | {"completion": f" {summary.strip()}" if isinstance(summary, str) else summary}
     if not isinstance(row["completion"], str | list | None):
         raise UserError(f"the reference summary must be text, not {row['completion']!r}.")
@@ -69,7 +73,7 @@ def copied(completions: list, shown_text: list) -> list[float]:
 
     shares = []
     for summary, text in zip(completions, shown_text, strict=True):
-        own, known = trigrams(plain(summary)), set(trigrams(plain(text)))
+        own, known = trigrams(plain(summary)), set(trigrams(plain(text or "")))
         shares.append(sum(gram in known for gram in own) / max(len(own), 1))
     return shares
 

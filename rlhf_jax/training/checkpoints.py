@@ -1,5 +1,6 @@
 """Asynchronous Orbax checkpoints. A save becomes visible by an atomic rename, so a kill loses only itself."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 
 from rlhf_jax import sharding
 from rlhf_jax.errors import UserError
-from rlhf_jax.method import State
+from rlhf_jax.method import Best, State
 
 
 def latest_step(folder: Path) -> int | None:
@@ -15,21 +16,31 @@ def latest_step(folder: Path) -> int | None:
     return max((int(path.name) for path in folder.glob("*") if path.name.isdecimal()), default=None)
 
 
+def best_step(folder: Path, latest: int) -> int:
+    """The step that the checkpoint `latest` holds to be the best; 0 if its run selects none."""
+    return int(restore(folder, latest, {"best": jax.eval_shape(Best.none)})["best"].step)
+
+
 class Checkpoints:
+    """Keeps the newest few, and the best."""
+
     def __init__(self, folder: Path, keep: int) -> None:
         import orbax.checkpoint as ocp
 
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(keep), cleanup_tmp_directories=True
-        )
-        self._folder, self._args = folder, ocp.args
+        self._args, self._keep, self._best = ocp.args, keep, 0
+        options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
 
     def save(self, state: State) -> None:
         """Returns once the state is on the host, and writes it in the background."""
-        step = int(state.step)
+        step, self._best = int(state.step), int(state.best.step)
         if step != self._manager.latest_step():
             self._manager.save(step, args=self._args.StandardSave(state), force=True)
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Orbax asks this at each save, and deletes the others once the save has finished."""
+        kept = {self._best, *sorted(info.step for info in checkpoints)[-self._keep :]}
+        return [info.step in kept for info in checkpoints]
 
     def __enter__(self) -> "Checkpoints":
         return self

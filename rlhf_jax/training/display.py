@@ -17,7 +17,7 @@ from rich.text import Text
 
 from rlhf_jax.rewards.text import plain
 
-HEADLINE = ("reward", "kl", "loss")
+HEADLINE = ("reward", "kl", "loss", "accuracy")
 
 
 def printable(text: str) -> str:
@@ -73,20 +73,32 @@ class Display(logging.Handler):
             yield advance
 
     def samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
-        table = Table("prompt", "completion", "reward", title=f"Samples at step {step}", box=box.SIMPLE)
+        rows = []
         for sample in samples:
             prompt = " ".join(plain(sample["prompt"]).split())
             prompt = prompt if len(prompt) <= 160 else f"{prompt[:110]} ... {prompt[-45:]}"
-            completion = sample["completion"].replace("\n", "\\n")
-            table.add_row(self._text(prompt), self._text(completion), f"{sample['reward']:.3f}")
-        self.console.print(table)
+            rows.append([prompt, sample["completion"].replace("\n", "\\n"), _figure(sample, "reward")])
+        self.table(f"Samples at step {step}", ["prompt", "completion", "reward"], rows)
+
+    def validation(self, step: int, figures: Mapping[str, float], chosen: str | None) -> None:
+        names = [name for name in dict.fromkeys((chosen, *HEADLINE)) if name and name in figures]
+        self.say(
+            f"validation at step {step}:  " + "  ".join(f"{name} {_figure(figures, name)}" for name in names)
+        )
 
     def results(self, title: str, columns: Mapping[str, Mapping[str, Any]]) -> None:
         """A table of means and standard errors, such as {"before": ..., "after": ...}."""
-        table = Table("", *columns, title=title, box=box.SIMPLE, min_width=len(title))
-        for name in dict.fromkeys(name for column in columns.values() for name in column):
-            if not name.endswith("_stderr"):
-                table.add_row(self._text(name), *(_figure(column, name) for column in columns.values()))
+        names = dict.fromkeys(
+            name for column in columns.values() for name in column if not name.endswith("_stderr")
+        )
+        self.table(
+            title, ["", *columns], [[name, *(_figure(x, name) for x in columns.values())] for name in names]
+        )
+
+    def table(self, title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        table = Table(*header, title=title, box=box.SIMPLE, min_width=len(title))
+        for row in rows:
+            table.add_row(*map(self._text, row))
         self.console.print(table)
 
     def _text(self, text: str, style: str = "") -> Text:

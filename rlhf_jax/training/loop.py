@@ -10,13 +10,14 @@ import numpy as np
 import optax
 
 from rlhf_jax import sharding
-from rlhf_jax.data.prompts import Prompts, batch_indices
-from rlhf_jax.errors import DivergenceError
+from rlhf_jax.data.examples import Examples, batch_indices
+from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.method import Method, Metrics, State
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.training.checkpoints import Checkpoints
 from rlhf_jax.training.display import Display
 from rlhf_jax.training.logs import Logs, mean
+from rlhf_jax.training.selection import Selection
 from rlhf_jax.training.stopping import Stop
 from rlhf_jax.training.update import make_update
 
@@ -27,7 +28,7 @@ log = logging.getLogger("rlhf_jax")
 class Loop:
     method: Method
     optimizer: optax.GradientTransformation
-    data: Prompts
+    data: Examples
     seed: int
     steps: int
     batch_size: int
@@ -35,75 +36,78 @@ class Loop:
     checkpoint_every: int
     samples_every: int
     max_bad_updates: int
+    selection: Selection
     learning_rate: Callable[[int], float] | None = None  # for the log
 
+    def finished(self, state: State) -> bool:
+        return int(state.step) == self.steps or self.selection.exhausted(state.best)
+
     def run(
-        self, frozen: Params, state: State, checkpoints: Checkpoints, logs: Logs, display: Display, stop: Stop
+        self,
+        frozen: Params,
+        state: State,
+        checkpoints: Checkpoints,
+        logs: Logs,
+        display: Display,
+        stop: Stop,
+        validate: Callable[[State], dict[str, float]],
     ) -> State:
-        """Trains until the last step or a request to stop, and saves. `state` is donated."""
+        """Trains until it has finished or is asked to stop, and saves. `state` is donated."""
         layout = sharding.tree_shardings(state)
         update = make_update(self.method, self.optimizer, self.microbatch_size)
         update = jax.jit(update, donate_argnums=0, out_shardings=(layout, None))
-        start = int(state.step)
-        with display.progress(start, self.steps) as advance:
-            for step in range(start + 1, self.steps + 1):
-                started = time.perf_counter()
-                collect_key, update_key = jax.random.split(
-                    jax.random.fold_in(jax.random.key(self.seed), step)
-                )
-                rows = self.data.batch(batch_indices(len(self.data), self.batch_size, self.seed, step - 1))
-                batch, carry, collected, samples = self.method.collect(frozen, state, rows, collect_key)
-                metrics = {name: mean(values) for name, values in jax.device_get(collected).items()}
-
-                collected_at = time.perf_counter()
-                state, updates = update(
-                    state.replace(carry=jax.device_put(carry, layout.carry)), frozen, batch, update_key
-                )
-                updates = jax.device_get(updates)
-                metrics |= _summarize(updates)
-                if self.learning_rate:
-                    metrics["learning_rate"] = self.learning_rate(step - 1)
-                metrics |= {
-                    "time/update": time.perf_counter() - collected_at,
-                    "time/step": time.perf_counter() - started,
-                }
+        stopping = None
+        with display.progress(int(state.step), self.steps) as advance:
+            while not stopping and not self.finished(state):
+                state, metrics, samples, trouble = self._step(update, layout, frozen, state)
+                step = int(state.step)
+                advance(step, metrics)
+                if self.selection.due(step, self.steps):
+                    figures = validate(state)
+                    best = self.selection.update(state.best, step, figures)
+                    state = state.replace(best=jax.device_put(best, layout.best))
+                    metrics |= {f"validation/{name}": value for name, value in figures.items()}
+                    display.validation(step, figures, self.selection.metric)
 
                 show = self.samples_every and (step % self.samples_every == 0 or step in (1, self.steps))
                 logs.write(step, metrics, samples if show else [])
-                advance(step, metrics)
                 if show and samples:
                     display.samples(step, samples[:: max(len(samples) // 3, 1)][:3])
-                if metrics["non_finite_updates"]:
-                    self._report_non_finite(step, int(state.bad_updates), batch, updates)
-                # Read once, so that a run never stops without having saved.
-                stopping = stop.reason
-                if (
-                    stopping
-                    or step == self.steps
-                    or (self.checkpoint_every and step % self.checkpoint_every == 0)
-                ):
+                if trouble:
+                    self._report_non_finite(step, int(state.bad_updates), trouble)
+                stopping = stop.reason  # read once, so that a run never stops without having saved
+                due = self.checkpoint_every and step % self.checkpoint_every == 0
+                if stopping or due or self.finished(state) or int(state.best.step) == step:
                     checkpoints.save(state)
-                if stopping:
-                    break
         return state
 
-    def _report_non_finite(self, step: int, in_a_row: int, batch: object, updates: Metrics) -> None:
-        inputs = [
-            sharding.path_name(path)
-            for path, x in jax.tree.leaves_with_path(batch)
-            if not np.isfinite(x).all()
-        ]
-        outputs = [name for name, x in updates.items() if not np.isfinite(x).all()]
-        if inputs:
-            cause = (
-                f"The batch held non-finite {', '.join(inputs)}: check the estimators and the weights' range."
-            )
-        elif terms := [name for name in outputs if name.startswith("loss/")]:
-            cause = f"The batch was finite, but not {', '.join(terms)}: check it, or lower the learning rate."
-        elif "grad_norm" in outputs:
-            cause = "The loss was finite, but not its gradient: look for a log or a root of 0 in a term."
-        else:
-            cause = "The gradient was finite, but not the optimizer's update: check its settings."
+    def _step(
+        self, update: Callable, layout: State, frozen: Params, state: State
+    ) -> tuple[State, Metrics, list, str | None]:
+        """The new state, its metrics and samples, and the cause if an update was not finite."""
+        started, step = time.perf_counter(), int(state.step) + 1
+        collect_key, update_key = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), step))
+        rows = self.data.batch(batch_indices(len(self.data), self.batch_size, self.seed, step - 1))
+        batch, carry, collected, samples = self.method.collect(frozen, state, rows, collect_key)
+        metrics = {name: mean(values) for name, values in jax.device_get(collected).items()}
+
+        collected_at = time.perf_counter()
+        state, updates = update(
+            state.replace(carry=jax.device_put(carry, layout.carry)), frozen, batch, update_key
+        )
+        updates = jax.device_get(updates)
+        if taken := sorted(metrics.keys() & updates.keys()):
+            raise UserError(f"A loss term logs `{taken[0]}`, a name that is taken. Rename it.")
+        metrics |= _summarize(updates)
+        if self.learning_rate:
+            metrics["learning_rate"] = self.learning_rate(step - 1)
+        metrics |= {
+            "time/update": time.perf_counter() - collected_at,
+            "time/step": time.perf_counter() - started,
+        }
+        return state, metrics, samples, _diagnosis(batch, updates) if metrics["non_finite_updates"] else None
+
+    def _report_non_finite(self, step: int, in_a_row: int, cause: str) -> None:
         if in_a_row >= self.max_bad_updates:
             raise DivergenceError(
                 f"Stopped at step {step}: {in_a_row} updates in a row were not finite "
@@ -120,3 +124,19 @@ def _summarize(updates: Metrics) -> dict[str, float]:
     }
     good = updates["ran"] & ~updates["non_finite"]
     return {name: mean(x[good]) for name, x in updates.items() if x.dtype != bool} | counts
+
+
+def _diagnosis(batch: object, updates: Metrics) -> str:
+    inputs = [
+        sharding.path_name(path) for path, x in jax.tree.leaves_with_path(batch) if not np.isfinite(x).all()
+    ]
+    outputs = [name for name, x in updates.items() if not np.isfinite(x).all()]
+    if inputs:
+        cause = f"The batch held non-finite {', '.join(inputs)}: check the estimators and the weights' range."
+    elif terms := [name for name in outputs if name.startswith("loss/")]:
+        cause = f"The batch was finite, but not {', '.join(terms)}: check it, or lower the learning rate."
+    elif "grad_norm" in outputs:
+        cause = "The loss was finite, but not its gradient: look for a log or a root of 0 in a term."
+    else:
+        cause = "The gradient was finite, but not the optimizer's update: check its settings."
+    return cause

@@ -33,6 +33,9 @@ class AdamW:
         decayed = self.final_fraction + (1 - self.final_fraction) * left
         return jnp.where(step < self.warmup_steps, (step + 1) / (self.warmup_steps + 1), decayed)
 
+    def rate(self, step: int) -> float:
+        return self.learning_rate * float(self.fraction(step))
+
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         """Its `update` takes `step=`: Optax's own count would fall behind when updates are skipped."""
 

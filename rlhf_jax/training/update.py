@@ -11,14 +11,16 @@ import optax
 from rlhf_jax import sharding
 from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
-from rlhf_jax.method import Method, Metrics, State, all_finite, either
+from rlhf_jax.method import Best, Method, Metrics, State, all_finite, either
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.sequences import group_pieces, select, split_groups
+
+OWN_METRICS = ("loss", "grad_norm", "update_norm", "applied", "non_finite", "stop", "ran", "step")
 
 
 def init_state(method: Method, optimizer: optax.GradientTransformation, trained: Params) -> State:
     zero = jnp.zeros((), jnp.int32)
-    state = State(zero, trained, optimizer.init(trained), method.carry(), zero)
+    state = State(zero, trained, optimizer.init(trained), method.carry(), zero, Best.none())
     # No weakly typed leaf: it would come back from the update or a checkpoint as another type, and recompile.
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
 
@@ -39,6 +41,8 @@ def loss(
                     f"The loss term `{name}` gave {label} of shape {jnp.shape(x)}, but its weights are "
                     f"{weight.shape}. Return one unreduced value for each weight."
                 )
+            if label in metrics or label in OWN_METRICS:
+                raise UserError(f"The loss term `{name}` logs `{label}`, a name that is taken. Rename it.")
             metrics[label] = jnp.sum(select(weight != 0, x) * weight)
         if term.coef:
             total += term.coef * metrics[key]
@@ -50,10 +54,10 @@ def gradients(
 ) -> tuple[Params, Metrics]:
     """The minibatch's gradient, taken `microbatch_size` responses a device at a time."""
     prompts, group = minibatch.mask.shape[:2]
-    pieces = group_pieces(prompts, group, microbatch_size)
+    pieces = 1 if method.whole_groups else group_pieces(prompts, group, microbatch_size)
     weights = {name: term.weights(minibatch) for name, term in method.terms.items()}
     rows = (*split_groups((minibatch, weights), pieces), jnp.arange(prompts * pieces))
-    microbatches = sharding.chunk_rows(rows, microbatch_size // (group // pieces))
+    microbatches = sharding.chunk_rows(rows, max(microbatch_size // (group // pieces), 1))
     numbers = microbatches[2]
     real = jnp.arange(numbers.size).reshape(numbers.shape) == numbers  # the rest only fill the last chunk up
 

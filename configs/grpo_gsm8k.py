@@ -1,0 +1,77 @@
+"""GRPO on word problems, with answers checked by rule. `docs/groups.md` has the measured times and scores.
+
+python -m rlhf_jax.main --config=configs/grpo_gsm8k.py[:variant]
+
+(none)   laptop size: SmolLM2-135M-Instruct on built-in, easy problems
+full     Qwen2.5-1.5B-Instruct on GSM8K, for accelerators
+tiny     random weights and no download, as a smoke test
+"""
+
+from ml_collections import ConfigDict
+
+from rlhf_jax.config import base_config, variant_of
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return variant_of("configs/grpo_gsm8k.py", {"": laptop, "full": full, "tiny": tiny}, variant)
+
+
+def laptop() -> ConfigDict:
+    c = base_config()
+    c.note = "This is the laptop-size recipe. The full one is --config=configs/grpo_gsm8k.py:full."
+    c.algorithm = "grpo"
+    c.task = "gsm8k"
+    c.model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    c.model.trained_blocks = 6
+    c.data.train = "builtin:word_problems/train"
+    c.data.validation = "builtin:word_problems/validation"
+    c.data.max_prompt_length = 256
+
+    c.generation.max_new_tokens = 24
+    c.generation.responses_per_prompt = 8
+    c.evaluation.responses_per_prompt = 2
+    c.reward.functions = ("rlhf_jax.tasks.gsm8k:correct", "rlhf_jax.tasks.gsm8k:formatted")
+    c.reward.weights = (1.0, 1.0)
+    c.kl.coef = 0.0
+    c.optimizer.learning_rate = 2e-4
+    c.train.steps = 16
+    c.train.batch_size = 4
+    c.train.checkpoint_every = 8
+    return c
+
+
+def full() -> ConfigDict:
+    c = base_config()
+    c.algorithm = "grpo"
+    c.task = "gsm8k"
+    c.model.name = "Qwen/Qwen2.5-1.5B-Instruct"
+    c.model.dtype = "bfloat16"
+    c.model.remat = True
+    c.mesh.fsdp = None  # every device holds a share of the weights
+    c.data.train = "hub:openai/gsm8k#main:train"
+    c.data.validation = "hub:openai/gsm8k#main:test"
+
+    c.generation.max_new_tokens = 512
+    c.generation.responses_per_prompt = 8
+    c.evaluation.temperature = 0.0
+    c.evaluation.responses_per_prompt = 1
+    c.reward.functions = ("rlhf_jax.tasks.gsm8k:correct", "rlhf_jax.tasks.gsm8k:formatted")
+    c.reward.weights = (1.0, 0.2)
+    c.kl.coef = 0.0
+    c.optimizer.learning_rate = 1e-6
+    c.train.epochs = 1.0
+    c.train.batch_size = 32
+    c.train.microbatch_size = 8
+    return c
+
+
+def tiny() -> ConfigDict:
+    c = laptop()
+    c.note = "This is a smoke test on random weights: its scores mean nothing."
+    c.model.name = "tiny-random:llama"
+    c.model.trained_blocks = 1
+    c.generation.max_new_tokens = 8
+    c.evaluation.max_rows = 16
+    c.train.steps = 10
+    c.train.checkpoint_every = 5
+    return c

@@ -1,0 +1,68 @@
+"""Supervised fine-tuning on TL;DR. `docs/tldr.md` has the measured times and scores.
+
+python -m rlhf_jax.main --config=configs/sft_tldr.py[:variant]
+
+(none)   laptop size: DistilGPT2 on the built-in posts
+full     Pythia-1B on `trl-lib/tldr` (Huang et al. 2024), for accelerators
+tiny     random weights and no download, as a smoke test
+"""
+
+from ml_collections import ConfigDict
+
+from rlhf_jax.config import base_config, variant_of
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return variant_of("configs/sft_tldr.py", {"": laptop, "full": full, "tiny": tiny}, variant)
+
+
+def laptop() -> ConfigDict:
+    c = base_config()
+    c.note = "This is the laptop-size recipe. The full one is --config=configs/sft_tldr.py:full."
+    c.algorithm = "sft"
+    c.task = "tldr"
+    c.model.name = "distilbert/distilgpt2"
+    c.model.trained_blocks = 2
+    c.data.train = "builtin:tldr/train"
+    c.data.validation = "builtin:tldr/validation"
+    c.data.max_prompt_length = 96
+    c.data.max_completion_length = 48
+
+    c.optimizer.learning_rate = 3e-4
+    c.train.steps = 30
+    c.train.batch_size = 8
+    return c
+
+
+def full() -> ConfigDict:
+    c = base_config()
+    c.algorithm = "sft"
+    c.task = "tldr"
+    c.model.name = "EleutherAI/pythia-1b-deduped"
+    c.model.dtype = "bfloat16"
+    c.model.remat = True
+    c.mesh.fsdp = None  # every device holds a share of the weights
+    c.data.train = "hub:trl-lib/tldr:train"
+    c.data.validation = "hub:trl-lib/tldr:validation"
+    c.data.max_completion_length = 128
+    c.evaluation.max_rows = 4096
+
+    c.optimizer.learning_rate = 3e-6
+    c.optimizer.schedule = "cosine"
+    c.train.epochs = 1.0
+    c.train.batch_size = 128
+    c.train.checkpoint_every = 200
+    return c
+
+
+def tiny() -> ConfigDict:
+    c = laptop()
+    c.note = "This is a smoke test on random weights: its scores mean nothing."
+    c.model.name = "tiny-random:gpt2"
+    c.model.trained_blocks = 1
+    c.data.max_prompt_length = 128
+    c.evaluation.max_rows = 32
+    c.optimizer.learning_rate = 3e-3
+    c.train.steps = 10
+    c.train.checkpoint_every = 5
+    return c

@@ -1,0 +1,94 @@
+"""Keeps a large data set tokenised on disk, and maps it into memory. A small one is simply a list.
+
+A file holds pickled examples, then their offsets and the summary, then where those start. It is a cache,
+which any other content, tokenizer, setting or version of this code misses.
+"""
+
+import array
+import dataclasses
+import hashlib
+import mmap
+import os
+import pickle
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rlhf_jax.data.encoding import Encoder, Example
+from rlhf_jax.data.examples import Examples, scan
+from rlhf_jax.data.layouts import Columns
+from rlhf_jax.data.read import Source
+from rlhf_jax.errors import UserError
+
+
+def folder() -> Path:
+    """Where rlhf_jax keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rlhf_jax"
+
+
+def load(source: Source, columns: Columns, encoder: Encoder) -> Examples:
+    if source.key is None:
+        items: list[Example] = []
+        return Examples.of(items, scan(source, columns, encoder, items.append))
+    path = folder() / "data" / _name(source, columns, encoder)
+    try:
+        if not path.exists():
+            _write(path, source, columns, encoder)
+        mapped = Mapped(path)
+    except (OSError, ValueError, EOFError, pickle.UnpicklingError) as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(
+            f"{source.name} cannot be cached in {path} ({error}). Delete that file, make room, or set "
+            "XDG_CACHE_HOME to another folder."
+        ) from None
+    return Examples.of(mapped, mapped.summary)
+
+
+class Mapped(Sequence):
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._offsets, self.summary = pickle.loads(self._bytes[int.from_bytes(self._bytes[-8:]) : -8])
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, i: Any) -> Any:
+        return pickle.loads(self._bytes[self._offsets[i] : self._offsets[i + 1]])
+
+
+def _write(path: Path, source: Source, columns: Columns, encoder: Encoder) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft, offsets = Path(scratch) / "draft", array.array("q", [0])
+        with draft.open("wb") as file:
+            summary = scan(
+                source, columns, encoder, lambda x: offsets.append(offsets[-1] + file.write(pickle.dumps(x)))
+            )
+            pickle.dump((offsets, summary), file)
+            file.write(offsets[-1].to_bytes(8))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def _name(source: Source, columns: Columns, encoder: Encoder) -> str:
+    model, package = encoder.model, Path(__file__).parents[1]
+    backend = getattr(model.tokenizer, "backend_tokenizer", None)
+    settings = [
+        getattr(encoder, f.name) for f in dataclasses.fields(encoder) if f.name not in ("model", "prepare")
+    ]
+    parts = [
+        *(source.key, columns.renames, settings, encoder.prepare.__module__, encoder.prepare.__qualname__),
+        backend.to_str() if backend else sorted(model.tokenizer.get_vocab().items()),
+        *(model.tokenizer.chat_template, model.tokenizer.special_tokens_map, model.stop_tokens),
+        *(model.prompt_affixes, model.arch.vocab_size, model.arch.encoder is None),
+        [
+            path.read_bytes()
+            for part in ("data", "tasks", "models")
+            for path in sorted(package.glob(f"{part}/*.py"))
+        ],
+    ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

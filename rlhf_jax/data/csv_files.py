@@ -1,0 +1,165 @@
+"""Rows from CSV and TSV files as spreadsheets save them.
+
+The header is the row that names the most known columns, which also settles the delimiter. The file is read
+twice: a column becomes numbers or booleans only if all its cells are.
+"""
+
+import ast
+import csv
+import itertools
+import json
+import logging
+import re
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rlhf_jax.data import text_files
+from rlhf_jax.data.layouts import plain_name
+from rlhf_jax.errors import UserError
+
+HEADER_WITHIN = 100  # lines
+_ONE_COLUMN = "\x1f"  # a delimiter that no file has: a lone column's commas are often unquoted
+_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
+_NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]+)?")  # not 007, a name
+log = logging.getLogger("rlhf_jax")
+
+
+class _Quoting(UserError):
+    pass
+
+
+class Header(NamedTuple):
+    names: list[str]
+    line: int
+    dialect: dict[str, Any]
+
+
+def rows(path: Path, known: Collection[str], texts: Collection[str]) -> Iterator[tuple[Any, str]]:
+    """Each row, with its place in the file. The columns `texts` stay text, whatever they look like."""
+    csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_LINE))
+    header = _header(path, known)
+    try:
+        kinds = _kinds(path, header)
+    except _Quoting as error:
+        if header.dialect["delimiter"] != "\t":
+            raise
+        header.dialect["quoting"] = csv.QUOTE_NONE  # many programs write TSV without quoting
+        try:
+            kinds = _kinds(path, header)
+        except UserError:
+            raise error from None
+        log.warning(f"{path} is read without quoting, so its quotes are text. With quoting: {error}")
+    for cells, where in _body(path, header):
+        row: dict[str, Any] = {}
+        for i, kind in kinds.items():
+            name = header.names[i] or f"column_{i + 1}"
+            row[name] = (_text if name in texts else kind)(cells[i]) if cells[i].strip() else None
+            if isinstance(row[name], str) and _MESSAGES.match(row[name]):
+                row[name] = _messages(row[name], f"{where}: `{name}`")
+        yield row, where
+
+
+def _header(path: Path, known: Collection[str]) -> Header:
+    start = list(itertools.islice(text_files.lines(path), HEADER_WITHIN))
+    candidates = []
+    for (number, line), delimiter in itertools.product(enumerate(start, 1), ",;\t|"):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        names = [plain_name(cell.lstrip("#")) for cell in cells]
+        dialect = {
+            "delimiter": delimiter if len(names) > 1 else _ONE_COLUMN,
+            "skipinitialspace": line.count(f"{delimiter} ") == len(names) - 1 > 0,
+        }
+        if found := len(set(names) & set(known)):
+            # A title such as "Summary" has one cell, and the header beneath it more.
+            candidates.append(((found, sum(map(bool, names)) > 1, -number), Header(names, number, dialect)))
+        if delimiter == "|" and any({"prompt", "text", "messages"} & {*x.names} for _, x in candidates):
+            break  # what follows is data, whatever it says
+    if not candidates:
+        raise UserError(
+            f"{path}: none of the first {HEADER_WITHIN} lines is a header with a known column, such as "
+            "`prompt`. Add one, or name your columns in data.columns, as in `prompt=instruction`."
+        )
+    header = max(candidates, key=lambda candidate: candidate[0])[1]
+    if twice := [name for name in header.names if name and header.names.count(name) > 1]:
+        raise UserError(f"{path}, line {header.line}: two columns are called `{twice[0]}`. Rename one.")
+    if above := sum(bool(line.strip(',;\t|\n" ')) for line in start[: header.line - 1]):
+        log.warning(
+            f"{path}: the header is line {header.line}; {above} line(s) of text above it are not read."
+        )
+    return header
+
+
+def _body(path: Path, header: Header) -> Iterator[tuple[list[str], str]]:
+    """The rows that are neither blank nor the header again, as in joined files."""
+    below = itertools.islice(text_files.lines(path), header.line, None)
+    reader, width = csv.reader(below, strict=True, **header.dialect), len(header.names)
+    needed = max(i for i, name in enumerate(header.names, 1) if name)
+    usual = 0
+    while True:
+        where = f"{path}, line {header.line + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise _Quoting(
+                f"{where}: not valid CSV ({error}). Check its quotes, and double inner ones."
+            ) from None
+        if cells is None:
+            return
+        if not "".join(cells).strip():
+            continue
+        if header.dialect["delimiter"] == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            raise _Quoting(f"{where}: a quoted cell holds what looks like further rows. Check its quotes.")
+        usual = usual or max(len(cells), width)  # empty cells beyond the header must be in every row
+        if len(cells) < needed or "".join(cells[width:]).strip() or max(len(cells), width) != usual:
+            raise UserError(
+                f"{where}: {len(cells)} cell(s), but the header has {width}. Put quotes around a cell that "
+                f"holds {header.dialect['delimiter']!r} or a line break, and remove notes below the table."
+            )
+        cells += [""] * (width - len(cells))
+        if any(plain_name(cell) != name for cell, name in zip(cells, header.names, strict=False)):
+            yield cells, where
+
+
+def _kinds(path: Path, header: Header) -> dict[int, Callable[[str], Any]]:
+    """How to read each column that has a name or a value."""
+    kinds: list[Callable[[str], Any]] = [_boolean, _number]
+    kinds += [_decimal_comma] * (header.dialect["delimiter"] == ";")
+    possible = [list(kinds) for _ in header.names]
+    used = {i for i, name in enumerate(header.names) if name}
+    for cells, _ in _body(path, header):
+        for i, left in enumerate(possible):
+            if cells[i].strip():
+                used.add(i)
+                left[:] = [kind for kind in left if kind(cells[i]) is not None]
+    return {i: (possible[i] or [_text])[0] for i in sorted(used)}
+
+
+def _text(cell: str) -> str:
+    return cell
+
+
+def _boolean(cell: str) -> bool | None:
+    return {"true": True, "false": False}.get(cell.strip().lower())
+
+
+def _number(cell: str) -> float | None:
+    if len(cell) > 400 or not _NUMBER.fullmatch(cell := cell.strip()):
+        return None
+    return int(cell) if cell.lstrip("+-").isdecimal() else float(cell)
+
+
+def _decimal_comma(cell: str) -> float | None:
+    return None if "." in cell else _number(cell.replace(",", "."))
+
+
+def _messages(cell: str, where: str) -> Any:
+    """A chat in a cell, as JSON or as pandas writes it."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(cell)
+        except (ValueError, SyntaxError, RecursionError, MemoryError):
+            continue
+    raise UserError(
+        f"{where} starts like a list of messages, but is not valid JSON. Save chats as JSON Lines."
+    )

@@ -1,0 +1,165 @@
+"""A tokenised data set, its batches, and the order in which training visits it."""
+
+import array
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import numbers
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlhf_jax.data import layouts
+from rlhf_jax.data.encoding import Dropped, Encoder, Example
+from rlhf_jax.data.layouts import Columns, Row
+from rlhf_jax.data.read import Source
+from rlhf_jax.errors import UserError
+from rlhf_jax.sequences import Sequences, pad
+
+MAX_HOLDOUT = 1000  # prompts
+
+# What is kept in memory of each example. `place` is its row's number, and `topic` a hash of its prompt.
+INDEX = np.dtype(
+    [
+        (name, np.int64)
+        for name in ("item", "place", "topic", "prompt", "response", "prompt_cut", "response_cut")
+    ]
+)
+
+
+class Batch(NamedTuple):
+    rows: list[Row]  # every row has every column, None where the file had none
+    where: list[str]
+    indices: np.ndarray  # [B], into the data set
+    sequences: Sequences  # on the host; for bare prompts, G and R are 0
+    numbers: dict[str, np.ndarray]  # [B] each: the columns that hold a number in every row
+
+    def columns(self, group: int) -> dict[str, Any]:
+        """The numbers, once for each response: [B, G]."""
+        return {name: np.repeat(x[:, None], group, 1) for name, x in self.numbers.items()}
+
+
+class Summary(NamedTuple):
+    """What one pass over the rows found."""
+
+    entries: np.ndarray  # of INDEX
+    filled: dict[str, int]  # how many examples have a value in each column
+    numeric: list[str]
+    dropped: dict[int, tuple[str, str]]  # by its place: where a row was, and why it was dropped
+    chat: bool
+    digest: str
+
+
+@dataclass(frozen=True)
+class Examples:
+    items: Sequence[Example]  # a list, or a memory-mapped file
+    summary: Summary
+    width: int  # of every batch, so that a run compiles one shape
+    response_width: int
+
+    @classmethod
+    def of(cls, items: Sequence[Example], summary: Summary) -> "Examples":
+        return cls(items, summary, *(int(summary.entries[name].max()) for name in ("prompt", "response")))
+
+    @property
+    def index(self) -> np.ndarray:
+        return self.summary.entries
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, i: int) -> Example:
+        return self.items[int(self.index["item"][i])]
+
+    def batch(self, indices: Iterable[int]) -> Batch:
+        chosen = np.fromiter(indices, np.int32)
+        examples = [self[i] for i in chosen]
+        rows = [dict.fromkeys(self.summary.filled) | example.row for example in examples]
+        shape = (len(examples), len(examples[0].responses), self.response_width)
+        prompt = pad([example.prompt for example in examples], self.width, left=True)
+        response = pad([ids for example in examples for ids in example.responses], self.response_width)
+        trained, _ = pad([flags for example in examples for flags in example.trained], self.response_width)
+        sequences = Sequences(*prompt, *(x.reshape(shape) for x in (*response, trained > 0)))  # type: ignore[arg-type]
+        numeric = {name: np.array([row[name] for row in rows], np.float32) for name in self.summary.numeric}
+        return Batch(rows, [example.where for example in examples], chosen, sequences, numeric)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.summary.digest.encode() + self.index["item"].tobytes()).hexdigest()[:16]
+
+    def first(self, count: int) -> "Examples":
+        last = self.index["place"][:count][-1] if count < len(self) else math.inf
+        dropped = {place: why for place, why in self.summary.dropped.items() if place < last}
+        return self._part(slice(count), dropped)
+
+    def distinct(self) -> "Examples":
+        """The first example of each prompt."""
+        return self._part(np.sort(np.unique(self.index["topic"], return_index=True)[1]), {})
+
+    def split(self, fraction: float) -> tuple["Examples", "Examples"]:
+        """Training and validation rows, the same for any seed or method. A prompt's rows stay together."""
+        topics = np.unique(self.index["topic"])
+        if len(topics) < 2:
+            raise UserError(
+                "data.train has one prompt, so no validation set can be split off. Set data.validation."
+            )
+        count = min(math.ceil(fraction * len(topics)), len(topics) - 1, MAX_HOLDOUT)
+        held = self.index["topic"] < topics[count]
+        return self._part(~held, self.summary.dropped), self._part(held, {})
+
+    def _part(self, which: np.ndarray | slice, dropped: dict[int, tuple[str, str]]) -> "Examples":
+        return dataclasses.replace(
+            self, summary=self.summary._replace(entries=self.index[which], dropped=dropped)
+        )
+
+
+def scan(source: Source, columns: Columns, encoder: Encoder, keep: Callable[[Example], None]) -> Summary:
+    """Tokenises every row, and hands each example to `keep`."""
+    entries, dropped, digest, chat = array.array("q"), {}, hashlib.sha256(), False
+    filled: Counter[str] = Counter()
+    numeric: Counter[str] = Counter()
+    unseen, count = set(columns.renames), 0
+    for place, (row, where) in enumerate(source.records()):
+        unseen = unseen and unseen - set(map(layouts.plain_name, row))
+        try:
+            row = layouts.standard(columns(row))
+            examples = encoder(row, where)
+        except Dropped as reason:
+            dropped[place] = where, str(reason)
+            continue
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        subject = json.dumps(row.get("prompt") or row.get("post") or row.get("text"), default=str)
+        topic = int.from_bytes(hashlib.sha256(subject.encode()).digest()[:7])
+        for x in examples:
+            keep(x)
+            longest = max(map(len, x.responses), default=0)
+            entries.extend((count, place, topic, len(x.prompt), longest, x.prompt_cut, x.response_cut))
+            count, chat = count + 1, chat or layouts.is_chat(x.row["prompt"])
+            for name, value in x.row.items():
+                filled[name] += value is not None
+                numeric[name] += isinstance(value, numbers.Real)
+            content = [sorted(x.row.items()), x.prompt, x.responses, x.trained]
+            digest.update(json.dumps(content, default=str, skipkeys=True).encode())
+    if not count:
+        where, why = dropped[0]
+        raise UserError(f"Every row of {source.name} was dropped. The first is {where}: {why}.")
+    if unseen:
+        raise UserError(f"data.columns names `{min(unseen)}`, but {source.name} has no such column.")
+    everywhere = [name for name, found in numeric.items() if found == count]
+    return Summary(np.frombuffer(entries, INDEX), dict(filled), everywhere, dropped, chat, digest.hexdigest())
+
+
+def batch_indices(count: int, batch_size: int, seed: int, step: int) -> list[int]:
+    """The rows of a step, counted from 0: each epoch is a fresh shuffle, and a batch may span two."""
+    places = range(step * batch_size, (step + 1) * batch_size)
+    return [int(_shuffle(count, seed, place // count)[place % count]) for place in places]
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(count)  # this generator's stream never changes

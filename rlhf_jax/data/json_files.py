@@ -1,0 +1,100 @@
+"""Rows from JSON Lines, or from a JSON document, whichever the file holds."""
+
+import contextlib
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rlhf_jax.data import text_files
+from rlhf_jax.data.layouts import TEXTS
+from rlhf_jax.errors import UserError
+
+MAX_DOCUMENT = 2**29  # characters; a document is held whole, which JSON Lines is not
+WRAPPERS = ("data", "rows", "records", "examples", "items")
+_SPACE = re.compile(r"\s*")
+
+
+def rows(path: Path) -> Iterator[tuple[Any, str]]:
+    """Each row, with its place in the file."""
+    values = _by_line(path) if _is_json_lines(path) else _in_document(path)
+    first, second = next(values, None), next(values, None)
+    if first and not second and (inner := _table(first[0])) is not None:
+        yield from ((row, f"{first[1]}, row {i}") for i, row in enumerate(inner, 1))
+    else:
+        yield from filter(None, (first, second))
+        yield from values
+
+
+def transposed(columns: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    """The rows of {name: [values]}; None unless the columns are lists of one length."""
+    lists = [x.tolist() if hasattr(x, "tolist") else x for x in columns.values()]
+    if not all(isinstance(x, list | tuple) for x in lists) or len({len(x) for x in lists}) != 1:
+        return None
+    return [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)]
+
+
+def _table(value: Any) -> list | None:
+    """The rows of a file's only object, if it is a whole table and not one row."""
+    if not isinstance(value, dict) or any(isinstance(value.get(name), str) for name in TEXTS):
+        return None
+    if name := next((name for name in WRAPPERS if isinstance(value.get(name), list)), None):
+        return value[name]
+    if all(isinstance(x, dict) and all(map(str.isdecimal, x)) for x in value.values()):  # as pandas saves it
+        value = {name: list(column.values()) for name, column in value.items()}
+    found = transposed(value)
+    is_chat = found and any(isinstance(x, dict) and "role" in x for x in found[0].values())
+    return None if is_chat else found
+
+
+def _is_json_lines(path: Path) -> bool:
+    start = ""
+    with contextlib.suppress(UserError):  # a document may be one endless line
+        start = next(text_files.filled_lines(path), (0, ""))[1]
+    return start.startswith('"') or (start.startswith("{") and start.endswith("}"))
+
+
+def _by_line(path: Path) -> Iterator[tuple[Any, str]]:
+    for number, line in text_files.filled_lines(path):
+        try:
+            yield json.loads(line), f"{path}, line {number}"
+        except (RecursionError, ValueError) as error:
+            raise _invalid(path, number, error) from None
+
+
+def _in_document(path: Path) -> Iterator[tuple[Any, str]]:
+    """The items of an array, or values that follow one another."""
+    buffer = io.StringIO()
+    for part in text_files.lines(path, MAX_DOCUMENT):
+        buffer.write(part)
+        if buffer.tell() > MAX_DOCUMENT:
+            raise UserError(f"{path} exceeds {MAX_DOCUMENT:,} characters. Save it as JSON Lines.")
+    text, decoder, line, counted = buffer.getvalue(), json.JSONDecoder(), 1, 0
+    buffer.close()
+
+    def skip(at: int) -> int:
+        return _SPACE.match(text, at).end()  # type: ignore[union-attr]
+
+    is_array = text.startswith("[", at := skip(0))
+    at, count = skip(at + is_array), 0
+    try:
+        while not text.startswith("]", at) if is_array else at < len(text):
+            line, counted, count = line + text.count("\n", counted, at), at, count + 1
+            value, end = decoder.raw_decode(text, at)
+            yield value, f"{path}, line {line}" + (f", row {count}" if is_array else "")
+            at = skip(end)
+            if is_array and not text.startswith((",", "]"), at):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+            at = skip(at + text.startswith(",", at))
+        if is_array and skip(at + 1) < len(text):
+            raise json.JSONDecodeError("More follows the array", text, skip(at + 1))
+    except (RecursionError, ValueError) as error:
+        raise _invalid(path, getattr(error, "lineno", line), error) from None
+
+
+def _invalid(path: Path, line: int, error: Exception) -> UserError:
+    if isinstance(error, json.JSONDecodeError):
+        return UserError(f"{path}, line {line}: not valid JSON ({error.msg}, column {error.colno}).")
+    return UserError(f"{path}, line {line}: the JSON is nested too deeply or holds too long a number.")

@@ -1,0 +1,76 @@
+"""Validation figures with standard errors, also of the change between two evaluations of the same rows.
+
+Each figure is kept with every row's first-order share of its error (the delta method). The shares sum to 0,
+and their spread gives the standard error of a mean, a ratio, a perplexity or a correlation alike.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Estimate(NamedTuple):
+    value: float
+    shares: np.ndarray  # an entry a row; NaN where the figure does not apply
+
+    @property
+    def stderr(self) -> float:
+        known = self.shares[~np.isnan(self.shares)]
+        return math.sqrt(known @ known * len(known) / (len(known) - 1)) if len(known) > 1 else math.nan
+
+    def exp(self) -> "Estimate":
+        value = math.exp(min(self.value, 700))
+        return Estimate(value, self.shares * value)
+
+    def minus(self, other: "Estimate") -> "Estimate":
+        """The paired difference."""
+        shares = np.nan_to_num(self.shares) - np.nan_to_num(other.shares)
+        neither = np.isnan(self.shares) & np.isnan(other.shares)
+        return Estimate(self.value - other.value, np.where(neither, np.nan, shares))
+
+    def clustered(self, labels: np.ndarray) -> "Estimate":
+        """Rows with one label are not independent, so they count as one. A single label is ignored."""
+        distinct, which = np.unique(labels, return_inverse=True)
+        if len(distinct) == 1:
+            return self
+        known = np.bincount(which, ~np.isnan(self.shares)) > 0
+        return Estimate(self.value, np.where(known, np.bincount(which, np.nan_to_num(self.shares)), np.nan))
+
+
+Estimates = dict[str, Estimate]
+
+
+def ratio(sums: Any, counts: Any) -> Estimate:
+    """sum(sums) / sum(counts), such as a loss a token. Rows whose count is 0 are left out."""
+    sums, counts = np.asarray(sums, np.float64), np.asarray(counts, np.float64)
+    live = counts > 0
+    with np.errstate(invalid="ignore", divide="ignore"):
+        value = sums[live].sum() / counts.sum()
+        return Estimate(float(value), np.where(live, (sums - value * counts) / counts.sum(), np.nan))
+
+
+def mean(values: Any) -> Estimate:
+    """Of [N] values, or of the rows' own means in [N, G]. NaN marks "does not apply"."""
+    values = np.asarray(values, np.float64).reshape(len(values), -1)
+    known = (~np.isnan(values)).sum(-1)
+    return ratio(np.nansum(values, -1) / np.maximum(known, 1), known > 0)
+
+
+def correlation(x: Any, y: Any) -> Estimate:
+    """Pearson's, over all entries of two [N, G] arrays; NaN if either is constant."""
+    x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        x, y = (x - x.mean()) / x.std(), (y - y.mean()) / y.std()
+    r = (x * y).mean()
+    return Estimate(float(r), (x * y - r * (x**2 + y**2) / 2).sum(-1) / x.size)
+
+
+def figures(estimates: Mapping[str, Estimate]) -> dict[str, float]:
+    """{"reward": ..., "reward_stderr": ..., ...}"""
+    return {
+        key: figure
+        for name, estimate in estimates.items()
+        for key, figure in ((name, estimate.value), (f"{name}_stderr", estimate.stderr))
+    }

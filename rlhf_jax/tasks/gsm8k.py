@@ -1,0 +1,56 @@
+"""Arithmetic word problems in the layout of GSM8K (Cobbe et al. 2021), with answers checked by rule."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+
+from rlhf_jax.data.layouts import Row
+from rlhf_jax.errors import UserError
+from rlhf_jax.rewards.text import plain
+from rlhf_jax.tasks.task import Task
+
+INSTRUCTION = 'End your reply with "The answer is" and the number.'
+_NUMBER = (
+    r"(?:(?<![\w)])-)?\$?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?<![\w.])(?=\.[0-9]))(?:\.[0-9]+)?"
+)
+_FINAL = re.compile(rf"(?:[Tt]he answer is:?|####)[\s*]*({_NUMBER})")
+
+
+def prepare(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
+    """Asks the question in a chat, and adds `solution`: the number after `####`, or the whole answer."""
+    if row.get("question") is None or row.get("answer") is None:
+        raise UserError(f"a GSM8K row needs `question` and `answer`; its columns are {list(row)}.")
+    work, _, solution = (part.strip() for part in str(row["answer"]).rpartition("####"))
+    if not re.fullmatch(_NUMBER, solution):
+        raise UserError(f"`answer` must be a number or end in `#### number`, but ends in {solution[-40:]!r}.")
+    reply = f"{re.sub(r'<<[^<>]*>>', '', work)}\nThe answer is {solution}.".strip()
+    return row | {
+        "prompt": [{"role": "user", "content": f"{row['question']}\n{INSTRUCTION}"}],
+        "completion": [{"role": "assistant", "content": reply}],
+        "solution": solution,
+    }, False
+
+
+def correct(completions: list, solution: list) -> list[float]:
+    """1 if the last stated answer is the solution; where none is stated, the last number stands for it."""
+    scores = []
+    for text, expected in zip(map(plain, completions), solution, strict=True):
+        found = _FINAL.findall(text) or re.findall(_NUMBER, text)
+        scores.append(float(bool(found) and _value(found[-1]) == _value(expected)))
+    return scores
+
+
+def formatted(completions: list) -> list[float]:
+    """0.5 for stating an answer as asked, and 1 for doing so once, at the end."""
+    scores = []
+    for text in map(plain, completions):
+        found = _FINAL.search(text)
+        scores.append(0.0 if not found else 0.5 if text[found.end() :].strip(" .*\n") else 1.0)
+    return scores
+
+
+def _value(number: str) -> Decimal:
+    return Decimal(re.sub(r"[$,]", "", number))
+
+
+TASK = Task(prepare)

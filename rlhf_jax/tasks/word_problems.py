@@ -1,0 +1,32 @@
+"""Built-in arithmetic problems in GSM8K's layout, filled from templates. They are far easier than GSM8K."""
+
+import itertools
+import operator
+import random
+
+from rlhf_jax.data.layouts import Row
+
+THINGS = ("apples", "pencils", "stamps", "marbles", "books", "coins", "shells", "tickets")
+TEMPLATES = (
+    ("A box holds {a} {things}, and {b} more are put in. How many {things} does it hold now?", "+"),
+    ("One shelf has {a} {things} and another has {b}. How many {things} are there in all?", "+"),
+    ("A shop had {a} {things} and sold {b}. How many {things} are left?", "-"),
+    ("One class has {a} {things} and another has {b}. How many more does the first have?", "-"),
+    ("There are {b} bags with {a} {things} in each. How many {things} are there?", "*"),
+    ("A club gets {a} {things} a day. How many {things} does it get in {b} days?", "*"),
+)
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+
+def problems(split: str) -> list[Row]:
+    """600 for training and 48 for validation, which share no pair of numbers."""
+    draw = random.Random(0).random  # `random()` is the same in every Python
+    numbers = sorted(itertools.product(range(10, 26), range(2, 10)), key=lambda _: draw())
+    numbers = numbers[:100] if split == "train" else numbers[100:]
+    chosen = sorted(itertools.product(TEMPLATES, numbers), key=lambda _: draw())
+    rows = []
+    for (template, sign), (a, b) in chosen if split == "train" else chosen[:48]:
+        result, things = OPERATIONS[sign](a, b), THINGS[int(draw() * len(THINGS))]
+        question = template.format(a=a, b=b, things=things)
+        rows.append({"question": question, "answer": f"{a} {sign} {b} = {result}\n#### {result}"})
+    return rows

@@ -1,0 +1,97 @@
+"""Judges a policy by its samples: means, the win rate against the references, and best-of-n."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from rlhf_jax import estimates
+from rlhf_jax.data.examples import Batch, Examples
+from rlhf_jax.logprobs import best_of_n_kl
+from rlhf_jax.losses.preferences import wins
+from rlhf_jax.method import Metrics, Probe
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.rewards.scoring import Completions, TrainerState, score
+from rlhf_jax.rewards.text import plain
+from rlhf_jax.rollout import Rollouts
+from rlhf_jax.training.evaluation import batches
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A row's key depends on the seed and its number alone, so two evaluations differ only by the weights."""
+
+    rollouts: Rollouts
+    batch_size: int
+    seed: int
+    best_of: int = 1  # each response is the one with the highest reward among this many
+    win_rate: bool = False
+
+    @property
+    def probe(self) -> Probe:
+        return Probe(
+            self.batch_size, self._measure, lambda rows: {k: estimates.mean(x) for k, x in rows.items()}
+        )
+
+    @property
+    def responses(self) -> int:
+        return self.rollouts.group // self.best_of
+
+    def generations(self, frozen: Params, trained: Params, data: Examples) -> Iterator[list[dict[str, Any]]]:
+        """For each row in order, the responses that the probe would score."""
+        for batch, real in batches(data, self.batch_size):
+            prompts = batch.sequences.prompt, batch.sequences.prompt_mask
+            said = self.rollouts.completions(
+                batch, self.rollouts.sample(frozen, trained, *prompts, batch.indices, self._key)
+            )
+            rewards = self._rewards(said, 0).total if self.best_of > 1 else np.zeros(len(said.texts))
+            for chosen in self._best(rewards)[:real]:
+                yield [
+                    {
+                        "prompt": said.rows[i]["prompt"],
+                        "completion": said.texts[i],
+                        "completion_ids": said.ids[i],
+                    }
+                    | ({"reward": rewards[i]} if self.best_of > 1 else {})
+                    for i in chosen
+                ]
+
+    def _measure(self, frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
+        found = self.rollouts(frozen, trained, batch, batch.indices, self._key, step).responses
+        if self.best_of > 1:
+            # The chosen responses are no samples of the policy, so its KL estimates do not apply.
+            chosen = self._best(found["reward"])
+            found = {name: x.ravel()[chosen] for name, x in found.items() if name not in ("kl", "kl_k3")}
+            found["kl_bound"] = np.full(chosen.shape, best_of_n_kl(self.best_of))
+        if self.win_rate:
+            theirs = self._reference_rewards(batch, step)[:, None]
+            found["win_rate"] = np.where(np.isnan(theirs), np.nan, wins(found["reward"], theirs))
+            found["reference_reward"] = theirs
+        return found
+
+    def _best(self, rewards: np.ndarray) -> np.ndarray:
+        """Where the best of each n responses lies among all of a batch, [B, responses]."""
+        rewards = rewards.reshape(-1, self.best_of)
+        return (np.arange(len(rewards)) * self.best_of + rewards.argmax(-1)).reshape(-1, self.responses)
+
+    def _reference_rewards(self, batch: Batch, step: int) -> np.ndarray:
+        """The reward of each row's `completion`, as if the policy had said it; NaN where there is none."""
+        known = [i for i, row in enumerate(batch.rows) if row.get("completion") is not None]
+        rewards = np.full(len(batch.rows), np.nan)
+        if known:
+            texts = [plain(batch.rows[i]["completion"]) for i in known]
+            end = list(self.rollouts.sampling.stop_tokens[:1])
+            ids = [self.rollouts.tokenizer.encode(text, add_special_tokens=False) + end for text in texts]
+            said = Completions([batch.rows[i] for i in known], [batch.where[i] for i in known], texts, ids)
+            rewards[known] = self._rewards(said, step).total
+        return rewards
+
+    def _rewards(self, said: Completions, step: int) -> Any:
+        state = TrainerState(step, self.rollouts.max_steps)
+        return score(self.rollouts.rewards, said, max(map(len, said.ids)), state)
+
+    @property
+    def _key(self) -> jax.Array:
+        return jax.random.fold_in(jax.random.key(self.seed), 0)  # training's steps count from 1
