@@ -120,8 +120,9 @@ def rlhf() -> ConfigDict:
     c.generation.max_new_tokens = 28
     c.generation.responses_per_prompt = 2
     c.evaluation.responses_per_prompt = 2
-    c.score.missing_eos_penalty = 1.0
-    c.kl.coef = 0.05
+    # This small reward model's scores differ by about 0.2.
+    c.score.missing_eos_penalty = 0.3
+    c.kl.coef = 0.01
     c.optimizer.learning_rate = 1e-4
     c.train.steps = 24
     return c

@@ -16,7 +16,7 @@ import rlhf_jax
 # For some 2,000 real posts and 1,500 comparisons on two CPU cores.
 ON_FILES: dict[str, dict[str, Any]] = {
     "sft": {"train.steps": 100, "optimizer.learning_rate": 2e-4},
-    "reward": {"train.epochs": 1.0, "optimizer.learning_rate": 1e-4, "reward_model.normalize_rows": 128},
+    "reward": {"train.epochs": 1.0, "reward_model.normalize_rows": 128},
     "ppo": {"train.steps": 30, "generation.max_new_tokens": 48, "evaluation.responses_per_prompt": 1},
 }
 SHOWN = {

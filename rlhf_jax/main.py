@@ -1,6 +1,7 @@
 """The command: `python -m rlhf_jax.main --config=configs/NAME.py[:variant] [--config.a.b=value ...]`."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--mode", default="train", choices=["train", "check", "evaluate", "generate", "export"]
     )
     args, flags = parser.parse_known_args(argv)
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that PyTorch is missing
     from rlhf_jax import modes, preflight, run, stages, workdirs  # slow to import, so not before --help
     from rlhf_jax.training.display import printable
 

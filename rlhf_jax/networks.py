@@ -163,7 +163,7 @@ class Networks:
             say(" ".join([f"Exported {path}.", *notices]))
 
     def with_peft_files(
-        self, written: dict[Path, list[str]], role: str, trained: Params
+        self, written: dict[Path, list[str]], role: str, trained: Params, **options: Any
     ) -> dict[Path, list[str]]:
         """Writes a role's LoRA factors beside its export, and adds that to the notices by folder."""
         [(folder, notices)], source = written.items(), self.sources["base"]
@@ -178,7 +178,9 @@ class Networks:
             }
         beside, arch = folder.with_name(f"{folder.name}_adapter"), self.roles[role].model.arch
         return written | {
-            beside: export_peft(source, trained[role], beside, lora_scale=self.tuning.lora_scale, arch=arch)
+            beside: export_peft(
+                source, trained[role], beside, lora_scale=self.tuning.lora_scale, arch=arch, **options
+            )
         }
 
 

@@ -14,7 +14,7 @@ from rlhf_jax.models.export import export
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.networks import Networks, Tuning
-from rlhf_jax.rewards.neural import READS_EOS
+from rlhf_jax.rewards.neural import REWARD_FILE
 from rlhf_jax.roles import params_of
 
 
@@ -49,16 +49,24 @@ class RewardNetworks(Networks):
         self, frozen: Params, trained: Params, folder: Path, say: Callable[[str], None], **options: Any
     ) -> None:
         source, arch = self.sources["base"], self.roles["reward"].model.arch
-        config: dict[str, Any] = {READS_EOS: True}
+        config: dict[str, Any] = {}
+        files = {REWARD_FILE: {"input": "prompt, completion, EOS"}}
         if source.config.get("pad_token_id") in source.stop_tokens:
             config["pad_token_id"] = None  # or Transformers would score the token before EOS
         params = params_of(self.roles, "reward", frozen, trained)
         if arch.norm == "layer" and not arch.post_norm and not arch.encoder:
             params, arch = _bias_into_norm(params), dataclasses.replace(arch, head=Head(bias=False))
         notices = export(
-            source, params, folder, arch=arch, lora_scale=self.tuning.lora_scale, config=config, **options
+            source,
+            params,
+            folder,
+            arch=arch,
+            lora_scale=self.tuning.lora_scale,
+            config=config,
+            files=files,
+            **options,
         )
-        for path, lines in self.with_peft_files({folder: notices}, "reward", trained).items():
+        for path, lines in self.with_peft_files({folder: notices}, "reward", trained, files=files).items():
             say(" ".join([f"Exported {path}.", *lines]))
 
 

@@ -5,6 +5,8 @@ separately, as text that goes on from there. No token ever spans the two.
 """
 
 import datetime
+import functools
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -63,14 +65,22 @@ def chat_text(
         raise UserError(f"a message has the role {odd[0]!r}. Use 'system', 'user', 'assistant' or 'tool'.")
     import jinja2
 
-    own: dict[str, Any] = {} if model.tokenizer.chat_template else {"chat_template": PLAIN_TEMPLATE}
-    own["strftime_now"] = TEMPLATE_DATE.strftime
+    options, template = options or {}, PLAIN_TEMPLATE
     try:
+        if model.tokenizer.chat_template:
+            template = _dated(model.tokenizer.get_chat_template(tools=options.get("tools")))
         return model.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=generate, **own, **(options or {})
+            messages, tokenize=False, add_generation_prompt=generate, chat_template=template, **options
         )
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         raise UserError(f"the chat template of {model.name} refuses these messages: {error}") from None
+
+
+@functools.cache
+def _dated(template: str) -> str:
+    return re.sub(
+        r"""strftime_now\((["'])(.*?)\1\)""", lambda m: repr(TEMPLATE_DATE.strftime(m[2])), template
+    )
 
 
 def truncate(model: Pretrained, ids: list[int], limit: int, side: str) -> list[int]:

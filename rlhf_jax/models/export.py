@@ -30,14 +30,15 @@ def export(
     lora_scale: float | None = None,
     generation: Mapping[str, Any] | None = None,
     config: Config | None = None,
+    files: Mapping[str, Any] | None = None,
     dtype: Any = jnp.float32,
     shard_bytes: int = 5 * 10**9,
 ) -> list[str]:
     """Writes the whole tree `params` as `pretrained`'s kind of model, and returns notices for the user.
 
     `arch` is needed if the heads are not `pretrained`'s, as for a critic. A "head" on a language model is its
-    value head. LoRA factors are merged at `lora_scale`. `generation` and `config` update those files.
-    With several processes, all of them must call this.
+    value head. LoRA factors are merged at `lora_scale`. `generation` and `config` update those files, and
+    `files` are more JSON files by name. With several processes, all of them must call this.
     """
     arch, family = arch or pretrained.arch, pretrained.family
     use = their_use(pretrained, arch)
@@ -49,7 +50,8 @@ def export(
     prefix = family.prefix if use == "trunk" else ""
     tensors = {name.removeprefix(prefix): tensor.join(leaves) for name, tensor in table.items()}
     with storage.replacing(folder) as writer:
-        writer.json("config.json", config)
+        for name, content in {"config.json": config, **(files or {})}.items():
+            writer.json(name, content)
         if use == "lm":
             writer.json("generation_config.json", {**_generation_config(pretrained), **(generation or {})})
         if writer.active:

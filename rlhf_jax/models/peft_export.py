@@ -25,10 +25,12 @@ def export_peft(
     *,
     lora_scale: float,
     arch: Architecture | None = None,
+    files: dict[str, Any] | None = None,
 ) -> list[str]:
     """Writes the overlay `trained`, LoRA factors and perhaps a head, and returns notices for the user.
 
-    `arch` is needed if the heads are not `pretrained`'s. With several processes, all of them must call this.
+    `arch` is needed if the heads are not `pretrained`'s, and `files` are more JSON files by name.
+    With several processes, all of them must call this.
     """
     arch, family = arch or pretrained.arch, pretrained.family
     leaves = {path: storage.to_host(leaf) for path, leaf in flatten_dict(trained, sep="/").items()}
@@ -47,15 +49,15 @@ def export_peft(
             tensors[f"{module}.lora_A.weight"], tensors[f"{module}.lora_B.weight"] = factors
             ranks[module], transposed = len(factors[0]), tensor.transposed
 
-    rank, files = min(ranks.values()), pretrained.files
+    rank, base = min(ranks.values()), pretrained.files
     wider = {module: r for module, r in ranks.items() if r != rank}
     # A task makes PEFT expect that task's head among the tensors.
     task = "SEQ_2_SEQ_LM" if use == "lm" and arch.encoder else _TASKS[use] if use == "lm" or whole else None
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": task,
-        "base_model_name_or_path": str(files.folder.resolve()) if files.folder else files.name,
-        "revision": files.revision,
+        "base_model_name_or_path": str(base.folder.resolve()) if base.folder else base.name,
+        "revision": base.revision,
         "target_modules": list(ranks),
         "modules_to_save": sorted(whole) or None,
         "r": rank,
@@ -67,7 +69,8 @@ def export_peft(
     }
     side = {path: Lazy.of(leaf) for path, leaf in leaves.items() if path.startswith("head/")}
     with storage.replacing(folder) as writer:
-        writer.json(CONFIG, settings)
+        for name, content in {CONFIG: settings, **(files or {})}.items():
+            writer.json(name, content)
         writer.tensors(WEIGHTS, {PREFIX + name: Lazy.of(array) for name, array in tensors.items()})
         return side_file.write(writer, side_file.as_value_head(side) if arch.lm_head else side)
 

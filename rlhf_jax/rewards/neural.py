@@ -19,8 +19,8 @@ from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.rewards.text import column, plain
 from rlhf_jax.sequences import Sequences, map_groups, masked_mean, pad
 
-# Set in the `config.json` of a reward model that was trained here: it reads a prompt, a completion and EOS.
-READS_EOS = "rlhf_jax_reads_eos"
+# Beside a reward model that was trained here, this file says how it reads its input.
+REWARD_FILE = "rlhf_jax_reward.json"
 
 
 class ModelReward:
@@ -117,7 +117,7 @@ class ClassifierReward(ModelReward):
         rows: int = 8,
     ) -> None:
         super().__init__(Pretrained(name, "classifier"), dtype, rows)
-        self.as_trained = bool(self.source.config.get(READS_EOS) or self.source.arch.encoder)
+        self.as_trained = bool(self.source.json(REWARD_FILE) or self.source.arch.encoder)
         if self.as_trained and not with_prompt:
             raise UserError(
                 f"{name} scores a completion after its prompt. Set reward.classifier.with_prompt."
