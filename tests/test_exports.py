@@ -37,7 +37,9 @@ def measured(policy):
     return policy.eval(QUERIES, RESPONSES, temperature=1.0)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("all weights" in name)) for name in RUNS]
+)
 def test_an_export_gives_the_trained_policy_and_critic(tmp_path, name):
     result = train(tmp_path, **RUNS[name])
     base, folders = result.policy.networks.sources["base"], {path.name for path in tmp_path.glob("export*")}

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from support import lines, train
 
-# The cue at the start of the prompt says which half of the vocabulary the first two tokens must come from.
+# The cue that ends the prompt says which half of the vocabulary the first two tokens must come from.
 # The pay comes three tokens after the second, and differs by cue, so the best mean reward is 1.5.
-CUES = [{"prompt": "a:", "high": False, "pay": 1.0}, {"prompt": "b:", "high": True, "pay": 2.0}] * 32
+# A cue further back takes attention to read, and on some seeds the policy settles on one half before that.
+CUES = [{"prompt": ":a", "high": False, "pay": 1.0}, {"prompt": ":b", "high": True, "pay": 2.0}] * 32
 TASK = {
     "model.trained_blocks": None,
     "generation": {"max_new_tokens": 5, "min_new_tokens": 5, "responses_per_prompt": 1, "temperature": 1.0},

@@ -165,6 +165,7 @@ def test_tiny_recipes(tmp_path, name, metric):
     assert Pretrained(str(tmp_path / "export")).arch.lm_head
 
 
+@pytest.mark.slow
 def test_the_rlhf_recipe_trains_its_stages_once_and_starts_from_them(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["--config=configs/reward_tldr.py:tiny", "--config.train.steps=1"]) == 0  # only a trial
@@ -213,6 +214,7 @@ def test_a_stock_template_without_markers(name):
     assert model.tokenizer.decode(trained) == "Hello there.<|im_end|>4<|im_end|>"
 
 
+@pytest.mark.slow
 def test_the_pipeline_script_runs_and_resumes(tmp_path, capsys):
     pipeline = runpy.run_path(Path(__file__).parents[1] / "experiments" / "tldr_pipeline.py")["main"]
     tables = []

@@ -43,7 +43,10 @@ def stand_in(folder, use, layout="score", file="safetensors"):
 
 
 @pytest.mark.parametrize("file", ["safetensors", pytest.param("bin", marks=pytest.mark.hub)])
-@pytest.mark.parametrize(("layout", "offset", "devices"), [("score", 0, 1), ("scalar_head", -1.5, 8)])
+@pytest.mark.parametrize(
+    ("layout", "offset", "devices"),
+    [("score", 0, 1), pytest.param("scalar_head", -1.5, 8, marks=pytest.mark.slow)],
+)
 def test_the_recipe_trains_on_stand_ins(tmp_path, layout, offset, devices, file):
     reward = stand_in(tmp_path / "reward", "classifier", layout, file)
     config = rlhf_jax.load_config(

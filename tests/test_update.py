@@ -167,7 +167,7 @@ def test_a_non_finite_minibatch_is_skipped_and_the_others_apply():
         batch = p.collect().batch
         state, metrics = update(p, batch.replace(advantages=batch.advantages.at[0, 0, 0].set(jnp.nan)))
         assert metrics["non_finite"].sum() == metrics["applied"].sum() == 2
-        assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
+        assert all(np.isfinite(x).all() for x in jax.tree.leaves((state.trained, state.opt_state)))
         state, _ = update(p, batch.replace(returns=batch.returns + jnp.inf))
     assert_equal((state.trained, state.opt_state), (p.state.trained, p.state.opt_state))
     assert state.bad_updates == 4

@@ -34,7 +34,8 @@ def check(request):
 
     def compare(actual, expected):
         for name, value in expected.items():
-            tolerance = 1e-4 if request.param == "float32" else 1e-6 if name.endswith("clipfrac") else 1e-9
+            rounded = name.endswith(("clipfrac", "accuracy"))  # the originals take these means in float32
+            tolerance = 1e-4 if request.param == "float32" else 1e-6 if rounded else 1e-9
             np.testing.assert_allclose(actual[name], value, rtol=tolerance, atol=tolerance, err_msg=name)
 
     with jax.enable_x64(request.param == "float64"):
