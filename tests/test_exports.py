@@ -229,7 +229,8 @@ def test_a_runs_exports_load_in_transformers_and_peft(tmp_path, family):
 
     modes.export(small_config(**{"model.name": f"tiny-random:{family}"}), tmp_path)
     base = str(tmp_path / "export")
-    policy = train(tmp_path / "run", model={"name": base, "lora_rank": 2, "trained_blocks": None}).policy
+    model = {"name": base, "lora_rank": 2, "trained_blocks": None}
+    policy = train(tmp_path / "run", model=model, optimizer={"learning_rate": 1e-2}).policy
     ours = policy.eval(QUERIES, RESPONSES, lambda outputs, _: np.asarray(outputs["logits"]))
     inputs = {"prompts": [policy.tokenizer.encode(query) for query in QUERIES], "responses": RESPONSES}
     adapted = peft.PeftModel.from_pretrained(their_model(base), tmp_path / "run" / "export_adapter")
