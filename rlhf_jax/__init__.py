@@ -7,8 +7,12 @@ import importlib
 from typing import Any
 
 __all__ = [
+    "DefaultExperienceMaker",
     "DivergenceError",
+    "Experience",
+    "ExperienceMaker",
     "Policy",
+    "ReplayBuffer",
     "Term",
     "UserError",
     "advantages",
@@ -19,8 +23,12 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DefaultExperienceMaker": "makers",
     "DivergenceError": "errors",
+    "Experience": "experience",
+    "ExperienceMaker": "makers",
     "Policy": "policy",
+    "ReplayBuffer": "replay",
     "Term": "method",
     "UserError": "errors",
     "load_config": "config",

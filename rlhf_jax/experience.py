@@ -1,14 +1,27 @@
 """What a method trains on."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 from rlhf_jax.models.transformer import Stem
 from rlhf_jax.sequences import Sequences
 
 UNSET: Any = None
+
+
+class Flat(NamedTuple):
+    """Coati's fields, with a row for each response. Those of actions end where `sequences` does."""
+
+    sequences: jax.Array  # [N, P + R]
+    attention_mask: jax.Array  # [N, P + R]
+    action_log_probs: jax.Array  # [N, R]
+    action_mask: jax.Array  # [N, R]
+    values: jax.Array  # [N], or [N, R] from token-level PPO
+    reward: jax.Array  # [N], less the KL penalty where a method puts that on the whole response
+    advantages: jax.Array  # [N], or [N, R] from token-level PPO
 
 
 class Experience(struct.PyTreeNode):
@@ -24,12 +37,13 @@ class Experience(struct.PyTreeNode):
 
     # [B, G, R]
     token_scores: jax.Array = UNSET
-    logprobs: jax.Array = UNSET
+    logprobs: jax.Array = UNSET  # renormalised over `sequences.allowed`, if there is that
+    unmasked_logprobs: jax.Array = UNSET  # only then
     ref_logprobs: jax.Array = UNSET
-    values: jax.Array = UNSET
     value_mask: jax.Array = UNSET  # `mask`, with the extra slot if the score goes there
 
     # [B, G, R] in PPO; [B, G] where a response is judged as a whole
+    values: jax.Array = UNSET
     advantages: jax.Array = UNSET
     returns: jax.Array = UNSET
 
@@ -37,3 +51,33 @@ class Experience(struct.PyTreeNode):
     def mask(self) -> jax.Array:
         """[B, G, R], true at the policy's own tokens."""
         return self.sequences.action_mask
+
+    @property
+    def raw_logprobs(self) -> jax.Array:
+        """Over the whole vocabulary, as the KL to the reference needs them."""
+        return self.logprobs if self.unmasked_logprobs is None else self.unmasked_logprobs
+
+    @property
+    def flat(self) -> Flat:
+        s, group = self.sequences, self.mask.shape[1]
+
+        def rows(x: Any) -> Any:
+            return None if x is None else x.reshape(-1, *x.shape[2:])
+
+        def whole(prompt: jax.Array, response: jax.Array) -> jax.Array:
+            return jnp.concatenate([jnp.repeat(prompt, group, axis=0), rows(response)], -1)
+
+        reward = self.returns if self.returns is not None and self.returns.ndim == 2 else self.scores
+        return Flat(
+            whole(s.prompt, s.response),
+            whole(s.prompt_mask, s.response_mask),
+            *map(rows, (self.logprobs, self.mask, self.values, reward, self.advantages)),
+        )
+
+    def to_host(self) -> "Experience":
+        """The same with NumPy arrays."""
+        return jax.device_get(self)
+
+    def to_device(self, device: Any = None) -> "Experience":
+        """The same on a device or sharding; by default, JAX's."""
+        return jax.device_put(self, device)

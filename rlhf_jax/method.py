@@ -85,10 +85,18 @@ class Probe(NamedTuple):
     summarize: Callable[[Metrics], Estimates]
 
 
+class Mix(NamedTuple):
+    """More terms, on a fresh batch of other data at every update."""
+
+    draw: Callable[[int], Experience]  # a step's batches, stacked; steps count from 0
+    forward: Callable[[Params, Params, Experience], Forward]
+    terms: Mapping[str, Term]
+
+
 @dataclass(frozen=True)
 class Method:
-    carry: Callable[[], Any]  # makes its first value
-    collect: Callable[[Params, State, Batch, jax.Array], Collected]  # (frozen, state, rows, key)
+    carry: Callable[[Params], Any]  # makes its first value from the first weights
+    collect: Callable[..., Collected]  # (frozen, state, rows, key)
     forward: Callable[[Params, Params, Experience], Forward]  # (frozen, trained, batch)
     terms: Mapping[str, Term]
     epochs: int = 1
@@ -96,6 +104,8 @@ class Method:
     stop: Callable[[Metrics], jax.Array] | None = None  # true drops this update and the step's later ones
     whole_groups: bool = False  # the terms compare a prompt's responses, so no microbatch may part them
     probe: Probe | None = None  # how an offline method validates
+    mix: Mix | None = None
+    after_update: Callable[[Params, jax.Array], Params] | None = None  # (trained, step) -> trained
 
 
 def all_finite(tree: Any) -> jax.Array:

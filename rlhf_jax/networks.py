@@ -99,6 +99,18 @@ class Networks:
             self, roles={**self.roles, "critic": _new_critic(self.roles["policy"], shared=True)}
         )
 
+    def with_reference(self, name: Any) -> "Networks":
+        """The same with another model as the reference, unless `name` is None."""
+        if name is None:
+            return self
+        other, policy = Pretrained(str(name)), self.sources["base"]
+        if other.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
+            raise UserError(f"The reference {name} has another vocabulary than {policy.name}.")
+        role = Tuning().role(other, "reference", self.roles["policy"].model.dtype, False)
+        return dataclasses.replace(
+            self, roles={**self.roles, "reference": role}, sources=self.sources | {"reference": other}
+        )
+
     def shapes(self) -> Params:
         return {name: source.shapes() for name, source in self.sources.items()}
 
@@ -115,7 +127,7 @@ class Networks:
 
     def fingerprints(self, bases: Params) -> dict[str, str]:
         """Of each base's weights, architecture and stop tokens, by the config field that names it."""
-        fields = {"base": "model.name", "critic_base": "critic.name"}
+        fields = {"base": "model.name", "critic_base": "critic.name", "reference": "reference"}
         return {
             fields[name]: fingerprint(bases[name], [signature(source.arch), sorted(source.stop_tokens)])
             for name, source in self.sources.items()

@@ -16,9 +16,11 @@ from rlhf_jax.data.token_rows import PAD, query_ids, response_ids
 from rlhf_jax.data.tokens import truncate
 from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
+from rlhf_jax.generation.decoders import Guidance
 from rlhf_jax.generation.respond import continuations, respond, sampling_for, texts_of
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.generation.sampler import Sampled, row_keys
+from rlhf_jax.guided_networks import GuidedNetworks
 from rlhf_jax.logprobs import best_of_n_kl
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.pretrained import Pretrained
@@ -68,7 +70,8 @@ class Policy:
     """A policy with its critic and reference. Get one from `from_pretrained` or as `train(...).policy`.
 
     A query is a text, a list of chat messages or a row of token ids. `settings` are the fields of a config's
-    `generation` section, and override the policy's own for one call.
+    `generation` section, and override the policy's own for one call. A policy from ILQL samples with
+    guidance, whose strength is the setting `beta`; `eval` and `next_token_logprobs` read its language model.
     """
 
     networks: Networks = field(repr=False)
@@ -113,19 +116,19 @@ class Policy:
             raise UserError(f"dtype is {dtype!r}. Choose 'float32' or 'bfloat16'.")
         source = Pretrained(str(name))
         networks = Networks.plan(source, Tuning(), dtype=dtype, critic_name=critic and str(critic))
-        if reference is not None:
-            other = Pretrained(str(reference))
-            if other.tokenizer.get_vocab() != source.tokenizer.get_vocab():
-                raise UserError(f"The reference {reference} has another vocabulary than {name}.")
-            role = Networks.plan(other, Tuning(), dtype=dtype).roles["reference"]
-            roles = {**networks.roles, "reference": dataclasses.replace(role, base="reference")}
-            networks = dataclasses.replace(
-                networks, roles=roles, sources=networks.sources | {"reference": other}
-            )
+        networks = networks.with_reference(reference)
         model = networks.roles["policy"].model
         frozen = {base: model.cast(params) for base, params in networks.bases().items()}
-        head = {} if critic else {"head": source.value_head() or networks.new_head(jax.random.key(seed))}
-        return cls(networks, frozen, {"critic": head}, settings, query_length, response_length, seed)
+        stored = source.value_head() or {}
+        if "guide" in stored and critic:
+            raise UserError(f"{name} is guided by its own V head, so it takes no critic.")
+        if "guide" in stored:
+            networks, trained = GuidedNetworks.opened(networks, stored)
+        else:
+            trained = {
+                "critic": {} if critic else {"head": stored or networks.new_head(jax.random.key(seed))}
+            }
+        return cls(networks, frozen, trained, settings, query_length, response_length, seed)
 
     @property
     def tokenizer(self) -> Any:
@@ -155,7 +158,9 @@ class Policy:
         if sampling.beams > 1 and (partial != partial[:, :1]).any():
             raise UserError("The beams of a query share one partial response, but these differ.")
         with self._on_mesh():
-            sampled = self._respond(self.frozen, self.trained, start, self._key(key), sampling)
+            sampled = self._respond(
+                self.frozen, self.trained, start, self._key(key), sampling, self._guidance(settings)
+            )
             values = self._measure(self.frozen, self.trained, sampled.sequences, sampling, _values)
         s = sampled.sequences
         new = forced.sum(-1, keepdims=True) + np.arange(sample_len)
@@ -214,7 +219,9 @@ class Policy:
         empty = response_ids(self._source, None, len(rows), responses_per_prompt)
         start = self._sequences(rows, *empty, sampling.max_new_tokens)
         with self._on_mesh():
-            sampled = self._respond(self.frozen, self.trained, start, self._key(key), sampling)
+            sampled = self._respond(
+                self.frozen, self.trained, start, self._key(key), sampling, self._guidance(settings)
+            )
         texts, _ = texts_of(sampled, self.tokenizer, sampling)
         s, logprobs = jax.device_get((sampled.sequences, sampled.logprobs))
         grouped = [texts[i : i + responses_per_prompt] for i in range(0, len(texts), responses_per_prompt)]
@@ -253,15 +260,20 @@ class Policy:
     # Jitted
 
     def _respond_traced(
-        self, frozen: Params, trained: Params, start: Sequences, key: jax.Array, sampling: Sampling
+        self,
+        frozen: Params,
+        trained: Params,
+        start: Sequences,
+        key: jax.Array,
+        sampling: Sampling,
+        guidance: Guidance | None,
     ) -> Sampled:
         roles, (batch, group, _) = self.networks.roles, start.response.shape
         if group > sampling.beams > 1:
             raise UserError(f"{sampling.beams} beams cannot give {group} responses a prompt. Raise `beams`.")
         params = params_of(roles, "policy", frozen, trained)
-        return respond(
-            roles["policy"].model, params, start, row_keys(key, jnp.arange(batch), group), sampling
-        )
+        keys = row_keys(key, jnp.arange(batch), group)
+        return respond(roles["policy"].model, params, start, keys, sampling, steering=guidance)
 
     def _measure_traced(
         self, frozen: Params, trained: Params, sequences: Sequences, sampling: Sampling, read: Callable
@@ -290,8 +302,15 @@ class Policy:
         self._calls += key is None
         return jax.random.fold_in(jax.random.key(self.seed), self._calls) if key is None else key
 
+    def _guidance(self, settings: dict[str, Any]) -> Guidance | None:
+        if not isinstance(self.networks, GuidedNetworks):
+            return None
+        return self.networks.guidance(self.trained, (self.settings | settings).get("beta"))
+
     def _sampling(self, settings: dict[str, Any]) -> Sampling:
         merged = {"max_new_tokens": self.response_length or 53} | self.settings | settings
+        if isinstance(self.networks, GuidedNetworks):
+            merged.pop("beta", None)
         known = [field.name for field in dataclasses.fields(Sampling)]
         if unknown := sorted(merged.keys() - set(known)):
             raise UserError(f"There is no generation setting {unknown[0]!r}. There are: {', '.join(known)}.")

@@ -90,7 +90,8 @@ def _samples(recipe: Recipe, display: Display, frozen: Params, trained: Params, 
     data, rollouts = recipe.data["train"], recipe.rollouts
     batch = data.batch(range(min(ROWS, len(data))))
     rollouts = dataclasses.replace(rollouts, group=min(rollouts.group, 2))
-    rollout = rollouts(frozen, trained, batch, batch.indices, jax.random.key(recipe.config.seed), step)
+    key, guidance = jax.random.key(recipe.config.seed), recipe.sampler.guidance
+    rollout = rollouts(frozen, trained, batch, batch.indices, key, step, guidance and guidance(trained, None))
     if recipe.online:
         s = jax.device_get(rollout.experience.sequences)
         live = s.response_mask[0, 0]
@@ -99,6 +100,8 @@ def _samples(recipe: Recipe, display: Display, frozen: Params, trained: Params, 
     if not rollouts.rewards:
         display.say("There is no reward to try, as reward.functions is empty.")
     display.say(f"{rollout.responses['finished'].mean():.0%} of these samples stopped by themselves.")
+    if guidance:  # which no training pass scores
+        return
     expected = "Rounding explains up to 1e-3, or 0.1 in bfloat16."
     expected = "The sampler's filters explain any size." if rollouts.sampling.filtered else expected
     gap = rollout.metrics["sampler_gap"]

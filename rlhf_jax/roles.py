@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
-from rlhf_jax.generation.rules import Sampling
+from rlhf_jax.generation.rules import FORBIDDEN, Sampling
 from rlhf_jax.logprobs import entropy, map_tokens, token_logprobs
+from rlhf_jax.models import q_heads
 from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.transformer import Stem, Transformer
@@ -32,6 +33,7 @@ class Role:
 
 
 Roles = Mapping[str, Role]
+TARGET = "target"  # beside the roles' overlays: weights that follow others, and get no gradient
 
 
 def params_of(roles: Roles, name: str, frozen: Params, trained: Params) -> Params:
@@ -59,16 +61,22 @@ class Forward:
     ) -> None:
         self._roles, self._batch, self._sampling, self._chunk = roles, batch, sampling, chunk
         self._params = {name: params_of(roles, name, frozen, trained) for name in roles}
+        self._trained = trained
         self._hidden: dict[str, jax.Array] = {}
 
     @property
     def logprobs(self) -> jax.Array:
-        """Of each response token under the policy, at the sampling temperature."""
+        """Of each response token under the policy, at the sampling temperature and within NLPO's mask."""
         return self._policy[0]
 
     @property
     def entropy(self) -> jax.Array:
         return self._policy[1]
+
+    @property
+    def raw_logprobs(self) -> jax.Array:
+        """`logprobs` without NLPO's mask."""
+        return self._policy[2]
 
     @functools.cached_property
     def ref_logprobs(self) -> jax.Array:
@@ -78,9 +86,33 @@ class Forward:
     @functools.cached_property
     def values(self) -> jax.Array:
         """Of the state before each token. Not zeroed, since the slot after the last token may be live."""
-        if "critic" not in self._roles:
-            raise UserError("A loss term reads `values`, but this method has no critic.")
-        return self._roles["critic"].model.head(self._params["critic"], self.hidden("critic"))[..., 0]
+        return self._critic.model.head(self._params["critic"], self.hidden("critic"))[..., 0]
+
+    @functools.cached_property
+    def final_values(self) -> jax.Array:
+        """The critic's, once it has read the whole response. [B, G]."""
+        params = self._params[self._critic.trunk or "critic"] | {"head": self._params["critic"]["head"]}
+        return self._critic.model.last_head(params, self._batch.sequences)[..., 0]
+
+    @functools.cached_property
+    def q(self) -> jax.Array:
+        """Each of ILQL's Q heads at the response's tokens. [B, G, R, H]."""
+        return q_heads.one_action(self._q_heads[0], self.hidden(), self._batch.sequences.response)
+
+    @functools.cached_property
+    def target_q(self) -> jax.Array:
+        """The same of their targets, without a gradient."""
+        tokens = self._batch.sequences.response
+        return jax.lax.stop_gradient(q_heads.one_action(self._q_heads[1], self.hidden(), tokens))
+
+    @functools.cached_property
+    def q_logsumexp(self) -> jax.Array:
+        """Of each Q head over the vocabulary. [B, G, R, H]."""
+
+        def reduce(hidden: jax.Array) -> jax.Array:
+            return jnp.moveaxis(jax.nn.logsumexp(q_heads.every_action(self._q_heads[0], hidden), -1), 0, -1)
+
+        return map_tokens(reduce, self.hidden(), chunk=self._chunk)
 
     @functools.cached_property
     def scores(self) -> jax.Array:
@@ -101,9 +133,7 @@ class Forward:
         """[B, ..., D] -> [B, ..., V], whole and before the temperature."""
         return self._roles[role].model.logits(self._params[role], hidden)
 
-    def map_logits(
-        self, fn: Callable[..., Any], roles: Sequence[str] = ("policy",), *arrays: jax.Array
-    ) -> Any:
+    def map_logits(self, fn: Callable[..., Any], roles: Sequence[str] = ("policy",), *arrays: Any) -> Any:
         """Reduces logits without ever holding them all: `fn(*logits of each role, *arrays)`, chunk by chunk.
 
         `fn` gets [B, C, V] logits, after the temperature and the minimum length, and the matching [B, C]
@@ -120,8 +150,26 @@ class Forward:
 
     @functools.cached_property
     def _policy(self) -> list[jax.Array]:
+        def reduce(logits: jax.Array, tokens: jax.Array, bits: jax.Array | None) -> tuple[jax.Array, ...]:
+            raw = token_logprobs(logits, tokens)
+            if bits is None:
+                return raw, entropy(logits), raw
+            logits = jnp.where(jnp.unpackbits(bits, axis=-1, count=logits.shape[-1]), logits, FORBIDDEN)
+            return token_logprobs(logits, tokens), entropy(logits), raw
+
         s = self._batch.sequences
-        both = self.map_logits(
-            lambda x, tokens: (token_logprobs(x, tokens), entropy(x)), ["policy"], s.response
-        )
-        return [select(s.response_mask, x) for x in both]
+        return [
+            select(s.response_mask, x) for x in self.map_logits(reduce, ["policy"], s.response, s.allowed)
+        ]
+
+    @property
+    def _critic(self) -> Role:
+        if "critic" not in self._roles:
+            raise UserError("A loss term reads values, but this method has no critic.")
+        return self._roles["critic"]
+
+    @property
+    def _q_heads(self) -> tuple[Params, Params]:
+        if TARGET not in self._trained:
+            raise UserError("A loss term reads Q values, which only ILQL has.")
+        return q_heads.among(self._params["critic"]["head"]), self._trained[TARGET]

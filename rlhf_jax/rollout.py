@@ -12,6 +12,7 @@ import numpy as np
 
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.experience import Experience
+from rlhf_jax.generation.decoders import Guidance, Steering
 from rlhf_jax.generation.respond import continuations, respond, texts_of
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.generation.sampler import Sampled, row_keys
@@ -41,21 +42,30 @@ class Rollouts:
     microbatch_size: int = 64  # responses a device
     logits_chunk: int = 1024
     with_reference: bool = True
-    scoring: Sampling | None = (
-        None  # defines the policy that is measured, if `sampling` is only for evaluation
-    )
+    scoring: Sampling | None = None  # defines the measured policy, if `sampling` is only for evaluation
+    final_values: bool = False  # the critic gives one value, after the response
 
     def forward(self, frozen: Params, trained: Params, batch: Experience) -> Forward:
         return Forward(self.roles, frozen, trained, batch, self.scoring or self.sampling, self.logits_chunk)
 
     def __call__(
-        self, frozen: Params, trained: Params, batch: Batch, rows: np.ndarray, key: jax.Array, step: int
+        self,
+        frozen: Params,
+        trained: Params,
+        batch: Batch,
+        rows: np.ndarray,
+        key: jax.Array,
+        step: int,
+        steering: Steering | None = None,
     ) -> Rollout:
         """Samples, measures and scores. `key` and a prompt's number in `rows` fix its responses."""
         started = time.perf_counter()
-        sampled = self.sample(frozen, trained, batch.sequences.prompt, batch.sequences.prompt_mask, rows, key)
+        prompts = batch.sequences.prompt, batch.sequences.prompt_mask
+        sampled = self.sample(frozen, trained, *prompts, rows, key, steering)
         # Dispatched now, so that the device measures while the host decodes and scores.
-        experience, responses, metrics = self.measure(frozen, trained, sampled)
+        experience, responses, metrics = self.measure(
+            frozen, trained, sampled, isinstance(steering, Guidance)
+        )
         completions = self.completions(batch, sampled)
         sampled_at = time.perf_counter()
 
@@ -98,41 +108,49 @@ class Rollouts:
             mask: jax.Array,
             rows: jax.Array,
             key: jax.Array,
+            steering: Steering | None = None,
         ) -> Sampled:
             model, params = self.roles["policy"].model, params_of(self.roles, "policy", frozen, trained)
             keys = row_keys(key, rows, self.group)
             nothing = jnp.zeros((*keys.shape, 0), bool)
             start = Sequences(tokens, mask, nothing.astype(jnp.int32), nothing, nothing)
-            return respond(model, params, start, keys, self.sampling, self.microbatch_size)
+            return respond(model, params, start, keys, self.sampling, self.microbatch_size, steering)
 
         return jax.jit(sample_responses)
 
     @functools.cached_property
     def measure(self) -> Any:
         def measure_responses(
-            frozen: Params, trained: Params, sampled: Sampled
+            frozen: Params, trained: Params, sampled: Sampled, guided: bool = False
         ) -> tuple[Experience, Mapping, Mapping]:
             # The old log-probs come from the training pass, not the sampler, so that the first ratio is 1.
             def one_pass(sequences: Sequences) -> tuple[Experience, jax.Array]:
                 batch = Experience(sequences, stems=stems(self.roles, frozen, sequences))
                 now = self.forward(frozen, trained, batch)
-                values = now.values if "critic" in self.roles else None
-                ref_logprobs = now.ref_logprobs if self.with_reference else None
-                batch = batch.replace(logprobs=now.logprobs, ref_logprobs=ref_logprobs, values=values)
-                return batch, now.entropy
+                found = {"logprobs": now.logprobs}
+                if "critic" in self.roles:
+                    found["values"] = now.final_values if self.final_values else now.values
+                if self.with_reference:
+                    found["ref_logprobs"] = now.ref_logprobs
+                if sequences.allowed is not None:
+                    found["unmasked_logprobs"] = now.raw_logprobs
+                return batch.replace(**found), now.entropy
 
             batch, entropy = map_groups(
                 one_pass, sampled.sequences, sampled.finished.shape, self.microbatch_size
             )
             mask = batch.mask
-            responses = {
-                "entropy": masked_mean(entropy, mask, -1),
-                "length": batch.sequences.response_mask.sum(-1),
-                "finished": sampled.finished,
-            }
-            for name, estimator in {"kl": k1, "kl_k3": k3}.items() if self.with_reference else ():
-                responses[name] = select(mask, estimator(batch.logprobs, batch.ref_logprobs)).sum(-1)
+            responses = {"length": batch.sequences.response_mask.sum(-1), "finished": sampled.finished}
+            if guided:  # only the sampler knows that distribution, and k3 would need its whole support
+                batch, estimators = batch.replace(logprobs=sampled.logprobs), {"kl": k1}
+            else:
+                responses["entropy"], estimators = masked_mean(entropy, mask, -1), {"kl": k1, "kl_k3": k3}
+            for name, estimator in estimators.items() if self.with_reference else ():
+                responses[name] = select(mask, estimator(batch.raw_logprobs, batch.ref_logprobs)).sum(-1)
+            if (sets := batch.sequences.allowed) is not None:
+                sizes = jax.lax.population_count(sets).sum(-1, dtype=jnp.int32)
+                responses["allowed_tokens"] = masked_mean(sizes, mask, -1)
             gap = masked_mean(abs(sampled.logprobs - batch.logprobs), mask)
             return batch.replace(finished=sampled.finished), responses, {"sampler_gap": gap}
 
-        return jax.jit(measure_responses)
+        return jax.jit(measure_responses, static_argnums=3)

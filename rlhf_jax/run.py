@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from rlhf_jax import sharding, stages, workdirs
 from rlhf_jax.build.recipe import Recipe
 from rlhf_jax.config import record
-from rlhf_jax.config.checks import check
+from rlhf_jax.config.checks import check, section
 from rlhf_jax.config.loading import complete, override, without_stock_validation
 from rlhf_jax.data import cache
 from rlhf_jax.data.tokens import PLAIN_TEMPLATE
@@ -59,6 +59,8 @@ def train(
     advantage_estimator: Any = None,
     kl_estimator: Any = None,
     optimizer: Any = None,
+    metrics: Any = None,
+    experience_maker: Any = None,
 ) -> Result:
     """Trains, or resumes the checkpoint in `workdir`. Each keyword stands in for a field of the config.
 
@@ -73,16 +75,20 @@ def train(
             `rewards -> advantages`, one for each response.
         kl_estimator: `(logprobs, ref_logprobs) -> KL a token`, for the reward's penalty.
         optimizer: An Optax optimizer, in place of clipping, AdamW and the schedule.
+        metrics: Functions like rewards, which are only reported.
+        experience_maker: `(the method's own ExperienceMaker) -> the one to use`.
     """
     config = complete(config)
-    if advantage_estimator and "advantage_estimator" not in config.get(config.algorithm, ()):
-        raise UserError(f"The algorithm {config.algorithm!r} has no advantages to estimate.")
+    if advantage_estimator and "advantage_estimator" not in config.get(section(config), ()):
+        raise UserError(f"The algorithm {config.algorithm!r} takes no advantage estimator.")
     hooks = {
         "reward.functions": rewards,
         "train.loss_terms": loss_terms,
-        f"{config.algorithm}.advantage_estimator": advantage_estimator,
+        f"{section(config)}.advantage_estimator": advantage_estimator,
         "kl.estimator": kl_estimator,
         "optimizer.custom": optimizer,
+        "evaluation.metrics": metrics,
+        "train.experience_maker": experience_maker,
     }
     override(config, {name: hook for name, hook in hooks.items() if hook is not None})
     if train_data is not None:
@@ -189,6 +195,8 @@ def _start(recipe: Recipe, workdir: Path, display: Display) -> tuple[Params, Par
     fingerprints = {f"data.{split}": examples.fingerprint() for split, examples in recipe.data.items()}
     if recipe.references:
         fingerprints["reward_model.references"] = recipe.references.fingerprint()
+    if recipe.pretraining:
+        fingerprints["pretraining.data"] = recipe.pretraining.fingerprint()
     start = checkpoints.latest_step(workdir / "checkpoints")
     earlier = record.read(workdir) if start is not None or (workdir / "config.json").exists() else None
     if start is not None and earlier:

@@ -25,6 +25,7 @@ class Sequences(struct.PyTreeNode):
     action_mask: jax.Array  # [B, G, R], the response tokens that the policy chose itself
     prompt_types: jax.Array | None = None  # [B, P]
     response_types: jax.Array | None = None  # [B, G, R]
+    allowed: jax.Array | None = None  # [B, G, R, V / 8], the tokens that NLPO could draw, as packed bits
 
     @classmethod
     def from_lists(
@@ -42,7 +43,7 @@ class Sequences(struct.PyTreeNode):
         return cls(*jax.device_put((prompt, prompt_mask, response, mask, mask)))
 
     def first_response(self) -> "Sequences":
-        return jax.tree.map_with_path(lambda path, x: x if _per_prompt(path) else x[:, :1], self)
+        return jax.tree.map_with_path(lambda path, x: x if per_prompt(path) else x[:, :1], self)
 
 
 def pad(
@@ -75,7 +76,7 @@ def split_groups(tree: Any, pieces: int) -> Any:
         return tree
 
     def split(path: Sequence[Any], x: jax.Array) -> jax.Array:
-        if _per_prompt(path):
+        if per_prompt(path):
             return jnp.repeat(x, pieces, axis=0)
         return x.reshape(x.shape[0] * pieces, x.shape[1] // pieces, *x.shape[2:])
 
@@ -88,13 +89,14 @@ def map_groups(fn: Callable[[Any], Any], tree: Any, shape: tuple[int, ...], limi
     pieces = group_pieces(prompts, group, limit)
 
     def join(path: Sequence[Any], x: jax.Array) -> jax.Array:
-        return x[::pieces] if _per_prompt(path) else x.reshape(prompts, group, *x.shape[2:])
+        return x[::pieces] if per_prompt(path) else x.reshape(prompts, group, *x.shape[2:])
 
     results = map_rows(fn, split_groups(tree, pieces), limit // (group // pieces))
     return constrain_rows(jax.tree.map_with_path(join, results))
 
 
-def _per_prompt(path: Sequence[Any]) -> bool:
+def per_prompt(path: Sequence[Any]) -> bool:
+    """Whether the leaf at this path has no axis for the group."""
     return bool(path) and getattr(path[-1], "name", "").startswith("prompt")
 
 

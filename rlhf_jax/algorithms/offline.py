@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import jax
+import numpy as np
 
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.estimates import Estimates
@@ -37,8 +38,16 @@ def offline(
     *,
     with_reference: bool = False,
     whole_groups: bool = False,
+    scores: Callable[[Batch], np.ndarray] | None = None,
 ) -> Method:
-    """`measure` gives [B, G] arrays. `summarize` gets those of all validation rows, on the host."""
+    """`measure` gives [B, G] arrays. `summarize` gets those of all validation rows, on the host.
+
+    `scores(rows)` gives each row's reward, if the method reads one.
+    """
+
+    def experience(rows: Batch) -> Experience:
+        batch = Experience(rows.sequences, rows.columns(rows.sequences.response.shape[1]))
+        return batch.replace(scores=scores(rows)[:, None]) if scores else batch
 
     def add_reference(frozen: Params, batch: Experience) -> Experience:
         if not with_reference:
@@ -60,16 +69,12 @@ def offline(
         return map_groups(one_pass, batch, batch.mask.shape[:2], passes.microbatch_size)
 
     def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
-        batch = prepare(frozen, _experience(rows)) if with_reference else _experience(rows)
+        batch = prepare(frozen, experience(rows)) if with_reference else experience(rows)
         return Collected(batch, (), {"length": rows.sequences.action_mask.sum(-1)}, [])
 
     probe = Probe(
         passes.batch_size,
-        lambda frozen, trained, rows, _: measure_rows(frozen, trained, _experience(rows)),
+        lambda frozen, trained, rows, _: measure_rows(frozen, trained, experience(rows)),
         summarize,
     )
-    return Method(tuple, collect, passes.forward, terms, whole_groups=whole_groups, probe=probe)
-
-
-def _experience(rows: Batch) -> Experience:
-    return Experience(rows.sequences, rows.columns(rows.sequences.response.shape[1]))
+    return Method(lambda _: (), collect, passes.forward, terms, whole_groups=whole_groups, probe=probe)

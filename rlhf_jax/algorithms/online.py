@@ -12,6 +12,7 @@ import numpy as np
 from rlhf_jax.advantages import Moments
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.experience import Experience
+from rlhf_jax.generation.decoders import Steering
 from rlhf_jax.kl_control import KLPenalty
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.method import Collected, Method, Metrics, State, Term, all_finite, either
@@ -53,7 +54,7 @@ def online(
         after = Carry(carry.kl_coef, moments)
         if batch.ref_logprobs is not None:
             after = Carry(
-                kl.adapt(carry.kl_coef, k1(batch.logprobs, batch.ref_logprobs), batch.mask), moments
+                kl.adapt(carry.kl_coef, k1(batch.raw_logprobs, batch.ref_logprobs), batch.mask), moments
             )
         batch, metrics = estimate(batch.replace(scores=scores), carry.kl_coef)
         return (
@@ -62,8 +63,11 @@ def online(
             metrics | {"kl_coef": carry.kl_coef, "score": scores.mean()},
         )
 
-    def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
-        rollout = rollouts(frozen, state.trained, rows, np.arange(len(rows.rows)), key, int(state.step))
+    def collect(
+        frozen: Params, state: State, rows: Batch, key: jax.Array, steering: Steering | None = None
+    ) -> Collected:
+        numbers = np.arange(len(rows.rows))
+        rollout = rollouts(frozen, state.trained, rows, numbers, key, int(state.step), steering)
         if shaping != Shaping() and rollout.experience.token_scores.any():
             log.warning(
                 "The `score` steps leave rewards for single tokens alone, and some reward gives those."
@@ -73,7 +77,7 @@ def online(
 
     limit = updates.stop_kl
     return Method(
-        carry=lambda: Carry(jnp.asarray(kl.coef, jnp.float32), Moments.empty()),
+        carry=lambda _: Carry(jnp.asarray(kl.coef, jnp.float32), Moments.empty()),
         collect=collect,
         forward=rollouts.forward,
         terms={**terms, "approx_kl": Term(_approx_kl, coef=0)},

@@ -46,7 +46,7 @@ def estimate(
     """Adds advantages and returns to a scored batch. Also gives the token rewards that they rest on."""
     mask = batch.mask
     value_mask = advantages.with_extra_slot(mask) if settings.extra_slot else mask
-    kl = kl_estimator(batch.logprobs, batch.ref_logprobs)
+    kl = kl_estimator(batch.raw_logprobs, batch.ref_logprobs)
     rewards = advantages.token_rewards(
         batch.scores, kl, mask, kl_coef=kl_coef, extra_slot=settings.extra_slot
     )

@@ -52,11 +52,19 @@ def datasets(
 def load(config: ConfigDict, model: Pretrained, kind: Kind, source: Any, field: str) -> Examples:
     c, builtin = config.data, isinstance(source, str) and source in BUILTIN
     columns = Columns(() if builtin or not field.startswith("data.") else c.columns)
-    limits = c.max_prompt_length, 0 if kind == "prompts" else c.max_completion_length
-    encoder = Encoder(model, kind, TASKS[config.task].prepare, *limits, c.truncation_side)
+    limits, task = (c.max_prompt_length, 0 if kind == "prompts" else c.max_completion_length), config.task
+    if field == "pretraining.data":  # plain text stays plain, unless the model needs a prompt
+        limits = c.max_prompt_length, config.pretraining.max_length
+        task = task if model.arch.encoder else "prompts"
+    encoder = Encoder(model, kind, TASKS[task].prepare, *limits, c.truncation_side)
     examples = cache.load(_source(source, field, columns), columns, encoder)
     if kind == "pairs" and examples.summary.filled.get("margin") and "margin" not in examples.summary.numeric:
         raise UserError(f"{field} has a `margin` in some rows only. Give every row one; 0 is none.")
+    if kind == "episodes" and field == "data.train" and not examples.index["response"].all():
+        where = examples[int(examples.index["response"].argmin())].where
+        raise UserError(
+            f"{where}: the row has a prompt but no completion, so ILQL has nothing to learn from."
+        )
     if examples.summary.chat and not model.tokenizer.chat_template:
         log.warning(f"{model.name} has no chat template, so it gets a plain `User:` / `Assistant:` one.")
         model.tokenizer.chat_template = PLAIN_TEMPLATE  # which its export then has
@@ -74,7 +82,7 @@ def _source(source: Any, field: str, columns: Columns) -> read.Source:
     like_a_file = name.lower().endswith(read.SUFFIXES) or Path(name.split("/")[0]).exists()
     if name.startswith("hub:") or (re.match(r"[\w-]+/[\w.-]+($|[#@:])", name) and not like_a_file):
         return read.from_hub(
-            name.removeprefix("hub:"), "train" if "references" in field else field.split(".")[1]
+            name.removeprefix("hub:"), field.removeprefix("data.") if field.startswith("data.") else "train"
         )
     raise UserError(
         f"{field}: there is no file {source}. A hub data set is `hub:OWNER/NAME[:SPLIT]`. "
@@ -82,14 +90,15 @@ def _source(source: Any, field: str, columns: Columns) -> read.Source:
     )
 
 
-def describe(config: ConfigDict, kind: Kind, split: str, examples: Examples) -> str:
+def describe(config: ConfigDict, kind: Kind, field: str, examples: Examples) -> str:
     c, index = config.data, examples.index
-    line = f"data.{split}: {len(examples):,} {kind}"
+    line = f"{field}: {len(examples):,} {kind}"
     if rest := len(examples.items) - len(examples):
         line += f" of the {len(examples) + rest:,} read"
     line += f", {(index['prompt_cut'] > 0).sum():,} prompts cut to {c.max_prompt_length} tokens"
     if kind != "prompts":
-        line += f", {(index['response_cut'] > 0).sum():,} completions cut to {c.max_completion_length}"
+        limit = config.pretraining.max_length if field == "pretraining.data" else c.max_completion_length
+        line += f", {(index['response_cut'] > 0).sum():,} completions cut to {limit}"
     dropped = examples.summary.dropped.values()
     for reason, count in Counter(reason for _, reason in dropped).items():
         first = next(where for where, why in dropped if why == reason)

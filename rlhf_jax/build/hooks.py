@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from ml_collections import ConfigDict
 
@@ -16,6 +17,9 @@ from rlhf_jax.method import Term
 from rlhf_jax.rewards.neural import ClassifierReward, EmbeddingReward
 from rlhf_jax.rewards.scoring import RESERVED, Reward, missing_keywords
 from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge
+from rlhf_jax.tasks import TASKS
+
+SAMPLE_METRICS = ("reward", "kl", "kl_k3", "entropy", "length", "finished", "loss", "perplexity")
 
 log = logging.getLogger("rlhf_jax")
 
@@ -53,6 +57,31 @@ def rewards(config: ConfigDict) -> list[Reward]:
             zip(names, c.functions, c.weights or [1.0] * len(names), strict=True)
         )
     ]
+
+
+def metrics(config: ConfigDict) -> list[Reward]:
+    """The task's and the user's. They are called as rewards are, but only reported."""
+    found = dict(TASKS[config.task].metrics)
+    for spec in config.evaluation.metrics:
+        if (name := name_of(spec)) in (*found, *SAMPLE_METRICS):
+            raise UserError(f"evaluation.metrics has `{name}`, a name that is taken. Rename the function.")
+        found[name] = function(spec, "evaluation.metrics")
+    return [Reward(name, fn) for name, fn in found.items()]
+
+
+def forbidden(spec: Any, size: int) -> np.ndarray | None:
+    """ILQL's transition mask: an array, or a function without arguments that makes one."""
+    if spec is None:
+        return None
+    found = resolve(spec, "ilql.forbidden")
+    mask = np.asarray(guarded(found, "ilql.forbidden")() if callable(found) else found)
+    if mask.shape != (size, size) or mask.dtype != bool:
+        raise UserError(
+            f"ilql.forbidden needs booleans of shape {(size, size)}, not {mask.dtype} {mask.shape}."
+        )
+    if mask.all(-1).any():
+        raise UserError(f"ilql.forbidden lets nothing follow token {mask.all(-1).argmax()}.")
+    return mask
 
 
 def check_columns(config: ConfigDict, rewards: list[Reward], split: str, filled: Mapping[str, int]) -> None:

@@ -15,7 +15,8 @@ from rlhf_jax import sharding
 from rlhf_jax.build.recipe import Recipe
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.rewards.neural import ModelReward
-from rlhf_jax.training.update import init_state
+from rlhf_jax.roles import TARGET
+from rlhf_jax.training.update import init_state, learned
 
 
 class Phase(NamedTuple):
@@ -68,7 +69,10 @@ def estimate(recipe: Recipe) -> dict[str, Phase]:
         cache, _ = jax.eval_shape(
             functools.partial(model.prefill, group=rows // prompts, slots=response), frozen["base"], ids, mask
         )
-        phases["sample"] = Phase(resident, _bytes(cache), network + _block(model, prompts * prompt, prompt))
+        caches = _bytes(cache)
+        if config.algorithm == "nlpo":  # the mask model's own, and the allowed sets
+            caches += caches * bool(state.carry.lagged) + on_device * response * model.arch.vocab_size // 8
+        phases["sample"] = Phase(resident, caches, network + _block(model, prompts * prompt, prompt))
     phases["measure"] = Phase(
         resident, 0, len(roles) * network + _block(model, tokens(rows), length) + logits(rows)
     )
@@ -82,7 +86,8 @@ def estimate(recipe: Recipe) -> dict[str, Phase]:
 
     rows = min(c.microbatch_size, on_device)
     backward = 2 * _block(model, tokens(rows), length) + logits(rows)  # one block is live, with its gradients
-    for role in (roles[name] for name in state.trained if not roles[name].trunk):
+    backward += logits(rows) * len(state.trained.get(TARGET, ()))  # each Q head's
+    for role in (roles[name] for name in learned(state.trained) if not roles[name].trunk):
         arch = role.model.arch
         blocks = (
             arch.layers
@@ -93,7 +98,9 @@ def estimate(recipe: Recipe) -> dict[str, Phase]:
             tokens(rows) * arch.width * jnp.dtype(model.dtype).itemsize
         )  # all that remat keeps of a block
         backward += network + blocks * (inputs if model.remat else _block(role.model, tokens(rows), length))
-    gradients = 2 * _device_bytes(state.trained)  # the running sum, and a microbatch's or Adam's change
+    gradients = 2 * _device_bytes(
+        learned(state.trained)
+    )  # the running sum, and a microbatch's or Adam's change
     return phases | {"update": Phase(resident, 0, gradients + backward)}
 
 

@@ -6,12 +6,18 @@ from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
-from rlhf_jax.algorithms import dpo, grpo, ppo, reward_model, rloo, sft
+from rlhf_jax.algorithms import coati, dpo, grpo, ilql, nlpo, ppo, reward_model, rloo, sft
 from rlhf_jax.algorithms.offline import Passes
+from rlhf_jax.algorithms.pretraining import with_pretraining
 from rlhf_jax.build import hooks
+from rlhf_jax.config.checks import section
+from rlhf_jax.data.examples import Examples
 from rlhf_jax.errors import UserError
+from rlhf_jax.generation.decoders import MaskRule
 from rlhf_jax.kl_control import KLPenalty
+from rlhf_jax.makers import with_maker
 from rlhf_jax.method import Method
+from rlhf_jax.rewards.returns import Returns
 from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.roles import Roles
 from rlhf_jax.rollout import Rollouts
@@ -21,6 +27,8 @@ log = logging.getLogger("rlhf_jax")
 # Each method's function, settings and KL estimator. As a loss, k1 would have no gradient on average.
 ONLINE: dict[str, tuple[Callable[..., Method], type, str]] = {
     "ppo": (ppo.ppo, ppo.Settings, "k1"),
+    "nlpo": (ppo.ppo, ppo.Settings, "k1"),
+    "coati": (coati.coati, coati.Settings, "k3"),
     "grpo": (grpo.grpo, grpo.Settings, "k3"),
     "rloo": (rloo.rloo, rloo.Settings, "k1"),
 }
@@ -33,33 +41,59 @@ OFFLINE: dict[str, Callable[[Passes, ConfigDict], Method]] = {
 }
 
 
-def online(config: ConfigDict, rollouts: Rollouts) -> Method:
-    if rollouts.sampling.filtered:
+def online(config: ConfigDict, rollouts: Rollouts, texts: Examples | None) -> Method:
+    """`texts` are those of the pretraining mix."""
+    masked, sampling = config.algorithm == "nlpo", rollouts.sampling
+    if (dataclasses.replace(sampling, top_k=0, top_p=1.0) if masked else sampling).filtered:
         log.warning(
             "Top-k, top-p, a repetition penalty, beams or a temperature of 0 steer the sampler, but the loss "
             "scores the plain policy, so its gradient and the KL estimates are biased."
         )
-    name = config.algorithm
-    make, settings, default_kl = ONLINE[name]
-    estimator = config[name].advantage_estimator
-    estimator = estimator and hooks.estimator(estimator, f"{name}.advantage_estimator", 1 + (name == "ppo"))
+    (make, settings, default_kl), name = ONLINE[config.algorithm], section(config)
+    own = dict(config[name])
+    if estimator := own.get("advantage_estimator"):
+        own["advantage_estimator"] = hooks.estimator(
+            estimator, f"{name}.advantage_estimator", 1 + (name == "ppo")
+        )
     built = make(
         rollouts,
-        settings(**{**config[name], "advantage_estimator": estimator}),
+        settings(**own),
         KLPenalty(**{**config.kl, "estimator": hooks.kl_estimator(config, default_kl)}),
         Shaping(**config.score),
     )
-    return _with_own_terms(config, built)
+    if masked:
+        c, special = config.nlpo, tuple(sorted({*rollouts.tokenizer.all_special_ids, *sampling.stop_tokens}))
+        built = nlpo.nlpo(
+            built, MaskRule(c.mask_type, c.top_mask, c.min_tokens_to_keep, special), c.refresh_every
+        )
+    built = _with_own_terms(config, built)
+    if texts:
+        mixing = dataclasses.replace(passes(config, rollouts.roles), batch_size=config.pretraining.batch_size)
+        built = with_pretraining(built, mixing, texts, config.pretraining.coef, config.seed)
+    if (maker := config.train.experience_maker) is not None:
+        built = with_maker(
+            built, hooks.guarded(hooks.function(maker, "train.experience_maker"), "train.experience_maker")
+        )
+    return built
 
 
-def offline(config: ConfigDict, roles: Roles) -> Method:
+def offline(config: ConfigDict, roles: Roles, returns: Returns | None) -> Method:
+    """`returns` are ILQL's."""
+    if returns is None:
+        return _with_own_terms(config, OFFLINE[config.algorithm](passes(config, roles), config))
+    settings = ilql.Settings(
+        **{field.name: config.ilql[field.name] for field in dataclasses.fields(ilql.Settings)}
+    )
+    return _with_own_terms(config, ilql.ilql(passes(config, roles), settings, returns))
+
+
+def passes(config: ConfigDict, roles: Roles) -> Passes:
     c = config.train
-    passes = Passes(roles, c.batch_size, c.rollout_microbatch_size, c.logits_chunk)
-    return _with_own_terms(config, OFFLINE[config.algorithm](passes, config))
+    return Passes(roles, c.batch_size, c.rollout_microbatch_size, c.logits_chunk)
 
 
 def _with_own_terms(config: ConfigDict, method: Method) -> Method:
     terms = hooks.loss_terms(method.terms, config.train.loss_terms)
     if method.stop and "approx_kl" not in terms:
-        raise UserError(f"{config.algorithm}.stop_kl reads `approx_kl`, which train.loss_terms removes.")
+        raise UserError(f"{section(config)}.stop_kl reads `approx_kl`, which train.loss_terms removes.")
     return dataclasses.replace(method, terms=terms)

@@ -10,21 +10,23 @@ from typing import Any
 import optax
 from ml_collections import ConfigDict
 
+from rlhf_jax.algorithms import sft
 from rlhf_jax.build import datasets, hooks, methods
-from rlhf_jax.config.checks import ALGORITHMS
+from rlhf_jax.config.checks import ALGORITHMS, section
 from rlhf_jax.data.encoding import Kind
 from rlhf_jax.data.examples import Batch, Examples
 from rlhf_jax.errors import UserError
 from rlhf_jax.generation.respond import sampling_for
+from rlhf_jax.guided_networks import GuidedNetworks
 from rlhf_jax.method import Method, Metrics, Probe
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.networks import Networks, Tuning
 from rlhf_jax.reward_networks import RewardNetworks
+from rlhf_jax.rewards.returns import Returns
 from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.rollout import Rollouts
-from rlhf_jax.tasks import TASKS
-from rlhf_jax.training import evaluation
+from rlhf_jax.training import evaluation, perplexity
 from rlhf_jax.training.loop import Loop
 from rlhf_jax.training.optimizer import AdamW
 from rlhf_jax.training.sample_evaluation import Sampler
@@ -55,14 +57,23 @@ class Recipe:
             return RewardNetworks.plan_reward(
                 source, tuning, dtype=c.dtype, remat=c.remat, zero_head=zero_head
             )
-        return Networks.plan(
+        plain = Networks.plan(
             source,
             tuning,
             dtype=c.dtype,
             remat=c.remat,
-            trunk=config.critic.trunk if config.algorithm == "ppo" else None,
+            trunk=config.critic.trunk if ALGORITHMS[config.algorithm].has_critic else None,
             critic_name=config.reward.classifier.name if config.critic.from_reward else config.critic.name,
             zero_head=config.critic.zero_head,
+        )
+        if config.algorithm != "ilql":
+            return plain
+        return GuidedNetworks.of(
+            plain,
+            width=config.ilql.head_width or 2 * source.arch.width,
+            heads=config.ilql.q_heads,
+            beta=config.ilql.beta,
+            forbidden=hooks.forbidden(config.ilql.forbidden, source.arch.vocab_size),
         )
 
     @property
@@ -77,7 +88,29 @@ class Recipe:
         return data
 
     def describe_data(self) -> list[str]:
-        return [datasets.describe(self.config, self.kind, split, rows) for split, rows in self.data.items()]
+        lines = [
+            datasets.describe(self.config, self.kind, f"data.{split}", x) for split, x in self.data.items()
+        ]
+        if self.pretraining:
+            lines.append(
+                datasets.describe(self.config, "demonstrations", "pretraining.data", self.pretraining)
+            )
+        return lines
+
+    @cached_property
+    def pretraining(self) -> Examples | None:
+        source = self.config.pretraining.data
+        if not source or "train" not in self.splits:
+            return None
+        texts = datasets.load(self.config, self.source, "demonstrations", source, "pretraining.data")
+        self._check_length(texts.width, texts.response_width)
+        return texts
+
+    @cached_property
+    def returns(self) -> Returns | None:
+        if self.config.algorithm != "ilql":
+            return None
+        return Returns(lambda: self._training_rows, self.rewards, self.source.tokenizer)
 
     @cached_property
     def steps(self) -> int:
@@ -113,18 +146,19 @@ class Recipe:
             sampling_for(self.source, **self.generation),
             config.generation.responses_per_prompt,
             self.rewards,
-            [Reward(name, fn) for name, fn in TASKS[config.task].metrics.items()],
+            hooks.metrics(config),
             self.steps,
             config.train.rollout_microbatch_size,
             config.train.logits_chunk,
-            with_reference=config.algorithm == "ppo" or config.kl.coef > 0,
+            with_reference=section(config) == "ppo" or config.kl.coef > 0,
+            final_values=config.coati.critic_reads_response,
         )
 
     @cached_property
     def method(self) -> Method:
         if self.online:
-            return methods.online(self.config, self.rollouts)
-        return methods.offline(self.config, self.networks.roles)
+            return methods.online(self.config, self.rollouts, self.pretraining)
+        return methods.offline(self.config, self.networks.roles, self.returns)
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -136,13 +170,39 @@ class Recipe:
         changed = dataclasses.replace(training, sampling=sampling, scoring=training.sampling, group=group)
         same = (sampling, group) == (training.sampling, training.group)
         size = max(self.config.train.batch_size * training.group // group, 1)
-        return Sampler(training if same else changed, size, self.config.seed, c.best_of, c.win_rate)
+        guidance = self.networks.guidance if isinstance(self.networks, GuidedNetworks) else None
+        return Sampler(
+            training if same else changed,
+            size,
+            self.config.seed,
+            c.best_of,
+            c.win_rate,
+            c.distinct,
+            guidance,
+            c.betas,
+        )
 
     @cached_property
     def probes(self) -> list[Probe]:
-        sampled = self.online or self.config.evaluation.generate or self.config.reward.functions
-        own = None if self.online else self.method.probe
-        return ([own] if own else []) + ([self.sampler.probe] if sampled else [])
+        config, c = self.config, self.config.evaluation
+        probes = [] if self.online or not self.method.probe else [self.method.probe]
+        if (
+            self.online
+            or config.algorithm == "ilql"
+            or c.generate
+            or config.reward.functions
+            or c.metrics
+            or c.distinct
+        ):
+            probes.append(self.sampler.probe)
+        if c.perplexity:
+            for split, examples in self.data.items():
+                if split != "train" and not examples.summary.filled.get("completion"):
+                    raise UserError(f"evaluation.perplexity needs a `completion`, which data.{split} lacks.")
+            fitting = sft.sft(methods.passes(config, self.networks.roles)).probe
+            assert fitting is not None
+            probes.append(perplexity.of_references(fitting, self.source, config.generation.max_new_tokens))
+        return probes
 
     @cached_property
     def adamw(self) -> AdamW:
@@ -187,13 +247,18 @@ class Recipe:
             rows = datasets.load(
                 self.config, self.source, "demonstrations", c.references, "reward_model.references"
             )
-        elif "train" in self.splits:
-            rows = self.data["train"]
         else:
-            rows = datasets.datasets(
-                self.config, self.source, self.kind, {"train": None, "validation": None}
-            )["train"]
+            rows = self._training_rows
         return rows.distinct().first(c.normalize_rows)
+
+    @property
+    def _training_rows(self) -> Examples:
+        """Also in a mode that does not train."""
+        if "train" in self.splits:
+            return self.data["train"]
+        return datasets.datasets(self.config, self.source, self.kind, {"train": None, "validation": None})[
+            "train"
+        ]
 
     def offset(self, frozen: Params, trained: Params) -> float | None:
         """What to add to a reward model's scores so that the references average 0."""

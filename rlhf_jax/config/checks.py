@@ -10,6 +10,7 @@ from rlhf_jax.config.fields import base_config, flatten
 from rlhf_jax.data.encoding import Kind
 from rlhf_jax.data.layouts import Columns
 from rlhf_jax.errors import UserError
+from rlhf_jax.generation.decoders import MASK_TYPES
 from rlhf_jax.losses.groups import REDUCTIONS
 from rlhf_jax.losses.preferences import DPO_KINDS
 from rlhf_jax.tasks import TASKS
@@ -20,24 +21,30 @@ class Algorithm(NamedTuple):
     data: Kind
     reads: tuple[str, ...]  # how the names start of the fields that only some algorithms read
 
+    @property
+    def has_critic(self) -> bool:
+        return "critic." in self.reads
+
 
 _GENERATES = (
-    *(
-        "generation.",
-        "reward.",
-        "evaluation.temperature",
-        "evaluation.beams",
-        "evaluation.responses_per_prompt",
-    ),
-    *("evaluation.best_of", "evaluation.win_rate"),
+    *("generation.", "reward.", "evaluation.temperature", "evaluation.beams", "evaluation.best_of"),
+    *("evaluation.responses_per_prompt", "evaluation.win_rate", "evaluation.metrics", "evaluation.distinct"),
 )
-_ONLINE = (*_GENERATES, "kl.", "score.")
+_ONLINE = (*_GENERATES, "kl.", "score.", "pretraining.", "train.experience_maker", "evaluation.perplexity")
+_CRITIC = ("critic.", "optimizer.critic_learning_rate")
 _OFFLINE = ("data.max_completion_length",)
 ALGORITHMS = {
     "sft": Algorithm("demonstrations", (*_OFFLINE, *_GENERATES, "evaluation.generate")),
     "reward_model": Algorithm("pairs", (*_OFFLINE, "reward_model.")),
-    "dpo": Algorithm("pairs", (*_OFFLINE, *_GENERATES, "evaluation.generate", "dpo.")),
-    "ppo": Algorithm("prompts", (*_ONLINE, "ppo.", "critic.", "optimizer.critic_learning_rate")),
+    "dpo": Algorithm(
+        "pairs", (*_OFFLINE, *_GENERATES, "evaluation.generate", "evaluation.perplexity", "dpo.")
+    ),
+    "ilql": Algorithm(
+        "episodes", (*_OFFLINE, *_GENERATES, "ilql.", "evaluation.betas", "evaluation.perplexity", _CRITIC[1])
+    ),
+    "ppo": Algorithm("prompts", (*_ONLINE, *_CRITIC, "ppo.")),
+    "nlpo": Algorithm("prompts", (*_ONLINE, *_CRITIC, "ppo.", "nlpo.")),
+    "coati": Algorithm("prompts", (*_ONLINE, *_CRITIC, "coati.")),
     "grpo": Algorithm("prompts", (*_ONLINE, "grpo.")),
     "rloo": Algorithm("prompts", (*_ONLINE, "rloo.")),
 }
@@ -45,6 +52,7 @@ ALGORITHMS = {
 CHOICES = {
     "algorithm": tuple(ALGORITHMS),
     "dpo.loss": DPO_KINDS,
+    "nlpo.mask_type": MASK_TYPES,
     "grpo.reduction": REDUCTIONS,
     "grpo.scale": ("group", "batch", "none"),
     "task": tuple(TASKS),
@@ -71,15 +79,31 @@ RANGES: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         model.lora_rank model.lora_alpha model.adapter_width generation.repetition_penalty generation.beams
         evaluation.beams grpo.epochs grpo.minibatches grpo.clip grpo.clip_high grpo.stop_kl rloo.epochs
         rloo.minibatches rloo.clip rloo.stop_kl data.max_completion_length dpo.beta evaluation.best_of
-        evaluation.max_rows evaluation.patience""",
+        evaluation.max_rows evaluation.patience nlpo.refresh_every coati.epochs coati.minibatches coati.clip
+        coati.value_clip coati.stop_kl pretraining.batch_size pretraining.max_length ilql.head_width
+        ilql.sync_every""",
     ),
-    ("from 0 to 1", lambda x: 0 <= x <= 1, "generation.top_p ppo.gamma ppo.lam optimizer.final_fraction"),
-    ("at least 0 and below 1", lambda x: 0 <= x < 1, "optimizer.b1 optimizer.b2"),
+    (
+        "from 0 to 1",
+        lambda x: 0 <= x <= 1,
+        "generation.top_p ppo.gamma ppo.lam optimizer.final_fraction ilql.tau ilql.gamma ilql.sync_rate",
+    ),
+    ("1 or 2", lambda x: x in (1, 2), "ilql.q_heads"),
+    ("at least 0 and below 1", lambda x: 0 <= x < 1, "optimizer.b1 optimizer.b2 pretraining.coef"),
     ("at least 0 and below 0.5", lambda x: 0 <= x < 0.5, "dpo.label_smoothing"),
     ("above 0 and below 1", lambda x: 0 < x < 1, "data.validation_fraction"),
     ("from 0 to 4294967295", lambda x: 0 <= x < 2**32, "seed"),
-    ("finite", lambda x: True, "score.missing_eos_score ppo.entropy_coef generation.length_penalty"),
+    (
+        "finite",
+        lambda x: True,
+        "score.missing_eos_score ppo.entropy_coef generation.length_penalty nlpo.top_mask ilql.beta",
+    ),
 )
+
+
+def section(config: ConfigDict) -> str:
+    """Where a method's own settings are. NLPO updates as PPO does."""
+    return "ppo" if config.algorithm == "nlpo" else config.algorithm
 
 
 def check(config: ConfigDict, *, training: bool = True) -> None:
@@ -109,6 +133,7 @@ def _conditions(c: ConfigDict) -> dict[str, tuple[Any, str]]:
     """Fields that are read only beside others: whether each is, and else why not."""
     lora = c.model.lora_rank, "without model.lora_rank"
     selecting = c.evaluation.best_metric, "without evaluation.best_metric"
+    mixing = c.pretraining.data, "without pretraining.data"
     rewarded = c.reward.functions, "without reward.functions"
     return {
         "model.lora_alpha": lora,
@@ -119,6 +144,15 @@ def _conditions(c: ConfigDict) -> dict[str, tuple[Any, str]]:
         "score.std": (c.score.scale == "fixed", "unless score.scale is 'fixed'"),
         "kl.horizon": (c.kl.controller == "horizon", "unless kl.controller is 'horizon'"),
         "ppo.gamma": (c.ppo.advantage_estimator is None, "with ppo.advantage_estimator"),
+        "nlpo.min_tokens_to_keep": (
+            c.nlpo.mask_type == "learned_top_p",
+            "unless nlpo.mask_type is 'learned_top_p'",
+        ),
+        "nlpo.refresh_every": (c.nlpo.mask_type != "topk", "when nlpo.mask_type is 'topk'"),
+        "pretraining.data": (c.pretraining.coef, "while pretraining.coef is 0"),
+        "pretraining.coef": mixing,
+        "pretraining.batch_size": mixing,
+        "pretraining.max_length": mixing,
         "dpo.label_smoothing": (c.dpo.loss == "robust", "unless dpo.loss is 'robust'"),
         "reward_model.references": (c.reward_model.normalize_rows, "when reward_model.normalize_rows is 0"),
         "evaluation.best_metric": (c.evaluation.every, "without evaluation.every"),
@@ -131,7 +165,7 @@ def _conditions(c: ConfigDict) -> dict[str, tuple[Any, str]]:
 
 def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
     batch, generation, weights = c.train.batch_size, c.generation, c.reward.weights
-    minibatches = c.get(c.algorithm, {}).get("minibatches", 1)
+    minibatches = c.get(section(c), {}).get("minibatches", 1)
     grouped = training and (c.algorithm in ("grpo", "rloo") or c.score.center_groups)
     greedy = generation.beams == 1 and (
         generation.temperature == 0 or generation.top_k == 1 or generation.top_p == 0
@@ -142,7 +176,21 @@ def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
     responses = (
         c.evaluation.responses_per_prompt or (generation.responses_per_prompt if best_of == 1 else 1)
     ) * best_of
+    top, by_mass = c.nlpo.top_mask, c.nlpo.mask_type == "learned_top_p"
     return [
+        (
+            not (0 < top <= 1 if by_mass else top == -1 or (top >= 1 and top.is_integer())),
+            f"nlpo.top_mask is {top}, but {c.nlpo.mask_type!r} takes "
+            + ("a probability above 0." if by_mass else "a whole number of tokens, or -1 for all."),
+        ),
+        (
+            c.algorithm == "nlpo" and generation.beams > 1,
+            "NLPO's mask needs sampled rollouts. Set generation.beams to 1; evaluation.beams may be more.",
+        ),
+        (
+            not all(type(beta) in (int, float) and math.isfinite(beta) for beta in c.evaluation.betas),
+            f"evaluation.betas is {c.evaluation.betas}, but must hold finite numbers.",
+        ),
         (
             (training and generation.responses_per_prompt > generation.beams > 1) or responses > beams > 1,
             "Beam search gives at most as many responses as it has beams. Raise generation.beams or "

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
@@ -31,7 +32,7 @@ FREE = (
 # These say where something is. It may move, as its fingerprint is compared instead.
 LOCATIONS = (
     *("model.name", "critic.name", "reward.embedding.name", "reward.classifier.name"),
-    *("data.train", "data.validation", "data.test", "reward_model.references"),
+    *("data.train", "data.validation", "data.test", "reward_model.references", "pretraining.data"),
 )
 
 
@@ -86,8 +87,12 @@ def network_differences(
     """Why the weights of the run recorded in `old` would not fit the networks of `config`."""
     mine = {name: x for name, x in _fields(config).items() if name.startswith(("model.", "critic."))}
     del mine["model.dtype"]
-    if "reward_model" in (config.algorithm, old["config"]["algorithm"]):
-        mine["algorithm"] = config.algorithm
+    if {"reward_model", "ilql"} & {config.algorithm, old["config"]["algorithm"]}:
+        mine |= {
+            "algorithm": config.algorithm,
+            "ilql.q_heads": config.ilql.q_heads,
+            "ilql.head_width": config.ilql.head_width,
+        }
     new = {**old, "config": unflatten_dict(mine, sep="."), "fingerprints": fingerprints}
     return differences(old, new, complete=False)
 
@@ -115,6 +120,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return f"<array {hashlib.sha256(value.tobytes()).hexdigest()[:16]}>"
     if isinstance(value, Term):
         return f"<{value.coef} x {name_of(value.fn)}, {name_of(value.weights)}>"
     if isinstance(value, functools.partial):

@@ -1,4 +1,4 @@
-"""Turns a row into examples of the kind that a method trains on: prompts, demonstrations or pairs."""
+"""Turns a row into examples of the kind that a method trains on: prompts, demonstrations, pairs or episodes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from rlhf_jax.data.layouts import Row, is_chat
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.pretrained import Pretrained
 
-Kind = Literal["prompts", "demonstrations", "pairs"]
+Kind = Literal["prompts", "demonstrations", "pairs", "episodes"]
 # (row, a text's token count, the limit) -> (the row with its `prompt`, whether that was cut to fit)
 Prepare = Callable[[Row, Callable[[str], int], int], tuple[Row, bool]]
 
@@ -62,6 +62,11 @@ class Encoder:
         return len(tokens.encode(self.model, prompt))
 
     def _prompts(self, row: Row) -> list[tuple[Row, list[int], list[tokens.Tokens]]]:
+        if row.get("prompt") is None and row.get("input_ids") is not None:
+            row, prompt, _ = self._token_ids(
+                row, len(row["input_ids"]) if isinstance(row["input_ids"], list) else 0
+            )
+            return [(row, prompt, [])]
         _require(row, "prompt")
         return [
             (_with_reference(row), tokens.encode(self.model, row["prompt"], tokens.template_options(row)), [])
@@ -100,6 +105,60 @@ class Encoder:
         if chosen.response[: self.response_limit] == rejected.response[: self.response_limit]:
             raise Dropped("its sides are the same within data.max_completion_length")
         return [(_with_reference(row), chosen.prompt, [chosen, rejected])]
+
+    def _episodes(self, row: Row) -> list[tuple[Row, list[int], list[tokens.Tokens]]]:
+        """Demonstrations of any quality. A bare prompt has no response, and can only be sampled from."""
+        if row.get("input_ids") is not None:
+            return [self._token_ids(row, 1)]
+        if row.get("dialogue") is not None:
+            return self._dialogue(row)
+        if row.get("chosen") is not None and row.get("rejected") is not None:
+            [(row, prompt, sides)] = self._pairs(row)
+            return [
+                (row | {"reward": reward}, prompt, [side])
+                for reward, side in zip((1.0, -1.0), sides, strict=True)
+            ]
+        if all(row.get(name) is None for name in ("completion", "text", "messages")):
+            [(row, prompt, _)] = self._prompts(row)
+            return [(row, prompt, [tokens.Tokens(prompt, [], [])])]
+        label = {name: row[name] for name in row.keys() & {"label"}}  # a false one is a return of 0
+        return [(shown | label, *rest) for shown, *rest in self._demonstrations(row | dict.fromkeys(label))]  # type: ignore[misc]
+
+    def _token_ids(self, row: Row, default: int) -> tuple[Row, list[int], list[tokens.Tokens]]:
+        """`input_ids` as they are. The first `prompt_length`, or else `default`, are the prompt."""
+        ids, cut = row["input_ids"], default if row.get("prompt_length") is None else row["prompt_length"]
+        size = self.model.arch.vocab_size
+        if not (isinstance(ids, list) and ids and all(type(i) is int and 0 <= i < size for i in ids)):
+            raise UserError(f"`input_ids` must be a list of token ids below {size}, not {ids!r:.40}.")
+        if type(cut) is not int or not 0 < cut <= len(ids):
+            raise UserError(f"`prompt_length` is {cut!r:.40}, but must be from 1 to {len(ids)}.")
+        side = tokens.Tokens(ids[:cut], ids[cut:], [True] * len(ids[cut:]))
+        return row | {"prompt": self.model.tokenizer.decode(side.prompt)}, side.prompt, [side]
+
+    def _dialogue(self, row: Row) -> list[tuple[Row, list[int], list[tokens.Tokens]]]:
+        """Texts that others and the model say in turn, as in trlX. A seq2seq model gets an example a reply."""
+        turns = row["dialogue"]
+        if not (
+            isinstance(turns, list)
+            and turns
+            and len(turns) % 2 == 0
+            and all(isinstance(x, str) for x in turns)
+        ):
+            raise UserError(
+                "`dialogue` must be a list of texts: a prompt, a reply, and so on to a last reply."
+            )
+        found = []
+        for start in range(1, len(turns), 2) if self.model.arch.encoder else [1]:
+            said = turns[start : start + 1] if self.model.arch.encoder else turns[start:]
+            parts = [*map(self.model.encode_continuation, said[:-1]), tokens.completion(self.model, said[-1])]
+            text = "".join(turns[:start])
+            side = tokens.Tokens(
+                tokens.encode(self.model, text),
+                [token for part in parts for token in part],
+                [i % 2 == 0 for i, part in enumerate(parts) for _ in part],
+            )
+            found.append((row | {"prompt": text, "completion": said[0]}, side.prompt, [side]))
+        return found
 
     def _side(self, row: Row, name: str) -> tokens.Tokens:
         if is_chat(row["prompt"]):

@@ -17,7 +17,7 @@ TEXTS = (
     *("prompt", "completion", "chosen", "rejected", "text", "messages"),
     *("question", "answer", "subreddit", "title", "post", "summary"),
 )
-KNOWN = (*TEXTS, "label", "margin")
+KNOWN = (*TEXTS, "label", "margin", "reward")
 _TURN = "\n\nAssistant:"
 
 
@@ -62,8 +62,10 @@ def standard(row: Row) -> Row:
 
 
 def as_prompt(row: Row) -> Row:
-    """Plain text as a prompt: all of it, or a transcript up to its last reply."""
-    text = row.get("text")
+    """Plain text as a prompt: all of it, or a transcript or a dialogue up to its last reply."""
+    text, turns = row.get("text"), row.get("dialogue")
+    if row.get("prompt") is None and isinstance(turns, list) and len(turns) > 1:
+        return row | {"prompt": "".join(map(str, turns[:-1])), "completion": turns[-1]}
     if row.get("prompt") is not None or not isinstance(text, str):
         return row
     end = _last_turn(text)

@@ -9,6 +9,7 @@ import numpy as np
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.generation import beams
+from rlhf_jax.generation.decoders import Steering, plain_decoder
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.generation.sampler import Decoder, Sampled, sample
 from rlhf_jax.generation.stop_strings import StopStrings
@@ -43,7 +44,13 @@ def sampling_for(
 
 
 def respond(
-    model: Transformer, params: Params, start: Sequences, keys: jax.Array, sampling: Sampling, limit: int = 64
+    model: Transformer,
+    params: Params,
+    start: Sequences,
+    keys: jax.Array,
+    sampling: Sampling,
+    limit: int = 64,
+    steering: Steering | None = None,
 ) -> Sampled:
     """Completes `start`, whose responses are forced prefixes, `limit` responses or beams a device at a time.
 
@@ -53,16 +60,7 @@ def respond(
     params = model.cast(params)  # once, not at every step
 
     def decoder(start: Sequences, group: int) -> Decoder:
-        cache, first = model.prefill(
-            params, start.prompt, start.prompt_mask, group, sampling.max_new_tokens, start.prompt_types
-        )
-        types = None if start.prompt_types is None else start.prompt_types[:, -1:].repeat(group, axis=1)
-
-        def step(cache: Cache, tokens: jax.Array) -> tuple[jax.Array, Cache]:
-            hidden, cache = model.extend(params, cache, tokens, types)
-            return model.logits(params, hidden), cache
-
-        return Decoder(step, cache, first, model.seen_tokens(start.prompt, start.prompt_mask))
+        return (steering.decoder if steering else plain_decoder)(model, params, start, group, sampling)
 
     def by_sampling(part: tuple[Sequences, jax.Array]) -> Sampled:
         start, keys = part

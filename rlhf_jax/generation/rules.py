@@ -2,7 +2,7 @@
 
 The minimum length and the temperature are part of the policy: sampler, trainer and reference all apply
 them. Top-k, top-p, the repetition penalty, greedy choice and beams only steer the sampler, so training on
-their samples is biased.
+their samples is biased. NLPO is the exception for top-k and top-p, which become part of its mask.
 """
 
 from dataclasses import dataclass
@@ -112,7 +112,7 @@ def top_k_mask(logits: jax.Array, k: int) -> jax.Array:
     return logits >= jax.lax.top_k(logits, k)[0].min(-1, keepdims=True)
 
 
-def top_p_mask(logits: jax.Array, p: float) -> jax.Array:
+def top_p_mask(logits: jax.Array, p: float | jax.Array) -> jax.Array:
     """True at the fewest likeliest tokens whose mass reaches p, and at any tied with the last of them.
 
     Sorting the vocabulary would triple decoding time. Non-negative floats are ordered as their bits are, so

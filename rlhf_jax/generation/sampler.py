@@ -7,20 +7,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.generation.rules import Sampling
+from rlhf_jax.generation.rules import FORBIDDEN, Sampling
 from rlhf_jax.logprobs import token_logprobs
 from rlhf_jax.sequences import Sequences, select
 
 
 class Decoder(NamedTuple):
-    """A source of logits that has read its prompts. Guided sampling is another such source."""
+    """A source of logits that has read its prompts."""
 
-    step: Callable[
-        [Any, jax.Array], tuple[jax.Array, Any]
-    ]  # (state, tokens [B, G]) -> logits [B, G, V], state
+    step: Callable[[Any, jax.Array], tuple[jax.Array, Any]]  # (state, tokens [B, G]) -> logits, state
     state: Any
     first: jax.Array  # [B, G], the tokens for the first step
     seen: jax.Array | None = None  # [B, V], the tokens that count as said before the response
+    allow: Callable[[Any, jax.Array, jax.Array], jax.Array] | None = (
+        None  # (state, logits, slot) -> [B, G, V]
+    )
 
 
 class Sampled(NamedTuple):
@@ -44,7 +45,10 @@ def prefixes(start: Sequences, length: int) -> tuple[jax.Array, jax.Array]:
 
 
 def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampling) -> tuple[Sampled, Any]:
-    """Completes the responses of `start` until all have stopped. Also returns the decoder's last state."""
+    """Completes the responses of `start` until all have stopped. Also returns the decoder's last state.
+
+    If the decoder restricts the tokens, those that were left after every rule go into `sequences.allowed`.
+    """
     length = sampling.max_new_tokens
     prefix, forced = prefixes(start, length)
 
@@ -55,7 +59,10 @@ def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampli
     def step(loop: tuple) -> tuple:
         slot, finished, state, history, previous, written = loop
         logits, state = decoder.step(state, previous)
-        logits = sampling.filter(sampling.policy_logits(sampling.penalize(logits, history), slot))
+        logits = sampling.policy_logits(sampling.penalize(logits, history), slot)
+        if decoder.allow:
+            logits = jnp.where(decoder.allow(state, logits, slot), logits, FORBIDDEN)
+        logits = sampling.filter(logits)
         if sampling.temperature == 0:
             token = logits.argmax(-1)
             logprob = token_logprobs(logits, token)
@@ -63,15 +70,24 @@ def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampli
             token, logprob = jax.vmap(jax.vmap(_draw, (0, None, 0)), (0, None, 0))(keys, slot, logits)
         token = select(~finished, jnp.where(forced[..., slot], prefix[..., slot], token))
         history, stopped = sampling.advance(history, token)
-        written = jax.tree.map(lambda x, new: x.at[..., slot].set(new), written, (token, ~finished, logprob))
+        allowed = None
+        if decoder.allow:
+            said = jnp.arange(logits.shape[-1]) == token[..., None]  # a forced token may be any
+            allowed = jnp.packbits((logits > FORBIDDEN / 2) | said, axis=-1)
+        new = token, ~finished, logprob, allowed
+        written = jax.tree.map(lambda x, new: x.at[:, :, slot].set(new), written, new)
         return slot + 1, finished | stopped, state, history, token, written
 
-    empty = tuple(jnp.zeros(forced.shape, dtype) for dtype in (jnp.int32, bool, jnp.float32))
+    sets = None
+    if decoder.allow:
+        vocabulary = jax.eval_shape(decoder.step, decoder.state, decoder.first)[0].shape[-1]
+        sets = jnp.zeros((*forced.shape, math.ceil(vocabulary / 8)), jnp.uint8)
+    empty = (*(jnp.zeros(forced.shape, dtype) for dtype in (jnp.int32, bool, jnp.float32)), sets)
     history = sampling.begin(keys.shape, decoder.seen)
     loop = (jnp.int32(0), jnp.zeros(keys.shape, bool), decoder.state, history, decoder.first, empty)
-    _, finished, state, _, _, (tokens, mask, logprobs) = jax.lax.while_loop(unfinished, step, loop)
+    _, finished, state, _, _, (tokens, mask, logprobs, sets) = jax.lax.while_loop(unfinished, step, loop)
     actions = mask & ~forced
-    sequences = start.replace(response=tokens, response_mask=mask, action_mask=actions)
+    sequences = start.replace(response=tokens, response_mask=mask, action_mask=actions, allowed=sets)
     return Sampled(sequences, select(actions, logprobs), finished), state
 
 

@@ -12,7 +12,8 @@ class Head:
 
     outputs: int = 1
     bias: bool = True
-    activation: str | None = None  # if set, a D x D layer with this activation comes first
+    activation: str | None = None  # if set, a layer with this activation comes first
+    width: int | None = None  # of that layer; D if unset
 
 
 @dataclass(frozen=True)

@@ -220,7 +220,7 @@ class HeadLayer(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        head, width = self.head, x.shape[-1]
+        head, width = self.head, self.head.width or x.shape[-1]
         x = x.astype(jnp.float32)
         if head.activation:
             x = ACTIVATIONS[head.activation](Dense(width, name="pool")(x))

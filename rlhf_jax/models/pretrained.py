@@ -236,7 +236,8 @@ class Pretrained:
     def _tokenizer_and_new_ids(self) -> tuple[Any, range]:
         files = self.files if vocabulary.has_tokenizer(self.files) else self._base
         if tiny.is_tiny(files.name):
-            tokenizer = tiny.tokenizer(add_eos=self._stored_arch.encoder is not None)
+            arch = self._stored_arch
+            tokenizer = tiny.tokenizer(add_eos=arch.encoder is not None, size=arch.vocab_size)
         else:
             tokenizer = vocabulary.load_tokenizer(files)
         return tokenizer, vocabulary.add_tokens(tokenizer, self.added_tokens) if self.added_tokens else range(

@@ -39,7 +39,9 @@ def write(writer: Writer, leaves: Mapping[str, Lazy]) -> list[str]:
         writer.tensors(NAME, leaves)
     kinds = {
         "adapter": "the bottleneck adapters, so it computes the model without them",
-        "value_head": "the value head",
+        "value_head": "ILQL's heads, so it samples without guidance"
+        if under(leaves, "guide")
+        else "the value head",
         "head": "the head, so it loads only the trunk"
         if "head/score/weight" in leaves
         else "the head's bias, so its scores differ from ours by that constant",

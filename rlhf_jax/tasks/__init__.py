@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Iterable
 
 from rlhf_jax.data.layouts import Row
-from rlhf_jax.tasks import gsm8k, tldr, tldr_data, word_problems
-from rlhf_jax.tasks.task import Task
+from rlhf_jax.tasks import gsm8k, randomwalks, sentiment, tldr, tldr_data, word_problems
+from rlhf_jax.tasks.task import Task, shipped_rows
 
 
 def _as_given(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
@@ -14,8 +14,21 @@ def _as_given(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple
     return tldr.prepare(row, count_tokens, limit) if is_post else (row, False)
 
 
-TASKS: dict[str, Task] = {"prompts": Task(_as_given), "tldr": tldr.TASK, "gsm8k": gsm8k.TASK}
-_SETS = {"tldr": tldr_data.posts, "tldr_pairs": tldr_data.pairs, "word_problems": word_problems.problems}
+TASKS: dict[str, Task] = {
+    "prompts": Task(_as_given),
+    "tldr": tldr.TASK,
+    "gsm8k": gsm8k.TASK,
+    "sentiment": sentiment.TASK,
+    "sentiment_halves": sentiment.HALVES,
+    "randomwalks": randomwalks.TASK,
+}
+_SETS: dict[str, Callable[[str], Iterable[Row]]] = {
+    "tldr": functools.partial(shipped_rows, "tldr"),
+    "tldr_pairs": tldr_data.pairs,
+    "word_problems": word_problems.problems,
+    "reviews": functools.partial(shipped_rows, "reviews"),
+    "randomwalks": randomwalks.rows,
+}
 BUILTIN: dict[str, Callable[[], Iterable[Row]]] = {
     f"builtin:{name}/{split}": functools.partial(rows, split)
     for name, rows in _SETS.items()

@@ -1,21 +1,15 @@
-"""The built-in TL;DR posts, which are model-written, and preference pairs that rules make from them."""
+"""Preference pairs that rules make from the built-in TL;DR posts."""
 
-import json
 import random
 import re
-from pathlib import Path
 
 from rlhf_jax.data.layouts import Row
-
-
-def posts(split: str) -> list[Row]:
-    lines = (Path(__file__).parent / "data" / "tldr" / f"{split}.jsonl").read_bytes().splitlines()
-    return [json.loads(line) for line in lines]
+from rlhf_jax.tasks.task import shipped_rows
 
 
 def pairs(split: str) -> list[Row]:
     """A post's own summary against four flawed ones, of which some are shorter and some longer."""
-    rows, made = posts(split), []
+    rows, made = shipped_rows("tldr", split), []
     for i, row in enumerate(rows):
         words, draw = (
             row["summary"].split(),

@@ -92,9 +92,9 @@ class Loop:
         metrics = {name: mean(values) for name, values in jax.device_get(collected).items()}
 
         collected_at = time.perf_counter()
-        state, updates = update(
-            state.replace(carry=jax.device_put(carry, layout.carry)), frozen, batch, update_key
-        )
+        mixed = self.method.mix.draw(step - 1) if self.method.mix else None
+        state = state.replace(carry=jax.device_put(carry, layout.carry))
+        state, updates = update(state, frozen, batch, update_key, mixed)
         updates = jax.device_get(updates)
         if taken := sorted(metrics.keys() & updates.keys()):
             raise UserError(f"A loss term logs `{taken[0]}`, a name that is taken. Rename it.")

@@ -1,6 +1,7 @@
 """Judges a policy by its samples: means, the win rate against the references, and best-of-n."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from rlhf_jax import estimates
 from rlhf_jax.data.examples import Batch, Examples
+from rlhf_jax.generation.decoders import Guidance
 from rlhf_jax.logprobs import best_of_n_kl
 from rlhf_jax.losses.preferences import wins
 from rlhf_jax.method import Metrics, Probe
@@ -17,6 +19,8 @@ from rlhf_jax.rewards.scoring import Completions, TrainerState, score
 from rlhf_jax.rewards.text import plain
 from rlhf_jax.rollout import Rollouts
 from rlhf_jax.training.evaluation import batches
+
+_TOKENS = "sampled tokens"
 
 
 @dataclass(frozen=True)
@@ -28,12 +32,13 @@ class Sampler:
     seed: int
     best_of: int = 1  # each response is the one with the highest reward among this many
     win_rate: bool = False
+    distinct: bool = False
+    guidance: Callable[[Params, float | None], Guidance] | None = None  # (trained, beta or None for its own)
+    betas: Sequence[float] = ()  # more strengths of guidance to report
 
     @property
     def probe(self) -> Probe:
-        return Probe(
-            self.batch_size, self._measure, lambda rows: {k: estimates.mean(x) for k, x in rows.items()}
-        )
+        return Probe(self.batch_size, self._measure, _summarize)
 
     @property
     def responses(self) -> int:
@@ -43,9 +48,9 @@ class Sampler:
         """For each row in order, the responses that the probe would score."""
         for batch, real in batches(data, self.batch_size):
             prompts = batch.sequences.prompt, batch.sequences.prompt_mask
-            said = self.rollouts.completions(
-                batch, self.rollouts.sample(frozen, trained, *prompts, batch.indices, self._key)
-            )
+            guidance = self.guidance and self.guidance(trained, None)
+            sampled = self.rollouts.sample(frozen, trained, *prompts, batch.indices, self._key, guidance)
+            said = self.rollouts.completions(batch, sampled)
             rewards = self._rewards(said, 0).total if self.best_of > 1 else np.zeros(len(said.texts))
             for chosen in self._best(rewards)[:real]:
                 yield [
@@ -59,11 +64,28 @@ class Sampler:
                 ]
 
     def _measure(self, frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
-        found = self.rollouts(frozen, trained, batch, batch.indices, self._key, step).responses
+        found = self._at(None, frozen, trained, batch, step)
+        for beta in self.betas:
+            other = self._at(beta, frozen, trained, batch, step)
+            if "reward" in other:
+                other["reward_gap"] = found["reward"] - other["reward"]
+            found |= {f"beta={beta:g}/{name}": x for name, x in other.items()}
+        return found
+
+    def _at(self, beta: float | None, frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
+        guidance = self.guidance and self.guidance(trained, beta)
+        rollout = self.rollouts(frozen, trained, batch, batch.indices, self._key, step, guidance)
+        found, said = rollout.responses, rollout.experience.sequences
+        if self.distinct:
+            found[_TOKENS] = np.where(said.response_mask, said.response, -1)
         if self.best_of > 1:
             # The chosen responses are no samples of the policy, so its KL estimates do not apply.
             chosen = self._best(found["reward"])
-            found = {name: x.ravel()[chosen] for name, x in found.items() if name not in ("kl", "kl_k3")}
+            found = {
+                name: x.reshape(-1, *x.shape[2:])[chosen]
+                for name, x in found.items()
+                if name not in ("kl", "kl_k3")
+            }
             found["kl_bound"] = np.full(chosen.shape, best_of_n_kl(self.best_of))
         if self.win_rate:
             theirs = self._reference_rewards(batch, step)[:, None]
@@ -95,3 +117,20 @@ class Sampler:
     @property
     def _key(self) -> jax.Array:
         return jax.random.fold_in(jax.random.key(self.seed), 0)  # training's steps count from 1
+
+
+def _summarize(rows: Metrics) -> estimates.Estimates:
+    found = {name: estimates.mean(x) for name, x in rows.items() if not name.endswith(_TOKENS)}
+    for name in (name for name in rows if name.endswith(_TOKENS)):
+        found |= {f"{name.removesuffix(_TOKENS)}distinct_{n}": distinct(rows[name], n) for n in (1, 2, 3)}
+    return found
+
+
+def distinct(tokens: np.ndarray, n: int) -> estimates.Estimate:
+    """Distinct token n-grams over all n-grams, of all responses [N, G, R] together. Padding is -1."""
+    grams = [
+        [tuple(ids[i : i + n]) for ids in group for i in range(len(ids) - n + 1) if ids[i + n - 1] >= 0]
+        for group in tokens.tolist()
+    ]
+    counts = Counter(gram for row in grams for gram in row)
+    return estimates.ratio([sum(1 / counts[gram] for gram in row) for row in grams], list(map(len, grams)))

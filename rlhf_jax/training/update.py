@@ -1,6 +1,6 @@
 """The update: one `lax.scan` over epochs and minibatches, with exact accumulation inside."""
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +13,20 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
 from rlhf_jax.method import Best, Method, Metrics, State, all_finite, either
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.roles import TARGET
 from rlhf_jax.sequences import group_pieces, select, split_groups
 
 OWN_METRICS = ("loss", "grad_norm", "update_norm", "applied", "non_finite", "stop", "ran", "step")
 
 
+def learned(trained: Params) -> Params:
+    """The weights that the optimizer sees."""
+    return {name: part for name, part in trained.items() if name != TARGET}
+
+
 def init_state(method: Method, optimizer: optax.GradientTransformation, trained: Params) -> State:
     zero = jnp.zeros((), jnp.int32)
-    state = State(zero, trained, optimizer.init(trained), method.carry(), zero, Best.none())
+    state = State(zero, trained, optimizer.init(learned(trained)), method.carry(trained), zero, Best.none())
     # No weakly typed leaf: it would come back from the update or a checkpoint as another type, and recompile.
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
 
@@ -63,9 +69,9 @@ def gradients(
 
     def share(batch: Experience, weights: dict[str, jax.Array], real: jax.Array) -> tuple[Params, Metrics]:
         weights = {name: select(real.reshape(-1, *[1] * (x.ndim - 1)), x) for name, x in weights.items()}
-        grads, metrics = jax.grad(functools.partial(loss, method, frozen), has_aux=True)(
-            trained, batch, weights
-        )
+        grads, metrics = jax.grad(
+            lambda own: loss(method, frozen, trained | own, batch, weights), has_aux=True
+        )(learned(trained))
         return sharding.constrain_params(grads), metrics
 
     inputs = (*microbatches[:2], real)
@@ -79,23 +85,38 @@ def gradients(
 
 def make_update(
     method: Method, optimizer: optax.GradientTransformation, microbatch_size: int
-) -> Callable[[State, Params, Experience, jax.Array], tuple[State, Metrics]]:
-    """Returns `update(state, frozen, batch, key)`, to be jitted. Its metrics have an entry a minibatch."""
+) -> Callable[..., tuple[State, Metrics]]:
+    """Returns `update(state, frozen, batch, key, mixed)`, to be jitted. Its metrics have an entry a minibatch.
+
+    `mixed` is what the method's `mix` drew, if it has one.
+    """
     optimizer = optax.with_extra_args_support(optimizer)
 
-    def descend(state: State, frozen: Params, minibatch: Experience) -> tuple[State, Metrics]:
+    def descend(state: State, frozen: Params, minibatch: Experience, mixed: Any) -> tuple[State, Metrics]:
         grads, metrics = gradients(method, frozen, state.trained, minibatch, microbatch_size)
-        changes, opt_state = optimizer.update(grads, state.opt_state, state.trained, step=state.step)  # type: ignore[call-arg]
+        if mix := method.mix:
+            other = dataclasses.replace(method, forward=mix.forward, terms=mix.terms)
+            more, theirs = gradients(other, frozen, state.trained, mixed, microbatch_size)
+            grads, metrics = (
+                optax.tree.add(grads, more),
+                theirs | metrics | {"loss": metrics["loss"] + theirs["loss"]},
+            )
+        weights = learned(state.trained)
+        changes, opt_state = optimizer.update(grads, state.opt_state, weights, step=state.step)  # type: ignore[call-arg]
         metrics |= {"grad_norm": optax.tree.norm(grads), "update_norm": optax.tree.norm(changes)}
         finite = all_finite([metrics[name] for name in ("loss", "grad_norm", "update_norm")])
         stop = method.stop(metrics) & finite if method.stop else jnp.array(False)
-        moved = state.replace(trained=optax.apply_updates(state.trained, changes), opt_state=opt_state)
+        trained = state.trained | optax.apply_updates(weights, changes)  # type: ignore[operator]
+        trained = method.after_update(trained, state.step) if method.after_update else trained
+        moved = state.replace(trained=trained, opt_state=opt_state)
         state = either(finite & ~stop, moved, state).replace(
             bad_updates=select(~finite, state.bad_updates + 1)
         )
         return state, metrics | {"applied": finite & ~stop, "non_finite": ~finite, "stop": stop}
 
-    def update(state: State, frozen: Params, batch: Experience, key: jax.Array) -> tuple[State, Metrics]:
+    def update(
+        state: State, frozen: Params, batch: Experience, key: jax.Array, mixed: Experience | None = None
+    ) -> tuple[State, Metrics]:
         prompts = batch.mask.shape[0]
         orders = jax.vmap(lambda key: jax.random.permutation(key, prompts))(
             jax.random.split(key, method.epochs)
@@ -103,10 +124,10 @@ def make_update(
         schedule = orders.reshape(method.epochs * method.minibatches, -1)
 
         @jax.jit
-        def train_on(state: State, rows: jax.Array) -> tuple[State, Metrics]:
-            return descend(state, frozen, jax.tree.map(lambda x: x[rows], batch))
+        def train_on(state: State, rows: tuple[jax.Array, Any]) -> tuple[State, Metrics]:
+            return descend(state, frozen, jax.tree.map(lambda x: x[rows[0]], batch), rows[1])
 
-        def step(loop: tuple[State, jax.Array], rows: jax.Array) -> tuple[Any, Metrics]:
+        def step(loop: tuple[State, jax.Array], rows: tuple[jax.Array, Any]) -> tuple[Any, Metrics]:
             state, stopped = loop
             if method.stop is None:
                 state, metrics = train_on(state, rows)
@@ -117,7 +138,7 @@ def make_update(
                 )
             return (state, stopped | metrics.pop("stop")), metrics | {"ran": ~stopped}
 
-        (state, _), metrics = jax.lax.scan(step, (state, jnp.array(False)), schedule)
+        (state, _), metrics = jax.lax.scan(step, (state, jnp.array(False)), (schedule, mixed))
         return state.replace(step=state.step + 1), metrics
 
     return update

@@ -1,0 +1,43 @@
+"""Sequence-level PPO on the task of `ppo_sentiment.py`. `docs/sentiment.md` has the measured scores.
+
+python -m rlhf_jax.main --config=configs/coati_sentiment.py[:variant]
+
+(none)   laptop size
+full     RL4LMs' IMDB models, data and optimizer, with Coati's losses
+tiny     random weights and no download, as a smoke test
+"""
+
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from rlhf_jax import load_config
+from rlhf_jax.config import base_config, variant_of
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return variant_of("configs/coati_sentiment.py", {"": laptop, "full": full, "tiny": tiny}, variant)
+
+
+def laptop() -> ConfigDict:
+    c = _from_ppo("")
+    c.kl.coef = 0.3  # on a token's mean KL, where PPO's is on the sum
+    return c
+
+
+def full() -> ConfigDict:
+    c = _from_ppo("full")
+    c.kl.update(controller="fixed", target=None)
+    return c
+
+
+def tiny() -> ConfigDict:
+    return _from_ppo("tiny")
+
+
+def _from_ppo(variant: str) -> ConfigDict:
+    c = load_config(f"{Path(__file__).with_name('ppo_sentiment.py')}:{variant}")
+    c.algorithm = "coati"
+    c.coati.update(epochs=c.ppo.epochs, minibatches=c.ppo.minibatches)
+    c.ppo = base_config().ppo
+    return c

@@ -1,0 +1,53 @@
+"""ILQL on the task of `ppo_sentiment.py`. `docs/sentiment.md` has the measured times and scores.
+
+python -m rlhf_jax.main --config=configs/ilql_sentiment.py[:variant]
+
+(none)   laptop size
+full     trlX's settings: GPT-2 on IMDB, with each review's label as its return
+tiny     random weights and no download, as a smoke test
+"""
+
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from rlhf_jax import load_config
+from rlhf_jax.config import base_config, variant_of
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return variant_of("configs/ilql_sentiment.py", {"": laptop, "full": full, "tiny": tiny}, variant)
+
+
+def laptop() -> ConfigDict:
+    """A review's return is the classifier's score of as much of it as is trained on."""
+    c = _from_ppo("")
+    c.ilql.update(head_width=64, sync_rate=0.2, beta=2.0, gamma=1.0)
+    c.optimizer.update(learning_rate=1e-4, critic_learning_rate=3e-3)
+    c.train.update(steps=120, checkpoint_every=60)
+    return c
+
+
+def full() -> ConfigDict:
+    c = _from_ppo("full")
+    c.task = "sentiment"
+    c.model.name = "openai-community/gpt2"
+    c.data.update(columns=("reward=label",), max_prompt_length=16, max_completion_length=48)
+    c.ilql.update(sync_rate=0.001, sync_every=5)
+    c.optimizer.update(learning_rate=5e-5, b2=0.95, max_grad_norm=None)
+    c.train.update(steps=1000, batch_size=128, checkpoint_every=200)
+    return c
+
+
+def tiny() -> ConfigDict:
+    return _from_ppo("tiny")
+
+
+def _from_ppo(variant: str) -> ConfigDict:
+    c, defaults = load_config(f"{Path(__file__).with_name('ppo_sentiment.py')}:{variant}"), base_config()
+    c.algorithm = "ilql"
+    c.ppo, c.critic, c.kl = defaults.ppo, defaults.critic, defaults.kl
+    c.data.max_completion_length = c.generation.max_new_tokens
+    c.generation.top_k = 20
+    c.evaluation.betas = (0.0,)
+    return c

@@ -1,0 +1,34 @@
+"""NLPO on the task of `ppo_sentiment.py`. `docs/sentiment.md` has the measured times and scores.
+
+python -m rlhf_jax.main --config=configs/nlpo_sentiment.py[:variant]
+
+(none)   laptop size
+full     RL4LMs' IMDB settings (Ramamurthy et al. 2023)
+tiny     random weights and no download, as a smoke test
+"""
+
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from rlhf_jax import load_config
+from rlhf_jax.config import variant_of
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return variant_of("configs/nlpo_sentiment.py", {"": laptop, "full": full, "tiny": tiny}, variant)
+
+
+def laptop(variant: str = "") -> ConfigDict:
+    c = load_config(f"{Path(__file__).with_name('ppo_sentiment.py')}:{variant}")
+    c.algorithm = "nlpo"
+    c.nlpo.update(mask_type="learned_top_p", top_mask=0.9, refresh_every=5)
+    return c
+
+
+def full() -> ConfigDict:
+    return laptop("full")
+
+
+def tiny() -> ConfigDict:
+    return laptop("tiny")

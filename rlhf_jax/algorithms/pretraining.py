@@ -1,0 +1,30 @@
+"""The pretraining mix (Ouyang et al. 2022), with which any online method also keeps fitting plain text."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from rlhf_jax.algorithms.offline import Passes
+from rlhf_jax.data.examples import Examples, batch_indices
+from rlhf_jax.experience import Experience
+from rlhf_jax.method import Method, Mix, Term
+
+
+def with_pretraining(method: Method, passes: Passes, texts: Examples, coef: float, seed: int) -> Method:
+    """The policy's loss becomes (1 - coef) * its own + coef * the cross-entropy of fresh texts, as in Coati."""
+    updates = method.epochs * method.minibatches
+
+    def draw(step: int) -> Experience:
+        numbers = range(step * updates, (step + 1) * updates)
+        batches = [
+            texts.batch(batch_indices(len(texts), passes.batch_size, seed, n)).sequences for n in numbers
+        ]
+        return Experience(jax.tree.map(lambda *parts: np.stack(parts), *batches))
+
+    terms = {
+        name: term if name == "value" else dataclasses.replace(term, coef=(1 - coef) * term.coef)
+        for name, term in method.terms.items()
+    }
+    mix = Mix(draw, passes.forward, {"pretraining": Term(lambda now, _: -now.logprobs, coef)})
+    return dataclasses.replace(method, terms=terms, mix=mix)

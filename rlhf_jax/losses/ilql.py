@@ -1,0 +1,54 @@
+"""ILQL's losses (Snell et al. 2023). Arrays are [..., R], and [..., R, H] where each of H Q heads has one.
+
+Index t holds the action y_t, its reward, and the value of the state before it. Outside the mask a loss and its
+gradient are 0.
+"""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+from rlhf_jax.logprobs import MAX_LOG_RATIO
+from rlhf_jax.sequences import select
+
+
+def ilql_q_loss(
+    q: jax.Array, values: jax.Array, rewards: jax.Array, mask: jax.Array, *, gamma: float = 0.99
+) -> jax.Array:
+    """The sum over heads of (Q_t - r_t - gamma V_{t+1})^2, with no gradient into V.
+
+    V_{t+1} is that before the next action, past any turn of another speaker, and 0 after the last.
+    """
+    chex.assert_equal_shape([q[..., 0], values, rewards, mask])
+    length = mask.shape[-1]
+    upcoming = jax.lax.cummin(jnp.where(mask, jnp.arange(length), length), mask.ndim - 1, reverse=True)
+    following = jnp.concatenate([upcoming[..., 1:], jnp.full_like(upcoming[..., :1], length)], -1)
+    later = jnp.take_along_axis(stop_gradient(values), following, -1, mode="fill", fill_value=0)
+    return (select(mask[..., None], q - (rewards + gamma * later)[..., None]) ** 2).sum(-1)
+
+
+def ilql_value_loss(
+    values: jax.Array, target_q: jax.Array, mask: jax.Array, *, tau: float = 0.7
+) -> jax.Array:
+    """The expectile loss |tau - [u < 0]| u^2, with u = the least of the target heads' Q, less V."""
+    chex.assert_equal_shape([values, target_q[..., 0], mask])
+    gap = select(mask, stop_gradient(target_q).min(-1) - values)
+    return jnp.where(gap >= 0, tau, 1 - tau) * gap**2
+
+
+def ilql_cql_loss(q: jax.Array, q_logsumexp: jax.Array, mask: jax.Array) -> jax.Array:
+    """The sum over heads of -log softmax(Q)[action]. `q_logsumexp` is each head's over the vocabulary."""
+    chex.assert_equal_shape([q, q_logsumexp])
+    return select(mask[..., None], q_logsumexp - q).sum(-1)
+
+
+def cloning_loss(
+    logprobs: jax.Array, mask: jax.Array, advantages: jax.Array | None = None, *, beta: float = 1.0
+) -> jax.Array:
+    """-log p, or with advantages -exp(beta A) log p, where the exponent is bounded at 20."""
+    chex.assert_equal_shape([logprobs, mask])
+    if advantages is None:
+        return -select(mask, logprobs)
+    exponent = jnp.minimum(beta * select(mask, stop_gradient(advantages)), MAX_LOG_RATIO)
+    return -select(mask, logprobs) * jnp.exp(exponent)

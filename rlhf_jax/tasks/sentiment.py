@@ -1,0 +1,38 @@
+"""Continuing film reviews. A row's `text` is cut in two: a `prompt`, and the `completion` that really followed."""
+
+import bisect
+import re
+from collections.abc import Callable
+
+from rlhf_jax.data.encoding import Dropped
+from rlhf_jax.data.layouts import Row
+from rlhf_jax.tasks.task import Task
+
+
+def opening(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
+    """The prompt is as many of the first words as fit, and at most half of them."""
+
+    def fitting(words: list[str]) -> int:
+        counts = range(2, min(len(words) // 2, limit) + 1)
+        return 1 + bisect.bisect_right(counts, limit, key=lambda n: count_tokens(" ".join(words[:n])))
+
+    return _split(row, fitting), False
+
+
+def first_half(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
+    """RL4LMs' rule. The policy reads what fits of the first half of the words, and a reward all of it."""
+    return _split(row, lambda words: len(words) // 2), False
+
+
+def _split(row: Row, prompt_words: Callable[[list[str]], int]) -> Row:
+    text = row.get("text")
+    if not isinstance(text, str) or row.get("prompt") not in (None, text):
+        return row
+    words = re.sub(r"<br\s*/?>", " ", text).split()
+    if len(words) < 2:
+        raise Dropped("its text has fewer than two words")
+    cut = prompt_words(words)
+    return row | {"prompt": " ".join(words[:cut]), "completion": " " + " ".join(words[cut:])}
+
+
+TASK, HALVES = Task(opening), Task(first_half)
