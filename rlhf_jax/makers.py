@@ -32,11 +32,11 @@ class ExperienceMaker(abc.ABC):
 
 
 class DefaultExperienceMaker(ExperienceMaker):
-    """Coati's rule: reward = score - kl_coef * a token's mean KL, and advantage = reward - the prompt's value.
+    """reward = score - kl_coef * a token's mean KL;  advantage = reward - the prompt's value.
 
-    `actor`, `critic` and `initial_model` are names or folders. The critic is by default a new head on the actor,
-    and the initial model the actor. `reward_model` is a one-label classifier's name, or a function with TRL's
-    calling convention. `settings` are those of a config's `generation` section.
+    `actor`, `critic` and `initial_model` are names or folders. The critic is by default a new head on the
+    actor, and the initial model the actor. `reward_model` is a one-label classifier's name, or a function
+    with TRL's calling convention. `settings` are those of a config's `generation` section.
 
     `frozen` holds the weights that never change, and `trained` those that a loop starts from.
     """
@@ -104,7 +104,7 @@ class _OwnMaker(ExperienceMaker):
 
 
 def with_maker(method: Method, replace: Callable[[ExperienceMaker], ExperienceMaker]) -> Method:
-    """The method trains on what the maker `replace(its own maker)` makes of each step's `Batch` of prompts."""
+    """The method trains on what `replace(its own maker)` makes of each step's `Batch` of prompts."""
     own = _OwnMaker()
     if not isinstance(maker := replace(own), ExperienceMaker):
         raise UserError(f"train.experience_maker must make an ExperienceMaker, not a {type(maker).__name__}.")

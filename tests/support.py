@@ -37,15 +37,20 @@ SMALL = {
     "mesh": {"data": 1},
 }
 SMALL_PPO = {"critic": {"zero_head": False}, "ppo": {"epochs": 2, "minibatches": 2, "lam": 0.95}}
-OFFLINE = {"sft": "sft", "reward_model": "reward", "dpo": "dpo"}
+OFFLINE = {"sft": "sft_tldr", "reward_model": "reward_tldr", "dpo": "dpo_tldr", "ilql": "sft_tldr"}
 
 
 def small_config(algorithm="ppo", **overrides):
-    if algorithm == "ppo":
-        config = rlhf_jax.load_config("configs/ppo_tldr.py:tiny", **SMALL, **SMALL_PPO)
+    if algorithm in ("ppo", "nlpo"):
+        config = rlhf_jax.load_config("configs/ppo_tldr.py:tiny", **SMALL, **SMALL_PPO, algorithm=algorithm)
+    elif algorithm == "ilql":
+        settings = {name: SMALL[name] for name in ("task", "generation", "optimizer", "train", "log", "mesh")}
+        config = rlhf_jax.load_config(
+            "configs/sft_tldr.py:tiny", **settings, algorithm="ilql", ilql={"head_width": 8, "sync_rate": 0.5}
+        )
     elif algorithm in OFFLINE:
         settings = {name: SMALL[name] for name in ("task", "train", "log", "mesh")}
-        config = rlhf_jax.load_config(f"configs/{OFFLINE[algorithm]}_tldr.py:tiny", **settings)
+        config = rlhf_jax.load_config(f"configs/{OFFLINE[algorithm]}.py:tiny", **settings)
     else:
         config = rlhf_jax.load_config(
             "configs/rloo_tldr.py:tiny", **SMALL, algorithm=algorithm, rloo={"minibatches": 1}

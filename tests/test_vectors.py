@@ -32,10 +32,10 @@ def cases(name):
 def check(request):
     """Compares every expected entry of a case, so that none can be left out."""
 
-    def compare(actual, expected):
+    def compare(actual, expected, at_best=1e-9):
         for name, value in expected.items():
             rounded = name.endswith(("clipfrac", "accuracy"))  # the originals take these means in float32
-            tolerance = 1e-4 if request.param == "float32" else 1e-6 if rounded else 1e-9
+            tolerance = 1e-4 if request.param == "float32" else 1e-6 if rounded else at_best
             np.testing.assert_allclose(actual[name], value, rtol=tolerance, atol=tolerance, err_msg=name)
 
     with jax.enable_x64(request.param == "float64"):

@@ -12,7 +12,7 @@ from rlhf_jax.method import Method, Mix, Term
 
 
 def with_pretraining(method: Method, passes: Passes, texts: Examples, coef: float, seed: int) -> Method:
-    """The policy's loss becomes (1 - coef) * its own + coef * the cross-entropy of fresh texts, as in Coati."""
+    """The policy's loss becomes (1 - coef) * its own + coef * the cross-entropy of fresh texts (Coati)."""
     updates = method.epochs * method.minibatches
 
     def draw(step: int) -> Experience:

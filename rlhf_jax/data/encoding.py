@@ -1,4 +1,4 @@
-"""Turns a row into examples of the kind that a method trains on: prompts, demonstrations, pairs or episodes."""
+"""Turns a row into a method's kind of examples: prompts, demonstrations, pairs or episodes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -136,7 +136,7 @@ class Encoder:
         return row | {"prompt": self.model.tokenizer.decode(side.prompt)}, side.prompt, [side]
 
     def _dialogue(self, row: Row) -> list[tuple[Row, list[int], list[tokens.Tokens]]]:
-        """Texts that others and the model say in turn, as in trlX. A seq2seq model gets an example a reply."""
+        """What others and the model say in turn, as in trlX. A seq2seq model gets an example a reply."""
         turns = row["dialogue"]
         if not (
             isinstance(turns, list)

@@ -1,7 +1,7 @@
 """ILQL's losses (Snell et al. 2023). Arrays are [..., R], and [..., R, H] where each of H Q heads has one.
 
-Index t holds the action y_t, its reward, and the value of the state before it. Outside the mask a loss and its
-gradient are 0.
+Index t holds the action y_t, its reward, and the value of the state before it. Outside the mask a loss and
+its gradient are 0.
 """
 
 import chex

@@ -1,4 +1,4 @@
-"""Continuing film reviews. A row's `text` is cut in two: a `prompt`, and the `completion` that really followed."""
+"""Continuing film reviews. A row's `text` is cut into a `prompt` and the `completion` that followed."""
 
 import bisect
 import re

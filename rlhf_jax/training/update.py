@@ -86,7 +86,7 @@ def gradients(
 def make_update(
     method: Method, optimizer: optax.GradientTransformation, microbatch_size: int
 ) -> Callable[..., tuple[State, Metrics]]:
-    """Returns `update(state, frozen, batch, key, mixed)`, to be jitted. Its metrics have an entry a minibatch.
+    """Returns `update(state, frozen, batch, key, mixed)`, to be jitted. It gives metrics by minibatch.
 
     `mixed` is what the method's `mix` drew, if it has one.
     """

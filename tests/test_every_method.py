@@ -1,0 +1,98 @@
+"""Every method on a causal and a seq2seq model, on a mesh, and across a resume; and the sentiment recipes."""
+
+import json
+
+import numpy as np
+import pytest
+from support import assert_close, assert_equal, lines, timeless_metrics, train
+
+from rlhf_jax import Policy, load_config
+from rlhf_jax.config.checks import ALGORITHMS, check
+from rlhf_jax.main import main
+from rlhf_jax.tasks import sentiment
+from rlhf_jax.training.sample_evaluation import distinct
+
+# Whatever a method carries from step to step has to move before the break and after it.
+SETTINGS = {
+    "nlpo": {"nlpo": {"top_mask": 20, "refresh_every": 2}},
+    "rloo": {"kl": {"controller": "fixed_gain", "target": 1e-6}},
+    "ilql": {"ilql.sync_every": 2},
+}
+MODELS = {"causal": {"name": "tiny-random:gpt2"}, "seq2seq": {"name": "tiny-random:t5", "lora_rank": 2}}
+QUICK = {("nlpo", "causal"), ("ilql", "seq2seq")}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "model"),
+    [
+        pytest.param(algorithm, model, marks=[pytest.mark.slow] * ((algorithm, model) not in QUICK))
+        for algorithm in ALGORITHMS
+        for model in MODELS
+    ],
+)
+def test_a_run_on_four_devices_resumes_exactly(tmp_path, algorithm, model):
+    settings = SETTINGS.get(algorithm, {}) | {
+        "algorithm": algorithm,
+        "model": MODELS[model],
+        "mesh": {"data": 2, "fsdp": 2},
+        "optimizer.schedule": "constant",
+    }
+    train(tmp_path / "resumed", **settings, **{"train.steps": 3})
+    resumed, unbroken = (
+        train(tmp_path / name, **settings, **{"train.steps": 5}) for name in ("resumed", "unbroken")
+    )
+    assert_equal(resumed.state, unbroken.state)
+    metrics = timeless_metrics(resumed.workdir)
+    assert metrics == timeless_metrics(unbroken.workdir) and all(row["update_norm"] > 0 for row in metrics)
+    assert resumed.summary["after"] == unbroken.summary["after"] != resumed.summary["before"]
+    if resumed.policy:
+        policies = resumed.policy, Policy.from_pretrained(resumed.workdir / "export")
+        assert_close(
+            *(policy.eval(["ab"], [[[70, 80]]], temperature=1.0).logprobs for policy in policies), 1e-5
+        )
+
+
+RECIPES = [*(f"{name}_sentiment" for name in ("ppo", "nlpo", "coati", "ilql")), "nlpo_tldr"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*RECIPES, "ilql_randomwalks"])
+def test_tiny_recipes_on_every_device(tmp_path, name):
+    flags = [f"--config=configs/{name}.py:tiny", f"--workdir={tmp_path}"]
+    assert main([*flags, "--mode=check"]) == main(flags) == 0
+    after = json.loads((tmp_path / "summary.json").read_text())["after"]
+    assert len(lines(tmp_path / "metrics.jsonl")) == 10
+    assert ("sentiment" in name) == (after.get("perplexity", 0) > 1) == (0 < after.get("distinct_2", 0) <= 1)
+
+
+@pytest.mark.parametrize("variant", ["", "full"])
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_larger_recipes_are_consistent(name, variant):
+    config = load_config(f"configs/{name}.py:{variant}")
+    check(config)
+    assert name.startswith(config.algorithm)
+
+
+def test_a_review_is_cut_between_words():
+    row = {"text": "One two<br /><br />three four five six seven"}
+    for limit, prompt in ((1, "One"), (7, "One two"), (12, "One two"), (99, "One two three")):
+        cut, _ = sentiment.opening(row, len, limit)
+        assert (cut["prompt"], cut["prompt"] + cut["completion"]) == (
+            prompt,
+            "One two three four five six seven",
+        )
+    assert sentiment.first_half(row, len, 1)[0]["prompt"] == "One two three"
+
+
+def test_distinct_n_grams_are_counted_over_all_responses():
+    tokens = np.array([[[1, 2, 1, 2]], [[1, 2, 3, -1]]])
+    assert [distinct(tokens, n).value for n in (1, 2, 3)] == pytest.approx([3 / 7, 3 / 5, 1])
+
+
+def test_the_perplexity_is_that_of_the_references(tmp_path):
+    rows = [{"prompt": "ab", "completion": "cdefghijk"}, {"prompt": "c", "completion": "d"}, {"prompt": "e"}]
+    result = train(tmp_path, {"validation_data": rows}, **{"evaluation.perplexity": True})
+    ids = [[result.policy.tokenizer.encode(text)] for text in ("cdefgh", "d<eos>")]
+    seen = result.policy.eval(["ab", "c"], ids, temperature=1.0)
+    for when, logprobs in (("before", seen.ref_logprobs), ("after", seen.logprobs)):
+        assert result.summary[when]["perplexity"] == pytest.approx(np.exp(-logprobs.sum() / 8), rel=1e-4)
