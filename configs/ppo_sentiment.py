@@ -59,7 +59,8 @@ def full() -> ConfigDict:
 
     # RL4LMs counts in tokens: 1,280 a rollout and 64 a minibatch. The nearest in whole responses are 27 and 1.
     c.train.update(steps=50, batch_size=27, checkpoint_every=10)
-    c.ppo.update(epochs=5, minibatches=27, gamma=0.99, value_clip=None, value_coef=1.0)  # no half there
+    # Its value loss has no factor of a half, so its weight of 0.5 is 1 here.
+    c.ppo.update(epochs=5, minibatches=27, gamma=0.99, value_clip=None, value_coef=1.0)
     c.optimizer.update(
         learning_rate=1e-6, schedule="constant", weight_decay=1e-6, eps=1e-8, max_grad_norm=0.5
     )

@@ -31,7 +31,7 @@ class ReplayBuffer:
     def append(self, experience: Experience) -> None:
         # What the frozen blocks computed is large, and is computed again where it is missing.
         rows = jax.device_get(split_groups(experience.replace(stems={}), experience.mask.shape[1]))
-        if self._rows and jax.tree.structure(rows) != jax.tree.structure(self._rows[0]):
+        if self._rows and len({jax.tree.structure(x) for x in (rows, self._rows[0])}) > 1:
             raise UserError("This experience has other fields than those in the buffer. Clear it first.")
         self._rows.extend(jax.tree.map(lambda x, i=i: x[i : i + 1], rows) for i in range(len(rows.mask)))
 

@@ -13,7 +13,7 @@ from support import assert_close, assert_equal, letters, lines, nudged, parts, t
 from rlhf_jax import DefaultExperienceMaker, Experience, ExperienceMaker, Policy, ReplayBuffer, UserError
 from rlhf_jax.sequences import Sequences
 
-TEXTS = [{"text": "the quick brown fox"[: 3 + i]} for i in range(9)]
+TEXTS = [{"text": "abcdefghijkl"[: 3 + i]} for i in range(9)]
 
 
 def experience(prompts, responses):

@@ -162,9 +162,13 @@ def hops(completion_ids, **_):
 @pytest.fixture(scope="module")
 def walks(tmp_path_factory):
     config = load_config(
-        "configs/ilql_randomwalks.py:tiny", mesh={"data": 1}, log={"quiet": True}, optimizer={"learning_rate": 1e-2},
-        train={"steps": 150, "batch_size": 100, "checkpoint_every": 0}, evaluation={"responses_per_prompt": 4},
-    )  # fmt: skip
+        "configs/ilql_randomwalks.py:tiny",
+        train={"steps": 150, "batch_size": 100, "checkpoint_every": 0},
+        optimizer={"learning_rate": 1e-2},
+        evaluation={"responses_per_prompt": 4},
+        mesh={"data": 1},
+        log={"quiet": True},
+    )
     return config, train(config, tmp_path_factory.mktemp("walks"), metrics=hops)
 
 

@@ -185,7 +185,9 @@ class Recipe:
     @cached_property
     def probes(self) -> list[Probe]:
         config, c = self.config, self.config.evaluation
-        probes = [] if self.online or not self.method.probe else [self.method.probe]
+        # ILQL may be validated on bare prompts, which have no loss.
+        answered = any(x.index["response"].any() for split, x in self.data.items() if split != "train")
+        probes = [self.method.probe] if not self.online and self.method.probe and answered else []
         if (
             self.online
             or config.algorithm == "ilql"

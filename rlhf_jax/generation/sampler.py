@@ -82,7 +82,7 @@ def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampli
     if decoder.allow:
         vocabulary = jax.eval_shape(decoder.step, decoder.state, decoder.first)[0].shape[-1]
         sets = jnp.zeros((*forced.shape, math.ceil(vocabulary / 8)), jnp.uint8)
-    empty = (*(jnp.zeros(forced.shape, dtype) for dtype in (jnp.int32, bool, jnp.float32)), sets)
+    empty: Any = (*(jnp.zeros(forced.shape, dtype) for dtype in (jnp.int32, bool, jnp.float32)), sets)
     history = sampling.begin(keys.shape, decoder.seen)
     loop = (jnp.int32(0), jnp.zeros(keys.shape, bool), decoder.state, history, decoder.first, empty)
     _, finished, state, _, _, (tokens, mask, logprobs, sets) = jax.lax.while_loop(unfinished, step, loop)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from rlhf_jax.logprobs import MAX_LOG_RATIO
 from rlhf_jax.sequences import select
+
+MAX_EXPONENT = 20.0
 
 
 def ilql_q_loss(
@@ -50,5 +51,5 @@ def cloning_loss(
     chex.assert_equal_shape([logprobs, mask])
     if advantages is None:
         return -select(mask, logprobs)
-    exponent = jnp.minimum(beta * select(mask, stop_gradient(advantages)), MAX_LOG_RATIO)
+    exponent = jnp.minimum(beta * select(mask, stop_gradient(advantages)), MAX_EXPONENT)
     return -select(mask, logprobs) * jnp.exp(exponent)
