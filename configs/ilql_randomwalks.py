@@ -23,6 +23,7 @@ def laptop() -> ConfigDict:
     c.data.update(train="builtin:randomwalks/train", validation="builtin:randomwalks/validation")
 
     c.ilql.update(tau=0.8, sync_rate=0.1, beta=100.0, forbidden="rlhf_jax.tasks.randomwalks:forbidden")
+    c.ilql.gamma = 0.9  # beside a failure's -100, lengths hardly differ, so the discount has to reward haste
     c.generation.update(max_new_tokens=9, top_k=10)
     c.evaluation.update(responses_per_prompt=16, betas=(0.0, 1.0))
     c.optimizer.update(learning_rate=1e-3, schedule="cosine", final_fraction=0.1, b2=0.95, weight_decay=1e-6)

@@ -1,6 +1,8 @@
 """Every method on a causal and a seq2seq model, on a mesh, and across a resume; and the sentiment recipes."""
 
 import json
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,3 +98,12 @@ def test_the_perplexity_is_that_of_the_references(tmp_path):
     seen = result.policy.eval(["ab", "c"], ids, temperature=1.0)
     for when, logprobs in (("before", seen.ref_logprobs), ("after", seen.logprobs)):
         assert result.summary[when]["perplexity"] == pytest.approx(np.exp(-logprobs.sum() / 8), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_comparison_runs_every_method(tmp_path, capsys):
+    script = runpy.run_path(Path(__file__).parents[1] / "experiments" / "compare_methods.py")
+    assert script["main"](["--variant=tiny", "--seeds", "0", f"--workdir={tmp_path}"]) == 0
+    shown = capsys.readouterr().out
+    assert all(f"| {title} | " in shown[shown.index("| Method") :] for title in script["TITLES"].values())
+    assert (tmp_path / "reward_against_kl.png").stat().st_size > 1000

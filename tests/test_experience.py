@@ -101,6 +101,7 @@ def test_a_maker_replaces_the_trainers_own(tmp_path):
 def test_the_pretraining_mix_is_a_convex_sum_on_fresh_texts(tmp_path, algorithm):
     (path := tmp_path / "texts.txt").write_text("\n".join(row["text"] for row in TEXTS))
     settings = {"pretraining": {"data": path, "coef": 0.75, "batch_size": 3}, algorithm: {"epochs": 3}}
+    settings |= {"coati.value_coef": 0.1} if algorithm == "coati" else {}
     with parts(algorithm=algorithm, **settings) as p:
         drawn = p.method.mix.draw(0).sequences
     assert sorted(drawn.response_mask.sum(-1).ravel()) == [len(row["text"]) + 1 for row in TEXTS]
@@ -109,7 +110,7 @@ def test_the_pretraining_mix_is_a_convex_sum_on_fresh_texts(tmp_path, algorithm)
     metrics = lines(tmp_path / "run" / "metrics.jsonl")
     for row in metrics:
         own = row["loss/policy"] + 0.02 * row.get("loss/kl", 0)
-        expected = 0.25 * own + 0.75 * row["loss/pretraining"] + row.get("loss/value", 0)
+        expected = 0.25 * own + 0.75 * row["loss/pretraining"] + 0.1 * row.get("loss/value", 0)
         assert row["loss"] == pytest.approx(expected, abs=1e-5)
     assert metrics[-1]["loss/pretraining"] < metrics[0]["loss/pretraining"] - 0.1
 

@@ -1,0 +1,154 @@
+"""Eight methods on one task, model and validation, drawn as reward against KL. The same command resumes it.
+
+    python experiments/compare_methods.py [--data TRAIN VALIDATION] [--seeds 0 1 2] [--workdir=DIR]
+        [--variant=tiny]
+
+The task is that of `configs/ppo_sentiment.py`. Every method that trains gets as many scored responses as PPO
+does there: the online ones sample their own, and DPO and ILQL share pairs from the untrained model.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+from ml_collections import ConfigDict
+
+import rlhf_jax
+from rlhf_jax import modes
+from rlhf_jax.build.recipe import Recipe
+from rlhf_jax.config import base_config
+from rlhf_jax.data.examples import batch_indices
+from rlhf_jax.run import session
+from rlhf_jax.training.logs import write_json
+
+TITLES = {
+    "ppo": "PPO",
+    "nlpo": "NLPO",
+    "coati": "Sequence-level PPO",
+    "grpo": "GRPO",
+    "rloo": "RLOO",
+    "dpo": "DPO",
+    "ilql": "ILQL",
+    "best_of": "Best-of-4",
+}
+GROUP = 4
+SHOWN = ("reward", "kl", "perplexity", "distinct_2")
+
+
+def config_of(method: str, args: argparse.Namespace, seed: int) -> ConfigDict:
+    own = method if method in ("nlpo", "coati", "ilql") else "ppo"
+    files = {"data.train": args.data[0], "data.validation": args.data[1]} if args.data else {}
+    c = rlhf_jax.load_config(f"configs/{own}_sentiment.py:{args.variant}", seed=seed, **files)
+    defaults = base_config()
+    if method in ("grpo", "rloo"):
+        c[method].minibatches, c.train.batch_size = c.ppo.minibatches, c.train.batch_size // GROUP
+        c.generation.responses_per_prompt, c.evaluation.responses_per_prompt = GROUP, 1
+    if method == "dpo":  # one pass over the pairs, in as many updates as PPO makes
+        c.data.max_completion_length = c.generation.max_new_tokens
+        c.train.steps *= c.ppo.minibatches
+        c.train.batch_size //= 2 * c.ppo.minibatches
+        c.kl, c.reward, c.evaluation = defaults.kl, defaults.reward, defaults.evaluation
+    if method in ("grpo", "rloo", "dpo"):
+        c.algorithm, c.ppo, c.critic = method, defaults.ppo, defaults.critic
+    if method == "best_of":
+        c.evaluation.update(best_of=GROUP, perplexity=False)  # no model has its distribution
+    return c
+
+
+def scored_pairs(config: ConfigDict, path: Path) -> list[list[dict[str, Any]]]:
+    """Two responses of the untrained model to each prompt, the better one first."""
+    if not path.exists():
+        config.generation.responses_per_prompt, size, pairs = 2, config.train.batch_size // 2, []
+        with session(config):
+            recipe = Recipe(config, {"train": None})
+            data, (frozen, trained, _) = recipe.data["train"], recipe.networks.load(config.seed)
+            for step in range(config.train.steps):
+                batch = data.batch(batch_indices(len(data), size, config.seed, step))
+                key = jax.random.fold_in(jax.random.key(config.seed), step + 1)
+                said = recipe.rollouts(frozen, trained, batch, np.arange(size), key, 0).samples
+                pairs += [sorted(said[i : i + 2], key=lambda x: -x["reward"]) for i in range(0, len(said), 2)]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"pairs": pairs})
+    return json.loads(path.read_bytes())["pairs"]
+
+
+def run(method: str, args: argparse.Namespace, seed: int) -> dict[str, float] | None:
+    """The method's validation figures after training; None if it was stopped."""
+    config, workdir = config_of(method, args, seed), args.workdir / f"seed{seed}" / method
+    data: dict[str, Any] = {}
+    if method in ("dpo", "ilql"):
+        pairs = scored_pairs(config_of("ppo", args, seed), workdir.with_name("pairs.json"))
+        data = {
+            "train_data": [side for pair in pairs for side in pair],
+            "validation_data": config.data.validation,
+        }
+    if method == "dpo":
+        rows = [
+            {"prompt": a["prompt"], "chosen": a["completion"], "rejected": b["completion"]} for a, b in pairs
+        ]
+        data = {"train_data": rows}
+    if method != "best_of":
+        result = rlhf_jax.train(config, workdir, **data)
+        if result.stopped or method != "dpo":
+            return result.summary.get("after")
+    if not (workdir / "evaluation.json").exists():
+        # DPO's own validation needs pairs. GRPO has the same networks, and validates on the prompts.
+        modes.evaluate(config_of("grpo", args, seed) if method == "dpo" else config, workdir)
+    found = json.loads((workdir / "evaluation.json").read_bytes())
+    return {"kl": found.get("kl_bound")} | found
+
+
+def table(results: dict[str, list[dict[str, float]]]) -> str:
+    def cell(runs: list[dict[str, float]], name: str) -> str:
+        values = [figures[name] for figures in runs if name in figures]
+        return f"{np.mean(values):.3g} ({min(values):.3g} to {max(values):.3g})" if values else ""
+
+    lines = [["Method", *(f"`{name}`" for name in SHOWN)], ["---"] * (1 + len(SHOWN))]
+    lines += [[TITLES[method], *(cell(runs, name) for name in SHOWN)] for method, runs in results.items()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def draw(results: dict[str, list[dict[str, float]]], path: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for marker, (method, runs) in zip("osD^vP*X", results.items(), strict=True):
+        kl, reward, error = (
+            [figures[name] for figures in runs] for name in ("kl", "reward", "reward_stderr")
+        )
+        axes.errorbar(kl, reward, error, fmt=marker, label=TITLES[method], elinewidth=0.6)
+    axes.set(xlabel="KL from the untrained model (nats a response)", ylabel="Validation P(positive)")
+    axes.set_title("A point for each seed, with its standard error", fontsize="medium")
+    figure.legend(loc="outside right center")
+    figure.savefig(path, dpi=110, metadata={"Software": None})
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--workdir", type=Path, default=Path("runs/compare_methods"))
+    parser.add_argument("--variant", default="", choices=["", "tiny"])
+    parser.add_argument("--data", nargs=2, metavar=("TRAIN", "VALIDATION"), help="reviews, such as IMDB's")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    args = parser.parse_args(argv)
+
+    results: dict[str, list[dict[str, float]]] = {method: [] for method in TITLES}
+    for seed in args.seeds:
+        for method, runs in results.items():
+            try:
+                if (figures := run(method, args, seed)) is None:
+                    return 130
+            except rlhf_jax.UserError as error:
+                print(f"Error in {TITLES[method]}: {error}", file=sys.stderr)
+                return 2
+            runs.append(figures)
+    draw(results, args.workdir / "reward_against_kl.png")
+    print(f"The mean over seeds, and their range:\n\n{table(results)}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
