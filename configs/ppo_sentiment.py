@@ -57,7 +57,7 @@ def full() -> ConfigDict:
     c.evaluation.update(perplexity=True, distinct=True, max_rows=5000)
     c.kl.update(coef=0.1, controller="fixed_gain", target=0.1)
 
-    # RL4LMs counts in tokens: 1,280 a rollout and 64 a minibatch. The nearest in whole responses are 27 and 1.
+    # RL4LMs counts in tokens: 1,280 a rollout and 64 a minibatch. In responses that is about 27 and 1.
     c.train.update(steps=50, batch_size=27, checkpoint_every=10)
     # Its value loss has no factor of a half, so its weight of 0.5 is 1 here.
     c.ppo.update(epochs=5, minibatches=27, gamma=0.99, value_clip=None, value_coef=1.0)

@@ -21,13 +21,13 @@ SETTINGS = {
     "ilql": {"ilql.sync_every": 2},
 }
 MODELS = {"causal": {"name": "tiny-random:gpt2"}, "seq2seq": {"name": "tiny-random:t5", "lora_rank": 2}}
-QUICK = {("nlpo", "causal"), ("ilql", "seq2seq")}
+QUICK = ("nlpo", "causal")
 
 
 @pytest.mark.parametrize(
     ("algorithm", "model"),
     [
-        pytest.param(algorithm, model, marks=[pytest.mark.slow] * ((algorithm, model) not in QUICK))
+        pytest.param(algorithm, model, marks=[pytest.mark.slow] * ((algorithm, model) != QUICK))
         for algorithm in ALGORITHMS
         for model in MODELS
     ],

@@ -38,7 +38,7 @@ def measured(policy):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("all weights" in name)) for name in RUNS]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("seq2seq" in name)) for name in RUNS]
 )
 def test_an_export_gives_the_trained_policy_and_critic(tmp_path, name):
     result = train(tmp_path, **RUNS[name])

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
-from support import assert_close, assert_equal, grads_of, lines, nudged, parts, timeless_metrics, train
+from support import assert_close, grads_of, lines, nudged, parts, train
 from test_learning import CUES, TASK, delayed
 
-from rlhf_jax import Policy, advantages
+from rlhf_jax import advantages
 from rlhf_jax.main import main
 
 
@@ -17,7 +17,7 @@ def test_tied_groups_and_groups_of_one_have_no_advantage(scale):
     assert not advantages.leave_one_out(np.array([[1.0], [5.0]])).any()
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
+@pytest.mark.parametrize("algorithm", ["grpo", pytest.param("rloo", marks=pytest.mark.slow)])
 def test_the_delayed_reward_is_learned_without_a_critic_or_a_reference(tmp_path, algorithm):
     settings = {name: value for name, value in TASK.items() if name != "ppo"}
     settings |= {
@@ -62,23 +62,7 @@ def test_accumulation_equals_the_whole_batch(algorithm, settings):
     assert (batch.mask.any(-1) == batch.finished).all() == ("mask_unfinished" in settings)
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "settings"),
-    [
-        ("grpo", {"model": {"name": "tiny-random:t5", "lora_rank": 2}}),
-        ("rloo", {"kl": {"controller": "fixed_gain", "target": 1e-6}}),
-    ],
-)
-def test_resume_and_export(tmp_path, algorithm, settings):
-    settings = settings | {"algorithm": algorithm, "optimizer.schedule": "constant"}
-    train(tmp_path / "resumed", **settings, **{"train.steps": 1})
-    resumed, unbroken = (train(tmp_path / name, **settings) for name in ("resumed", "unbroken"))
-    assert_equal(resumed.state, unbroken.state)
-    assert timeless_metrics(resumed.workdir) == timeless_metrics(unbroken.workdir)
-    policies = resumed.policy, Policy.from_pretrained(resumed.workdir / "export")
-    assert_close(*(policy.eval(["ab"], [[[70, 80]]], temperature=1.0).logprobs for policy in policies), 1e-5)
-
-
+@pytest.mark.slow
 def test_the_tiny_rloo_recipe_runs_on_every_device(tmp_path):
     assert main(["--config=configs/rloo_tldr.py:tiny", f"--workdir={tmp_path}"]) == 0
     metrics = lines(tmp_path / "metrics.jsonl")

@@ -27,7 +27,7 @@ def best(logits, k):
     return (logits >= np.sort(logits)[..., -k, None]) | (np.arange(SIZE) == EOS)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5"])
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("t5", marks=pytest.mark.slow)])
 def test_the_mask_comes_from_the_lagged_model_and_only_the_loss_is_renormalised(family):
     with parts(**ONLY_EOS, nlpo=TOP_P, model={"name": f"tiny-random:{family}"}) as p:
         policy, lagged = (nudged(p.state.trained["policy"], 0.1, seed) for seed in (0, 1))

@@ -88,6 +88,7 @@ def test_microbatches_and_devices_change_no_gradient(algorithm):
 
 
 @pytest.mark.parametrize("algorithm", ["sft", "reward_model", "dpo"])
+@pytest.mark.slow
 def test_seq2seq_with_lora_resumes_exactly(tmp_path, algorithm):
     settings = {"algorithm": algorithm, "optimizer.schedule": "constant"}
     settings |= {"model": {"name": "tiny-random:t5", "lora_rank": 2}}
@@ -158,6 +159,7 @@ def test_a_margin_in_some_rows_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "metric"), [("dpo_tldr", "accuracy"), ("grpo_gsm8k", "reward/formatted")])
+@pytest.mark.slow
 def test_tiny_recipes(tmp_path, name, metric):
     assert main([f"--config=configs/{name}.py:tiny", f"--workdir={tmp_path}"]) == 0
     summary = json.loads((tmp_path / "summary.json").read_text())

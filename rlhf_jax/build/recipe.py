@@ -10,8 +10,7 @@ from typing import Any
 import optax
 from ml_collections import ConfigDict
 
-from rlhf_jax.algorithms import sft
-from rlhf_jax.build import datasets, hooks, methods
+from rlhf_jax.build import datasets, hooks, methods, validation
 from rlhf_jax.config.checks import ALGORITHMS, section
 from rlhf_jax.data.encoding import Kind
 from rlhf_jax.data.examples import Batch, Examples
@@ -26,7 +25,7 @@ from rlhf_jax.reward_networks import RewardNetworks
 from rlhf_jax.rewards.returns import Returns
 from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.rollout import Rollouts
-from rlhf_jax.training import evaluation, perplexity
+from rlhf_jax.training import evaluation
 from rlhf_jax.training.loop import Loop
 from rlhf_jax.training.optimizer import AdamW
 from rlhf_jax.training.sample_evaluation import Sampler
@@ -162,48 +161,18 @@ class Recipe:
 
     @cached_property
     def sampler(self) -> Sampler:
-        """With the settings of training, it runs the very same programs, so nothing more compiles."""
-        c, training = self.config.evaluation, self.rollouts
-        group = (c.responses_per_prompt or (training.group if c.best_of == 1 else 1)) * c.best_of
-        own = {name: c[name] for name in ("temperature", "beams") if c[name] is not None}
-        sampling = dataclasses.replace(training.sampling, **own)
-        changed = dataclasses.replace(training, sampling=sampling, scoring=training.sampling, group=group)
-        same = (sampling, group) == (training.sampling, training.group)
-        size = max(self.config.train.batch_size * training.group // group, 1)
-        guidance = self.networks.guidance if isinstance(self.networks, GuidedNetworks) else None
-        return Sampler(
-            training if same else changed,
-            size,
-            self.config.seed,
-            c.best_of,
-            c.win_rate,
-            c.distinct,
-            guidance,
-            c.betas,
-        )
+        return validation.sampler(self.config, self.networks, self.rollouts)
 
     @cached_property
     def probes(self) -> list[Probe]:
-        config, c = self.config, self.config.evaluation
+        held_out = {split: examples for split, examples in self.data.items() if split != "train"}
         # ILQL may be validated on bare prompts, which have no loss.
-        answered = any(x.index["response"].any() for split, x in self.data.items() if split != "train")
-        probes = [self.method.probe] if not self.online and self.method.probe and answered else []
-        if (
-            self.online
-            or config.algorithm == "ilql"
-            or c.generate
-            or config.reward.functions
-            or c.metrics
-            or c.distinct
-        ):
+        own = any(x.index["response"].any() for x in held_out.values()) and self.method.probe
+        probes = [own] if own else []
+        if validation.samples_wanted(self.config):
             probes.append(self.sampler.probe)
-        if c.perplexity:
-            for split, examples in self.data.items():
-                if split != "train" and not examples.summary.filled.get("completion"):
-                    raise UserError(f"evaluation.perplexity needs a `completion`, which data.{split} lacks.")
-            fitting = sft.sft(methods.passes(config, self.networks.roles)).probe
-            assert fitting is not None
-            probes.append(perplexity.of_references(fitting, self.source, config.generation.max_new_tokens))
+        if self.config.evaluation.perplexity:
+            probes.append(validation.perplexity(self.config, self.networks, held_out))
         return probes
 
     @cached_property
@@ -258,9 +227,8 @@ class Recipe:
         """Also in a mode that does not train."""
         if "train" in self.splits:
             return self.data["train"]
-        return datasets.datasets(self.config, self.source, self.kind, {"train": None, "validation": None})[
-            "train"
-        ]
+        both = dict.fromkeys(["train", "validation"])
+        return datasets.datasets(self.config, self.source, self.kind, both)["train"]
 
     def offset(self, frozen: Params, trained: Params) -> float | None:
         """What to add to a reward model's scores so that the references average 0."""
