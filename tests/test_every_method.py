@@ -46,7 +46,9 @@ def test_a_run_on_four_devices_resumes_exactly(tmp_path, algorithm, model):
     assert_equal(resumed.state, unbroken.state)
     metrics = timeless_metrics(resumed.workdir)
     assert metrics == timeless_metrics(unbroken.workdir) and all(row["update_norm"] > 0 for row in metrics)
-    assert resumed.summary["after"] == unbroken.summary["after"] != resumed.summary["before"]
+    assert resumed.summary == unbroken.summary and resumed.summary["after"] != resumed.summary["before"]
+    if algorithm in ("sft", "reward_model", "dpo"):
+        assert resumed.summary["change"]["loss"] < 0
     if resumed.policy:
         policies = resumed.policy, Policy.from_pretrained(resumed.workdir / "export")
         assert_close(

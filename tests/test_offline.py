@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from scipy.special import log_expit
-from support import PAIRS, assert_close, assert_equal, grads_of, lines, nudged, parts, timeless_metrics, train
+from support import PAIRS, assert_close, grads_of, lines, nudged, parts, train
 
 from rlhf_jax import Policy, UserError
 from rlhf_jax.main import main
@@ -85,18 +85,6 @@ def test_microbatches_and_devices_change_no_gradient(algorithm):
         with parts(PAIRS, algorithm=algorithm, mesh=layout, **{"train.batch_size": 3}) as p:
             found.append(grads_of(p, nudged(p.state.trained), p.collect().batch, size))
     assert_close(found[1:], [found[0]] * 2)
-
-
-@pytest.mark.parametrize("algorithm", ["sft", "reward_model", "dpo"])
-@pytest.mark.slow
-def test_seq2seq_with_lora_resumes_exactly(tmp_path, algorithm):
-    settings = {"algorithm": algorithm, "optimizer.schedule": "constant"}
-    settings |= {"model": {"name": "tiny-random:t5", "lora_rank": 2}}
-    train(tmp_path / "resumed", **settings, **{"train.steps": 1})
-    resumed, unbroken = (train(tmp_path / name, **settings) for name in ("resumed", "unbroken"))
-    assert_equal(resumed.state, unbroken.state)
-    assert timeless_metrics(resumed.workdir) == timeless_metrics(unbroken.workdir)
-    assert resumed.summary == unbroken.summary and unbroken.summary["change"]["loss"] < 0
 
 
 @pytest.mark.parametrize(
