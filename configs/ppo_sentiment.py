@@ -54,7 +54,7 @@ def full() -> ConfigDict:
     c.generation.update(max_new_tokens=48, min_new_tokens=48, top_k=50)
     c.reward.functions = ("classifier",)
     c.reward.classifier.update(name="lvwerra/distilbert-imdb", label="1")
-    c.evaluation.update(perplexity=True, distinct=True, max_rows=5000)
+    c.evaluation.update(perplexity=True, distinct=True)
     c.kl.update(coef=0.1, controller="fixed_gain", target=0.1)
 
     # RL4LMs counts in tokens: 1,280 a rollout and 64 a minibatch. In responses that is about 27 and 1.

@@ -31,22 +31,30 @@ class GuidedNetworks(Networks):
     forbidden: np.ndarray | None = None
 
     @classmethod
-    def of(cls, plain: Networks, *, width: int, **own: Any) -> "GuidedNetworks":
+    def of(
+        cls,
+        plain: Networks,
+        *,
+        width: int,
+        heads: int,
+        beta: float | None = None,
+        forbidden: np.ndarray | None = None,
+    ) -> "GuidedNetworks":
+        """A `beta` or `forbidden` of None is the model's own, if ILQL exported it."""
         critic = dataclasses.replace(plain.roles["policy"].with_head(q_heads.spec(1, width)), trunk="policy")
-        return cls({**plain.roles, "critic": critic}, plain.sources, plain.tuning, plain.zero_head, **own)
+        guide = plain.sources["base"].guide()
+        if beta is None:
+            beta = float(guide["beta"][0]) if guide else 1.0
+        if forbidden is None and "forbidden" in guide:
+            forbidden = guide["forbidden"] > 0
+        roles = {**plain.roles, "critic": critic}
+        return cls(roles, plain.sources, plain.tuning, plain.zero_head, heads, beta, forbidden)
 
     @classmethod
-    def opened(cls, plain: Networks, stored: Params) -> tuple["GuidedNetworks", Params]:
-        """The networks and the overlays of an export whose value head is `stored`."""
-        head = {name: x for name, x in stored.items() if name != "guide"}
-        targets, guide = q_heads.among(head), stored["guide"]
-        networks = cls.of(
-            plain,
-            width=q_heads.spec_of(head).width or 0,
-            heads=len(targets),
-            beta=float(guide["beta"][0]),
-            forbidden=np.asarray(guide["forbidden"]) > 0 if "forbidden" in guide else None,
-        )
+    def opened(cls, plain: Networks, head: Params) -> tuple["GuidedNetworks", Params]:
+        """The networks and the overlays of an export with this value head."""
+        targets = q_heads.among(head)
+        networks = cls.of(plain, width=q_heads.spec_of(head).width or 0, heads=len(targets))
         return networks, {"critic": {"head": head}, TARGET: targets}
 
     def guidance(self, trained: Params, beta: float | None = None) -> Guidance:
@@ -57,10 +65,9 @@ class GuidedNetworks(Networks):
 
     def bases(self) -> Params:
         """A model that ILQL exported goes on from its heads."""
-        stored = self.sources["base"].value_head() or {}
-        if "guide" not in stored:
+        head = self.sources["base"].value_head() or {}
+        if not q_heads.among(head):
             return super().bases()
-        head = {name: x for name, x in stored.items() if name != "guide"}
         if jax.tree.map(jnp.shape, head) != jax.tree.map(
             jnp.shape, jax.eval_shape(self.new_head, jax.random.key(0))
         ):

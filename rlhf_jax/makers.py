@@ -10,6 +10,7 @@ import numpy as np
 
 from rlhf_jax.algorithms import coati
 from rlhf_jax.data.examples import Batch
+from rlhf_jax.data.layouts import is_chat
 from rlhf_jax.data.token_rows import query_ids
 from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
@@ -77,12 +78,15 @@ class DefaultExperienceMaker(ExperienceMaker):
     def make_experience(self, trained: Params, prompts: Any, key: jax.Array) -> Experience:
         """`prompts` are texts, chats or rows of token ids."""
         ids = query_ids(self._source, prompts)
-        longest = max(map(len, ids))
+        longest, decode = max(map(len, ids)), self._source.tokenizer.decode
         nothing: Any = np.zeros((len(ids), 0, 0), bool)
         padded: Any = pad(ids, longest + -longest % 8, left=True)  # so that few shapes compile
         rows = np.arange(len(ids))
         batch = Batch(
-            [{"prompt": prompt} for prompt in prompts],
+            [
+                {"prompt": x if isinstance(x, str) or is_chat(x) else decode(row)}
+                for x, row in zip(prompts, ids, strict=True)
+            ],
             [f"prompts[{i}]" for i in rows],
             rows,
             Sequences(padded[0], padded[1], nothing, nothing, nothing),

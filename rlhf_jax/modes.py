@@ -63,7 +63,7 @@ def export(config: ConfigDict, workdir: Path) -> None:
         workdirs.protect_export(workdir)
         workdirs.make(workdir)
         bases, trained, step = workdirs.weights(config, networks, workdir, display)
-        if step:
+        if step or "heads" in bases:  # those of a model that ILQL exported
             trained = _with_offset(recipe, workdir, bases, trained, step)
             networks.export(bases, trained, folder, display.say, dtype=config.export.dtype)
         else:  # an untrained head or adapter is not worth a file

@@ -120,9 +120,9 @@ class Policy:
         model = networks.roles["policy"].model
         frozen = {base: model.cast(params) for base, params in networks.bases().items()}
         stored = source.value_head() or {}
-        if "guide" in stored and critic:
+        if source.guide() and critic:
             raise UserError(f"{name} is guided by its own V head, so it takes no critic.")
-        if "guide" in stored:
+        if source.guide():
             networks, trained = GuidedNetworks.opened(networks, stored)
         else:
             trained = {

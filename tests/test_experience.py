@@ -61,7 +61,9 @@ def test_the_default_maker_uses_all_four_models():
         names[0], letters, critic=names[1], initial_model=names[2], kl_coef=0.5, max_new_tokens=4
     )
     prompts = ["ab", "cdefg"]
-    flat = maker.make_experience(maker.trained, prompts, jax.random.key(0)).to_host().flat
+    flat = (
+        maker.make_experience(maker.trained, ["ab", [66, 67, 68, 69, 70]], jax.random.key(0)).to_host().flat
+    )
     tokens = np.where(flat.action_mask, flat.sequences[:, -4:], -1)
     policy = Policy.from_pretrained(names[0], critic=names[1], reference=names[2])
     seen = policy.eval(prompts, tokens[:, None])

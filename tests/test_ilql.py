@@ -54,6 +54,26 @@ def test_a_seq2seq_model_gets_a_dialogue_a_reply_at_a_time():
     assert shown == [("a<eos>", "b<eos>"), ("abc<eos>", "d<eos>")]
 
 
+def test_texts_come_before_leftover_ids():
+    row = {"prompt": "ab", "completion": "c", "input_ids": [1, 2, 3], "reward": 1}
+    assert episodes([row])[0] == [("ab", "c<eos>")]
+
+
+@pytest.mark.parametrize("layout", ["dialogue", "input_ids"])
+def test_validation_is_split_off_and_generation_has_its_prompts(layout):
+    forms = {"dialogue": lambda i: {"dialogue": [str(i), "b", "c", "d"]}}
+    forms["input_ids"] = lambda i: {"input_ids": [1, i, 3], "prompt_length": 2}
+    rows = [forms[layout](i) | {"reward": i} for i in range(9)]
+    config = small_config("ilql", data={"validation": None}, ilql={"forbidden": np.eye(264, dtype=bool)})
+    with run.session(config):
+        found = [
+            Recipe(config, {"train": rows, "validation": None}, x).data["validation"] for x in (False, True)
+        ]
+        with pytest.raises(UserError, match="no `prompt_length`"):
+            assert Recipe(config, {"validation": [{"input_ids": [1, 2]}]}, generating=True).data
+    assert len(found[0]) == 1 and found[0][0].prompt == found[1][0].prompt
+
+
 def test_a_long_answer_is_cut_and_keeps_its_context():
     row = {"prompt": "abc", "completion": "x" * 100, "reward": 1}
     assert episodes([row], data={"max_completion_length": 13})[0] == [("abc", "x" * 13)]
@@ -197,6 +217,9 @@ def test_the_export_samples_as_the_run_did(walks, tmp_path):
 
     exported = type(config)(config.to_dict())
     exported.model.name = str(result.workdir / "export")
+    exported.ilql.update(beta=None, forbidden=None)  # which the export knows
+    modes.export(exported, tmp_path / "again")
+    exported.model.name = str(tmp_path / "again" / "export")
     modes.generate(config, result.workdir)
     modes.generate(exported, tmp_path)
     assert lines(tmp_path / "generations.jsonl") == lines(result.workdir / "generations.jsonl")

@@ -1,6 +1,7 @@
 """All of a run but its weights. Each part is made when it is first asked for."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ from rlhf_jax.training.loop import Loop
 from rlhf_jax.training.optimizer import AdamW
 from rlhf_jax.training.sample_evaluation import Sampler
 from rlhf_jax.training.selection import Selection
+
+log = logging.getLogger("rlhf_jax")
 
 
 @dataclass
@@ -66,6 +69,8 @@ class Recipe:
             zero_head=config.critic.zero_head,
         )
         if config.algorithm != "ilql":
+            if source.guide():
+                log.warning(f"{source.name} has ILQL's heads, which only the algorithm 'ilql' uses.")
             return plain
         return GuidedNetworks.of(
             plain,
@@ -109,7 +114,12 @@ class Recipe:
     def returns(self) -> Returns | None:
         if self.config.algorithm != "ilql":
             return None
-        return Returns(lambda: self._training_rows, self.rewards, self.source.tokenizer)
+        returns = Returns(
+            lambda: self._training_rows, self.rewards, self.source.tokenizer, self.rollouts.sampling
+        )
+        for examples in () if self.rewards else self.data.values():  # refuses data without returns early
+            returns.raw(examples.batch(range(min(len(examples), 256))))
+        return returns
 
     @cached_property
     def steps(self) -> int:

@@ -116,7 +116,9 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
             raise UserError(f"{name} is {value}, but must be {words}.")
     Columns(config.data.columns)
     defaults = flatten(base_config())
-    changed = {name for name, default in defaults.items() if config[name] != default}
+    changed = {
+        name for name, x in defaults.items() if config[name] is not x and (x is None or config[name] != x)
+    }
     particular = tuple(start for algorithm in ALGORITHMS.values() for start in algorithm.reads)
     for name in sorted(changed):
         if name.startswith(particular) and not name.startswith(ALGORITHMS[config.algorithm].reads):
@@ -227,7 +229,7 @@ def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
         (not c.model.name, "model.name is empty. Give a hub name or a folder."),
         (
             training and batch % minibatches,
-            f"{c.algorithm}.minibatches = {minibatches} does not divide train.batch_size = {batch}. "
+            f"{section(c)}.minibatches = {minibatches} does not divide train.batch_size = {batch}. "
             f"Choose one of {divisors}.",
         ),
         (

@@ -170,7 +170,7 @@ def _defaults() -> dict[str, Any]:
             "head_width": optional(int),
             "sync_rate": 0.005,
             "sync_every": 1,
-            "beta": 1.0,
+            "beta": optional(float),
             "forbidden": optional(object),
         },
         "optimizer": {

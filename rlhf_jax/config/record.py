@@ -120,8 +120,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, np.ndarray):
-        return f"<array {hashlib.sha256(value.tobytes()).hexdigest()[:16]}>"
+    if isinstance(value, np.ndarray | jax.Array):
+        return f"<array {hashlib.sha256(np.asarray(value).tobytes()).hexdigest()[:16]}>"
     if isinstance(value, Term):
         return f"<{value.coef} x {name_of(value.fn)}, {name_of(value.weights)}>"
     if isinstance(value, functools.partial):

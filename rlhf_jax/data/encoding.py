@@ -62,11 +62,8 @@ class Encoder:
         return len(tokens.encode(self.model, prompt))
 
     def _prompts(self, row: Row) -> list[tuple[Row, list[int], list[tokens.Tokens]]]:
-        if row.get("prompt") is None and row.get("input_ids") is not None:
-            row, prompt, _ = self._token_ids(
-                row, len(row["input_ids"]) if isinstance(row["input_ids"], list) else 0
-            )
-            return [(row, prompt, [])]
+        if layouts.has_only(row, "input_ids") or layouts.has_only(row, "dialogue"):
+            return [(shown, prompt, []) for shown, prompt, _ in self._episodes(row)[:1]]
         _require(row, "prompt")
         return [
             (_with_reference(row), tokens.encode(self.model, row["prompt"], tokens.template_options(row)), [])
@@ -108,9 +105,9 @@ class Encoder:
 
     def _episodes(self, row: Row) -> list[tuple[Row, list[int], list[tokens.Tokens]]]:
         """Demonstrations of any quality. A bare prompt has no response, and can only be sampled from."""
-        if row.get("input_ids") is not None:
-            return [self._token_ids(row, 1)]
-        if row.get("dialogue") is not None:
+        if layouts.has_only(row, "input_ids"):
+            return [self._token_ids(row)]
+        if layouts.has_only(row, "dialogue"):
             return self._dialogue(row)
         if row.get("chosen") is not None and row.get("rejected") is not None:
             [(row, prompt, sides)] = self._pairs(row)
@@ -124,12 +121,14 @@ class Encoder:
         label = {name: row[name] for name in row.keys() & {"label"}}  # a false one is a return of 0
         return [(shown | label, *rest) for shown, *rest in self._demonstrations(row | dict.fromkeys(label))]  # type: ignore[misc]
 
-    def _token_ids(self, row: Row, default: int) -> tuple[Row, list[int], list[tokens.Tokens]]:
-        """`input_ids` as they are. The first `prompt_length`, or else `default`, are the prompt."""
-        ids, cut = row["input_ids"], default if row.get("prompt_length") is None else row["prompt_length"]
+    def _token_ids(self, row: Row) -> tuple[Row, list[int], list[tokens.Tokens]]:
+        """`input_ids` as they are. The first `prompt_length`, or else one, are the prompt."""
+        ids, cut = row["input_ids"], 1 if row.get("prompt_length") is None else row["prompt_length"]
         size = self.model.arch.vocab_size
         if not (isinstance(ids, list) and ids and all(type(i) is int and 0 <= i < size for i in ids)):
             raise UserError(f"`input_ids` must be a list of token ids below {size}, not {ids!r:.40}.")
+        if self.kind == "prompts" and row.get("prompt_length") is None and len(ids) > 1:
+            raise UserError("the row has `input_ids`, but no `prompt_length` to say how many are its prompt.")
         if type(cut) is not int or not 0 < cut <= len(ids):
             raise UserError(f"`prompt_length` is {cut!r:.40}, but must be from 1 to {len(ids)}.")
         side = tokens.Tokens(ids[:cut], ids[cut:], [True] * len(ids[cut:]))

@@ -133,7 +133,7 @@ def scan(source: Source, columns: Columns, encoder: Encoder, keep: Callable[[Exa
             continue
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-        subject = json.dumps(row.get("prompt") or row.get("post") or row.get("text"), default=str)
+        subject = json.dumps(layouts.subject(row), default=str)
         topic = int.from_bytes(hashlib.sha256(subject.encode()).digest()[:7])
         for x in examples:
             keep(x)

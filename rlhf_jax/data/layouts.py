@@ -61,11 +61,22 @@ def standard(row: Row) -> Row:
     return row
 
 
+def subject(row: Row) -> Any:
+    """What rows share if they are about the same prompt."""
+    if found := row.get("prompt") or row.get("post") or row.get("text"):
+        return found
+    turns, ids, cut = (row.get(name) for name in ("dialogue", "input_ids", "prompt_length"))
+    return turns[0] if turns else ids and ids[:cut]
+
+
+def has_only(row: Row, name: str) -> bool:
+    """Whether the row has this column and none of the texts, which would come first."""
+    return row.get(name) is not None and all(row.get(text) is None for text in ("prompt", "text", "post"))
+
+
 def as_prompt(row: Row) -> Row:
-    """Plain text as a prompt: all of it, or a transcript or a dialogue up to its last reply."""
-    text, turns = row.get("text"), row.get("dialogue")
-    if row.get("prompt") is None and isinstance(turns, list) and len(turns) > 1:
-        return row | {"prompt": "".join(map(str, turns[:-1])), "completion": turns[-1]}
+    """Plain text as a prompt: all of it, or a transcript up to its last reply."""
+    text = row.get("text")
     if row.get("prompt") is not None or not isinstance(text, str):
         return row
     end = _last_turn(text)

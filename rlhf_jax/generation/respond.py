@@ -87,12 +87,13 @@ def texts_of(sampled: Sampled, tokenizer: Any, sampling: Sampling) -> tuple[list
     """B x G texts without stop tokens, stop strings or special tokens, and their ids with all of those."""
     tokens, mask = jax.device_get((sampled.sequences.response, sampled.sequences.response_mask))
     ids = [tokens[at][mask[at]].tolist() for at in np.ndindex(tokens.shape[:2])]
-    texts = []
-    for row in ids:
-        said = row[:-1] if row and row[-1] in sampling.stop_tokens else row
-        text = tokenizer.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        texts.append(sampling.stop_strings.cut(text) if sampling.stop_strings else text)
-    return texts, ids
+    return [text_of(row, tokenizer, sampling) for row in ids], ids
+
+
+def text_of(ids: list[int], tokenizer: Any, sampling: Sampling) -> str:
+    said = ids[:-1] if ids and ids[-1] in sampling.stop_tokens else ids
+    text = tokenizer.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    return sampling.stop_strings.cut(text) if sampling.stop_strings else text
 
 
 def continuations(texts: list[str], ids: list[list[int]], tokenizer: Any) -> list[str]:

@@ -166,9 +166,13 @@ class Pretrained:
                 leaves |= jax.device_put(leaf, sharding.tree_shardings(leaf))
         return unflatten_dict(leaves, sep="/")
 
+    def guide(self) -> dict[str, np.ndarray]:
+        """`beta` and perhaps `forbidden`, if ILQL exported this model; else nothing."""
+        return {path.rsplit("/")[-1]: x.read() for path, x in side_file.under(self._side, "guide").items()}
+
     def value_head(self) -> Params | None:
-        """The value head that was exported with a language model, if one was."""
-        leaves = side_file.under(self._side, "value_head")
+        """The value head that was exported with a language model, if one was, with any Q heads."""
+        leaves = {k: x for k, x in side_file.under(self._side, "value_head").items() if "/guide/" not in k}
         head = unflatten_dict({path: leaf.read() for path, leaf in leaves.items()}, sep="/").get("value_head")
         return head and jax.device_put(head, sharding.tree_shardings(head))
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from rlhf_jax.data.examples import Batch, Examples
 from rlhf_jax.errors import UserError
+from rlhf_jax.generation.respond import continuations, text_of
+from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
 
 ROWS_A_CALL = 256
@@ -26,19 +28,21 @@ class Returns:
     train: Callable[[], Examples]
     rewards: Sequence[Reward]
     tokenizer: Any
+    sampling: Sampling  # whose stop tokens are no part of a text
     _scored: dict[tuple[str, int], float] = field(default_factory=dict)
 
     def __call__(self, rows: Batch) -> np.ndarray:
         mean, spread = self._moments
-        return ((self._raw(rows) - mean) / spread).astype(np.float32)
+        return ((self.raw(rows) - mean) / spread).astype(np.float32)
 
     @functools.cached_property
     def _moments(self) -> tuple[float, float]:
         count = len(train := self.train())
         parts = (range(start, min(start + ROWS_A_CALL, count)) for start in range(0, count, ROWS_A_CALL))
-        return moments(np.concatenate([self._raw(train.batch(part)) for part in parts]))
+        return moments(np.concatenate([self.raw(train.batch(part)) for part in parts]))
 
-    def _raw(self, batch: Batch) -> np.ndarray:
+    def raw(self, batch: Batch) -> np.ndarray:
+        """Before standardising. A bare prompt gets 0."""
         tokens, mask = np.asarray(batch.sequences.response), np.asarray(batch.sequences.response_mask)
         ids = [row[live].tolist() for row, live in zip(tokens[:, 0], mask[:, 0], strict=True)]
         keys = [(where, hash(tuple(said))) for where, said in zip(batch.where, ids, strict=True)]
@@ -46,9 +50,11 @@ class Returns:
         if not self.rewards:
             given = [row.get("label") if x is None else x for x, row in zip(given, batch.rows, strict=True)]
         elif new := [i for i, x in enumerate(given) if x is None and keys[i] not in self._scored]:
-            texts = [self.tokenizer.decode(ids[i], skip_special_tokens=True) for i in new]
+            chosen = [ids[i] for i in new]
+            texts = [text_of(row, self.tokenizer, self.sampling) for row in chosen]
+            joined = continuations(texts, chosen, self.tokenizer)
             said = Completions(
-                [batch.rows[i] for i in new], [batch.where[i] for i in new], texts, [ids[i] for i in new]
+                [batch.rows[i] for i in new], [batch.where[i] for i in new], texts, chosen, joined
             )
             totals = score(self.rewards, said, tokens.shape[-1], TrainerState()).total
             self._scored |= {keys[i]: float(total) for i, total in zip(new, totals, strict=True)}
