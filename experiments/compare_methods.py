@@ -55,9 +55,7 @@ def config_of(method: str, args: argparse.Namespace, seed: int) -> ConfigDict:
         c.kl, c.reward, c.evaluation = defaults.kl, defaults.reward, defaults.evaluation
     if method in ("grpo", "rloo", "dpo"):
         c.algorithm, c.ppo, c.critic = method, defaults.ppo, defaults.critic
-    if (
-        method == "ilql"
-    ):  # sampled without a filter, like the others; its perplexity would be the unguided one
+    if method == "ilql":  # unfiltered, like the others; its perplexity would be the unguided one
         c.generation.top_k = 0
         c.evaluation.update(perplexity=False, betas=())
     if method == "best_of":
