@@ -21,7 +21,7 @@ def get_config(variant: str = "") -> ConfigDict:
 
 def laptop() -> ConfigDict:
     c = _from_ppo("")
-    c.kl.coef = 0.1  # on a token's mean KL, where PPO's is on the sum
+    c.kl.coef = 0.4  # on a token's mean KL, where PPO's is on the sum
     return c
 
 

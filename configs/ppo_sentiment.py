@@ -34,10 +34,10 @@ def laptop() -> ConfigDict:
         name="distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="positive"
     )
     c.evaluation.update(perplexity=True, distinct=True, max_rows=256)
-    c.kl.coef = 0.02
+    c.kl.coef = 0.04
 
     c.ppo.update(epochs=1, minibatches=2, lam=1.0)
-    c.optimizer.update(learning_rate=4e-4, final_fraction=0.25)
+    c.optimizer.update(learning_rate=3e-4, final_fraction=0.25)
     c.train.update(steps=40, batch_size=32, checkpoint_every=20)
     return c
 
