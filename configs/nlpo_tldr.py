@@ -1,4 +1,4 @@
-"""NLPO on TL;DR with a T5 model. `docs/tldr.md` has the measured times and scores.
+"""NLPO on TL;DR with a T5 model. `docs/nlpo.md` describes the method.
 
 python -m rlhf_jax.main --config=configs/nlpo_tldr.py[:variant]
 
