@@ -22,7 +22,7 @@ def get_config(variant: str = "") -> ConfigDict:
 def laptop() -> ConfigDict:
     """A review's return is the classifier's score of as much of it as is trained on."""
     c = _from_ppo("")
-    c.ilql.update(head_width=64, sync_rate=0.2, beta=16.0, gamma=1.0)
+    c.ilql.update(head_width=64, sync_rate=0.2, beta=2.0, gamma=1.0)
     c.optimizer.update(learning_rate=1e-4, critic_learning_rate=3e-3)
     c.train.update(steps=120, checkpoint_every=60)
     return c
