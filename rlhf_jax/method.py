@@ -81,7 +81,9 @@ class Probe(NamedTuple):
     """A way to validate: measure each batch, then summarise the arrays of all rows."""
 
     batch_size: int
-    measure: Callable[[Params, Params, Batch, int], Metrics]  # (frozen, trained, rows, step) -> [B, ...] each
+    measure: Callable[
+        [Params, Params, Batch, int], Metrics
+    ]  # (frozen, trained, rows, step) -> this host's rows
     summarize: Callable[[Metrics], Estimates]
     files: Callable[[Metrics], Mapping[str, list[str]]] | None = None  # the lines of each file of predictions
 
@@ -104,6 +106,7 @@ class Method:
     minibatches: int = 1
     stop: Callable[[Metrics], jax.Array] | None = None  # true drops this update and the step's later ones
     whole_groups: bool = False  # the terms compare a prompt's responses, so no microbatch may part them
+    on_policy: bool = False  # the one update of a step takes the old log-probs from its own pass
     probe: Probe | None = None  # how an offline method validates
     mix: Mix | None = None
     after_update: Callable[[Params, jax.Array], Params] | None = None  # (trained, step) -> trained

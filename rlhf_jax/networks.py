@@ -94,6 +94,14 @@ class Networks:
         jax.eval_shape(self.initial, self.shapes(), jax.random.key(0))  # refuses impossible adapters
         return self
 
+    def with_attention(self, wanted: str) -> "Networks":
+        """The same with the kernel that `kernels.choose` finds for each role."""
+        roles = {
+            name: dataclasses.replace(role, model=role.model.fused(wanted))
+            for name, role in self.roles.items()
+        }
+        return dataclasses.replace(self, roles=roles)
+
     def with_value_head(self) -> "Networks":
         return dataclasses.replace(
             self, roles={**self.roles, "critic": _new_critic(self.roles["policy"], shared=True)}

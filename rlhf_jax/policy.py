@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlhf_jax import hosts
 from rlhf_jax.data.token_rows import PAD, query_ids, response_ids
 from rlhf_jax.data.tokens import truncate
 from rlhf_jax.errors import UserError
@@ -165,8 +166,8 @@ class Policy:
         s = sampled.sequences
         new = forced.sum(-1, keepdims=True) + np.arange(sample_len)
         tokens, logprobs, values, mask = (
-            np.take_along_axis(np.asarray(x), new, -1)
-            for x in (s.response, sampled.logprobs, values, s.action_mask)
+            np.take_along_axis(x, new, -1)
+            for x in hosts.fetch((s.response, sampled.logprobs, values, s.action_mask))
         )
         return Samples(np.where(mask, tokens, PAD), logprobs, np.where(mask, values, 0), mask)
 
@@ -192,7 +193,7 @@ class Policy:
             *arrays, logits = self._measure(
                 self.frozen, self.trained, sequences, sampling, _with_logits if eval_fn else _actions
             )
-            values, logprobs, entropy, ref_logprobs = (np.where(mask, x, 0) for x in arrays)
+            values, logprobs, entropy, ref_logprobs = (np.where(mask, x, 0) for x in hosts.fetch(arrays))
             stats = (
                 eval_fn({"value": jnp.asarray(values), "logits": logits}, eval_inputs) if eval_fn else None
             )
@@ -222,8 +223,8 @@ class Policy:
             sampled = self._respond(
                 self.frozen, self.trained, start, self._key(key), sampling, self._guidance(settings)
             )
-        texts, _ = texts_of(sampled, self.tokenizer, sampling)
-        s, logprobs = jax.device_get((sampled.sequences, sampled.logprobs))
+        s, logprobs = hosts.fetch((sampled.sequences, sampled.logprobs))
+        texts, _ = texts_of(s.response, s.response_mask, self.tokenizer, sampling)
         grouped = [texts[i : i + responses_per_prompt] for i in range(0, len(texts), responses_per_prompt)]
         return Generation(grouped, np.where(s.response_mask, s.response, PAD), logprobs, s.response_mask)
 
@@ -255,7 +256,7 @@ class Policy:
         sequences = self._sequences(rows, tokens, mask, mask.shape[-1])
         with self._on_mesh():
             sampling = self._sampling(settings)
-            return np.asarray(self._measure(self.frozen, self.trained, sequences, sampling, _next_token))
+            return hosts.fetch(self._measure(self.frozen, self.trained, sequences, sampling, _next_token))
 
     # Jitted
 

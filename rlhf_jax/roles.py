@@ -16,6 +16,7 @@ from rlhf_jax.models import q_heads
 from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.transformer import Stem, Transformer
+from rlhf_jax.packing import Packing, live_slots
 from rlhf_jax.sequences import Sequences, select
 
 
@@ -112,7 +113,7 @@ class Forward:
         def reduce(hidden: jax.Array) -> jax.Array:
             return jnp.moveaxis(jax.nn.logsumexp(q_heads.every_action(self._q_heads[0], hidden), -1), 0, -1)
 
-        return map_tokens(reduce, self.hidden(), chunk=self._chunk)
+        return self._map_tokens(reduce, self.hidden())
 
     @functools.cached_property
     def scores(self) -> jax.Array:
@@ -146,7 +147,13 @@ class Forward:
 
         shape = self._batch.sequences.response.shape
         slots = jnp.broadcast_to(jnp.arange(shape[-1]), shape)
-        return map_tokens(reduce, [self.hidden(role) for role in roles], slots, *arrays, chunk=self._chunk)
+        return self._map_tokens(reduce, [self.hidden(role) for role in roles], slots, *arrays)
+
+    def _map_tokens(self, fn: Callable[..., Any], *arrays: Any) -> Any:
+        s = self._batch.sequences
+        packing = Packing.of(live_slots(s.response_mask, s.response.shape[-1]), s.budget.response)
+        found = map_tokens(fn, *jax.tree.map(packing.pack, arrays), chunk=self._chunk)
+        return jax.tree.map(packing.unpack, found)
 
     @functools.cached_property
     def _policy(self) -> list[jax.Array]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlhf_jax import hosts, packing
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.experience import Experience
 from rlhf_jax.generation.decoders import Guidance, Steering
@@ -20,11 +21,11 @@ from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
 from rlhf_jax.roles import Forward, Roles, params_of, stems
-from rlhf_jax.sequences import Sequences, map_groups, masked_mean, select
+from rlhf_jax.sequences import Budget, Sequences, map_groups, masked_mean, select
 
 
 class Rollout(NamedTuple):
-    experience: Experience
+    experience: Experience  # of all hosts; the rest is of this host's rows
     responses: dict[str, np.ndarray]  # [B, G] metrics of each response; NaN where one does not apply
     metrics: dict[str, float]  # of the batch as a whole
     samples: list[dict[str, Any]]  # B x G texts with their rewards
@@ -44,6 +45,8 @@ class Rollouts:
     with_reference: bool = True
     scoring: Sampling | None = None  # defines the measured policy, if `sampling` is only for evaluation
     final_values: bool = False  # the critic gives one value, after the response
+    pack: bool = True
+    trust_sampler: bool = False  # its log-probs stand in for the policy's, which spares a pass
 
     def forward(self, frozen: Params, trained: Params, batch: Experience) -> Forward:
         return Forward(self.roles, frozen, trained, batch, self.scoring or self.sampling, self.logits_chunk)
@@ -60,28 +63,32 @@ class Rollouts:
     ) -> Rollout:
         """Samples, measures and scores. `key` and a prompt's number in `rows` fix its responses."""
         started = time.perf_counter()
-        prompts = batch.sequences.prompt, batch.sequences.prompt_mask
-        sampled = self.sample(frozen, trained, *prompts, rows, key, steering, batch.prefix)
+        sampled = self.draw(frozen, trained, batch, rows, key, steering)
+        tokens, mask = hosts.own((sampled.sequences.response, sampled.sequences.response_mask))
+        sampled_at = time.perf_counter()
+        if self.pack:
+            sampled = sampled._replace(sequences=packing.for_groups(sampled.sequences, self.microbatch_size))
         # Dispatched now, so that the device measures while the host decodes and scores.
         experience, responses, metrics = self.measure(
             frozen, trained, sampled, isinstance(steering, Guidance)
         )
-        completions = self.completions(batch, sampled)
-        sampled_at = time.perf_counter()
 
-        shape, width = sampled.finished.shape, self.sampling.max_new_tokens
+        completions, shape, width = self.completions(batch, tokens, mask), mask.shape[:2], mask.shape[2]
         state = TrainerState(step, self.max_steps)
-        scores = score(self.rewards, completions, width, state)
+        with hosts.together():
+            scores = score(self.rewards, completions, width, state)
+            reported = score(self.metrics, completions, width, state).parts
         parts = {"reward": scores.total} if self.rewards else {}
         parts |= {f"reward/{name}": part for name, part in scores.parts.items()}
-        parts |= score(self.metrics, completions, width, state).parts
-        responses, metrics = jax.device_get((responses, metrics))
-        experience = experience.replace(
-            scores=scores.sequence.reshape(shape),
-            token_scores=scores.tokens.reshape(*shape, width),
-            columns=batch.columns(self.group),
-            forced=batch.prefix and experience.sequences.response_mask & ~experience.mask,
-        )
+        parts |= reported
+        responses, metrics = hosts.own(responses), jax.device_get(metrics)
+        scored = {
+            "scores": scores.sequence.reshape(shape),
+            "token_scores": scores.tokens.reshape(*shape, width),
+            "columns": batch.columns(self.group),
+        }
+        forced = batch.prefix and experience.sequences.response_mask & ~experience.mask
+        experience = experience.replace(**hosts.spread(scored), forced=forced)
         samples = [
             {name: values[i] for name, values in scores.extras.items()}
             | {"prompt": row["prompt"], "completion": text}
@@ -94,8 +101,26 @@ class Rollouts:
             experience, {name: x.reshape(shape) for name, x in parts.items()} | responses, metrics, samples
         )
 
-    def completions(self, batch: Batch, sampled: Sampled) -> Completions:
-        texts, ids = texts_of(sampled, self.tokenizer, self.sampling)
+    def draw(
+        self,
+        frozen: Params,
+        trained: Params,
+        batch: Batch,
+        rows: np.ndarray,
+        key: jax.Array,
+        steering: Steering | None = None,
+    ) -> Sampled:
+        s = batch.sequences
+        tokens, mask, rows, prefix = hosts.spread((s.prompt, s.prompt_mask, rows, batch.prefix))
+        budget = None
+        if self.pack and self.sampling.beams == 1:
+            nothing: Any = np.zeros((len(tokens), self.group, 0), bool)
+            start = Sequences(tokens, mask, nothing, nothing, nothing)
+            budget = packing.for_groups(start, self.microbatch_size).budget.prompt
+        return self.sample(frozen, trained, tokens, mask, rows, key, steering, prefix, budget)
+
+    def completions(self, batch: Batch, tokens: np.ndarray, mask: np.ndarray) -> Completions:
+        texts, ids = texts_of(tokens, mask, self.tokenizer, self.sampling)
         owners = np.arange(len(ids)) // self.group
         rows, where = [batch.rows[i] for i in owners], [batch.where[i] for i in owners]
         return Completions(rows, where, texts, ids, continuations(texts, ids, self.tokenizer))
@@ -111,38 +136,41 @@ class Rollouts:
             key: jax.Array,
             steering: Steering | None = None,
             prefix: tuple[Any, Any] | None = None,
+            budget: int | None = None,
         ) -> Sampled:
             model, params = self.roles["policy"].model, params_of(self.roles, "policy", frozen, trained)
             keys = row_keys(key, rows, self.group)
             prefix = prefix or (tokens[:, :0], mask[:, :0])
             given, forced = (jnp.repeat(x[:, None], self.group, axis=1) for x in prefix)
-            start = Sequences(tokens, mask, given, forced, forced)
+            start = Sequences(tokens, mask, given, forced, forced, budget=Budget(budget))
             return respond(model, params, start, keys, self.sampling, self.microbatch_size, steering)
 
-        return jax.jit(sample_responses)
+        return jax.jit(sample_responses, static_argnums=8)
 
     @functools.cached_property
     def measure(self) -> Any:
         def measure_responses(
             frozen: Params, trained: Params, sampled: Sampled, guided: bool = False
         ) -> tuple[Experience, Mapping, Mapping]:
-            # The old log-probs come from the training pass, not the sampler, so that the first ratio is 1.
-            def one_pass(sequences: Sequences) -> tuple[Experience, jax.Array]:
+            # Old log-probs from the training pass, unlike the sampler's, make the first ratio exactly 1.
+            def one_pass(sequences: Sequences) -> tuple[Experience, jax.Array | None]:
                 batch = Experience(sequences, stems=stems(self.roles, frozen, sequences))
                 now = self.forward(frozen, trained, batch)
-                found = {"logprobs": now.logprobs}
+                found = {} if self.trust_sampler else {"logprobs": now.logprobs}
                 if "critic" in self.roles:
                     found["values"] = now.final_values if self.final_values else now.values
                 if self.with_reference:
                     found["ref_logprobs"] = now.ref_logprobs
                 if sequences.allowed is not None:
                     found["unmasked_logprobs"] = now.raw_logprobs
-                return batch.replace(**found), now.entropy
+                return batch.replace(**found), None if self.trust_sampler else now.entropy
 
             batch, entropy = map_groups(
                 one_pass, sampled.sequences, sampled.finished.shape, self.microbatch_size
             )
             mask = batch.mask
+            if self.trust_sampler:
+                batch, entropy = batch.replace(logprobs=sampled.logprobs), sampled.entropy
             responses = {"length": batch.sequences.response_mask.sum(-1), "finished": sampled.finished}
             if guided:  # only the sampler knows that distribution, and k3 would need its whole support
                 batch, estimators = batch.replace(logprobs=sampled.logprobs), {"kl": k1}
@@ -154,6 +182,7 @@ class Rollouts:
                 sizes = jax.lax.population_count(sets).sum(-1, dtype=jnp.int32)
                 responses["allowed_tokens"] = masked_mean(sizes, mask, -1)
             gap = masked_mean(abs(sampled.logprobs - batch.logprobs), mask)
-            return batch.replace(finished=sampled.finished), responses, {"sampler_gap": gap}
+            metrics = {} if self.trust_sampler else {"sampler_gap": gap}  # else the update measures it
+            return batch.replace(finished=sampled.finished), responses, metrics
 
         return jax.jit(measure_responses, static_argnums=3)

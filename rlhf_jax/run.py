@@ -154,14 +154,16 @@ def _train(recipe: Recipe, workdir: Path, display: Display) -> Result:
             summary.add(name, found, **notes)
 
     with stop:
-        report("before", "validation", trained, 0)
+        if config.evaluation.before:
+            report("before", "validation", trained, 0)
         with (
             checkpoints.Checkpoints(folder, config.train.keep_checkpoints) as saver,
             Logs(workdir, start, tensorboard=config.log.tensorboard) as logs,
         ):
             del trained
             if not stop.signal:
-                loop.selection.check(summary.parts["before"])
+                if "before" in summary.parts:
+                    loop.selection.check(summary.parts["before"])
                 state = loop.run(frozen, state, saver, logs, display, stop, validate)
         step, trained = int(state.best.step or state.step), state.trained
         if loop.finished(state) and not stop.signal:

@@ -5,14 +5,21 @@ D width, V vocabulary. Masks are true at real tokens and come from lengths, neve
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from rlhf_jax.sharding import ROWS, axis_size, constrain_rows, map_rows
+from rlhf_jax.sharding import ROWS, axis_size, chunk_rows, constrain_rows, join_rows
+
+
+class Budget(NamedTuple):
+    """How many real tokens a device has room for in one pass; None if it computes the whole rectangle."""
+
+    prompt: Any = None
+    response: Any = None
 
 
 class Sequences(struct.PyTreeNode):
@@ -26,6 +33,7 @@ class Sequences(struct.PyTreeNode):
     prompt_types: jax.Array | None = None  # [B, P]
     response_types: jax.Array | None = None  # [B, G, R]
     allowed: jax.Array | None = None  # [B, G, R, V / 8], the tokens that NLPO could draw, as packed bits
+    budget: Budget = struct.field(pytree_node=False, default=Budget())  # set by `packing`, for one pass
 
     @classmethod
     def from_lists(
@@ -83,6 +91,12 @@ def split_groups(tree: Any, pieces: int) -> Any:
     return jax.tree.map_with_path(split, tree)
 
 
+def cut_groups(tree: Any, shape: tuple[int, ...], limit: int) -> Any:
+    """B x G = `shape` responses as [chunks, rows, ...], with at most `limit` of them a device in a chunk."""
+    pieces = group_pieces(*shape, limit)  # type: ignore[call-arg]
+    return chunk_rows(split_groups(tree, pieces), limit // (shape[1] // pieces))
+
+
 def map_groups(fn: Callable[[Any], Any], tree: Any, shape: tuple[int, ...], limit: int) -> Any:
     """`fn(tree)` for B x G = `shape` responses, at most `limit` of them a device at a time."""
     prompts, group = shape
@@ -91,7 +105,14 @@ def map_groups(fn: Callable[[Any], Any], tree: Any, shape: tuple[int, ...], limi
     def join(path: Sequence[Any], x: jax.Array) -> jax.Array:
         return x[::pieces] if per_prompt(path) else x.reshape(prompts, group, *x.shape[2:])
 
-    results = map_rows(fn, split_groups(tree, pieces), limit // (group // pieces))
+    def is_sequences(x: Any) -> bool:
+        return isinstance(x, Sequences)
+
+    results = join_rows(jax.lax.map(fn, cut_groups(tree, shape, limit)), prompts * pieces)
+    # A budget holds for this cut alone.
+    results = jax.tree.map(
+        lambda x: x.replace(budget=Budget()) if is_sequences(x) else x, results, is_leaf=is_sequences
+    )
     return constrain_rows(jax.tree.map_with_path(join, results))
 
 

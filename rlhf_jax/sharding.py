@@ -10,12 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from rlhf_jax.errors import UserError
 
 Axis = str | tuple[str, ...] | None
 ROWS = ("data", "fsdp")
+AXES = (*ROWS, "tensor")
 
 # Matrices are stored [out, in]. The first match wins and the rest are replicated. Only the end of a path
 # is matched, so optimizer moments and lagged copies lie where their parameter does.
@@ -30,9 +32,8 @@ RULES: tuple[tuple[str, tuple[Axis, ...]], ...] = (
 )
 
 
-def make_mesh(*, data: int | None = None, fsdp: int | None = 1, tensor: int = 1) -> Mesh:
-    """A mesh over the first data x fsdp x tensor devices. `fsdp` if None, else `data`, takes the rest."""
-    count = jax.device_count()
+def mesh_shape(count: int, data: int | None = None, fsdp: int | None = 1, tensor: int = 1) -> tuple[int, ...]:
+    """The sizes of the axes on `count` devices. `fsdp` if None, else `data`, takes the rest."""
     fsdp = fsdp or max(count // ((data or 1) * tensor), 1)
     if data is None and count % (fsdp * tensor):
         sizes = [n for n in range(1, count + 1) if count % n == 0]
@@ -46,8 +47,24 @@ def make_mesh(*, data: int | None = None, fsdp: int | None = 1, tensor: int = 1)
             f"mesh.data x mesh.fsdp x mesh.tensor = {math.prod(shape)}, but there are {count} device(s). "
             "Lower them, or leave mesh.data unset."
         )
+    if math.prod(shape) < count and jax.process_count() > 1:
+        raise UserError(f"A run on several hosts must use all {count} devices. Leave mesh.data unset.")
+    return shape
+
+
+def make_mesh(**sizes: Any) -> Mesh:
+    """A mesh over the first data x fsdp x tensor devices."""
+    shape = mesh_shape(jax.device_count(), **sizes)
     devices = jax.devices()[: math.prod(shape)]
-    return jax.make_mesh(shape, (*ROWS, "tensor"), (AxisType.Auto,) * 3, devices=devices)
+    if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
+        # Hosts or slices that only a network joins, which `jax.make_mesh` refuses. They vary slowest.
+        return Mesh(np.reshape(devices, shape), AXES, (AxisType.Auto,) * 3)
+    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices)
+
+
+def mesh_of(devices: Sequence[Any]) -> Mesh:
+    """These devices along the fsdp axis."""
+    return Mesh(np.reshape(devices, (1, -1, 1)), AXES, (AxisType.Auto,) * 3)
 
 
 def axis_size(axis: Axis) -> int:
@@ -56,7 +73,7 @@ def axis_size(axis: Axis) -> int:
     return math.prod(sizes.get(name, 1) for name in ((axis,) if isinstance(axis, str) else axis or ()))
 
 
-def _fit(shape: Sequence[int], axes: Sequence[Axis]) -> PartitionSpec:
+def fit(shape: Sequence[int], axes: Sequence[Axis]) -> PartitionSpec:
     """Keeps the axes that divide their dimension: GPT-2's 50,257 words cannot be halved."""
     fitted = [
         axis if axis_size(axis) > 1 and size % axis_size(axis) == 0 else None
@@ -73,7 +90,7 @@ def path_name(path: Sequence[Any]) -> str:
 
 def spec_for(name: str, shape: Sequence[int]) -> PartitionSpec:
     """The layout of the leaf at this path."""
-    return _fit(shape, next((axes for pattern, axes in RULES if re.search(pattern, name)), ()))
+    return fit(shape, next((axes for pattern, axes in RULES if re.search(pattern, name)), ()))
 
 
 def tree_shardings(tree: Any) -> Any:
@@ -88,6 +105,14 @@ def tree_shardings(tree: Any) -> Any:
     return jax.tree.map_with_path(sharding, tree)
 
 
+def place(tree: Any) -> Any:
+    """Puts weights on their shards. Each host has them whole, and sends only what its devices hold."""
+    return jax.tree.map(
+        lambda x, layout: jax.make_array_from_callback(x.shape, layout, x.__getitem__),
+        *(tree, tree_shardings(tree)),
+    )
+
+
 def create(fn: Callable[..., Any], *args: Any) -> Any:
     """Runs `fn` jitted, so that each leaf of its result is born on its shards."""
     return jax.jit(fn, out_shardings=tree_shardings(jax.eval_shape(fn, *args)))(*args)
@@ -97,7 +122,7 @@ def constrain(x: jax.Array, *axes: Axis) -> jax.Array:
     """Pins an activation's layout; dimensions beyond `axes` are replicated."""
     if jax.sharding.get_abstract_mesh().size <= 1:
         return x
-    return jax.lax.with_sharding_constraint(x, _fit(x.shape, axes))
+    return jax.lax.with_sharding_constraint(x, fit(x.shape, axes))
 
 
 def constrain_rows(tree: Any) -> Any:
@@ -115,9 +140,8 @@ def chunk_rows(tree: Any, limit: int) -> Any:
 
     The last row is repeated to fill up, so the caller drops or masks rows from N on.
     """
-    count, devices = jax.tree.leaves(tree)[0].shape[0], axis_size(ROWS)
-    chunks = math.ceil(count / (limit * devices))
-    rows = math.ceil(count / (chunks * devices)) * devices
+    count = jax.tree.leaves(tree)[0].shape[0]
+    chunks, rows = _chunking(count, limit)
 
     def cut(x: jax.Array) -> jax.Array:
         if chunks * rows > count:
@@ -127,10 +151,33 @@ def chunk_rows(tree: Any, limit: int) -> Any:
     return jax.tree.map(cut, tree)
 
 
+def deal_rows(tree: Any, costs: jax.Array, limit: int) -> tuple[Any, jax.Array]:
+    """As `chunk_rows`, in an order that gives each device of each chunk about the same cost.
+
+    Also returns [chunks, rows], which is false at the repeats that only fill up.
+    """
+    count = len(costs)
+    chunks, rows = _chunking(count, limit)
+    ranks = np.arange(chunks * rows).reshape(-1, chunks * axis_size(ROWS))
+    if ranks.shape[1] == 1:
+        return chunk_rows(tree, limit), jnp.ones((1, count), bool)
+    ranks[1::2] = ranks[1::2, ::-1].copy()  # dealt there and back
+    ranks = ranks.T.reshape(chunks, rows)
+    order = jnp.argsort(-costs)[np.minimum(ranks, count - 1)]
+    return jax.tree.map(lambda x: constrain(x[order], None, ROWS), tree), jnp.asarray(ranks < count)
+
+
+def _chunking(count: int, limit: int) -> tuple[int, int]:
+    devices = axis_size(ROWS)
+    chunks = math.ceil(count / (limit * devices))
+    return chunks, math.ceil(count / (chunks * devices)) * devices
+
+
 def map_rows(fn: Callable[[Any], Any], tree: Any, limit: int) -> Any:
     """`fn(tree)` for a row-wise `fn`, at most `limit` rows a device at a time, for any number of rows."""
-    count = jax.tree.leaves(tree)[0].shape[0]
-    results = jax.lax.map(fn, chunk_rows(tree, limit))
-    return constrain_rows(
-        jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count], results)
-    )
+    return join_rows(jax.lax.map(fn, chunk_rows(tree, limit)), jax.tree.leaves(tree)[0].shape[0])
+
+
+def join_rows(chunks: Any, count: int) -> Any:
+    """Undoes `chunk_rows`."""
+    return constrain_rows(jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:count], chunks))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from rlhf_jax import hosts, packing
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.estimates import Estimates
 from rlhf_jax.experience import Experience
@@ -25,6 +26,7 @@ class Passes:
     batch_size: int
     microbatch_size: int  # responses a device, outside the backward pass
     logits_chunk: int
+    pack: bool = True
 
     def forward(self, frozen: Params, trained: Params, batch: Experience) -> Forward:
         return Forward(self.roles, frozen, trained, batch, Sampling(1), self.logits_chunk)  # at temperature 1
@@ -47,7 +49,12 @@ def offline(
 
     def experience(rows: Batch) -> Experience:
         batch = Experience(rows.sequences, rows.columns(rows.sequences.response.shape[1]))
-        return batch.replace(scores=scores(rows)[:, None]) if scores else batch
+        return hosts.spread(batch.replace(scores=scores(rows)[:, None]) if scores else batch)
+
+    def packed(batch: Experience) -> Experience:
+        if not passes.pack:
+            return batch
+        return batch.replace(sequences=packing.for_groups(batch.sequences, passes.microbatch_size))
 
     def add_reference(frozen: Params, batch: Experience) -> Experience:
         if not with_reference:
@@ -69,12 +76,12 @@ def offline(
         return map_groups(one_pass, batch, batch.mask.shape[:2], passes.microbatch_size)
 
     def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
-        batch = prepare(frozen, experience(rows)) if with_reference else experience(rows)
+        batch = prepare(frozen, packed(experience(rows))) if with_reference else experience(rows)
         return Collected(batch, (), {"length": rows.sequences.action_mask.sum(-1)}, [])
 
     probe = Probe(
         passes.batch_size,
-        lambda frozen, trained, rows, _: measure_rows(frozen, trained, experience(rows)),
+        lambda frozen, trained, rows, _: hosts.own(measure_rows(frozen, trained, packed(experience(rows)))),
         summarize,
     )
     return Method(lambda _: (), collect, passes.forward, terms, whole_groups=whole_groups, probe=probe)

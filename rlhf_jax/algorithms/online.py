@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlhf_jax import hosts
 from rlhf_jax.advantages import Moments
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.experience import Experience
@@ -66,14 +67,16 @@ def online(
     def collect(
         frozen: Params, state: State, rows: Batch, key: jax.Array, steering: Steering | None = None
     ) -> Collected:
-        numbers = np.arange(len(rows.rows))
+        numbers = np.arange(len(rows.rows)) + len(rows.rows) * jax.process_index()
         rollout = rollouts(frozen, state.trained, rows, numbers, key, int(state.step), steering)
         if shaping != Shaping() and rollout.experience.token_scores.any():
             log.warning(
                 "The `score` steps leave rewards for single tokens alone, and some reward gives those."
             )
         batch, carry, metrics = prepare(rollout.experience, state.carry)
-        return Collected(batch, carry, rollout.responses | rollout.metrics | metrics, rollout.samples)
+        return Collected(
+            batch, carry, rollout.responses | rollout.metrics | hosts.fetch(metrics), rollout.samples
+        )
 
     limit = updates.stop_kl
     return Method(
@@ -83,6 +86,7 @@ def online(
         terms={**terms, "approx_kl": Term(_approx_kl, coef=0)},
         epochs=updates.epochs,
         minibatches=updates.minibatches,
+        on_policy=rollouts.trust_sampler,
         stop=None if limit is None else lambda metrics: metrics["approx_kl"] > 1.5 * limit,
     )
 

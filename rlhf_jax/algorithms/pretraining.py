@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
+from rlhf_jax import hosts
 from rlhf_jax.algorithms.offline import Passes
 from rlhf_jax.data.examples import Examples, batch_indices
 from rlhf_jax.experience import Experience
@@ -17,9 +18,8 @@ def with_pretraining(method: Method, passes: Passes, texts: Examples, coef: floa
 
     def draw(step: int) -> Experience:
         numbers = range(step * updates, (step + 1) * updates)
-        batches = [
-            texts.batch(batch_indices(len(texts), passes.batch_size, seed, n)).sequences for n in numbers
-        ]
+        rows = (batch_indices(len(texts), passes.batch_size, seed, n) for n in numbers)
+        batches = hosts.spread([texts.batch(hosts.share(part)).sequences for part in rows])
         return Experience(jax.tree.map(lambda *parts: np.stack(parts), *batches))
 
     terms = {

@@ -44,7 +44,12 @@ def rewards(config: ConfigDict, of_task: Mapping[str, Callable[[], Any]]) -> lis
     builtin: dict[str, Callable[[], Any]] = {
         **of_task,
         "embedding": lambda: EmbeddingReward(**c.embedding, dtype=dtype),
-        "classifier": lambda: ClassifierReward(**c.classifier, dtype=dtype),
+        "classifier": lambda: ClassifierReward(
+            **c.classifier,
+            dtype=dtype,
+            attention="plain" if config.model.attention == "plain" else "auto",
+            pack=config.train.pack_tokens,
+        ),
     }
     builtin |= {kind: lambda kind=kind: Rouge(kind, c.rouge.column) for kind in ROUGE_KINDS}  # type: ignore[misc]
     names = [name_of(spec) for spec in c.functions]

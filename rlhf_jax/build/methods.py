@@ -94,7 +94,7 @@ def filled(settings: Any, values: ConfigDict) -> Any:
 
 def passes(config: ConfigDict, roles: Roles) -> Passes:
     c = config.train
-    return Passes(roles, c.batch_size, c.rollout_microbatch_size, c.logits_chunk)
+    return Passes(roles, c.batch_size, c.rollout_microbatch_size, c.logits_chunk, c.pack_tokens)
 
 
 def with_own_terms(config: ConfigDict, method: Method) -> Method:

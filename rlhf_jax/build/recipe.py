@@ -54,6 +54,9 @@ class Recipe:
 
     @cached_property
     def networks(self) -> Networks:
+        return self.planned_networks().with_attention(self.config.model.attention)
+
+    def planned_networks(self) -> Networks:
         config, c, tuning = self.config, self.config.model, self.tuning
         source = Pretrained(c.name, added_tokens=c.added_tokens, type_markers=c.type_markers)
         if config.algorithm == "reward_model":
@@ -164,10 +167,11 @@ class Recipe:
     def rollouts(self) -> Rollouts:
         config = self.config
         self._check_length(max(x.width for x in self.data.values()), config.generation.max_new_tokens)
+        sampling = sampling_for(self.source, **self.generation)
         return Rollouts(
             self.networks.roles,
             self.source.tokenizer,
-            sampling_for(self.source, **self.generation),
+            sampling,
             config.generation.responses_per_prompt,
             self.rewards,
             hooks.metrics(config),
@@ -176,7 +180,17 @@ class Recipe:
             config.train.logits_chunk,
             with_reference=section(config) == "ppo" or config.kl.coef > 0,
             final_values=config.coati.critic_reads_response,
+            pack=config.train.pack_tokens,
+            trust_sampler=self.online and not sampling.filtered and self._one_plain_update(),
         )
+
+    def _one_plain_update(self) -> bool:
+        """Whether a rollout is trained on once, as it was sampled, and the sampler's rounding is harmless."""
+        c, own = self.config, self.config[section(self.config)]
+        altered = c.algorithm == "nlpo" or c.mixer.length or c.train.experience_maker is not None
+        kl_in_reward = c.algorithm != "grpo" and c.kl.coef > 0
+        rounding_matters = kl_in_reward and c.model.dtype != "float32"
+        return own.epochs * own.minibatches == 1 and not altered and not rounding_matters
 
     @cached_property
     def method(self) -> Method:
@@ -236,6 +250,7 @@ class Recipe:
             samples_every=config.log.samples_every,
             max_bad_updates=c.max_bad_updates,
             selection=Selection(every, e.best_metric, lower, e.patience),
+            pack=c.pack_tokens,
             learning_rate=None if config.optimizer.custom else self.adamw.rate,
         )
 

@@ -69,8 +69,7 @@ class ReaderRecipe(Recipe):
     def encoder(self, plain: Encoder) -> Encoder:
         return WindowEncoder(**vars(plain), settings=_settings(self))
 
-    @cached_property
-    def networks(self) -> Networks:
+    def planned_networks(self) -> Networks:
         c = self.config.model
         return ReaderNetworks.of(c.name, self.tuning, self.config.reader.heads, dtype=c.dtype, remat=c.remat)
 

@@ -29,7 +29,9 @@ def sampler(config: ConfigDict, networks: Networks, training: Rollouts) -> Sampl
     group = (c.responses_per_prompt or (training.group if c.best_of == 1 else 1)) * c.best_of
     own = {name: c[name] for name in ("temperature", "beams") if c[name] is not None}
     sampling = dataclasses.replace(training.sampling, **own)
-    changed = dataclasses.replace(training, sampling=sampling, scoring=training.sampling, group=group)
+    changed = dataclasses.replace(
+        training, sampling=sampling, scoring=training.sampling, group=group, trust_sampler=False
+    )
     return Sampler(
         training if (sampling, group) == (training.sampling, training.group) else changed,
         batch_size=max(config.train.batch_size * training.group // group, 1),

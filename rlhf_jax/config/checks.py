@@ -13,6 +13,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.generation.decoders import MASK_TYPES
 from rlhf_jax.losses.groups import REDUCTIONS
 from rlhf_jax.losses.preferences import DPO_KINDS
+from rlhf_jax.models import kernels
 from rlhf_jax.tasks import TASKS
 from rlhf_jax.tasks.rewriting.heads import KINDS as READER_HEADS
 from rlhf_jax.training.optimizer import SCHEDULES
@@ -63,6 +64,7 @@ CHOICES = {
     "grpo.scale": ("group", "batch", "none"),
     "task": tuple(TASKS),
     "model.dtype": ("float32", "bfloat16"),
+    "model.attention": kernels.CHOICES,
     "export.dtype": ("float32", "bfloat16", "float16"),
     "critic.trunk": ("shared", "separate"),
     "data.truncation_side": ("left", "right"),

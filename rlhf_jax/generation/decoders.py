@@ -28,8 +28,9 @@ def plain_decoder(
     read: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
 ) -> Decoder:
     """Reads the prompts. A step gives the logits, or else `read(hidden states, previous tokens)`."""
+    slots, budget = sampling.max_new_tokens, start.budget.prompt
     cache, first = model.prefill(
-        params, start.prompt, start.prompt_mask, group, sampling.max_new_tokens, start.prompt_types
+        params, start.prompt, start.prompt_mask, group, slots, start.prompt_types, budget
     )
     types = None if start.prompt_types is None else start.prompt_types[:, -1:].repeat(group, axis=1)
 

@@ -83,9 +83,10 @@ def _follow(cache: Cache, order: jax.Array) -> Cache:
     return Cache(cache.memory, beams.take(cache.own, order), cache.span)
 
 
-def texts_of(sampled: Sampled, tokenizer: Any, sampling: Sampling) -> tuple[list[str], list[list[int]]]:
+def texts_of(
+    tokens: np.ndarray, mask: np.ndarray, tokenizer: Any, sampling: Sampling
+) -> tuple[list[str], list[list[int]]]:
     """B x G texts without stop tokens, stop strings or special tokens, and their ids with all of those."""
-    tokens, mask = jax.device_get((sampled.sequences.response, sampled.sequences.response_mask))
     ids = [tokens[at][mask[at]].tolist() for at in np.ndindex(tokens.shape[:2])]
     return [text_of(row, tokenizer, sampling) for row in ids], ids
 

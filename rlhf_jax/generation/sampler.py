@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax.generation.rules import FORBIDDEN, Sampling
-from rlhf_jax.logprobs import token_logprobs
+from rlhf_jax.logprobs import entropy, token_logprobs
 from rlhf_jax.sequences import Sequences, select
 
 
@@ -28,6 +28,7 @@ class Sampled(NamedTuple):
     sequences: Sequences  # each response ends with its stop token, if it reached one
     logprobs: jax.Array  # [B, G, R], under the filtered distribution; 0 at forced tokens and padding
     finished: jax.Array  # [B, G], whether the response reached a stop token or string
+    entropy: jax.Array | None = None  # [B, G, R], of that distribution; None after a beam search
 
 
 def row_keys(key: jax.Array, rows: jax.Array, group: int) -> jax.Array:
@@ -74,7 +75,7 @@ def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampli
         if decoder.allow:
             said = jnp.arange(logits.shape[-1]) == token[..., None]  # a forced token may be any
             allowed = jnp.packbits((logits > FORBIDDEN / 2) | said, axis=-1)
-        new = token, ~finished, logprob, allowed
+        new = token, ~finished, logprob, entropy(logits), allowed
         written = jax.tree.map(lambda x, new: x.at[:, :, slot].set(new), written, new)
         return slot + 1, finished | stopped, state, history, token, written
 
@@ -82,13 +83,14 @@ def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampli
     if decoder.allow:
         vocabulary = jax.eval_shape(decoder.step, decoder.state, decoder.first)[0].shape[-1]
         sets = jnp.zeros((*forced.shape, math.ceil(vocabulary / 8)), jnp.uint8)
-    empty: Any = (*(jnp.zeros(forced.shape, dtype) for dtype in (jnp.int32, bool, jnp.float32)), sets)
+    empty: Any = (*(jnp.zeros(forced.shape, dtype) for dtype in (jnp.int32, bool, *[jnp.float32] * 2)), sets)
     history = sampling.begin(keys.shape, decoder.seen)
     loop = (jnp.int32(0), jnp.zeros(keys.shape, bool), decoder.state, history, decoder.first, empty)
-    _, finished, state, _, _, (tokens, mask, logprobs, sets) = jax.lax.while_loop(unfinished, step, loop)
+    _, finished, state, _, _, written = jax.lax.while_loop(unfinished, step, loop)
+    tokens, mask, logprobs, entropies, sets = written
     actions = mask & ~forced
     sequences = start.replace(response=tokens, response_mask=mask, action_mask=actions, allowed=sets)
-    return Sampled(sequences, select(actions, logprobs), finished), state
+    return Sampled(sequences, select(actions, logprobs), finished, select(actions, entropies)), state
 
 
 def _draw(key: jax.Array, slot: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,6 +1,6 @@
 """Attention of G responses over their own tokens and over one shared copy of their prompt."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,17 @@ class Span(NamedTuple):
     memory: jax.Array | None = None  # [B, P], the prompt's
     index: jax.Array | int = 0  # type: ignore[assignment]  # the cache slot of the first query
     bias: jax.Array | None = None  # [H, T, S], added to the scores of the own keys
+    packing: Any = None  # a `Packing` of the queries' tokens, which lie packed outside attention
+    prompt: "Span | None" = None  # if set, the prompt's packed tokens lie before these, and become the memory
+
+
+def visible(queries: jax.Array, keys: jax.Array, *, causal: bool, window: int | None) -> jax.Array:
+    """Positions [B, T] and [B, S] -> [B, T, S], true where a query may read a key."""
+    distance = queries[:, :, None] - keys[:, None, :]
+    seen = jnp.broadcast_to(keys[:, None, :] >= 0, distance.shape)
+    if causal:
+        seen &= distance >= 0
+    return seen & (distance < window) if window else seen
 
 
 def attend(
@@ -50,16 +61,11 @@ def attend(
     def scores(
         formula: str, keys: jax.Array, positions: jax.Array, bias: jax.Array | None = None
     ) -> jax.Array:
-        distance = span.queries[:, :, None] - positions[:, None, :]
-        visible = positions[:, None, :] >= 0
-        if causal:
-            visible &= distance >= 0
-        if window:
-            visible &= distance < window
+        seen = visible(span.queries, positions, causal=causal, window=window)
         logits = jnp.einsum(formula, q, keys, preferred_element_type=jnp.float32)
         if bias is not None:
             logits += bias.reshape(logits.shape[2:])
-        return jnp.where(visible[:, None, None, None], logits, HIDDEN)
+        return jnp.where(seen[:, None, None, None], logits, HIDDEN)
 
     logits = []
     if own is not None:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from rlhf_jax.models.architecture import Architecture, Params, Relative
 from rlhf_jax.models.attention import KeyValues, Span
 from rlhf_jax.models.layers import NORMAL, Block, Embedder, HeadLayer, Memory, Norm
+from rlhf_jax.packing import Packing
 
 
 def random_params(arch: Architecture, key: jax.Array) -> Params:
@@ -17,8 +18,9 @@ def random_params(arch: Architecture, key: jax.Array) -> Params:
     @jax.jit
     def block(key: jax.Array) -> Params:
         heads = jnp.zeros((1, 1, arch.kv_heads, 1, arch.head_dim))
-        parts = dict(Block(arch).init(key, x, Span(ids, ids, ids), KeyValues(heads, heads))["params"])
-        return parts | ({"memory": Memory(arch).init(key, x)["params"]} if arch.encoder else {})
+        span = Span(ids, ids, ids, packing=Packing.of(ids[None] == 0, None))
+        parts = dict(Block(arch).init(key, x, span, KeyValues(heads, heads))["params"])
+        return parts | ({"memory": Memory(arch).init(key, x, span)["params"]} if arch.encoder else {})
 
     params: Params = {"embed": Embedder(arch, jnp.float32).init(next(keys), ids[None], ids)["params"]}
     params |= {f"block_{i}": block(next(keys)) for i in range(arch.layers)}

@@ -1,8 +1,11 @@
-"""The Linen modules. Activations are [B, G, T, D]; a prompt or an encoder's input has G = 1."""
+"""The Linen modules. Inside a block, tokens lie packed as [devices, 1, tokens, D].
+
+Only attention sees the rows [B, G, T, ...]. A prompt or an encoder's input has G = 1.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +14,7 @@ from flax import linen as nn
 
 from rlhf_jax.models.architecture import Architecture, Head, Learned, Rotary
 from rlhf_jax.models.attention import KeyValues, Span, attend
+from rlhf_jax.models.kernels import KERNELS, PLAIN
 from rlhf_jax.models.positions import rotate
 from rlhf_jax.sharding import ROWS, constrain
 
@@ -25,6 +29,17 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "tanh": jnp.tanh,
 }
 NORMAL = nn.initializers.normal(0.02)
+
+
+def product(x: jax.Array, weight: jax.Array, result_type: Any = None) -> jax.Array:
+    """x W^T in x's type. [N, in], [out, in] -> [N, out]."""
+    weight = weight.astype(x.dtype)
+    if 1 < len(x) <= 64 and jax.default_backend() == "cpu":
+        # The CPU's kernel first rearranges its right operand, so the few rows of a decoding step go there.
+        # The barrier keeps the compiler from swapping them back.
+        swapped = jnp.einsum("oi,ni->on", weight, x, preferred_element_type=result_type)
+        return jax.lax.optimization_barrier(swapped).T
+    return jnp.einsum("ni,oi->no", x, weight, preferred_element_type=result_type)
 
 
 class Dense(nn.Module):
@@ -42,7 +57,7 @@ class Dense(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.param("weight", nn.initializers.normal(self.init_std), (self.features, x.shape[-1]))
         flat = x.reshape(-1, x.shape[-1])
-        y = flat @ weight.astype(x.dtype).T
+        y = product(flat, weight)
         if self.has_variable("params", "lora_a"):
             a, b = (self.variables["params"][name].astype(x.dtype) for name in ("lora_a", "lora_b"))
             y += (self.lora_scale * (flat @ a.T)) @ b.T
@@ -106,18 +121,26 @@ class Layer(nn.Module):
 
     arch: Architecture
     lora_scale: float = 1.0
+    kernel: str = PLAIN
 
     def dense(self, name: str, features: int, bias: bool, x: jax.Array) -> jax.Array:
         return Dense(features, bias, lora_scale=self.lora_scale, name=name)(x)
 
-    def to_heads(self, name: str, heads: int, x: jax.Array) -> jax.Array:
-        """[B, G, T, D] -> [B, G, heads, T, head_dim]."""
-        y = self.dense(name, heads * self.arch.head_dim, self.arch.qkv_bias, x)
-        y = y.reshape(*x.shape[:-1], heads, self.arch.head_dim)
-        return constrain(y.swapaxes(2, 3), ROWS, None, "tensor")
+    def project(self, name: str, x: jax.Array) -> jax.Array:
+        heads = self.arch.heads if name == "query" else self.arch.kv_heads
+        return self.dense(name, heads * self.arch.head_dim, self.arch.qkv_bias, x)
 
-    def from_heads(self, y: jax.Array) -> jax.Array:
-        y = jax.lax.collapse(y.swapaxes(2, 3), 3)
+    def to_heads(self, y: jax.Array, span: Span) -> jax.Array:
+        """Packed tokens -> [B, G, heads, T, head_dim]."""
+        y, size = span.packing.unpack(y), self.arch.head_dim
+        return constrain(
+            y.reshape(*y.shape[:-1], y.shape[-1] // size, size).swapaxes(2, 3), ROWS, None, "tensor"
+        )
+
+    def from_heads(self, y: jax.Array, span: Span) -> jax.Array:
+        return span.packing.pack(jax.lax.collapse(y.swapaxes(2, 3), 3))
+
+    def out(self, y: jax.Array) -> jax.Array:
         return self.dense("out", self.arch.width, self.arch.out_bias, y)
 
     def scaled(self, query: jax.Array) -> jax.Array:
@@ -130,42 +153,61 @@ class Attention(Layer):
         self, x: jax.Array, span: Span, memory: KeyValues | None, cache: KeyValues | None
     ) -> tuple[jax.Array, KeyValues]:
         arch = self.arch
-        query, key = self.to_heads("query", arch.heads, x), self.to_heads("key", arch.kv_heads, x)
-        if arch.qk_norm:
-            query, key = Norm(arch, name="query_norm")(query), Norm(arch, name="key_norm")(key)
-        if isinstance(arch.positions, Rotary):
-            query, key = (rotate(y, span.queries, arch.positions) for y in (query, key))
-        own = KeyValues(key, self.to_heads("value", arch.kv_heads, x))
-        if cache is not None:
-            own = cache.write(own, span.index)
-        y = attend(self.scaled(query), own, memory, span, causal=arch.causal, window=arch.window)
-        return self.from_heads(y), own
+        norms = [Norm(arch, name=f"{name}_norm") for name in ("query", "key")] if arch.qk_norm else None
+
+        def mix(
+            projections: Sequence[jax.Array], span: Span, memory: KeyValues | None
+        ) -> tuple[jax.Array, KeyValues]:
+            query, key, value = (self.to_heads(y, span) for y in projections)
+            if norms:
+                query, key = norms[0](query), norms[1](key)
+            if isinstance(arch.positions, Rotary):
+                query, key = (rotate(y, span.queries, arch.positions) for y in (query, key))
+            own = KeyValues(key, value)
+            if cache is not None:
+                own = cache.write(own, span.index)
+            if cache is None and self.kernel != PLAIN and query.size:
+                y = KERNELS[self.kernel](self.scaled(query), own, memory, span, arch.window)
+            else:
+                y = attend(self.scaled(query), own, memory, span, causal=arch.causal, window=arch.window)
+            return self.from_heads(y, span), own
+
+        projections = [self.project(name, x) for name in ("query", "key", "value")]
+        if span.prompt is None:
+            y, own = mix(projections, span, memory)
+            return self.out(y), own
+        first, rest = zip(*(jnp.split(y, [span.prompt.packing.size], 2) for y in projections), strict=True)
+        before, memory = mix(first, span.prompt, None)
+        y, own = mix(rest, span, memory)
+        return self.out(jnp.concatenate([before, y], 2)), own
 
 
 class Memory(Layer):
     """The keys and values that one block's cross-attention reads from the encoder's output."""
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> KeyValues:
-        return KeyValues(*(self.to_heads(name, self.arch.kv_heads, x) for name in ("key", "value")))
+    def __call__(self, x: jax.Array, span: Span) -> KeyValues:
+        return KeyValues(*(self.to_heads(self.project(name, x), span) for name in ("key", "value")))
 
 
 class CrossAttention(Layer):
     @nn.compact
     def __call__(self, x: jax.Array, span: Span, memory: KeyValues | None) -> jax.Array:
-        query = self.scaled(self.to_heads("query", self.arch.heads, x))
-        return self.from_heads(attend(query, None, memory, span, causal=False))
+        query = self.scaled(self.to_heads(self.project("query", x), span))
+        return self.out(self.from_heads(attend(query, None, memory, span, causal=False), span))
 
 
 class MLP(Layer):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         arch, activation = self.arch, ACTIVATIONS[self.arch.activation]
-        y = self.dense("up", arch.mlp_width, arch.mlp_bias, x)
+        up = self.dense("up", arch.mlp_width, arch.mlp_bias, x)
+        # Computing the activation again costs less than keeping its several wide intermediates.
         if arch.gated_mlp:
-            y *= activation(self.dense("gate", arch.mlp_width, arch.mlp_bias, x))
+            gate = self.dense("gate", arch.mlp_width, arch.mlp_bias, x)
+            y = jax.checkpoint(lambda up, gate: up * activation(gate))(up, gate)
         else:
-            y = activation(y)
+            y = jax.checkpoint(activation)(up)
         return self.dense("down", arch.width, arch.mlp_bias, constrain(y, ROWS, None, None, "tensor"))
 
 
@@ -197,7 +239,7 @@ class Block(Layer):
             return (nothing, norm) if arch.post_norm else (norm, nothing)
 
         before, after = norms("attention_norm")
-        y, own = Attention(arch, scale, name="attention")(
+        y, own = Attention(arch, scale, self.kernel, name="attention")(
             before(x), span, None if arch.encoder else memory, cache
         )
         x = constrain(after(x + y), ROWS)

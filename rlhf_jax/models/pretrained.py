@@ -172,8 +172,7 @@ class Pretrained:
             ):
                 if new_ids and path in vocabulary.PER_TOKEN:
                     array = vocabulary.add_rows(array, new_ids)
-                leaf = {path: np.ascontiguousarray(array)}
-                leaves |= jax.device_put(leaf, sharding.tree_shardings(leaf))
+                leaves |= sharding.place({path: np.ascontiguousarray(array)})
         return unflatten_dict(leaves, sep="/")
 
     def guide(self) -> dict[str, np.ndarray]:
@@ -183,7 +182,7 @@ class Pretrained:
     def value_head(self) -> Params | None:
         """The value head that was exported with a language model, if one was, with any Q heads."""
         head = {name: part for name, part in self.side("value_head").items() if name != "guide"}
-        return jax.device_put(head, sharding.tree_shardings(head)) or None
+        return sharding.place(head) or None
 
     def side(self, name: str) -> Params:
         """One tree of the side file, on the host; empty if there is none."""

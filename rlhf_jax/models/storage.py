@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from rlhf_jax import hosts
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.files import Files
 
@@ -95,16 +94,14 @@ def _open_pickle(path: Path) -> dict[str, Lazy]:
 
 def to_host(x: Any) -> np.ndarray:
     """A whole array in float32. With several processes, all of them must call this."""
-    if isinstance(x, jax.Array) and not x.is_fully_addressable:
-        x = multihost_utils.process_allgather(x, tiled=True)
-    return np.asarray(jax.device_get(x), np.float32)
+    return np.asarray(hosts.fetch(x), np.float32)
 
 
 class Writer:
     """Writes files into a folder. Every process calls the same methods, and the first one writes."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.active = folder, jax.process_index() == 0
+        self.folder, self.active = folder, hosts.leads()
 
     def json(self, name: str, content: Mapping[str, Any]) -> None:
         if self.active:
@@ -158,8 +155,7 @@ def replacing(folder: str | Path) -> Iterator[Writer]:
     finally:
         if writer.active:
             shutil.rmtree(new, ignore_errors=True)
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("export")
+    hosts.gather(None)  # no host goes on before the folder is there
 
 
 def _replaceable(folder: Path) -> bool:

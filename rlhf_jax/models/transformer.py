@@ -23,9 +23,11 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Architecture, Params, Relative
 from rlhf_jax.models.attention import KeyValues, Span
 from rlhf_jax.models.initialise import random_params
-from rlhf_jax.models.layers import Block, Embedder, HeadLayer, Memory, Norm
+from rlhf_jax.models.kernels import PLAIN, choose
+from rlhf_jax.models.layers import Block, Embedder, HeadLayer, Memory, Norm, product
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.positions import bucket, positions_of
+from rlhf_jax.packing import Packing, live_slots
 from rlhf_jax.sequences import Sequences, select
 from rlhf_jax.sharding import ROWS, constrain
 
@@ -55,6 +57,12 @@ def _run(layer: nn.Module, remat: bool, params: Params, *args: Any) -> Any:
     return apply({"params": params}, *args)
 
 
+def _own_span(mask: jax.Array, budget: int | None) -> Span:
+    """Of plain rows [B, T], which attend to themselves."""
+    positions = positions_of(mask)
+    return Span(positions, positions, packing=Packing.of(mask[:, None], budget))
+
+
 @dataclass(frozen=True)
 class Transformer:
     """An architecture and how to compute it. It holds no weights, so it can be a static argument."""
@@ -63,10 +71,14 @@ class Transformer:
     dtype: Any = jnp.float32
     remat: bool = False
     lora_scale: float = 1.0  # alpha / rank, for whatever LoRA factors a tree holds
+    attention: str = PLAIN  # or one of the fused `KERNELS`
 
     def init(self, key: jax.Array) -> Params:
         """Random float32 weights."""
         return random_params(self.arch, key)
+
+    def fused(self, wanted: str) -> "Transformer":
+        return dataclasses.replace(self, attention=choose(wanted, self.arch, self.dtype)[0])
 
     def cast(self, params: Params) -> Params:
         """Matrices in the compute type, which changes no result. Vectors and heads stay float32."""
@@ -119,9 +131,9 @@ class Transformer:
         if s.prompt_types is not None and s.response_types is not None:
             types = read(s.prompt_types[:, -1:], s.response_types)
         span = self._slot_span(s.prompt_mask, slots)
-        prompt = self._read_prompt(params, s.prompt, s.prompt_mask, s.prompt_types)
+        prompt = self._read_prompt(params, s.prompt, s.prompt_mask, s.prompt_types, s.budget.prompt)
         response = self._embed(params, read(self._first_token(s.prompt), s.response), span.queries, types)
-        return self._climb(params, Stem(prompt, response, 0), s.prompt_mask, depth)
+        return self._climb(params, Stem(prompt, response, 0), s, depth)
 
     def hidden(
         self, params: Params, sequences: Sequences, stem: Stem | None = None, *, final_slot: bool = False
@@ -131,12 +143,15 @@ class Transformer:
         `final_slot` adds slot R, which has read every token: a reward is read at the slot after the last.
         """
         stem = stem or self.stem(params, sequences, final_slot=final_slot)
-        return self._finish(
-            params, self._climb(params, stem, sequences.prompt_mask, self.arch.layers).response
-        )
+        return self._finish(params, self._climb(params, stem, sequences, self.arch.layers).response)
 
     def encode(
-        self, params: Params, tokens: jax.Array, mask: jax.Array, types: jax.Array | None = None
+        self,
+        params: Params,
+        tokens: jax.Array,
+        mask: jax.Array,
+        types: jax.Array | None = None,
+        budget: int | None = None,
     ) -> jax.Array:
         """Final hidden states of plain rows, padded on either side. [B, T] -> [B, T, D].
 
@@ -148,16 +163,17 @@ class Transformer:
                 "plain text. Use it as a critic, or through `hidden`."
             )
         if self.arch.encoder:
-            return self._run_encoder(self.arch.encoder, params, tokens, mask)
+            return self._run_encoder(self.arch.encoder, params, tokens, mask, budget)
         self.check_length(tokens.shape[-1])
         positions = positions_of(mask)
         x = self._embed(
             params, select(mask, tokens)[:, None], positions, None if types is None else types[:, None]
         )
-        span = self._with_bias(params, Span(positions, positions))
+        span = self._with_bias(params, _own_span(mask, budget))
+        x = span.packing.pack(x)
         for layer in range(self.arch.layers):
             x, _ = self._block(params, layer, x, span)
-        return self._finish(params, x)[:, 0]
+        return span.packing.unpack(self._finish(params, x))[:, 0]
 
     # Decoding
 
@@ -169,13 +185,15 @@ class Transformer:
         group: int,
         slots: int,
         types: jax.Array | None = None,
+        budget: int | None = None,
     ) -> tuple[Cache, jax.Array]:
         """Reads [B, P] prompts. Returns a cache with room for `slots`, and the token [B, G] of slot 0."""
         self.check_length(prompt.shape[-1], slots)
         arch, batch = self.arch, prompt.shape[0]
-        x, memory = self._read_prompt(params, prompt, mask, types), []
+        span, memory = _own_span(self._remembered(mask), budget), []
+        x = span.packing.pack(self._read_prompt(params, prompt, mask, types, budget))
         for layer in range(arch.layers):
-            x, keys_values = self._remember(params, layer, x, mask)
+            x, keys_values = self._remember(params, layer, x, span)
             memory.append(keys_values)
         empty = jnp.zeros((batch, group, arch.kv_heads, slots, arch.head_dim), self.dtype)
         empty = constrain(empty, ROWS, None, "tensor")
@@ -189,11 +207,12 @@ class Transformer:
         index = cache.span.index
         span = cache.span._replace(queries=jax.lax.dynamic_slice_in_dim(cache.span.queries, index, 1, axis=1))
         x = self._embed(params, tokens[..., None], span.queries, None if types is None else types[..., None])
-        span, own = self._with_bias(params, span), []
+        packing = Packing.of(jnp.ones(x.shape[:3], bool), None)
+        x, span, own = packing.pack(x), self._with_bias(params, span._replace(packing=packing)), []
         for layer in range(self.arch.layers):
             x, keys_values = self._block(params, layer, x, span, cache.memory[layer], cache.own[layer])
             own.append(keys_values)
-        return self._finish(params, x)[:, :, 0], Cache(
+        return packing.unpack(self._finish(params, x))[:, :, 0], Cache(
             cache.memory, own, cache.span._replace(index=index + 1)
         )
 
@@ -210,9 +229,7 @@ class Transformer:
         """[B, ..., D] -> [B, ..., V] in float32. For whole responses, call it under `map_tokens`."""
         table = params["embed"]["tokens"] if self.arch.lm_head == "tied" else params["lm_head"]
         flat = hidden.reshape(-1, hidden.shape[-1])
-        logits = self.arch.logit_scale * jnp.einsum(
-            "nd,vd->nv", flat, table["weight"].astype(self.dtype), preferred_element_type=jnp.float32
-        )
+        logits = self.arch.logit_scale * product(flat.astype(self.dtype), table["weight"], jnp.float32)
         if self.arch.logit_bias:
             logits += params["lm_head"]["bias"]
         return constrain(logits.reshape(*hidden.shape[:-1], -1), ROWS, *[None] * (hidden.ndim - 2), "tensor")
@@ -238,28 +255,32 @@ class Transformer:
         )
 
     def _read_prompt(
-        self, params: Params, prompt: jax.Array, mask: jax.Array, types: jax.Array | None
+        self, params: Params, prompt: jax.Array, mask: jax.Array, types: jax.Array | None, budget: int | None
     ) -> jax.Array:
         """What the lowest block gets of the prompt."""
         if self.arch.encoder:
-            return self._run_encoder(self.arch.encoder, params, prompt, mask)[:, None]
+            return self._run_encoder(self.arch.encoder, params, prompt, mask, budget)[:, None]
         tokens, types = select(mask, prompt)[:, None, :-1], None if types is None else types[:, None, :-1]
         return self._embed(params, tokens, positions_of(mask[:, :-1]), types)
 
     def _run_encoder(
-        self, encoder: Architecture, params: Params, tokens: jax.Array, mask: jax.Array
+        self, encoder: Architecture, params: Params, tokens: jax.Array, mask: jax.Array, budget: int | None
     ) -> jax.Array:
         params = overlay(params["encoder"], {"embed": {"tokens": params["embed"]["tokens"]}})
-        return dataclasses.replace(self, arch=encoder).encode(params, tokens, mask)
+        return dataclasses.replace(self, arch=encoder).encode(params, tokens, mask, None, budget)
 
     def _first_token(self, prompt: jax.Array) -> jax.Array:
         """[B, P] -> [B, 1], what slot 0 reads."""
         start = self.arch.start_token
         return prompt[:, -1:] if start is None else jnp.full_like(prompt[:, -1:], start)
 
+    def _remembered(self, prompt_mask: jax.Array) -> jax.Array:
+        """The mask of the prompt's tokens that leave keys and values. Slot 0 reads a decoder's last."""
+        return prompt_mask if self.arch.encoder else prompt_mask[:, :-1]
+
     def _slot_span(self, prompt_mask: jax.Array, slots: int) -> Span:
         """Responses are right-padded, so causality alone hides their padding."""
-        remembered = prompt_mask if self.arch.encoder else prompt_mask[:, :-1]
+        remembered = self._remembered(prompt_mask)
         before = remembered.sum(-1, keepdims=True)
         positions = (jnp.zeros_like(before) if self.arch.encoder else before) + jnp.arange(slots)
         return Span(positions, positions, positions_of(remembered), jnp.zeros((), jnp.int32))
@@ -273,25 +294,35 @@ class Transformer:
         return span._replace(bias=table.astype(jnp.float32).T[:, buckets])
 
     def _block(self, params: Params, layer: int, *args: Any) -> tuple[jax.Array, KeyValues]:
-        return _run(Block(self.arch, self.lora_scale), self.remat, params[f"block_{layer}"], *args)
+        block = Block(self.arch, self.lora_scale, self.attention)
+        return _run(block, self.remat, params[f"block_{layer}"], *args)
 
     def _remember(
-        self, params: Params, layer: int, prompt: jax.Array, mask: jax.Array
+        self, params: Params, layer: int, prompt: jax.Array, span: Span
     ) -> tuple[jax.Array, KeyValues]:
         """One layer of the prompt. After the last, its states go unread, so XLA drops them."""
         if self.arch.encoder:
             weights = params[f"block_{layer}"]["memory"]
-            return prompt, _run(Memory(self.arch, self.lora_scale), False, weights, prompt)
-        positions = positions_of(mask[:, :-1])
-        return self._block(params, layer, prompt, Span(positions, positions))
+            return prompt, _run(Memory(self.arch, self.lora_scale), False, weights, prompt, span)
+        return self._block(params, layer, prompt, span)
 
-    def _climb(self, params: Params, stem: Stem, mask: jax.Array, depth: int) -> Stem:
-        prompt, response = stem.prompt, stem.response
-        span = self._with_bias(params, self._slot_span(mask, response.shape[2]))
-        for layer in range(stem.depth, depth):
-            prompt, memory = self._remember(params, layer, prompt, mask)
+    def _climb(self, params: Params, stem: Stem, s: Sequences, depth: int) -> Stem:
+        if stem.depth == depth:
+            return stem
+        slots, before = stem.response.shape[2], _own_span(self._remembered(s.prompt_mask), s.budget.prompt)
+        span = self._with_bias(params, self._slot_span(s.prompt_mask, slots))
+        span = span._replace(packing=Packing.of(live_slots(s.response_mask, slots), s.budget.response))
+        prompt, response = before.packing.pack(stem.prompt), span.packing.pack(stem.response)
+        # One product a matrix serves both, up to the last block, which needs only the prompt's keys and values.
+        joint = stem.depth if self.arch.encoder else max(min(depth, self.arch.layers - 1), stem.depth)
+        both = jnp.concatenate([prompt, response], 2)
+        for layer in range(stem.depth, joint):
+            both, _ = self._block(params, layer, both, span._replace(prompt=before))
+        prompt, response = jnp.split(both, [before.packing.size], 2)
+        for layer in range(joint, depth):
+            prompt, memory = self._remember(params, layer, prompt, before)
             response, _ = self._block(params, layer, response, span, memory)
-        return Stem(prompt, response, depth)
+        return Stem(before.packing.unpack(prompt), span.packing.unpack(response), depth)
 
     def _finish(self, params: Params, x: jax.Array) -> jax.Array:
         if self.arch.post_norm:

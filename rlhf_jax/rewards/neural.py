@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax import sharding
+from rlhf_jax import hosts, packing, sharding
 from rlhf_jax.data import tokens as encoding
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
@@ -35,7 +35,8 @@ class ModelReward:
         return self.model.cast(self.source.load())
 
     def fingerprint(self) -> str:
-        return fingerprint(self.params)
+        with hosts.alone():
+            return fingerprint(self.params)
 
     def tokenize(self, texts: list[str], side: str, *, special: bool = True) -> tuple[list[list[int]], int]:
         """Ids cut to the limit on `side`, special tokens kept, and how many texts were cut."""
@@ -115,8 +116,11 @@ class ClassifierReward(ModelReward):
         add_eos: bool = False,
         dtype: Any = jnp.float32,
         rows: int = 8,
+        attention: str = "auto",
+        pack: bool = True,
     ) -> None:
         super().__init__(Pretrained(name, "classifier"), dtype, rows)
+        self.model, self.pack = self.model.fused(attention), pack
         self.as_trained = bool(self.source.json(REWARD_FILE) or self.source.arch.encoder)
         if self.as_trained and not with_prompt:
             raise UserError(
@@ -182,8 +186,7 @@ class ClassifierReward(ModelReward):
             prompt_length=width,
             response_length=rest_width,
         )
-        logits = last_logits(self.model, self.params, sequences, max(self.rows, group))
-        return np.asarray(logits).reshape(len(rests), -1), cut
+        return self._last_logits(sequences), cut
 
     def _by_text(self, prompts: list, completions: list, options: list) -> tuple[np.ndarray, int]:
         templated = (
@@ -213,8 +216,13 @@ class ClassifierReward(ModelReward):
         if not all(shared) or width < longest:  # nothing in common, or no room for the padding
             return self._causal(list(range(len(ids))), ids)
         sequences = Sequences.from_lists(shared, rests, prompt_length=width, response_length=rest_width)
-        logits = last_logits(self.model, self.params, sequences, max(self.rows, group))
-        return np.asarray(logits).reshape(len(ids), -1)
+        return self._last_logits(sequences)
+
+    def _last_logits(self, sequences: Sequences) -> np.ndarray:
+        limit = max(self.rows, sequences.response.shape[1])
+        sequences = packing.for_groups(sequences, limit) if self.pack else sequences
+        logits = np.asarray(last_logits(self.model, self.params, sequences, limit))
+        return logits.reshape(-1, logits.shape[-1])
 
 
 def _group_size(prompts: list) -> int:

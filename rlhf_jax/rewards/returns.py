@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import numpy as np
 
+from rlhf_jax import hosts
 from rlhf_jax.data.examples import Batch, Examples
 from rlhf_jax.errors import UserError
 from rlhf_jax.generation.respond import continuations, text_of
@@ -37,9 +39,12 @@ class Returns:
 
     @functools.cached_property
     def _moments(self) -> tuple[float, float]:
-        count = len(train := self.train())
-        parts = (range(start, min(start + ROWS_A_CALL, count)) for start in range(0, count, ROWS_A_CALL))
-        return moments(np.concatenate([self.raw(train.batch(part)) for part in parts]))
+        train = self.train()
+        mine = np.array_split(np.arange(len(train)), jax.process_count())[jax.process_index()]
+        parts = (mine[start : start + ROWS_A_CALL] for start in range(0, len(mine), ROWS_A_CALL))
+        with hosts.together():
+            found = [self.raw(train.batch(part)) for part in parts]
+        return moments(np.concatenate([part for theirs in hosts.gather(found) for part in theirs]))
 
     def raw(self, batch: Batch) -> np.ndarray:
         """Before standardising. A bare prompt gets 0."""

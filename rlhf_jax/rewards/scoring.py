@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlhf_jax import hosts
 from rlhf_jax.errors import UserError
 
 RESERVED = (
@@ -151,7 +152,8 @@ def _invoke(fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         del keywords["continuations"]
     if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
         keywords = {name: value for name, value in keywords.items() if name in parameters}
-    result = fn(**keywords)
+    with hosts.alone():  # each host scores its own rows, so a reward model is loaded on each
+        result = fn(**keywords)
     if not inspect.iscoroutine(result):
         return result
     # A notebook's own thread already runs an event loop.

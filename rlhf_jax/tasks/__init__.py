@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 
 from rlhf_jax.data.layouts import Row
-from rlhf_jax.tasks import gsm8k, randomwalks, sentiment, tldr, tldr_data, word_problems
+from rlhf_jax.tasks import filler, gsm8k, randomwalks, sentiment, tldr, tldr_data, word_problems
 from rlhf_jax.tasks.rewriting import builtin, rewriter
 from rlhf_jax.tasks.task import Task, shipped_rows
 
@@ -33,6 +33,8 @@ _SETS: dict[str, Callable[[str], Iterable[Row]]] = {
     "conversations": builtin.as_coqa,
     "conversations_quac": builtin.as_quac,
     "pronouns": builtin.pronouns,
+    "filler_64_192": functools.partial(filler.prompts, 64, 192),
+    "filler_192": functools.partial(filler.prompts, 192, 192),
 }
 BUILTIN: dict[str, Callable[[], Iterable[Row]]] = {
     f"builtin:{name}/{split}": functools.partial(rows, split)

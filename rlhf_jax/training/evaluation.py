@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from rlhf_jax import hosts
 from rlhf_jax.data.examples import Batch, Examples
 from rlhf_jax.estimates import Estimates
 from rlhf_jax.method import Metrics, Probe
@@ -51,17 +52,17 @@ def measure(
     for batch, real in batches(data, probe.batch_size):
         if interrupted():
             return None
-        parts.append(
-            {
-                name: x[:real]
-                for name, x in jax.device_get(probe.measure(frozen, trained, batch, step)).items()
-            }
-        )
+        found = jax.device_get(hosts.spread(probe.measure(frozen, trained, batch, step)))
+        parts.append({name: x[:real] for name, x in found.items()})
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def batches(data: Examples, size: int) -> Iterator[tuple[Batch, int]]:
-    """Batches of one shape, in order, each with its count of real rows. The last row is the filler."""
-    count = len(data)
+    """This host's share of batches of one shape, in order, each with its count of real rows on all hosts.
+
+    The last row is the filler.
+    """
+    count, size = len(data), size + -size % jax.process_count()
     for start in range(0, count, size):
-        yield data.batch(min(i, count - 1) for i in range(start, start + size)), min(size, count - start)
+        rows = [min(i, count - 1) for i in range(start, start + size)]
+        yield data.batch(hosts.share(rows)), min(size, count - start)

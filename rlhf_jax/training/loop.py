@@ -19,7 +19,7 @@ from rlhf_jax.training.display import Display
 from rlhf_jax.training.logs import Logs, mean
 from rlhf_jax.training.selection import Selection
 from rlhf_jax.training.stopping import Stop
-from rlhf_jax.training.update import make_update
+from rlhf_jax.training.update import Plan, make_update
 
 log = logging.getLogger("rlhf_jax")
 
@@ -37,6 +37,7 @@ class Loop:
     samples_every: int
     max_bad_updates: int
     selection: Selection
+    pack: bool = True
     learning_rate: Callable[[int], float] | None = None  # for the log
 
     def finished(self, state: State) -> bool:
@@ -54,7 +55,9 @@ class Loop:
     ) -> State:
         """Trains until it has finished or is asked to stop, and saves. `state` is donated."""
         layout = sharding.tree_shardings(state)
-        update = make_update(self.method, self.optimizer, self.microbatch_size)
+        update = make_update(
+            self.method, self.optimizer, self.microbatch_size, bounded=bool(self.learning_rate)
+        )
         update = jax.jit(update, donate_argnums=0, out_shardings=(layout, None))
         stopping = None
         with display.progress(int(state.step), self.steps) as advance:
@@ -94,6 +97,8 @@ class Loop:
         collected_at = time.perf_counter()
         mixed = self.method.mix.draw(step - 1) if self.method.mix else None
         state = state.replace(carry=jax.device_put(carry, layout.carry))
+        if self.pack:
+            batch = Plan.of(self.method, self.microbatch_size).packed(batch, update_key)
         state, updates = update(state, frozen, batch, update_key, mixed)
         updates = jax.device_get(updates)
         if taken := sorted(metrics.keys() & updates.keys()):

@@ -50,8 +50,14 @@ class AdamW:
             }
             return scaled, state
 
+        def clip(grads: Any, _: Any) -> Any:
+            """Optax's own divides and selects, which costs the CPU two more passes over the gradient."""
+            if self.max_grad_norm is None:
+                return grads
+            return optax.tree.scale(jnp.minimum(self.max_grad_norm / optax.tree.norm(grads), 1), grads)
+
         return optax.chain(
-            optax.identity() if self.max_grad_norm is None else optax.clip_by_global_norm(self.max_grad_norm),
+            optax.stateless(clip),
             optax.scale_by_adam(self.b1, self.b2, self.eps),
             # Biases and norm scales are the vectors, whatever a family calls them.
             optax.add_decayed_weights(

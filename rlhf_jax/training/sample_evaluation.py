@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rlhf_jax import estimates
+from rlhf_jax import estimates, hosts
 from rlhf_jax.data.examples import Batch, Examples
 from rlhf_jax.generation.decoders import Guidance
 from rlhf_jax.logprobs import best_of_n_kl
@@ -46,18 +46,17 @@ class Sampler:
 
     def said(self, frozen: Params, trained: Params, batch: Batch) -> Completions:
         """The samples that the probe would score, before any best-of-n."""
-        prompts = batch.sequences.prompt, batch.sequences.prompt_mask
         guidance = self.guidance(trained, None) if self.guidance and trained else None
-        sampled = self.rollouts.sample(frozen, trained, *prompts, batch.indices, self._key, guidance, None)
-        return self.rollouts.completions(batch, sampled)
+        s = self.rollouts.draw(frozen, trained, batch, batch.indices, self._key, guidance).sequences
+        return self.rollouts.completions(batch, *hosts.own((s.response, s.response_mask)))
 
     def generations(self, frozen: Params, trained: Params, data: Examples) -> Iterator[list[dict[str, Any]]]:
         """For each row in order, the responses that the probe would score."""
         for batch, real in batches(data, self.batch_size):
             said = self.said(frozen, trained, batch)
             rewards = self._rewards(said, 0).total if self.best_of > 1 else np.zeros(len(said.texts))
-            for chosen in self._best(rewards)[:real]:
-                yield [
+            groups = [
+                [
                     {
                         "prompt": said.rows[i]["prompt"],
                         "completion": said.texts[i],
@@ -66,6 +65,9 @@ class Sampler:
                     | ({"reward": rewards[i]} if self.best_of > 1 else {})
                     for i in chosen
                 ]
+                for chosen in self._best(rewards)
+            ]
+            yield from [group for part in hosts.gather(groups) for group in part][:real]
 
     def _measure(self, frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
         found = self._at(None, frozen, trained, batch, step)
@@ -81,10 +83,10 @@ class Sampler:
         rollout = self.rollouts(frozen, trained, batch, batch.indices, self._key, step, guidance)
         found, said = rollout.responses, rollout.experience.sequences
         found[TEXTS] = np.array([x["completion"] for x in rollout.samples], object).reshape(
-            said.response.shape[:2]
+            len(batch.rows), -1
         )
         if self.distinct:
-            found[_TOKENS] = np.where(said.response_mask, said.response, -1)
+            found[_TOKENS] = np.where(*hosts.own((said.response_mask, said.response)), -1)
         if self.best_of > 1:
             # The chosen responses are no samples of the policy, so its KL estimates do not apply.
             chosen = self._best(found["reward"])

@@ -8,15 +8,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rlhf_jax import sharding
+from rlhf_jax import packing, sharding
 from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
-from rlhf_jax.method import Best, Method, Metrics, State, all_finite, either
+from rlhf_jax.method import Best, Method, Metrics, State, all_finite, either, token_mean
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.packing import Load
 from rlhf_jax.roles import TARGET
-from rlhf_jax.sequences import group_pieces, select, split_groups
+from rlhf_jax.sequences import Budget, group_pieces, select, split_groups
 
 OWN_METRICS = ("loss", "grad_norm", "update_norm", "applied", "non_finite", "stop", "ran", "step")
+GAP = "sampler_gap"
 
 
 def learned(trained: Params) -> Params:
@@ -37,6 +39,9 @@ def loss(
     """A microbatch's share of the minibatch's loss and metrics. The shares add up."""
     now = method.forward(frozen, trained, batch)
     total, metrics = jnp.zeros(()), {}
+    if method.on_policy:
+        sampled, batch = batch.logprobs, batch.replace(logprobs=jax.lax.stop_gradient(now.logprobs))
+        metrics[GAP] = jnp.sum(abs(sampled - batch.logprobs) * weights[GAP])
     for name, term in method.terms.items():
         result, weight = term.fn(now, batch), weights[name]
         values, extras = result if isinstance(result, tuple) else (result, {})
@@ -55,17 +60,57 @@ def loss(
     return total, metrics | {"loss": total}
 
 
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How a step's batch is cut. It is apart from the update so that `packing` can count tokens the same way."""
+
+    epochs: int
+    minibatches: int
+    whole_groups: bool
+    microbatch_size: int
+
+    @classmethod
+    def of(cls, method: Method, microbatch_size: int) -> "Plan":
+        return cls(method.epochs, method.minibatches, method.whole_groups, microbatch_size)
+
+    def schedule(self, key: jax.Array, prompts: int) -> jax.Array:
+        """The rows of each update."""
+        orders = jax.vmap(lambda key: jax.random.permutation(key, prompts))(
+            jax.random.split(key, self.epochs)
+        )
+        return orders.reshape(self.epochs * self.minibatches, -1)
+
+    def microbatches(self, tree: Any, load: Load) -> tuple[Any, jax.Array]:
+        """A minibatch as [microbatches, rows, ...], and which rows are real."""
+        prompts, group = load.response.shape
+        pieces = 1 if self.whole_groups else group_pieces(prompts, group, self.microbatch_size)
+        tree, load = split_groups((tree, load), pieces)
+        limit = max(self.microbatch_size // (group // pieces), 1)
+        return sharding.deal_rows(tree, load.prompt + load.response.sum(-1), limit)
+
+    def __call__(self, load: Load, key: jax.Array) -> Load:
+        def cut(rows: jax.Array) -> Load:
+            part = jax.tree.map(lambda x: x[rows], load)
+            return self.microbatches(part, part)[0]
+
+        return jax.lax.map(cut, self.schedule(key, len(load.prompt)))
+
+    def packed(self, batch: Experience, key: jax.Array) -> Experience:
+        """The batch with the budget for an update under this key."""
+        return batch.replace(
+            sequences=packing.fitted(batch.sequences, Budget(prompt=8, response=4), self, key)
+        )
+
+
 def gradients(
     method: Method, frozen: Params, trained: Params, minibatch: Experience, microbatch_size: int
 ) -> tuple[Params, Metrics]:
     """The minibatch's gradient, taken `microbatch_size` responses a device at a time."""
-    prompts, group = minibatch.mask.shape[:2]
-    pieces = 1 if method.whole_groups else group_pieces(prompts, group, microbatch_size)
     weights = {name: term.weights(minibatch) for name, term in method.terms.items()}
-    rows = (*split_groups((minibatch, weights), pieces), jnp.arange(prompts * pieces))
-    microbatches = sharding.chunk_rows(rows, max(microbatch_size // (group // pieces), 1))
-    numbers = microbatches[2]
-    real = jnp.arange(numbers.size).reshape(numbers.shape) == numbers  # the rest only fill the last chunk up
+    if method.on_policy:
+        weights[GAP] = token_mean(minibatch)
+    plan = Plan.of(method, microbatch_size)
+    microbatches, real = plan.microbatches((minibatch, weights), Load.of(minibatch.sequences))
 
     def share(batch: Experience, weights: dict[str, jax.Array], real: jax.Array) -> tuple[Params, Metrics]:
         weights = {name: select(real.reshape(-1, *[1] * (x.ndim - 1)), x) for name, x in weights.items()}
@@ -74,7 +119,7 @@ def gradients(
         )(learned(trained))
         return sharding.constrain_params(grads), metrics
 
-    inputs = (*microbatches[:2], real)
+    inputs = (*microbatches, real)
     first = jax.tree.map(lambda x: x[0], inputs)
     if len(real) == 1:
         return share(*first)
@@ -84,44 +129,46 @@ def gradients(
 
 
 def make_update(
-    method: Method, optimizer: optax.GradientTransformation, microbatch_size: int
+    method: Method, optimizer: optax.GradientTransformation, microbatch_size: int, *, bounded: bool = False
 ) -> Callable[..., tuple[State, Metrics]]:
     """Returns `update(state, frozen, batch, key, mixed)`, to be jitted. It gives metrics by minibatch.
 
-    `mixed` is what the method's `mix` drew, if it has one.
+    `mixed` is what the method's `mix` drew, if it has one. A `bounded` optimizer, such as Adam, makes finite
+    changes of finite gradients. Any other's are checked first, which needs room for a second state.
     """
     optimizer = optax.with_extra_args_support(optimizer)
+
+    def apply(state: State, grads: Params) -> tuple[State, jax.Array]:
+        weights = learned(state.trained)
+        changes, opt_state = optimizer.update(grads, state.opt_state, weights, step=state.step)  # type: ignore[call-arg]
+        trained = state.trained | optax.apply_updates(weights, changes)  # type: ignore[operator]
+        trained = method.after_update(trained, state.step) if method.after_update else trained
+        moved, norm = state.replace(trained=trained, opt_state=opt_state), optax.tree.norm(changes)
+        return moved if bounded else either(jnp.isfinite(norm), moved, state), norm
 
     def descend(state: State, frozen: Params, minibatch: Experience, mixed: Any) -> tuple[State, Metrics]:
         grads, metrics = gradients(method, frozen, state.trained, minibatch, microbatch_size)
         if mix := method.mix:
-            other = dataclasses.replace(method, forward=mix.forward, terms=mix.terms)
+            other = dataclasses.replace(method, forward=mix.forward, terms=mix.terms, on_policy=False)
             more, theirs = gradients(other, frozen, state.trained, mixed, microbatch_size)
             grads, metrics = (
                 optax.tree.add(grads, more),
                 theirs | metrics | {"loss": metrics["loss"] + theirs["loss"]},
             )
-        weights = learned(state.trained)
-        changes, opt_state = optimizer.update(grads, state.opt_state, weights, step=state.step)  # type: ignore[call-arg]
-        metrics |= {"grad_norm": optax.tree.norm(grads), "update_norm": optax.tree.norm(changes)}
-        finite = all_finite([metrics[name] for name in ("loss", "grad_norm", "update_norm")])
+        metrics["grad_norm"] = optax.tree.norm(grads)
+        finite = all_finite([metrics["loss"], metrics["grad_norm"]])
         stop = method.stop(metrics) & finite if method.stop else jnp.array(False)
-        trained = state.trained | optax.apply_updates(weights, changes)  # type: ignore[operator]
-        trained = method.after_update(trained, state.step) if method.after_update else trained
-        moved = state.replace(trained=trained, opt_state=opt_state)
-        state = either(finite & ~stop, moved, state).replace(
-            bad_updates=select(~finite, state.bad_updates + 1)
+        state, metrics["update_norm"] = jax.lax.cond(
+            finite & ~stop, apply, lambda state, _: (state, jnp.zeros(())), state, grads
         )
+        finite &= jnp.isfinite(metrics["update_norm"]) | bounded
+        state = state.replace(bad_updates=select(~finite, state.bad_updates + 1))
         return state, metrics | {"applied": finite & ~stop, "non_finite": ~finite, "stop": stop}
 
     def update(
         state: State, frozen: Params, batch: Experience, key: jax.Array, mixed: Experience | None = None
     ) -> tuple[State, Metrics]:
-        prompts = batch.mask.shape[0]
-        orders = jax.vmap(lambda key: jax.random.permutation(key, prompts))(
-            jax.random.split(key, method.epochs)
-        )
-        schedule = orders.reshape(method.epochs * method.minibatches, -1)
+        schedule = Plan.of(method, microbatch_size).schedule(key, len(batch.mask))
 
         @jax.jit
         def train_on(state: State, rows: tuple[jax.Array, Any]) -> tuple[State, Metrics]:

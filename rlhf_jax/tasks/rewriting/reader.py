@@ -42,7 +42,7 @@ def opened(name: str, *, with_span_head: bool) -> Pretrained:
 
 def weights_of(source: Pretrained) -> Params:
     stored = {"head": head} if (head := source.side(SIDE)) else {}
-    return overlay(source.load(), jax.device_put(stored, sharding.tree_shardings(stored)))
+    return overlay(source.load(), sharding.place(stored))
 
 
 class Reader:

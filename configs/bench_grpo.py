@@ -1,0 +1,40 @@
+"""The `grpo` workload of `docs/performance.md`. It measures speed, and learns nothing of use.
+
+python -m rlhf_jax.main --config=configs/bench_grpo.py[:variant]
+
+(none)   SmolLM2-135M; 2 prompts of 192 tokens, each with 8 responses of 32
+tiny     random weights and no download, as a smoke test
+"""
+
+from ml_collections import ConfigDict
+
+from rlhf_jax.config import base_config, variant_of
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return variant_of("configs/bench_grpo.py", {"": smollm2, "tiny": tiny}, variant)
+
+
+def smollm2() -> ConfigDict:
+    c = base_config()
+    c.algorithm = "grpo"
+    c.model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    c.reward.functions = ("rlhf_jax.tasks.filler:even_length",)
+    c.data.train = "builtin:filler_192/train"
+    c.data.validation = "builtin:filler_192/validation"
+    c.generation.update(min_new_tokens=32, max_new_tokens=32, responses_per_prompt=8)
+    c.kl.coef = 0.04
+    c.train.update(steps=6, batch_size=2)
+    c.evaluation.before = False
+    return c
+
+
+def tiny() -> ConfigDict:
+    c = smollm2()
+    c.note = "This is a smoke test on random weights: its times mean nothing."
+    c.model.name = "tiny-random:llama"
+    c.data.max_prompt_length = 32
+    c.generation.update(min_new_tokens=8, max_new_tokens=8)
+    c.train.steps = 10
+    c.evaluation.before = True
+    return c

@@ -1,0 +1,63 @@
+"""The `ppo` workload of `docs/performance.md`. It measures speed, and learns nothing of use.
+
+python -m rlhf_jax.main --config=configs/bench_ppo.py[:variant]
+
+(none)   DistilGPT2 in four roles; 16 prompts of 64 to 192 tokens, each with one response of 32
+groups   4 prompts with 4 responses each
+reward   makes the reward model, which is DistilGPT2 with a new head. The others run this first
+tiny     random weights and no download, as a smoke test
+"""
+
+from ml_collections import ConfigDict
+
+from rlhf_jax.config import base_config, variant_of
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    variants = {"": single, "groups": groups, "reward": reward, "tiny": tiny}
+    return variant_of("configs/bench_ppo.py", variants, variant)
+
+
+def single() -> ConfigDict:
+    c = base_config()
+    c.model.name = "distilbert/distilgpt2"
+    c.critic.update(trunk="separate", from_reward=True)
+    c.reward.functions = ("classifier",)
+    c.reward.classifier.name = "run:configs/bench_ppo.py:reward"
+    c.data.train = "builtin:filler_64_192/train"
+    c.data.validation = "builtin:filler_64_192/validation"
+    c.generation.update(min_new_tokens=32, max_new_tokens=32)
+    c.ppo.update(epochs=2, minibatches=2)
+    c.train.update(steps=6, batch_size=16)
+    c.evaluation.before = False
+    return c
+
+
+def groups() -> ConfigDict:
+    c = single()
+    c.train.batch_size = 4
+    c.generation.responses_per_prompt = 4
+    return c
+
+
+def reward() -> ConfigDict:
+    c = base_config()
+    c.algorithm = "reward_model"
+    c.task = "tldr"
+    c.model.update(name="distilbert/distilgpt2", trained_blocks=0)
+    c.data.update(train="builtin:tldr_pairs/train", max_prompt_length=64, max_completion_length=16)
+    c.reward_model.normalize_rows = 0
+    c.train.update(steps=1, batch_size=2)
+    c.evaluation.update(before=False, max_rows=2)
+    return c
+
+
+def tiny() -> ConfigDict:
+    c = single()
+    c.note = "This is a smoke test on random weights: its times mean nothing."
+    c.model.name = c.reward.classifier.name = "tiny-random:gpt2"
+    c.data.max_prompt_length = 32
+    c.generation.update(min_new_tokens=8, max_new_tokens=8)
+    c.train.steps = 10
+    c.evaluation.before = True
+    return c

@@ -1,0 +1,134 @@
+"""The benchmark's workloads: our command's flags, and the same rows as a job for the peers."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from runners.job import Job
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from rlhf_jax import load_config
+from rlhf_jax.build.recipe import Recipe
+from rlhf_jax.data.examples import batch_indices
+from rlhf_jax.models import tiny
+from rlhf_jax.models.export import export
+from rlhf_jax.models.pretrained import Pretrained
+
+OFFLINE = {
+    "model.name": "distilbert/distilgpt2",
+    "model.trained_blocks": None,
+    "data.max_prompt_length": 512,
+    "data.max_completion_length": 128,
+    "optimizer.learning_rate": 3e-6,
+}
+# Each one's kind, config and fields.
+WORKLOADS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "grpo": ("grpo", "configs/bench_grpo.py", {}),
+    "ppo": ("ppo", "configs/bench_ppo.py", {}),
+    "ppo_groups": ("ppo", "configs/bench_ppo.py:groups", {}),
+    "dpo": ("dpo", "configs/dpo_tldr.py", OFFLINE | {"train.batch_size": 4}),
+    "sft": ("sft", "configs/sft_tldr.py", OFFLINE | {"train.batch_size": 8}),
+    "generate_1": (
+        "generate",
+        "configs/bench_grpo.py",
+        {"train.batch_size": 1, "generation.responses_per_prompt": 1},
+    ),
+    "generate_8": ("generate", "configs/bench_grpo.py", {}),
+}
+RANDOM = {
+    "gpt2": "gpt2,n_embd=768,n_head=12,n_layer=12,n_positions=1024,vocab_size=50257",
+    "pythia_1b": "gpt_neox,hidden_size=2048,intermediate_size=8192,num_hidden_layers=16,"
+    "num_attention_heads=8,vocab_size=50304",
+    "tiny": "gpt2",
+}
+# How often a step must run the blocks and the vocabulary's head over its tokens. A backward pass counts twice.
+PASSES = {"ppo": (16, 8), "grpo": (5, 5), "dpo": (4, 4), "sft": (3, 3), "generate": (1, 1)}
+COLUMNS = {"sft": ("prompt", "completion"), "dpo": ("prompt", "chosen", "rejected")}
+
+
+class Workload(NamedTuple):
+    flags: list[str]
+    job: Job
+    tokens: list[int]  # of each step: every response, and its prompt
+    flops: list[float]  # of each step: the least that the matrix products of the weights need
+
+
+def command(spec: str, fields: dict[str, Any]) -> list[str]:
+    return [f"--config={spec}", *(f"--config.{name}={value}" for name, value in fields.items())]
+
+
+def prepare(name: str, sizes: str, data: dict[str, str | None], folder: Path, steps: int) -> Workload:
+    kind, spec, fields = WORKLOADS[name]
+    if sizes != "cpu":
+        fields = fields | _random(name, sizes, folder)
+    elif kind == "ppo":
+        reward = [
+            "--config=configs/bench_ppo.py:reward",
+            f"--workdir={folder / 'reward'}",
+            "--config.log.quiet",
+        ]
+        if not (folder / "reward").exists():
+            subprocess.run([sys.executable, "-m", "rlhf_jax.main", *reward], check=True)
+        fields = fields | {"reward.classifier.name": str(folder / "reward" / "export")}
+    elif data.get(kind):
+        fields = fields | {"data.train": data[kind], "data.validation": data[kind]}
+    fields = fields | {"evaluation.before": False, "train.steps": steps + 1, "train.checkpoint_every": 0}
+    c = load_config(spec, **fields)
+    recipe = Recipe(c, {"train": None})
+    examples, shapes, arch = recipe.data["train"], recipe.source.shapes(), recipe.source.arch
+    group, new = c.generation.responses_per_prompt, c.generation.max_new_tokens
+    blocks = sum(x.size for x in jax.tree.leaves(shapes["block_0"]) if x.ndim > 1) * arch.layers
+    batches, tokens, flops = [], [], []
+    for step in range(steps):
+        chosen = [examples[i] for i in batch_indices(len(examples), c.train.batch_size, c.seed, step)]
+        batches.append([{key: x.row[key] for key in COLUMNS.get(kind, ["prompt"])} for x in chosen])
+        lengths = np.array([list(map(len, x.responses)) or [new] * group for x in chosen])
+        prompts, responses = sum(len(x.prompt) for x in chosen), int(lengths.sum())
+        tokens.append(prompts * lengths.shape[1] + responses)
+        one_pass = (
+            blocks * (prompts * (1 - 1 / arch.layers) + responses),
+            arch.vocab_size * arch.width * responses,
+        )
+        flops.append(2 * float(np.dot(PASSES[kind], one_pass)))
+    microbatch = 4 if kind == "dpo" else 8  # a pair is two rows
+    job = Job(kind, c.model.name, c.reward.classifier.name, batches, group, new, microbatch, c.model.dtype)
+    return Workload(command(spec, fields), job, tokens, flops)
+
+
+def _random(name: str, sizes: str, folder: Path) -> dict[str, Any]:
+    """The fields for random weights and random words, at TL;DR's lengths unless the sizes are tiny."""
+    kind, small = WORKLOADS[name][0], sizes == "tiny"
+    (shortest, longest), new = ((8, 16), 4) if small else ((192, 512), 53)
+    for use in ("lm", "classifier"):
+        if not (folder / use).exists():
+            source = Pretrained(tiny.PREFIX + RANDOM[sizes], use)
+            export(source, source.load(), folder / use, config={"pad_token_id": tiny.EOS})
+            words = {f"w{i}" if i != tiny.EOS else "<eos>": i for i in range(source.arch.vocab_size)}
+            backend = Tokenizer(models.WordLevel(words, "w0"))
+            backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+            tokenizer = PreTrainedTokenizerFast(
+                tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>"
+            )
+            tokenizer.save_pretrained(folder / use)
+    random, file = np.random.default_rng(0), folder / f"{name}.jsonl"
+
+    def text(column: str) -> str:
+        length = random.integers(*((shortest, longest + 1) if column == "prompt" else (new // 2, new)))
+        return "".join(f" w{i}" for i in random.integers(tiny.EOS, size=length))
+
+    rows = ({column: text(column) for column in COLUMNS.get(kind, ["prompt"])} for _ in range(512))
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    fields: dict[str, Any] = dict.fromkeys(["data.train", "data.validation"], str(file))
+    fields |= {"model.name": str(folder / "lm"), "model.dtype": "float32" if small else "bfloat16"}
+    if kind not in COLUMNS:
+        fields |= dict.fromkeys(["generation.min_new_tokens", "generation.max_new_tokens"], new)
+    if kind == "ppo":
+        fields["reward.classifier.name"] = str(folder / "classifier")
+    if not small and kind != "generate":
+        fields["train.batch_size"] = {"grpo": 8, "ppo_groups": 16, "dpo": 32}.get(name, 64)
+    return fields

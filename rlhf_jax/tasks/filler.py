@@ -1,0 +1,37 @@
+"""Meaningless prompts of known lengths, for the speed benchmarks."""
+
+import numpy as np
+
+from rlhf_jax.data.layouts import Row
+
+# After a space, each is one token for GPT-2, Pythia and SmolLM2.
+WORDS = (
+    "the",
+    "of",
+    "and",
+    "a",
+    "to",
+    "in",
+    "is",
+    "you",
+    "that",
+    "it",
+    "he",
+    "was",
+    "for",
+    "on",
+    "are",
+    "as",
+)
+
+
+def prompts(shortest: int, longest: int, split: str) -> list[Row]:
+    """Their lengths in tokens are uniform from `shortest` to `longest`."""
+    random = np.random.RandomState(split == "train")
+    lengths = random.randint(shortest, longest + 1, 512 if split == "train" else 2)
+    return [{"prompt": "".join(f" {word}" for word in random.choice(WORDS, n))} for n in lengths]
+
+
+def even_length(completions: list[str]) -> list[float]:
+    """A reward that costs nothing, and differs within a group."""
+    return [float(len(text) % 2 == 0) for text in completions]
