@@ -3,7 +3,7 @@
     python experiments/benchmark.py --trl_ppo=ENV1/bin/python --trl=ENV2/bin/python --tunix=ENV3/bin/python
     python experiments/benchmark.py --sizes=pythia_1b
 
-Each peer needs an environment of its own. Without TRL, a plain Transformers loop stands in if PyTorch is there.
+Each peer needs an environment of its own. Without TRL, a plain loop in Transformers stands in.
 """
 
 import argparse

@@ -23,7 +23,7 @@ from rlhf_jax import modes
 from rlhf_jax.build.recipe import Recipe
 from rlhf_jax.config import base_config
 from rlhf_jax.data.examples import batch_indices
-from rlhf_jax.run import session
+from rlhf_jax.session import session
 from rlhf_jax.training.logs import write_json
 
 TITLES = {

@@ -20,8 +20,8 @@ from rlhf_jax.build.recipe import Recipe
 from rlhf_jax.logprobs import k1
 from rlhf_jax.models import tiny
 from rlhf_jax.rewards.neural import last_logits
-from rlhf_jax.run import session
 from rlhf_jax.sequences import Sequences
+from rlhf_jax.session import session
 from rlhf_jax.training.update import make_update
 
 PYTHIA_1B = {

@@ -46,7 +46,7 @@ RANDOM = {
     "num_attention_heads=8,vocab_size=50304",
     "tiny": "gpt2",
 }
-# How often a step must run the blocks and the vocabulary's head over its tokens. A backward pass counts twice.
+# How often a step must run the blocks, and the vocabulary's head. A backward pass counts twice.
 PASSES = {"ppo": (16, 8), "grpo": (5, 5), "dpo": (4, 4), "sft": (3, 3), "generate": (1, 1)}
 COLUMNS = {"sft": ("prompt", "completion"), "dpo": ("prompt", "chosen", "rejected")}
 

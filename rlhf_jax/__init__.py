@@ -19,6 +19,7 @@ __all__ = [
     "load_config",
     "logprobs",
     "losses",
+    "report",
     "train",
 ]
 

@@ -18,6 +18,7 @@ from rlhf_jax import sharding
 from rlhf_jax.errors import UserError
 
 T = TypeVar("T")
+PATIENCE = 60  # seconds that a process which has ended waits for the others
 
 
 def in_cluster(environment: Mapping[str, str]) -> bool:
@@ -31,11 +32,12 @@ def in_cluster(environment: Mapping[str, str]) -> bool:
 def connect(coordinator: str | None = None, count: int | None = None, index: int | None = None) -> None:
     """Joins the other processes, before JAX first looks at its devices.
 
-    `coordinator` is HOST:PORT, or "auto" to have JAX find it. None means "auto" in a cluster, else alone.
+    `coordinator` is HOST:PORT, or "auto" to have JAX find it. "none" stays alone, as None does
+    outside a cluster.
     """
     if jax.distributed.is_initialized():
         return
-    explicit = coordinator not in (None, "auto")
+    explicit = coordinator not in (None, "auto", "none")
     if (count is not None, index is not None) != (explicit, explicit):
         raise UserError("--coordinator=HOST:PORT, --processes and --process_id go together.")
     if count is not None and index is not None and not 0 <= index < count:
@@ -51,13 +53,14 @@ def connect(coordinator: str | None = None, count: int | None = None, index: int
                 index,
                 cluster_detection_method="deactivate",
                 coordinator_bind_address=coordinator if local else None,
+                shutdown_timeout_seconds=PATIENCE,
             )
-        elif coordinator or in_cluster(os.environ):
-            jax.distributed.initialize()
+        elif coordinator == "auto" or (coordinator is None and in_cluster(os.environ)):
+            jax.distributed.initialize(shutdown_timeout_seconds=PATIENCE)
     except (RuntimeError, ValueError) as error:
         raise UserError(
-            f"The processes could not be joined ({str(error).splitlines()[0]}). Give --coordinator, "
-            "--processes and --process_id; in Python, call `jax.distributed.initialize` before using JAX."
+            f"The processes could not be joined ({str(error).splitlines()[0]}). Give "
+            "--coordinator=HOST:PORT, --processes and --process_id, or --coordinator=none to run alone."
         ) from None
 
 

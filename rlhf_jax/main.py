@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -13,9 +12,26 @@ from ml_collections import ConfigDict
 from rlhf_jax.config.loading import SHIPPED, load_config, override, parse
 from rlhf_jax.errors import DivergenceError, UserError
 
+MODES = ("train", "check", "plan", "evaluate", "generate", "export")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a user's mistake, 1 for divergence, 128 + the signal that stopped it."""
+    args, flags = _parser().parse_known_args(argv)
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that PyTorch is missing
+    from rlhf_jax.training.display import printable
+
+    try:
+        stopped = _run(args, flags)
+    except (UserError, DivergenceError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        stopped = "SIGINT"
+    return 128 + signal.Signals[stopped] if stopped in ("SIGINT", "SIGTERM") else 0
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rlhf-jax",
         usage="%(prog)s --config=FILE.py[:variant] [--config.section.field=value ...] [options]",
@@ -23,38 +39,41 @@ def main(argv: Sequence[str] | None = None) -> int:
         + ", ".join(f"configs/{path.name}" for path in sorted(SHIPPED.glob("*.py"))),
         allow_abbrev=False,
     )
-    parser.add_argument("--config", required=True, help="a file whose get_config() returns the recipe")
-    parser.add_argument(
-        "--workdir", help="where results go, and a checkpoint is resumed (default: under runs/)"
-    )
-    parser.add_argument(
-        "--mode", default="train", choices=["train", "check", "evaluate", "generate", "export"]
-    )
-    args, flags = parser.parse_known_args(argv)
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that PyTorch is missing
-    from rlhf_jax import modes, preflight, run, stages, workdirs  # slow to import, so not before --help
-    from rlhf_jax.training.display import printable
+    add = parser.add_argument
+    add("--config", required=True, metavar="FILE", help="a recipe; its variant `:tiny` is a smoke test")
+    add("--workdir", metavar="DIR", help="for results, and to resume (default: under runs/)")
+    add("--mode", default="train", choices=MODES, metavar="MODE", help=", ".join(MODES))
+    add("--profile", action="store_true", help="write a JAX trace of the second to fourth steps")
+    add("--devices", type=int, metavar="N", help="how many --mode=plan is to plan for")
+    add("--coordinator", metavar="HOST:PORT", help="of several processes; also `auto` or `none`")
+    add("--processes", type=int, metavar="N", help="how many there are")
+    add("--process_id", type=int, metavar="I", help="which one this is, from 0")
+    return parser
 
-    try:
-        config = load_config(args.config)
-        override(config, _overrides(config, flags))
-        workdir = Path(args.workdir or workdirs.default(args.config, config)).expanduser()
-        if args.mode == "check":
-            preflight.check(stages.resolved(config), workdir)
-            return 0
-        if args.mode != "train":
-            config = stages.resolved(config)
-            getattr(modes, args.mode)(
-                config, workdir if args.workdir else workdirs.trained_like(workdir, config)
-            )
-            return 0
-        stopped = run.train(config, workdir).stopped
-    except (UserError, DivergenceError) as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt:
-        stopped = "SIGINT"
-    return 128 + signal.Signals[stopped] if stopped in ("SIGINT", "SIGTERM") else 0
+
+def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
+    """Why training stopped early, if it did."""
+    # Slow to import, so not before --help.
+    from rlhf_jax import hosts, modes, planning, preflight, run, stages, workdirs
+    from rlhf_jax.training.folders import as_path
+
+    if args.devices is not None and args.mode != "plan":
+        raise UserError("--devices is for --mode=plan. To train on fewer devices, set --config.mesh.data.")
+    if args.devices is None:
+        hosts.connect(args.coordinator, args.processes, args.process_id)
+    config = load_config(args.config)
+    override(config, _overrides(config, flags) | ({"log.profile": True} if args.profile else {}))
+    workdir = as_path(args.workdir or workdirs.default(args.config, config))
+    if args.mode == "train":
+        return run.train(config, workdir).stopped
+    config = stages.resolved(config)
+    if args.mode == "plan":
+        planning.plan(config, args.devices, args.processes)
+    elif args.mode == "check":
+        preflight.check(config, workdir)
+    else:
+        getattr(modes, args.mode)(config, workdir if args.workdir else workdirs.trained_like(workdir, config))
+    return None
 
 
 def _overrides(config: ConfigDict, flags: list[str]) -> dict[str, Any]:

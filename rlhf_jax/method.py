@@ -85,7 +85,7 @@ class Probe(NamedTuple):
         [Params, Params, Batch, int], Metrics
     ]  # (frozen, trained, rows, step) -> this host's rows
     summarize: Callable[[Metrics], Estimates]
-    files: Callable[[Metrics], Mapping[str, list[str]]] | None = None  # the lines of each file of predictions
+    files: Callable[[Metrics], dict[str, list[str]]] | None = None  # the lines of each file of predictions
 
 
 class Mix(NamedTuple):
@@ -106,7 +106,7 @@ class Method:
     minibatches: int = 1
     stop: Callable[[Metrics], jax.Array] | None = None  # true drops this update and the step's later ones
     whole_groups: bool = False  # the terms compare a prompt's responses, so no microbatch may part them
-    on_policy: bool = False  # the one update of a step takes the old log-probs from its own pass
+    from_sampler: bool = False  # the old log-probs are the sampler's, so the update measures its gap
     probe: Probe | None = None  # how an offline method validates
     mix: Mix | None = None
     after_update: Callable[[Params, jax.Array], Params] | None = None  # (trained, step) -> trained

@@ -13,8 +13,8 @@ from rlhf_jax.estimates import figures
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.export import export as export_model
 from rlhf_jax.reward_networks import shifted
-from rlhf_jax.run import session
-from rlhf_jax.training import evaluation
+from rlhf_jax.session import session
+from rlhf_jax.training import evaluation, folders
 from rlhf_jax.training.display import Display
 from rlhf_jax.training.logs import to_json, write_atomically, write_json
 
@@ -23,17 +23,17 @@ def evaluate(config: ConfigDict, workdir: Path) -> None:
     """Writes `evaluation.json`: the validation metrics, and under "test" those of `data.test` if given."""
     with session(config, training=False) as display:
         recipe = recipe_for(config, dict.fromkeys(["validation", "test"]))
-        probes = recipe.probes
-        frozen, trained, step = _start(recipe, workdir, display)
-        trained = _with_offset(recipe, workdir, frozen, trained, step)
-        results = {}
-        for split, rows in recipe.data.items():
-            folder = workdir / "predictions" / f"evaluate-{split}"
-            results[split] = figures(
-                evaluation.evaluate(probes, frozen, trained, rows, step, folder=folder) or {}
-            )
-        display.results("Mean +/- standard error", results)
-        write_json(workdir / "evaluation.json", {"step": step} | results.pop("validation") | results)
+        probes, results = recipe.probes, {}
+        with folders.opened(workdir, exclusive=False) as opened:
+            frozen, trained, step = _start(recipe, workdir, display)
+            trained = _with_offset(recipe, workdir, frozen, trained, step)
+            for split, rows in recipe.data.items():
+                folder = opened.files / "predictions" / f"evaluate-{split}"
+                results[split] = figures(
+                    evaluation.evaluate(probes, frozen, trained, rows, step, folder=folder) or {}
+                )
+            display.results("Mean +/- standard error", results)
+            write_json(opened.files / "evaluation.json", {"step": step} | results.pop("validation") | results)
         display.say(f"Wrote {workdir / 'evaluation.json'}")
 
 
@@ -46,9 +46,8 @@ def generate(config: ConfigDict, workdir: Path) -> None:
         split = "test" if config.data.test else "validation"
         recipe = recipe_for(config, {split: None}, generating=True)
         sampler, prompts = recipe.sampler, recipe.data[split]
-        frozen, trained, _ = _start(recipe, workdir, display)
 
-        def lines() -> Iterator[str]:
+        def lines(frozen: Params, trained: Params) -> Iterator[str]:
             groups, dropped = sampler.generations(frozen, trained, prompts), prompts.summary.dropped
             # A dropped row keeps its place, so that the output lines up with the input.
             blank = [dict.fromkeys(["prompt", "completion", "completion_ids"])] * sampler.responses
@@ -56,23 +55,27 @@ def generate(config: ConfigDict, workdir: Path) -> None:
                 for response in blank if place in dropped else next(groups):
                     yield to_json({"row": place} | response) + "\n"
 
-        write_atomically(workdir / "generations.jsonl", lines())
+        with folders.opened(workdir, exclusive=False) as opened:
+            write_atomically(opened.files / "generations.jsonl", lines(*_start(recipe, workdir, display)[:2]))
         display.say(f"Wrote {workdir / 'generations.jsonl'}")
 
 
 def export(config: ConfigDict, workdir: Path) -> None:
     with session(config, training=False) as display:
-        recipe, folder = recipe_for(config, {}), workdir / "export"
+        recipe = recipe_for(config, {})
         networks = recipe.networks
         workdirs.protect_export(workdir)
-        workdirs.make(workdir)
-        bases, trained, step = workdirs.weights(config, networks, workdir, display)
-        if step or "heads" in bases or config.algorithm == "reader":  # ILQL's and a reader's heads are kept
-            trained = _with_offset(recipe, workdir, bases, trained, step)
-            networks.export(bases, trained, folder, display.say, dtype=config.export.dtype)
-        else:  # an untrained head or adapter is not worth a file
-            notices = export_model(recipe.source, bases["base"], folder, dtype=config.export.dtype)
-            display.say(" ".join([f"Exported {folder}.", *notices]))
+        with folders.opened(workdir) as opened:
+            folder, say = opened.files / "export", opened.naming(display.say)
+            bases, trained, step = workdirs.weights(config, networks, workdir, display)
+            if (
+                step or "heads" in bases or config.algorithm == "reader"
+            ):  # ILQL's and a reader's heads are kept
+                trained = _with_offset(recipe, workdir, bases, trained, step)
+                networks.export(bases, trained, folder, say, dtype=config.export.dtype)
+            else:  # an untrained head or adapter is not worth a file
+                notices = export_model(recipe.source, bases["base"], folder, dtype=config.export.dtype)
+                say(" ".join([f"Exported {folder}.", *notices]))
 
 
 def _with_offset(recipe: Recipe, workdir: Path, frozen: Params, trained: Params, step: int) -> Params:
@@ -88,6 +91,5 @@ def _with_offset(recipe: Recipe, workdir: Path, frozen: Params, trained: Params,
 def _start(recipe: Recipe, workdir: Path, display: Display) -> tuple[Params, Params, int]:
     for line in recipe.describe_data():
         display.say(line)
-    workdirs.make(workdir)
     bases, trained, step = workdirs.weights(recipe.config, recipe.networks, workdir, display)
     return recipe.networks.frozen(bases, trained), trained, step

@@ -92,7 +92,7 @@ class Load(NamedTuple):
 def fitted(s: Sequences, rungs: Budget, cut: Callable[..., Load], *args: Any) -> Sequences:
     """`s` with the budget that it needs, once `cut(load, *args)` has made chunks [..., rows] of its rows.
 
-    A budget is a multiple of the rectangle over `rungs`. `cut` is jitted, so it must be equal from call to call.
+    A budget is a multiple of the rectangle over `rungs`. `cut` is jitted, so it must be equal at each call.
     """
     if max(s.prompt.size, s.response.size) <= LEAST:
         return s

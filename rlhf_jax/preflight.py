@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from rlhf_jax import workdirs
+from rlhf_jax import hosts, planning, workdirs
 from rlhf_jax.build import memory, recipe_for
 from rlhf_jax.build.recipe import Recipe
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.run import session
+from rlhf_jax.session import session
 from rlhf_jax.tasks.rewriting.validation import RECORDS
 from rlhf_jax.training.display import Display
 
@@ -33,13 +33,8 @@ def check(config: ConfigDict, workdir: Path) -> None:
         display.say(f"Stop tokens: {', '.join(stops) or 'none'}")
         if config.generation.stop_strings:
             display.say(f"Stop strings: {', '.join(map(repr, config.generation.stop_strings))}")
-        phases = memory.estimate(recipe)
-        rows = [
-            [name, *(f"{size / 1e9:.2f}" for size in (*phase, phase.total))] for name, phase in phases.items()
-        ]
-        display.table(
-            "Estimated memory a device, in GB", ["phase", "state", "cache", "activations", "total"], rows
-        )
+        microbatch_size = config.train.microbatch_size or memory.fitting_microbatch(recipe)
+        planning.show(memory.Memory(recipe, jax.process_count()), microbatch_size, display)
 
         bases, trained, step = workdirs.weights(config, recipe.networks, workdir, display)
         frozen = recipe.networks.frozen(bases, trained)
@@ -94,7 +89,7 @@ def _samples(recipe: Recipe, display: Display, frozen: Params, trained: Params, 
     key, guidance = jax.random.key(recipe.config.seed), recipe.sampler.guidance
     rollout = rollouts(frozen, trained, batch, batch.indices, key, step, guidance and guidance(trained, None))
     if recipe.online:
-        s = jax.device_get(rollout.experience.sequences)
+        s = hosts.own(rollout.experience.sequences)
         live = s.response_mask[0, 0]
         _example(recipe, display, [s.response[0, 0][live].tolist()], [s.action_mask[0, 0][live].tolist()])
     display.samples(step, rollout.samples)

@@ -31,6 +31,12 @@ class Rollout(NamedTuple):
     samples: list[dict[str, Any]]  # B x G texts with their rewards
 
 
+def annotate(samples: list[dict[str, Any]], name: str, values: np.ndarray) -> None:
+    """Gives each sample a number a token, from [B, G, R] values, or from [B, G] for whole responses."""
+    for sample, row in zip(samples, values.reshape(len(samples), -1), strict=True):
+        sample[name] = np.resize(row.astype(float).round(4), len(sample["completion_ids"])).tolist()
+
+
 @dataclass(frozen=True)
 class Rollouts:
     roles: Roles
@@ -91,10 +97,12 @@ class Rollouts:
         experience = experience.replace(**hosts.spread(scored), forced=forced)
         samples = [
             {name: values[i] for name, values in scores.extras.items()}
-            | {"prompt": row["prompt"], "completion": text}
+            | {"prompt": row["prompt"], "completion": text, "completion_ids": completions.ids[i]}
             | ({"reward": float(scores.total[i])} if self.rewards else {})
             for i, (row, text) in enumerate(zip(completions.rows, completions.texts, strict=True))
         ]
+        if self.with_reference:
+            annotate(samples, "token_kl", responses.pop("token_kl"))
         metrics |= {f"logged/{name}": value for name, value in scores.metrics.items()}
         metrics |= {"time/sample": sampled_at - started, "time/score": time.perf_counter() - sampled_at}
         return Rollout(
@@ -178,6 +186,8 @@ class Rollouts:
                 responses["entropy"], estimators = masked_mean(entropy, mask, -1), {"kl": k1, "kl_k3": k3}
             for name, estimator in estimators.items() if self.with_reference else ():
                 responses[name] = select(mask, estimator(batch.raw_logprobs, batch.ref_logprobs)).sum(-1)
+            if self.with_reference:
+                responses["token_kl"] = select(mask, k1(batch.raw_logprobs, batch.ref_logprobs))
             if (sets := batch.sequences.allowed) is not None:
                 sizes = jax.lax.population_count(sets).sum(-1, dtype=jnp.int32)
                 responses["allowed_tokens"] = masked_mean(sizes, mask, -1)

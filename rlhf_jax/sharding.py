@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from rlhf_jax.errors import UserError
 
@@ -67,6 +67,11 @@ def mesh_of(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.reshape(devices, (1, -1, 1)), AXES, (AxisType.Auto,) * 3)
 
 
+def abstract_mesh(shape: Sequence[int]) -> AbstractMesh:
+    """Of devices that need not exist."""
+    return AbstractMesh(tuple(shape), AXES, (AxisType.Auto,) * 3)
+
+
 def axis_size(axis: Axis) -> int:
     """How many devices lie along one or several axes."""
     sizes = jax.sharding.get_abstract_mesh().shape
@@ -103,6 +108,21 @@ def tree_shardings(tree: Any) -> Any:
         return NamedSharding(mesh, spec_for(path_name(path), leaf.shape))
 
     return jax.tree.map_with_path(sharding, tree)
+
+
+def abstract(tree: Any) -> Any:
+    """The shapes of weights or training state, with their shardings."""
+    return jax.tree.map(
+        lambda x, layout: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout), tree, tree_shardings(tree)
+    )
+
+
+def device_bytes(tree: Any) -> int:
+    """How much of such a tree each device holds."""
+    return sum(
+        x.size * x.dtype.itemsize // math.prod(map(axis_size, spec_for(path_name(path), x.shape)))
+        for path, x in jax.tree.leaves_with_path(tree)
+    )
 
 
 def place(tree: Any) -> Any:

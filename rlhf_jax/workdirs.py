@@ -51,15 +51,6 @@ def result(workdir: Path) -> dict[str, Any]:
         return {}
 
 
-def make(workdir: Path) -> None:
-    try:
-        workdir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"The workdir {workdir} cannot be made: {error.strerror}. Choose another --workdir."
-        ) from None
-
-
 def protect_export(workdir: Path) -> None:
     """An export whose checkpoints were deleted is all that is left of its run."""
     if (workdir / "export").exists() and (workdir / "config.json").exists() and not _has_checkpoint(workdir):

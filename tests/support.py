@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 import rlhf_jax
-from rlhf_jax import run, sharding
+from rlhf_jax import sharding
 from rlhf_jax.build.recipe import Recipe
+from rlhf_jax.session import session
 from rlhf_jax.training.update import gradients, init_state
 
 PROMPTS = [{"prompt": "abcdefghi"[: 2 + i % 8] + str(i % 10), "level": i} for i in range(13)]
@@ -68,7 +69,7 @@ def train(workdir, hooks=None, **overrides):
 def parts(rows=PROMPTS, **overrides):
     """The objects of a run before its first step, inside its mesh."""
     config = small_config(**overrides)
-    with run.session(config):
+    with session(config):
         recipe = Recipe(config, {"train": rows})
         networks, data, loop = recipe.networks, recipe.data["train"], recipe.loop
         rollouts = recipe.rollouts if recipe.online else None
@@ -106,7 +107,7 @@ def lines(path):
 
 def timeless_metrics(workdir):
     return [
-        {k: v for k, v in row.items() if not k.startswith("time/")}
+        {k: v for k, v in row.items() if not k.startswith(("time/", "memory/"))}
         for row in lines(workdir / "metrics.jsonl")
     ]
 

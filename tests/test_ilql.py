@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from support import PAIRS, assert_close, assert_equal, grads_of, lines, nudged, parts, small_config
 
-from rlhf_jax import Policy, UserError, load_config, losses, modes, run, train
+from rlhf_jax import Policy, UserError, load_config, losses, modes, train
 from rlhf_jax.build.recipe import Recipe
 from rlhf_jax.models import q_heads
+from rlhf_jax.session import session
 from rlhf_jax.tasks import randomwalks
 from rlhf_jax.training.update import make_update
 
@@ -20,7 +21,7 @@ CHAT = [{"role": role, "content": text} for role, text in zip(("user", "assistan
 def episodes(rows, **overrides):
     """Each example's prompt, its response with others' tokens as `_`, and its return."""
     config = small_config("ilql", **overrides)
-    with run.session(config):
+    with session(config):
         recipe = Recipe(config, {"train": rows})
         data, decode = recipe.data["train"], recipe.source.tokenizer.decode
         returns = recipe.returns(data.batch(range(len(data))))
@@ -65,7 +66,7 @@ def test_validation_is_split_off_and_generation_has_its_prompts(layout):
     forms["input_ids"] = lambda i: {"input_ids": [1, i, 3], "prompt_length": 2}
     rows = [forms[layout](i) | {"reward": i} for i in range(9)]
     config = small_config("ilql", data={"validation": None}, ilql={"forbidden": np.eye(264, dtype=bool)})
-    with run.session(config):
+    with session(config):
         found = [
             Recipe(config, {"train": rows, "validation": None}, x).data["validation"] for x in (False, True)
         ]

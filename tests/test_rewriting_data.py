@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import rlhf_jax
-from rlhf_jax import UserError, run
+from rlhf_jax import UserError
 from rlhf_jax.build import recipe_for
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.sequences import Sequences
+from rlhf_jax.session import session
 from rlhf_jax.tasks.rewriting import metrics, rewriter, validation
 from rlhf_jax.tasks.rewriting.turns import turns
 from rlhf_jax.tasks.rewriting.windows import query_of
@@ -89,7 +90,7 @@ def case(name):
 
 def examples(source, name="ppo_rewrite_coqa", **overrides):
     config = rlhf_jax.load_config(f"configs/{name}.py:tiny", **{"data.max_prompt_length": 99} | overrides)
-    with run.session(config):
+    with session(config):
         return recipe_for(config, {"train": source}).data["train"]
 
 
@@ -203,7 +204,7 @@ def test_the_pretraining_mix_trains_rewrites(tmp_path):
     (tmp_path / "qrecc.json").write_text(json.dumps([QRECC]))
     mix = {"data": tmp_path / "qrecc.json", "coef": 0.1}
     config = rlhf_jax.load_config("configs/ppo_rewrite_coqa.py:tiny", pretraining=mix)
-    with run.session(config):
+    with session(config):
         [example] = recipe_for(config, {"train": None}).pretraining
     assert (example.row["prompt"], example.row["completion"]) == (LAST_PROMPT, QRECC["Rewrite"])
 

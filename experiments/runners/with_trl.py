@@ -1,4 +1,4 @@
-"""TRL's trainers on a job: PPO in TRL 1.12, and GRPO, SFT and DPO in a later one. Dropout is off, as ours is."""
+"""TRL's trainers on a job: PPO in TRL 1.12, and GRPO, SFT and DPO in a later one. Dropout is off."""
 
 import sys
 from typing import Any

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 
 from rlhf_jax import advantages, losses
 from rlhf_jax.algorithms.online import Updates, online
@@ -29,11 +28,11 @@ class Settings(Updates):
 
 def grpo(rollouts: Rollouts, settings: Settings, kl: KLPenalty, shaping: Shaping) -> Method:
     return online(
-        rollouts, kl, shaping, settings, lambda batch, _: estimate(batch, settings), terms(settings, kl)
+        rollouts, kl, shaping, settings, lambda batch, _: (estimate(batch, settings), {}), terms(settings, kl)
     )
 
 
-def estimate(batch: Experience, settings: Settings) -> tuple[Experience, Metrics]:
+def estimate(batch: Experience, settings: Settings) -> Experience:
     rewards = batch.scores + batch.token_scores.sum(-1)
     if settings.advantage_estimator:
         gains = settings.advantage_estimator(rewards)
@@ -43,7 +42,7 @@ def estimate(batch: Experience, settings: Settings) -> tuple[Experience, Metrics
         batch = batch.replace(
             sequences=batch.sequences.replace(action_mask=batch.mask & batch.finished[..., None])
         )
-    return batch.replace(advantages=gains), {"tied_groups": jnp.ptp(rewards, axis=-1) == 0}
+    return batch.replace(advantages=gains)
 
 
 def terms(settings: Settings, kl: KLPenalty) -> dict[str, Term]:

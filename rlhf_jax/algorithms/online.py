@@ -20,7 +20,7 @@ from rlhf_jax.method import Collected, Method, Metrics, State, Term, all_finite,
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.roles import Forward
-from rlhf_jax.rollout import Rollouts
+from rlhf_jax.rollout import Rollouts, annotate
 
 log = logging.getLogger("rlhf_jax")
 
@@ -57,11 +57,12 @@ def online(
             after = Carry(
                 kl.adapt(carry.kl_coef, k1(batch.raw_logprobs, batch.ref_logprobs), batch.mask), moments
             )
+        signs = _reward_signs(batch)
         batch, metrics = estimate(batch.replace(scores=scores), carry.kl_coef)
         return (
             batch,
             either(all_finite(after), after, carry),
-            metrics | {"kl_coef": carry.kl_coef, "score": scores.mean()},
+            signs | metrics | {"kl_coef": carry.kl_coef, "score": scores.mean()},
         )
 
     def collect(
@@ -74,6 +75,7 @@ def online(
                 "The `score` steps leave rewards for single tokens alone, and some reward gives those."
             )
         batch, carry, metrics = prepare(rollout.experience, state.carry)
+        annotate(rollout.samples, "token_advantage", hosts.own(batch.advantages))
         return Collected(
             batch, carry, rollout.responses | rollout.metrics | hosts.fetch(metrics), rollout.samples
         )
@@ -86,9 +88,17 @@ def online(
         terms={**terms, "approx_kl": Term(_approx_kl, coef=0)},
         epochs=updates.epochs,
         minibatches=updates.minibatches,
-        on_policy=rollouts.trust_sampler,
+        from_sampler=rollouts.trust_sampler,
         stop=None if limit is None else lambda metrics: metrics["approx_kl"] > 1.5 * limit,
     )
+
+
+def _reward_signs(batch: Experience) -> Metrics:
+    """Whether the raw rewards can teach anything, and anything but length."""
+    rewards, lengths = batch.scores + batch.token_scores.sum(-1), batch.sequences.response_mask.sum(-1)
+    varied = (jnp.ptp(rewards) > 0) & (jnp.ptp(lengths) > 0)
+    found = {"length_correlation": jnp.where(varied, jnp.corrcoef(rewards.ravel(), lengths.ravel())[0, 1], 0)}
+    return found | ({"tied_groups": jnp.ptp(rewards, axis=-1) == 0} if rewards.shape[1] > 1 else {})
 
 
 def _approx_kl(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import jax
 import optax
 from ml_collections import ConfigDict
 
@@ -94,6 +95,8 @@ class Recipe:
 
     @cached_property
     def data(self) -> dict[str, Examples]:
+        if not self.splits:
+            return {}
         data = datasets.datasets(self.config, self.source, self.kind, self.splits, self.encoder)
         for examples in data.values():
             self._check_length(examples.width, examples.response_width)
@@ -166,7 +169,9 @@ class Recipe:
     @cached_property
     def rollouts(self) -> Rollouts:
         config = self.config
-        self._check_length(max(x.width for x in self.data.values()), config.generation.max_new_tokens)
+        self._check_length(
+            max((x.width for x in self.data.values()), default=1), config.generation.max_new_tokens
+        )
         sampling = sampling_for(self.source, **self.generation)
         return Rollouts(
             self.networks.roles,
@@ -181,16 +186,17 @@ class Recipe:
             with_reference=section(config) == "ppo" or config.kl.coef > 0,
             final_values=config.coati.critic_reads_response,
             pack=config.train.pack_tokens,
-            trust_sampler=self.online and not sampling.filtered and self._one_plain_update(),
+            trust_sampler=self.online and not sampling.filtered and self._sampler_suffices(),
         )
 
-    def _one_plain_update(self) -> bool:
-        """Whether a rollout is trained on once, as it was sampled, and the sampler's rounding is harmless."""
+    def _sampler_suffices(self) -> bool:
+        """Whether its log-probs can be the old ones: they are exact, or their rounding reaches no loss."""
         c, own = self.config, self.config[section(self.config)]
-        altered = c.algorithm == "nlpo" or c.mixer.length or c.train.experience_maker is not None
+        if c.algorithm == "nlpo" or c.mixer.length or c.train.experience_maker is not None:
+            return False
+        exact = c.model.dtype == "float32" and jax.default_backend() == "cpu"  # accelerators round products
         kl_in_reward = c.algorithm != "grpo" and c.kl.coef > 0
-        rounding_matters = kl_in_reward and c.model.dtype != "float32"
-        return own.epochs * own.minibatches == 1 and not altered and not rounding_matters
+        return exact or (own.epochs * own.minibatches == 1 and not kl_in_reward)
 
     @cached_property
     def method(self) -> Method:
@@ -245,9 +251,7 @@ class Recipe:
             seed=config.seed,
             steps=self.steps,
             batch_size=c.batch_size,
-            microbatch_size=c.microbatch_size,
             checkpoint_every=c.checkpoint_every,
-            samples_every=config.log.samples_every,
             max_bad_updates=c.max_bad_updates,
             selection=Selection(every, e.best_metric, lower, e.patience),
             pack=c.pack_tokens,

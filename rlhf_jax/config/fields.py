@@ -215,7 +215,7 @@ def _defaults() -> dict[str, Any]:
             "steps": 100,
             "epochs": optional(float),
             "batch_size": 8,
-            "microbatch_size": 16,
+            "microbatch_size": optional(int),
             "rollout_microbatch_size": 64,
             "logits_chunk": 1024,
             "pack_tokens": True,
@@ -227,7 +227,13 @@ def _defaults() -> dict[str, Any]:
             "experience_maker": optional(object),
         },
         "export": {"dtype": "float32"},
-        "log": {"samples_every": 10, "tensorboard": True, "quiet": False},
+        "log": {
+            "samples_every": 10,
+            "tensorboard": True,
+            "wandb_project": optional(str),
+            "profile": False,
+            "quiet": False,
+        },
         "mesh": {"data": optional(int), "fsdp": optional(int, 1), "tensor": 1},
     }
 

@@ -28,6 +28,7 @@ FREE = (
     *("note", "mesh.", "log.", "export.", "model.remat", "train.steps", "train.epochs", "train.time_limit"),
     *("train.microbatch_size", "train.rollout_microbatch_size", "train.logits_chunk"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.max_bad_updates"),
+    *("model.attention", "train.pack_tokens"),
 )
 # These say where something is. It may move, as its fingerprint is compared instead.
 LOCATIONS = (
@@ -65,7 +66,7 @@ def read(workdir: Path) -> dict[str, Any]:
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], *, complete: bool) -> list[str]:
     """Why the run recorded in `old` cannot go on as `new`. Until `complete`, `new` may lack fingerprints."""
     # A field that was added since has its default, which keeps the older behaviour.
-    before = _fields(base_config()) | flatten_dict(old["config"], sep=".")
+    before = defaults() | flatten_dict(old["config"], sep=".")
     found = [
         f"{name} was {before[name]!r} and is now {value!r}"
         for name, value in flatten_dict(new["config"], sep=".").items()
@@ -101,11 +102,13 @@ def network_differences(
 
 def identity(config: ConfigDict) -> str:
     """Six characters that differ between configs that could not resume each other by their fields alone."""
-    defaults = _fields(base_config())
-    fixed = {
-        name: x for name, x in _fields(config).items() if not name.startswith(FREE) and x != defaults[name]
-    }
+    usual = defaults()
+    fixed = {name: x for name, x in _fields(config).items() if not name.startswith(FREE) and x != usual[name]}
     return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:6]
+
+
+def defaults() -> dict[str, Any]:
+    return _fields(base_config())
 
 
 def _fields(config: ConfigDict) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A model's responses to prompts, by sampling or beam search, and their texts."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -95,6 +96,21 @@ def text_of(ids: list[int], tokenizer: Any, sampling: Sampling) -> str:
     said = ids[:-1] if ids and ids[-1] in sampling.stop_tokens else ids
     text = tokenizer.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return sampling.stop_strings.cut(text) if sampling.stop_strings else text
+
+
+def with_tokens(sample: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+    """Adds the text of each of the `completion_ids`. A character of several tokens goes to the last."""
+    ids = sample["completion_ids"]
+    decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    tokens, start, done = [], 0, 0  # the last token that was written is decoded again, for its context
+    for end in range(1, len(ids) + 1):
+        before, text = (decode(ids[start:stop]) for stop in (done, end))
+        if text.endswith("\ufffd") and end < len(ids) and end - done < 4:
+            tokens.append("")
+        else:
+            tokens.append(text[len(before) :])
+            start, done = done, end
+    return sample | {"tokens": tokens}
 
 
 def continuations(texts: list[str], ids: list[list[int]], tokenizer: Any) -> list[str]:

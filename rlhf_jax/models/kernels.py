@@ -80,7 +80,7 @@ def cudnn(
     *,
     implementation: str = "cudnn",
 ) -> jax.Array:
-    """Each response is a sequence, behind a passing copy of its prompt's keys: cuDNN skips no masked block."""
+    """Each response is a sequence, behind a passing copy of its prompt's keys: cuDNN skips no blocks."""
     group, length = query.shape[1], query.shape[3]
     (k, v), positions = own, span.keys
     if memory is not None and span.memory is not None:

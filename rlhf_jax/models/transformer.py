@@ -313,7 +313,7 @@ class Transformer:
         span = self._with_bias(params, self._slot_span(s.prompt_mask, slots))
         span = span._replace(packing=Packing.of(live_slots(s.response_mask, slots), s.budget.response))
         prompt, response = before.packing.pack(stem.prompt), span.packing.pack(stem.response)
-        # One product a matrix serves both, up to the last block, which needs only the prompt's keys and values.
+        # One product a matrix serves both, but the last block needs only the prompt's keys and values.
         joint = stem.depth if self.arch.encoder else max(min(depth, self.arch.layers - 1), stem.depth)
         both = jnp.concatenate([prompt, response], 2)
         for layer in range(stem.depth, joint):

@@ -31,15 +31,15 @@ class Display(logging.Handler):
     def __init__(self, *, quiet: bool = False) -> None:
         super().__init__(logging.WARNING)
         self.console = Console(quiet=quiet, highlight=False, markup=False, emoji=False)
-        self._warned: set[tuple[str, int]] = set()
+        self._warned: set[str] = set()
 
     def say(self, text: str, style: str = "") -> None:
         self.console.print(self._text(text, style), soft_wrap=True)
 
     def emit(self, record: logging.LogRecord) -> None:
         """Shows each kind of warning once, as most would come at every step."""
-        if (record.pathname, record.lineno) not in self._warned:
-            self._warned.add((record.pathname, record.lineno))
+        if (kind := getattr(record, "kind", f"{record.pathname}:{record.lineno}")) not in self._warned:
+            self._warned.add(kind)
             self.say(f"Warning: {record.getMessage()}", "yellow")
 
     @contextlib.contextmanager
@@ -77,13 +77,13 @@ class Display(logging.Handler):
         for sample in samples:
             prompt = " ".join(plain(sample["prompt"]).split())
             prompt = prompt if len(prompt) <= 160 else f"{prompt[:110]} ... {prompt[-45:]}"
-            rows.append([prompt, sample["completion"].replace("\n", "\\n"), _figure(sample, "reward")])
+            rows.append([prompt, sample["completion"].replace("\n", "\\n"), figure(sample, "reward")])
         self.table(f"Samples at step {step}", ["prompt", "completion", "reward"], rows)
 
     def validation(self, step: int, figures: Mapping[str, float], chosen: str | None) -> None:
         names = [name for name in dict.fromkeys((chosen, *HEADLINE)) if name and name in figures]
         self.say(
-            f"validation at step {step}:  " + "  ".join(f"{name} {_figure(figures, name)}" for name in names)
+            f"validation at step {step}:  " + "  ".join(f"{name} {figure(figures, name)}" for name in names)
         )
 
     def results(self, title: str, columns: Mapping[str, Mapping[str, Any]]) -> None:
@@ -92,7 +92,7 @@ class Display(logging.Handler):
             name for column in columns.values() for name in column if not name.endswith("_stderr")
         )
         self.table(
-            title, ["", *columns], [[name, *(_figure(x, name) for x in columns.values())] for name in names]
+            title, ["", *columns], [[name, *(figure(x, name) for x in columns.values())] for name in names]
         )
 
     def table(self, title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -107,6 +107,6 @@ class Display(logging.Handler):
         return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
 
 
-def _figure(metrics: Mapping[str, Any], name: str) -> str:
+def figure(metrics: Mapping[str, Any], name: str) -> str:
     value, error = (math.nan if x is None else x for x in (metrics.get(name), metrics.get(f"{name}_stderr")))
     return "-" if math.isnan(value) else f"{value:.3f}" + ("" if math.isnan(error) else f" +/- {error:.3f}")

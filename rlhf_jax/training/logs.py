@@ -1,13 +1,19 @@
-"""The files that a run writes for people and scripts: JSON, JSON Lines and TensorBoard events."""
+"""The files that a run writes for people and scripts: JSON and JSON Lines."""
 
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from rlhf_jax.training.trackers import Write
+
+PUBLISH_EVERY = 60  # seconds
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -46,34 +52,61 @@ def mean(values: Any) -> float:
         return float(values.mean()) if values.size else math.nan
 
 
-class Logs:
-    """Appends to `metrics.jsonl`, `samples.jsonl` and `tensorboard/`, from the step after `start`."""
+def read_lines(path: Any) -> Iterator[dict[str, Any]]:
+    """The objects of a JSON Lines file, if there is one. A line that a kill cut short is left out."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict):
+                yield row
 
-    def __init__(self, workdir: Path, start: int, *, tensorboard: bool) -> None:
-        self._metrics, self._samples = workdir / "metrics.jsonl", workdir / "samples.jsonl"
+
+class Logs:
+    """Appends to `metrics.jsonl` and `samples.jsonl` from the step after `start`, and tells the trackers.
+
+    It writes on a thread of its own, while the next step runs. `publish` is called there now and then.
+    """
+
+    def __init__(
+        self, folder: Path, start: int, trackers: Sequence[Write], publish: Callable[[], None]
+    ) -> None:
+        self._metrics, self._samples = folder / "metrics.jsonl", folder / "samples.jsonl"
         for path in (self._metrics, self._samples):
             _forget_after(path, start)
-        self._writer = None
-        if tensorboard:
-            from tensorboardX import SummaryWriter
+        self._trackers, self._publish, self._published = trackers, publish, time.monotonic()
+        self._thread = ThreadPoolExecutor(1)
+        self._pending = self._thread.submit(lambda: None)
 
-            self._writer = SummaryWriter(str(workdir / "tensorboard"), purge_step=start + 1, flush_secs=10)
+    def write(self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
+        self._pending.result()
+        self._pending = self._thread.submit(self._write, step, metrics, samples)
 
-    def write(self, step: int, metrics: Mapping[str, float], samples: Iterable[Mapping[str, Any]]) -> None:
+    def flush(self) -> None:
+        """Call it before a save, so that no checkpoint is ahead of the logs."""
+        self._pending.result()
+        self._publish()
+
+    def _write(self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
         for path, rows in ((self._metrics, [metrics]), (self._samples, samples)):
             with path.open("a", encoding="utf-8") as file:
                 file.writelines(to_json({"step": step, **row}) + "\n" for row in rows)
-        if self._writer:
-            for name, value in metrics.items():
-                if math.isfinite(value):
-                    self._writer.add_scalar(name, value, step)
+        for write in self._trackers:
+            write(step, metrics, samples)
+        if time.monotonic() > self._published + PUBLISH_EVERY:
+            self._publish()
+            self._published = time.monotonic()
 
     def __enter__(self) -> "Logs":
         return self
 
     def __exit__(self, *_: Any) -> None:
-        if self._writer:
-            self._writer.close()
+        with self._thread:
+            self._pending.result()
 
 
 def _forget_after(path: Path, step: int) -> None:

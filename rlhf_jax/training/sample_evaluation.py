@@ -11,6 +11,7 @@ import numpy as np
 from rlhf_jax import estimates, hosts
 from rlhf_jax.data.examples import Batch, Examples
 from rlhf_jax.generation.decoders import Guidance
+from rlhf_jax.generation.respond import with_tokens
 from rlhf_jax.logprobs import best_of_n_kl
 from rlhf_jax.losses.preferences import wins
 from rlhf_jax.method import Metrics, Probe
@@ -19,8 +20,10 @@ from rlhf_jax.rewards.scoring import Completions, TrainerState, score
 from rlhf_jax.rewards.text import plain
 from rlhf_jax.rollout import Rollouts
 from rlhf_jax.training.evaluation import batches
+from rlhf_jax.training.logs import to_json
 
-_TOKENS, TEXTS = "sampled tokens", "sampled texts"  # measured beside the metrics
+_TOKENS, TEXTS, _SHOWN = "sampled tokens", "sampled texts", "shown samples"  # measured beside the metrics
+SHOWN_ROWS = 8  # whose first responses are kept, for the report
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Sampler:
 
     @property
     def probe(self) -> Probe:
-        return Probe(self.batch_size, self._measure, _summarize)
+        return Probe(self.batch_size, self._measure, _summarize, _files)
 
     @property
     def responses(self) -> int:
@@ -85,8 +88,16 @@ class Sampler:
         found[TEXTS] = np.array([x["completion"] for x in rollout.samples], object).reshape(
             len(batch.rows), -1
         )
+        shown = np.repeat(batch.indices < SHOWN_ROWS, self.rollouts.group)
+        found[_SHOWN] = np.array(
+            [
+                with_tokens(x, self.rollouts.tokenizer) if on else None
+                for x, on in zip(rollout.samples, shown, strict=True)
+            ]
+        ).reshape(len(batch.rows), -1)
         if self.distinct:
-            found[_TOKENS] = np.where(*hosts.own((said.response_mask, said.response)), -1)
+            mask, tokens = hosts.own((said.response_mask, said.response))
+            found[_TOKENS] = np.where(mask, tokens, -1)
         if self.best_of > 1:
             # The chosen responses are no samples of the policy, so its KL estimates do not apply.
             chosen = self._best(found["reward"])
@@ -129,10 +140,16 @@ class Sampler:
 
 
 def _summarize(rows: Metrics) -> estimates.Estimates:
-    found = {name: estimates.mean(x) for name, x in rows.items() if not name.endswith((_TOKENS, TEXTS))}
+    found = {
+        name: estimates.mean(x) for name, x in rows.items() if not name.endswith((_TOKENS, TEXTS, _SHOWN))
+    }
     for name in (name for name in rows if name.endswith(_TOKENS)):
         found |= {f"{name.removesuffix(_TOKENS)}distinct_{n}": distinct(rows[name], n) for n in (1, 2, 3)}
     return found
+
+
+def _files(rows: Metrics) -> dict[str, list[str]]:
+    return {"samples.jsonl": [to_json(sample) + "\n" for sample in rows[_SHOWN][:SHOWN_ROWS, 0]]}
 
 
 def distinct(tokens: np.ndarray, n: int) -> estimates.Estimate:

@@ -5,20 +5,29 @@ import threading
 import time
 from typing import Any
 
+from rlhf_jax import hosts
+
 
 class Stop:
-    """Inside the `with` block the first signal only sets `reason`; a second one acts as usual."""
+    """Inside the `with` block the first signal only sets `reason`; a second one acts as usual.
+
+    Reading `signal` or `reason` asks every host, so that all stop at the same step.
+    """
 
     def __init__(self, time_limit: float | None = None) -> None:
         self._deadline = None if time_limit is None else time.monotonic() + time_limit
-        self.signal: str | None = None
+        self._signal: str | None = None
         self._previous: dict[int, Any] = {}
+
+    @property
+    def signal(self) -> str | None:
+        return next(filter(None, hosts.gather(self._signal)), None)
 
     @property
     def reason(self) -> str | None:
         """The signal's name, "time limit", or None."""
         late = self._deadline is not None and time.monotonic() >= self._deadline
-        return self.signal or ("time limit" if late else None)
+        return self.signal or ("time limit" if any(hosts.gather(late)) else None)
 
     def __enter__(self) -> "Stop":
         if threading.current_thread() is threading.main_thread():  # only it may handle signals
@@ -33,5 +42,5 @@ class Stop:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, _: Any) -> None:
-        self.signal = signal.Signals(number).name
+        self._signal = signal.Signals(number).name
         self.__exit__()

@@ -39,9 +39,10 @@ def loss(
     """A microbatch's share of the minibatch's loss and metrics. The shares add up."""
     now = method.forward(frozen, trained, batch)
     total, metrics = jnp.zeros(()), {}
-    if method.on_policy:
-        sampled, batch = batch.logprobs, batch.replace(logprobs=jax.lax.stop_gradient(now.logprobs))
-        metrics[GAP] = jnp.sum(abs(sampled - batch.logprobs) * weights[GAP])
+    if method.from_sampler:
+        metrics[GAP] = jnp.sum(abs(batch.logprobs - now.logprobs) * weights[GAP])
+        if method.epochs * method.minibatches == 1:  # these weights sampled, so the ratio is exactly 1
+            batch = batch.replace(logprobs=jax.lax.stop_gradient(now.logprobs))
     for name, term in method.terms.items():
         result, weight = term.fn(now, batch), weights[name]
         values, extras = result if isinstance(result, tuple) else (result, {})
@@ -62,7 +63,7 @@ def loss(
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """How a step's batch is cut. It is apart from the update so that `packing` can count tokens the same way."""
+    """How a step's batch is cut. It stands apart so that `packing` can count tokens the same way."""
 
     epochs: int
     minibatches: int
@@ -107,7 +108,7 @@ def gradients(
 ) -> tuple[Params, Metrics]:
     """The minibatch's gradient, taken `microbatch_size` responses a device at a time."""
     weights = {name: term.weights(minibatch) for name, term in method.terms.items()}
-    if method.on_policy:
+    if method.from_sampler:
         weights[GAP] = token_mean(minibatch)
     plan = Plan.of(method, microbatch_size)
     microbatches, real = plan.microbatches((minibatch, weights), Load.of(minibatch.sequences))
@@ -119,7 +120,7 @@ def gradients(
         )(learned(trained))
         return sharding.constrain_params(grads), metrics
 
-    inputs = (*microbatches, real)
+    inputs: Any = (*microbatches, real)
     first = jax.tree.map(lambda x: x[0], inputs)
     if len(real) == 1:
         return share(*first)
@@ -149,7 +150,7 @@ def make_update(
     def descend(state: State, frozen: Params, minibatch: Experience, mixed: Any) -> tuple[State, Metrics]:
         grads, metrics = gradients(method, frozen, state.trained, minibatch, microbatch_size)
         if mix := method.mix:
-            other = dataclasses.replace(method, forward=mix.forward, terms=mix.terms, on_policy=False)
+            other = dataclasses.replace(method, forward=mix.forward, terms=mix.terms, from_sampler=False)
             more, theirs = gradients(other, frozen, state.trained, mixed, microbatch_size)
             grads, metrics = (
                 optax.tree.add(grads, more),

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from rlhf_jax import estimates
+from rlhf_jax import estimates, hosts
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.method import Metrics, Probe
@@ -55,10 +55,14 @@ def of_rewriter(sampler: Sampler, reward: ReaderReward, known: Known) -> Probe:
         records = np.array([record(turn) for turn in turns])
         for name, questions in asked.items():
             given = [i for i, question in enumerate(questions) if question is not None]
-            answers = reward.answers([turns[i] for i in given], [questions[i] for i in given])
+            with hosts.alone():
+                answers = reward.answers([turns[i] for i in given], [questions[i] for i in given])
             for i, answer in zip(given, answers, strict=True):
                 records[i] |= {f"{name}rewrite": questions[i], f"{name}answer": answer}
         return found | {RECORDS: records}
+
+    own_files = sampler.probe.files
+    assert own_files is not None
 
     def summarize(rows: Metrics) -> estimates.Estimates:
         records = rows[RECORDS]
@@ -71,7 +75,7 @@ def of_rewriter(sampler: Sampler, reward: ReaderReward, known: Known) -> Probe:
             found[f"{name}/f1_gap"] = estimates.mean(own["f1"] - theirs["f1"])
         return scores(records) | found
 
-    return Probe(sampler.batch_size, measure, summarize, files)
+    return Probe(sampler.batch_size, measure, summarize, lambda rows: own_files(rows) | files(rows))
 
 
 def scores(records: Sequence[Row | None]) -> estimates.Estimates:

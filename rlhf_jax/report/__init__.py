@@ -1,0 +1,5 @@
+"""`report.html`: the curves, samples and config of one run, or of several laid over each other."""
+
+from rlhf_jax.report.page import write
+
+__all__ = ["write"]

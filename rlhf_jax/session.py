@@ -1,0 +1,59 @@
+"""What surrounds every mode: the checked config, the mesh, the compilation cache and the display."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import jax
+from ml_collections import ConfigDict
+
+from rlhf_jax import hosts, sharding
+from rlhf_jax.config.checks import check
+from rlhf_jax.data import cache
+from rlhf_jax.errors import UserError
+from rlhf_jax.training.display import Display
+
+
+@contextlib.contextmanager
+def session(config: ConfigDict, *, training: bool = True) -> Iterator[Display]:
+    check(config, training=training)
+    _check_hosts(config, training)
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache.folder() / "xla"))
+    display = Display(quiet=config.log.quiet or not hosts.leads())
+    try:
+        with jax.set_mesh(sharding.make_mesh(**config.mesh)), display.showing_warnings():
+            yield display
+    except Exception as error:
+        if not (found := re.search(r"Out of memory.*|RESOURCE_EXHAUSTED.*(?i:memory|allocat).*", str(error))):
+            raise
+        raise UserError(
+            f"The device ran out of memory ({found[0][:200]}). {_ways_to_shrink(config)}"
+        ) from error
+
+
+def _ways_to_shrink(config: ConfigDict) -> str:
+    c = config.train
+    more = {
+        "model.remat": not config.model.remat,
+        "model.dtype = 'bfloat16'": config.model.dtype != "bfloat16",
+        "mesh.fsdp = None": config.mesh.fsdp == 1 and jax.device_count() > 1,
+        "model.lora_rank": not (config.model.lora_rank or config.model.adapter_width),
+    }
+    others = ", ".join(name for name, untried in more.items() if untried)
+    return (
+        f"Lower train.microbatch_size (now {c.microbatch_size or 'chosen; see config.json'}), "
+        f"train.rollout_microbatch_size ({c.rollout_microbatch_size}) or train.logits_chunk "
+        f"({c.logits_chunk}), which change no result{f', or set {others}' * bool(others)}. --mode=plan shows "
+        "what takes the room."
+    )
+
+
+def _check_hosts(config: ConfigDict, training: bool) -> None:
+    if (count := jax.process_count()) == 1:
+        return
+    if config.algorithm == "reader":
+        raise UserError("A reader trains on one host only. Give --coordinator=none.")
+    for name in ("train.batch_size", *["pretraining.batch_size"] * bool(config.pretraining.data)):
+        if training and config[name] % count:
+            raise UserError(f"{name} is {config[name]}, but must be a multiple of the {count} hosts.")

@@ -1,0 +1,109 @@
+"""Loads a run's weights, and makes its first state or restores the one to resume."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+
+from rlhf_jax import hosts, sharding, workdirs
+from rlhf_jax.build import memory
+from rlhf_jax.build.recipe import Recipe
+from rlhf_jax.config import record
+from rlhf_jax.data.tokens import PLAIN_TEMPLATE
+from rlhf_jax.errors import UserError
+from rlhf_jax.method import State
+from rlhf_jax.models import kernels
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.rewards.neural import ModelReward
+from rlhf_jax.training import checkpoints
+from rlhf_jax.training.display import Display
+from rlhf_jax.training.folders import Workdir
+from rlhf_jax.training.logs import write_json
+from rlhf_jax.training.update import init_state
+
+
+class Start(NamedTuple):
+    frozen: Params
+    untrained: Params  # the overlays before any training
+    state: State
+    record: dict  # as in `config.json`
+
+
+def start(recipe: Recipe, workdir: Workdir, display: Display) -> Start:
+    config, steps = recipe.config, recipe.steps
+    others = {"reward_model.references": recipe.references, "pretraining.data": recipe.pretraining}
+    data = {f"data.{split}": examples for split, examples in recipe.data.items()} | others
+    fingerprints = {name: examples.fingerprint() for name, examples in data.items() if examples}
+    step = hosts.by_leader(lambda: checkpoints.latest_step(workdir.checkpoints))
+    known = step is not None or (workdir.path / "config.json").exists()
+    earlier = record.read(workdir.path) if known else {}
+    if step is not None:  # before the weights load, as far as that can tell
+        _refuse_changes(workdir, earlier, record.make(config, steps, fingerprints), complete=False)
+    hosts.by_leader(lambda: workdirs.protect_export(workdir.path))
+    for line in recipe.describe_data():
+        display.say(line)
+
+    frozen, trained, bases = recipe.networks.load(config.seed)
+    fingerprints |= bases
+    for reward in recipe.rewards:
+        if isinstance(reward.fn, ModelReward):
+            fingerprints[f"reward.{reward.name}"] = reward.fn.fingerprint()
+    if any(theirs != fingerprints for theirs in hosts.gather(fingerprints)):
+        raise UserError(
+            "The hosts have different data or weights under the same names. Give each the same files."
+        )
+    current = record.make(config, steps, fingerprints)
+    current["plain_chat_template"] = recipe.source.tokenizer.chat_template == PLAIN_TEMPLATE
+    kept = step is not None and earlier["devices"] == current["devices"] and earlier["microbatch_size"]
+    current["microbatch_size"] = (
+        config.train.microbatch_size or kept or min(hosts.gather(memory.fitting_microbatch(recipe)))
+    )
+    _introduce(recipe, workdir, trained, current, display)
+
+    make_state = functools.partial(init_state, recipe.method, recipe.optimizer)
+    if step is None:
+        state = sharding.create(make_state, trained)
+    else:
+        _refuse_changes(workdir, earlier, current, complete=True)
+        state = checkpoints.restore(workdir.checkpoints, step, jax.eval_shape(make_state, trained))
+        display.say(_resuming(recipe, state, earlier["steps"]))
+    with hosts.together():
+        write_json(workdir.files / "config.json", current)
+        workdir.publish()
+    return Start(frozen, trained, state, current)
+
+
+def _introduce(recipe: Recipe, workdir: Workdir, trained: Params, current: dict, display: Display) -> None:
+    c, devices = recipe.config.model, current["devices"]
+    size, model = (
+        sum(x.size for x in jax.tree.leaves(trained)),
+        next(iter(recipe.networks.roles.values())).model,
+    )
+    display.say(f"Training {size:,} weights of {c.name} on {len(devices)} x {devices[0]}, in {workdir.path}")
+    kernel, reason = kernels.choose(c.attention, model.arch, model.dtype)
+    display.say(
+        f"Computing in {c.dtype}, in microbatches of up to {current['microbatch_size']} a device, "
+        f"with {kernel} attention{f' ({reason})' * bool(reason)}"
+    )
+
+
+def _refuse_changes(workdir: Workdir, earlier: dict, current: dict, *, complete: bool) -> None:
+    if found := record.differences(earlier, current, complete=complete):
+        raise UserError(
+            f"{workdir.path} holds a checkpoint of another run: {'; '.join(found)}. "
+            "Undo that to resume it, or choose another --workdir."
+        )
+
+
+def _resuming(recipe: Recipe, state: State, planned: int) -> str:
+    c, steps = recipe.config.optimizer, recipe.steps
+    if recipe.loop.finished(state):
+        more = "" if recipe.loop.selection.exhausted(state.best) else "; to go on, raise train.steps"
+        return f"This run has finished. To start afresh, choose another --workdir{more}."
+    line = f"Resuming after step {int(state.step)} of {steps}. Your own functions are compared by name only."
+    if steps > planned and c.schedule != "constant" and c.custom is None:
+        line += (
+            f" The {c.schedule} schedule now spans {steps} steps instead of {planned}, so the "
+            "learning rate jumps to where that longer schedule stands."
+        )
+    return line

@@ -1,0 +1,56 @@
+"""Where a step's results go: the terminal, the logs, a notebook's callback and the checkpoints."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf_jax import hosts
+from rlhf_jax.generation.respond import with_tokens
+from rlhf_jax.method import Metrics, State
+from rlhf_jax.training.checkpoints import Checkpoints
+from rlhf_jax.training.display import Display
+from rlhf_jax.training.logs import Logs
+from rlhf_jax.training.symptoms import Watch
+
+log = logging.getLogger("rlhf_jax")
+
+
+@dataclass(frozen=True)
+class Outputs:
+    checkpoints: Checkpoints
+    logs: Logs
+    display: Display
+    advance: Callable[[int, Metrics], None]  # the progress bar's
+    watch: Watch
+    tokenizer: Any
+    shows_samples: Callable[[int], bool]  # at this step
+    best_metric: str | None
+    on_step: Callable[[Metrics, list[dict]], None] | None
+    on_save: Callable[[], None]
+    trace: Path | None  # the folder for a profile, if one is wanted
+
+    def log(self, step: int, metrics: Metrics, samples: list[dict], validation: dict[str, float]) -> None:
+        """`samples` are this host's. `validation` is empty at most steps."""
+        self.advance(step, metrics)
+        if validation:
+            self.display.validation(step, validation, self.best_metric)
+        metrics = metrics | {f"validation/{name}": value for name, value in validation.items()}
+        shown = [with_tokens(x, self.tokenizer) for x in samples] if self.shows_samples(step) else []
+        shown = [sample for theirs in hosts.gather(shown) for sample in theirs]
+        if shown:
+            self.display.samples(step, shown[:: max(len(shown) // 3, 1)][:3])
+        for warning in self.watch.see({"step": step} | metrics) if hosts.leads() else ():
+            log.warning(warning, extra={"kind": warning})
+        with hosts.together():
+            self.checkpoints.check()
+            self.logs.write(step, metrics, shown)
+            if self.on_step and hosts.leads():
+                self.on_step({"step": step} | metrics, shown)
+
+    def save(self, state: State) -> None:
+        with hosts.together():
+            self.logs.flush()
+        self.checkpoints.save(state)
+        self.on_save()
