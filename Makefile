@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F', *' 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
 
-.PHONY: run test test-hub lint
+.PHONY: run test test-hub test-newest lint
 
 run: $(VENV)/.installed-$(or $(EXTRA),cpu)
 	$(BIN)/python -m rlhf_jax.main --config=configs/ppo_tldr.py $(ARGS)
@@ -17,7 +17,12 @@ test: $(VENV)/.installed-dev
 	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-hub: $(VENV)/.installed-dev $(VENV)/.installed-compare
-	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -n 2 --dist worksteal -m "hub or slow" $(ARGS)
+	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -n 2 --dist worksteal -m "hub or slow or browser" $(ARGS)
+
+# In a VENV of its own, under a Python that the newest JAX supports.
+test-newest: $(VENV)/.installed-dev
+	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -n 2 --dist worksteal -m "not hub and not browser" \
+		-k "tiny or devices or hosts or stored or kernel or lower or vectors or transformations" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -3,12 +3,13 @@
 Index t holds the action y_t, its reward, and the value of the state before it.
 """
 
+from typing import NamedTuple
+
 import chex
 import jax
 import jax.numpy as jnp
-from flax import struct
 
-from rlhf_jax.sequences import masked_mean, masked_variance, select
+from rlhf_jax.masking import masked_mean, masked_variance, select
 
 __all__ = [
     "Moments",
@@ -109,10 +110,10 @@ def explained_variance(values: jax.Array, returns: jax.Array, mask: jax.Array) -
     return select(total > 0, 1 - masked_variance(returns - values, mask) / jnp.where(total > 0, total, 1))
 
 
-class Moments(struct.PyTreeNode):
+class Moments(NamedTuple):
     """The running mean and spread of every score seen so far, merged a batch at a time (Chan et al.)."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mean: jax.Array
     squares: jax.Array  # the sum of squared distances from the mean
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax.logprobs import k1
-from rlhf_jax.sequences import masked_mean, select
+from rlhf_jax.masking import masked_mean, select
 
 
 @dataclass(frozen=True)

@@ -23,12 +23,13 @@ from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.generation.sampler import Sampled, row_keys
 from rlhf_jax.guided_networks import GuidedNetworks
 from rlhf_jax.logprobs import best_of_n_kl
+from rlhf_jax.masking import select
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.networks import Networks, Tuning
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
 from rlhf_jax.roles import Forward, params_of
-from rlhf_jax.sequences import Sequences, map_groups, pad, select
+from rlhf_jax.sequences import Sequences, map_groups, pad
 
 log = logging.getLogger("rlhf_jax")
 

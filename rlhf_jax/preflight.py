@@ -85,7 +85,7 @@ def _example(recipe: Recipe, display: Display, responses: list[list[int]], train
 def _samples(recipe: Recipe, display: Display, frozen: Params, trained: Params, step: int) -> None:
     data, rollouts = recipe.data["train"], recipe.rollouts
     batch = data.batch(range(min(ROWS, len(data))))
-    rollouts = dataclasses.replace(rollouts, group=min(rollouts.group, 2), trust_sampler=False)
+    rollouts = dataclasses.replace(rollouts, group=min(rollouts.group, 2))
     key, guidance = jax.random.key(recipe.config.seed), recipe.sampler.guidance
     rollout = rollouts(frozen, trained, batch, batch.indices, key, step, guidance and guidance(trained, None))
     if recipe.online:

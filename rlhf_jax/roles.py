@@ -12,12 +12,13 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
 from rlhf_jax.generation.rules import FORBIDDEN, Sampling
 from rlhf_jax.logprobs import entropy, map_tokens, token_logprobs
+from rlhf_jax.masking import select
 from rlhf_jax.models import q_heads
 from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.transformer import Stem, Transformer
 from rlhf_jax.packing import Packing, live_slots
-from rlhf_jax.sequences import Sequences, select
+from rlhf_jax.sequences import Sequences
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,11 @@ from rlhf_jax.generation.respond import continuations, respond, texts_of
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.generation.sampler import Sampled, row_keys
 from rlhf_jax.logprobs import k1, k3
+from rlhf_jax.masking import masked_mean, select
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
 from rlhf_jax.roles import Forward, Roles, params_of, stems
-from rlhf_jax.sequences import Budget, Sequences, map_groups, masked_mean, select
+from rlhf_jax.sequences import Budget, Sequences, map_groups
 
 
 class Rollout(NamedTuple):
@@ -52,7 +53,7 @@ class Rollouts:
     scoring: Sampling | None = None  # defines the measured policy, if `sampling` is only for evaluation
     final_values: bool = False  # the critic gives one value, after the response
     pack: bool = True
-    trust_sampler: bool = False  # its log-probs stand in for the policy's, which spares a pass
+    trust_sampler: bool = False  # in training, its log-probs stand in for the policy's, which spares a pass
 
     def forward(self, frozen: Params, trained: Params, batch: Experience) -> Forward:
         return Forward(self.roles, frozen, trained, batch, self.scoring or self.sampling, self.logits_chunk)
@@ -66,6 +67,8 @@ class Rollouts:
         key: jax.Array,
         step: int,
         steering: Steering | None = None,
+        *,
+        trusting: bool = False,
     ) -> Rollout:
         """Samples, measures and scores. `key` and a prompt's number in `rows` fix its responses."""
         started = time.perf_counter()
@@ -76,7 +79,7 @@ class Rollouts:
             sampled = sampled._replace(sequences=packing.for_groups(sampled.sequences, self.microbatch_size))
         # Dispatched now, so that the device measures while the host decodes and scores.
         experience, responses, metrics = self.measure(
-            frozen, trained, sampled, isinstance(steering, Guidance)
+            frozen, trained, sampled, isinstance(steering, Guidance), trusting
         )
 
         completions, shape, width = self.completions(batch, tokens, mask), mask.shape[:2], mask.shape[2]
@@ -158,26 +161,26 @@ class Rollouts:
     @functools.cached_property
     def measure(self) -> Any:
         def measure_responses(
-            frozen: Params, trained: Params, sampled: Sampled, guided: bool = False
+            frozen: Params, trained: Params, sampled: Sampled, guided: bool = False, trusting: bool = False
         ) -> tuple[Experience, Mapping, Mapping]:
             # Old log-probs from the training pass, unlike the sampler's, make the first ratio exactly 1.
             def one_pass(sequences: Sequences) -> tuple[Experience, jax.Array | None]:
                 batch = Experience(sequences, stems=stems(self.roles, frozen, sequences))
                 now = self.forward(frozen, trained, batch)
-                found = {} if self.trust_sampler else {"logprobs": now.logprobs}
+                found = {} if trusting else {"logprobs": now.logprobs}
                 if "critic" in self.roles:
                     found["values"] = now.final_values if self.final_values else now.values
                 if self.with_reference:
                     found["ref_logprobs"] = now.ref_logprobs
                 if sequences.allowed is not None:
                     found["unmasked_logprobs"] = now.raw_logprobs
-                return batch.replace(**found), None if self.trust_sampler else now.entropy
+                return batch.replace(**found), None if trusting else now.entropy
 
             batch, entropy = map_groups(
                 one_pass, sampled.sequences, sampled.finished.shape, self.microbatch_size
             )
             mask = batch.mask
-            if self.trust_sampler:
+            if trusting:
                 batch, entropy = batch.replace(logprobs=sampled.logprobs), sampled.entropy
             responses = {"length": batch.sequences.response_mask.sum(-1), "finished": sampled.finished}
             if guided:  # only the sampler knows that distribution, and k3 would need its whole support
@@ -192,7 +195,7 @@ class Rollouts:
                 sizes = jax.lax.population_count(sets).sum(-1, dtype=jnp.int32)
                 responses["allowed_tokens"] = masked_mean(sizes, mask, -1)
             gap = masked_mean(abs(sampled.logprobs - batch.logprobs), mask)
-            metrics = {} if self.trust_sampler else {"sampler_gap": gap}  # else the update measures it
+            metrics = {} if trusting else {"sampler_gap": gap}  # else the update measures it
             return batch.replace(finished=sampled.finished), responses, metrics
 
-        return jax.jit(measure_responses, static_argnums=3)
+        return jax.jit(measure_responses, static_argnums=(3, 4))

@@ -1,4 +1,4 @@
-"""The batch layout that everything shares, and masked statistics over it.
+"""The batch layout that everything shares.
 
 Axis letters, here and everywhere: B prompts, G responses a prompt, P prompt length, R response length,
 D width, V vocabulary. Masks are true at real tokens and come from lengths, never from token ids.
@@ -119,18 +119,3 @@ def map_groups(fn: Callable[[Any], Any], tree: Any, shape: tuple[int, ...], limi
 def per_prompt(path: Sequence[Any]) -> bool:
     """Whether the leaf at this path has no axis for the group."""
     return bool(path) and getattr(path[-1], "name", "").startswith("prompt")
-
-
-def select(mask: jax.Array, x: jax.Array) -> jax.Array:
-    """Zero outside the mask. Selecting stops an inf or NaN in the padding, which multiplying would not."""
-    return jnp.where(mask, x, 0)
-
-
-def masked_mean(x: jax.Array, mask: jax.Array, axis: int | None = None) -> jax.Array:
-    """The mean over the mask; an empty mean is 0."""
-    return select(mask, x).sum(axis) / jnp.maximum(jnp.sum(mask, axis), 1)
-
-
-def masked_variance(x: jax.Array, mask: jax.Array) -> jax.Array:
-    """The variance over the mask, dividing by n - 1; 0 for fewer than two entries."""
-    return (select(mask, x - masked_mean(x, mask)) ** 2).sum() / jnp.maximum(jnp.sum(mask) - 1, 1)

@@ -10,8 +10,9 @@ import pytest
 from scipy import special, stats
 
 from rlhf_jax import advantages, logprobs, losses
+from rlhf_jax.masking import masked_mean
 from rlhf_jax.rewards.shaping import Shaping
-from rlhf_jax.sequences import Sequences, group_pieces, map_groups, masked_mean, pad
+from rlhf_jax.sequences import Sequences, group_pieces, map_groups, pad
 from rlhf_jax.training.optimizer import AdamW
 
 MASK = jnp.array([[1, 1, 1, 0], [1, 1, 1, 1], [1, 0, 0, 0]], bool)

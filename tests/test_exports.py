@@ -200,10 +200,13 @@ def test_a_checkpoints_generation_config_adds_stop_tokens_and_nothing_else(tmp_p
         path = tmp_path / "export" / f"{name}.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | fields))
     with parts(**{"model.name": str(tmp_path / "export")}) as p:
-        batch, _, metrics, _ = p.collect()
+        rows = p.data.batch(range(4))
+        batch, responses, metrics, _ = p.rollouts(
+            p.frozen, p.state.trained, rows, rows.indices, jax.random.key(1), 0
+        )
     assert p.rollouts.sampling.stop_tokens[:2] == (256, 255) and not p.rollouts.sampling.filtered
     assert (batch.sequences.response[:, 0] != batch.sequences.response[:, 1]).any(-1).all()
-    assert np.abs(metrics["kl"]).max() < 1e-5 and metrics["sampler_gap"] < 1e-5
+    assert np.abs(responses["kl"]).max() < 1e-5 and metrics["sampler_gap"] < 1e-5
 
 
 def test_a_reward_model_with_another_vocabulary_scores_but_cannot_start_a_critic(tmp_path):

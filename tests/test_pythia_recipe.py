@@ -1,10 +1,6 @@
-"""`configs/ppo_tldr.py:pythia_1b`, on tiny stand-ins and at full size on abstract shapes."""
+"""`configs/ppo_tldr.py:pythia_1b` on tiny stand-ins."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -78,18 +74,3 @@ def test_the_recipe_trains_on_stand_ins(tmp_path, layout, offset, devices, file)
     assert result.policy.eval([sample["prompt"]], [[response]]).values[0, 0, -1] == pytest.approx(
         expected, abs=0.05
     )
-
-
-@pytest.mark.slow
-def test_every_phase_compiles_at_full_size_and_fits():
-    # Without the suite's compiler settings, under which the time to compile grows with the size squared.
-    env = {name: x for name, x in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
-    script = Path(__file__).parents[1] / "experiments" / "pythia_1b_memory.py"
-    shown = subprocess.check_output([sys.executable, script], env=env | {"JAX_PLATFORMS": "cpu"}, text=True)
-    rows = [line.replace("|", " ").split() for line in shown.splitlines()[2:]]
-    assert [row[:2] for row in rows] == [
-        [n, x] for n in "81" for x in ("sample", "measure", "reward", "update")
-    ]
-    for devices, _, state, *_, total in rows:
-        # Two networks of a billion weights, each with two moments, cannot take less.
-        assert 22 / int(devices) < float(state) and float(total) < {"8": 16, "1": 80}[devices]

@@ -124,7 +124,10 @@ def test_a_stop_string_ends_a_response_and_is_left_out_of_its_text():
     ids = tokenizer.encode("aééé!b")
     sampling = Sampling(len(ids), stop_strings=StopStrings.build(["zz", "éé!"], tokenizer, 264))
     sampled, steps = from_table(np.eye(264)[ids] * 50, sampling, [[]])
-    assert texts_of(sampled, tokenizer, sampling) == (["aé"], [ids[:-1]])
+    assert texts_of(sampled.sequences.response, sampled.sequences.response_mask, tokenizer, sampling) == (
+        ["aé"],
+        [ids[:-1]],
+    )
     assert sampled.finished.all() and steps == len(ids) - 1
 
 

@@ -42,7 +42,9 @@ def test_the_first_kl_is_0_and_the_first_ratio_1(settings):
         state, metrics = update(p, batch)
     exact = p.config.model.dtype == "float32"
     assert np.abs(collected["kl"]).max() < 1e-5
-    assert collected["sampler_gap"] < (1e-5 if exact else 1e-2)
+    assert (metrics["sampler_gap"][0] if p.method.from_sampler else collected["sampler_gap"]) < (
+        1e-5 if exact else 1e-2
+    )
     assert abs(metrics["ratio"][0] - 1) < (1e-5 if exact else 1e-3) and metrics["clip_fraction"][0] == 0
     assert metrics["approx_kl"][0] < 1e-3 * metrics["approx_kl"][-1]
     assert {x.dtype.name for x in jax.tree.leaves((state.trained, state.opt_state)) if x.ndim} == {"float32"}

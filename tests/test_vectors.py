@@ -14,8 +14,9 @@ from rlhf_jax.algorithms import grpo, ppo, rloo
 from rlhf_jax.data.encoding import Dropped
 from rlhf_jax.experience import Experience
 from rlhf_jax.losses.preferences import wins
+from rlhf_jax.masking import select
 from rlhf_jax.method import Method
-from rlhf_jax.sequences import Sequences, pad, select
+from rlhf_jax.sequences import Sequences, pad
 from rlhf_jax.tasks import tldr
 from rlhf_jax.training.update import gradients
 
@@ -199,7 +200,7 @@ def test_grpo_advantages(case, check):
     h = case["hyperparameters"]
     rewards = arrays(case)["rewards"].reshape(-1, h["num_generations"])
     batch = Experience(None, scores=rewards, token_scores=jnp.zeros((*rewards.shape, 1)))
-    batch, _ = grpo.estimate(batch, grpo.Settings(scale=h["scale_rewards"]))
+    batch = grpo.estimate(batch, grpo.Settings(scale=h["scale_rewards"]))
     check({"advantages": batch.advantages.ravel()}, case["expected"])
 
 

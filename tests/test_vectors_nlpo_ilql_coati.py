@@ -12,9 +12,10 @@ from rlhf_jax import Experience, logprobs, losses
 from rlhf_jax.algorithms import coati, ilql
 from rlhf_jax.generation.decoders import MaskRule, guided_logits
 from rlhf_jax.generation.rules import FORBIDDEN, Sampling
+from rlhf_jax.masking import masked_mean, select
 from rlhf_jax.rewards.returns import moments
 from rlhf_jax.roles import Forward, Role
-from rlhf_jax.sequences import Sequences, masked_mean, select
+from rlhf_jax.sequences import Sequences
 from rlhf_jax.tasks import randomwalks
 
 pytestmark = pytest.mark.vectors

@@ -69,7 +69,16 @@ def online(
         frozen: Params, state: State, rows: Batch, key: jax.Array, steering: Steering | None = None
     ) -> Collected:
         numbers = np.arange(len(rows.rows)) + len(rows.rows) * jax.process_index()
-        rollout = rollouts(frozen, state.trained, rows, numbers, key, int(state.step), steering)
+        rollout = rollouts(
+            frozen,
+            state.trained,
+            rows,
+            numbers,
+            key,
+            int(state.step),
+            steering,
+            trusting=rollouts.trust_sampler,
+        )
         if shaping != Shaping() and rollout.experience.token_scores.any():
             log.warning(
                 "The `score` steps leave rewards for single tokens alone, and some reward gives those."

@@ -10,11 +10,11 @@ from rlhf_jax import advantages, losses
 from rlhf_jax.algorithms.online import Updates, online
 from rlhf_jax.experience import Experience
 from rlhf_jax.kl_control import KLPenalty
+from rlhf_jax.masking import select
 from rlhf_jax.method import Method, Metrics, Term, response_mean
 from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.roles import Forward
 from rlhf_jax.rollout import Rollouts
-from rlhf_jax.sequences import select
 
 
 @dataclass(frozen=True)

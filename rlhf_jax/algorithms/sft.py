@@ -3,9 +3,9 @@
 from rlhf_jax import estimates
 from rlhf_jax.algorithms.offline import Passes, offline
 from rlhf_jax.experience import Experience
+from rlhf_jax.masking import select
 from rlhf_jax.method import Method, Metrics, Term
 from rlhf_jax.roles import Forward
-from rlhf_jax.sequences import select
 
 
 def sft(passes: Passes) -> Method:

@@ -179,12 +179,15 @@ class Memory:
         return size
 
 
-def fitting_microbatch(recipe: Recipe) -> int:
-    """For this machine's devices."""
+def capacity() -> float:
+    """The bytes that each of this machine's devices may use."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    capacity = limit or psutil.virtual_memory().total / jax.local_device_count()
-    if (size := Memory(recipe, jax.process_count()).largest_microbatch(capacity)) is None:
+    return limit or psutil.virtual_memory().total / jax.local_device_count()
+
+
+def fitting_microbatch(recipe: Recipe) -> int:
+    if (size := Memory(recipe, jax.process_count()).largest_microbatch(capacity())) is None:
         log.warning(
-            f"Even a microbatch of 1 may not fit in {capacity / 1e9:.1f} GB a device. See --mode=plan."
+            f"Even a microbatch of 1 may not fit in {capacity() / 1e9:.1f} GB a device. See --mode=plan."
         )
-    return min(size or 1, math.inf if limit else CPU_MICROBATCH)  # type: ignore[return-value]
+    return min(size or 1, CPU_MICROBATCH) if jax.default_backend() == "cpu" else size or 1

@@ -24,14 +24,12 @@ def samples_wanted(config: ConfigDict) -> bool:
 
 
 def sampler(config: ConfigDict, networks: Networks, training: Rollouts) -> Sampler:
-    """With the settings of training, it runs the very same programs, so nothing more compiles."""
+    """With the settings of training, it runs the very same sampler, which then compiles once."""
     c = config.evaluation
     group = (c.responses_per_prompt or (training.group if c.best_of == 1 else 1)) * c.best_of
     own = {name: c[name] for name in ("temperature", "beams") if c[name] is not None}
     sampling = dataclasses.replace(training.sampling, **own)
-    changed = dataclasses.replace(
-        training, sampling=sampling, scoring=training.sampling, group=group, trust_sampler=False
-    )
+    changed = dataclasses.replace(training, sampling=sampling, scoring=training.sampling, group=group)
     return Sampler(
         training if (sampling, group) == (training.sampling, training.group) else changed,
         batch_size=max(config.train.batch_size * training.group // group, 1),

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from rlhf_jax.generation.rules import FORBIDDEN, Sampling
 from rlhf_jax.generation.sampler import Decoder, Sampled, prefixes
-from rlhf_jax.sequences import Sequences, select
+from rlhf_jax.masking import select
+from rlhf_jax.sequences import Sequences
 
 
 class Beams(NamedTuple):

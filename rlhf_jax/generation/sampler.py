@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from rlhf_jax.generation.rules import FORBIDDEN, Sampling
 from rlhf_jax.logprobs import entropy, token_logprobs
-from rlhf_jax.sequences import Sequences, select
+from rlhf_jax.masking import select
+from rlhf_jax.sequences import Sequences
 
 
 class Decoder(NamedTuple):

@@ -5,7 +5,7 @@ from rlhf_jax.losses.ilql import cloning_loss, ilql_cql_loss, ilql_q_loss, ilql_
 from rlhf_jax.losses.ppo import Clipped, ppo_policy_loss, ppo_value_loss
 from rlhf_jax.losses.preferences import bradley_terry_loss, dpo_loss
 from rlhf_jax.losses.sequence import sequence_policy_loss
-from rlhf_jax.sequences import masked_mean
+from rlhf_jax.masking import masked_mean
 
 __all__ = [
     "Clipped",

@@ -20,6 +20,7 @@ from flax import linen as nn
 from flax import struct
 
 from rlhf_jax.errors import UserError
+from rlhf_jax.masking import select
 from rlhf_jax.models.architecture import Architecture, Params, Relative
 from rlhf_jax.models.attention import KeyValues, Span
 from rlhf_jax.models.initialise import random_params
@@ -28,7 +29,7 @@ from rlhf_jax.models.layers import Block, Embedder, HeadLayer, Memory, Norm, pro
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.positions import bucket, positions_of
 from rlhf_jax.packing import Packing, live_slots
-from rlhf_jax.sequences import Sequences, select
+from rlhf_jax.sequences import Sequences
 from rlhf_jax.sharding import ROWS, constrain
 
 

@@ -12,12 +12,13 @@ import numpy as np
 from rlhf_jax import hosts, packing, sharding
 from rlhf_jax.data import tokens as encoding
 from rlhf_jax.errors import UserError
+from rlhf_jax.masking import masked_mean
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.overlays import fingerprint
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.rewards.text import column, plain
-from rlhf_jax.sequences import Sequences, map_groups, masked_mean, pad
+from rlhf_jax.sequences import Sequences, map_groups, pad
 
 # Beside a reward model that was trained here, this file says how it reads its input.
 REWARD_FILE = "rlhf_jax_reward.json"

@@ -11,11 +11,12 @@ import optax
 from rlhf_jax import packing, sharding
 from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
+from rlhf_jax.masking import select
 from rlhf_jax.method import Best, Method, Metrics, State, all_finite, either, token_mean
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.packing import Load
 from rlhf_jax.roles import TARGET
-from rlhf_jax.sequences import Budget, group_pieces, select, split_groups
+from rlhf_jax.sequences import Budget, group_pieces, split_groups
 
 OWN_METRICS = ("loss", "grad_norm", "update_norm", "applied", "non_finite", "stop", "ran", "step")
 GAP = "sampler_gap"

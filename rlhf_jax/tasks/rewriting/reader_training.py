@@ -15,10 +15,11 @@ from rlhf_jax.data.encoding import Encoder, Example
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.experience import Experience
+from rlhf_jax.masking import select
 from rlhf_jax.method import Collected, Method, Metrics, Probe, State, Term, response_mean
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.roles import Roles, params_of
-from rlhf_jax.sequences import Sequences, pad, select
+from rlhf_jax.sequences import Sequences, pad
 from rlhf_jax.tasks.rewriting import heads, labels, validation
 from rlhf_jax.tasks.rewriting.reader import Reader
 from rlhf_jax.tasks.rewriting.rewriter import with_passages

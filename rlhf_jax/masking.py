@@ -1,0 +1,19 @@
+"""Statistics over the entries where a mask is true."""
+
+import jax
+import jax.numpy as jnp
+
+
+def select(mask: jax.Array, x: jax.Array) -> jax.Array:
+    """Zero outside the mask. Selecting stops an inf or NaN in the padding, which multiplying would not."""
+    return jnp.where(mask, x, 0)
+
+
+def masked_mean(x: jax.Array, mask: jax.Array, axis: int | None = None) -> jax.Array:
+    """The mean over the mask; an empty mean is 0."""
+    return select(mask, x).sum(axis) / jnp.maximum(jnp.sum(mask, axis), 1)
+
+
+def masked_variance(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """The variance over the mask, dividing by n - 1; 0 for fewer than two entries."""
+    return (select(mask, x - masked_mean(x, mask)) ** 2).sum() / jnp.maximum(jnp.sum(mask) - 1, 1)

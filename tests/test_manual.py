@@ -1,0 +1,132 @@
+"""The notebooks, the manual's snippets and links, the scripts, and installing outside the checkout."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rlhf_jax
+from rlhf_jax import main as command
+from rlhf_jax.config.checks import check
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("page", [x for x in PAGES if snippets(x, "python")], ids=lambda x: x.name)
+def test_the_python_snippets_run(tmp_path, monkeypatch, page):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "snippet"}
+    for code in snippets(page, "python"):
+        exec(compile(code, str(page), "exec"), names)
+
+
+def test_the_commands_name_real_configs_flags_and_scripts(monkeypatch):
+    said = [
+        x for page in PAGES for block in snippets(page, "sh") for x in block.replace("\\\n", "").splitlines()
+    ]
+    ours = [found[1] for line in said if (found := re.search(r"(?:rlhf_jax\.main|^rlhf-jax) (.*)", line))]
+    assert len(ours) > 10
+    for line in ours:
+        args, flags = command._parser().parse_known_args(shlex.split(line, comments=True))
+        config = rlhf_jax.load_config(args.config)
+        check(command.override(config, command._overrides(config, flags)), training=args.mode == "train")
+    for page in PAGES:
+        for name in re.findall(r"\b(?:experiments|configs|rlhf_jax|tests)/[a-z_/]+\.py", page.read_text()):
+            assert (ROOT / name).exists(), (page.name, name)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)
+def test_links_lead_somewhere(page):
+    for file, _, anchor in (
+        x.partition("#") for x in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text())
+    ):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles
+        ], anchor
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda x: x.stem)
+def test_a_notebook_runs_at_tiny_size(tmp_path, monkeypatch, path):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("RLHF_JAX_VARIANT", ":tiny")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+
+    def shown():
+        notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=900)
+        return json.dumps([cell.get("outputs") for cell in notebook.cells])
+
+    first = shown()
+    assert "Device(id=0" in first and "Curves" in first and "step 10 of 10" in first
+    if path.stem == "ppo_tldr":
+        assert "image/png" in first
+        logged = (metrics := tmp_path / "runs" / "ppo_tldr" / "metrics.jsonl").read_text().splitlines()
+        (metrics.parent / "checkpoints" / "10").rename(tmp_path / "lost")  # as after a disconnect
+        assert "step 10 of 10" in shown()
+        again = metrics.read_text().splitlines()
+        assert again[:5] == logged[:5] and again[5] != logged[5] and len(again) == 10
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda x: x.stem)
+def test_the_first_cell_keeps_the_runtimes_jax(monkeypatch, path):
+    import jax
+
+    calls, cells = [], json.loads(path.read_text())["cells"]
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr(
+        subprocess, "run", lambda x, **_: calls.append(x) or subprocess.CompletedProcess(x, 0)
+    )
+    exec("".join(next(cell for cell in cells if cell["cell_type"] == "code")["source"]), {})
+    assert calls[0][3:6] == ["install", "..", f"jax=={jax.__version__}"]
+    assert not any(cell.get("outputs") for cell in cells)
+
+
+@pytest.mark.slow
+def test_the_ablations_differ_from_their_baseline(tmp_path, capsys):
+    script = runpy.run_path(ROOT / "experiments" / "ppo_ablations.py")
+    (config := tmp_path / "config.py").write_text(
+        "from support import small_config\n"
+        "def get_config(): return small_config(ppo={'value_clip': 0.01}, data={'max_prompt_length': 8})"
+    )
+    script["main"]([f"--config={config}", "--seeds", "0", f"--workdir={tmp_path}"])
+    assert capsys.readouterr().out.count("\n| ") == 4 and "4 runs" in (tmp_path / "report.html").read_text()
+    last = [
+        json.loads(path.read_text().splitlines()[-1])["loss"] for path in tmp_path.glob("*/metrics.jsonl")
+    ]
+    assert len(set(last)) == 4
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_in_an_empty_folder(tmp_path, source):
+    pip, target = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+    package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    subprocess.run([*pip, "install", "--no-deps", "--target", target, package], check=True)
+    (empty := tmp_path / "empty").mkdir()
+    options = {"cwd": empty, "env": os.environ | {"PYTHONPATH": str(target), "JAX_NUM_CPU_DEVICES": "1"}}
+    where = "from rlhf_jax.config.loading import SHIPPED; print(SHIPPED)"
+    assert str(target) in subprocess.check_output([sys.executable, "-c", where], text=True, **options)
+    subprocess.run(
+        [sys.executable, "-m", "rlhf_jax.main", "--config=configs/ppo_tldr.py:tiny"], check=True, **options
+    )
+    assert len(list(empty.glob("runs/*/report.html"))) == len(list(empty.glob("runs/*/export"))) == 1

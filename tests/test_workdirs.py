@@ -1,0 +1,122 @@
+"""Workdirs in a bucket, and what goes wrong around a workdir: one message, and no checkpoint lost."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import assert_equal, letters, timeless_metrics, train
+
+from rlhf_jax import UserError
+from rlhf_jax.training import folders
+
+CONSTANT = {"optimizer.schedule": "constant", "train.keep_checkpoints": 1}
+COMMAND = [sys.executable, "-m", "rlhf_jax.main", "--config=configs/sft_tldr.py:tiny", "--config.mesh.data=1"]
+COMMAND += ["--config.train.keep_checkpoints=1", "--config.train.checkpoint_every=1", "--config.log.quiet"]
+
+
+def test_a_bucket_gets_whole_files_and_resumes(tmp_path, monkeypatch):
+    """A folder stands in for the bucket, and refuses to be appended to."""
+    bucket, plain_open = tmp_path / "bucket", Path.open
+
+    def no_appending(path, mode="r", *args, **kwargs):
+        assert not (path.is_relative_to(bucket) and set(mode) & set("a+"))
+        return plain_open(path, mode, *args, **kwargs)
+
+    for module in ("folders", "checkpoints"):
+        monkeypatch.setattr(f"rlhf_jax.training.{module}.is_remote", lambda name: str(bucket) in str(name))
+    monkeypatch.setattr(Path, "open", no_appending)
+    train(bucket, **CONSTANT)
+    (bucket / "export" / "stale.json").write_text("{}")
+    resumed, local = (train(x, **CONSTANT, **{"train.steps": 5}) for x in (bucket, tmp_path / "local"))
+    assert_equal(resumed.state, local.state)
+    assert timeless_metrics(bucket) == timeless_metrics(local.workdir) and resumed.summary == local.summary
+    assert sorted(os.listdir(bucket / "export")) == sorted(os.listdir(local.workdir / "export"))
+    assert "step 5 of 5" in (bucket / "report.html").read_text() and not (bucket / ".lock").exists()
+
+
+def test_an_address_keeps_its_scheme():
+    assert str(folders.as_path("gs://bucket/run") / "checkpoints") == "gs://bucket/run/checkpoints"
+
+
+def test_a_second_run_in_the_same_process_is_refused(tmp_path):
+    def reward(completions):
+        with pytest.raises(UserError, match="Another run is using"):
+            train(tmp_path)
+        return letters(completions)
+
+    assert train(tmp_path, {"rewards": reward}).stopped is None
+
+
+@pytest.fixture(scope="module")
+def earlier(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("earlier")
+    keeping = ["--config.train.steps=2", "--config.train.keep_checkpoints=2"]
+    subprocess.run([*COMMAND, f"--workdir={folder}", *keeping], check=True)
+    return folder
+
+
+def full_disk(workdir):
+    """No file may grow past 100 kB. The logs stay below that, and the weights do not."""
+    limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000,) * 2)"
+    return [sys.executable, "-c", f"{limit}; os.execv(sys.argv[1], sys.argv[1:])"]
+
+
+def read_only(workdir):
+    workdir.chmod(0o555)
+    return ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
+
+
+def damaged(workdir):
+    for path in (workdir / "checkpoints" / "2").rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:-100])
+    return []
+
+
+def held(workdir):
+    return []
+
+
+def no_hub(workdir):
+    """Nothing listens on that port of this machine."""
+    return ["env", "HF_ENDPOINT=http://127.0.0.1:9", "HF_HUB_OFFLINE=0", "NO_PROXY=127.0.0.1"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        (full_disk, "cannot be written: File too large"),
+        (read_only, "cannot be written: Permission denied"),
+        (damaged, "checkpoints/2 cannot be read"),
+        (held, "Another run is using"),
+        (no_hub, "could not be fetched"),
+    ],
+)
+def test_trouble_gives_one_message_and_loses_nothing(tmp_path, earlier, trouble, message):
+    workdir = Path(shutil.copytree(earlier, tmp_path / "run"))
+    command = [*COMMAND, f"--workdir={workdir}", "--config.train.steps=4"]
+    prefix, more = trouble(workdir), ["--config.model.name=nobody/nothing"] * (trouble is no_hub)
+    saved = {path: path.read_bytes() for path in (workdir / "checkpoints").rglob("*") if path.is_file()}
+    with folders.opened(workdir if trouble is held else tmp_path):
+        failed = subprocess.run([*prefix, *command, *more], capture_output=True, text=True)
+    assert failed.returncode == 2 and message in failed.stderr and failed.stderr.count("\n") == 1, (
+        failed.stderr
+    )
+    assert all(path.read_bytes() == content for path, content in saved.items())
+    workdir.chmod(0o755)
+    if trouble is damaged:
+        shutil.move(workdir / "checkpoints" / "2", tmp_path)
+    if trouble in (damaged, full_disk):
+        subprocess.run(command, check=True)
+        assert [row["step"] for row in timeless_metrics(workdir)] == [1, 2, 3, 4]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(UserError, match=r"has format 2, but this version reads up to 1\. Upgrade"):
+        train(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text()) == {"format": 2}
