@@ -57,7 +57,7 @@ def table(folder: str) -> None:
     print(f"| Model | Trained | Machine | State | Peak | Microbatch |\n{'|---' * 6}|")
     for size, tuning, machine in ((a, b, c) for a in SHAPES for b in TUNINGS for c in MACHINES):
         devices, capacity = MACHINES[machine]
-        with jax.sharding.use_abstract_mesh(sharding.abstract_mesh((1, devices, 1))):
+        with sharding.imagined((1, devices, 1)):
             memory = Memory(recipe_of(size, folder, **TUNINGS[tuning]), fused=True)
             microbatch = memory.largest_microbatch(capacity)
             phases = memory.phases(microbatch or 1).values()

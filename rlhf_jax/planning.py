@@ -21,7 +21,7 @@ def plan(config: ConfigDict, devices: int | None = None, hosts: int | None = Non
     if min(count, hosts) < 1 or count % hosts:
         raise UserError(f"--devices is {count}, but must be a positive multiple of --processes = {hosts}.")
     shape, display = sharding.mesh_shape(count, **config.mesh), Display()
-    with jax.sharding.use_abstract_mesh(sharding.abstract_mesh(shape)):
+    with sharding.imagined(shape):
         fused = devices is not None and config.model.attention != "plain"
         memory = Memory(recipe_for(config, {}), hosts, fused)
         display.say(

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from collections.abc import Iterator
 
 import jax
@@ -20,6 +21,7 @@ def session(config: ConfigDict, *, training: bool = True) -> Iterator[Display]:
     _check_hosts(config, training)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache.folder() / "xla"))
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # the run can do without
     display = Display(quiet=config.log.quiet or not hosts.leads())
     try:
         with jax.set_mesh(sharding.make_mesh(**config.mesh)), display.showing_warnings():

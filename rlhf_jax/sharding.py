@@ -3,9 +3,10 @@
 Everything here reads the mesh set by `jax.set_mesh`, and does nothing when none is set.
 """
 
+import contextlib
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -67,9 +68,12 @@ def mesh_of(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.reshape(devices, (1, -1, 1)), AXES, (AxisType.Auto,) * 3)
 
 
-def abstract_mesh(shape: Sequence[int]) -> AbstractMesh:
-    """Of devices that need not exist."""
-    return AbstractMesh(tuple(shape), AXES, (AxisType.Auto,) * 3)
+@contextlib.contextmanager
+def imagined(shape: Sequence[int]) -> Iterator[None]:
+    """Inside, shapes are laid out on a mesh of devices that need not exist."""
+    use = jax.sharding.use_abstract_mesh  # it changes the number of devices only from none
+    with use(AbstractMesh((), ())), use(AbstractMesh(tuple(shape), AXES, (AxisType.Auto,) * 3)):
+        yield
 
 
 def axis_size(axis: Axis) -> int:

@@ -162,7 +162,7 @@ def test_the_plan_counts_the_bytes_that_a_device_holds():
         model, s = p.networks.roles["policy"].model, p.data.batch(range(4)).sequences
         cache = jax.jit(lambda base: model.prefill(base, s.prompt, s.prompt_mask, 2, 6)[0])(p.frozen["base"])
         cached = sum(x.nbytes for x in jax.tree.leaves((cache.memory, cache.own))) // 8
-    with jax.sharding.use_abstract_mesh(sharding.abstract_mesh((2, 2, 2))):
+    with sharding.imagined((2, 2, 2)):
         phases = memory.Memory(Recipe(p.config, {"train": PROMPTS})).phases(4)
     assert (phases["update"].state, phases["sample"].cache) == (held, cached)
 

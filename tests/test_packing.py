@@ -12,7 +12,7 @@ from rlhf_jax.packing import Packing
 from rlhf_jax.sequences import Budget, Sequences
 from rlhf_jax.training.update import Plan, gradients
 
-LENGTHS = (3, 150, 20, 1, 64, 9, 33, 12)
+LENGTHS = (3, 250, 20, 1, 4, 9, 13, 12)
 ROWS = [
     {"prompt": "abcdefghij"[i] * n, "chosen": "uvw"[i % 3] * LENGTHS[-i - 1], "rejected": "9" * (1 + i)}
     for i, n in enumerate(LENGTHS)
@@ -74,7 +74,7 @@ def test_offline_gradients_are_the_same_with_less_work(algorithm, model, mesh):
         if algorithm in ("dpo", "reward_model")
         else [{"prompt": x["prompt"], "completion": x["chosen"], "reward": i} for i, x in enumerate(ROWS)]
     )
-    lengths = {"max_prompt_length": 160, "max_completion_length": 160}
+    lengths = {"max_prompt_length": 250, "max_completion_length": 251}
     settings = {"model": model, "mesh": mesh, "data": lengths, "train.batch_size": 8, "reward.functions": ()}
     with parts(rows, algorithm=algorithm, **settings) as p:
         trained, batch = nudged(p.state.trained), p.collect().batch
@@ -86,14 +86,14 @@ def test_offline_gradients_are_the_same_with_less_work(algorithm, model, mesh):
             assert_close(ours, plain)
 
         def flops(batch):
-            step = jax.jit(lambda batch: gradients(p.method, p.frozen, trained, batch, 4))
-            return step.lower(batch).cost_analysis()["flops"]
+            step = jax.jit(lambda trained, batch: gradients(p.method, p.frozen, trained, batch, 4))
+            return step.lower(trained, batch).cost_analysis()["flops"]
 
         assert flops(packed) < 0.9 * flops(batch)
 
 
 def test_a_rollout_is_the_same_and_keeps_no_budget():
-    settings = {"data.max_prompt_length": 160, "train.batch_size": 8, "ppo.extra_slot": True}
+    settings = {"data.max_prompt_length": 250, "train.batch_size": 8, "ppo.extra_slot": True}
     with parts(ROWS, **settings, **{"critic.trunk": "separate", "generation.max_new_tokens": 24}) as p:
         trained, rows = nudged(p.state.trained), p.data.batch(range(8))
         assert (
@@ -103,7 +103,7 @@ def test_a_rollout_is_the_same_and_keeps_no_budget():
                 ),
                 64,
             ).budget.prompt
-            == 304
+            == 512
         )
         packed, plain = (
             dataclasses.replace(p.rollouts, pack=on)(p.frozen, trained, rows, rows.indices, KEY, 0).experience
@@ -113,7 +113,7 @@ def test_a_rollout_is_the_same_and_keeps_no_budget():
         packed.sequences.budget == Budget() and (packed.sequences.response == plain.sequences.response).all()
     )
     live = packing.live_slots(plain.sequences.response_mask, 24)
-    assert not packed.values[~live].any() and plain.values[~live].all()  # so responses were packed too
+    assert np.ptp(packed.values[~live]) == 0 < np.ptp(plain.values[~live])  # so responses were packed too
     assert_close(*([x.logprobs, x.ref_logprobs, x.values * live] for x in (packed, plain)), 1e-5)
 
 

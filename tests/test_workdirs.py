@@ -62,7 +62,8 @@ def earlier(tmp_path_factory):
 def full_disk(workdir):
     """No file may grow past 100 kB. The logs stay below that, and the weights do not."""
     limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000,) * 2)"
-    return [sys.executable, "-c", f"{limit}; os.execv(sys.argv[1], sys.argv[1:])"]
+    cache = f"JAX_COMPILATION_CACHE_DIR={workdir.parent / 'cache'}"  # whose files are cut short too
+    return ["env", cache, sys.executable, "-c", f"{limit}; os.execv(sys.argv[1], sys.argv[1:])"]
 
 
 def read_only(workdir):

@@ -81,8 +81,7 @@ class Memory:
         found |= {names[name]: sharding.device_bytes(tree) for name, tree in self.frozen.items()}
         found["method's own state"] = sharding.device_bytes(state.replace(trained=None, opt_state=None))
         mesh = jax.sharding.get_abstract_mesh()
-        own = mesh if self.hosts == 1 else sharding.abstract_mesh((1, mesh.size // self.hosts, 1))
-        with jax.sharding.use_abstract_mesh(own):
+        with sharding.imagined(mesh.axis_sizes if self.hosts == 1 else (1, mesh.size // self.hosts, 1)):
             return found | {"reward models": sharding.device_bytes([tree for _, tree in self.judges])}
 
     def phases(self, microbatch_size: int) -> dict[str, Phase]:

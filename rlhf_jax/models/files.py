@@ -1,6 +1,7 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,7 @@ class Files:
     def _download(self, file: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+        logging.getLogger("huggingface_hub.utils._http").addFilter(_not_a_retry)
         try:
             return Path(hf_hub_download(self.name, file, revision=self.revision))
         except errors.RemoteEntryNotFoundError:
@@ -90,6 +92,11 @@ class Files:
                 f"{file} of {self} could not be fetched ({_reason(error)}). Check the network and the free "
                 "disk space, and try again."
             ) from error
+
+
+def _not_a_retry(record: logging.LogRecord) -> bool:
+    """The hub's client says two lines at each of its attempts. If all fail, our error has the cause."""
+    return not any(words in record.getMessage() for words in ("thrown while requesting", "Retrying in"))
 
 
 def _offline() -> bool:

@@ -1,9 +1,12 @@
 """Asynchronous Orbax checkpoints. A save shows only once it is whole, so a kill loses only itself."""
 
 import contextlib
+import functools
 import gc
 import logging
+import os
 import re
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -103,8 +106,16 @@ def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-    system = re.search(r"OS error \d+: \w+ ([^\]]+)\]", text)
-    return system[1] if system else re.split(r"\n| \[", text)[0][:200]
+    if code := re.search(r"os_error_code='(\d+)'|OS error (\d+)", text):
+        return os.strerror(int(code[1] or code[2]))
+    return re.split(r"\n| \[[a-z]", text)[0].rpartition('": ')[2][:200]
+
+
+@functools.cache
+def _hide_late_reads() -> None:
+    """After one array has failed, TensorStore prints a traceback for each that was still on its way."""
+    hook = sys.unraisablehook
+    sys.unraisablehook = lambda args: str(args.exc_value) == "Event loop is closed" or hook(args)
 
 
 @contextlib.contextmanager
@@ -115,6 +126,7 @@ def _quietly() -> Iterator[None]:
     def hide(_: logging.LogRecord) -> bool:
         return False
 
+    _hide_late_reads()
     threading.excepthook = lambda args: type(args.thread).__module__.startswith("orbax") or hook(args)
     for logger in loggers:
         logger.addFilter(hide)
