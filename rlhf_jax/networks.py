@@ -15,7 +15,7 @@ from rlhf_jax.models import adapters
 from rlhf_jax.models.architecture import Architecture, Head, Params, signature
 from rlhf_jax.models.export import export
 from rlhf_jax.models.layers import HeadLayer
-from rlhf_jax.models.overlays import fingerprint, frozen_depth, overlay, trainable
+from rlhf_jax.models.overlays import frozen_depth, overlay, trainable
 from rlhf_jax.models.peft_export import export_peft
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
@@ -137,7 +137,9 @@ class Networks:
         """Of each base's weights, architecture and stop tokens, by the config field that names it."""
         fields = {"base": "model.name", "critic_base": "critic.name", "reference": "reference"}
         return {
-            fields[name]: fingerprint(bases[name], [signature(source.arch), sorted(source.stop_tokens)])
+            fields[name]: source.fingerprint(
+                bases[name], [signature(source.arch), sorted(source.stop_tokens)]
+            )
             for name, source in self.sources.items()
         }
 

@@ -108,7 +108,7 @@ def tree_shardings(tree: Any) -> Any:
 
     def sharding(path: Sequence[Any], leaf: Any) -> jax.sharding.Sharding:
         if mesh.empty:
-            return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+            return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
         return NamedSharding(mesh, spec_for(path_name(path), leaf.shape))
 
     return jax.tree.map_with_path(sharding, tree)

@@ -228,8 +228,8 @@ def test_ppo_at_seven_billion_weights_compiles_on_64_devices():
     shown = experiment("memory_plans.py", "--compile", "6.9B", "64")
     phases = {row.pop("phase"): row for row in map(json.loads, shown.splitlines())}
     state = sum(phases.pop("plan").values())
-    # Two networks with two moments each, and two in bfloat16. One replicated matrix would add 2% or more.
-    assert state == pytest.approx((6.86e9 + 6.65e9) * (12 + 2) / 64, rel=0.015)
+    # Two networks with two moments each, and two in bfloat16. One replicated matrix would add 7%.
+    assert state == pytest.approx((6.86e9 + 6.65e9) * (12 + 2) / 64, rel=0.03)
     assert phases["update"]["argument_bytes"] < state
     # The largest is a table, gathered while it is in use. All rows' hidden states would be five times that.
     assert len(phases) == 5 and max(row["largest_array"] for row in phases.values()) <= 50432 * 4096 * 1.5

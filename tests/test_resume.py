@@ -13,6 +13,8 @@ import pytest
 from support import PROMPTS, assert_close, assert_equal, letters, lines, timeless_metrics, train
 
 from rlhf_jax import UserError
+from rlhf_jax.models.export import export
+from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.training.checkpoints import latest_step
 
 # Everything that has a state of its own is on. 12 prompts make an epoch end exactly after step 3.
@@ -144,20 +146,21 @@ def test_other_changes_are_refused_with_the_difference(finished, unbroken, chang
         assert (finished / name).read_text() == (unbroken.workdir / name).read_text()
 
 
-def test_other_base_weights_are_refused(finished, monkeypatch):
-    from rlhf_jax.models.pretrained import Pretrained
-
-    load = Pretrained.load
-
-    def one_number_off(self):
-        params = load(self)
-        norm = params["block_0"]["mlp_norm"]
-        norm["weight"] = norm["weight"].at[3].add(1e-6)
-        return params
-
-    monkeypatch.setattr(Pretrained, "load", one_number_off)
+def test_other_base_weights_are_refused(tmp_path):
+    source = Pretrained("tiny-random:gpt2")
+    params, settings = source.load(), {"model.name": tmp_path / "base", "train.steps": 1}
+    export(source, params, tmp_path / "base")
+    run(tmp_path / "run", **settings)
+    norm = params["block_0"]["mlp_norm"]
+    norm["weight"] = norm["weight"].at[3].add(1e-6)
+    export(source, params, tmp_path / "base")
     with pytest.raises(UserError, match=r"contents of model\.name differ"):
-        run(finished)
+        run(tmp_path / "run", **settings)
+
+
+def test_random_weights_are_known_by_their_name(finished):
+    with pytest.raises(UserError, match=r"contents of model\.name differ"):
+        run(finished, **{"model.name": "tiny-random:gpt2,n_head=2"})
 
 
 def test_a_damaged_checkpoint_is_named(finished):

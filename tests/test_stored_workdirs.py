@@ -106,7 +106,9 @@ def store(kind):
     shutil.rmtree("run")
     shutil.rmtree("__pycache__", ignore_errors=True)
     shutil.move("kept", "run")
-    for marker in Path("run").rglob("commit_success.txt"):  # only its presence counts, and it names this folder
+    for marker in Path("run").rglob(
+        "commit_success.txt"
+    ):  # only its presence counts, and it names this folder
         marker.write_text("")
 
 

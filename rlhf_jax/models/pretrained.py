@@ -22,6 +22,7 @@ from rlhf_jax.models.family import Config, Family, Use
 from rlhf_jax.models.files import Files
 from rlhf_jax.models.initialise import shapes_of
 from rlhf_jax.models.layers import ACTIVATIONS
+from rlhf_jax.models.overlays import fingerprint
 from rlhf_jax.models.storage import Lazy
 
 _ABILITIES = {"lm": "generate text", "classifier": "be a classifier", "qa": "answer questions"}
@@ -174,6 +175,10 @@ class Pretrained:
                     array = vocabulary.add_rows(array, new_ids)
                 leaves |= sharding.place({path: np.ascontiguousarray(array)})
         return unflatten_dict(leaves, sep="/")
+
+    def fingerprint(self, params: Params, more: Any = None) -> str:
+        """Of what `load` gave. Random weights go by their name, as their last bits vary by JAX version."""
+        return fingerprint({}, [self.name, more]) if tiny.is_tiny(self.name) else fingerprint(params, more)
 
     def guide(self) -> dict[str, np.ndarray]:
         """`beta` and perhaps `forbidden`, if ILQL exported this model; else nothing."""

@@ -14,7 +14,6 @@ from rlhf_jax.data import tokens as encoding
 from rlhf_jax.errors import UserError
 from rlhf_jax.masking import masked_mean
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.models.overlays import fingerprint
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.rewards.text import column, plain
@@ -37,7 +36,7 @@ class ModelReward:
 
     def fingerprint(self) -> str:
         with hosts.alone():
-            return fingerprint(self.params)
+            return self.source.fingerprint(self.params)
 
     def tokenize(self, texts: list[str], side: str, *, special: bool = True) -> tuple[list[list[int]], int]:
         """Ids cut to the limit on `side`, special tokens kept, and how many texts were cut."""
