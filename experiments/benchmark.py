@@ -133,6 +133,9 @@ def main() -> None:
         "--sizes", choices=["cpu", *RANDOM], default="cpu", help="the others use random weights"
     )
     parser.add_argument("--steps", type=int, default=3, help="how many are timed")
+    parser.add_argument(
+        "--microbatch", type=int, default=8, help="the peers'; on a GPU, give the most that fits"
+    )
     parser.add_argument("--trl_ppo", help="a Python with TRL 1.12, the last release with PPO")
     parser.add_argument("--trl", help="a Python with a recent TRL")
     parser.add_argument("--tunix", help="a Python with Tunix 0.1.7")
@@ -152,7 +155,7 @@ def main() -> None:
             data, steps = {"sft": args.posts, "dpo": args.pairs}, 3 * args.steps + SPARE_STEPS
             compare(
                 name,
-                prepare(name, args.sizes, data, Path(scratch), steps),
+                prepare(name, args.sizes, data, Path(scratch), steps, args.microbatch),
                 args,
                 Path(scratch),
                 float(ceiling),

@@ -62,7 +62,9 @@ def command(spec: str, fields: dict[str, Any]) -> list[str]:
     return [f"--config={spec}", *(f"--config.{name}={value}" for name, value in fields.items())]
 
 
-def prepare(name: str, sizes: str, data: dict[str, str | None], folder: Path, steps: int) -> Workload:
+def prepare(
+    name: str, sizes: str, data: dict[str, str | None], folder: Path, steps: int, microbatch: int
+) -> Workload:
     kind, spec, fields = WORKLOADS[name]
     if sizes != "cpu":
         fields = fields | _random(name, sizes, folder)
@@ -95,7 +97,7 @@ def prepare(name: str, sizes: str, data: dict[str, str | None], folder: Path, st
             arch.vocab_size * arch.width * responses,
         )
         flops.append(2 * float(np.dot(PASSES[kind], one_pass)))
-    microbatch = 4 if kind == "dpo" else 8  # a pair is two rows
+    microbatch //= 2 if kind == "dpo" else 1  # a pair is two rows
     job = Job(kind, c.model.name, c.reward.classifier.name, batches, group, new, microbatch, c.model.dtype)
     return Workload(command(spec, fields), job, tokens, flops)
 

@@ -56,12 +56,22 @@ def connect(coordinator: str | None = None, count: int | None = None, index: int
                 shutdown_timeout_seconds=PATIENCE,
             )
         elif coordinator == "auto" or (coordinator is None and in_cluster(os.environ)):
-            jax.distributed.initialize(shutdown_timeout_seconds=PATIENCE)
+            jax.distributed.initialize(
+                local_device_ids=_own_gpus(os.environ), shutdown_timeout_seconds=PATIENCE
+            )
     except (RuntimeError, ValueError) as error:
         raise UserError(
             f"The processes could not be joined ({str(error).splitlines()[0]}). Give "
             "--coordinator=HOST:PORT, --processes and --process_id, or --coordinator=none to run alone."
         ) from None
+
+
+def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:
+    """Under Slurm JAX gives each task one GPU, which would leave the others idle if a node has one task."""
+    tasks, nodes, gpus = map(
+        environment.get, ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES", "CUDA_VISIBLE_DEVICES")
+    )
+    return list(range(gpus.count(",") + 1)) if gpus and tasks and tasks == nodes else None
 
 
 def leads() -> bool:

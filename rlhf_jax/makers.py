@@ -22,8 +22,9 @@ from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.networks import Networks, Tuning
 from rlhf_jax.rewards.neural import ClassifierReward
 from rlhf_jax.rewards.scoring import Reward
+from rlhf_jax.roles import padded_prompts
 from rlhf_jax.rollout import Rollouts
-from rlhf_jax.sequences import Sequences, pad
+from rlhf_jax.sequences import Sequences
 
 
 class ExperienceMaker(abc.ABC):
@@ -78,9 +79,9 @@ class DefaultExperienceMaker(ExperienceMaker):
     def make_experience(self, trained: Params, prompts: Any, key: jax.Array) -> Experience:
         """`prompts` are texts, chats or rows of token ids."""
         ids = query_ids(self._source, prompts)
-        longest, decode = max(map(len, ids)), self._source.tokenizer.decode
+        decode = self._source.tokenizer.decode
         nothing: Any = np.zeros((len(ids), 0, 0), bool)
-        padded: Any = pad(ids, longest + -longest % 8, left=True)  # so that few shapes compile
+        padded = padded_prompts(self._rollouts.roles, ids, self._rollouts.sampling.max_new_tokens)
         rows = np.arange(len(ids))
         batch = Batch(
             [
@@ -89,7 +90,7 @@ class DefaultExperienceMaker(ExperienceMaker):
             ],
             [f"prompts[{i}]" for i in rows],
             rows,
-            Sequences(padded[0], padded[1], nothing, nothing, nothing),
+            Sequences(*padded, nothing, nothing, nothing),
             {},
         )
         scored = self._rollouts(self.frozen, trained, batch, rows, key, 0).experience

@@ -28,8 +28,8 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.networks import Networks, Tuning
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
-from rlhf_jax.roles import Forward, params_of
-from rlhf_jax.sequences import Sequences, map_groups, pad
+from rlhf_jax.roles import Forward, padded_prompts, params_of
+from rlhf_jax.sequences import Sequences, map_groups
 
 log = logging.getLogger("rlhf_jax")
 
@@ -336,12 +336,7 @@ class Policy:
             )
 
     def _sequences(self, rows: list[list[int]], tokens: Any, mask: Any, length: int) -> Sequences:
-        """Queries are padded to a multiple of 16, so that few shapes compile, if `length` more still fit."""
-        limit = min(role.model.arch.max_positions or 2**31 for role in self.networks.roles.values())
-        longest = max(map(len, rows))
-        width = longest + -longest % 16
-        prompt: Any = pad(rows, width if width + length <= limit else longest, left=True)
-        return Sequences(prompt[0], prompt[1], tokens, mask, mask)
+        return Sequences(*padded_prompts(self.networks.roles, rows, length), tokens, mask, mask)
 
 
 def _values(now: Forward, sequences: Sequences, sampling: Sampling) -> jax.Array:

@@ -18,7 +18,7 @@ from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.transformer import Stem, Transformer
 from rlhf_jax.packing import Packing, live_slots
-from rlhf_jax.sequences import Sequences
+from rlhf_jax.sequences import Sequences, pad
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,14 @@ TARGET = "target"  # beside the roles' overlays: weights that follow others, and
 
 def params_of(roles: Roles, name: str, frozen: Params, trained: Params) -> Params:
     return overlay(frozen[roles[name].base], trained.get(name, {}))
+
+
+def padded_prompts(roles: Roles, rows: Sequence[Sequence[int]], length: int) -> tuple[Any, Any]:
+    """Ids and mask. The width is a multiple of 16, so that few shapes compile, if `length` more still fit."""
+    limit = min(role.model.arch.max_positions or 2**31 for role in roles.values())
+    longest = max(map(len, rows))
+    width = longest + -longest % 16
+    return pad(rows, width if width + length <= limit else longest, left=True)
 
 
 def stems(roles: Roles, frozen: Params, sequences: Sequences) -> dict[str, Stem]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,8 @@ from rlhf_jax.training.outputs import Outputs
 from rlhf_jax.training.stopping import Stop
 from rlhf_jax.training.summary import Summary
 from rlhf_jax.training.symptoms import Watch
+
+REPORT_EVERY = 120  # seconds at least, while training: writing it reads all the logs
 
 
 @dataclass(frozen=True)
@@ -175,10 +178,11 @@ def _train(recipe: Recipe, workdir: Workdir, display: Display, on_step: Any) -> 
             networks, frozen, trained, recipe.generation, seed=config.seed, mesh=jax.sharding.get_mesh()
         )
     if "after" not in summary.parts or ("test" in recipe.data and "test" not in summary.parts) or stop.signal:
+        reason = stop.reason
         display.say(
-            f"Stopped by {stop.reason} after step {int(state.step)} of {loop.steps}. Run it again to resume."
+            f"Stopped by {reason} after step {int(state.step)} of {loop.steps}. Run it again to resume."
         )
-        return Result(workdir.path, summary.parts, state, policy, stop.reason)
+        return Result(workdir.path, summary.parts, state, policy, reason)
     # Frozen weights that were rounded for computing are exported as they came.
     bases = frozen if config.model.dtype == "float32" else networks.bases()
     networks.export(
@@ -226,13 +230,15 @@ def _outputs(
             lambda step: bool(c.samples_every) and (step % c.samples_every == 0 or step in (1, steps)),
             config.evaluation.best_metric,
             on_step,
-            on_save=lambda: _write_report(workdir),
+            on_save=lambda: _write_report(workdir, unless_newer_than=REPORT_EVERY),
             trace=workdir.files / "profile" if c.profile and hosts.leads() else None,
         )
 
 
-def _write_report(workdir: Workdir) -> None:
+def _write_report(workdir: Workdir, unless_newer_than: float = 0) -> None:
     """It can be made again from the logs, so a full disk is left for the next checkpoint to report."""
-    if hosts.leads():
-        with contextlib.suppress(OSError):
-            report.write({workdir.path.name: workdir.files}, workdir.files / "report.html")
+    page = workdir.files / "report.html"
+    with contextlib.suppress(OSError):
+        fresh = page.exists() and 0 <= time.time() - page.stat().st_mtime < unless_newer_than
+        if hosts.leads() and not fresh:
+            report.write({workdir.path.name: workdir.files}, page)

@@ -1,6 +1,7 @@
 """What surrounds every mode: the checked config, the mesh, the compilation cache and the display."""
 
 import contextlib
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ def session(config: ConfigDict, *, training: bool = True) -> Iterator[Display]:
     _check_hosts(config, training)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache.folder() / "xla"))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # a step also has many small programs
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # the run can do without
     display = Display(quiet=config.log.quiet or not hosts.leads())
     try:
@@ -54,8 +57,10 @@ def _ways_to_shrink(config: ConfigDict) -> str:
 def _check_hosts(config: ConfigDict, training: bool) -> None:
     if (count := jax.process_count()) == 1:
         return
-    if config.algorithm == "reader":
-        raise UserError("A reader trains on one host only. Give --coordinator=none.")
+    if config.algorithm == "reader" or config.train.experience_maker is not None:
+        raise UserError(
+            "A reader, or an experience maker of your own, runs on one host only. Give --coordinator=none."
+        )
     for name in ("train.batch_size", *["pretraining.batch_size"] * bool(config.pretraining.data)):
         if training and config[name] % count:
             raise UserError(f"{name} is {config[name]}, but must be a multiple of the {count} hosts.")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 from ml_collections import ConfigDict
 
 from rlhf_jax import workdirs
@@ -33,6 +34,11 @@ def resolved(
         if not _finished(stage, workdir):
             if train is None:
                 raise UserError(f"{field} is {name}, which has not finished here. Run --config={spec} first.")
+            if jax.process_count() > 1:
+                raise UserError(
+                    f"{field} is {name}, but several hosts do not train a stage by themselves. Run "
+                    f"--config={spec} first, and give each host its export as {field}."
+                )
             train(resolved(stage, train, depth + 1), workdir)
         override(config, {field: workdir / "export"})
     return config

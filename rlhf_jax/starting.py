@@ -54,7 +54,7 @@ def start(recipe: Recipe, workdir: Workdir, display: Display) -> Start:
         )
     current = record.make(config, steps, fingerprints)
     current["plain_chat_template"] = recipe.source.tokenizer.chat_template == PLAIN_TEMPLATE
-    kept = step is not None and earlier["devices"] == current["devices"] and earlier["microbatch_size"]
+    kept = step is not None and earlier["devices"] == current["devices"] and earlier.get("microbatch_size")
     current["microbatch_size"] = (
         config.train.microbatch_size or kept or min(hosts.gather(memory.fitting_microbatch(recipe)))
     )

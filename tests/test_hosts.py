@@ -174,6 +174,16 @@ def test_detection_runs_only_in_a_cluster(monkeypatch, environment, detects):
     assert calls == [()] * detects
 
 
+@pytest.mark.parametrize(("tasks", "devices"), [("2", [0, 1, 2]), ("6", None)])
+def test_a_task_that_has_a_node_to_itself_gets_all_its_gpus(monkeypatch, tasks, devices):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
+    slurm = {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_STEP_NUM_NODES": "2", "CUDA_VISIBLE_DEVICES": "4,5,7"}
+    monkeypatch.setattr(os, "environ", slurm)
+    hosts.connect()
+    assert calls[0]["local_device_ids"] == devices
+
+
 @pytest.mark.parametrize("arguments", [("127.0.0.1:1", 2), (None, 2, 0), ("127.0.0.1:1", 2, 2), ("x", 2, 0)])
 def test_flags_that_do_not_fit_together_are_refused(monkeypatch, arguments):
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: pytest.fail("it connected"))

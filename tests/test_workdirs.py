@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import assert_equal, letters, timeless_metrics, train
 
 from rlhf_jax import UserError
-from rlhf_jax.training import folders
+from rlhf_jax.training import checkpoints, folders
+from rlhf_jax.training.summary import Summary
 
 CONSTANT = {"optimizer.schedule": "constant", "train.keep_checkpoints": 1}
 COMMAND = [sys.executable, "-m", "rlhf_jax.main", "--config=configs/sft_tldr.py:tiny", "--config.mesh.data=1"]
@@ -38,8 +40,25 @@ def test_a_bucket_gets_whole_files_and_resumes(tmp_path, monkeypatch):
     assert "step 5 of 5" in (bucket / "report.html").read_text() and not (bucket / ".lock").exists()
 
 
-def test_an_address_keeps_its_scheme():
-    assert str(folders.as_path("gs://bucket/run") / "checkpoints") == "gs://bucket/run/checkpoints"
+def test_orbax_gets_a_buckets_address_as_it_is(monkeypatch):
+    """Orbax is replaced, so nothing is contacted."""
+    import orbax.checkpoint as ocp
+
+    monkeypatch.setattr(ocp, "CheckpointManager", manager := mock.MagicMock())
+    monkeypatch.setattr(ocp, "PyTreeCheckpointer", reader := mock.MagicMock())
+    folder = folders.as_path("gs://bucket/run") / "checkpoints"
+    with checkpoints.Checkpoints(folder, 1):
+        checkpoints.restore(folder, 3, {})
+    assert os.fspath(manager.call_args.args[0]) == "gs://bucket/run/checkpoints"
+    assert (
+        os.fspath(reader().__enter__().restore.call_args.args[0]) == "gs://bucket/run/checkpoints/3/default"
+    )
+
+
+def test_a_run_without_a_first_validation_keeps_its_summary(tmp_path):
+    summary = train(tmp_path, **{"evaluation.before": False}).summary
+    assert set(summary) == {"after", "result"}
+    assert Summary(tmp_path, ("before", "after", "result")).parts == summary
 
 
 def test_a_second_run_in_the_same_process_is_refused(tmp_path):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlhf_jax import hosts
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.errors import UserError
 from rlhf_jax.experience import Experience
@@ -37,11 +38,12 @@ def with_mixer(method: Method, settings: Settings, encode: Callable[[str], list[
     def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
         length = settings.length_after(int(state.step) * method.epochs * method.minibatches)
         texts = [row.get(settings.column) for row in rows.rows]
-        for text, where in zip(texts, rows.where, strict=True):
-            if not isinstance(text, str):
-                raise UserError(
-                    f"{where}: mixer.column needs a text in `{settings.column}`, not {text!r:.40}."
-                )
+        with hosts.together():
+            for text, where in zip(texts, rows.where, strict=True):
+                if not isinstance(text, str):
+                    raise UserError(
+                        f"{where}: mixer.column needs a text in `{settings.column}`, not {text!r:.40}."
+                    )
         prefix = pad([encode(text)[:length] for text in texts], settings.length)  # type: ignore[arg-type]
         found = method.collect(frozen, state, rows._replace(prefix=prefix), key)
         return found._replace(metrics=found.metrics | {"mixer_length": np.float32(length)})

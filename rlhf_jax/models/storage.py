@@ -109,13 +109,12 @@ class Writer:
 
     def tensors(self, name: str, tensors: Mapping[str, Lazy], dtype: Any = np.float32) -> None:
         arrays = {key: np.ascontiguousarray(tensor.read(), dtype) for key, tensor in tensors.items()}
-        if self.active:
-            try:
-                save_file(arrays, self.folder / name, {"format": "pt"})
-            except SafetensorError as error:
-                raise UserError(
-                    f"{self.folder / name} cannot be written ({error}). Make room, and try again."
-                ) from None
+        try:
+            hosts.by_leader(lambda: save_file(arrays, self.folder / name, {"format": "pt"}))
+        except SafetensorError as error:
+            raise UserError(
+                f"{self.folder / name} cannot be written ({error}). Make room, and try again."
+            ) from None
 
     def weights(self, tensors: Mapping[str, Lazy], dtype: Any, shard_bytes: int) -> None:
         """`model.safetensors`, or several files and their index. The host holds one file at a time."""

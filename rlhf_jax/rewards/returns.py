@@ -35,7 +35,8 @@ class Returns:
 
     def __call__(self, rows: Batch) -> np.ndarray:
         mean, spread = self._moments
-        return ((self.raw(rows) - mean) / spread).astype(np.float32)
+        with hosts.together():
+            return ((self.raw(rows) - mean) / spread).astype(np.float32)
 
     @functools.cached_property
     def _moments(self) -> tuple[float, float]:

@@ -16,7 +16,7 @@ import jax
 from rlhf_jax import sharding
 from rlhf_jax.errors import UserError
 from rlhf_jax.method import Best, State
-from rlhf_jax.training.folders import is_remote, unwritable
+from rlhf_jax.training.folders import UNWRITABLE, is_remote, unwritable
 
 
 def latest_step(folder: Any) -> int | None:
@@ -65,7 +65,7 @@ class Checkpoints:
 
         options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
         with self._named_errors():
-            self._manager = ocp.CheckpointManager(self._folder.resolve(), options=options)
+            self._manager = ocp.CheckpointManager(_absolute(self._folder), options=options)
         self._stack.enter_context(_quietly())
         return self
 
@@ -78,7 +78,12 @@ class Checkpoints:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore raise many kinds, a bare Exception among them
-            raise unwritable(self._folder, _cause(error)) from error
+            cause = _cause(error)
+            if cause in map(os.strerror, UNWRITABLE):
+                raise unwritable(self._folder, cause) from error
+            raise UserError(
+                f"Saving to {self._folder} failed ({cause}). The earlier checkpoints are whole."
+            ) from error
 
 
 def restore(folder: Any, step: int, like: Any) -> Any:
@@ -91,7 +96,7 @@ def restore(folder: Any, step: int, like: Any) -> Any:
     with _quietly():
         try:
             with ocp.PyTreeCheckpointer() as checkpointer:
-                return checkpointer.restore(folder.resolve() / str(step) / "default", args=request)
+                return checkpointer.restore(_absolute(folder) / str(step) / "default", args=request)
         except Exception as error:
             cause = _cause(error)
         gc.collect()  # the reads that failed beside it complain when they are freed
@@ -99,6 +104,10 @@ def restore(folder: Any, step: int, like: Any) -> Any:
         f"The checkpoint {folder / str(step)} cannot be read ({cause}). "
         "If it is damaged, move it away to use the one before."
     )
+
+
+def _absolute(folder: Any) -> Any:
+    return folder if is_remote(folder) else folder.resolve()  # which would make an address a local path
 
 
 def _cause(error: BaseException) -> str:

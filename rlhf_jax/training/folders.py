@@ -29,7 +29,7 @@ READ_BACK = (
     "wandb_id",
     "predictions/*/samples.jsonl",
 )
-_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
+UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 _locked: set[Path] = set()  # the system's lock does not hold against its own process
 
 
@@ -77,10 +77,15 @@ class Workdir:
         self._sent = stamps
 
     def _stamps(self) -> dict[Path, tuple[int, int]]:
-        found = {
-            path.relative_to(self.files): path.stat() for path in self.files.rglob("*") if path.is_file()
-        }
-        return {name: (stat.st_mtime_ns, stat.st_size) for name, stat in found.items()}
+        """Of all but drafts, and wandb's own files, which it sends itself."""
+        names = (path.relative_to(self.files) for path in self.files.rglob("*") if path.is_file())
+        kept = (
+            name
+            for name in names
+            if name.parts[0] != "wandb" and not any(x.startswith(".") for x in name.parts)
+        )
+        stats = {name: (self.files / name).stat() for name in kept}
+        return {name: (stat.st_mtime_ns, stat.st_size) for name, stat in stats.items()}
 
 
 @contextlib.contextmanager
@@ -130,7 +135,7 @@ def _named_errors(path: Any) -> Iterator[None]:
         elsewhere = isinstance(error.filename, str) and not Path(error.filename).resolve().is_relative_to(
             Path(path).resolve()
         )
-        if error.errno not in _UNWRITABLE or elsewhere:
+        if error.errno not in UNWRITABLE or elsewhere:
             raise
         raise unwritable(path, error.strerror) from None
 

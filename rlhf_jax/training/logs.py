@@ -1,5 +1,6 @@
 """The files that a run writes for people and scripts: JSON and JSON Lines."""
 
+import contextlib
 import json
 import math
 import os
@@ -98,7 +99,8 @@ class Logs:
         for write in self._trackers:
             write(step, metrics, samples)
         if time.monotonic() > self._published + PUBLISH_EVERY:
-            self._publish()
+            with contextlib.suppress(OSError):  # the upload before the next checkpoint tries again
+                self._publish()
             self._published = time.monotonic()
 
     def __enter__(self) -> "Logs":

@@ -57,7 +57,8 @@ class Sampler:
         """For each row in order, the responses that the probe would score."""
         for batch, real in batches(data, self.batch_size):
             said = self.said(frozen, trained, batch)
-            rewards = self._rewards(said, 0).total if self.best_of > 1 else np.zeros(len(said.texts))
+            with hosts.together():
+                rewards = self._rewards(said, 0).total if self.best_of > 1 else np.zeros(len(said.texts))
             groups = [
                 [
                     {
@@ -108,7 +109,8 @@ class Sampler:
             }
             found["kl_bound"] = np.full(chosen.shape, best_of_n_kl(self.best_of))
         if self.win_rate:
-            theirs = self._reference_rewards(batch, step)[:, None]
+            with hosts.together():
+                theirs = self._reference_rewards(batch, step)[:, None]
             found["win_rate"] = np.where(np.isnan(theirs), np.nan, wins(found["reward"], theirs))
             found["reference_reward"] = theirs
         return found

@@ -21,8 +21,8 @@ class Summary:
             self.parts: dict[str, Any] = {
                 k: v for k, v in json.loads(self._path.read_bytes()).items() if k in keep
             }
-            with np.load(io.BytesIO(self._rows.read_bytes())) as shares:
-                self._before = {name: Estimate(self.parts["before"][name], shares[name]) for name in shares}
+            shares = np.load(io.BytesIO(self._rows.read_bytes())) if "before" in self.parts else {}
+            self._before = {name: Estimate(self.parts["before"][name], shares[name]) for name in shares}
         except Exception:  # JSON, NumPy and zip files each raise their own kinds
             self.parts, self._before = {}, {}
         write_json(self._path, self.parts)
@@ -32,7 +32,7 @@ class Summary:
         if name == "before":
             self._before = estimates
             np.savez(self._rows, **{name: estimate.shares for name, estimate in estimates.items()})  # type: ignore[arg-type]
-        if name == "after":
+        if name == "after" and "before" in self.parts:
             both = [name for name in estimates if name in self._before]
             self.parts["change"] = figures({name: estimates[name].minus(self._before[name]) for name in both})
         write_json(self._path, self.parts)

@@ -1,6 +1,8 @@
 """What a step costs: time spent compiling, the device's peak memory, and a trace."""
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ def costs() -> Iterator[dict[str, float]]:
 
     def add(event: str, duration_secs: float, **_: Any) -> None:
         found["time/compile"] += duration_secs * (event in _COMPILING)
+        if event == _COMPILING[1] and duration_secs > 1:
+            _return_free_memory()
 
     jax.monitoring.register_event_duration_secs_listener(add)
     try:
@@ -26,6 +30,12 @@ def costs() -> Iterator[dict[str, float]]:
         jax.monitoring.unregister_event_duration_listener(add)
     if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
         found["memory/peak"] = peak
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what the compiler has freed, half a gigabyte for a deep model, on top of the peak."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @contextlib.contextmanager

@@ -43,9 +43,16 @@ def new(kind: str, width: int, key: jax.Array) -> Params:
     return {"score": linear(width, 2)} | ({"unanswerable": mlp(width, 1)} if kind == "quac" else {})
 
 
-def read(model: Transformer, params: Params, tokens: jax.Array, mask: jax.Array, types: jax.Array) -> Logits:
+def read(
+    model: Transformer,
+    params: Params,
+    tokens: jax.Array,
+    mask: jax.Array,
+    types: jax.Array,
+    budget: int | None = None,
+) -> Logits:
     """Of right-padded windows [N, T]."""
-    return apply(params["head"], model.encode(params, tokens, mask, types).astype(jnp.float32), mask)
+    return apply(params["head"], model.encode(params, tokens, mask, types, budget).astype(jnp.float32), mask)
 
 
 def apply(head: Params, hidden: jax.Array, mask: jax.Array) -> Logits:
