@@ -39,7 +39,8 @@ def main(job: Job) -> None:
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (-1, 1)), ("fsdp", "tp"))
     actor, reference = (create_model_from_safe_tensors(str(folder), sizes, mesh, jnp.float32) for _ in "ab")
     tokenizer = AutoTokenizer.from_pretrained(job.model)
-    width, prompts = max(len(tokenizer.encode(row["prompt"])) for row in job.rows), len(job.batches[0])
+    width = 1 + max(len(tokenizer.encode(row["prompt"])) for row in job.rows)  # it adds a BOS
+    prompts = len(job.batches[0])
     training = rl_cluster.RLTrainingConfig(
         actor_optimizer=optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-6)),
         eval_every_n_steps=10**9,

@@ -102,8 +102,10 @@ def reader_method(reader: Reader, roles: Roles, kind: str, batch_size: int) -> M
 
     def forward(frozen: Params, trained: Params, batch: Experience) -> Any:
         s = batch.sequences
-        rows = (x[:, 0] for x in (s.response, s.response_mask, s.response_types))  # type: ignore[index]
-        return heads.read(reader.model, params_of(roles, "reader", frozen, trained), *rows, s.budget.response)
+        tokens, mask, types = (x[:, 0] for x in (s.response, s.response_mask, s.response_types))  # type: ignore[index]
+        return heads.read(
+            reader.model, params_of(roles, "reader", frozen, trained), tokens, mask, types, s.budget.response
+        )
 
     def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
         windows = [reader.windows(row, row["question"])[row["window"]] for row in rows.rows]
