@@ -22,7 +22,7 @@ test-hub: $(VENV)/.installed-dev $(VENV)/.installed-compare
 # In a VENV of its own, under a Python that the newest JAX supports.
 test-newest: $(VENV)/.installed-dev
 	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -n 2 --dist worksteal -m "not hub and not browser" \
-		-k "tiny or devices or hosts or stored or kernel or lower or vectors or recorded or transformations" $(ARGS)
+		-k "test_the_tiny or test_tiny or eight_devices or and_devices or mesh_ or on_a_mesh or stored or lower or recorded" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -243,3 +243,10 @@ def test_the_benchmark_runs_beside_a_plain_transformers_loop():
         [x, y] for x in ("ppo", "generate_8") for y in ("rlhf_jax", "Transformers")
     ]
     assert all(float(row[5]) > 0 and float(row[7]) > 0.1 for row in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bench_ppo", "bench_grpo"])
+def test_tiny_benchmark_recipes_give_every_response_its_full_length(tmp_path, name):
+    assert main([f"--config=configs/{name}.py:tiny", f"--workdir={tmp_path}"]) == 0
+    assert [row["length"] for row in lines(tmp_path / "metrics.jsonl")] == [8] * 10

@@ -104,7 +104,7 @@ def test_the_ablations_differ_from_their_baseline(tmp_path, capsys):
     script = runpy.run_path(ROOT / "experiments" / "ppo_ablations.py")
     (config := tmp_path / "config.py").write_text(
         "from support import small_config\n"
-        "def get_config(): return small_config(ppo={'value_clip': 0.01}, data={'max_prompt_length': 8})"
+        "def get_config(): return small_config(ppo={'value_clip': 0.01}, evaluation={'max_rows': 4})"
     )
     script["main"]([f"--config={config}", "--seeds", "0", f"--workdir={tmp_path}"])
     assert capsys.readouterr().out.count("\n| ") == 4 and "4 runs" in (tmp_path / "report.html").read_text()
