@@ -89,10 +89,8 @@ def run(method: str, args: argparse.Namespace, seed: int) -> dict[str, float] | 
     data: dict[str, Any] = {}
     if method in ("dpo", "ilql"):
         pairs = scored_pairs(config_of("ppo", args, seed), workdir.with_name("pairs.json"))
-        data = {
-            "train_data": [side for pair in pairs for side in pair],
-            "validation_data": config.data.validation,
-        }
+        rows = [{x: side[x] for x in ("prompt", "completion", "reward")} for pair in pairs for side in pair]
+        data = {"train_data": rows, "validation_data": config.data.validation}
     if method == "dpo":
         rows = [
             {"prompt": a["prompt"], "chosen": a["completion"], "rejected": b["completion"]} for a, b in pairs

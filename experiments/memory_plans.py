@@ -86,12 +86,10 @@ def compile_phases(recipe: Recipe) -> None:
         return program.out_info
 
     print(json.dumps({"phase": "plan", **memory.roles}))
-    sampled = compiled(
-        "sample", rollouts.sample, frozen, state.trained, rows(prompt), rows(prompt, dtype=bool), rows(), key
-    )
+    start = Sequences.unanswered(rows(prompt), rows(prompt, dtype=bool), 1)
+    sampled = compiled("sample", rollouts.sample, frozen, state.trained, start, rows(), key)
     batch = compiled("measure", rollouts.measure, frozen, state.trained, sampled)[0]
-    nothing = rows(1, 0, dtype=bool)
-    texts = Sequences(rows(REWARD_LENGTH), rows(REWARD_LENGTH, dtype=bool), rows(1, 0), nothing, nothing)
+    texts = Sequences.unanswered(rows(REWARD_LENGTH), rows(REWARD_LENGTH, dtype=bool), 1)
     compiled("reward", last_logits, reward.model, judge, texts, reward.rows)
     batch = batch.replace(
         scores=rows(1, dtype=jnp.float32), token_scores=rows(1, response, dtype=jnp.float32)

@@ -7,8 +7,10 @@ import importlib
 from typing import Any
 
 __all__ = [
+    "ClassifierReward",
     "DefaultExperienceMaker",
     "DivergenceError",
+    "EmbeddingReward",
     "Experience",
     "ExperienceMaker",
     "Policy",
@@ -16,16 +18,22 @@ __all__ = [
     "Term",
     "UserError",
     "advantages",
+    "config",
     "load_config",
     "logprobs",
     "losses",
+    "prompt_mean",
     "report",
+    "response_mean",
+    "token_mean",
     "train",
 ]
 
 _HOMES = {
+    "ClassifierReward": "rewards.neural",
     "DefaultExperienceMaker": "makers",
     "DivergenceError": "errors",
+    "EmbeddingReward": "rewards.neural",
     "Experience": "experience",
     "ExperienceMaker": "makers",
     "Policy": "policy",
@@ -33,6 +41,9 @@ _HOMES = {
     "Term": "method",
     "UserError": "errors",
     "load_config": "config",
+    "prompt_mean": "method",
+    "response_mean": "method",
+    "token_mean": "method",
     "train": "run",
 }
 

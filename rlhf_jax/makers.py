@@ -20,6 +20,7 @@ from rlhf_jax.method import Collected, Method, State
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.networks import Networks, Tuning
+from rlhf_jax.passes import Passes
 from rlhf_jax.rewards.neural import ClassifierReward
 from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.roles import padded_prompts
@@ -69,9 +70,8 @@ class DefaultExperienceMaker(ExperienceMaker):
         ).with_reference(initial_model)
         score = reward_model if callable(reward_model) else ClassifierReward(str(reward_model))
         sampling = sampling_for(source, max_new_tokens=max_new_tokens, **settings)
-        self._rollouts = Rollouts(
-            networks.roles, source.tokenizer, sampling, responses_per_prompt, [Reward("reward_model", score)]
-        )
+        passes, rewards = Passes(networks.roles), [Reward("reward_model", score)]
+        self._rollouts = Rollouts(passes, source.tokenizer, sampling, responses_per_prompt, rewards)
         self.frozen, self.trained, _ = networks.load(seed)
         self.kl_coef = kl_coef
         self.forward = self._rollouts.forward
@@ -80,8 +80,7 @@ class DefaultExperienceMaker(ExperienceMaker):
         """`prompts` are texts, chats or rows of token ids."""
         ids = query_ids(self._source, prompts)
         decode = self._source.tokenizer.decode
-        nothing: Any = np.zeros((len(ids), 0, 0), bool)
-        padded = padded_prompts(self._rollouts.roles, ids, self._rollouts.sampling.max_new_tokens)
+        padded = padded_prompts(self._rollouts.passes.roles, ids, self._rollouts.sampling.max_new_tokens)
         rows = np.arange(len(ids))
         batch = Batch(
             [
@@ -90,7 +89,7 @@ class DefaultExperienceMaker(ExperienceMaker):
             ],
             [f"prompts[{i}]" for i in rows],
             rows,
-            Sequences(*padded, nothing, nothing, nothing),
+            Sequences.unanswered(*padded, group=0),
             {},
         )
         scored = self._rollouts(self.frozen, trained, batch, rows, key, 0).experience

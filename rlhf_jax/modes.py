@@ -12,6 +12,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.estimates import figures
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.export import export as export_model
+from rlhf_jax.networks import announce
 from rlhf_jax.reward_networks import shifted
 from rlhf_jax.session import session
 from rlhf_jax.training import evaluation, folders
@@ -68,14 +69,13 @@ def export(config: ConfigDict, workdir: Path) -> None:
         with folders.opened(workdir) as opened:
             folder, say = opened.files / "export", opened.naming(display.say)
             bases, trained, step = workdirs.weights(config, networks, workdir, display)
-            if (
-                step or "heads" in bases or config.algorithm == "reader"
-            ):  # ILQL's and a reader's heads are kept
+            has_own_heads = "heads" in bases or config.algorithm == "reader"  # from an earlier export
+            if step or has_own_heads:
                 trained = _with_offset(recipe, workdir, bases, trained, step)
                 networks.export(bases, trained, folder, say, dtype=config.export.dtype)
             else:  # an untrained head or adapter is not worth a file
                 notices = export_model(recipe.source, bases["base"], folder, dtype=config.export.dtype)
-                say(" ".join([f"Exported {folder}.", *notices]))
+                announce(say, folder, notices)
 
 
 def _with_offset(recipe: Recipe, workdir: Path, frozen: Params, trained: Params, step: int) -> Params:

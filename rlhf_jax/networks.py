@@ -44,9 +44,9 @@ class Tuning:
         )
 
     def overlay(self, role: Role, base: Params, key: jax.Array) -> Params:
-        tables = {"embed": {"tokens": base["embed"]["tokens"]}} | {
-            k: base[k] for k in base.keys() & {"lm_head"}
-        }
+        tables = {"embed": {"tokens": base["embed"]["tokens"]}}
+        if "lm_head" in base:
+            tables["lm_head"] = base["lm_head"]
         return overlay(self._blocks(role.model.arch, base, key), tables if self.added_tokens else {})
 
     def _blocks(self, arch: Architecture, base: Params, key: jax.Array) -> Params:
@@ -89,6 +89,11 @@ class Networks:
         elif trunk:
             roles["critic"] = _new_critic(policy, shared=trunk == "shared")
         return cls(roles, sources, tuning, zero_head).checked()
+
+    @property
+    def model(self) -> Transformer:
+        """The policy's, or that of the one role which stands in its place."""
+        return next(iter(self.roles.values())).model
 
     def checked(self) -> "Networks":
         jax.eval_shape(self.initial, self.shapes(), jax.random.key(0))  # refuses impossible adapters
@@ -161,49 +166,45 @@ class Networks:
         """The bases in the compute type. A reward model's trained leaves live on in the critic alone."""
         if "critic_base" in bases:
             bases = bases | {"critic_base": _without(bases["critic_base"], trained["critic"])}
-        model = next(iter(self.roles.values())).model
-        return {name: model.cast(base) for name, base in bases.items()}
+        return {name: self.model.cast(base) for name, base in bases.items()}
 
     def export(
         self, frozen: Params, trained: Params, folder: Path, say: Callable[[str], None], **options: Any
     ) -> None:
         """Writes the policy to `folder`, and beside it `_adapter` (for PEFT) and a separate `_critic`."""
         critic, source, scale = self.roles.get("critic"), self.sources["base"], self.tuning.lora_scale
-        policy = params_of(self.roles, "policy", frozen, trained) | (
-            trained["critic"] if critic and critic.trunk else {}
-        )
-        written = {folder: export(source, policy, folder, lora_scale=scale, **options)}
-        written = self.with_peft_files(written, "policy", trained)
+        policy = params_of(self.roles, "policy", frozen, trained)
+        if critic and critic.trunk:
+            policy |= trained["critic"]
+        announce(say, folder, export(source, policy, folder, lora_scale=scale, **options))
+        self.export_lora("policy", trained, folder, say)
         if critic and not critic.trunk:
             beside = folder.with_name(f"{folder.name}_critic")
             arch = dataclasses.replace(critic.model.arch, lm_head=None, logit_bias=False)
             params = params_of(self.roles, "critic", frozen, trained)
-            written[beside] = export(
+            notices = export(
                 self.sources[critic.base], params, beside, arch=arch, lora_scale=scale, **options
             )
-        for path, notices in written.items():
-            say(" ".join([f"Exported {path}.", *notices]))
+            announce(say, beside, notices)
 
-    def with_peft_files(
-        self, written: dict[Path, list[str]], role: str, trained: Params, **options: Any
-    ) -> dict[Path, list[str]]:
-        """Writes a role's LoRA factors beside its export, and adds that to the notices by folder."""
-        [(folder, notices)], source = written.items(), self.sources["base"]
+    def export_lora(
+        self, role: str, trained: Params, folder: Path, say: Callable[[str], None], **options: Any
+    ) -> None:
+        """Writes a role's LoRA factors, if it has any, beside its export in `folder`."""
+        source, scale = self.sources["base"], self.tuning.lora_scale
         if not self.tuning.lora_rank:
-            return written
+            return
         if source.adapter or self.tuning.added_tokens:
-            return {
-                folder: [
-                    *notices,
-                    "There are no PEFT files, as their base has added tokens or is an adapter.",
-                ]
-            }
+            say("There are no PEFT files, as their base has added tokens or is an adapter.")
+            return
         beside, arch = folder.with_name(f"{folder.name}_adapter"), self.roles[role].model.arch
-        return written | {
-            beside: export_peft(
-                source, trained[role], beside, lora_scale=self.tuning.lora_scale, arch=arch, **options
-            )
-        }
+        announce(
+            say, beside, export_peft(source, trained[role], beside, lora_scale=scale, arch=arch, **options)
+        )
+
+
+def announce(say: Callable[[str], None], folder: Path, notices: list[str]) -> None:
+    say(" ".join([f"Exported {folder}.", *notices]))
 
 
 def _without(tree: Params, other: Params) -> Params:

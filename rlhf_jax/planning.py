@@ -14,10 +14,8 @@ from rlhf_jax.training.display import Display
 def plan(config: ConfigDict, devices: int | None = None, hosts: int | None = None) -> None:
     """By default, for the devices that are here. Others are taken to be accelerators."""
     check(config)
-    count, hosts = (
-        jax.device_count() if devices is None else devices,
-        jax.process_count() if hosts is None else hosts,
-    )
+    count = jax.device_count() if devices is None else devices
+    hosts = jax.process_count() if hosts is None else hosts
     if min(count, hosts) < 1 or count % hosts:
         raise UserError(f"--devices is {count}, but must be a positive multiple of --processes = {hosts}.")
     shape, display = sharding.mesh_shape(count, **config.mesh), Display()

@@ -27,9 +27,10 @@ from rlhf_jax.masking import select
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.networks import Networks, Tuning
+from rlhf_jax.passes import Passes
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
 from rlhf_jax.roles import Forward, padded_prompts, params_of
-from rlhf_jax.sequences import Sequences, map_groups
+from rlhf_jax.sequences import Sequences
 
 log = logging.getLogger("rlhf_jax")
 
@@ -159,10 +160,8 @@ class Policy:
         start = self._sequences(rows, partial, forced, sampling.max_new_tokens)
         if sampling.beams > 1 and (partial != partial[:, :1]).any():
             raise UserError("The beams of a query share one partial response, but these differ.")
+        sampled = self._complete(start, key, sampling, settings)
         with self._on_mesh():
-            sampled = self._respond(
-                self.frozen, self.trained, start, self._key(key), sampling, self._guidance(settings)
-            )
             values = self._measure(self.frozen, self.trained, sampled.sequences, sampling, _values)
         s = sampled.sequences
         new = forced.sum(-1, keepdims=True) + np.arange(sample_len)
@@ -220,10 +219,7 @@ class Policy:
         sampling = self._sampling(settings)
         empty = response_ids(self._source, None, len(rows), responses_per_prompt)
         start = self._sequences(rows, *empty, sampling.max_new_tokens)
-        with self._on_mesh():
-            sampled = self._respond(
-                self.frozen, self.trained, start, self._key(key), sampling, self._guidance(settings)
-            )
+        sampled = self._complete(start, key, sampling, settings)
         s, logprobs = hosts.fetch((sampled.sequences, sampled.logprobs))
         texts, _ = texts_of(s.response, s.response_mask, self.tokenizer, sampling)
         grouped = [texts[i : i + responses_per_prompt] for i in range(0, len(texts), responses_per_prompt)]
@@ -235,10 +231,8 @@ class Policy:
         `options` are those of `generate`.
         """
         said = self.generate(prompts, responses_per_prompt=n, **options)
-        owners, texts = (
-            [i // n for i in range(len(prompts) * n)],
-            [text for group in said.texts for text in group],
-        )
+        texts = [text for group in said.texts for text in group]
+        owners = [i // n for i in range(len(texts))]
         ids = [row[row != PAD].tolist() for row in said.tokens.reshape(len(texts), -1)]
         rows, where = [{"prompt": prompts[i]} for i in owners], [f"prompts[{i}]" for i in owners]
         batch = Completions(rows, where, texts, ids, continuations(texts, ids, self.tokenizer))
@@ -280,14 +274,12 @@ class Policy:
     def _measure_traced(
         self, frozen: Params, trained: Params, sequences: Sequences, sampling: Sampling, read: Callable
     ) -> Any:
-        def one_pass(part: Sequences) -> Any:
-            return read(
-                Forward(self.networks.roles, frozen, trained, Experience(part), sampling, 1024),
-                part,
-                sampling,
-            )
+        passes = Passes(self.networks.roles)
 
-        return map_groups(one_pass, sequences, sequences.response.shape[:2], 64)
+        def one_pass(part: Experience) -> Any:
+            return read(passes.forward(frozen, trained, part, sampling), part.sequences, sampling)
+
+        return passes.map(one_pass, Experience(sequences))
 
     # From what users pass to arrays
 
@@ -304,10 +296,12 @@ class Policy:
         self._calls += key is None
         return jax.random.fold_in(jax.random.key(self.seed), self._calls) if key is None else key
 
-    def _guidance(self, settings: dict[str, Any]) -> Guidance | None:
-        if not isinstance(self.networks, GuidedNetworks):
-            return None
-        return self.networks.guidance(self.trained, (self.settings | settings).get("beta"))
+    def _complete(self, start: Sequences, key: Any, sampling: Sampling, settings: dict[str, Any]) -> Sampled:
+        with self._on_mesh():
+            guidance = None
+            if isinstance(self.networks, GuidedNetworks):
+                guidance = self.networks.guidance(self.trained, (self.settings | settings).get("beta"))
+            return self._respond(self.frozen, self.trained, start, self._key(key), sampling, guidance)
 
     def _sampling(self, settings: dict[str, Any]) -> Sampling:
         merged = {"max_new_tokens": self.response_length or 53} | self.settings | settings

@@ -53,18 +53,12 @@ def _stop_tokens(recipe: Recipe) -> tuple[int, ...]:
 def _lengths(recipe: Recipe, display: Display) -> None:
     rows = []
     for split, examples in recipe.data.items():
-        for part in ["prompt"] + ["response"] * (recipe.kind != "prompts"):
+        for part in ["prompt"] if recipe.kind == "prompts" else ["prompt", "response"]:
             cut = examples.index[f"{part}_cut"]
             whole = examples.index[part] + cut
             sizes = np.percentile(whole, [50, 90, 99, 100], method="higher")
-            rows.append(
-                [
-                    f"{split} {part}",
-                    *map(str, sizes),
-                    f"{(cut > 0).mean():.1%}",
-                    f"{cut.sum() / whole.sum():.1%}",
-                ]
-            )
+            shares = (cut > 0).mean(), cut.sum() / max(whole.sum(), 1)
+            rows.append([f"{split} {part}", *map(str, sizes), *(f"{x:.1%}" for x in shares)])
     display.table("Tokens before cutting", ["", "50%", "90%", "99%", "max", "rows cut", "tokens cut"], rows)
 
 
@@ -79,7 +73,7 @@ def _example(recipe: Recipe, display: Display, responses: list[list[int]], train
         runs = itertools.groupby(zip(ids, flags, strict=True), key=lambda pair: pair[1])
         parts = [(on, text(token for token, _ in run)) for on, run in runs]
         marked = "".join(f"{OPEN}{part}{CLOSE}" if on else part for on, part in parts)
-        display.say(f"{label * (len(responses) > 1)}{prompt}{marked}\n")
+        display.say(f"{label if len(responses) > 1 else ''}{prompt}{marked}\n")
 
 
 def _samples(recipe: Recipe, display: Display, frozen: Params, trained: Params, step: int) -> None:

@@ -13,7 +13,7 @@ from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.export import export
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.pretrained import Pretrained
-from rlhf_jax.networks import Networks, Tuning
+from rlhf_jax.networks import Networks, Tuning, announce
 from rlhf_jax.rewards.neural import REWARD_FILE
 from rlhf_jax.roles import params_of
 
@@ -66,8 +66,8 @@ class RewardNetworks(Networks):
             files=files,
             **options,
         )
-        for path, lines in self.with_peft_files({folder: notices}, "reward", trained, files=files).items():
-            say(" ".join([f"Exported {path}.", *lines]))
+        announce(say, folder, notices)
+        self.export_lora("reward", trained, folder, say, files=files)
 
 
 def shifted(trained: Params, offset: float | None) -> Params:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax import hosts, packing
+from rlhf_jax import hosts
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.experience import Experience
 from rlhf_jax.generation.decoders import Guidance, Steering
@@ -20,9 +20,10 @@ from rlhf_jax.generation.sampler import Sampled, row_keys
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.masking import masked_mean, select
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.passes import Passes
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
-from rlhf_jax.roles import Forward, Roles, params_of, stems
-from rlhf_jax.sequences import Budget, Sequences, map_groups
+from rlhf_jax.roles import Forward, params_of, stems
+from rlhf_jax.sequences import Budget, Sequences
 
 
 class Rollout(NamedTuple):
@@ -40,23 +41,20 @@ def annotate(samples: list[dict[str, Any]], name: str, values: np.ndarray) -> No
 
 @dataclass(frozen=True)
 class Rollouts:
-    roles: Roles
+    passes: Passes
     tokenizer: Any
     sampling: Sampling
     group: int
     rewards: Sequence[Reward]
     metrics: Sequence[Reward] = ()  # called like rewards, but only reported
     max_steps: int = 0
-    microbatch_size: int = 64  # responses a device
-    logits_chunk: int = 1024
     with_reference: bool = True
     scoring: Sampling | None = None  # defines the measured policy, if `sampling` is only for evaluation
     final_values: bool = False  # the critic gives one value, after the response
-    pack: bool = True
-    trust_sampler: bool = False  # in training, its log-probs stand in for the policy's, which spares a pass
+    trust_sampler: bool = False  # whether training may ask for `from_sampler`
 
     def forward(self, frozen: Params, trained: Params, batch: Experience) -> Forward:
-        return Forward(self.roles, frozen, trained, batch, self.scoring or self.sampling, self.logits_chunk)
+        return self.passes.forward(frozen, trained, batch, self.scoring or self.sampling)
 
     def __call__(
         self,
@@ -68,19 +66,21 @@ class Rollouts:
         step: int,
         steering: Steering | None = None,
         *,
-        trusting: bool = False,
+        from_sampler: bool = False,
     ) -> Rollout:
-        """Samples, measures and scores. `key` and a prompt's number in `rows` fix its responses."""
-        started = time.perf_counter()
+        """Samples, measures and scores. `key` and a prompt's number in `rows` fix its responses.
+
+        With `from_sampler`, the sampler's log-probs stand in for the policy's, which spares a pass.
+        """
+        started, guided = time.perf_counter(), isinstance(steering, Guidance)
         sampled = self.draw(frozen, trained, batch, rows, key, steering)
         tokens, mask = hosts.own((sampled.sequences.response, sampled.sequences.response_mask))
         sampled_at = time.perf_counter()
-        if self.pack:
-            sampled = sampled._replace(sequences=packing.for_groups(sampled.sequences, self.microbatch_size))
+        sampled = sampled._replace(sequences=self.passes.packed(sampled.sequences))
         # Dispatched now, so that the device measures while the host decodes and scores.
-        experience, responses, metrics = self.measure(
-            frozen, trained, sampled, isinstance(steering, Guidance), trusting
-        )
+        experience, responses, metrics = self.measure(frozen, trained, sampled, from_sampler or guided)
+        if guided:  # only the sampler knows that distribution, and k3 would need its whole support
+            responses = {name: x for name, x in responses.items() if name not in ("entropy", "kl_k3")}
 
         completions, shape, width = self.completions(batch, tokens, mask), mask.shape[:2], mask.shape[2]
         state = TrainerState(step, self.max_steps)
@@ -122,13 +122,12 @@ class Rollouts:
         steering: Steering | None = None,
     ) -> Sampled:
         s = batch.sequences
-        tokens, mask, rows, prefix = hosts.spread((s.prompt, s.prompt_mask, rows, batch.prefix))
-        budget = None
-        if self.pack and self.sampling.beams == 1:
-            nothing: Any = np.zeros((len(tokens), self.group, 0), bool)
-            start = Sequences(tokens, mask, nothing, nothing, nothing)
-            budget = packing.for_groups(start, self.microbatch_size).budget.prompt
-        return self.sample(frozen, trained, tokens, mask, rows, key, steering, prefix, budget)
+        start, rows = hosts.spread(
+            (Sequences.unanswered(s.prompt, s.prompt_mask, self.group, batch.prefix), rows)
+        )
+        if self.sampling.beams == 1:  # only the prompts' lengths are known yet
+            start = start.replace(budget=Budget(prompt=self.passes.packed(start).budget.prompt))
+        return self.sample(frozen, trained, start, rows, key, steering)
 
     def completions(self, batch: Batch, tokens: np.ndarray, mask: np.ndarray) -> Completions:
         texts, ids = texts_of(tokens, mask, self.tokenizer, self.sampling)
@@ -138,64 +137,61 @@ class Rollouts:
 
     @functools.cached_property
     def sample(self) -> Any:
-        def sample_responses(
-            frozen: Params,
-            trained: Params,
-            tokens: jax.Array,
-            mask: jax.Array,
-            rows: jax.Array,
-            key: jax.Array,
-            steering: Steering | None = None,
-            prefix: tuple[Any, Any] | None = None,
-            budget: int | None = None,
-        ) -> Sampled:
-            model, params = self.roles["policy"].model, params_of(self.roles, "policy", frozen, trained)
-            keys = row_keys(key, rows, self.group)
-            prefix = prefix or (tokens[:, :0], mask[:, :0])
-            given, forced = (jnp.repeat(x[:, None], self.group, axis=1) for x in prefix)
-            start = Sequences(tokens, mask, given, forced, forced, budget=Budget(budget))
-            return respond(model, params, start, keys, self.sampling, self.microbatch_size, steering)
-
-        return jax.jit(sample_responses, static_argnums=8)
+        return jax.jit(self.sample_responses)
 
     @functools.cached_property
     def measure(self) -> Any:
-        def measure_responses(
-            frozen: Params, trained: Params, sampled: Sampled, guided: bool = False, trusting: bool = False
-        ) -> tuple[Experience, Mapping, Mapping]:
-            # Old log-probs from the training pass, unlike the sampler's, make the first ratio exactly 1.
-            def one_pass(sequences: Sequences) -> tuple[Experience, jax.Array | None]:
-                batch = Experience(sequences, stems=stems(self.roles, frozen, sequences))
-                now = self.forward(frozen, trained, batch)
-                found = {} if trusting else {"logprobs": now.logprobs}
-                if "critic" in self.roles:
-                    found["values"] = now.final_values if self.final_values else now.values
-                if self.with_reference:
-                    found["ref_logprobs"] = now.ref_logprobs
-                if sequences.allowed is not None:
-                    found["unmasked_logprobs"] = now.raw_logprobs
-                return batch.replace(**found), None if trusting else now.entropy
+        return jax.jit(self.measure_responses, static_argnums=3)
 
-            batch, entropy = map_groups(
-                one_pass, sampled.sequences, sampled.finished.shape, self.microbatch_size
-            )
-            mask = batch.mask
-            if trusting:
-                batch, entropy = batch.replace(logprobs=sampled.logprobs), sampled.entropy
-            responses = {"length": batch.sequences.response_mask.sum(-1), "finished": sampled.finished}
-            if guided:  # only the sampler knows that distribution, and k3 would need its whole support
-                batch, estimators = batch.replace(logprobs=sampled.logprobs), {"kl": k1}
-            else:
-                responses["entropy"], estimators = masked_mean(entropy, mask, -1), {"kl": k1, "kl_k3": k3}
-            for name, estimator in estimators.items() if self.with_reference else ():
-                responses[name] = select(mask, estimator(batch.raw_logprobs, batch.ref_logprobs)).sum(-1)
+    def sample_responses(
+        self,
+        frozen: Params,
+        trained: Params,
+        start: Sequences,
+        rows: jax.Array,
+        key: jax.Array,
+        steering: Steering | None = None,
+    ) -> Sampled:
+        roles, limit = self.passes.roles, self.passes.microbatch_size
+        params, keys = params_of(roles, "policy", frozen, trained), row_keys(key, rows, self.group)
+        return respond(roles["policy"].model, params, start, keys, self.sampling, limit, steering)
+
+    def measure_responses(
+        self, frozen: Params, trained: Params, sampled: Sampled, from_sampler: bool = False
+    ) -> tuple[Experience, dict, dict]:
+        """The experience, the metrics of each response, and those of the batch."""
+        roles = self.passes.roles
+
+        def one_pass(batch: Experience) -> tuple[Experience, jax.Array | None]:
+            batch = batch.replace(stems=stems(roles, frozen, batch.sequences))
+            now = self.forward(frozen, trained, batch)
+            if "critic" in roles:
+                batch = batch.replace(values=now.final_values if self.final_values else now.values)
             if self.with_reference:
-                responses["token_kl"] = select(mask, k1(batch.raw_logprobs, batch.ref_logprobs))
-            if (sets := batch.sequences.allowed) is not None:
-                sizes = jax.lax.population_count(sets).sum(-1, dtype=jnp.int32)
-                responses["allowed_tokens"] = masked_mean(sizes, mask, -1)
-            gap = masked_mean(abs(sampled.logprobs - batch.logprobs), mask)
-            metrics = {} if trusting else {"sampler_gap": gap}  # else the update measures it
-            return batch.replace(finished=sampled.finished), responses, metrics
+                batch = batch.replace(ref_logprobs=now.ref_logprobs)
+            if batch.sequences.allowed is not None:
+                batch = batch.replace(unmasked_logprobs=now.raw_logprobs)
+            # Old log-probs from the training pass, unlike the sampler's, make the first ratio exactly 1.
+            return (batch, None) if from_sampler else (batch.replace(logprobs=now.logprobs), now.entropy)
 
-        return jax.jit(measure_responses, static_argnums=(3, 4))
+        batch, entropy = self.passes.map(one_pass, Experience(sampled.sequences, finished=sampled.finished))
+        if from_sampler:  # the update measures the gap
+            batch = batch.replace(logprobs=sampled.logprobs)
+            return batch, _by_response(batch, sampled.entropy), {}
+        gap = masked_mean(abs(sampled.logprobs - batch.logprobs), batch.mask)
+        return batch, _by_response(batch, entropy), {"sampler_gap": gap}
+
+
+def _by_response(batch: Experience, entropy: jax.Array | None) -> dict[str, jax.Array]:
+    """Each is [B, G], but for `token_kl`."""
+    s, mask = batch.sequences, batch.mask
+    found = {"length": s.response_mask.sum(-1), "finished": batch.finished}
+    if entropy is not None:
+        found["entropy"] = masked_mean(entropy, mask, -1)
+    if batch.ref_logprobs is not None:
+        by_k1, by_k3 = (select(mask, k(batch.raw_logprobs, batch.ref_logprobs)) for k in (k1, k3))
+        found |= {"token_kl": by_k1, "kl": by_k1.sum(-1), "kl_k3": by_k3.sum(-1)}
+    if s.allowed is not None:
+        sizes = jax.lax.population_count(s.allowed).sum(-1, dtype=jnp.int32)
+        found["allowed_tokens"] = masked_mean(sizes, mask, -1)
+    return found

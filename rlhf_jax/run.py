@@ -12,25 +12,21 @@ import jax
 from ml_collections import ConfigDict
 
 from rlhf_jax import hosts, report, stages, starting, workdirs
+from rlhf_jax.assessment import Assessment
 from rlhf_jax.build import recipe_for
 from rlhf_jax.build.recipe import Recipe
 from rlhf_jax.config.checks import check, section
 from rlhf_jax.config.loading import complete, override, without_stock_validation
 from rlhf_jax.errors import UserError
-from rlhf_jax.estimates import Estimates, figures
 from rlhf_jax.method import State
-from rlhf_jax.models.architecture import Params
 from rlhf_jax.policy import Policy
-from rlhf_jax.reward_networks import shifted
 from rlhf_jax.session import session
 from rlhf_jax.training import checkpoints, folders, trackers
 from rlhf_jax.training.display import Display
-from rlhf_jax.training.evaluation import evaluate
 from rlhf_jax.training.folders import Workdir
 from rlhf_jax.training.logs import Logs, read_lines
 from rlhf_jax.training.outputs import Outputs
 from rlhf_jax.training.stopping import Stop
-from rlhf_jax.training.summary import Summary
 from rlhf_jax.training.symptoms import Watch
 
 REPORT_EVERY = 120  # seconds at least, while training: writing it reads all the logs
@@ -97,7 +93,7 @@ def train(
     override(config, {name: hook for name, hook in hooks.items() if hook is not None})
     if train_data is not None:
         without_stock_validation(config, train_data)
-    check(config)
+    check(config)  # before an earlier stage trains
 
     def train_stage(stage: ConfigDict, folder: Path) -> None:
         Display(quiet=config.log.quiet or not hosts.leads()).say(
@@ -123,78 +119,47 @@ def train(
 
 
 def _train(recipe: Recipe, workdir: Workdir, display: Display, on_step: Any) -> Result:
-    config, loop, probes = recipe.config, recipe.loop, recipe.probes
+    config, loop = recipe.config, recipe.loop
     stop = Stop(config.train.time_limit)
-    frozen, trained, state, record = starting.start(recipe, workdir, display)
-    start, networks = int(state.step), recipe.networks
-    results = ("after", "change", "result", "test") if loop.finished(state) else ()
-    summary = Summary(workdir.files, ("before", *results) if start else ())
-    validated: dict[int, Estimates] = {}
-
-    def measured(split: str, trained: Params, step: int, interrupted: Any = bool) -> Estimates | None:
-        predictions = workdir.files / "predictions" / f"{split}-{step}"
-        return evaluate(probes, frozen, trained, recipe.data[split], step, interrupted, predictions)
-
-    def validate(state: State) -> dict[str, float]:
-        step = int(state.step)
-        validated[step] = measured("validation", state.trained, step) or {}
-        loop.selection.check(validated[step])
-        return figures(validated[step])
-
-    def summarize(
-        name: str, split: str, trained: Params, step: int, known: Estimates | None = None, **notes: Any
-    ) -> None:
-        if name in summary.parts or split not in recipe.data or stop.signal:
-            return
-        display.say(f"Evaluating on data.{split}" + ("" if name == "test" else f" {name} training"))
-        if found := known or measured(split, trained, step, lambda: stop.signal):
-            summary.add(name, found, **notes)
-
+    frozen, untrained, state, record = starting.start(recipe, workdir, display)
+    assessment = Assessment(recipe, workdir, display, stop, frozen, state)
     with stop:
-        if config.evaluation.before:
-            summarize("before", "validation", trained, 0)
-        del trained
+        assessment.before(untrained)
+        del untrained
         if not stop.signal:
-            if "before" in summary.parts:
-                loop.selection.check(summary.parts["before"])
             try:
-                with _outputs(recipe, workdir, display, start, record, on_step) as outputs:
-                    state = loop.run(frozen, state, record["microbatch_size"], outputs, stop, validate)
+                with _outputs(recipe, workdir, display, int(state.step), record, on_step) as outputs:
+                    state = loop.run(
+                        frozen, state, record["microbatch_size"], outputs, stop, assessment.during
+                    )
             finally:
                 _write_report(workdir)
-        step, trained = int(state.best.step or state.step), state.trained
-        if loop.finished(state) and not stop.signal:
-            if step != int(state.step):
-                trained = checkpoints.restore(workdir.checkpoints, step, {"trained": trained})["trained"]
-            result = summary.parts.get("result") or {"step": step, "offset": recipe.offset(frozen, trained)}
-            trained = shifted(trained, result["offset"])
-            known = validated.get(step) if result["offset"] is None else None
-            summarize("after", "validation", trained, step, known, result=result)
-            summarize("test", "test", trained, step)
+        trained = assessment.after(state) if loop.finished(state) and not stop.signal else state.trained
 
     policy = None
-    if "policy" in networks.roles:
-        policy = Policy(
-            networks, frozen, trained, recipe.generation, seed=config.seed, mesh=jax.sharding.get_mesh()
-        )
-    if "after" not in summary.parts or ("test" in recipe.data and "test" not in summary.parts) or stop.signal:
-        reason = stop.reason
-        display.say(
-            f"Stopped by {reason} after step {int(state.step)} of {loop.steps}. Run it again to resume."
-        )
-        return Result(workdir.path, summary.parts, state, policy, reason)
+    if "policy" in recipe.networks.roles:
+        mesh = jax.sharding.get_mesh()
+        policy = Policy(recipe.networks, frozen, trained, recipe.generation, seed=config.seed, mesh=mesh)
+    if stop.signal or not assessment.complete:
+        reason, done = stop.reason, int(state.step)
+        display.say(f"Stopped by {reason} after step {done} of {loop.steps}. Run it again to resume.")
+        return Result(workdir.path, assessment.parts, state, policy, reason)
+
     # Frozen weights that were rounded for computing are exported as they came.
-    bases = frozen if config.model.dtype == "float32" else networks.bases()
-    networks.export(
-        bases, trained, workdir.files / "export", workdir.naming(display.say), dtype=config.export.dtype
-    )
-    if loop.selection.metric:
-        early = f"Patience ran out at step {int(state.step)}. " * (int(state.step) < loop.steps)
-        display.say(f"{early}The result is step {step}, the best by {loop.selection.metric}.")
-    display.results("Mean +/- standard error", {k: v for k, v in summary.parts.items() if k != "result"})
+    bases = frozen if config.model.dtype == "float32" else recipe.networks.bases()
+    say = workdir.naming(display.say)
+    recipe.networks.export(bases, trained, workdir.files / "export", say, dtype=config.export.dtype)
+    _conclude(recipe, workdir, display, int(state.step), assessment.parts)
+    return Result(workdir.path, assessment.parts, state, policy, None)
+
+
+def _conclude(recipe: Recipe, workdir: Workdir, display: Display, last: int, summary: dict[str, Any]) -> None:
+    if metric := recipe.loop.selection.metric:
+        early = f"Patience ran out at step {last}. " if last < recipe.steps else ""
+        display.say(f"{early}The result is step {summary['result']['step']}, the best by {metric}.")
+    display.results("Mean +/- standard error", {k: v for k, v in summary.items() if k != "result"})
     _write_report(workdir)
     display.say(f"Results are in {workdir.path}. Open report.html there for curves and samples.")
-    return Result(workdir.path, summary.parts, state, policy, None)
 
 
 @contextlib.contextmanager
@@ -207,7 +172,7 @@ def _outputs(
             checkpoints.Checkpoints(workdir.checkpoints, config.train.keep_checkpoints)
         )
         with hosts.together():
-            wanted = [trackers.tensorboard(workdir.files, start)] * c.tensorboard
+            wanted = [trackers.tensorboard(workdir.files, start)] if c.tensorboard else []
             if c.wandb_project:
                 wanted.append(
                     trackers.weights_and_biases(

@@ -50,6 +50,13 @@ class Sequences(struct.PyTreeNode):
         response, mask = (x.reshape(len(prompts), len(responses[0]), x.shape[-1]) for x in flat)
         return cls(*jax.device_put((prompt, prompt_mask, response, mask, mask)))
 
+    @classmethod
+    def unanswered(cls, prompt: Any, prompt_mask: Any, group: int, prefix: Any = None) -> "Sequences":
+        """What the sampler starts from. `prefix` is the [B, K] tokens and mask that responses begin with."""
+        given = prefix or (np.zeros((len(prompt), 0), np.int32), np.zeros((len(prompt), 0), bool))
+        tokens, mask = (np.repeat(x[:, None], group, axis=1) for x in given)
+        return cls(prompt, prompt_mask, tokens, mask, mask)  # type: ignore[arg-type]
+
     def first_response(self) -> "Sequences":
         return jax.tree.map_with_path(lambda path, x: x if per_prompt(path) else x[:, :1], self)
 

@@ -49,8 +49,8 @@ def _ways_to_shrink(config: ConfigDict) -> str:
     return (
         f"Lower train.microbatch_size (now {c.microbatch_size or 'chosen; see config.json'}), "
         f"train.rollout_microbatch_size ({c.rollout_microbatch_size}) or train.logits_chunk "
-        f"({c.logits_chunk}), which change no result{f', or set {others}' * bool(others)}. --mode=plan shows "
-        "what takes the room."
+        f"({c.logits_chunk}), which change no result{f', or set {others}' if others else ''}. "
+        "--mode=plan shows what takes the room."
     )
 
 
@@ -61,6 +61,6 @@ def _check_hosts(config: ConfigDict, training: bool) -> None:
         raise UserError(
             "A reader, or an experience maker of your own, runs on one host only. Give --coordinator=none."
         )
-    for name in ("train.batch_size", *["pretraining.batch_size"] * bool(config.pretraining.data)):
+    for name in ["train.batch_size"] + (["pretraining.batch_size"] if config.pretraining.data else []):
         if training and config[name] % count:
             raise UserError(f"{name} is {config[name]}, but must be a multiple of the {count} hosts.")

@@ -75,15 +75,12 @@ def start(recipe: Recipe, workdir: Workdir, display: Display) -> Start:
 
 def _introduce(recipe: Recipe, workdir: Workdir, trained: Params, current: dict, display: Display) -> None:
     c, devices = recipe.config.model, current["devices"]
-    size, model = (
-        sum(x.size for x in jax.tree.leaves(trained)),
-        next(iter(recipe.networks.roles.values())).model,
-    )
+    size, model = sum(x.size for x in jax.tree.leaves(trained)), recipe.networks.model
     display.say(f"Training {size:,} weights of {c.name} on {len(devices)} x {devices[0]}, in {workdir.path}")
     kernel, reason = kernels.choose(c.attention, model.arch, model.dtype)
     display.say(
         f"Computing in {c.dtype}, in microbatches of up to {current['microbatch_size']} a device, "
-        f"with {kernel} attention{f' ({reason})' * bool(reason)}"
+        f"with {kernel} attention" + (f" ({reason})" if reason else "")
     )
 
 

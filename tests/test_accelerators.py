@@ -126,7 +126,8 @@ def test_sampling_and_the_update_lower(monkeypatch, platform, group, devices):
         recipe = Recipe(config, {"train": PROMPTS})
         state, frozen, batch = abstract_step(recipe, 6)
         s, rows = batch.sequences, np.arange(4)
-        sample = recipe.rollouts.sample.trace(frozen, state.trained, s.prompt, s.prompt_mask, rows, KEY)
+        start = Sequences.unanswered(s.prompt, s.prompt_mask, group)
+        sample = recipe.rollouts.sample.trace(frozen, state.trained, start, rows, KEY)
         update = recipe.loop.compiled_update(state, 16).trace(state, frozen, batch, KEY)
         sample, update = (x.lower(lowering_platforms=(platform,)).as_text() for x in (sample, update))
     assert "stablehlo.while" in sample and "xbf16>" in sample and "xbf16>" in update

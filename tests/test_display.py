@@ -13,6 +13,12 @@ def test_a_sample_stays_text_even_on_an_ascii_terminal(monkeypatch):
     assert r"[red]caf\xe9" in shown and r"\x1b[2J:smile:" in shown and "\x1b" not in shown
 
 
+def test_a_log_has_no_negative_zero_and_no_estimate_from_the_step_that_compiled(capsys):
+    with Display().progress(0, 32) as advance:
+        advance(1, {"loss": -1e-5, "time/step": 100.0})
+    assert capsys.readouterr().out.strip() == "step 1/32  loss 0.000"
+
+
 def test_a_terminal_gets_a_bar_with_reward_kl_and_time_left(monkeypatch, capsys):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     with Display().progress(0, 32) as advance:

@@ -39,9 +39,7 @@ def test_a_kl_weight_of_0_spares_the_reference_pass():
         with parts(algorithm="grpo", **{"kl.coef": coef, "model.trained_blocks": None}) as p:
             rows = p.data.batch(range(4))
             weights = p.frozen, p.state.trained
-            sampled = p.rollouts.sample(
-                *weights, rows.sequences.prompt, rows.sequences.prompt_mask, rows.indices, jax.random.key(0)
-            )
+            sampled = p.rollouts.draw(*weights, rows, rows.indices, jax.random.key(0))
             return p.rollouts.measure.lower(*weights, sampled).compile().cost_analysis()["flops"]
 
     assert flops(0.0) < 0.6 * flops(0.1)

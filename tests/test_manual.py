@@ -78,7 +78,9 @@ def test_a_notebook_runs_at_tiny_size(tmp_path, monkeypatch, path):
     assert "Device(id=0" in first and "Curves" in first and "step 10 of 10" in first
     if path.stem == "ppo_tldr":
         assert "image/png" in first
-        logged = (metrics := tmp_path / "runs" / "ppo_tldr" / "metrics.jsonl").read_text().splitlines()
+        logged = (
+            (metrics := tmp_path / "runs" / "tiny" / "ppo_tldr" / "metrics.jsonl").read_text().splitlines()
+        )
         (metrics.parent / "checkpoints" / "10").rename(tmp_path / "lost")  # as after a disconnect
         assert "step 10 of 10" in shown()
         again = metrics.read_text().splitlines()

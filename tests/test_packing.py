@@ -96,17 +96,12 @@ def test_a_rollout_is_the_same_and_keeps_no_budget():
     settings = {"data.max_prompt_length": 250, "train.batch_size": 8, "ppo.extra_slot": True}
     with parts(ROWS, **settings, **{"critic.trunk": "separate", "generation.max_new_tokens": 24}) as p:
         trained, rows = nudged(p.state.trained), p.data.batch(range(8))
-        assert (
-            packing.for_groups(
-                rows.sequences.replace(
-                    **dict.fromkeys(["response", "response_mask", "action_mask"], np.zeros((8, 2, 0), bool))
-                ),
-                64,
-            ).budget.prompt
-            == 512
-        )
+        start = Sequences.unanswered(rows.sequences.prompt, rows.sequences.prompt_mask, 2)
+        assert packing.for_groups(start, 64).budget.prompt == 512
         packed, plain = (
-            dataclasses.replace(p.rollouts, pack=on)(p.frozen, trained, rows, rows.indices, KEY, 0).experience
+            dataclasses.replace(p.rollouts, passes=dataclasses.replace(p.rollouts.passes, pack=on))(
+                p.frozen, trained, rows, rows.indices, KEY, 0
+            ).experience
             for on in (True, False)
         )
     assert (

@@ -135,7 +135,7 @@ def test_each_symptom_is_named_once(change, words):
     assert [words in text for text in said] == [True] * bool(words)
 
 
-def test_warnings_reach_the_terminal_and_the_report(tmp_path, capsys):
+def test_warnings_reach_the_terminal_and_the_report(tmp_path, capsys, caplog):
     train(
         tmp_path,
         {"rewards": lambda completion_ids: list(map(len, completion_ids))},
@@ -144,6 +144,7 @@ def test_warnings_reach_the_terminal_and_the_report(tmp_path, capsys):
     )
     warning = "At step 5, the reward is explained by length (correlation 1.00)"
     assert capsys.readouterr().out.count(f"Warning: {warning}") == 1
+    assert warning not in caplog.text  # a handler on the root logger would show it a second time
     assert warning in (tmp_path / "report.html").read_text()
 
 

@@ -11,13 +11,14 @@ import numpy as np
 import optax
 
 from rlhf_jax import advantages, estimates, losses
-from rlhf_jax.algorithms.offline import Passes, offline
+from rlhf_jax.algorithms.offline import offline
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.experience import Experience
 from rlhf_jax.masking import select
 from rlhf_jax.method import Method, Metrics, Term, either
 from rlhf_jax.models import q_heads
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.passes import Passes
 from rlhf_jax.roles import TARGET, Forward
 
 

@@ -52,32 +52,20 @@ def online(
     @jax.jit
     def prepare(batch: Experience, carry: Carry) -> tuple[Experience, Carry, Metrics]:
         scores, moments = shaping(batch.scores, batch.finished, carry.moments)
-        after = Carry(carry.kl_coef, moments)
+        next_coef = carry.kl_coef
         if batch.ref_logprobs is not None:
-            after = Carry(
-                kl.adapt(carry.kl_coef, k1(batch.raw_logprobs, batch.ref_logprobs), batch.mask), moments
-            )
-        signs = _reward_signs(batch)
-        batch, metrics = estimate(batch.replace(scores=scores), carry.kl_coef)
-        return (
-            batch,
-            either(all_finite(after), after, carry),
-            signs | metrics | {"kl_coef": carry.kl_coef, "score": scores.mean()},
-        )
+            next_coef = kl.adapt(carry.kl_coef, k1(batch.raw_logprobs, batch.ref_logprobs), batch.mask)
+        after = Carry(next_coef, moments)
+        metrics = _reward_signs(batch) | {"kl_coef": carry.kl_coef, "score": scores.mean()}
+        batch, own = estimate(batch.replace(scores=scores), carry.kl_coef)
+        return batch, either(all_finite(after), after, carry), metrics | own
 
     def collect(
         frozen: Params, state: State, rows: Batch, key: jax.Array, steering: Steering | None = None
     ) -> Collected:
-        numbers = np.arange(len(rows.rows)) + len(rows.rows) * jax.process_index()
+        numbers, step = np.arange(len(rows.rows)) + len(rows.rows) * jax.process_index(), int(state.step)
         rollout = rollouts(
-            frozen,
-            state.trained,
-            rows,
-            numbers,
-            key,
-            int(state.step),
-            steering,
-            trusting=rollouts.trust_sampler,
+            frozen, state.trained, rows, numbers, key, step, steering, from_sampler=rollouts.trust_sampler
         )
         if shaping != Shaping() and rollout.experience.token_scores.any():
             log.warning(

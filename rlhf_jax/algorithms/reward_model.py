@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax import estimates, losses
-from rlhf_jax.algorithms.offline import Passes, offline
+from rlhf_jax.algorithms.offline import offline
 from rlhf_jax.experience import Experience
 from rlhf_jax.losses.preferences import wins
 from rlhf_jax.method import Method, Metrics, Term, prompt_mean
+from rlhf_jax.passes import Passes
 from rlhf_jax.roles import Forward
 
 

@@ -1,10 +1,11 @@
 """Supervised fine-tuning: the cross-entropy of the tokens that the data marks as trained."""
 
 from rlhf_jax import estimates
-from rlhf_jax.algorithms.offline import Passes, offline
+from rlhf_jax.algorithms.offline import offline
 from rlhf_jax.experience import Experience
 from rlhf_jax.masking import select
 from rlhf_jax.method import Method, Metrics, Term
+from rlhf_jax.passes import Passes
 from rlhf_jax.roles import Forward
 
 

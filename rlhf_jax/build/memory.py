@@ -61,15 +61,13 @@ class Memory:
             for x in functions
             if isinstance(x, ModelReward)
         ]
-        self.model = next(iter(networks.roles.values())).model
+        self.model = networks.model
         self.prompt = data.width if data else config.data.max_prompt_length
         self.response = data.response_width if data else config.data.max_completion_length
         self.group = 2 if self.recipe.kind == "pairs" else 1
         if self.recipe.online:
-            self.group, self.response = (
-                config.generation.responses_per_prompt,
-                config.generation.max_new_tokens,
-            )
+            self.group = config.generation.responses_per_prompt
+            self.response = config.generation.max_new_tokens
         self.on_device = math.ceil(config.train.batch_size * self.group / sharding.axis_size(sharding.ROWS))
 
     @functools.cached_property

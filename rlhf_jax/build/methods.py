@@ -8,7 +8,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from rlhf_jax.algorithms import coati, dpo, grpo, ilql, mixer, nlpo, ppo, reward_model, rloo, sft
-from rlhf_jax.algorithms.offline import Passes
 from rlhf_jax.algorithms.pretraining import with_pretraining
 from rlhf_jax.build import hooks
 from rlhf_jax.config.checks import section
@@ -19,9 +18,9 @@ from rlhf_jax.kl_control import KLPenalty
 from rlhf_jax.makers import with_maker
 from rlhf_jax.method import Method
 from rlhf_jax.models.pretrained import Pretrained
+from rlhf_jax.passes import Passes
 from rlhf_jax.rewards.returns import Returns
 from rlhf_jax.rewards.shaping import Shaping
-from rlhf_jax.roles import Roles
 from rlhf_jax.rollout import Rollouts
 
 log = logging.getLogger("rlhf_jax")
@@ -55,9 +54,8 @@ def online(config: ConfigDict, model: Pretrained, rollouts: Rollouts, texts: Exa
     (make, settings, default_kl), name = ONLINE[config.algorithm], section(config)
     own = dict(config[name])
     if estimator := own.get("advantage_estimator"):
-        own["advantage_estimator"] = hooks.estimator(
-            estimator, f"{name}.advantage_estimator", 1 + (name == "ppo")
-        )
+        results = 2 if name == "ppo" else 1  # PPO's also gives returns
+        own["advantage_estimator"] = hooks.estimator(estimator, f"{name}.advantage_estimator", results)
     built = make(
         rollouts,
         settings(**own),
@@ -73,8 +71,10 @@ def online(config: ConfigDict, model: Pretrained, rollouts: Rollouts, texts: Exa
     if config.mixer.length:
         built = mixer.with_mixer(built, mixer.Settings(**config.mixer), model.encode_continuation)
     if texts:
-        mixing = dataclasses.replace(passes(config, rollouts.roles), batch_size=config.pretraining.batch_size)
-        built = with_pretraining(built, mixing, texts, config.pretraining.coef, config.seed)
+        c = config.pretraining
+        built = with_pretraining(
+            built, rollouts.passes, texts, batch_size=c.batch_size, coef=c.coef, seed=config.seed
+        )
     if (maker := config.train.experience_maker) is not None:
         built = with_maker(
             built, hooks.guarded(hooks.function(maker, "train.experience_maker"), "train.experience_maker")
@@ -82,19 +82,14 @@ def online(config: ConfigDict, model: Pretrained, rollouts: Rollouts, texts: Exa
     return built
 
 
-def offline(config: ConfigDict, roles: Roles, returns: Returns | None) -> Method:
+def offline(config: ConfigDict, passes: Passes, returns: Returns | None) -> Method:
     """`returns` are ILQL's."""
-    return with_own_terms(config, OFFLINE[config.algorithm](passes(config, roles), config, returns))
+    return with_own_terms(config, OFFLINE[config.algorithm](passes, config, returns))
 
 
 def filled(settings: Any, values: ConfigDict) -> Any:
     """A dataclass, from a section of the config that has its fields among others."""
     return settings(**{field.name: values[field.name] for field in dataclasses.fields(settings)})
-
-
-def passes(config: ConfigDict, roles: Roles) -> Passes:
-    c = config.train
-    return Passes(roles, c.batch_size, c.rollout_microbatch_size, c.logits_chunk, c.pack_tokens)
 
 
 def with_own_terms(config: ConfigDict, method: Method) -> Method:

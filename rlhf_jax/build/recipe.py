@@ -22,6 +22,7 @@ from rlhf_jax.method import Method, Metrics, Probe
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.networks import Networks, Tuning
+from rlhf_jax.passes import Passes
 from rlhf_jax.reward_networks import RewardNetworks
 from rlhf_jax.rewards.returns import Returns
 from rlhf_jax.rewards.scoring import Reward
@@ -114,12 +115,9 @@ class Recipe:
 
     @cached_property
     def pretraining(self) -> Examples | None:
-        source = self.config.pretraining.data
-        if not source or "train" not in self.splits:
+        if not self.config.pretraining.data or "train" not in self.splits:
             return None
-        texts = datasets.load(
-            self.config, self.source, "demonstrations", source, "pretraining.data", self.encoder
-        )
+        texts = self._demonstrations("pretraining.data")
         self._check_length(texts.width, texts.response_width)
         return texts
 
@@ -166,6 +164,13 @@ class Recipe:
             hooks.check_columns(self.config, rewards, split, examples.summary.filled)
         return rewards
 
+    @property
+    def passes(self) -> Passes:
+        c = self.config.train
+        return Passes(
+            self.networks.roles, c.rollout_microbatch_size, c.logits_chunk, c.pack_tokens, c.batch_size
+        )
+
     @cached_property
     def rollouts(self) -> Rollouts:
         config = self.config
@@ -174,18 +179,15 @@ class Recipe:
         )
         sampling = sampling_for(self.source, **self.generation)
         return Rollouts(
-            self.networks.roles,
+            self.passes,
             self.source.tokenizer,
             sampling,
             config.generation.responses_per_prompt,
             self.rewards,
             hooks.metrics(config),
             self.steps,
-            config.train.rollout_microbatch_size,
-            config.train.logits_chunk,
             with_reference=section(config) == "ppo" or config.kl.coef > 0,
             final_values=config.coati.critic_reads_response,
-            pack=config.train.pack_tokens,
             trust_sampler=self.online and not sampling.filtered and self._sampler_suffices(),
         )
 
@@ -203,7 +205,7 @@ class Recipe:
         if self.online:
             self._check_mixer()
             return methods.online(self.config, self.source, self.rollouts, self.pretraining)
-        return methods.offline(self.config, self.networks.roles, self.returns)
+        return methods.offline(self.config, self.passes, self.returns)
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -222,7 +224,7 @@ class Recipe:
         if validation.samples_wanted(self.config):
             probes.append(self.sample_probe)
         if self.config.evaluation.perplexity:
-            probes.append(validation.perplexity(self.config, self.networks, held_out))
+            probes.append(validation.perplexity(self.config, self.source, self.passes, held_out))
         return probes
 
     @cached_property
@@ -255,7 +257,7 @@ class Recipe:
             max_bad_updates=c.max_bad_updates,
             selection=Selection(every, e.best_metric, lower, e.patience),
             pack=c.pack_tokens,
-            learning_rate=None if config.optimizer.custom else self.adamw.rate,
+            adamw=None if config.optimizer.custom else self.adamw,
         )
 
     @cached_property
@@ -264,18 +266,12 @@ class Recipe:
         c = self.config.reward_model
         if self.config.algorithm != "reward_model" or not c.normalize_rows:
             return None
-        if c.references:
-            rows = datasets.load(
-                self.config,
-                self.source,
-                "demonstrations",
-                c.references,
-                "reward_model.references",
-                self.encoder,
-            )
-        else:
-            rows = self._training_rows
+        rows = self._demonstrations("reward_model.references") if c.references else self._training_rows
         return rows.distinct().first(c.normalize_rows)
+
+    def _demonstrations(self, field: str) -> Examples:
+        config = self.config
+        return datasets.load(config, self.source, "demonstrations", config[field], field, self.encoder)
 
     @property
     def _training_rows(self) -> Examples:

@@ -11,7 +11,9 @@ from rlhf_jax.data.examples import Examples
 from rlhf_jax.errors import UserError
 from rlhf_jax.guided_networks import GuidedNetworks
 from rlhf_jax.method import Probe
+from rlhf_jax.models.pretrained import Pretrained
 from rlhf_jax.networks import Networks
+from rlhf_jax.passes import Passes
 from rlhf_jax.rollout import Rollouts
 from rlhf_jax.training.perplexity import of_references
 from rlhf_jax.training.sample_evaluation import Sampler
@@ -42,10 +44,12 @@ def sampler(config: ConfigDict, networks: Networks, training: Rollouts) -> Sampl
     )
 
 
-def perplexity(config: ConfigDict, networks: Networks, splits: Mapping[str, Examples]) -> Probe:
+def perplexity(
+    config: ConfigDict, model: Pretrained, passes: Passes, splits: Mapping[str, Examples]
+) -> Probe:
     for split, examples in splits.items():
         if not examples.summary.filled.get("completion"):
             raise UserError(f"evaluation.perplexity needs a `completion`, which data.{split} lacks.")
-    fitting = sft.sft(methods.passes(config, networks.roles)).probe
+    fitting = sft.sft(passes).probe
     assert fitting is not None
-    return of_references(fitting, networks.sources["base"], config.generation.max_new_tokens)
+    return of_references(fitting, model, config.generation.max_new_tokens)

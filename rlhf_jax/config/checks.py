@@ -71,7 +71,7 @@ CHOICES = {
     "reward.classifier.output": ("logit", "probability"),
     "score.scale": ("none", "running", "fixed"),
     "kl.controller": ("fixed", "horizon", "fixed_gain"),
-    "optimizer.schedule": SCHEDULES,
+    "optimizer.schedule": tuple(SCHEDULES),
 }
 
 # A number that is not listed must be at least 0.

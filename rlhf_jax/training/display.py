@@ -44,13 +44,17 @@ class Display(logging.Handler):
 
     @contextlib.contextmanager
     def showing_warnings(self) -> Iterator[None]:
+        """When quiet, they go to Python's root logger instead. Orbax and Colab each give that a handler."""
         logger = logging.getLogger("rlhf_jax")
-        if not self.console.quiet:  # then they go to Python's logging alone
+        propagated = logger.propagate
+        if not self.console.quiet:
             logger.addHandler(self)
+            logger.propagate = False
         try:
             yield
         finally:
             logger.removeHandler(self)
+            logger.propagate = propagated
 
     @contextlib.contextmanager
     def progress(self, start: int, steps: int) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
@@ -63,9 +67,10 @@ class Display(logging.Handler):
 
             def advance(step: int, metrics: Mapping[str, float]) -> None:
                 seconds.append(metrics["time/step"])
-                pace = statistics.median(seconds[1:][-9:] or seconds)  # the first step compiles
-                figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in HEADLINE if name in metrics)
-                line = f"{figures}  {datetime.timedelta(seconds=round(pace * (steps - step)))} left"
+                line = "  ".join(f"{name} {metrics[name]:z.3f}" for name in HEADLINE if name in metrics)
+                if recent := seconds[1:][-9:]:  # the first step compiles, so it says nothing of the pace
+                    left = round(statistics.median(recent) * (steps - step))
+                    line += f"  {datetime.timedelta(seconds=left)} left"
                 bar.update(task, completed=step, description=line)
                 if not live:
                     self.say(f"step {step}/{steps}  {line}")
@@ -109,4 +114,4 @@ class Display(logging.Handler):
 
 def figure(metrics: Mapping[str, Any], name: str) -> str:
     value, error = (math.nan if x is None else x for x in (metrics.get(name), metrics.get(f"{name}_stderr")))
-    return "-" if math.isnan(value) else f"{value:.3f}" + ("" if math.isnan(error) else f" +/- {error:.3f}")
+    return "-" if math.isnan(value) else f"{value:z.3f}" + ("" if math.isnan(error) else f" +/- {error:.3f}")

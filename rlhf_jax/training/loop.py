@@ -19,6 +19,7 @@ from rlhf_jax.method import Method, Metrics, State
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.training import timing
 from rlhf_jax.training.logs import mean
+from rlhf_jax.training.optimizer import AdamW
 from rlhf_jax.training.outputs import Outputs
 from rlhf_jax.training.selection import Selection
 from rlhf_jax.training.stopping import Stop
@@ -46,13 +47,13 @@ class Loop:
     max_bad_updates: int
     selection: Selection
     pack: bool = True
-    learning_rate: Callable[[int], float] | None = None  # AdamW's; None for an optimizer of the user's
+    adamw: AdamW | None = None  # what `optimizer` was made from, unless that is the user's own
 
     def finished(self, state: State) -> bool:
         return int(state.step) == self.steps or self.selection.exhausted(state.best)
 
     def compiled_update(self, state: State, microbatch_size: int) -> Callable:
-        update = make_update(self.method, self.optimizer, microbatch_size, bounded=bool(self.learning_rate))
+        update = make_update(self.method, self.optimizer, microbatch_size, bounded=self.adamw is not None)
         return jax.jit(update, donate_argnums=0, out_shardings=(sharding.tree_shardings(state), None))
 
     def run(
@@ -112,15 +113,14 @@ class Loop:
         if taken := sorted(metrics.keys() & updates.keys()):
             raise UserError(f"A loss term logs `{taken[0]}`, a name that is taken. Rename it.")
         metrics |= _summarize(updates)
-        if self.learning_rate:
-            metrics["learning_rate"] = self.learning_rate(step - 1)
+        if self.adamw:
+            metrics["learning_rate"] = self.adamw.rate(step - 1)
         metrics |= {
             "time/update": time.perf_counter() - collected_at,
             "time/step": time.perf_counter() - started,
         }
-        return Step(
-            state, metrics, samples, _diagnosis(batch, updates) if metrics["non_finite_updates"] else None
-        )
+        trouble = _diagnosis(batch, updates) if metrics["non_finite_updates"] else None
+        return Step(state, metrics, samples, trouble)
 
     def _report_non_finite(self, step: int, in_a_row: int, cause: str) -> None:
         if in_a_row >= self.max_bad_updates:

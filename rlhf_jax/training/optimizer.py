@@ -1,5 +1,6 @@
 """AdamW with a schedule that counts the run's steps, and a learning rate of its own for the critic."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-SCHEDULES = ("constant", "linear", "cosine")
+# What is left of the rate, by the share of the steps that is done.
+SCHEDULES: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "constant": jnp.ones_like,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + jnp.cos(jnp.pi * done)) / 2,
+}
 
 
 @dataclass(frozen=True)
@@ -27,10 +33,7 @@ class AdamW:
     def fraction(self, step: jax.Array | int) -> jax.Array:
         """The share of the peak rate at a step counted from 0. Neither the first nor the last step gets 0."""
         done = jnp.clip((step - self.warmup_steps) / max(self.steps - self.warmup_steps, 1), 0, 1)
-        left = {"constant": jnp.ones(()), "linear": 1 - done, "cosine": (1 + jnp.cos(jnp.pi * done)) / 2}[
-            self.schedule
-        ]
-        decayed = self.final_fraction + (1 - self.final_fraction) * left
+        decayed = self.final_fraction + (1 - self.final_fraction) * SCHEDULES[self.schedule](done)
         return jnp.where(step < self.warmup_steps, (step + 1) / (self.warmup_steps + 1), decayed)
 
     def rate(self, step: int) -> float:

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from rlhf_jax.training.logs import write_json
 class Summary:
     """`before.npz` keeps what pairing needs of the first evaluation, for a run that resumes."""
 
-    def __init__(self, workdir: Path, keep: tuple[str, ...]) -> None:
+    def __init__(self, workdir: Path, keep: Collection[str]) -> None:
         """Reads the parts `keep` of an earlier summary. What is missing or damaged is measured again."""
         self._path, self._rows = workdir / "summary.json", workdir / "before.npz"
         try:

@@ -77,9 +77,8 @@ class Plan:
 
     def schedule(self, key: jax.Array, prompts: int) -> jax.Array:
         """The rows of each update."""
-        orders = jax.vmap(lambda key: jax.random.permutation(key, prompts))(
-            jax.random.split(key, self.epochs)
-        )
+        keys = jax.random.split(key, self.epochs)
+        orders = jax.vmap(lambda key: jax.random.permutation(key, prompts))(keys)
         return orders.reshape(self.epochs * self.minibatches, -1)
 
     def microbatches(self, tree: Any, load: Load) -> tuple[Any, jax.Array]:
@@ -99,9 +98,8 @@ class Plan:
 
     def packed(self, batch: Experience, key: jax.Array) -> Experience:
         """The batch with the budget for an update under this key."""
-        return batch.replace(
-            sequences=packing.fitted(batch.sequences, Budget(prompt=8, response=4), self, key)
-        )
+        rungs = Budget(prompt=8, response=4)
+        return batch.replace(sequences=packing.fitted(batch.sequences, rungs, self, key))
 
 
 def gradients(
@@ -153,10 +151,8 @@ def make_update(
         if mix := method.mix:
             other = dataclasses.replace(method, forward=mix.forward, terms=mix.terms, from_sampler=False)
             more, theirs = gradients(other, frozen, state.trained, mixed, microbatch_size)
-            grads, metrics = (
-                optax.tree.add(grads, more),
-                theirs | metrics | {"loss": metrics["loss"] + theirs["loss"]},
-            )
+            grads = optax.tree.add(grads, more)
+            metrics = theirs | metrics | {"loss": metrics["loss"] + theirs["loss"]}
         metrics["grad_norm"] = optax.tree.norm(grads)
         finite = all_finite([metrics["loss"], metrics["grad_norm"]])
         stop = method.stop(metrics) & finite if method.stop else jnp.array(False)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.export import export
-from rlhf_jax.networks import Networks, Tuning
+from rlhf_jax.networks import Networks, Tuning, announce
 from rlhf_jax.roles import params_of
 from rlhf_jax.tasks.rewriting import heads, reader
 
@@ -60,4 +60,4 @@ class ReaderNetworks(Networks):
             lora_scale=self.tuning.lora_scale,
             **options,
         )
-        say(" ".join([f"Exported {folder}.", *notices]))
+        announce(say, folder, notices)

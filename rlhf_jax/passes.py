@@ -1,0 +1,38 @@
+"""Runs the roles over a batch in pieces that fit a device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf_jax import packing
+from rlhf_jax.experience import Experience
+from rlhf_jax.generation.rules import Sampling
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.roles import Forward, Roles
+from rlhf_jax.sequences import Sequences, map_groups
+
+PLAIN = Sampling(1)  # the model's own distribution: a temperature of 1, and no minimum length
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The networks, and the sizes in which they run outside the backward pass. No size changes a result."""
+
+    roles: Roles
+    microbatch_size: int = 64  # responses a device
+    logits_chunk: int = 1024  # tokens
+    pack: bool = True
+    batch_size: int = 1  # prompts that an offline method validates on at once
+
+    def forward(
+        self, frozen: Params, trained: Params, batch: Experience, sampling: Sampling = PLAIN
+    ) -> Forward:
+        return Forward(self.roles, frozen, trained, batch, sampling, self.logits_chunk)
+
+    def packed(self, sequences: Sequences) -> Sequences:
+        """With the token budget for `map`. It reads the masks, so call it outside `jax.jit`."""
+        return packing.for_groups(sequences, self.microbatch_size) if self.pack else sequences
+
+    def map(self, fn: Callable[[Experience], Any], batch: Experience) -> Any:
+        """`fn(batch)`, a microbatch at a time."""
+        return map_groups(fn, batch, batch.mask.shape[:2], self.microbatch_size)
