@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from rlhf_jax.masking import masked_mean, masked_variance, select
 
 __all__ = [
-    "Moments",
     "center_groups",
     "explained_variance",
     "gae",

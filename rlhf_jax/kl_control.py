@@ -24,25 +24,23 @@ class KLPenalty:
 
     def adapt(self, coef: jax.Array, kl: jax.Array, mask: jax.Array) -> jax.Array:
         """The next coefficient, given a rollout's k1 at each token, [B, G, R]."""
+        if self.controller == "fixed" or self.target is None:
+            return coef
         if self.controller == "horizon":
             sums = select(mask, kl).sum(-1)
             return horizon(coef, sums.mean(), target=self.target, sequences=sums.size, horizon=self.horizon)
-        if self.controller == "fixed_gain":
-            return fixed_gain(coef, masked_mean(kl, mask), target=self.target)
-        return coef
+        return fixed_gain(coef, masked_mean(kl, mask), target=self.target)
 
 
-def horizon(
-    coef: jax.Array, kl: jax.Array, *, target: float | None, sequences: int, horizon: int
-) -> jax.Array:
+def horizon(coef: jax.Array, kl: jax.Array, *, target: float, sequences: int, horizon: int) -> jax.Array:
     """coef * (1 + e * sequences / horizon) (Ziegler et al. 2019). `kl` is the mean sum a sequence."""
     return coef * (1 + _error(kl, target) * sequences / horizon)
 
 
-def fixed_gain(coef: jax.Array, kl: jax.Array, *, target: float | None) -> jax.Array:
+def fixed_gain(coef: jax.Array, kl: jax.Array, *, target: float) -> jax.Array:
     """coef * (1 + 0.1 e) (RL4LMs). `kl` is the mean a token."""
     return coef * (1 + 0.1 * _error(kl, target))
 
 
-def _error(kl: jax.Array, target: float | None) -> jax.Array | float:
-    return 0.0 if target is None else jnp.clip(kl / target - 1, -0.2, 0.2)
+def _error(kl: jax.Array, target: float) -> jax.Array:
+    return jnp.clip(kl / target - 1, -0.2, 0.2)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from rlhf_jax import sharding
 
-__all__ = ["best_of_n_kl", "entropy", "exact_kl", "k1", "k3", "map_tokens", "token_logprobs"]
+__all__ = ["best_of_n_kl", "entropy", "exact_kl", "k1", "k3", "token_logprobs"]
 
 MAX_LOG_RATIO = 20.0
 

@@ -10,8 +10,9 @@ def select(mask: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def masked_mean(x: jax.Array, mask: jax.Array, axis: int | None = None) -> jax.Array:
-    """The mean over the mask; an empty mean is 0."""
-    return select(mask, x).sum(axis) / jnp.maximum(jnp.sum(mask, axis), 1)
+    """The mean over the mask, which may be broadcast; an empty mean is 0."""
+    kept = select(mask, x)
+    return kept.sum(axis) / jnp.maximum(jnp.broadcast_to(mask, kept.shape).sum(axis), 1)
 
 
 def masked_variance(x: jax.Array, mask: jax.Array) -> jax.Array:

@@ -168,6 +168,15 @@ def test_the_plan_counts_the_bytes_that_a_device_holds():
     assert (phases["update"].state, phases["sample"].cache) == (held, cached)
 
 
+def test_the_plan_counts_a_cache_for_each_beam():
+    def cache(**generation):
+        with sharding.imagined((1, 1, 1)):
+            recipe = Recipe(small_config(generation=generation), {"train": PROMPTS})
+            return memory.Memory(recipe).phases(4)["sample"].cache
+
+    assert cache(beams=5) == cache(responses_per_prompt=5) > cache()
+
+
 @pytest.mark.parametrize("name", ["ppo_tldr", "reward_tldr", "ilql_randomwalks", "reader_coqa", "grpo_gsm8k"])
 def test_a_plan_needs_no_weights_data_or_devices(tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(tmp_path)

@@ -79,6 +79,7 @@ def test_the_default_workdir_follows_what_a_resume_may_not_change(configured):
         ("--config.ppo.minibatches=3", "Choose one of [1, 2, 4, 8]"),
         ("--config.generation.responses_per_prompt=1", "score.center_groups"),
         ("--config.generation.min_new_tokens=9", "exceeds generation.max_new_tokens"),
+        ("--config.generation.min_new_tokens=8 --config.score.missing_eos_score=-1", "lets no response stop"),
         ("--config.generation.max_new_tokens=500", "512 positions"),
         ("--config.generation.stop_tokens=STOP", "'STOP' is not one token"),
         ("--config.generation.beams=2", "as many responses as it has beams"),

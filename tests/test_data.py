@@ -99,12 +99,23 @@ COMPARISON = {"info": POST, "summaries": [{"text": "x"}, {"text": " y"}], "choic
             {"prompt": chat("q"), "chosen": chat("r", first=1), "rejected": chat("s", first=1)},
             "<u>q<eos>\n<a>[r<eos>]|[s<eos>]",
         ),
+        (
+            "pairs",
+            {"prompt": "q", "chosen": chat("r", first=1), "rejected": chat("s", first=1)},
+            "<u>q<eos>\n<a>[r<eos>]|[s<eos>]",
+        ),
         ("pairs", COMPARISON, QUERY + "[ y<eos>]|[ x<eos>]"),
     ],
 )
 def test_layouts(model, kind, row, expected):
     model.tokenizer.chat_template = CHATML
     assert [shown(model, x) for x in prepared(model, [row], kind=kind).items] == [expected]
+
+
+@pytest.mark.parametrize("answer", [{"label": "Short."}, {"completion": "Short."}, {"completion": " Short."}])
+def test_a_space_after_tldr_goes_to_the_summary(model, answer):
+    [example] = prepared(model, [{"prompt": f"{QUERY} "} | answer], "tldr", kind="demonstrations").items
+    assert shown(model, example) == QUERY + "[ Short.<eos>]"
 
 
 def test_a_column_mapping_renames_and_other_columns_stay(model):

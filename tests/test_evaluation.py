@@ -9,6 +9,7 @@ import pytest
 from support import PAIRS, PROMPTS, assert_equal, letters, lines, small_config, timeless_metrics, train
 
 from rlhf_jax import Policy, UserError, estimates, modes
+from rlhf_jax.build.recipe import Recipe
 from rlhf_jax.main import main
 from rlhf_jax.models.pretrained import Pretrained
 
@@ -68,6 +69,12 @@ def test_a_loss_is_selected_at_its_lowest_and_a_wrong_name_is_refused(tmp_path):
     assert losses[0] is None and losses[1] > losses[2] == summary["after"]["loss"]
     with pytest.raises(UserError, match="validation gives: loss, perplexity"):
         train(tmp_path / "b", algorithm="sft", evaluation={"every": 2, "best_metric": "reward"})
+
+
+@pytest.mark.parametrize(("name", "lower"), [("loss/q", True), ("perplexity", True), ("reward/loss", False)])
+def test_the_direction_of_a_metric_follows_from_its_name(name, lower):
+    config = small_config(algorithm="sft", evaluation={"every": 2, "best_metric": name})
+    assert Recipe(config, {"train": PAIRS}).loop.selection.lower_is_better == lower
 
 
 def test_best_of_n_and_the_win_rate(tmp_path):

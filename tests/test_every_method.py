@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_close, assert_equal, lines, timeless_metrics, train
+from support import assert_close, assert_equal, lines, parts, timeless_metrics, train
 
 from rlhf_jax import Policy, load_config
 from rlhf_jax.config.checks import ALGORITHMS, check
 from rlhf_jax.main import main
+from rlhf_jax.method import Probe
 from rlhf_jax.tasks import sentiment
+from rlhf_jax.training.perplexity import of_references
 from rlhf_jax.training.sample_evaluation import distinct
 
 # Whatever a method carries from step to step has to move before the break and after it.
@@ -92,6 +94,15 @@ def test_a_review_is_cut_between_words():
 def test_distinct_n_grams_are_counted_over_all_responses():
     tokens = np.array([[[1, 2, 1, 2]], [[1, 2, 3, -1]]])
     assert [distinct(tokens, n).value for n in (1, 2, 3)] == pytest.approx([3 / 7, 3 / 5, 1])
+
+
+def test_a_chats_reference_is_measured_on_the_tokens_that_sft_trains():
+    rows = [{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "r"}]}]
+    with parts(rows, algorithm="sft") as p:
+        batch, seen = p.data.batch([0]), []
+        fitting = Probe(1, lambda frozen, trained, rows, step: seen.append(rows.sequences), dict)
+        of_references(fitting, p.networks.sources["base"], p.data.response_width).measure({}, {}, batch, 0)
+    assert seen[0].response.tolist() == batch.sequences.response.tolist() and seen[0].response_mask.all()
 
 
 def test_the_perplexity_is_that_of_the_references(tmp_path):

@@ -16,7 +16,7 @@ SIGNATURES = {
     "ppo_value_loss": "tttm",
     "grpo_policy_loss": "ttrm",
     "rloo_policy_loss": "ttrm",
-    "sequence_policy_loss": "ttrm",
+    "coati_policy_loss": "ttrm",
     "bradley_terry_loss": "rr",
     "dpo_loss": "rr",
     "ilql_q_loss": "httm",
@@ -27,6 +27,15 @@ SIGNATURES = {
     "grpo_weights": "m",
 }
 SHAPES = {"t": (3, 2, 4), "r": (3, 2), "h": (3, 2, 4, 2), "m": (3, 2, 4)}
+
+
+def test_nothing_is_broadcast_or_ignored_silently():
+    x, mask = np.zeros((2, 2, 3), np.float32), np.ones((2, 2, 3), bool)
+    with pytest.raises(AssertionError, match="shape"):  # one a prompt would be applied along the group
+        losses.grpo_policy_loss(x, x, np.zeros(2), mask)
+    with pytest.raises(ValueError, match="needs kind='robust'"):
+        losses.dpo_loss(x, x, label_smoothing=0.1)
+    assert losses.masked_mean(np.array([[1.0, 3.0], [9.0, 9.0]]), np.array([[True], [False]])) == 2
 
 
 @pytest.mark.parametrize("name", sorted(set(losses.__all__) - {"Clipped"}))

@@ -46,7 +46,7 @@ def terms(settings: Settings) -> dict[str, Term]:
     """loss = policy + value_coef * value, and every response weighs the same."""
 
     def policy(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:
-        loss, clipped = losses.sequence_policy_loss(
+        loss, clipped = losses.coati_policy_loss(
             now.logprobs, batch.logprobs, batch.advantages, batch.mask, clip=settings.clip
         )
         return loss, {"clip_fraction": clipped}

@@ -153,7 +153,9 @@ def loss_terms(ours: Mapping[str, Term], specs: Any) -> dict[str, Term]:
     A bare function that replaces a term keeps that term's coefficient and weights.
     """
     terms, seen = dict(ours), set()
-    for spec in specs if isinstance(specs, tuple | list) else [specs] * (specs is not None):
+    if not isinstance(specs, tuple | list):
+        specs = [] if specs is None else [specs]
+    for spec in specs:
         found = resolve(spec, "train.loss_terms")
         named = {name_of(spec.fn if isinstance(spec, Term) else spec): found}
         for name, term in (found if isinstance(found, Mapping) else named).items():

@@ -132,18 +132,18 @@ class Memory:
     def _logits(self, rows: int) -> int:
         """The logits, the softmax and its gradient, for one chunk."""
         tokens = min(rows * self.response, self.recipe.config.train.logits_chunk)
-        return 3 * tokens * self.model.arch.vocab_size * 4 * bool(self.model.arch.lm_head)
+        return 3 * tokens * self.model.arch.vocab_size * 4 if self.model.arch.lm_head else 0
 
     def _block(self, model: Transformer, tokens: int, length: int) -> int:
         """Ten arrays of the model's width, two of the MLP's, and without a fused kernel float32 attention."""
         arch = model.arch
         fused = model.attention != PLAIN or (self.fused and arch.causal and not arch.encoder)
         widths = (10 * arch.width + 2 * arch.mlp_width) * jnp.dtype(model.dtype).itemsize
-        return tokens * (widths + 8 * arch.heads * length * (not fused))
+        return tokens * (widths if fused else widths + 8 * arch.heads * length)
 
     def _cast(self, role: str) -> int:
         """A copy of the trained weights in the compute type."""
-        return sharding.device_bytes(self.state.trained[role]) // 2 * (self.model.dtype != jnp.float32)
+        return 0 if self.model.dtype == jnp.float32 else sharding.device_bytes(self.state.trained[role]) // 2
 
     def _stems(self) -> int:
         bases = {
@@ -158,21 +158,24 @@ class Memory:
         sizes = sorted(
             sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(part)) for part in params.values()
         )
-        return sum(sizes[-2:]) // sharding.axis_size("tensor") * (sharding.axis_size("fsdp") > 1)
+        return sum(sizes[-2:]) // sharding.axis_size("tensor") if sharding.axis_size("fsdp") > 1 else 0
 
     def _cache(self, rows: int) -> int:
         arch, config = self.model.arch, self.recipe.config
-        group = self.group // group_pieces(
-            config.train.batch_size, self.group, config.train.rollout_microbatch_size
-        )
-        slots = max(rows // group, 1) * (self.prompt - (not arch.encoder) + group * self.response)
+        limit, batch = config.train.rollout_microbatch_size, config.train.batch_size
+        if (group := config.generation.beams) > 1:  # each beam has a cache, whatever number is kept
+            prompts = min(limit // group, math.ceil(batch / sharding.axis_size(sharding.ROWS)))
+        else:
+            group = self.group // group_pieces(batch, self.group, limit)
+            prompts = rows // group
+        prompt = self.prompt if arch.encoder else self.prompt - 1  # a causal prompt's last token is slot 0
+        slots = max(prompts, 1) * (prompt + group * self.response)
         tensor = sharding.axis_size("tensor")
         heads = arch.kv_heads // tensor if arch.kv_heads % tensor == 0 else arch.kv_heads
         size = 2 * arch.layers * slots * heads * arch.head_dim * jnp.dtype(self.model.dtype).itemsize
         if config.algorithm == "nlpo":  # the mask model's own, and the allowed sets
-            size += (
-                size * bool(self.state.carry.lagged) + self.on_device * self.response * arch.vocab_size // 8
-            )
+            size *= 2 if self.state.carry.lagged else 1
+            size += self.on_device * self.response * arch.vocab_size // 8
         return size
 
 

@@ -244,7 +244,9 @@ class Recipe:
     @cached_property
     def loop(self) -> Loop:
         config, c, e = self.config, self.config.train, self.config.evaluation
-        lower = e.best_metric in ("loss", "perplexity") if e.lower_is_better is None else e.lower_is_better
+        lower = e.lower_is_better
+        if lower is None:
+            lower = (e.best_metric or "").split("/")[0] in ("loss", "perplexity")
         every = self._steps_of(e.every_epochs) if e.every_epochs else e.every
         return Loop(
             self.method,

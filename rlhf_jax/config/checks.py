@@ -200,6 +200,8 @@ def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
     responses = (
         c.evaluation.responses_per_prompt or (generation.responses_per_prompt if best_of == 1 else 1)
     ) * best_of
+    fixed_length = generation.min_new_tokens == generation.max_new_tokens
+    never_stops = training and fixed_length and not generation.stop_strings
     top, by_mass = c.nlpo.top_mask, c.nlpo.mask_type == "learned_top_p"
     return [
         (
@@ -271,6 +273,11 @@ def _conflicts(c: ConfigDict, training: bool) -> list[tuple[Any, str]]:
             generation.min_new_tokens > generation.max_new_tokens,
             f"generation.min_new_tokens = {generation.min_new_tokens} exceeds generation.max_new_tokens = "
             f"{generation.max_new_tokens}.",
+        ),
+        (
+            never_stops and (c.score.missing_eos_score is not None or c.grpo.mask_unfinished),
+            "generation.min_new_tokens lets no response stop, so score.missing_eos_score or "
+            "grpo.mask_unfinished would leave nothing to learn from. Lower it, or unset that.",
         ),
         (
             training and c.score.center_groups and generation.responses_per_prompt == 1,

@@ -124,7 +124,8 @@ def _body(path: Path, header: Header) -> Iterator[tuple[list[str], str]]:
 def _kinds(path: Path, header: Header) -> dict[int, Callable[[str], Any]]:
     """How to read each column that has a name or a value."""
     kinds: list[Callable[[str], Any]] = [_boolean, _number]
-    kinds += [_decimal_comma] * (header.dialect["delimiter"] == ";")
+    if header.dialect["delimiter"] == ";":
+        kinds.append(_decimal_comma)
     possible = [list(kinds) for _ in header.names]
     used = {i for i, name in enumerate(header.names) if name}
     for cells, _ in _body(path, header):

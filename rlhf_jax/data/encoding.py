@@ -78,8 +78,8 @@ class Encoder:
             return [(row | {"prompt": "", "completion": row["text"]}, text.prompt, [text])]
         row = _with_reference(row)
         whole_chat = is_chat(row.get("messages")) and row.get("chosen") is None
-        _require(row, "prompt", *["completion"] * (not whole_chat))
-        if row.get("label") is False:
+        _require(row, "prompt", *([] if whole_chat else ["completion"]))
+        if self.kind == "demonstrations" and row.get("label") is False:  # in an episode, a return of 0
             raise Dropped("its `label` is false")
         if not is_chat(row["prompt"]):
             return [(row, (side := self._side(row, "completion")).prompt, [side])]
@@ -119,8 +119,7 @@ class Encoder:
         if all(row.get(name) is None for name in ("completion", "text", "messages")):
             [(row, prompt, _)] = self._prompts(row)
             return [(row, prompt, [tokens.Tokens(prompt, [], [])])]
-        label = {name: row[name] for name in row.keys() & {"label"}}  # a false one is a return of 0
-        return [(shown | label, *rest) for shown, *rest in self._demonstrations(row | dict.fromkeys(label))]  # type: ignore[misc]
+        return self._demonstrations(row)
 
     def _token_ids(self, row: Row) -> tuple[Row, list[int], list[tokens.Tokens]]:
         """`input_ids` as they are. The first `prompt_length`, or else one, are the prompt."""

@@ -78,16 +78,18 @@ def _in_document(path: Path) -> Iterator[tuple[Any, str]]:
         return _SPACE.match(text, at).end()  # type: ignore[union-attr]
 
     is_array = text.startswith("[", at := skip(0))
-    at, count = skip(at + is_array), 0
+    at, count = skip(at + 1) if is_array else at, 0
     try:
         while not text.startswith("]", at) if is_array else at < len(text):
-            line, counted, count = line + text.count("\n", counted, at), at, count + 1
+            line += text.count("\n", counted, at)
+            counted, count = at, count + 1
             value, end = decoder.raw_decode(text, at)
             yield value, f"{path}, line {line}" + (f", row {count}" if is_array else "")
             at = skip(end)
             if is_array and not text.startswith((",", "]"), at):
                 raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-            at = skip(at + text.startswith(",", at))
+            if text.startswith(",", at):
+                at = skip(at + 1)
         if is_array and skip(at + 1) < len(text):
             raise json.JSONDecodeError("More follows the array", text, skip(at + 1))
     except (RecursionError, ValueError) as error:

@@ -141,6 +141,8 @@ def _implicit_prompt(row: Row) -> Row:
             lambda pair: pair[0] == pair[1], zip(chosen[:-1], rejected[:-1], strict=False)
         )
         end = len(list(same))
+        if not end and isinstance(prompt, str):
+            return {"prompt": [{"role": "user", "content": prompt}]}
     elif prompt is None and "post" not in row and isinstance(chosen, str) and isinstance(rejected, str):
         shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
         end = _last_turn(shared) or len(re.match(r"(.*\S(?=\s))?", shared, re.DOTALL)[0])  # type: ignore[index]

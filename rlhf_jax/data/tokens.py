@@ -98,8 +98,16 @@ def truncate(model: Pretrained, ids: list[int], limit: int, side: str) -> list[i
 
 def completion(model: Pretrained, text: str) -> list[int]:
     """The ids of a completion, ending in one stop token."""
-    ids = _known(model, model.encode_continuation(text))
-    return ids if ids and ids[-1] in model.stop_tokens else ids + _eos(model)
+    return _ended(model, _known(model, model.encode_continuation(text)))
+
+
+def response(model: Pretrained, prompt: Any, said: Any, options: Mapping[str, Any]) -> list[int]:
+    """The ids that training gives an answer to this prompt. Either is a text or a list of messages."""
+    if not is_chat(prompt):
+        return completion(model, said)
+    messages = [{"role": "assistant", "content": said}] if isinstance(said, str) else said
+    found = replies(model, prompt + messages, len(prompt), 2**31, options)
+    return found[0].response if found else []
 
 
 def plain_text(model: Pretrained, text: str) -> Tokens:
@@ -107,8 +115,7 @@ def plain_text(model: Pretrained, text: str) -> Tokens:
     if model.arch.encoder:
         raise UserError(f"{model.name} is an encoder-decoder, so it needs a `prompt` and a `completion`.")
     start, ids = model.prompt_affixes[0], encode(model, text)
-    ids = ids[len(start) :]
-    ids += [] if ids and ids[-1] in model.stop_tokens else _eos(model)
+    ids = _ended(model, ids[len(start) :])
     return Tokens(start or _eos(model), ids, [True] * len(ids))
 
 
@@ -149,6 +156,10 @@ def _reply(model: Pretrained, text: str) -> list[int]:
     """Up to the template's stop token; the white space after that is no part of the reply."""
     ids = _known(model, model.encode_continuation(text.rstrip()))
     return ids if ids and ids[-1] in model.stop_tokens else completion(model, text)
+
+
+def _ended(model: Pretrained, ids: list[int]) -> list[int]:
+    return ids if ids and ids[-1] in model.stop_tokens else ids + _eos(model)
 
 
 def _eos(model: Pretrained) -> list[int]:

@@ -83,9 +83,7 @@ def search(
     ended = Beams(
         jnp.full(shape, -jnp.inf), blank, blank.astype(jnp.float32), blank[..., 0], jnp.zeros(shape, bool)
     )
-    live = ended._replace(
-        scores=ended.scores.at[:, 0].set(0)
-    )  # the beams start out equal, so only one is real
+    live = ended._replace(scores=ended.scores.at[:, 0].set(0))  # all start out equal, so only one is real
     history = sampling.begin(shape, decoder.seen)
     loop = (jnp.int32(0), jnp.ones(batch, bool), decoder.state, history, decoder.first, live, ended)
     best, _ = jax.lax.while_loop(lambda loop: loop[1].any(), step, loop)[-1].best(group)

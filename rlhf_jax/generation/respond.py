@@ -93,9 +93,12 @@ def texts_of(
 
 
 def text_of(ids: list[int], tokenizer: Any, sampling: Sampling) -> str:
-    said = ids[:-1] if ids and ids[-1] in sampling.stop_tokens else ids
-    text = tokenizer.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    text = _said(ids[:-1] if ids and ids[-1] in sampling.stop_tokens else ids, tokenizer)
     return sampling.stop_strings.cut(text) if sampling.stop_strings else text
+
+
+def _said(ids: list[int], tokenizer: Any) -> str:
+    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 def with_tokens(sample: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
@@ -118,9 +121,7 @@ def continuations(texts: list[str], ids: list[list[int]], tokenizer: Any) -> lis
     anchor = tokenizer.encode("a", add_special_tokens=False)
 
     def spaces(tokens: list[int]) -> int:
-        return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).count(
-            " "
-        )
+        return _said(tokens, tokenizer).count(" ")
 
     lost = [spaces(anchor + row[:1]) - spaces(anchor) - spaces(row[:1]) for row in ids]
     return [" " * count + text if text else text for count, text in zip(lost, texts, strict=True)]

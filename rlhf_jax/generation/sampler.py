@@ -20,9 +20,7 @@ class Decoder(NamedTuple):
     state: Any
     first: jax.Array  # [B, G], the tokens for the first step
     seen: jax.Array | None = None  # [B, V], the tokens that count as said before the response
-    allow: Callable[[Any, jax.Array, jax.Array], jax.Array] | None = (
-        None  # (state, logits, slot) -> [B, G, V]
-    )
+    allow: Callable[..., jax.Array] | None = None  # (state, logits, slot) -> the allowed tokens, [B, G, V]
 
 
 class Sampled(NamedTuple):
@@ -30,6 +28,16 @@ class Sampled(NamedTuple):
     logprobs: jax.Array  # [B, G, R], under the filtered distribution; 0 at forced tokens and padding
     finished: jax.Array  # [B, G], whether the response reached a stop token or string
     entropy: jax.Array | None = None  # [B, G, R], of that distribution; None after a beam search
+
+
+class _Written(NamedTuple):
+    """What the loop keeps of each slot."""
+
+    token: jax.Array
+    live: jax.Array
+    logprob: jax.Array
+    entropy: jax.Array
+    allowed: jax.Array | None
 
 
 def row_keys(key: jax.Array, rows: jax.Array, group: int) -> jax.Array:
@@ -76,7 +84,7 @@ def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampli
         if decoder.allow:
             said = jnp.arange(logits.shape[-1]) == token[..., None]  # a forced token may be any
             allowed = jnp.packbits((logits > FORBIDDEN / 2) | said, axis=-1)
-        new = token, ~finished, logprob, entropy(logits), allowed
+        new = _Written(token, ~finished, logprob, entropy(logits), allowed)
         written = jax.tree.map(lambda x, new: x.at[:, :, slot].set(new), written, new)
         return slot + 1, finished | stopped, state, history, token, written
 
@@ -84,7 +92,8 @@ def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampli
     if decoder.allow:
         vocabulary = jax.eval_shape(decoder.step, decoder.state, decoder.first)[0].shape[-1]
         sets = jnp.zeros((*forced.shape, math.ceil(vocabulary / 8)), jnp.uint8)
-    empty: Any = (*(jnp.zeros(forced.shape, dtype) for dtype in (jnp.int32, bool, *[jnp.float32] * 2)), sets)
+    zeros = jnp.zeros(forced.shape, jnp.float32)
+    empty = _Written(zeros.astype(jnp.int32), zeros.astype(bool), zeros, zeros, sets)
     history = sampling.begin(keys.shape, decoder.seen)
     loop = (jnp.int32(0), jnp.zeros(keys.shape, bool), decoder.state, history, decoder.first, empty)
     _, finished, state, _, _, written = jax.lax.while_loop(unfinished, step, loop)

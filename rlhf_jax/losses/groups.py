@@ -1,5 +1,6 @@
 """Clipped losses with one advantage a response. Log-probs and masks are [..., R], and advantages [...]."""
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -23,6 +24,7 @@ def grpo_policy_loss(
 
     With `sequence_ratio`, every token has the ratio exp(mean log-ratio of its response) (Zheng et al. 2025).
     """
+    chex.assert_shape(advantages, mask.shape[:-1])
     if sequence_ratio:
         logprobs, old_logprobs = (
             jnp.broadcast_to(masked_mean(x, mask, -1)[..., None], mask.shape)
@@ -46,6 +48,14 @@ def grpo_weights(mask: jax.Array, reduction: str = "dapo", *, max_length: int | 
     if reduction == "dr_grpo":
         return jnp.where(mask, 1 / (responses * (max_length or mask.shape[-1])), 0)
     raise ValueError(f"reduction is {reduction!r}. Choose one of {REDUCTIONS}.")
+
+
+def coati_policy_loss(
+    logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array, *, clip: float = 0.2
+) -> Clipped:
+    """Each response's mean of `grpo_policy_loss`, [...]. Its `clipped` is the share of clipped tokens."""
+    tokens = grpo_policy_loss(logprobs, old_logprobs, advantages, mask, clip=clip)
+    return Clipped(*(masked_mean(x, mask, -1) for x in tokens))
 
 
 def rloo_policy_loss(

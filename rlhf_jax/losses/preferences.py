@@ -34,7 +34,7 @@ def dpo_loss(
     """Direct preference optimisation (Rafailov et al. 2023) and its variants.
 
     Each argument is log pi - log pi_ref, summed over a response; for `ipo`, averaged over it. With
-    z = beta (chosen - rejected) and e = `label_smoothing`, which only `robust` reads:
+    z = beta (chosen - rejected) and e = `label_smoothing`:
 
         sigmoid  -log sigmoid(z)
         hinge    max(0, 1 - z)
@@ -42,6 +42,8 @@ def dpo_loss(
         robust   (-(1 - e) log sigmoid(z) + e log sigmoid(-z)) / (1 - 2 e)
     """
     chex.assert_equal_shape([chosen, rejected])
+    if kind != "robust" and label_smoothing:
+        raise ValueError(f"label_smoothing needs kind='robust', but kind is {kind!r}.")
     z, e = beta * (chosen - rejected), label_smoothing
     if kind == "sigmoid":
         return -log_sigmoid(z)

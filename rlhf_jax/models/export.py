@@ -28,7 +28,6 @@ def export(
     *,
     arch: Architecture | None = None,
     lora_scale: float | None = None,
-    generation: Mapping[str, Any] | None = None,
     config: Config | None = None,
     files: Mapping[str, Any] | None = None,
     dtype: Any = jnp.float32,
@@ -37,7 +36,7 @@ def export(
     """Writes the whole tree `params` as `pretrained`'s kind of model, and returns notices for the user.
 
     `arch` is needed if the heads are not `pretrained`'s, as for a critic. A "head" on a language model is its
-    value head. LoRA factors are merged at `lora_scale`. `generation` and `config` update those files, and
+    value head. LoRA factors are merged at `lora_scale`. `config` updates `config.json`, and
     `files` are more JSON files by name. With several processes, all of them must call this.
     """
     arch, family = arch or pretrained.arch, pretrained.family
@@ -53,12 +52,16 @@ def export(
         for name, content in {"config.json": config, **(files or {})}.items():
             writer.json(name, content)
         if use == "lm":
-            writer.json("generation_config.json", {**_generation_config(pretrained), **(generation or {})})
+            writer.json("generation_config.json", _generation_config(pretrained))
         if writer.active:
             pretrained.tokenizer.save_pretrained(writer.folder)
         writer.weights(tensors, dtype, shard_bytes)
-        typed = f"Transformers needs the token_type_ids that `{vocabulary.MARKERS}` in config.json implies."
-        return side_file.write(writer, side) + [typed] * bool(arch.type_markers)
+        notices = side_file.write(writer, side)
+    if arch.type_markers:
+        notices += [
+            f"Transformers needs the token_type_ids that `{vocabulary.MARKERS}` in config.json implies."
+        ]
+    return notices
 
 
 def their_use(pretrained: Pretrained, arch: Architecture) -> Use:
@@ -118,10 +121,11 @@ def _config(pretrained: Pretrained, arch: Architecture, use: Use, dtype: str) ->
 
 
 def _generation_config(pretrained: Pretrained) -> Config:
-    keys = ("bos_token_id", "pad_token_id", "forced_bos_token_id")
+    keys = ("bos_token_id", "pad_token_id")
     config = {key: pretrained.config[key] for key in keys if pretrained.config.get(key) is not None}
     config |= pretrained.json("generation_config.json") or {}
     config.pop("_from_model_config", None)  # which would let Transformers rebuild it from config.json
+    config.pop("forced_bos_token_id", None)  # BART is trained here to start without it
     if stops := pretrained.stop_tokens:
         config["eos_token_id"] = list(stops) if len(stops) > 1 else stops[0]
     if pretrained.arch.encoder:

@@ -52,7 +52,9 @@ def export_peft(
     rank, base = min(ranks.values()), pretrained.files
     wider = {module: r for module, r in ranks.items() if r != rank}
     # A task makes PEFT expect that task's head among the tensors.
-    task = "SEQ_2_SEQ_LM" if use == "lm" and arch.encoder else _TASKS[use] if use == "lm" or whole else None
+    task = _TASKS[use] if use == "lm" or whole else None
+    if use == "lm" and arch.encoder:
+        task = "SEQ_2_SEQ_LM"
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": task,

@@ -6,7 +6,6 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -37,7 +36,6 @@ class Pretrained:
 
     name: str
     use: Use = "lm"
-    revision: str | None = None
     added_tokens: tuple[str, ...] = ()
     type_markers: tuple[str, ...] = ()  # `token=type` each; an export remembers them
 
@@ -198,7 +196,7 @@ class Pretrained:
 
     @functools.cached_property
     def files(self) -> Files:
-        return Files(self.name, self.revision)
+        return Files(self.name)
 
     @functools.cached_property
     def adapter(self) -> peft_import.Adapter | None:
@@ -207,10 +205,6 @@ class Pretrained:
     def json(self, name: str) -> Any:
         """One of the checkpoint's JSON files, or None if it has no such file."""
         return (self.files if self.files.path(name) else self._base).json(name)
-
-    def file(self, name: str) -> Path | None:
-        """The local path of one of the checkpoint's files, downloaded if need be; None if there is none."""
-        return self.files.path(name) or self._base.path(name)
 
     # Parts
 
@@ -262,9 +256,9 @@ class Pretrained:
             tokenizer = tiny.tokenizer(add_eos=arch.encoder is not None, size=arch.vocab_size)
         else:
             tokenizer = vocabulary.load_tokenizer(files)
-        return tokenizer, vocabulary.add_tokens(tokenizer, self.added_tokens) if self.added_tokens else range(
-            0
-        )
+        if not self.added_tokens:
+            return tokenizer, range(0)
+        return tokenizer, vocabulary.add_tokens(tokenizer, self.added_tokens)
 
     def _base_tensors(self) -> dict[str, Lazy]:
         """The tensors under the names that they are stored by, before any adapter."""

@@ -23,7 +23,6 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.masking import select
 from rlhf_jax.models.architecture import Architecture, Params, Relative
 from rlhf_jax.models.attention import KeyValues, Span
-from rlhf_jax.models.initialise import random_params
 from rlhf_jax.models.kernels import PLAIN, choose
 from rlhf_jax.models.layers import Block, Embedder, HeadLayer, Memory, Norm, product
 from rlhf_jax.models.overlays import overlay
@@ -73,10 +72,6 @@ class Transformer:
     remat: bool = False
     lora_scale: float = 1.0  # alpha / rank, for whatever LoRA factors a tree holds
     attention: str = PLAIN  # or one of the fused `KERNELS`
-
-    def init(self, key: jax.Array) -> Params:
-        """Random float32 weights."""
-        return random_params(self.arch, key)
 
     def fused(self, wanted: str) -> "Transformer":
         return dataclasses.replace(self, attention=choose(wanted, self.arch, self.dtype)[0])
@@ -213,9 +208,8 @@ class Transformer:
         for layer in range(self.arch.layers):
             x, keys_values = self._block(params, layer, x, span, cache.memory[layer], cache.own[layer])
             own.append(keys_values)
-        return packing.unpack(self._finish(params, x))[:, :, 0], Cache(
-            cache.memory, own, cache.span._replace(index=index + 1)
-        )
+        hidden = packing.unpack(self._finish(params, x))[:, :, 0]
+        return hidden, Cache(cache.memory, own, cache.span._replace(index=index + 1))
 
     def seen_tokens(self, prompt: jax.Array, mask: jax.Array) -> jax.Array:
         """[B, V], true at the tokens that the decoder reads before a response. An encoder's input is not."""

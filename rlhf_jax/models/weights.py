@@ -59,7 +59,9 @@ def table(family: Family, use: Use, arch: Architecture) -> dict[str, Tensor]:
     tensors = {}
     for theirs, row in rows.items():
         row = row if isinstance(row, Stored) else Stored((row,))
-        for kind in ([""] if row.buffer else [".weight", ".bias"]) if row.only_if(arch) else []:
+        if not row.only_if(arch):
+            continue
+        for kind in [""] if row.buffer else [".weight", ".bias"]:
             for i in itertools.count() if "{i}" in theirs else [0]:
                 paths = [ours.format(i=i) + kind.replace(".", "/") for ours in row.ours]
                 if paths[0] not in leaves:
@@ -132,9 +134,8 @@ def read(
         return name.rsplit(".", 1)[0] in spare_modules or bool(re.search(family.unused, name))
 
     needed = {name: tensor for name, tensor in tensors.items() if not tensor.leaves.keys() <= set(given)}
-    stored = {name: Lazy.of(np.zeros(x.shape, np.float32)) for name, x in needed.items() if x.buffer} | dict(
-        stored
-    )
+    buffers = {name: Lazy.of(np.zeros(x.shape, np.float32)) for name, x in needed.items() if x.buffer}
+    stored = buffers | dict(stored)
     if missing := [name for name in needed if name not in stored]:
         is_head = all(
             path.startswith(("head", "lm_head")) for name in missing for path in needed[name].leaves

@@ -44,9 +44,9 @@ class ModelReward:
         ids = tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
         if cut := sum(len(row) > self.limit for row in ids):
             tokenizer.truncation_side = side
-            ids = tokenizer(texts, add_special_tokens=special, truncation=True, max_length=self.limit)[
-                "input_ids"
-            ]
+            ids = tokenizer(
+                texts, add_special_tokens=special, truncation=True, max_length=self.limit
+            ).input_ids
         return ids, cut
 
     def run(self, fn: Callable[..., jax.Array], ids: Sequence[list[int]]) -> np.ndarray:
@@ -166,12 +166,7 @@ class ClassifierReward(ModelReward):
     def _by_parts(self, prompts: list, completions: list, options: list) -> tuple[np.ndarray, int]:
         source, group = self.source, _group_size(list(zip(prompts, options, strict=True)))
         starts = [encoding.encode(source, prompts[i], options[i]) for i in range(0, len(prompts), group)]
-        rests = [
-            encoding.completion(source, text)
-            if isinstance(text, str)
-            else encoding.replies(source, prompt + text, len(prompt), 2**31, own)[0].response
-            for prompt, text, own in zip(prompts, completions, options, strict=True)
-        ]
+        rests = [encoding.response(source, *row) for row in zip(prompts, completions, options, strict=True)]
         limit, longest, rest = source.arch.max_positions or 2**31, max(map(len, starts)), max(map(len, rests))
         width, rest_width = bucket(longest), bucket(rest)
         if source.arch.encoder:
@@ -179,7 +174,7 @@ class ClassifierReward(ModelReward):
         elif width + rest_width > limit:  # no room for padding, and perhaps none for the prompt's start
             rest_width = min(rest, limit - min(longest, limit // 8))
             width = limit - rest_width
-        cut = sum(len(starts[i // group]) > width or len(rest) > rest_width for i, rest in enumerate(rests))
+        cut = sum(len(starts[i // group]) > width or len(ids) > rest_width for i, ids in enumerate(rests))
         sequences = Sequences.from_lists(
             [encoding.truncate(source, ids, width, "left") for ids in starts],
             [[ids[-rest_width:] for ids in rests[i : i + group]] for i in range(0, len(rests), group)],

@@ -52,6 +52,11 @@ def prepare(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[R
         if query is None:  # another format, which is cut by tokens
             return row | {"shown_text": prompt}, False
         start, title, post, end = query.groups()
+        if end.endswith(" "):  # as in CarperAI's copy. That space belongs to the summary's first token
+            answers = (
+                name for name in ("completion", "chosen", "rejected") if isinstance(row.get(name), str)
+            )
+            end, row = end[:-1], row | {name: f" {row[name].lstrip(' ')}" for name in answers}
     elif wrong := [name for name in FIELDS if not isinstance(row.get(name), str)]:
         found = ", ".join(name for name, value in row.items() if value is not None)
         raise UserError(

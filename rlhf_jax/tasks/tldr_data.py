@@ -11,10 +11,8 @@ def pairs(split: str) -> list[Row]:
     """A post's own summary against four flawed ones, of which some are shorter and some longer."""
     rows, made = shipped_rows("tldr", split), []
     for i, row in enumerate(rows):
-        words, draw = (
-            row["summary"].split(),
-            random.Random(i).random,
-        )  # `random()` is the same in every Python
+        words = row["summary"].split()
+        draw = random.Random(i).random  # the one method that is the same in every Python
         half, other = words[: len(words) // 2], rows[(i + 1 + int(draw() * (len(rows) - 1))) % len(rows)]
         sentences = re.split(r"(?<=[.?!])\s+", row["post"])
         flawed = {

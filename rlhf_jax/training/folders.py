@@ -132,10 +132,8 @@ def _named_errors(path: Any) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        elsewhere = isinstance(error.filename, str) and not Path(error.filename).resolve().is_relative_to(
-            Path(path).resolve()
-        )
-        if error.errno not in UNWRITABLE or elsewhere:
+        failed = Path(error.filename if isinstance(error.filename, str) else path).resolve()
+        if error.errno not in UNWRITABLE or not failed.is_relative_to(Path(path).resolve()):
             raise
         raise unwritable(path, error.strerror) from None
 

@@ -19,7 +19,8 @@ def costs() -> Iterator[dict[str, float]]:
     found = {"time/compile": 0.0}
 
     def add(event: str, duration_secs: float, **_: Any) -> None:
-        found["time/compile"] += duration_secs * (event in _COMPILING)
+        if event in _COMPILING:
+            found["time/compile"] += duration_secs
         if event == _COMPILING[1] and duration_secs > 1:
             _return_free_memory()
 

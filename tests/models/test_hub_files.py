@@ -8,6 +8,7 @@ from huggingface_hub import constants, errors
 from model_cases import case_checkpoint
 
 from rlhf_jax.errors import UserError
+from rlhf_jax.models.files import Files
 from rlhf_jax.models.pretrained import Pretrained
 
 MAIN, OLDER = "a" * 40, "b" * 40
@@ -46,15 +47,15 @@ def serve(monkeypatch, folder, failures):
 
 def test_revisions_load_offline(repository):
     assert "positions" in Pretrained("lab/model").load()["embed"]
-    for pretrained in (Pretrained("lab/model@older"), Pretrained("lab/model", revision="older")):
-        assert "gate" in pretrained.load()["block_0"]["mlp"]
+    assert "gate" in Pretrained("lab/model@older").load()["block_0"]["mlp"]
+    assert Files("lab/model", "older").json("config.json") == Pretrained("lab/model@older").config
 
 
 def test_a_revision_that_cannot_apply_is_refused(repository):
     with pytest.raises(UserError, match="another revision"):
-        Pretrained("lab/model@older", revision="main").load()
+        Files("lab/model@older", "main")
     with pytest.raises(UserError, match="is a folder"):
-        Pretrained(str(repository / "snapshots" / MAIN), revision="older").load()
+        Files(str(repository / "snapshots" / MAIN), "older")
 
 
 def test_a_folder_may_have_an_at_sign(tmp_path):

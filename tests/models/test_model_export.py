@@ -60,10 +60,11 @@ def test_either_spelling_of_rotary_settings_suffices(name, dropped, tmp_path, ou
 
 
 def test_tokenizer_chat_template_and_generation_config(llama, tmp_path, out):
-    (tmp_path / "base/generation_config.json").write_text('{"eos_token_id": [3, 4], "top_k": 7}')
+    theirs = {"eos_token_id": [3, 4], "top_k": 7, "forced_bos_token_id": 0}  # training forces no token
+    (tmp_path / "base/generation_config.json").write_text(json.dumps(theirs))
     llama.tokenizer.chat_template = "{{ messages[0].content }}!"
-    export(llama, llama.load(), out, generation={"max_new_tokens": 9})
-    expected = {"bos_token_id": 0, "eos_token_id": [3, 4, 0], "top_k": 7, "max_new_tokens": 9}
+    export(llama, llama.load(), out)
+    expected = {"bos_token_id": 0, "eos_token_id": [3, 4, 0], "top_k": 7}
     assert read_json(out / "generation_config.json") == expected
     chat = [{"role": "user", "content": "hi"}]
     assert Pretrained(str(out)).tokenizer.apply_chat_template(chat, tokenize=False) == "hi!"

@@ -18,10 +18,8 @@ NAMES = ("start", "end", "word", "rationale_start", "rationale_stop")
 
 def best_span(passage: str, answer: str, near: int = 0) -> list[int] | None:
     """The characters of the run of words with the best F1 against the answer; of equals, the nearest."""
-    wanted, found = (
-        Counter(words(answer)),
-        [(x, w) for x in re.finditer(r"\S+", passage) for w in words(x[0])],
-    )
+    wanted = Counter(words(answer))
+    found = [(x, w) for x in re.finditer(r"\S+", passage) for w in words(x[0])]
     hits = [i for i, (_, word) in enumerate(found) if word in wanted]
     best, span = (0.0, 0), None
     for place, first in enumerate(hits):

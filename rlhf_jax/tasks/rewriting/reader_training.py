@@ -92,9 +92,8 @@ def terms(kind: str) -> dict[str, Term]:
         "coqa": {"rationale": Term(rationale, RATIONALE_COEF)},
         "quac": {"unanswerable": Term(unanswerable, share, response_mean)},
     }
-    return {name: Term(boundary(name), share, response_mean) for name in ("start", "end")} | more.get(
-        kind, {}
-    )
+    span = {name: Term(boundary(name), share, response_mean) for name in ("start", "end")}
+    return span | more.get(kind, {})
 
 
 def reader_method(reader: Reader, roles: Roles, kind: str, batch_size: int) -> Method:

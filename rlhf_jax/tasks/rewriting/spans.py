@@ -71,7 +71,7 @@ def _with_words(
     """CoQA's rule. One window can know that the answer is yes or no, but only all that it is unknown."""
     doubled = 2 * np.array([x.words for x in logits])
     said = [*map(Candidate, [*doubled.max(0)[:2], doubled[:, 2].min()], WORDS)]
-    ranked = [*candidates(passage, windows, logits, settings), *said[: 2 + settings.abstain]]
+    ranked = [*candidates(passage, windows, logits, settings), *(said if settings.abstain else said[:2])]
     ranked = sorted(ranked, key=lambda x: -x.score)[: settings.n_best]
     if len(ranked[0].text) < 2:
         return next((x.text for x in ranked if " ".join(words(x.text)) in _SHORT), None)
