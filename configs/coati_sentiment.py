@@ -1,9 +1,9 @@
-"""Sequence-level PPO on the task of `ppo_sentiment.py`. `docs/sentiment.md` has the measured scores.
+"""Sequence-level PPO on the task of `ppo_sentiment.py`. `docs/sentiment.md` has scores on real data.
 
 python -m rlhf_jax.main --config=configs/coati_sentiment.py[:variant]
 
 (none)   laptop size
-full     RL4LMs' IMDB models, data and optimizer, with Coati's losses
+full     RL4LMs' IMDB models, data and optimizer, with Coati's losses. Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

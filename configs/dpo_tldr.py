@@ -3,7 +3,7 @@
 python -m rlhf_jax.main --config=configs/dpo_tldr.py[:variant]
 
 (none)   laptop size: the SFT model of `sft_tldr.py`, which trains first if need be, on the built-in pairs
-full     the `full` SFT model on `trl-lib/tldr-preference` (Huang et al. 2024), for accelerators
+full     the `full` SFT model on `trl-lib/tldr-preference` (Huang et al. 2024), for accelerators. Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

@@ -3,7 +3,7 @@
 python -m rlhf_jax.main --config=configs/grpo_gsm8k.py[:variant]
 
 (none)   laptop size: SmolLM2-135M-Instruct on built-in, easy problems
-full     Qwen2.5-1.5B-Instruct on GSM8K, for accelerators
+full     Qwen2.5-1.5B-Instruct on GSM8K, for accelerators. Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

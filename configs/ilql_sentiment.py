@@ -1,9 +1,9 @@
-"""ILQL on the task of `ppo_sentiment.py`. `docs/sentiment.md` has the measured times and scores.
+"""ILQL on the task of `ppo_sentiment.py`. `docs/sentiment.md` has scores on real data.
 
 python -m rlhf_jax.main --config=configs/ilql_sentiment.py[:variant]
 
 (none)   laptop size
-full     trlX's settings: GPT-2 on IMDB, with each review's label as its return
+full     trlX's settings: GPT-2 on IMDB, with each review's label as its return. Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

@@ -1,9 +1,9 @@
-"""NLPO on the task of `ppo_sentiment.py`. `docs/sentiment.md` has the measured times and scores.
+"""NLPO on the task of `ppo_sentiment.py`. `docs/sentiment.md` has scores on real data.
 
 python -m rlhf_jax.main --config=configs/nlpo_sentiment.py[:variant]
 
 (none)   laptop size
-full     RL4LMs' IMDB settings (Ramamurthy et al. 2023)
+full     RL4LMs' IMDB settings (Ramamurthy et al. 2023). Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

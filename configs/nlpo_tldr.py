@@ -3,7 +3,8 @@
 python -m rlhf_jax.main --config=configs/nlpo_tldr.py[:variant]
 
 (none)   laptop size
-full     T5 base on `trl-lib/tldr`, with RL4LMs' settings for summarising, but ROUGE-L as the reward
+full     T5 base on `trl-lib/tldr`, with RL4LMs' settings for summarising, but ROUGE-L as the reward.
+         Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

@@ -4,7 +4,7 @@ python -m rlhf_jax.main --config=configs/ppo_rewrite_coqa.py[:variant]
 
 (none)     laptop size: adapters on the result of `sft_rewrite.py`, on the built-in conversations
 pronouns   the same on a set where only a resolved pronoun lets the reader answer
-full       the settings of Ishii et al. (2022); it needs model.name and reader.name
+full       the settings of Ishii et al. (2022); it needs model.name and reader.name. Not yet run
 tiny       random weights and no download, as a smoke test
 """
 

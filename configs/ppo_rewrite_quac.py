@@ -1,9 +1,9 @@
-"""`ppo_rewrite_coqa.py` under QuAC's rules. `docs/rewriting.md` has the measured scores.
+"""`ppo_rewrite_coqa.py` under QuAC's rules. `docs/rewriting.md` has scores on real data.
 
 python -m rlhf_jax.main --config=configs/ppo_rewrite_quac.py[:variant]
 
 (none)   laptop size
-full     the settings of Ishii et al. (2022); it needs data.train, model.name and reader.name
+full     the settings of Ishii et al. (2022); it needs data.train, model.name and reader.name. Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

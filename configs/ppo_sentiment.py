@@ -1,10 +1,10 @@
-"""PPO makes film reviews go on positively. `docs/sentiment.md` has the measured times and scores.
+"""PPO makes film reviews go on positively. `docs/sentiment.md` has scores on real data.
 
 python -m rlhf_jax.main --config=configs/ppo_sentiment.py[:variant]
 
 (none)   laptop size: DistilGPT2 on the built-in reviews, scored by an SST-2 classifier. For IMDB, give
          data.train and data.validation
-full     RL4LMs' IMDB settings (Ramamurthy et al. 2023)
+full     RL4LMs' IMDB settings (Ramamurthy et al. 2023). Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

@@ -5,7 +5,7 @@ python -m rlhf_jax.main --config=configs/ppo_tldr.py[:variant]
 (none)      laptop size: DistilGPT2 learns to write summaries whose embedding is near the post's
 t5          the same with Flan-T5 small
 lora        the same with LoRA on DistilGPT2
-pythia_1b   the full "N+" recipe (Huang et al. 2024), for accelerators
+pythia_1b   the full "N+" recipe (Huang et al. 2024), for accelerators. Not yet run
 tiny        random weights and no download, as a smoke test
 rlhf        the policy from `sft_tldr.py`; the reward and the critic from `reward_tldr.py`. Those train first
             if they have not run here. `rlhf_full` and `rlhf_tiny` use their `full` and `tiny` variants

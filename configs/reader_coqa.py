@@ -3,7 +3,7 @@
 python -m rlhf_jax.main --config=configs/reader_coqa.py[:variant]
 
 (none)   laptop size: the top of a SQuAD-tuned DistilBERT, on the built-in conversations
-full     RoBERTa on CoQA, with the settings of Ishii et al. (2022)
+full     RoBERTa on CoQA, with the settings of Ishii et al. (2022). Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

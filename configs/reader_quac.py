@@ -1,9 +1,9 @@
-"""Trains the QuAC reader, as `reader_coqa.py` does CoQA's. `docs/rewriting.md` has the measured scores.
+"""Trains the QuAC reader, as `reader_coqa.py` does CoQA's. `docs/rewriting.md` has scores on real data.
 
 python -m rlhf_jax.main --config=configs/reader_quac.py[:variant]
 
 (none)   laptop size
-full     RoBERTa on QuAC, with the settings of Ishii et al. (2022); it needs data.train
+full     RoBERTa on QuAC, with the settings of Ishii et al. (2022); it needs data.train. Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

@@ -3,7 +3,7 @@
 python -m rlhf_jax.main --config=configs/rloo_tldr.py[:variant]
 
 (none)   laptop size
-full     Pythia-1B on `trl-lib/tldr` with the published reward model, for accelerators
+full     Pythia-1B on `trl-lib/tldr` with the published reward model, for accelerators. Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

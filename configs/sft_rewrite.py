@@ -1,10 +1,10 @@
-"""Supervised question rewriting. `docs/rewriting.md` has the measured scores.
+"""Supervised question rewriting. `docs/rewriting.md` has scores on real data.
 
 python -m rlhf_jax.main --config=configs/sft_rewrite.py[:variant]
 
 (none)   laptop size: DistilGPT2 on the built-in conversations. For CANARD or QReCC, give data.train
 t5       the same with Flan-T5 small
-full     GPT-2 with the settings of Ishii et al. (2022); it needs data.train
+full     GPT-2 with the settings of Ishii et al. (2022); it needs data.train. Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

@@ -3,7 +3,7 @@
 python -m rlhf_jax.main --config=configs/sft_tldr.py[:variant]
 
 (none)   laptop size: DistilGPT2 on the built-in posts
-full     Pythia-1B on `trl-lib/tldr` (Huang et al. 2024), for accelerators
+full     Pythia-1B on `trl-lib/tldr` (Huang et al. 2024), for accelerators. Not yet run
 tiny     random weights and no download, as a smoke test
 """
 

@@ -1,6 +1,7 @@
 """Every method on a causal and a seq2seq model, on a mesh, and across a resume; and the sentiment recipes."""
 
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from support import assert_close, assert_equal, lines, parts, timeless_metrics, 
 
 from rlhf_jax import Policy, load_config
 from rlhf_jax.config.checks import ALGORITHMS, check
+from rlhf_jax.config.loading import SHIPPED
 from rlhf_jax.main import main
 from rlhf_jax.method import Probe
 from rlhf_jax.tasks import sentiment
@@ -72,12 +74,17 @@ def test_tiny_recipes_on_every_device(tmp_path, name):
     assert ("sentiment" in name) == (after.get("perplexity", 0) > 1) == (0 < after.get("distinct_2", 0) <= 1)
 
 
-@pytest.mark.parametrize("variant", ["", "full"])
-@pytest.mark.parametrize("name", RECIPES)
-def test_the_larger_recipes_are_consistent(name, variant):
-    config = load_config(f"configs/{name}.py:{variant}")
-    check(config)
-    assert name.startswith(config.algorithm)
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.py")), ids=lambda path: path.stem)
+def test_the_larger_recipes_are_consistent(path):
+    text = path.read_text()
+    for variant in ["", *re.findall(r'"(\w*full|pythia_1b)": ', text)]:
+        # Some leave the models of earlier stages to the user.
+        config = load_config(f"{path}:{variant}")
+        config.model.name = config.model.name or "given"
+        if "reader" in config.reward.functions:
+            config.reader.name = config.reader.name or "given"
+        check(config)
+        assert path.stem.removeprefix("bench_").startswith(config.algorithm.removesuffix("_model"))
 
 
 def test_a_review_is_cut_between_words():

@@ -15,6 +15,7 @@ from rlhf_jax.generation.respond import with_tokens
 from rlhf_jax.models import tiny
 from rlhf_jax.report import charts
 from rlhf_jax.report.__main__ import main
+from rlhf_jax.report.page import Run
 from rlhf_jax.training.symptoms import Watch
 
 SCRIPT = "<script>document.title = 'ran'</script><img src=x.png>"
@@ -99,6 +100,18 @@ def test_one_command_lays_runs_over_each_other(workdir, tmp_path, capsys):
         "kl.coef"
     ]
     assert main([str(tmp_path)]) == 2 and "is not a workdir" in capsys.readouterr().err
+
+
+def test_damaged_logs_are_named(workdir, tmp_path, caplog):
+    shutil.copy(workdir / "config.json", tmp_path)
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1},\n\n{"step": 2}\n{"step": 3, "lo')
+    assert Run.read("run", tmp_path).metrics == [{"step": 2}]
+    assert [x.message.partition(", ")[2] for x in caplog.records] == [
+        "line 1 is not one JSON object, and is left out."
+    ]
+    (tmp_path / "summary.json").write_text("{,}")
+    with pytest.raises(UserError, match=r"summary\.json is not valid JSON"):
+        Run.read("run", tmp_path)
 
 
 def test_a_chart_puts_points_where_its_ticks_say():

@@ -55,8 +55,12 @@ class Run(NamedTuple):
         metrics = [row for row in read_lines(folder / "metrics.jsonl") if "step" in row]
         try:
             summary = json.loads((folder / "summary.json").read_bytes())
-        except (OSError, ValueError):  # the run has yet to write it
+        except FileNotFoundError:  # the run has yet to write it
             summary = {}
+        except ValueError as error:
+            raise UserError(
+                f"{folder / 'summary.json'} is not valid JSON ({error}). Mend or delete it."
+            ) from None
         watch, last = Watch(made["config"]["generation"]), summary.get("result", {}).get("step")
         before, after = (
             read_lines(folder / "predictions" / f"validation-{n}" / "samples.jsonl") for n in (0, last)

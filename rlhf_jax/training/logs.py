@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import os
 import time
@@ -15,6 +16,8 @@ import numpy as np
 from rlhf_jax.training.trackers import Write
 
 PUBLISH_EVERY = 60  # seconds
+
+log = logging.getLogger("rlhf_jax")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -54,17 +57,19 @@ def mean(values: Any) -> float:
 
 
 def read_lines(path: Any) -> Iterator[dict[str, Any]]:
-    """The objects of a JSON Lines file, if there is one. A line that a kill cut short is left out."""
+    """The objects of a JSON Lines file, if there is one. A last line may be unfinished, by a kill."""
     if not path.exists():
         return
     with path.open("rb") as file:
-        for line in file:
+        for number, line in enumerate(file, 1):
             try:
                 row = json.loads(line)
             except ValueError:
-                continue
+                row = None
             if isinstance(row, dict):
                 yield row
+            elif line.strip() and (line.endswith(b"\n") or number == 1):
+                log.warning(f"{path}, line {number} is not one JSON object, and is left out.")
 
 
 class Logs:
