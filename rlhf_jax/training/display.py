@@ -44,7 +44,7 @@ class Display(logging.Handler):
 
     @contextlib.contextmanager
     def showing_warnings(self) -> Iterator[None]:
-        """When quiet, they go to Python's root logger instead. Orbax and Colab each give that a handler."""
+        """When quiet, they go to Python's root logger instead. Through both they could show twice."""
         logger = logging.getLogger("rlhf_jax")
         propagated = logger.propagate
         if not self.console.quiet:
