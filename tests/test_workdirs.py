@@ -18,6 +18,7 @@ from rlhf_jax.training.summary import Summary
 CONSTANT = {"optimizer.schedule": "constant", "train.keep_checkpoints": 1}
 COMMAND = [sys.executable, "-m", "rlhf_jax.main", "--config=configs/sft_tldr.py:tiny", "--config.mesh.data=1"]
 COMMAND += ["--config.train.keep_checkpoints=1", "--config.train.checkpoint_every=1", "--config.log.quiet"]
+COMMAND += ["--config.model.name=tiny-random:gpt2,n_embd=128"]
 
 
 def test_a_bucket_gets_whole_files_and_resumes(tmp_path, monkeypatch):
@@ -79,7 +80,10 @@ def earlier(tmp_path_factory):
 
 
 def full_disk(workdir):
-    """No file may grow past 100 kB. The logs stay below that, and the weights do not."""
+    """No file may grow past 100 kB. The logs stay below that, and one matrix of the model has 262 kB.
+
+    Orbax deals arrays out to files by timing, so a large sum of small arrays would not always fail.
+    """
     limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000,) * 2)"
     cache = f"JAX_COMPILATION_CACHE_DIR={workdir.parent / 'cache'}"  # whose files are cut short too
     return ["env", cache, sys.executable, "-c", f"{limit}; os.execv(sys.argv[1], sys.argv[1:])"]
