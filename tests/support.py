@@ -59,6 +59,16 @@ def small_config(algorithm="ppo", **overrides):
     return rlhf_jax.config.loading.override(config, overrides)
 
 
+def sentencepiece():
+    """Starts every text with a space. Its ids are: 0 a space, 1 a, 2 b, 3 a line break, 4 " b", 5 EOS."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE({x: i for i, x in enumerate(["▁", "a", "b", "\n", "▁b"])}, [("▁", "b")]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
+
+
 def train(workdir, hooks=None, **overrides):
     rows = PAIRS if overrides.get("algorithm") in OFFLINE else PROMPTS
     arguments = {"train_data": rows, "validation_data": rows[:5]} | (hooks or {})

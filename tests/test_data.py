@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from support import sentencepiece
 
 from rlhf_jax import UserError
 from rlhf_jax.data import cache, read, tokens
@@ -183,12 +184,7 @@ def test_templates_get_a_fixed_date_and_the_plain_one_a_bos(model):
 
 
 def test_a_sentencepiece_completion_neither_gains_nor_loses_a_space(model):
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    backend = Tokenizer(models.BPE({x: i for i, x in enumerate(["▁", "a", "b", "\n", "▁b"])}, [("▁", "b")]))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
+    tokenizer = sentencepiece()
     model._tokenizer_and_new_ids = tokenizer, range(0)
     for text in ("b", " b"):
         ids = tokens.completion(model, text)

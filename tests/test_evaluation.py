@@ -6,7 +6,17 @@ import re
 
 import numpy as np
 import pytest
-from support import PAIRS, PROMPTS, assert_equal, letters, lines, small_config, timeless_metrics, train
+from support import (
+    PAIRS,
+    PROMPTS,
+    assert_equal,
+    letters,
+    lines,
+    sentencepiece,
+    small_config,
+    timeless_metrics,
+    train,
+)
 
 from rlhf_jax import Policy, UserError, estimates, modes
 from rlhf_jax.build.recipe import Recipe
@@ -93,6 +103,21 @@ def test_best_of_n_and_the_win_rate(tmp_path):
     assert found["reward"] == pytest.approx(every.max(1).mean()) and found["reward"] > every.mean()
     assert found["win_rate"] == pytest.approx((np.sign(every.max(1)[:6] - theirs).mean() + 1) / 2)
     assert found["kl_bound"] == pytest.approx(math.log(4) - 3 / 4) and "kl" not in found
+
+
+def test_a_reference_is_scored_with_the_ids_that_would_follow_its_prompt(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlhf_jax.models.tiny.tokenizer", lambda **_: sentencepiece())
+    rows = [{"prompt": "a", "completion": "b"}, {"prompt": "b", "completion": " b"}]
+    scored = []
+
+    def reward(completion_ids):
+        scored.append(completion_ids)
+        return [0.0] * len(completion_ids)
+
+    hooks = {"rewards": reward, "train_data": rows * 2, "validation_data": rows}
+    settings = {"model.name": "tiny-random:gpt2,vocab_size=6", "generation.stop_tokens": (), "train.steps": 1}
+    train(tmp_path, hooks, evaluation={"win_rate": True}, **settings)
+    assert [ids[:-1] for ids in scored[-1][:2]] == [[2], [4]]
 
 
 def test_a_policy_picks_the_best_of_n():

@@ -209,7 +209,7 @@ class Recipe:
 
     @cached_property
     def sampler(self) -> Sampler:
-        return validation.sampler(self.config, self.networks, self.rollouts)
+        return validation.sampler(self.config, self.source, self.networks, self.rollouts)
 
     @cached_property
     def sample_probe(self) -> Probe:

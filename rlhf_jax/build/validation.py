@@ -25,7 +25,7 @@ def samples_wanted(config: ConfigDict) -> bool:
     return bool(asked) or config.algorithm in (*methods.ONLINE, "ilql")
 
 
-def sampler(config: ConfigDict, networks: Networks, training: Rollouts) -> Sampler:
+def sampler(config: ConfigDict, model: Pretrained, networks: Networks, training: Rollouts) -> Sampler:
     """With the settings of training, it runs the very same sampler, which then compiles once."""
     c = config.evaluation
     group = (c.responses_per_prompt or (training.group if c.best_of == 1 else 1)) * c.best_of
@@ -36,6 +36,7 @@ def sampler(config: ConfigDict, networks: Networks, training: Rollouts) -> Sampl
         training if (sampling, group) == (training.sampling, training.group) else changed,
         batch_size=max(config.train.batch_size * training.group // group, 1),
         seed=config.seed,
+        encode=model.encode_continuation,
         best_of=c.best_of,
         win_rate=c.win_rate,
         distinct=c.distinct,

@@ -33,6 +33,7 @@ class Sampler:
     rollouts: Rollouts
     batch_size: int
     seed: int
+    encode: Callable[[str], list[int]]  # a reference's ids, as they would follow its prompt
     best_of: int = 1  # each response is the one with the highest reward among this many
     win_rate: bool = False
     distinct: bool = False
@@ -127,7 +128,7 @@ class Sampler:
         if known:
             texts = [plain(batch.rows[i]["completion"]) for i in known]
             end = list(self.rollouts.sampling.stop_tokens[:1])
-            ids = [self.rollouts.tokenizer.encode(text, add_special_tokens=False) + end for text in texts]
+            ids = [self.encode(text) + end for text in texts]
             said = Completions([batch.rows[i] for i in known], [batch.where[i] for i in known], texts, ids)
             rewards[known] = self._rewards(said, step).total
         return rewards
