@@ -18,11 +18,11 @@ def laptop() -> ConfigDict:
     # Only the heads train, so all of the KL comes from the guidance, and beta sets it.
     c.model.trained_blocks = 0
     c.optimizer.update(learning_rate=0.0, critic_learning_rate=1e-3)
-    c.ilql.update(cloning_coef=0.0, cql_coef=0.0, gamma=1.0, sync_rate=0.5, beta=8.0)
+    c.ilql.update(cloning_coef=0.0, cql_coef=0.0, gamma=1.0, sync_rate=0.5, beta=12.0)
     c.ilql.update(q_heads=1, head_width=32, standardize=True, tied=True, lam=1.0)
     c.generation.top_k = 0
     c.train.update(steps=200, checkpoint_every=100)
-    c.evaluation.update(before=False, perplexity=False, betas=(0.0, 4.0))
+    c.evaluation.update(before=False, perplexity=False, betas=(0.0, 8.0))
     return c
 
 
