@@ -26,7 +26,8 @@ __all__ = [
 def with_extra_slot(mask: jax.Array) -> jax.Array:
     """The mask with one more true slot after the last token, if there is room (as in N+ and TRL)."""
     mask = jnp.asarray(mask, bool)
-    return mask.at[..., 1:].set(mask[..., 1:] | mask[..., :-1])
+    index = jnp.arange(mask.shape[-1])
+    return mask | (index == jnp.where(mask, index + 1, -1).max(-1, keepdims=True))
 
 
 def token_rewards(

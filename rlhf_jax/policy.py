@@ -18,18 +18,22 @@ from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.data.token_rows import PAD, query_ids, response_ids
 from rlhf_jax.data.tokens import truncate
+from rlhf_jax.episodes.run import Episodes
+from rlhf_jax.episodes.settings import LIMITS, EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.generation.decoders import Steering
 from rlhf_jax.generation.layout import Layout
 from rlhf_jax.generation.respond import continuations, sampling_for, texts_of
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.generation.sampler import Sampled
+from rlhf_jax.generation.turns import Sampler
 from rlhf_jax.logprobs import best_of_n_kl
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, best_of, score
+from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, Transcript, best_of, score
 from rlhf_jax.rl import Experience, Passes
 from rlhf_jax.rl.networks import CriticSettings, ModelSettings, Networks
 from rlhf_jax.rl.roles import Forward, padded_prompts, params_of
+from rlhf_jax.settings import declared
 
 log = logging.getLogger("rlhf_jax")
 
@@ -233,6 +237,40 @@ class Policy:
         texts, _ = texts_of(s.response, s.response_mask, self.tokenizer, sampling)
         grouped = [texts[i : i + responses_per_prompt] for i in range(0, len(texts), responses_per_prompt)]
         return Generation(grouped, np.where(s.response_mask, s.response, PAD), logprobs, s.response_mask)
+
+    def episodes(
+        self,
+        prompts: Sequence,
+        *,
+        tools: Sequence[Callable] = (),
+        environment_factory: Any = None,
+        responses_per_prompt: int = 1,
+        key: jax.Array | None = None,
+        **settings: Any,
+    ) -> list[list[Transcript]]:
+        """Runs episodes, [prompts][responses]. A prompt is a text, a chat, or a row for `reset`.
+
+        `settings` may also hold the limits of a config's `environment` section.
+        """
+        limits = {name: settings.pop(name) for name in LIMITS if name in settings}
+        environment = EnvironmentSettings(tuple(tools), environment_factory, **limits)
+        for name, value in limits.items():
+            declared(EnvironmentSettings)[name].check(name, value)
+        sampling, count = self._sampling(settings), responses_per_prompt
+        rows = [x if isinstance(x, Mapping) else {"prompt": x} for x in prompts]
+        where, episodes = (
+            [f"prompts[{i}]" for i in range(len(rows))],
+            Episodes.of(self.networks.source, environment, sampling),
+        )
+        with self._on_mesh():
+            params = params_of(self.networks.roles, "policy", self.frozen, self.trained)
+            guidance = self.networks.steering(self.trained, (self.settings | settings).get("beta"))
+            sampler = Sampler(
+                self.networks.model, params, sampling, Passes.sample_rows, guidance, self.layout
+            )
+            numbers = np.arange(len(rows)) + len(rows) * jax.process_index()
+            found = episodes.run(sampler, rows, where, numbers, self._key(key), count)[1].transcripts or ()
+        return [list(found[i : i + count]) for i in range(0, len(found), count)]
 
     def best_of_n(self, prompts: Sequence, reward: Callable, n: int, **options: Any) -> BestOfN:
         """The best of n samples for each prompt, by a reward with TRL's calling convention.

@@ -33,7 +33,7 @@ class Rows(NamedTuple):
     """One decoding step. Each response is at a slot of its own."""
 
     slots: jax.Array  # [B, G]
-    active: jax.Array  # [B, G], false if the response has finished, or is waiting for a row
+    active: jax.Array  # [B, G], false if the response has stopped, or is waiting for a row
     cached: Selection  # the response in each row of the cache
     computed: Selection  # those that go through the matrix products
     shared_slot: Any = None  # set if all active responses are at this slot, which makes writing cheaper
@@ -52,7 +52,7 @@ class Rows(NamedTuple):
             sources = jnp.where(holds.any(1), holds.argmax(1), responses)
             targets = jnp.where(holds.any(2), holds.argmax(2), rows)
             packing = packing.replace(size=rows, sources=sources, targets=targets, fill=jnp.zeros(()))
-            live = holds.any(2).reshape(live.shape)
+            live &= holds.any(2).reshape(live.shape)
         computed = packing if most is None else Packing.of(live[..., None], most)
         return cls(slots, live, Selection(packing), Selection(computed))
 

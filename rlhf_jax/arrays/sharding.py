@@ -126,11 +126,11 @@ def spec_for(path: Sequence[Any], leaf: Any, without: str | None = None) -> Part
     return fit(leaf.shape, [None if axis == without else axis for axis in axes])
 
 
-def tree_shardings(tree: Any) -> Any:
+def tree_shardings(tree: Any, without: str | None = None) -> Any:
     """A sharding for each leaf of a tree of weights or training state. Call it outside `jit`."""
     if (mesh := jax.sharding.get_mesh()).empty:
         return jax.tree.map(lambda _: jax.sharding.make_single_device_sharding(jax.local_devices()[0]), tree)
-    return jax.tree.map_with_path(lambda path, x: NamedSharding(mesh, spec_for(path, x)), tree)
+    return jax.tree.map_with_path(lambda path, x: NamedSharding(mesh, spec_for(path, x, without)), tree)
 
 
 def abstract(tree: Any) -> Any:

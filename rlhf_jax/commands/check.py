@@ -68,13 +68,19 @@ def _lengths(setup: Setup, display: Display) -> None:
     display.table("Tokens before cutting", ["", "50%", "90%", "99%", "max", "rows cut", "tokens cut"], rows)
 
 
-def _example(setup: Setup, display: Display, responses: list[list[int]], trained: list[list[bool]]) -> None:
+def _example(
+    setup: Setup,
+    display: Display,
+    responses: list[list[int]],
+    trained: list[list[bool]],
+    prompt_ids: Any = None,
+) -> None:
     def text(ids: Any) -> str:
         return setup.networks.source.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     example = setup.data.splits["train"][0]
     display.say(f"\n{example.where} as the model sees it, with trained tokens in {OPEN} {CLOSE}:", "bold")
-    prompt = text(example.prompt)
+    prompt = text(example.prompt if prompt_ids is None else prompt_ids)
     for label, ids, flags in zip(("chosen: ", "rejected: "), responses, trained, strict=False):
         runs = itertools.groupby(zip(ids, flags, strict=True), key=lambda pair: pair[1])
         parts = [(on, text(token for token, _ in run)) for on, run in runs]
@@ -89,8 +95,10 @@ def _samples(setup: Setup, display: Display, frozen: Params, trained: Params, st
     rollout = rollouts(frozen, trained, batch, batch.indices, key, step, guidance)
     if setup.algorithm.online:
         s = hosts.own(rollout.experience.sequences)
-        live = s.response_mask[0, 0]
-        _example(setup, display, [s.response[0, 0][live].tolist()], [s.action_mask[0, 0][live].tolist()])
+        response, trained_tokens = (
+            x[0, 0][s.response_mask[0, 0]].tolist() for x in (s.response, s.action_mask)
+        )
+        _example(setup, display, [response], [trained_tokens], s.prompt[0][s.prompt_mask[0]])
     display.samples(step, rollout.samples)
     if not rollouts.rewards:
         display.say("There is no reward to try, as reward.functions is empty.")

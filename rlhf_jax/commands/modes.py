@@ -51,6 +51,8 @@ def evaluate(
     rewards: Any = None,
     loss_terms: Any = None,
     metrics: Any = None,
+    tools: Any = None,
+    environment_factory: Any = None,
 ) -> dict[str, Any]:
     """Evaluates a run's checkpoint, and returns what `evaluation.json` holds.
 
@@ -59,8 +61,8 @@ def evaluate(
     Args:
         config: By default the one that the run recorded, so `evaluate(workdir)` is enough.
         step: By default the best checkpoint, or else the newest.
-        train_data, validation_data, test_data, rewards, loss_terms, metrics: As in `train`. Those that
-            the run got as Python objects have to be given again.
+        train_data, validation_data, test_data, rewards, loss_terms, metrics, tools, environment_factory: As
+            in `train`. Those that the run got as Python objects have to be given again.
     """
     if workdir is None and isinstance(config, str | os.PathLike):
         config, workdir = None, config
@@ -69,6 +71,7 @@ def evaluate(
     path = folders.as_path(workdir)
     config = complete(recorded(path) if config is None else config)
     hooks = {"reward.functions": rewards, "train.loss_terms": loss_terms, "evaluation.metrics": metrics}
+    hooks |= {"environment.tools": tools, "environment.factory": environment_factory}
     override(config, {name: hook for name, hook in hooks.items() if hook is not None})
     splits = {"validation": validation_data, "test": test_data}
     if train_data is not None:

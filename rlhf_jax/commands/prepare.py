@@ -19,8 +19,12 @@ from rlhf_jax.arrays.estimates import Estimates, figures
 from rlhf_jax.commands.memory import Hardware, Memory, Shape
 from rlhf_jax.config.checks import is_read
 from rlhf_jax.config.fields import algorithm_of
+from rlhf_jax.config.loading import complete, override
 from rlhf_jax.data.datasets import Datasets
 from rlhf_jax.data.encoding import Encoder, Kind
+from rlhf_jax.episodes.encoder import EpisodeEncoder
+from rlhf_jax.episodes.run import Episodes
+from rlhf_jax.episodes.settings import EnvironmentSettings, in_episodes
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation import baselines
 from rlhf_jax.evaluation.perplexity import of_references
@@ -82,16 +86,22 @@ def set_up(
     settings, networks = algorithm.settings_in(config), plan_networks(config)
 
     kind = "prompts" if generating else algorithm.data
-    encoder = functools.partial(_encoder, config, networks.source)
+    episodes = _episodes(config, networks.source)
+    encoder = functools.partial(_encoder, config, networks.source, episodes)
     text_encoder = functools.partial(encoder, "demonstrations")
-    data = Datasets(config, splits, encoder(kind, scored=not generating), text_encoder, BUILTIN)
+    data = Datasets(
+        _with_seeds(config, splits), splits, encoder(kind, scored=not generating), text_encoder, BUILTIN
+    )
     for examples in data.splits.values():
         networks.check_length(examples.width, examples.response_width)
         if generating or _validates_by_sampling(config):
             networks.check_length(examples.width, generation.max_new_tokens)
 
     samples, unscored = algorithm.online or generating, generating and config.evaluation.best_of == 1
-    rewards = [] if unscored else _rewards(config, data, required=samples)
+    rewards = (
+        [] if unscored else _rewards(config, data, required=samples and config.environment.factory is None)
+    )
+    rewards = episodes.with_own(rewards) if episodes and not unscored else rewards
     optimizer = _optimizer(config, data)
 
     first = next(iter(data.splits.values()), None)
@@ -123,6 +133,7 @@ def set_up(
             steps_per_epoch=len(data.splits["train"]) / train.batch_size
             if "train" in data.splits
             else math.inf,
+            episodes=episodes,
         )
     return SizedSetup(config, algorithm, settings, networks, data, passes, rollouts, user, optimizer, memory)
 
@@ -185,7 +196,7 @@ def measure_baselines(setup: Setup) -> dict[str, dict[str, float]]:
     found: dict[str, Estimates] = {}
     if config.evaluation.baselines and setup.algorithm.data == "pairs":
         found |= baselines.longer_side(rows)
-    if config.evaluation.baselines and _validates_by_sampling(config):
+    if config.evaluation.baselines and _validates_by_sampling(config) and config.environment.factory is None:
         found |= baselines.fixed_answers(TASKS[config.task].baselines, setup.rollouts, rows)
     return {name: figures(x) for name, x in found.items()}
 
@@ -199,8 +210,30 @@ def sampling_settings(config: ConfigDict) -> dict[str, Any]:
     return {name: config.generation[name] for name in declared(Sampling)}
 
 
+def _episodes(config: ConfigDict, source: Pretrained) -> Episodes | None:
+    if not in_episodes(config):
+        return None
+    settings = from_config(EnvironmentSettings, config.environment)
+    return Episodes.of(
+        source, settings, sampling_for(source, **sampling_settings(config)), config.data.max_prompt_length
+    )
+
+
+def _with_seeds(config: ConfigDict, splits: Mapping[str, Any]) -> ConfigDict:
+    """An environment may write the prompts itself, and then needs no data."""
+    if config.environment.factory is None or config.data.train or splits.get("train") is not None:
+        return config
+    validation = config.data.validation or "builtin:seeds/validation"
+    return override(complete(config), {"data.train": "builtin:seeds/train", "data.validation": validation})
+
+
 def _encoder(
-    config: ConfigDict, source: Pretrained, kind: Kind, text_length: int | None = None, scored: bool = False
+    config: ConfigDict,
+    source: Pretrained,
+    episodes: Episodes | None,
+    kind: Kind,
+    text_length: int | None = None,
+    scored: bool = False,
 ) -> Encoder:
     """With `text_length`, rows are plain text, unless the model or the task needs a prompt."""
     c, task = config.data, TASKS[config.task]
@@ -208,6 +241,8 @@ def _encoder(
         task = TASKS["prompts"]
     limit = 0 if kind == "prompts" else text_length or c.max_completion_length
     plain = Encoder(source, kind, task.prepare, c.max_prompt_length, limit, c.truncation_side)
+    if episodes and kind == "prompts":
+        plain = EpisodeEncoder(**vars(plain), schemas=episodes.environments.schemas)
     if (algorithm := algorithm_of(config.algorithm)).encoder:
         return algorithm.encoder(plain, algorithm.settings_in(config))
     return task.encoder(plain, config, scored)

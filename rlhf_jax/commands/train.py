@@ -69,6 +69,8 @@ def train(
     experience_maker: Any = None,
     on_step: Any = None,
     start_from: str | os.PathLike | None = None,
+    tools: Any = None,
+    environment_factory: Any = None,
 ) -> Result:
     """Trains, or resumes the checkpoint in `workdir`. Most keywords stand in for a field of the config.
 
@@ -87,6 +89,8 @@ def train(
         experience_maker: `(the method's own ExperienceMaker) -> the one to use`.
         on_step: Called after each step with `(metrics, samples)`, as the logs get them.
         start_from: `WORKDIR` or `WORKDIR@STEP`, whose checkpoint this run goes on from as a branch.
+        tools: Functions that the model may call, with type hints and Google-style docstrings.
+        environment_factory: Makes an environment with TRL's contract, or is a dict of such functions.
     """
     exit_if_terminated(workdir and folders.as_path(workdir))
     config, parent = complete(config), None if start_from is None else Parent.parse(start_from)
@@ -101,6 +105,8 @@ def train(
         "optimizer.custom": optimizer,
         "evaluation.metrics": metrics,
         "train.experience_maker": experience_maker,
+        "environment.tools": tools,
+        "environment.factory": environment_factory,
     }
     override(config, {name: hook for name, hook in hooks.items() if hook is not None})
     if train_data is not None:

@@ -21,7 +21,7 @@ _GENERATING = (
     *("evaluation.responses_per_prompt", "evaluation.win_rate", "evaluation.metrics", "evaluation.distinct"),
     *("evaluation.perplexity", "reference."),
 )
-_ONLINE = ("kl.", "score.", "pretraining.", "mixer.", "train.experience_maker")
+_ONLINE = ("kl.", "score.", "pretraining.", "mixer.", "train.experience_maker", "environment.")
 _CRITIC = ("critic.", "optimizer.critic_learning_rate")
 
 

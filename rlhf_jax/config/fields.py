@@ -17,6 +17,7 @@ from rlhf_jax.algorithms.mixer import MixerSettings
 from rlhf_jax.algorithms.pretraining import PretrainingSettings
 from rlhf_jax.config.user import Settings, UserSection
 from rlhf_jax.data.datasets import DataSettings
+from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.settings import EvaluationSettings
 from rlhf_jax.generation.rules import GenerationSettings
@@ -67,6 +68,7 @@ SECTIONS: dict[str, type] = {
     "critic": CriticSettings,
     "data": DataSettings,
     "generation": GenerationSettings,
+    "environment": EnvironmentSettings,
     "evaluation": EvaluationSettings,
     "reward": RewardSettings,
     "score": Shaping,

@@ -94,7 +94,9 @@ def _name(source: Source, columns: Columns, encoder: Encoder) -> str:
     backend = getattr(model.tokenizer, "backend_tokenizer", None)
     names = [f.name for f in dataclasses.fields(encoder) if f.name not in ("model", "prepare")]
     settings = [getattr(encoder, name) for name in names]
-    code = [sorted(package.glob(f"{part}/**/*.py")) for part in ("data", "tasks", "hf", "algorithms")]
+    code = [
+        sorted(package.glob(f"{part}/**/*.py")) for part in ("data", "tasks", "hf", "algorithms", "episodes")
+    ]
     parts = [
         *(source.key, columns.renames, settings, encoder.prepare.__module__, encoder.prepare.__qualname__),
         backend.to_str() if backend else sorted(model.tokenizer.get_vocab().items()),

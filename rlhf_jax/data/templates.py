@@ -6,6 +6,7 @@ import functools
 import json
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from rlhf_jax.data import conversations, omissions
@@ -32,6 +33,17 @@ _QUESTION, _MARKED = {"role": "user", "content": "?"}, {"role": "assistant", "co
 
 class NotLocal(Exception):
     """What the template writes for a turn depends on distant ones, as when it numbers them."""
+
+
+def named(name: str) -> str:
+    """The template that `model.chat_template` names."""
+    path = Path(__file__).with_name("tools.jinja") if name == "tools" else Path(name).expanduser()
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(
+            f"model.chat_template must be 'tools' or a Jinja file in UTF-8, but: {error}"
+        ) from None
 
 
 def source(model: Pretrained) -> str:

@@ -55,8 +55,7 @@ class SampleEvaluator:
     def completions(self, frozen: Params, trained: Params, batch: Batch) -> Completions:
         """The samples that the evaluator would score, before any best-of-n."""
         guidance = self.rollouts.passes.networks.steering(trained) if trained else None
-        s = self.rollouts.generate(frozen, trained, batch, batch.indices, self._key, guidance).sequences
-        return self.rollouts.completions(batch, *hosts.own((s.response, s.response_mask)))
+        return self.rollouts.respond(frozen, trained, batch, batch.indices, self._key, guidance)[1]()
 
     def generations(self, frozen: Params, trained: Params, data: Examples) -> Iterator[list[dict[str, Any]]]:
         """For each row in order, the responses that the evaluator would score."""
@@ -65,11 +64,7 @@ class SampleEvaluator:
             c = self.completions(frozen, trained, batch)
             with hosts.together():
                 rewards = self._rewards(c, 0).total if ranked else np.zeros(len(c.texts))
-            samples = [
-                {"prompt": row["prompt"], "completion": text, "completion_ids": ids}
-                | ({"reward": reward} if ranked else {})
-                for row, text, ids, reward in zip(c.rows, c.texts, c.ids, rewards, strict=True)
-            ]
+            samples = [c.sample(i) | ({"reward": x} if ranked else {}) for i, x in enumerate(rewards)]
             groups = [[samples[i] for i in chosen] for chosen in self._best(rewards)]
             yield from [group for part in hosts.gather(groups) for group in part][:real]
 
@@ -92,8 +87,10 @@ class SampleEvaluator:
         shown = [with_tokens(x, tokenizer) if on else None for x, on in zip(samples, wanted, strict=True)]
         found[_SHOWN] = np.array(shown).reshape(len(batch.rows), -1)
         if self.settings.distinct:
-            mask, tokens = hosts.own((sequences.response_mask, sequences.response))
-            found[_TOKENS] = np.where(mask, tokens, -1)
+            mask, tokens = hosts.own((sequences.action_mask, sequences.response))
+            tokens, starts = np.where(mask, tokens, -1), mask.argmax(-1)[..., None]  # episodes' starts vary
+            at = starts + np.arange(self.rollouts.sampling.max_new_tokens)
+            found[_TOKENS] = np.take_along_axis(tokens, at, -1)
         if self.settings.best_of > 1:
             # The chosen responses are not samples from the policy, so its KL estimates do not apply.
             chosen, dropped = self._best(found["reward"]), ("kl", "kl_k3")
@@ -124,7 +121,7 @@ class SampleEvaluator:
 
     def _rewards(self, completions: Completions, step: int) -> Any:
         state = self.rollouts.trainer_state(step)
-        return score(self.rollouts.rewards, completions, max(map(len, completions.ids)), state)
+        return score(self.rollouts.rewards, completions, completions.width, state)
 
     @property
     def _key(self) -> jax.Array:
@@ -146,7 +143,7 @@ def _files(rows: Metrics) -> dict[str, list[str]]:
 def distinct(tokens: np.ndarray, n: int) -> estimates.Estimate:
     """The fraction of token n-grams that are distinct, across all responses [N, G, R]. Padding is -1."""
     grams = [
-        [tuple(ids[i : i + n]) for ids in group for i in range(len(ids) - n + 1) if ids[i + n - 1] >= 0]
+        [tuple(ids[i : i + n]) for ids in group for i in range(len(ids) - n + 1) if min(ids[i : i + n]) >= 0]
         for group in tokens.tolist()
     ]
     counts = Counter(gram for row in grams for gram in row)

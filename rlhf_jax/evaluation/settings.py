@@ -10,7 +10,7 @@ from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.settings import POSITIVE, from_config, setting
 
 _SELECTING = (lambda c: c.evaluation.best_metric, "without evaluation.best_metric")
-_REWARDED = (lambda c: c.reward.functions, "without reward.functions")
+_REWARDED = (lambda c: c.reward.functions or c.environment.factory is not None, "without reward.functions")
 
 
 @dataclass(frozen=True)

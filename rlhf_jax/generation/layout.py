@@ -1,7 +1,8 @@
 """The sampler's layout of the weights. It is made once per rollout, so that decoding transfers no weights."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,15 @@ class Layout:
         with sharding.abstract_mesh(self.mesh_shape):
             results = sharding.replicate(fn(_pinned(weights), rows))
         return sharding.constrain_rows(results)
+
+    @contextlib.contextmanager
+    def placed(self, weights: Any) -> Iterator[Any]:
+        """For a sampler of many jitted calls: sets the mesh to decode on, and yields the weights on it."""
+        with contextlib.ExitStack() as stack:
+            if not (mesh := jax.sharding.get_mesh()).empty:
+                devices = mesh.devices.reshape(self.mesh_shape)
+                stack.enter_context(jax.set_mesh(jax.sharding.Mesh(devices, sharding.AXES, sharding.AUTO)))
+            yield jax.device_put(weights, sharding.tree_shardings(weights, without="fsdp"))
 
 
 def _pinned(weights: Any) -> Any:

@@ -116,14 +116,18 @@ class Sampling:
             ngrams.begin(context, shape[1], self.max_new_tokens) if self.no_repeat_ngram_size else None,
         )
 
-    def advance(self, history: History, tokens: jax.Array) -> tuple[History, jax.Array]:
-        """The history after [B, G] tokens, and whether each ends its response."""
+    def advance(
+        self, history: History, tokens: jax.Array, inert: jax.Array | None = None
+    ) -> tuple[History, jax.Array]:
+        """The history after [B, G] tokens, and whether each ends its response. No `inert` token does."""
         (seen, match, earlier), stopped = history, self._is_stop(tokens)
         if seen is not None:
             seen |= jnp.arange(seen.shape[-1]) == tokens[..., None]
         if self.stop_matcher:
             match = jnp.asarray(self.stop_matcher.table)[match, tokens]
+            match = match if inert is None else jnp.where(inert, START, match)
             stopped |= match == MATCHED
+        stopped = stopped if inert is None else stopped & ~inert
         return History(seen, match, None if earlier is None else ngrams.append(earlier, tokens)), stopped
 
     def _is_stop(self, tokens: jax.Array) -> jax.Array:

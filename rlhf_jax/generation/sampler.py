@@ -39,7 +39,7 @@ class Sampled(NamedTuple):
     entropy: jax.Array | None = None  # [B, G, R], of that distribution; None after a beam search
 
 
-class _Written(NamedTuple):
+class Written(NamedTuple):
     """What the loop records for each slot."""
 
     token: jax.Array
@@ -48,7 +48,9 @@ class _Written(NamedTuple):
     allowed: jax.Array | None
 
 
-class _Loop(NamedTuple):
+class Loop(NamedTuple):
+    """All that changes while decoding."""
+
     steps: jax.Array
     slots: jax.Array  # [B, G], how many tokens each response has
     finished: jax.Array
@@ -56,7 +58,16 @@ class _Loop(NamedTuple):
     previous: jax.Array
     holds: jax.Array | None  # which response has which row of the cache, if they take turns
     state: Any
-    written: _Written
+    written: Written
+
+
+class Given(NamedTuple):
+    """The tokens that are not sampled."""
+
+    tokens: jax.Array  # [B, G, R]
+    forced: jax.Array  # [B, G, R], true where `tokens` has one
+    # [B, G], only in episodes: the most tokens of each, or 0 once it is over. Forced tokens then end no turn.
+    limits: jax.Array | None = None
 
 
 def row_keys(key: jax.Array, rows: jax.Array, group: int) -> jax.Array:
@@ -79,61 +90,84 @@ def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampli
 
     If the decoder restricts the tokens, those that were left after every rule go into `sequences.allowed`.
     """
-    length, impl = sampling.max_new_tokens, jax.random.key_impl(keys)
-    prefix, forced = prefixes(start, length)
+    given = Given(*prefixes(start, sampling.max_new_tokens))
+    loop = decode(decoder, begin(decoder, sampling), given, keys, sampling)
+    return result(start, loop.written, loop.slots, loop.finished, given.forced), loop.state
 
-    def live(loop: _Loop) -> jax.Array:
-        return (loop.slots < length) & ~loop.finished
 
-    def step(most: int | None, loop: _Loop) -> _Loop:
-        holds = None if loop.holds is None else refill(loop.holds, live(loop))
-        rows = Rows.of(jnp.minimum(loop.slots, length - 1), live(loop), holds, most)
-        rows = rows._replace(shared_slot=loop.steps) if holds is None else rows
+def begin(decoder: Decoder, sampling: Sampling) -> Loop:
+    shape, (devices, responses) = decoder.first.shape, by_device(decoder.first).shape
+    holds = jnp.zeros((devices, responses, decoder.rows // devices), bool) if decoder.rows else None
+    slots, zeros = jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, sampling.max_new_tokens), jnp.float32)
+    sets = None
+    if decoder.allow:
+        rows = Rows.of(slots, slots == 0, holds)
+        vocabulary = jax.eval_shape(decoder.step, decoder.state, decoder.first, rows)[0].shape[-1]
+        sets = jnp.zeros((*zeros.shape, math.ceil(vocabulary / 8)), jnp.uint8)
+    empty = Written(zeros.astype(jnp.int32), zeros, zeros, sets)
+    history = sampling.begin(shape, decoder.seen, decoder.context)
+    return Loop(jnp.int32(0), slots, slots > 0, history, decoder.first, holds, decoder.state, empty)
+
+
+def decode(
+    decoder: Decoder, loop: Loop, given: Given, keys: jax.Array, sampling: Sampling, steps: int | None = None
+) -> Loop:
+    """Decodes until no response is `live`, or for at most `steps`."""
+    length, impl, in_turns = sampling.max_new_tokens, jax.random.key_impl(keys), given.limits is not None
+    if given.limits is not None and loop.holds is not None:  # an episode keeps its row between its turns
+        loop = loop._replace(holds=refill(loop.holds, given.limits > 0))
+
+    def step(most: int | None, loop: Loop) -> Loop:
+        holds = loop.holds if loop.holds is None or in_turns else refill(loop.holds, live(loop, given))
+        rows = Rows.of(jnp.minimum(loop.slots, length - 1), live(loop, given), holds, most)
+        rows = rows._replace(shared_slot=loop.steps) if holds is None and not in_turns else rows
         logits, state = decoder.step(loop.state, loop.previous, rows)
         allow = decoder.allow and functools.partial(decoder.allow, state, rows=rows)
         bits, *inputs = rows.computed.take((jax.random.key_data(keys), rows.slots, loop.history))
         own_keys = jax.random.wrap_key_data(bits, impl=impl)
         token, logprob, nats, allowed = rows.computed.put(_choose(sampling, logits, allow, own_keys, *inputs))
-        given, kept = (jnp.take_along_axis(x, rows.slots[..., None], 2)[..., 0] for x in (prefix, forced))
-        token = jnp.where(kept, given, token)
+        forced, kept = (jnp.take_along_axis(x, rows.slots[..., None], 2)[..., 0] for x in given[:2])
+        token = jnp.where(kept, forced, token)
         if allowed is not None:  # a forced token is always allowed
             allowed = jnp.packbits(allowed | (jnp.arange(allowed.shape[-1]) == token[..., None]), axis=-1)
-        history, stopped = sampling.advance(loop.history, token)
+        history, stopped = sampling.advance(loop.history, token, kept if in_turns else None)
 
         def if_active(new: jax.Array, old: jax.Array) -> jax.Array:
             return jnp.where(jnp.expand_dims(rows.active, range(2, new.ndim)), new, old)
 
         record = jax.vmap(jax.vmap(lambda x, slot, new: x.at[slot].set(new, mode="drop")))
-        at, new = jnp.where(rows.active, rows.slots, length), _Written(token, logprob, nats, allowed)
+        at, new = jnp.where(rows.active, rows.slots, length), Written(token, logprob, nats, allowed)
         written = jax.tree.map(lambda x, new: record(x, at, new), loop.written, new)
         before = loop.finished, loop.history, loop.previous
         stopped, history, token = jax.tree.map(if_active, (stopped, history, token), before)
-        return _Loop(loop.steps + 1, loop.slots + rows.active, stopped, history, token, holds, state, written)
+        return Loop(loop.steps + 1, loop.slots + rows.active, stopped, history, token, holds, state, written)
 
-    sets, holds, (devices, responses) = None, None, by_device(decoder.first).shape
-    if decoder.rows:
-        holds = jnp.zeros((devices, responses, decoder.rows // devices), bool)
-    slots, zeros = jnp.zeros(keys.shape, jnp.int32), jnp.zeros(forced.shape, jnp.float32)
-    if decoder.allow:
-        rows = Rows.of(slots, slots == 0, holds)
-        vocabulary = jax.eval_shape(decoder.step, decoder.state, decoder.first, rows)[0].shape[-1]
-        sets = jnp.zeros((*forced.shape, math.ceil(vocabulary / 8)), jnp.uint8)
-    empty = _Written(zeros.astype(jnp.int32), zeros, zeros, sets)
-    history = sampling.begin(keys.shape, decoder.seen, decoder.context)
-    loop = _Loop(jnp.int32(0), slots, slots > 0, history, decoder.first, holds, decoder.state, empty)
-    sizes = _step_sizes(responses if holds is None else holds.shape[2], sampling)
+    last = None if steps is None else loop.steps + steps
+    sizes = _step_sizes(by_device(keys).shape[1] if loop.holds is None else loop.holds.shape[2], sampling)
     with jax.named_scope(DECODE):
         for most, fewer in zip(sizes, [*sizes[1:], 0], strict=True):
 
-            def crowded(loop: _Loop, fewer: Any = fewer) -> jax.Array:
-                return (by_device(live(loop)).sum(1) > fewer).any()
+            def crowded(loop: Loop, fewer: Any = fewer) -> jax.Array:
+                more = (by_device(live(loop, given)).sum(1) > fewer).any()
+                return more if last is None else more & (loop.steps < last)
 
             loop = jax.lax.while_loop(crowded, functools.partial(step, most), loop)
-    (tokens, logprobs, entropies, sets), mask = loop.written, jnp.arange(length) < loop.slots[..., None]
+    return loop
+
+
+def live(loop: Loop, given: Given) -> jax.Array:
+    """[B, G], whether a response can go on. An episode cannot until it has a row of the cache."""
+    if given.limits is None:
+        return (loop.slots < given.forced.shape[-1]) & ~loop.finished
+    going = (loop.slots < given.limits) & ~loop.finished
+    return going if loop.holds is None else going & loop.holds.any(2).reshape(going.shape)
+
+
+def result(start: Sequences, written: Written, lengths: Any, finished: Any, forced: Any) -> Sampled:
+    (tokens, logprobs, entropies, sets), mask = written, jnp.arange(forced.shape[-1]) < lengths[..., None]
     actions = mask & ~forced
     sequences = start.replace(response=tokens, response_mask=mask, action_mask=actions, allowed=sets)
-    sampled = Sampled(sequences, select(actions, logprobs), loop.finished, select(actions, entropies))
-    return sampled, loop.state
+    return Sampled(sequences, select(actions, logprobs), finished, select(actions, entropies))
 
 
 def _step_sizes(rows: int, sampling: Sampling) -> list[int | None]:

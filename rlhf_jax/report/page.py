@@ -19,6 +19,7 @@ from rlhf_jax.report.groups import Group, Workdirs, baseline_of, grouped
 from rlhf_jax.report.labels import differing
 from rlhf_jax.report.runs import Run
 from rlhf_jax.report.tables import estimate, records
+from rlhf_jax.rewards.scoring import episode_of
 from rlhf_jax.rewards.text import plain
 from rlhf_jax.training.symptoms import SymptomMonitor
 from rlhf_jax.workdir.display import figure, metric_names, printable
@@ -33,6 +34,9 @@ CHARTS = (
     ("clip_fraction", None, "Clip fraction", "Above about 0.3, the updates are too large."),
     ("explained_variance", None, "Explained variance", "Of the critic: 1 is perfect, 0 is useless."),
     ("length", None, "Length", "Tokens per response."),
+    ("turns", None, "Turns", "The model's, per episode."),
+    ("tool_calls", None, "Tool calls", "Per episode."),
+    ("tool_failures", None, "Tool failures", "Calls per episode that were malformed or gave an error."),
     ("loss", None, "Loss", "It should fall in offline training. Online, the target keeps moving."),
     ("accuracy", None, "Accuracy", "On the training pairs."),
     ("validation/reward", None, "Validation reward", "On held-out prompts."),
@@ -168,11 +172,15 @@ def _steady(run: Run) -> Run:
     return run._replace(metrics=[row for row in run.metrics if not row.get("time/compile")] or run.metrics)
 
 
-def _shaded(sample: Mapping[str, Any]) -> list[tuple[str, float, float]]:
-    """Each token's text, KL and advantage."""
+def _shaded(sample: Mapping[str, Any]) -> list[tuple[str, float, float, bool]]:
+    """Each token's text, KL and advantage, and whether the model wrote it."""
     tokens = sample.get("tokens") or [sample["completion"]]
-    columns = (sample.get(name) or [0] * len(tokens) for name in ("token_kl", "token_advantage"))
-    return [(text, float(kl or 0), float(a or 0)) for text, kl, a in zip(tokens, *columns, strict=False)]
+    columns = [sample.get(name) or [0] * len(tokens) for name in ("token_kl", "token_advantage")]
+    columns.append(episode_of(sample).get("trained") or [True] * len(tokens))
+    return [
+        (text, float(kl or 0) * own, float(gain or 0) * own, own)
+        for text, kl, gain, own in zip(tokens, *columns, strict=False)
+    ]
 
 
 def _tint(value: float) -> str:

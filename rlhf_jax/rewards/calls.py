@@ -13,6 +13,7 @@ from typing import Any
 from rlhf_jax.arrays import hosts
 
 SLOW = 30.0  # seconds
+NOT_IN_TRL = ("continuations", "_transcripts")  # only a function that names them gets these
 _longest: dict[str, float] = {}  # each function's longest call so far
 log = logging.getLogger("rlhf_jax")
 
@@ -20,13 +21,11 @@ log = logging.getLogger("rlhf_jax")
 def invoke(fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     """Calls `fn` with those of the keywords that it takes."""
     parameters = inspect.signature(fn).parameters
-    if "continuations" not in parameters:  # TRL has no such keyword
-        del keywords["continuations"]
-    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
-        keywords = {name: value for name, value in keywords.items() if name in parameters}
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    keywords = {k: x for k, x in keywords.items() if k in parameters or (takes_any and k not in NOT_IN_TRL)}
     with hosts.alone():  # each host scores its own rows, so a reward model is loaded on each
         result = fn(**keywords)
-    return _awaited(result) if inspect.iscoroutine(result) else result
+    return awaited(result) if inspect.iscoroutine(result) else result
 
 
 @contextlib.contextmanager
@@ -43,12 +42,12 @@ def watched(name: str, where: str) -> Iterator[None]:
     _longest[name] = max(time.monotonic() - started, _longest.get(name, 0))
 
 
-def _awaited(coroutine: Coroutine) -> Any:
+def awaited(coroutine: Coroutine, timeout: float | None = None) -> Any:
     future = asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
     try:
-        return future.result()
+        return future.result(timeout)
     finally:
-        future.cancel()  # after Ctrl-C
+        future.cancel()  # after Ctrl-C or the timeout
 
 
 @functools.cache

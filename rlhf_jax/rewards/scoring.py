@@ -31,6 +31,22 @@ class TrainerState(NamedTuple):
     num_train_epochs: int = 0  # rounded up
 
 
+class Transcript(NamedTuple):
+    """What happened in an episode. `ids`, `trained` and `rewards` have one entry per token."""
+
+    prompt: list[dict[str, Any]]  # with any text from the environment's `reset`
+    messages: list[dict[str, Any]]  # all that followed it
+    ids: list[int]
+    trained: list[bool]  # true where the model wrote the token
+    rewards: list[float]  # a turn's reward is at its last token
+    finished: bool  # false if a limit cut it short
+    turns: int
+    tool_calls: int
+    tool_failures: int
+    environment: Any
+    start: int = 0  # the response's slots before `ids`, which hold the part of the prompt that is not shared
+
+
 @dataclass(frozen=True)
 class Completions:
     """N completions and their data rows. Completions of the same prompt are adjacent."""
@@ -40,6 +56,7 @@ class Completions:
     texts: Sequence[str]
     ids: Sequence[list[int]]  # with the stop token
     continuations: Sequence[str] | None = None  # the texts, with any space that joins them to their prompts
+    transcripts: Sequence[Transcript] | None = None  # if the completions are episodes
 
     def keywords(self, part: slice = slice(None)) -> dict[str, list]:
         rows = self.rows[part]
@@ -52,7 +69,40 @@ class Completions:
         columns["prompts"], columns["completions"] = prompts, completions
         columns["completion_ids"] = [list(ids) for ids in self.ids[part]]
         columns["continuations"] = list((self.continuations or self.texts)[part])
+        if transcripts := self.transcripts and self.transcripts[part]:
+            columns |= {"completions": [list(x.messages) for x in transcripts], "_transcripts": transcripts}
+            if transcripts[0].environment is not None:
+                columns["environments"] = [x.environment for x in transcripts]
         return columns
+
+    @property
+    def width(self) -> int:
+        """The most slots that any of them takes."""
+        return (
+            max(x.start + len(x.ids) for x in self.transcripts)
+            if self.transcripts
+            else max(map(len, self.ids))
+        )
+
+    def sample(self, i: int) -> dict[str, Any]:
+        """As the logs and `generations.jsonl` hold it."""
+        found = {"prompt": self.rows[i]["prompt"], "completion": self.texts[i], "completion_ids": self.ids[i]}
+        if x := self.transcripts and self.transcripts[i]:
+            found["episode"] = {"messages": x.messages, "trained": x.trained, "start": x.start}
+        return found
+
+    def token_slots(self, i: int) -> np.ndarray:
+        """The slot that gets each token's reward. For a tool's token, that is the model's last one."""
+        places = np.arange(len(self.ids[i]))
+        if not self.transcripts:
+            return places
+        return self.transcripts[i].start + np.maximum.accumulate(places * self.transcripts[i].trained)
+
+
+def episode_of(sample: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A logged sample's `episode`, or nothing. Outside episodes, `log_extra` may use that name."""
+    found = sample.get("episode")
+    return found if isinstance(found, dict) and "trained" in found else {}
 
 
 @dataclass
@@ -81,6 +131,7 @@ class Reward(NamedTuple):
     fn: Callable[..., Any]
     weight: float = 1.0
     user: Mapping[str, Any] | None = None  # `config.user`, which it gets as `user` if that has any values
+    bonus: bool = False  # it adds to the others, and leaves a completion unscored if they do
 
 
 def score(rewards: Sequence[Reward], batch: Completions, width: int, state: TrainerState) -> Scores:
@@ -89,7 +140,7 @@ def score(rewards: Sequence[Reward], batch: Completions, width: int, state: Trai
     scores = Scores(np.zeros(count, np.float32), np.zeros((count, width), np.float32), np.zeros(count, bool))
 
     def log_extra(name: str, values: Sequence) -> None:
-        if name in SAMPLE_FIELDS:
+        if name in SAMPLE_FIELDS or (name == "episode" and batch.transcripts):
             raise ValueError(f"log_extra({name!r}) uses a name that is taken")
         if len(values) != count:
             raise ValueError(f"log_extra({name!r}) got {len(values)} values for {count} completions")
@@ -107,9 +158,9 @@ def score(rewards: Sequence[Reward], batch: Completions, width: int, state: Trai
                 continue
             value = _checked(value, reward, batch, i)
             part[i] = value.sum()
-            scores.scored[i] |= bool(reward.weight) or not weighted  # at weight 0 it is only reported
+            scores.scored[i] |= not reward.bonus and (bool(reward.weight) or not weighted)  # 0 only reports
             if value.ndim:
-                scores.tokens[i, : value.size] += reward.weight * value
+                np.add.at(scores.tokens[i], batch.token_slots(i), reward.weight * value)
             else:
                 scores.sequence[i] += reward.weight * value
     return scores

@@ -89,8 +89,10 @@ def make_metrics(config: ConfigDict, of_task: Mapping[str, Callable]) -> list[Re
 
 def check_columns(config: ConfigDict, rewards: list[Reward], split: str, filled: Mapping[str, int]) -> None:
     """Rejects data that lacks a column the rewards need. `filled` counts the values in each column."""
-    user = ["user"] if config.user.to_dict() else []
-    if taken := [name for name in filled if name in (*RESERVED, *user)]:
+    more = ["user"] * bool(config.user.to_dict()) + ["environments"] * (
+        config.environment.factory is not None
+    )
+    if taken := [name for name in filled if name in (*RESERVED, *more)]:
         raise UserError(
             f"data.{split} has a column `{taken[0]}`, a name that rewards are called with. "
             "Rename it in data.columns."
@@ -99,7 +101,7 @@ def check_columns(config: ConfigDict, rewards: list[Reward], split: str, filled:
         if isinstance(reward.fn, EmbeddingReward | Rouge) and not filled.get(reward.fn.column):
             field = f"reward.{'rouge' if isinstance(reward.fn, Rouge) else 'embedding'}.column"
             raise UserError(f"{field} is {reward.fn.column!r}, but data.{split} has no values in it.")
-        if missing := missing_keywords(reward.fn, [*filled, *user]):
+        if missing := missing_keywords(reward.fn, [*filled, *more]):
             raise UserError(
                 f"Reward `{reward.name}` needs `{missing[0]}`, which is no column of data.{split}. It can "
                 f"take {', '.join(MAIN_KEYWORDS)}, {', '.join(name for name in filled if name != 'prompt')}."

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from rlhf_jax import functional
 from rlhf_jax.arrays import sharding
+from rlhf_jax.data import templates
 from rlhf_jax.errors import UserError
 from rlhf_jax.generation.decoders import Steering
 from rlhf_jax.hf.export import export as export_model
@@ -45,6 +46,7 @@ class ModelSettings:
     lora_alpha: float | None = setting(None, POSITIVE, needs=_WITH_LORA)  # twice the rank if unset
     lora_targets: tuple[str, ...] = setting(adapters.TARGETS, needs=_WITH_LORA)
     adapter_width: int | None = setting(None, POSITIVE)
+    chat_template: str | None = None  # "tools" or a Jinja file, in place of the checkpoint's
 
     def conflicts(self, config: Any, training: bool) -> Iterator[str]:
         if not self.name:
@@ -57,7 +59,10 @@ class ModelSettings:
         return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
 
     def source(self) -> Pretrained:
-        return Pretrained(self.name, added_tokens=self.added_tokens, type_markers=self.type_markers)
+        source = Pretrained(self.name, added_tokens=self.added_tokens, type_markers=self.type_markers)
+        if self.chat_template:
+            source.tokenizer.chat_template = templates.named(self.chat_template)
+        return source
 
     def role(self, source: Pretrained, base: str = "base") -> Role:
         model = Transformer(source.arch, functional.compute_dtype(self.dtype), self.remat, self.lora_scale)

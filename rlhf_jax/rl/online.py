@@ -163,8 +163,8 @@ def _without_unscored(batch: Experience, counted: jax.Array) -> Experience:
 
 def _reward_diagnostics(batch: Experience) -> Metrics:
     """Whether the raw rewards can teach anything, and anything but length."""
-    rewards, lengths = batch.scores + batch.token_scores.sum(-1), batch.sequences.response_mask.sum(-1)
-    mask = batch.counted
+    rewards, mask = batch.scores + batch.token_scores.sum(-1), batch.counted
+    lengths = (batch.mask if batch.forced is None else batch.mask | batch.forced).sum(-1)
 
     def varies(x: jax.Array, axis: int | None = None) -> jax.Array:
         return jnp.where(mask, x, -jnp.inf).max(axis) > jnp.where(mask, x, jnp.inf).min(axis)

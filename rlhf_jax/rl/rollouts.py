@@ -16,13 +16,23 @@ from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.masking import masked_mean, select
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.data.examples import Batch
+from rlhf_jax.episodes.run import Episodes, counts
 from rlhf_jax.generation.decoders import Steering
 from rlhf_jax.generation.respond import continuations, texts_of
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.generation.sampler import Sampled
+from rlhf_jax.generation.turns import Sampler
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rewards.scoring import Completions, Reward, Scores, TrainerState, score, warn_if_unscored
+from rlhf_jax.rewards.scoring import (
+    Completions,
+    Reward,
+    Scores,
+    TrainerState,
+    episode_of,
+    score,
+    warn_if_unscored,
+)
 from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.method import merged
 from rlhf_jax.rl.passes import Compile, Passes
@@ -39,7 +49,8 @@ class Rollout(NamedTuple):
 def annotate(samples: list[dict[str, Any]], name: str, values: np.ndarray) -> None:
     """Gives each sample a number per token, from [B, G, R] values, or from [B, G] for whole responses."""
     for sample, row in zip(samples, values.reshape(len(samples), -1), strict=True):
-        sample[name] = np.resize(row.astype(float).round(4), len(sample["completion_ids"])).tolist()
+        row = np.roll(row.astype(float).round(4), -episode_of(sample).get("start", 0))
+        sample[name] = np.resize(row, len(sample["completion_ids"])).tolist()
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,7 @@ class Rollouts:
     measure_more: Callable[[Forward, Experience], Experience] | None = None  # the algorithm's `measure`
     scoring: Sampling | None = None  # defines the measured policy, if `sampling` is only for evaluation
     steps_per_epoch: float = math.inf
+    episodes: Episodes | None = None  # if set, they take the place of `generate`
 
     @property
     def tokenizer(self) -> Any:
@@ -81,33 +93,56 @@ class Rollouts:
         With `from_sampler`, the sampler's log-probs stand in for the policy's, which saves a pass.
         """
         started, guided = time.perf_counter(), bool(steering and steering.replaces_policy)
-        sampled = self.generate(frozen, trained, batch, rows, key, steering)
-        tokens, mask = hosts.own((sampled.sequences.response, sampled.sequences.response_mask))
-        sampled_at = time.perf_counter()
+        sampled, decoded = self.respond(frozen, trained, batch, rows, key, steering)
+        sampled_at, shape = time.perf_counter(), (len(rows), *sampled.logprobs.shape[1:])
         # Dispatched now, so that the device measures while the host decodes and scores.
         experience, responses, metrics = self.measure(frozen, trained, sampled, from_sampler or guided)
-        completions = self.completions(batch, tokens, mask)
-        scores, parts = self.score(completions, mask.shape[-1], step)
+        completions = decoded()
+        scores, parts = self.score(completions, shape[-1], step)
 
         scored = {
-            "scores": scores.sequence.reshape(mask.shape[:2]),
-            "scored": scores.scored.reshape(mask.shape[:2]),
-            "token_scores": scores.tokens.reshape(mask.shape),
+            "scores": scores.sequence.reshape(shape[:2]),
+            "scored": scores.scored.reshape(shape[:2]),
+            "token_scores": scores.tokens.reshape(shape),
             "columns": batch.columns(self.group),
         }
         forced = batch.prefix and experience.sequences.response_mask & ~experience.mask
         experience = experience.replace(**hosts.spread(scored), forced=forced)
         if guided:  # only the sampler knows that distribution, and k3 would need its whole support
             responses = {name: x for name, x in responses.items() if name not in ("entropy", "kl_k3")}
-        responses = merged(
-            {name: x.reshape(mask.shape[:2]) for name, x in parts.items()}, hosts.own(responses)
-        )
+        responses = merged({name: x.reshape(shape[:2]) for name, x in parts.items()}, hosts.own(responses))
+        if completions.transcripts:
+            del responses["length"]
+            responses = merged(responses, counts(completions.transcripts, shape[:2]))
         samples = _samples(completions, scores, bool(self.rewards))
         if "token_kl" in responses:
             annotate(samples, "token_kl", responses.pop("token_kl"))
         metrics = jax.device_get(metrics) | {f"logged/{name}": x for name, x in scores.metrics.items()}
         metrics |= {"time/sample": sampled_at - started, "time/score": time.perf_counter() - sampled_at}
         return Rollout(experience, responses, metrics, samples)
+
+    def respond(
+        self,
+        frozen: Params,
+        trained: Params,
+        batch: Batch,
+        rows: np.ndarray,
+        key: jax.Array,
+        steering: Steering | None = None,
+    ) -> tuple[Sampled, Callable[[], Completions]]:
+        """Single responses or whole episodes, and a function that gives their texts."""
+        if self.episodes:
+            passes, networks = self.passes, self.passes.networks
+            params = params_of(networks.roles, "policy", frozen, trained)
+            sampler = Sampler(
+                networks.model, params, self.sampling, passes.sample_rows, steering, passes.layout
+            )
+            width = batch.sequences.prompt.shape[1]
+            sampled, found = self.episodes.run(sampler, batch.rows, batch.where, rows, key, self.group, width)
+            return sampled, lambda: found
+        sampled = self.generate(frozen, trained, batch, rows, key, steering)
+        tokens, mask = hosts.own((sampled.sequences.response, sampled.sequences.response_mask))
+        return sampled, functools.partial(self.completions, batch, tokens, mask)
 
     def generate(
         self,
@@ -228,9 +263,9 @@ def _samples(completions: Completions, scores: Scores, rewarded: bool) -> list[d
     totals = scores.total.tolist()
     return [
         {name: values[i] for name, values in scores.extras.items()}
-        | {"prompt": row["prompt"], "completion": text, "completion_ids": completions.ids[i]}
+        | completions.sample(i)
         | ({"reward": totals[i] if scores.scored[i] else None} if rewarded else {})
-        for i, (row, text) in enumerate(zip(completions.rows, completions.texts, strict=True))
+        for i in range(len(totals))
     ]
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 
 from rlhf_jax.data.layouts import Row
-from rlhf_jax.tasks import filler, gsm8k, randomwalks, sentiment, tldr, word_problems
+from rlhf_jax.tasks import directory, filler, gsm8k, randomwalks, sentiment, tldr, word_problems
 from rlhf_jax.tasks.rewriting import builtin
 from rlhf_jax.tasks.rewriting import task as rewriting
 from rlhf_jax.tasks.task import Task, shipped_rows
@@ -35,6 +35,9 @@ _SETS: dict[str, Callable[[str], Iterable[Row]]] = {
     "conversations": builtin.as_coqa,
     "conversations_quac": builtin.as_quac,
     "pronouns": builtin.pronouns,
+    "directory": directory.questions,
+    "directory_calls": directory.demonstrations,
+    "seeds": lambda split: ({"seed": i} for i in (range(128, 8320) if split == "train" else range(128))),
     "filler_64_192": functools.partial(filler.prompts, 64, 192),
     "filler_192": functools.partial(filler.prompts, 192, 192),
 }

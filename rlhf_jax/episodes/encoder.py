@@ -1,0 +1,50 @@
+"""Reads the rows that episodes start from."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf_jax.data import conversations, tokens
+from rlhf_jax.data.conversations import Message
+from rlhf_jax.data.encoding import Dropped, Encoder, Example
+from rlhf_jax.data.layouts import Row
+from rlhf_jax.data.notes import note
+from rlhf_jax.episodes.environments import Name, name_in
+from rlhf_jax.errors import UserError
+
+
+def prompt_of(row: Mapping[str, Any], template: str = "") -> list[Message]:
+    """A text becomes the user's message. Without a prompt that message is empty, for `reset` to fill."""
+    prompt = row.get("prompt") or ""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if conversations.is_begun(prompt := conversations.chat(prompt, "prompt", template)):
+        raise UserError("the prompt ends in a reply, but an episode starts with a new turn of the model.")
+    return prompt
+
+
+def options_of(row: Mapping[str, Any], schemas: Mapping[Name, list]) -> dict[str, Any]:
+    """For the chat template."""
+    tools = schemas[name_in(row, schemas)]
+    return tokens.template_options({**row, "tools": tools})
+
+
+@dataclass(frozen=True)
+class EpisodeEncoder(Encoder):
+    """Prompts are chats with their tools' schemas. A cut would remove those, so a long one is dropped."""
+
+    schemas: Mapping[Name, list] = field(default_factory=dict)
+
+    def __call__(self, row: Row, where: str) -> list[Example]:
+        [example] = super().__call__(row, where)
+        if example.prompt_cut:
+            raise Dropped("its prompt and tools exceed data.max_prompt_length")
+        # Rows without a prompt differ in what `reset` gets.
+        return [example if row.get("prompt") else example._replace(subject=json.dumps(row, default=str))]
+
+    def _prompts(self, row: Row) -> list:
+        if row.get("tools"):
+            note("the column `tools` is not used: the model sees the schemas of the environment's tools.")
+        prompt = prompt_of(row, self.model.tokenizer.chat_template or "")
+        return [(row | {"prompt": prompt}, self._encode(prompt, options_of(row, self.schemas)), [])]

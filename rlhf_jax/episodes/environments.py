@@ -1,0 +1,108 @@
+"""Finds the user's tools and environments, and keeps the environments' instances for reuse."""
+
+import collections
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rlhf_jax import hooks
+from rlhf_jax.episodes.settings import EnvironmentSettings
+from rlhf_jax.errors import UserError
+from rlhf_jax.rewards.calls import awaited
+from rlhf_jax.rewards.scoring import Reward
+
+Name = str | None  # an environment's key in a dict of factories; None if there is no such dict
+_FACTORY = "environment.factory"
+
+
+def name_in(row: Mapping[str, Any], names: Mapping[Name, Any]) -> Name:
+    """Which of the environments is the row's."""
+    if None in names:
+        return None
+    if not isinstance(name := row.get("environment"), str) or name not in names:
+        raise UserError(f"`environment` is {name!r:.40}, but must be one of {list(names)}.")
+    return name
+
+
+class Environments:
+    """Without a factory there is one environment, None, which has only the plain tools."""
+
+    def __init__(self, settings: EnvironmentSettings) -> None:
+        self._plain = [hooks.function(spec, "environment.tools") for spec in settings.tools]
+        given = settings.factory
+        given = given[0] if isinstance(given, tuple) and len(given) == 1 else given  # a dict, in a config
+        given = hooks.resolve(given, _FACTORY)
+        specs = given if isinstance(given, Mapping) else {None: given}
+        self._factories: dict[Name, Callable] = {
+            name: (lambda: None) if given is None else hooks.guarded(hooks.function(spec, _FACTORY), _FACTORY)
+            for name, spec in specs.items()
+        }
+        self._pool = {name: [make()] for name, make in self._factories.items()}
+        first = {name: instances[0] for name, instances in self._pool.items()}
+        if not first or (given is not None and not all(hasattr(x, "reset") for x in first.values())):
+            raise UserError(f"{_FACTORY} must make an object that has a method `reset`.")
+        self.schemas = {name: list(map(_schema, self.tools(x).values())) for name, x in first.items()}
+        classes = dict.fromkeys(type(x) for x in first.values() if hasattr(x, "get_reward"))
+        self.rewards = [Reward(cls.__name__, _reward_of(cls)) for cls in classes]
+
+    def tools(self, environment: Any) -> dict[str, Callable]:
+        """The plain tools, and then the environment's public methods in alphabetical order."""
+        names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
+        public = [x for x in names if not x.startswith("_") and x not in ("reset", "get_reward")]
+        tools = [(hooks.name_of(x), x) for x in self._plain] + [(x, getattr(environment, x)) for x in public]
+        for name, count in collections.Counter(name for name, _ in tools).items():
+            if count > 1:
+                raise UserError(f"Two tools are called `{name}`. Rename one.")
+        return dict(tools)
+
+    def instances(self, names: Sequence[Name]) -> list[Any]:
+        """A separate one for each entry. The next call uses them again."""
+        for name, count in collections.Counter(names).items():
+            self._pool[name] += [self._factories[name]() for _ in range(count - len(self._pool[name]))]
+        unused = {name: iter(instances) for name, instances in self._pool.items()}
+        return [next(unused[name]) for name in names]
+
+    def discard(self, instance: Any) -> None:
+        self._pool = {name: [x for x in found if x is not instance] for name, found in self._pool.items()}
+
+
+def reset(environment: Any, columns: Mapping[str, Any]) -> str:
+    """The text that the environment adds to the prompt. `reset` gets those columns that it takes."""
+    if environment is None:
+        return ""
+    parameters = inspect.signature(environment.reset).parameters
+    takes_any = any(x.kind == x.VAR_KEYWORD for x in parameters.values())
+
+    def reset() -> Any:
+        return _result(
+            environment.reset(**{k: x for k, x in columns.items() if takes_any or k in parameters})
+        )
+
+    if not isinstance(text := hooks.guarded(reset, _FACTORY)(), str | None):
+        raise UserError(f"`reset` must return a text or None, not {text!r:.40}.")
+    return text or ""
+
+
+def _result(value: Any) -> Any:
+    return awaited(value) if inspect.iscoroutine(value) else value
+
+
+def _reward_of(cls: type) -> Callable:
+    def get_reward(environments: list) -> list:
+        return [_result(x.get_reward()) if type(x) is cls else None for x in environments]
+
+    get_reward.__module__ = cls.__module__  # so that it is watched as the user's code is
+    return get_reward
+
+
+def _schema(tool: Callable) -> dict[str, Any]:
+    from transformers.utils import get_json_schema
+
+    try:
+        return json.loads(json.dumps(get_json_schema(tool)))
+    except Exception as error:  # Transformers has its own kinds, and evaluates the hints
+        raise UserError(
+            f"The tool `{hooks.name_of(tool)}` needs type hints, and a docstring that describes each "
+            f"argument under `Args:`. {error}"
+        ) from None

@@ -1,0 +1,144 @@
+"""One episode on the host: it reads each turn of the model, runs the calls in it, and answers."""
+
+import concurrent.futures
+import functools
+import inspect
+import json
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf_jax.data.conversations import Message
+from rlhf_jax.episodes.chat import Chat
+from rlhf_jax.episodes.feedback import Feedback
+from rlhf_jax.episodes.settings import EnvironmentSettings
+from rlhf_jax.errors import UserError
+from rlhf_jax.hooks import describe
+from rlhf_jax.rewards.calls import awaited
+from rlhf_jax.rewards.scoring import Transcript
+
+log = logging.getLogger("rlhf_jax")
+
+
+@dataclass
+class Episode:
+    chat: Chat
+    settings: EnvironmentSettings
+    max_tokens: int
+    environment: Any
+    tools: Mapping[str, Callable]
+    options: Mapping[str, Any]  # for the chat template
+    prompt: list[Message]
+    context: str  # the text before the model's next turn
+
+    messages: list[Message] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    trained: list[bool] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    finished: bool = False
+    turns: int = 0
+    tool_calls: int = 0
+    tool_failures: int = 0
+    hung: bool = False  # a call that timed out may still be changing the environment
+
+    def answer(self, ids: list[int], stopped: bool) -> list[int] | None:
+        """The ids that follow this turn of the model, or None if the episode is over."""
+        if not ids:  # the last answer took all the tokens that were left
+            return None
+        message, malformed = self.chat.message(ids, self.context, self.options.get("tools", []))
+        self._add([message], ids, trained=True)
+        self.turns += 1
+        self.tool_calls += malformed
+        self.tool_failures += malformed
+        calls, is_last = message.get("tool_calls"), self.turns == self.settings.max_turns
+        if not stopped or (calls and is_last):
+            return None
+        replies = self._results(calls) if calls else self._reply(message)
+        self.finished |= is_last
+        if self.finished:
+            self.messages += replies  # for the rewards; the model would write nothing after them
+            return None
+        following = self.chat.after_turn(replies, self.options, ids[-1])
+        if len(self.ids) + len(following) > self.max_tokens:
+            return None
+        self._add(replies, following, trained=False)
+        self.context = self.chat.decoded(following)
+        return following
+
+    def transcript(self, start: int) -> Transcript:
+        return Transcript(**{name: getattr(self, name) for name in Transcript._fields[:-1]}, start=start)
+
+    def _add(self, messages: list[Message], ids: list[int], *, trained: bool) -> None:
+        self.messages += messages
+        self.ids += ids
+        self.trained += [trained] * len(ids)
+        self.rewards += [0.0] * len(ids)
+
+    def _results(self, calls: list[dict[str, Any]]) -> list[Message]:
+        """The calls of one turn run in their order."""
+        results = []
+        for name, arguments in ((x["function"]["name"], x["function"]["arguments"]) for x in calls):
+            self.tool_calls += 1
+            try:
+                if name not in self.tools:
+                    raise ValueError(f"Tool {name} not found.")
+                content = self._content(self._run(functools.partial(self.tools[name], **arguments)))
+            except (Exception, SystemExit) as error:
+                self.tool_failures += 1
+                content = str({"error": str(error)[: self.settings.max_result_length]})
+                known = name if name in self.tools else "an unknown tool"
+                log.warning(
+                    f"A call of {known} failed with {describe(error):.300}. The model gets the error, and "
+                    "`tool_failures` counts such calls.",
+                    extra={"kind": f"tool {known} {type(error).__name__}"},
+                )
+            results.append({"role": "tool", "name": name, "content": content})
+            if self.finished:
+                break
+        return results
+
+    def _content(self, result: Any) -> Any:
+        """As in TRL, a list goes to the template as it is."""
+        content = json.loads(json.dumps(result, default=str)) if isinstance(result, list) else str(result)
+        if (size := len(str(content))) > (limit := self.settings.max_result_length):
+            raise ValueError(f"The result has {size:,} characters, but the limit is {limit:,}.")
+        return content
+
+    def _reply(self, message: Message) -> list[Message]:
+        """What a callable environment says as the user. An error here is no tool's, and ends the run."""
+        try:
+            text = (
+                self._run(functools.partial(self.environment, message))
+                if callable(self.environment)
+                else None
+            )
+        except (Exception, SystemExit) as error:
+            raise UserError(f"environment.factory: answering as the user raised {describe(error)}") from error
+        if not isinstance(text, str | None):
+            raise UserError(f"An environment must answer as the user with a text or None, not {text!r:.40}.")
+        self.finished |= text is None
+        return [] if text is None else [{"role": "user", "content": text}]
+
+    def _run(self, fn: Callable[[], Any]) -> Any:
+        """Calls `fn` within the timeout, and applies any `Feedback`. A thread that hangs is left behind."""
+        future: concurrent.futures.Future = concurrent.futures.Future()
+        timeout = self.settings.timeout
+
+        def work() -> None:
+            try:
+                found = fn()
+                future.set_result(awaited(found, timeout + 1) if inspect.iscoroutine(found) else found)
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=work, name="tool", daemon=True).start()
+        if not concurrent.futures.wait([future], timeout).done:
+            self.hung = True
+            raise TimeoutError(f"There was no result after {timeout:g} seconds.")
+        if not isinstance(result := future.result(), Feedback):
+            return result
+        self.rewards[-1] += float(result.reward)
+        self.finished |= bool(result.done)
+        return result.content

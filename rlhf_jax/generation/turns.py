@@ -1,0 +1,157 @@
+"""Samples responses in turns. Between two turns the cache stays on the devices, and the host adds tokens.
+
+A turn is handed over as soon as it ends, but the next turns start together, once all answers are in. So what
+the devices compute never depends on how long an answer takes, and a run repeats exactly.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax.arrays import hosts, sharding
+from rlhf_jax.arrays.decoding_rows import by_device
+from rlhf_jax.arrays.microbatches import cut_groups
+from rlhf_jax.arrays.sequences import Sequences
+from rlhf_jax.generation import sampler
+from rlhf_jax.generation.decoders import Request, Steering, plain_decoder
+from rlhf_jax.generation.layout import Layout
+from rlhf_jax.generation.respond import responses_per_row
+from rlhf_jax.generation.rules import Sampling
+from rlhf_jax.generation.sampler import Decoder, Given, Loop, Sampled
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.transformer import Transformer
+
+STEPS = 16  # of decoding, between two looks for turns that have ended
+
+
+class Partner(Protocol):
+    """The other side of the turns. Responses are numbered from 0 to B x G - 1, across all hosts."""
+
+    def submit(self, number: int, ids: list[int], stopped: bool) -> None:
+        """Takes the ids of a turn without waiting. It has not `stopped` if it ran out of tokens."""
+
+    def answers(self) -> Mapping[int, Sequence[int] | None]:
+        """For each turn since the last call, the ids that follow it, or None if its response is over."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """The arguments of `respond`. `sampling.max_new_tokens` counts all turns and their answers."""
+
+    model: Transformer
+    params: Params
+    sampling: Sampling
+    limit: int
+    steering: Steering | None = None
+    layout: Layout = Layout()  # noqa: RUF009
+
+    def run(self, start: Sequences, rows: np.ndarray, key: jax.Array, partner: Partner) -> Sampled:
+        """`start` is on the host. Its responses are the prompts' unshared ends, which count in no limit."""
+        (batch, group, opening), length = start.response.shape, self.sampling.max_new_tokens
+        sampling = dataclasses.replace(self.sampling, max_new_tokens=opening + length)
+        given = [np.pad(x, ((0, 0), (0, 0), (0, length))) for x in (start.response, start.response_mask)]
+        tokens, forced = (x.reshape(batch * group, -1) for x in given)
+        keys = hosts.fetch(jax.random.key_data(sampler.row_keys(key, jnp.asarray(rows), group)))
+        keys, limits = keys.reshape(batch * group, -1), forced.sum(-1, dtype=np.int32) + length
+
+        convert = functools.partial(self.layout.convert, self.model)
+        weights = convert(self.params), self.steering and self.steering.for_sampling(self.params, convert)
+        static, parts = (dataclasses.replace(self.model, gathered=True), sampling, self.limit), []
+        with self.layout.placed(jax.tree.map(jnp.asarray, weights)) as weights:
+            queued = self.limit * responses_per_row(
+                self.sampling, start.prompt.shape[1], min(group, self.limit)
+            )
+            numbers = jnp.arange(batch * group).reshape(batch, group)
+            chunks = hosts.fetch(cut_groups(numbers, numbers.shape, queued))
+            for chunk in chunks:
+                real = np.zeros(chunk.size, bool)  # the rest pad the last chunk
+                real[np.unique(chunk, return_index=True)[1]] = True
+                owners = chunk[:, 0] // group
+                prompts = Sequences.unanswered(
+                    start.prompt[owners], start.prompt_mask[owners], chunk.shape[1]
+                )
+                own = Given(tokens[chunk], forced[chunk], limits[chunk] * real.reshape(chunk.shape))
+                advance = functools.partial(
+                    _advance, *static, jax.random.key_impl(key), weights, prompts, keys[chunk]
+                )
+                loop = _converse(advance, _begin(*static, weights, prompts), own, chunk, partner)
+                found = hosts.fetch((loop.written, loop.slots, loop.finished, own.forced))
+                parts.append(jax.tree.map(lambda x, real=real: x.reshape(-1, *x.shape[2:])[real], found))
+                del loop  # before the next cache is made
+        joined = jax.tree.map(lambda *x: np.concatenate(x).reshape(batch, group, *x[0].shape[1:]), *parts)
+        return sampler.result(start, *joined)
+
+
+def _converse(advance: Callable, loop: Loop, given: Any, numbers: np.ndarray, partner: Partner) -> Loop:
+    """Runs one chunk's responses to their ends, and writes the answers into `given`'s NumPy arrays."""
+    starts = given.forced.sum(-1)  # of each response's current turn
+    waiting = resumed = np.zeros(numbers.shape, bool)
+    while given.limits.any():
+        loop, busy = advance(loop, given, resumed)
+        busy, tokens, slots, stopped = hosts.fetch((busy, loop.written.token, loop.slots, loop.finished))
+        ended = (given.limits > 0) & (stopped | (slots >= given.limits))
+        for at in map(tuple, np.argwhere(ended & ~waiting)):
+            partner.submit(int(numbers[at]), tokens[at][starts[at] : slots[at]].tolist(), bool(stopped[at]))
+        waiting, resumed = ended, np.zeros_like(ended)
+        if busy:
+            continue
+        answers = partner.answers()
+        for at in map(tuple, np.argwhere(waiting)):
+            if (ids := answers[int(numbers[at])]) is None:
+                given.limits[at] = 0
+            else:
+                starts[at], resumed[at] = slots[at] + len(ids), True
+                given.tokens[at][slots[at] : starts[at]], given.forced[at][slots[at] : starts[at]] = ids, True
+        waiting = np.zeros_like(ended)
+    return loop
+
+
+def _decoder(
+    model: Transformer, sampling: Sampling, limit: int, weights: tuple, prompts: Sequences
+) -> Decoder:
+    (params, steering), (batch, group, _) = weights, prompts.response.shape
+    devices, responses = by_device(jnp.zeros((batch, group))).shape
+    request = Request(prompts, group, sampling, devices * limit if responses > limit else None)
+    return (steering.decoder if steering else plain_decoder)(model, params, request)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _begin(model: Transformer, sampling: Sampling, limit: int, weights: tuple, prompts: Sequences) -> Loop:
+    return _pinned(sampler.begin(_decoder(model, sampling, limit, weights, prompts), sampling))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnames="loop")
+def _advance(
+    model: Transformer,
+    sampling: Sampling,
+    limit: int,
+    key_impl: Any,
+    weights: tuple,
+    prompts: Sequences,
+    keys: jax.Array,
+    loop: Loop,
+    given: Given,
+    resumed: jax.Array,
+) -> tuple[Loop, jax.Array]:
+    """Also says whether any turn is still going on."""
+    decoder = _decoder(
+        model, sampling, limit, weights, prompts
+    )  # its own state is unused, and never computed
+    loop, keys = (
+        loop._replace(finished=loop.finished & ~resumed),
+        jax.random.wrap_key_data(keys, impl=key_impl),
+    )
+    loop = sampler.decode(decoder, loop, given, keys, sampling, STEPS)
+    return _pinned(loop), sampler.live(loop, given).any()
+
+
+def _pinned(loop: Loop) -> Loop:
+    """One sharding in every call, so that none compiles again or copies the cache."""
+    axes = {5: (sharding.ROWS, None, "tensor")}  # keys and values
+    return jax.tree.map(lambda x: sharding.constrain(x, *axes.get(x.ndim, [sharding.ROWS])), loop)

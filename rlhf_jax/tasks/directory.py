@@ -1,0 +1,91 @@
+"""Questions about a staff directory that only its tools can answer. The entries are drawn from a hash."""
+
+import itertools
+import random
+import re
+import zlib
+from typing import Any
+
+from rlhf_jax.data.layouts import Row
+
+_FIRST = "Ada Ben Cleo Dev Eva Finn Gus Hana Ivo Jo Kai Lena Max Nia Omar Pia Raj Sam Tess Uma".split()  # noqa: SIM905
+_LAST = "Adams Baker Chen Diaz Evans Fox Gray Hill Ito Jones Khan Lee Moss Novak Ortiz Park".split()  # noqa: SIM905
+_QUESTIONS = {
+    "room": ("Where does {} work?", "Which office is {} in?", "Where can I find {}?"),
+    "phone": ("How do I call {}?", "What do I dial to reach {}?", "What is the extension of {}?"),
+    "pay": ("How much does {} earn a day?", "What are the daily wages of {}?", "What does {} cost per day?"),
+}
+
+
+def room(name: str) -> int:
+    """Room number.
+
+    Args:
+        name: A person.
+    """
+    return _entry("room", name)
+
+
+def phone(name: str) -> int:
+    """Phone number.
+
+    Args:
+        name: A person.
+    """
+    return _entry("phone", name)
+
+
+def pay(name: str) -> int:
+    """Daily pay.
+
+    Args:
+        name: A person.
+    """
+    return _entry("pay", name)
+
+
+TOOLS = (room, phone, pay)
+
+
+def _entry(kind: str, name: str) -> int:
+    first, _, last = str(name).partition(" ")
+    if first not in _FIRST or last not in _LAST:
+        raise ValueError("Nobody has that name.")
+    return 100 + zlib.crc32(f"{kind} {name}".encode()) % 900
+
+
+def questions(split: str) -> list[Row]:
+    """768 for training and 96 for validation, which ask about different people."""
+    draw = random.Random(0).random  # `random()` is the same in every Python
+    people = sorted(map(" ".join, itertools.product(_FIRST, _LAST)), key=lambda _: draw())
+    rows = []
+    for name, (kind, forms) in itertools.product(
+        people[64:] if split == "train" else people[:32], _QUESTIONS.items()
+    ):
+        prompt = [{"role": "user", "content": forms[int(draw() * len(forms))].format(name)}]
+        rows.append({"prompt": prompt, "name": name, "solution": _entry(kind, name)})
+    return sorted(rows, key=lambda _: draw())
+
+
+def demonstrations(split: str) -> list[Row]:
+    """They teach the format, and not the task: each calls a random tool, and reports its result."""
+    from transformers.utils import get_json_schema
+
+    draw, schemas, rows = random.Random(1).random, list(map(get_json_schema, TOOLS)), []
+    for row in questions(split):
+        tool = TOOLS[int(draw() * len(TOOLS))]
+        call = {"type": "function", "function": {"name": tool.__name__, "arguments": {"name": row["name"]}}}
+        completion: list[dict[str, Any]] = [
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "name": tool.__name__, "content": str(tool(row["name"]))},
+            {"role": "assistant", "content": f"It is {tool(row['name'])}."},
+        ]
+        rows.append({"prompt": row["prompt"], "completion": completion, "tools": schemas})
+    return rows
+
+
+def correct(completions: list, solution: list) -> list[float]:
+    """1 if the episode ends with a message of the model whose only number is the solution."""
+    lasts = (messages[-1] for messages in completions)
+    numbers = (re.findall(r"\d+", x["content"]) if x["role"] == "assistant" else [] for x in lasts)
+    return [float(found == [str(expected)]) for found, expected in zip(numbers, solution, strict=True)]

@@ -1,0 +1,65 @@
+"""Episodes of a model that writes what it is told to, through the real sampler."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from rlhf_jax.episodes.run import Episodes
+from rlhf_jax.episodes.settings import EnvironmentSettings
+from rlhf_jax.generation.decoders import Steering
+from rlhf_jax.generation.respond import sampling_for
+from rlhf_jax.generation.sampler import Decoder
+from rlhf_jax.generation.turns import Sampler
+from rlhf_jax.models.transformer import Transformer
+
+JUNK = 7  # what it would write in the slots of the environment's tokens
+
+
+class Script(Steering):
+    tokens: jax.Array  # [B, G, slots]
+    size: int = struct.field(pytree_node=False)
+
+    def decoder(self, model, params, request):
+        def step(state, previous, rows):
+            wanted = jnp.take_along_axis(self.tokens, rows.slots[..., None], 2)[..., 0]
+            return 1e4 * jax.nn.one_hot(rows.computed.take(wanted), self.size), state
+
+        return Decoder(step, (), jnp.zeros(self.tokens.shape[:2], jnp.int32))
+
+
+def run(source, scripts, *, rows=None, limit=400, generation=None, **settings):
+    """`scripts[b][g]` is (ids, trained) for a whole response. Returns the samples and the completions."""
+    sampling = sampling_for(source, max_new_tokens=limit, **generation or {})
+    tokens = np.full((len(scripts), len(scripts[0]), 512), JUNK)
+    for at in np.ndindex(tokens.shape[:2]):
+        ids, trained = scripts[at[0]][at[1]]
+        tokens[at][: len(ids)] = np.where(trained, ids, JUNK)
+    steering = Script(tokens, len(source.tokenizer))
+    sampler = Sampler(Transformer(source.arch), {}, sampling, 64, steering)
+    rows = rows or [{"prompt": "Go."}] * len(scripts)
+    where, episodes = (
+        [f"row {i}" for i in range(len(rows))],
+        Episodes.of(source, EnvironmentSettings(**settings), sampling),
+    )
+    return episodes.run(sampler, rows, where, np.arange(len(rows)), jax.random.key(0), len(scripts[0]))
+
+
+def multiply(a: int, b: int) -> int:
+    """Multiplies.
+
+    Args:
+        a: One factor.
+        b: The other.
+    """
+    return a * b
+
+
+async def repeat(text: str, times: int = 1) -> str:
+    """Repeats.
+
+    Args:
+        text: What to repeat.
+        times: How often.
+    """
+    return text * times
