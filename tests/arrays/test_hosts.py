@@ -17,6 +17,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+import talk
 from jax.experimental.compilation_cache import compilation_cache
 from safetensors.numpy import load_file
 from support import PAIRS, PROMPTS, assert_close, assert_equal, letters, lines, small_config, timeless_metrics
@@ -30,7 +31,7 @@ from rlhf_jax.main import main
 from rlhf_jax.workdir import folders
 
 EPISODES = [{"prompt": x["prompt"], "completion": x["chosen"]} for x in PAIRS]
-DATA = {"ppo": PROMPTS, "dpo": PAIRS, "ilql": EPISODES}
+DATA = {"ppo": PROMPTS, "dpo": PAIRS, "ilql": EPISODES, "grpo": PROMPTS}
 # Runs the command once for each line of flags, and prints each status.
 WORKER = """
 import sys
@@ -72,7 +73,7 @@ def get_config(algorithm):
             "reward.embedding.column": "prompt",
         }
         settings |= {"score.scale": "running", "evaluation.distinct": True}
-    return small_config(algorithm, **settings)
+    return small_config(algorithm, **settings | (talk.SETTINGS if algorithm == "grpo" else {}))
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +126,7 @@ def weights(workdir):
 def outputs(folder):
     commands = [flags(folder, name, f"two-{name}") for name in DATA]
     found = on_two_hosts(*commands, flags(folder, "ppo", "two-ppo", "--mode=generate"))
-    assert list(map(statuses, found)) == [[0] * 4] * 2, "\n".join(found)
+    assert list(map(statuses, found)) == [[0] * 5] * 2, "\n".join(found)
     return found
 
 

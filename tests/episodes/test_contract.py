@@ -154,7 +154,9 @@ def test_tools_run_together_and_while_others_decode(monkeypatch):
         return "met"
 
     def held_up(*args):
-        waits.append(len(waits) == 10 and met.wait(20))  # the short turns have ended, and the long one has not
+        waits.append(
+            len(waits) == 10 and met.wait(20)
+        )  # the short turns have ended, and the long one has not
         return advance(*args)
 
     monkeypatch.setattr(turns, "_advance", held_up)
@@ -194,9 +196,7 @@ def test_a_reset_may_differ_within_a_group(monkeypatch):
     rest = script(call("add", step=4) + "<eos>", answer(4), "<eos>")
     scripts = [(ids + rest[0], trained + rest[1]) for ids, trained in ends]
     row = {"prompt": [{"role": "user", "content": "Count."}], "level": 2}
-    found = play(
-        *scripts, factory=Counter, rows=[row], limit=len(rest[0])
-    )  # the ends take none of the limit
+    found = play(*scripts, factory=Counter, rows=[row], limit=len(rest[0]))  # the ends take none of the limit
     assert [x["prompt"][0]["content"] for x in found.rows] == [f"Count. Reach {n}." for n in (2, 4, 100)]
     assert row["prompt"][0]["content"] == "Count."
 
