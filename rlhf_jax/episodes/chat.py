@@ -105,7 +105,7 @@ class Chat:
             example = template.render([_QUESTION, _calling("f", {}), result], generate=True)
         except UserError:
             example = ""
-        if _PROBE["name"] not in example or result["content"] not in example:
+        if "probe_tool" not in example or "probe_result" not in example:
             raise UserError(f"{template.name} does not write tools and their results. {_SHIPPED}")
         if not (parser := parser_for(self._tokenizer, example)):
             raise UserError(

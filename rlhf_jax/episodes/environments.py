@@ -88,8 +88,8 @@ def _result(value: Any) -> Any:
     return awaited(value) if inspect.iscoroutine(value) else value
 
 
-def _reward_of(cls: type) -> Callable:
-    def get_reward(environments: list) -> list:
+def _reward_of(cls: Any) -> Callable:
+    def get_reward(environments: list[Any]) -> list:
         return [_result(x.get_reward()) if type(x) is cls else None for x in environments]
 
     get_reward.__module__ = cls.__module__  # so that it is watched as the user's code is

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.arrays import hosts
@@ -73,7 +74,7 @@ class Episodes:
         width: int = 0,
     ) -> tuple[Sampled, Completions]:
         """`group` episodes for each of this host's rows. `width` is the prompts', unless they need more."""
-        rows, where = ([x for x in items for _ in range(group)] for items in (rows, where))
+        rows, where = [x for x in rows for _ in range(group)], [x for x in where for _ in range(group)]
         with hosts.together():
             episodes, prompts = self._started(rows, where, sampler.sampling.max_new_tokens)
         everyone = hosts.gather((prompts, numbers))
@@ -92,7 +93,7 @@ class Episodes:
         rows = [{**row, "prompt": x.prompt} for row, x in zip(rows, episodes, strict=True)]
         ids = [x.ids for x in episodes]
         completions = Completions(rows, where, list(map(self.chat.text, ids)), ids, transcripts=transcripts)
-        return sampled._replace(finished=finished), completions
+        return sampled._replace(finished=jnp.asarray(finished)), completions
 
     def _started(
         self, rows: Sequence[Any], where: Sequence[str], max_tokens: int

@@ -70,7 +70,8 @@ class Completions:
         columns["completion_ids"] = [list(ids) for ids in self.ids[part]]
         columns["continuations"] = list((self.continuations or self.texts)[part])
         if transcripts := self.transcripts and self.transcripts[part]:
-            columns |= {"completions": [list(x.messages) for x in transcripts], "_transcripts": transcripts}
+            columns["completions"] = [list(x.messages) for x in transcripts]
+            columns["_transcripts"] = list(transcripts)
             if transcripts[0].environment is not None:
                 columns["environments"] = [x.environment for x in transcripts]
         return columns

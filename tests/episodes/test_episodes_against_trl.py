@@ -12,6 +12,7 @@ from scripted import multiply, repeat
 
 from rlhf_jax.episodes.chat import Chat
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.rewards.calls import _event_loop
 
 pytestmark = pytest.mark.hub
 LIMIT = 200
@@ -50,16 +51,26 @@ def by_trl(tokenizer, turns):
 
     tools, prompt = [multiply, repeat], [{"role": "user", "content": "Go."}]
     first, *rest = (tokenizer.encode(x + tokenizer.eos_token, add_special_tokens=False) for x in turns)
-    from rlhf_jax.rewards.calls import _event_loop
-
     trainer = types.SimpleNamespace(
-        processing_class=tokenizer, _tokenizer=tokenizer, chat_template_kwargs={}, _is_vlm=False, use_vllm=False,
-        chat_template=None if is_chat_template_prefix_preserving(tokenizer) else get_training_chat_template(tokenizer),
-        eos_token_ids=[tokenizer.eos_token_id], max_tool_calling_iterations=99, max_completion_length=LIMIT,
-        _sync_tool_dicts=[{"multiply": multiply}], _async_tool_dicts=[{"repeat": repeat}], async_loop=_event_loop(),
+        processing_class=tokenizer,
+        _tokenizer=tokenizer,
+        chat_template_kwargs={},
+        _is_vlm=False,
+        use_vllm=False,
+        chat_template=None
+        if is_chat_template_prefix_preserving(tokenizer)
+        else get_training_chat_template(tokenizer),
+        eos_token_ids=[tokenizer.eos_token_id],
+        max_tool_calling_iterations=99,
+        max_completion_length=LIMIT,
+        _sync_tool_dicts=[{"multiply": multiply}],
+        _async_tool_dicts=[{"repeat": repeat}],
+        async_loop=_event_loop(),
         model=types.SimpleNamespace(config=types.SimpleNamespace(max_position_embeddings=8192)),
-        environment_factories=None, tools=tools, _generate_single_turn=lambda *_, **__: ([rest.pop(0)], None, None),
-    )  # fmt: skip
+        environment_factories=None,
+        tools=tools,
+        _generate_single_turn=lambda *_, **__: ([rest.pop(0)], None, None),
+    )
     trainer._get_tool_suffix_ids = functools.partial(GRPOTrainer._get_tool_suffix_ids, trainer)
     start = tokenizer.apply_chat_template(prompt, tools=tools, add_generation_prompt=True, return_dict=False)
     messages = [[parse_response(tokenizer, first, prefix=start, tools=tools)]]

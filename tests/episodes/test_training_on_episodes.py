@@ -29,6 +29,7 @@ from rlhf_jax.main import main
 from rlhf_jax.tasks import directory
 
 
+@pytest.mark.slow
 def test_sampler_and_trainer_agree_and_ppo_matches_a_calculation_by_hand():
     ppo = {
         "gamma": 0.9,
