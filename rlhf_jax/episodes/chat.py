@@ -1,5 +1,6 @@
 """Converts between an episode's messages and its token ids. What the model sampled is never encoded again."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -24,6 +25,15 @@ class Chat:
         self._end_of_turn = _any_of(added[i] for i in stop_tokens if i in added)
         self._parse = self._parser() if with_tools else None
         self.after_turn([{"role": "tool", "name": "f", "content": "?"} if with_tools else _QUESTION], {}, 0)
+
+    @functools.cached_property
+    def writes_lists(self) -> bool:
+        """Whether the template shows a tool's result that is a list."""
+        result = {"role": "tool", "name": "f", "content": ["probe_result"]}
+        try:
+            return "probe_result" in self.decoded(self.after_turn([result], {}, 0))
+        except UserError:
+            return False
 
     def prompt(
         self, messages: list[Message], addition: str, options: Mapping[str, Any]

@@ -9,7 +9,7 @@ from typing import Any
 from rlhf_jax import hooks
 from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.errors import UserError
-from rlhf_jax.rewards.calls import awaited
+from rlhf_jax.rewards.calls import resolved
 from rlhf_jax.rewards.scoring import Reward
 
 Name = str | None  # an environment's key in a dict of factories; None if there is no such dict
@@ -75,7 +75,7 @@ def reset(environment: Any, columns: Mapping[str, Any]) -> str:
     takes_any = any(x.kind == x.VAR_KEYWORD for x in parameters.values())
 
     def reset() -> Any:
-        return _result(
+        return resolved(
             environment.reset(**{k: x for k, x in columns.items() if takes_any or k in parameters})
         )
 
@@ -84,13 +84,9 @@ def reset(environment: Any, columns: Mapping[str, Any]) -> str:
     return text or ""
 
 
-def _result(value: Any) -> Any:
-    return awaited(value) if inspect.iscoroutine(value) else value
-
-
 def _reward_of(cls: Any) -> Callable:
     def get_reward(environments: list[Any]) -> list:
-        return [_result(x.get_reward()) if type(x) is cls else None for x in environments]
+        return [resolved(x.get_reward()) if type(x) is cls else None for x in environments]
 
     get_reward.__module__ = cls.__module__  # so that it is watched as the user's code is
     return get_reward

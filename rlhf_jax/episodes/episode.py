@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import inspect
 import json
 import logging
 import threading
@@ -16,7 +15,7 @@ from rlhf_jax.episodes.feedback import Feedback
 from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import describe
-from rlhf_jax.rewards.calls import awaited
+from rlhf_jax.rewards.calls import resolved
 from rlhf_jax.rewards.scoring import Transcript
 
 log = logging.getLogger("rlhf_jax")
@@ -41,6 +40,7 @@ class Episode:
     turns: int = 0
     tool_calls: int = 0
     tool_failures: int = 0
+    got_feedback: bool = False
     hung: bool = False  # a call that timed out may still be changing the environment
 
     def answer(self, ids: list[int], stopped: bool) -> list[int] | None:
@@ -100,20 +100,18 @@ class Episode:
         return results
 
     def _content(self, result: Any) -> Any:
-        """As in TRL, a list goes to the template as it is."""
-        content = json.loads(json.dumps(result, default=str)) if isinstance(result, list) else str(result)
+        """As in TRL, a list goes to the template as it is, unless the template would drop it."""
+        is_list = isinstance(result, list) and self.chat.writes_lists
+        content = json.loads(json.dumps(result, default=str)) if is_list else str(result)
         if (size := len(str(content))) > (limit := self.settings.max_result_length):
             raise ValueError(f"The result has {size:,} characters, but the limit is {limit:,}.")
         return content
 
     def _reply(self, message: Message) -> list[Message]:
         """What a callable environment says as the user. An error here is no tool's, and ends the run."""
+        answers = callable(self.environment) and not self.hung
         try:
-            text = (
-                self._run(functools.partial(self.environment, message))
-                if callable(self.environment)
-                else None
-            )
+            text = self._run(functools.partial(self.environment, message)) if answers else None
         except (Exception, SystemExit) as error:
             raise UserError(f"environment.factory: answering as the user raised {describe(error)}") from error
         if not isinstance(text, str | None):
@@ -122,14 +120,25 @@ class Episode:
         return [] if text is None else [{"role": "user", "content": text}]
 
     def _run(self, fn: Callable[[], Any]) -> Any:
-        """Calls `fn` within the timeout, and applies any `Feedback`. A thread that hangs is left behind."""
+        """Calls `fn`, and applies any `Feedback`."""
+        if self.hung and self.environment is not None:
+            raise TimeoutError("An earlier call has not returned.")
+        result = self._in_time(fn) if self.settings.concurrency else resolved(fn())
+        if not isinstance(result, Feedback):
+            return result
+        self.got_feedback = True
+        self.rewards[-1] += float(result.reward)
+        self.finished |= bool(result.done)
+        return result.content
+
+    def _in_time(self, fn: Callable[[], Any]) -> Any:
+        """A thread that hangs is left behind."""
         future: concurrent.futures.Future = concurrent.futures.Future()
         timeout = self.settings.timeout
 
         def work() -> None:
             try:
-                found = fn()
-                future.set_result(awaited(found, timeout + 1) if inspect.iscoroutine(found) else found)
+                future.set_result(resolved(fn(), timeout + 1))
             except BaseException as error:
                 future.set_exception(error)
 
@@ -137,8 +146,4 @@ class Episode:
         if not concurrent.futures.wait([future], timeout).done:
             self.hung = True
             raise TimeoutError(f"There was no result after {timeout:g} seconds.")
-        if not isinstance(result := future.result(), Feedback):
-            return result
-        self.rewards[-1] += float(result.reward)
-        self.finished |= bool(result.done)
-        return result.content
+        return future.result()

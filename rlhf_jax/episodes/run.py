@@ -1,8 +1,10 @@
 """Runs a batch of episodes: resets the environments, and answers the sampler's turns on other threads."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +29,8 @@ from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.rewards.scoring import Completions, Reward, Transcript
 
 BUCKET = 64  # widths that depend on `reset` are rounded up to a multiple of this, to limit recompilation
+
+log = logging.getLogger("rlhf_jax")
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Episodes:
     def with_own(self, rewards: Sequence[Reward]) -> list[Reward]:
         """`rewards`, followed by the environments' and by those of single turns."""
         found = [*rewards, *self.environments.rewards]
-        found.append(Reward("turns", _turn_rewards, bonus=any(x.weight for x in found)))
+        found.append(Reward("turns", functools.partial(_turn_rewards, any(x.weight for x in rewards))))
         if len({x.name for x in found}) < len(found):
             raise UserError(f"Two of the rewards {[x.name for x in found]} have one name. Rename one.")
         return found
@@ -83,7 +87,8 @@ class Episodes:
         try:
             sampled = sampler.run(start, np.concatenate([x for _, x in everyone]), key, partner)
         finally:
-            partner.threads.shutdown(wait=False, cancel_futures=True)
+            if partner.threads:
+                partner.threads.shutdown(wait=False, cancel_futures=True)
         for episode in episodes:
             if episode.hung:
                 self.environments.discard(episode.environment)
@@ -132,19 +137,20 @@ class _Partner:
     def __init__(self, episodes: list[Episode], where: Sequence[str], concurrency: int) -> None:
         first = len(episodes) * jax.process_index()
         self._own = dict(enumerate(zip(episodes, where, strict=True), first))
-        self._pending: dict[int, Future] = {}
-        self.threads = ThreadPoolExecutor(concurrency, "episode")
+        self._pending: dict[int, Callable[[], list[int] | None]] = {}
+        self.threads = ThreadPoolExecutor(concurrency, "episode") if concurrency else None
 
     def submit(self, number: int, ids: list[int], stopped: bool) -> None:
         if number in self._own:
-            self._pending[number] = self.threads.submit(self._own[number][0].answer, ids, stopped)
+            answer = functools.partial(self._own[number][0].answer, ids, stopped)
+            self._pending[number] = self.threads.submit(answer).result if self.threads else answer
 
     def answers(self) -> dict[int, list[int] | None]:
         found = {}
         with hosts.together():
             for number in sorted(self._pending):
                 try:
-                    found[number] = self._pending.pop(number).result()
+                    found[number] = self._pending.pop(number)()
                 except UserError as error:
                     raise UserError(f"{self._own[number][1]}: {error}") from error.__cause__
         return {number: ids for part in hosts.gather(found) for number, ids in part.items()}
@@ -165,8 +171,18 @@ def _shared(prompts: list[list[int]], group: int, width: int) -> Sequences:
     return Sequences(*pad(common, rounded(common, width), left=True), tokens, mask, mask)  # type: ignore[arg-type]
 
 
-def _turn_rewards(completion_ids: list, _transcripts: Sequence[Transcript] = ()) -> list:
-    return [x.rewards for x in _transcripts] or [0.0] * len(completion_ids)
+def _turn_rewards(has_functions: bool, completions: list, _transcripts: Sequence[Transcript] = ()) -> list:
+    """An episode without `Feedback` gets 0 if nothing else could score it, and otherwise None."""
+    alone = [not (has_functions or hasattr(x.environment, "get_reward")) for x in _transcripts]
+    if alone and all(alone) and not any(x.got_feedback for x in _transcripts):
+        log.warning(
+            "No episode of this batch got a reward: there is no reward function, the environment has no "
+            "`get_reward`, and it returned no `Feedback`."
+        )
+    found = [
+        x.rewards if x.got_feedback or only else None for x, only in zip(_transcripts, alone, strict=True)
+    ]
+    return found or [None] * len(completions)
 
 
 def counts(transcripts: Sequence[Transcript], shape: tuple[int, ...]) -> dict[str, np.ndarray]:

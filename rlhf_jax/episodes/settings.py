@@ -23,7 +23,9 @@ class EnvironmentSettings:
     max_turns: int | None = setting(None, POSITIVE, needs=_IN_EPISODES)  # of the model
     max_result_length: int = setting(20_000, POSITIVE, needs=_IN_EPISODES)  # characters
     timeout: float = setting(60.0, POSITIVE, needs=_IN_EPISODES)  # seconds per call
-    concurrency: int = setting(256, POSITIVE, needs=_IN_EPISODES, free=True)  # calls at a time, per host
+    concurrency: int = setting(
+        256, needs=_IN_EPISODES, free=True
+    )  # threads; with 0, calls run on the main one
 
     def conflicts(self, config: Any, training: bool) -> Iterator[str]:
         if not in_episodes(config):

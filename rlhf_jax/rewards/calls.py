@@ -7,7 +7,7 @@ import inspect
 import logging
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rlhf_jax.arrays import hosts
@@ -25,7 +25,7 @@ def invoke(fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     keywords = {k: x for k, x in keywords.items() if k in parameters or (takes_any and k not in NOT_IN_TRL)}
     with hosts.alone():  # each host scores its own rows, so a reward model is loaded on each
         result = fn(**keywords)
-    return awaited(result) if inspect.iscoroutine(result) else result
+    return resolved(result)
 
 
 @contextlib.contextmanager
@@ -42,8 +42,11 @@ def watched(name: str, where: str) -> Iterator[None]:
     _longest[name] = max(time.monotonic() - started, _longest.get(name, 0))
 
 
-def awaited(coroutine: Coroutine, timeout: float | None = None) -> Any:
-    future = asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
+def resolved(result: Any, timeout: float | None = None) -> Any:
+    """What a function returned, awaited if the function is async."""
+    if not inspect.iscoroutine(result):
+        return result
+    future = asyncio.run_coroutine_threadsafe(result, _event_loop())
     try:
         return future.result(timeout)
     finally:

@@ -18,7 +18,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Transformer
-from rlhf_jax.rewards.text import column, plain
+from rlhf_jax.rewards.text import column, plain, said
 
 # Marks a reward model that rlhf_jax trained, whose input must be tokenised as it was in training.
 REWARD_FILE = "rlhf_jax_reward.json"
@@ -115,7 +115,7 @@ class EmbeddingReward(ModelReward):
         self.pool = _mean_state if modes[0].startswith("mean") else _first_state
 
     def __call__(self, completions: list, log_metric: Any = None, **columns: Any) -> list[float | None]:
-        targets = column(columns, self.column)
+        completions, targets = list(map(said, completions)), column(columns, self.column)
         texts = list(dict.fromkeys(plain(text) for text in [*completions, *targets] if text is not None))
         ids, cut = self.tokenize(texts, "right")
         vectors = self.run(self.pool, ids)
@@ -124,7 +124,7 @@ class EmbeddingReward(ModelReward):
             log_metric("embedding_texts_cut", cut)
         unit = dict(zip(texts, vectors, strict=True))
         return [
-            None if target is None else float(unit[plain(text)] @ unit[plain(target)])
+            None if target is None else float(unit[text] @ unit[plain(target)])
             for text, target in zip(completions, targets, strict=True)
         ]
 
@@ -244,7 +244,7 @@ class ClassifierReward(ModelReward):
         if templated:
             return encoding.chat_text(self.source, prompt + completion, generate=False, options=options)
         if not self.with_prompt:
-            return plain(completion) + self.end
+            return said(completion) + self.end
         return (prompt + completion if isinstance(prompt, str) else plain(prompt + completion)) + self.end
 
     def _causal(self, prompts: list, ids: list[list[int]]) -> np.ndarray:

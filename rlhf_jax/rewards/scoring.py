@@ -44,6 +44,7 @@ class Transcript(NamedTuple):
     tool_calls: int
     tool_failures: int
     environment: Any
+    got_feedback: bool  # whether any turn was rewarded, even with 0
     start: int = 0  # the response's slots before `ids`, which hold the part of the prompt that is not shared
 
 
@@ -132,7 +133,6 @@ class Reward(NamedTuple):
     fn: Callable[..., Any]
     weight: float = 1.0
     user: Mapping[str, Any] | None = None  # `config.user`, which it gets as `user` if that has any values
-    bonus: bool = False  # it adds to the others, and leaves a completion unscored if they do
 
 
 def score(rewards: Sequence[Reward], batch: Completions, width: int, state: TrainerState) -> Scores:
@@ -159,7 +159,7 @@ def score(rewards: Sequence[Reward], batch: Completions, width: int, state: Trai
                 continue
             value = _checked(value, reward, batch, i)
             part[i] = value.sum()
-            scores.scored[i] |= not reward.bonus and (bool(reward.weight) or not weighted)  # 0 only reports
+            scores.scored[i] |= bool(reward.weight) or not weighted  # at weight 0 it is only reported
             if value.ndim:
                 np.add.at(scores.tokens[i], batch.token_slots(i), reward.weight * value)
             else:

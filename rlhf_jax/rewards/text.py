@@ -12,7 +12,14 @@ ROUGE_KINDS = ("rouge1", "rouge2", "rougeL")
 
 def plain(text: str | Sequence[Mapping[str, str]]) -> str:
     """A string, or the contents of a list of messages."""
-    return text if isinstance(text, str) else "\n".join(message.get("content") or "" for message in text)
+    return text if isinstance(text, str) else "\n".join(str(message.get("content") or "") for message in text)
+
+
+def said(completion: str | Sequence[Mapping[str, str]]) -> str:
+    """What the model itself wrote: an episode's tool results and user messages earn no reward."""
+    if isinstance(completion, str):
+        return completion
+    return plain([message for message in completion if message.get("role") not in ("tool", "user")])
 
 
 def column(columns: Mapping[str, Any], name: str) -> list:
@@ -35,7 +42,7 @@ class Rouge:
         if self.column == "completion":  # a task reports ROUGE wherever there are references
             columns.setdefault(self.column, [None] * len(completions))
         return [
-            None if reference is None else scorer.score(plain(reference), plain(text))[self.kind].fmeasure
+            None if reference is None else scorer.score(plain(reference), said(text))[self.kind].fmeasure
             for text, reference in zip(completions, column(columns, self.column), strict=True)
         ]
 

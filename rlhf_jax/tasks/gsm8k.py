@@ -8,7 +8,7 @@ from decimal import Decimal
 from rlhf_jax.data.conversations import parsed
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
-from rlhf_jax.rewards.text import plain
+from rlhf_jax.rewards.text import said
 from rlhf_jax.tasks.task import Task
 
 INSTRUCTION = 'End your reply with "The answer is" and the number.'
@@ -46,7 +46,7 @@ def _problem(row: Row) -> tuple[str, str, str]:
 def correct(completions: list, solution: list) -> list[float]:
     """1 if the last stated answer is the solution; if none is stated, the last number is used instead."""
     scores = []
-    for text, expected in zip(map(plain, completions), solution, strict=True):
+    for text, expected in zip(map(said, completions), solution, strict=True):
         found = _FINAL.findall(text) or re.findall(_NUMBER, text)
         scores.append(float(bool(found) and _value(found[-1]) == _value(expected)))
     return scores
@@ -54,14 +54,14 @@ def correct(completions: list, solution: list) -> list[float]:
 
 def lenient(completions: list, solution: list) -> list[float]:
     """1 if the solution is any number in the reply. No reading of the reply could find more right answers."""
-    numbers = (map(_value, re.findall(_NUMBER, text)) for text in map(plain, completions))
+    numbers = (map(_value, re.findall(_NUMBER, text)) for text in map(said, completions))
     return [float(_value(expected) in found) for found, expected in zip(numbers, solution, strict=True)]
 
 
 def formatted(completions: list) -> list[float]:
     """0.5 for stating an answer as asked, and 1 for doing so once, at the end."""
     scores = []
-    for text in map(plain, completions):
+    for text in map(said, completions):
         found = _FINAL.search(text)
         scores.append(0.0 if not found else 0.5 if text[found.end() :].strip(" .*\n") else 1.0)
     return scores

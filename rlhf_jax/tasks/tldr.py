@@ -9,7 +9,7 @@ from typing import Any
 from rlhf_jax.data.encoding import Dropped
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
-from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge, plain
+from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge, plain, said
 from rlhf_jax.tasks.task import Task, shipped_rows
 
 TEMPLATE = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
@@ -80,7 +80,7 @@ def copied(completions: list, shown_text: list) -> list[float]:
 
     shares = []
     for summary, text in zip(completions, shown_text, strict=True):
-        own, known = trigrams(plain(summary)), set(trigrams(plain(text or "")))
+        own, known = trigrams(said(summary)), set(trigrams(plain(text or "")))
         shares.append(sum(gram in known for gram in own) / max(len(own), 1))
     return shares
 

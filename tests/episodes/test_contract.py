@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sqlite3
 import sys
 import threading
 
@@ -13,11 +14,15 @@ from scripted import multiply, repeat
 from rlhf_jax import Feedback, UserError
 from rlhf_jax.episodes import parsing
 from rlhf_jax.episodes.environments import Environments
+from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.generation import turns
+from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.rewards.scoring import Reward, TrainerState, score
+from rlhf_jax.rewards.text import Rouge
 from rlhf_jax.rl.networks import ModelSettings
+from rlhf_jax.tasks import gsm8k
 
 SOURCE = ModelSettings("tiny-random:llama", chat_template="tools").source()  # a token per byte
 EOS = SOURCE.stop_tokens[0]
@@ -241,6 +246,54 @@ def test_an_environment_answers_as_the_user_rewards_turns_and_ends_episodes():
         ] == expected
         assert sum(x.rewards) == sum(expected)
     assert found.transcripts[1].messages[-1] == {"role": "tool", "name": "give_up", "content": "Bye."}
+
+
+def test_an_episode_is_scored_by_whatever_its_environment_offers(monkeypatch, caplog):
+    monkeypatch.setattr(Counter, "goals", itertools.repeat(1))
+    monkeypatch.delattr(Quiz, "__call__")
+    settings = {"factory": {"quiz": Quiz, "count": Counter}}
+    rows = [{"environment": name, "level": 0} for name in ("quiz", "count")]
+    scripts = [[script("<eos>"), script(call("give_up") + "<eos>")], [script("<eos>")] * 2]
+    found = scripted.run(SOURCE, scripts, rows=rows, **settings)[1]
+    rewards = Episodes.of(SOURCE, EnvironmentSettings(**settings), Sampling(stop_tokens=(EOS,))).with_own([])
+    assert score(rewards, found, 512, TrainerState()).total.tolist() == [0, -1, 1, 1] and not caplog.text
+    score(rewards, play(script("<eos>"), factory=Quiz), 512, TrainerState())
+    assert "No episode of this batch got a reward" in caplog.text
+
+
+def test_built_in_rewards_read_only_the_model():
+    messages = [{"role": "tool", "content": [42]}, {"role": "user", "content": "42"}]
+    completions = [[*messages, {"role": "assistant", "content": x}] for x in ("No idea.", "42")]
+    assert (
+        gsm8k.correct(completions, ["42"] * 2)
+        == Rouge("rouge1")(completions, completion=["42"] * 2)
+        == [0, 1]
+    )
+
+
+class Database:
+    def reset(self):
+        self.connection, self.release = sqlite3.connect(":memory:"), threading.Event()
+
+    def count(self) -> list:
+        """Counts."""
+        return self.connection.execute("select 1").fetchall()
+
+    def hang(self) -> None:
+        """Hangs."""
+        self.release.wait(20)
+
+
+def test_without_threads_a_tool_may_be_tied_to_the_main_one():
+    play(script(call("count") + "<eos>", answer([[1]]), "<eos>"), factory=Database, concurrency=0)
+
+
+def test_an_environment_that_hangs_gets_no_further_call():
+    errors = (
+        {"error": x} for x in ("There was no result after 0.1 seconds.", "An earlier call has not returned.")
+    )
+    turns = script(call("hang") + call("count") + "<eos>", answer(*errors), "<eos>")
+    play(turns, factory=Database, timeout=0.1).transcripts[0].environment.release.set()
 
 
 def test_instances_are_reused_unless_they_hung():

@@ -99,6 +99,7 @@ def test_ids_and_masks_equal_trls(template, own_parser):
     if call is tagged:  # Llama 3 makes one call per turn
         episodes.append([f"Let me see.\n{six}\n{call('repeat', text='x')}", "Six."])
     expected = [by_trl(tokenizer, turns) for turns in episodes]
+    assert Chat(source, source.stop_tokens, with_tools=True).writes_lists == (template != "qwen3")
     assert [sum(m["role"] == "tool" for m in x[3]) for x in expected[:5]] == [0, 1, 3, 0, 0]
     sampled, found = scripted.run(source, [[x[1:3] for x in expected]], limit=LIMIT, tools=(multiply, repeat))
     s = sampled.sequences
