@@ -128,7 +128,7 @@ def draw(curves: Curves, path: Path) -> None:
     axes.set_xscale("symlog", linthresh=1)  # an estimate of the KL may be negative
     axes.set_xticks(ticks := [0, 1, 2, 5, 10, 20], map(str, ticks))
     axes.set(xlabel="KL from the untrained model (nats per response)", ylabel="Validation P(positive)")
-    axes.set_title("A point for each KL weight, with its standard error", fontsize="medium")
+    axes.set_title("A point for each setting, with its standard error", fontsize="medium")
     figure.legend(loc="outside right center")
     figure.savefig(path, dpi=110, metadata={"Software": None})
 
