@@ -1,7 +1,7 @@
 """Cross-validates a TL;DR reward model by post, beside "the longer side wins". The same command resumes it.
 
     python experiments/reward_folds.py COMPARISONS... [--also FILE...] [--folds=4] [--workdir=DIR]
-        [--config=configs/reward_tldr.py:encoder] [--max_prompt_length=N]
+        [--config=configs/reward_tldr.py:encoder] [--max_prompt_length=N] [--first=N]
 
 Fold k trains with seed k. The pairs in `--also` are only trained on, and never in a fold that holds out their
 post.
@@ -79,13 +79,14 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("comparisons", type=Path, nargs="+")
     parser.add_argument("--also", type=Path, nargs="+", default=[], help="more pairs to train on")
     parser.add_argument("--folds", type=int, default=4)
+    parser.add_argument("--first", type=int, help="run only this many of the folds")
     parser.add_argument("--workdir", type=Path, default=Path("runs/reward_folds"))
     parser.add_argument("--config", default="configs/reward_tldr.py:encoder")
     parser.add_argument("--max_prompt_length", type=int)
     args = parser.parse_args(argv)
 
     pairs: list[Row] = []
-    for fold in range(1, args.folds + 1):
+    for fold in range(1, args.folds + 1)[: args.first]:
         try:
             if (found := validated(args, fold)) is None:
                 return 130
