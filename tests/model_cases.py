@@ -85,6 +85,40 @@ _BART = _config(
     decoder_start_token_id=2,
 )
 
+# Of the six frequencies, one is kept, two are blended and three are slowed.
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 8,
+    "beta_fast": 1.2,
+    "beta_slow": 0.2,
+}
+_GEMMA = _GROUPED | {"head_dim": 12, "query_pre_attn_scalar": 5, "sliding_window": 4}
+_GEMMA3 = _config(
+    "gemma3_text",
+    **_GEMMA,
+    rope_scaling={"rope_type": "linear", "factor": 2.0},
+    sliding_window_pattern=2,
+    rope_theta=100.0,
+    rope_local_base_freq=5.0,
+)
+_QWEN3_5 = _config(
+    "qwen3_5_text",
+    **_GROUPED | {"num_hidden_layers": 3},
+    head_dim=16,
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=6,
+    linear_value_head_dim=10,
+    linear_conv_kernel_dim=4,
+    rope_parameters={"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 0]},
+)
+_EXPERTS = _config("qwen3_moe", **_GROUPED, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8)
+_MODERNBERT = _config(
+    "modernbert", **_SIZES, pad_token_id=0, local_attention=4, global_rope_theta=100.0, local_rope_theta=5.0
+)
+
 CASES = {
     "gpt2": Case(_GPT2),
     "gpt2-untied-typed": Case(_GPT2 | {"tie_word_embeddings": False, "n_inner": 24}, typed=True),
@@ -97,6 +131,14 @@ CASES = {
     "mistral": Case(_config("mistral", **_GROUPED, sliding_window=4)),
     "qwen2": Case(_config("qwen2", **_GROUPED, use_sliding_window=False, sliding_window=4)),
     "qwen3": Case(_config("qwen3", **_GROUPED, head_dim=12)),
+    "qwen3-yarn": Case(_config("qwen3", **_GROUPED, head_dim=12, rope_theta=100.0, rope_scaling=_YARN)),
+    "smollm3": Case(_config("smollm3", **_GROUPED, no_rope_layer_interval=2, pad_token_id=0)),
+    "gemma2": Case(_config("gemma2", **_GEMMA, attn_logit_softcapping=3.0, final_logit_softcapping=2.0)),
+    "gemma3": Case(_GEMMA3),
+    "qwen3_5": Case(_QWEN3_5),
+    "qwen3_moe": Case(_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe-classifier": Case(_EXPERTS | {"mlp_only_layers": [0]}, "classifier"),
+    "modernbert-classifier": Case(_MODERNBERT | {"classifier_pooling": "mean"}, "classifier"),
     "t5": Case(_T5),
     "flan-t5": Case(_T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "bart": Case(_BART),
@@ -187,6 +229,11 @@ def row_outputs(model, params, *rows):
     return model.head(params, hidden) if model.arch.head else hidden
 
 
+@functools.partial(quick_jit, static_argnums=0)
+def pooled_outputs(model, params, tokens, mask):
+    return model.head(params, model.pooled(model.encode(params, tokens, mask), mask))
+
+
 def our_outputs(arch, params, use="lm", *, typed=False, prompts=PROMPTS, responses=RESPONSES, **options):
     """From one padded batch: a row for each response token, each prompt (classifier) or each prompt token."""
     model = Transformer(arch, **options)
@@ -198,8 +245,10 @@ def our_outputs(arch, params, use="lm", *, typed=False, prompts=PROMPTS, respons
             )
         return np.asarray(response_logits(model, params, batch))[np.asarray(batch.response_mask)]
     tokens, mask = pad(prompts, left=arch.causal)
+    if use == "classifier" and not arch.causal:
+        return np.asarray(pooled_outputs(model, params, tokens, mask))
     outputs = np.asarray(row_outputs(model, params, tokens, mask, types_of(tokens) if typed else None))
-    return outputs[:, -1 if arch.causal else 0] if use == "classifier" else outputs[mask]
+    return outputs[:, -1] if use == "classifier" else outputs[mask]
 
 
 def assert_close(ours, theirs, tolerance=1e-4):

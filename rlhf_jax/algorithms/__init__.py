@@ -1,7 +1,20 @@
 """One file per algorithm. Each ends with its `Algorithm` record, which is registered here."""
 
-from rlhf_jax.algorithms import coati, dpo, grpo, ilql, nlpo, ppo, reader, reward_model, rloo, sft
+from rlhf_jax.algorithms import (
+    coati,
+    distillation,
+    dpo,
+    grpo,
+    ilql,
+    kto,
+    nlpo,
+    ppo,
+    reader,
+    reward_model,
+    rloo,
+    sft,
+)
 
-_OFFLINE = sft.SFT, reward_model.REWARD_MODEL, dpo.DPO, ilql.ILQL, reader.READER
-_ONLINE = ppo.PPO, nlpo.NLPO, coati.COATI, grpo.GRPO, rloo.RLOO
+_OFFLINE = sft.SFT, reward_model.REWARD_MODEL, dpo.DPO, kto.KTO, ilql.ILQL, reader.READER
+_ONLINE = ppo.PPO, nlpo.NLPO, coati.COATI, grpo.GRPO, rloo.RLOO, distillation.DISTILLATION
 ALGORITHMS = {algorithm.name: algorithm for algorithm in (*_OFFLINE, *_ONLINE)}

@@ -11,7 +11,7 @@ from rlhf_jax import advantages, hooks, losses
 from rlhf_jax.generation.rules import never_stops
 from rlhf_jax.losses.groups import REDUCTIONS
 from rlhf_jax.rl import Algorithm, Experience, Forward, KLPenalty, Metrics, Term, UpdateSettings
-from rlhf_jax.settings import POSITIVE, setting
+from rlhf_jax.settings import POSITIVE, Idle, setting
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,16 @@ class GRPOSettings(UpdateSettings):
     scale: str = setting("group", ("group", "batch", "none"))
     mask_unfinished: bool = False  # a response that never stopped counts in its group, but is not trained on
     advantage_estimator: Any = setting(None, convert=hooks.array_function)  # rewards -> advantages, [B, G]
+    cispo_cap: float | None = setting(None, POSITIVE)  # if set, CISPO's loss takes the clipped one's place
+
+    def idle(self) -> Idle:
+        yield from super().idle()
+        if self.cispo_cap:
+            yield ["clip", "clip_high"], "with grpo.cispo_cap"
 
     def conflicts(self, config: Any, training: bool) -> Iterator[str]:
+        if self.cispo_cap and self.sequence_ratio:
+            yield "CISPO weights each token by its own ratio. Unset grpo.sequence_ratio or grpo.cispo_cap."
         if training and self.mask_unfinished and never_stops(config.generation):
             yield (
                 "generation.min_new_tokens lets no response stop, so grpo.mask_unfinished would leave "
@@ -54,15 +62,16 @@ def terms(settings: GRPOSettings) -> dict[str, Term]:
         return found * (batch.counted.size / jnp.maximum(batch.counted.sum(), 1))  # these count responses
 
     def policy(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:
-        loss, clipped = losses.grpo_policy_loss(
-            now.logprobs,
-            batch.logprobs,
-            batch.advantages,
-            batch.mask,
-            clip=settings.clip,
-            clip_high=settings.clip_high,
-            sequence_ratio=settings.sequence_ratio,
-        )
+        arrays = now.logprobs, batch.logprobs, batch.advantages, batch.mask
+        if settings.cispo_cap is not None:
+            loss, clipped = losses.cispo_loss(*arrays, cap=settings.cispo_cap)
+        else:
+            loss, clipped = losses.grpo_policy_loss(
+                *arrays,
+                clip=settings.clip,
+                clip_high=settings.clip_high,
+                sequence_ratio=settings.sequence_ratio,
+            )
         return loss, {"clip_fraction": clipped}
 
     return {"policy": Term(policy, weights=weights)}

@@ -178,7 +178,7 @@ class RewardNetworks(Networks):
             config["pad_token_id"] = None  # or Transformers would score the token before EOS
         trained = {"reward": trained["reward"] | {"head": moments.folded(trained["reward"]["head"])}}
         params = params_of(self.roles, "reward", frozen, trained)
-        if arch.norm == "layer" and not arch.post_norm and not arch.encoder:
+        if arch.norm == "layer" and arch.causal and not arch.post_norm and not arch.encoder:
             params, arch = _bias_into_norm(params), dataclasses.replace(arch, head=Head(bias=False))
         self.write(source, params, folder, say, arch=arch, config=config, files=files, dtype=dtype)
         self.export_lora("reward", trained, folder, say, files=files)

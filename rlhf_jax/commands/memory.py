@@ -25,7 +25,7 @@ from rlhf_jax.config.fields import algorithm_of
 from rlhf_jax.generation.layout import Layout
 from rlhf_jax.generation.respond import responses_per_row
 from rlhf_jax.generation.rules import Sampling
-from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.architecture import Architecture, Params, Recurrence
 from rlhf_jax.models.kernels import PLAIN
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.rewards import neural
@@ -207,8 +207,13 @@ class Memory:
         (prompts, rows), tensor = self.decoded_together(layout, limit), layout.mesh_shape[-1]
         remembered = prompt if arch.encoder else prompt - 1  # a causal prompt's last token is slot 0
         heads = arch.kv_heads // tensor if arch.kv_heads % tensor == 0 else arch.kv_heads
-        cache = 2 * arch.layers * (prompts * remembered + rows * response) * heads * arch.head_dim
-        cache *= _itemsize(self.model) * self.samplers
+        keys_values = (
+            2 * (prompts * remembered + rows * response) * heads * arch.head_dim * _itemsize(self.model)
+        )
+        cache = self.samplers * sum(
+            (prompts + rows) * _state_bytes(self.model, x.recurrence, tensor) if x.recurrence else keys_values
+            for x in arch.blocks
+        )
         if self.algorithm.masks_tokens:
             cache += self._on_device * response * arch.vocab_size // 8
         prefill = self._block(self.model, prompts * prompt, prompt)
@@ -303,7 +308,7 @@ class Memory:
         """Ten arrays of the model's width, two of the MLP's, and without a fused kernel float32 attention."""
         arch, lora = model.arch, bool(self.config.model.lora_rank)  # LoRA's products are arrays of their own
         fused = model.attention != PLAIN or (self.hardware.fused and arch.causal and not arch.encoder)
-        widths = (10 * arch.width + (2 + lora) * arch.mlp_width) * _itemsize(model)
+        widths = max(_block_width(x, lora) for x in set(arch.blocks)) * _itemsize(model)
         return tokens * (widths if fused else widths + 8 * arch.heads * length)
 
     def _cast(self) -> int:
@@ -340,6 +345,21 @@ class Memory:
         """Under fsdp, the two largest parts of a network, whole: the one in use and the one on its way."""
         sizes = sorted(sharding.device_bytes({name: part}, without="fsdp") for name, part in params.items())
         return sum(sizes[-2:]) if sharding.axis_size("fsdp") > 1 else 0
+
+
+def _block_width(arch: Architecture, lora: bool) -> int:
+    """Experts compute up to twice their tokens, and a recurrence has float32 copies of its inputs."""
+    mlp = (2 + lora) * arch.mlp_width
+    if experts := arch.experts:
+        mlp = 2 * experts.per_token * (arch.width + experts.width)
+    return 10 * arch.width + mlp + (8 * sum(arch.recurrence.widths) if arch.recurrence else 0)
+
+
+def _state_bytes(model: Transformer, sizes: Recurrence, tensor: int) -> int:
+    heads = sizes.value_heads // tensor if sizes.value_heads % tensor == 0 else sizes.value_heads
+    return 4 * heads * sizes.key_dim * sizes.value_dim + (sizes.convolution - 1) * sum(
+        sizes.widths
+    ) * _itemsize(model)
 
 
 def _copied_bytes(model: Transformer, layout: Layout, params: Params) -> int:

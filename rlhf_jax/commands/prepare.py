@@ -39,7 +39,7 @@ from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.rewards.settings import check_columns, make_metrics, make_rewards
 from rlhf_jax.rl import Passes, Setup
 from rlhf_jax.rl.makers import with_maker
-from rlhf_jax.rl.method import Evaluator, Method, with_user_terms
+from rlhf_jax.rl.method import Evaluator, Method, Term, response_mean, with_user_terms
 from rlhf_jax.rl.networks import CriticSettings, ModelSettings, Networks
 from rlhf_jax.rl.offline import offline
 from rlhf_jax.rl.online import online
@@ -98,9 +98,8 @@ def set_up(
             networks.check_length(examples.width, generation.max_new_tokens)
 
     samples, unscored = algorithm.online or generating, generating and config.evaluation.best_of == 1
-    rewards = (
-        [] if unscored else _rewards(config, data, required=samples and config.environment.factory is None)
-    )
+    required = samples and (generating or algorithm.needs_reward) and config.environment.factory is None
+    rewards = [] if unscored else _rewards(config, data, required=required)
     rewards = episodes.with_own(rewards) if episodes and not unscored else rewards
     optimizer = _optimizer(config, data)
 
@@ -128,12 +127,13 @@ def set_up(
             rewards,
             make_metrics(config, TASKS[config.task].metrics) if splits else [],
             optimizer.steps,
-            with_reference=config.kl.coef > 0,
+            with_reference=config.kl.coef > 0 and "kl." not in algorithm.ignores,
             measure_more=(lambda now, batch: measure(now, batch, settings)) if measure else None,
             steps_per_epoch=len(data.splits["train"]) / train.batch_size
             if "train" in data.splits
             else math.inf,
             episodes=episodes,
+            keeps_sampler_logprobs=bool(config.rollout.sampler_cap),
         )
     return SizedSetup(config, algorithm, settings, networks, data, passes, rollouts, user, optimizer, memory)
 
@@ -163,7 +163,10 @@ def make_method(setup: Setup) -> Method:
     config, algorithm = setup.config, setup.algorithm
     setup = dataclasses.replace(setup, settings=algorithm.settings_in(config, convert=True))
     method = (algorithm.build or (online if algorithm.online else offline))(setup)
-    terms = with_user_terms(method.terms, config.train.loss_terms, setup.user)
+    terms, policy = dict(method.terms), setup.networks.roles.get("policy")
+    if policy and any(block.experts for block in policy.model.arch.blocks):
+        terms["router_load"] = Term(lambda now, _: now.router_load, 0, response_mean)
+    terms = with_user_terms(terms, config.train.loss_terms, setup.user)
     method = dataclasses.replace(method, terms=terms, coefficients=(*method.coefficients, setup.user))
     if method.stop and "approx_kl" not in method.terms:
         raise UserError(f"{algorithm.section}.stop_kl reads `approx_kl`, which train.loss_terms removes.")

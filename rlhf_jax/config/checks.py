@@ -21,7 +21,7 @@ _GENERATING = (
     *("evaluation.responses_per_prompt", "evaluation.win_rate", "evaluation.metrics", "evaluation.distinct"),
     *("evaluation.perplexity", "reference."),
 )
-_ONLINE = ("kl.", "score.", "pretraining.", "mixer.", "train.experience_maker", "environment.")
+_ONLINE = ("kl.", "score.", "pretraining.", "mixer.", "rollout.", "train.experience_maker", "environment.")
 _CRITIC = ("critic.", "optimizer.critic_learning_rate")
 
 
@@ -86,6 +86,8 @@ def _is_default(value: Any, default: Any) -> bool:
 def _algorithm_conflicts(c: ConfigDict, algorithm: Algorithm, training: bool) -> Iterator[str]:
     if algorithm.kl_in_loss and c.kl.controller != "fixed":
         yield f"The KL term of {algorithm.name} has a fixed weight. Set kl.controller to 'fixed'."
+    if c.kl.importance_weighted and not algorithm.kl_in_loss:
+        yield f"kl.importance_weighted is for a KL term in the loss, which {algorithm.name} does not have."
     if not (training and algorithm.online):
         return
     if (algorithm.compares_responses or c.score.center_groups) and from_config(Sampling, c.generation).greedy:

@@ -26,6 +26,7 @@ from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.rl.algorithm import Algorithm
 from rlhf_jax.rl.kl_control import KLPenalty
 from rlhf_jax.rl.networks import CriticSettings, ModelSettings, ReferenceSettings
+from rlhf_jax.rl.rollout_options import RolloutSettings
 from rlhf_jax.settings import POSITIVE, Range, Setting, declared, setting
 from rlhf_jax.tasks import TASKS
 from rlhf_jax.tasks.rewriting.task import RewritingSettings
@@ -73,6 +74,7 @@ SECTIONS: dict[str, type] = {
     "reward": RewardSettings,
     "score": Shaping,
     "kl": KLPenalty,
+    "rollout": RolloutSettings,
     "pretraining": PretrainingSettings,
     "mixer": MixerSettings,
     "rewriting": RewritingSettings,

@@ -1,4 +1,4 @@
-"""Turns a row into the examples that a method needs: prompts, demonstrations, pairs or episodes."""
+"""Turns a row into the examples that a method needs: prompts, demonstrations, pairs and so on."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from rlhf_jax.data.tokens import Tokens
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 
-Kind = Literal["prompts", "demonstrations", "pairs", "episodes"]
+Kind = Literal["prompts", "demonstrations", "pairs", "episodes", "labelled"]
 # (row, token counter, prompt limit) -> (the row with its `prompt`, whether the prompt was shortened to fit)
 Prepare = Callable[[Row, Callable[[str], int], int], tuple[Row, bool]]
 _Untruncated = tuple[Row, list[int], list[Tokens]]  # an example's row, prompt ids and responses
@@ -54,7 +54,8 @@ class Encoder:
 
     def describe(self, index: np.ndarray, read: int) -> str:
         """A one-line summary of the examples in `index` (an `Examples.index`), out of `read` in all."""
-        line = f"{len(index):,} {self.kind}" + (f" of the {read:,} read" if read > len(index) else "")
+        kind = "labelled completions" if self.kind == "labelled" else self.kind
+        line = f"{len(index):,} {kind}" + (f" of the {read:,} read" if read > len(index) else "")
         line += f", {(index['prompt_cut'] > 0).sum():,} prompts cut to {self.prompt_limit} tokens"
         if self.kind != "prompts":
             line += f", {(index['response_cut'] > 0).sum():,} completions cut to {self.response_limit}"
@@ -144,6 +145,16 @@ class Encoder:
         if chosen.response[: self.response_limit] == rejected.response[: self.response_limit]:
             raise Dropped("its sides are the same within data.max_completion_length")
         return [(_with_reference(row), chosen.prompt, [chosen, rejected])]
+
+    def _labelled(self, row: Row) -> list[_Untruncated]:
+        """Good or bad completions. A pair gives one of each, and a chat its last reply."""
+        if row.get("chosen") is not None and row.get("rejected") is not None:
+            [(row, prompt, (chosen, rejected))] = self._pairs(row)
+            return [(row | {"label": True}, prompt, [chosen]), (row | {"label": False}, prompt, [rejected])]
+        _require(row, "prompt", "completion", "label")
+        if (label := row["label"]) not in (False, True):
+            raise UserError(f"`label` is {label!r:.40}. Give true or 1 if it is good, and else false or 0.")
+        return [(row | {"label": bool(label)}, (side := self._side(row, "completion")).prompt, [side])]
 
     def _episodes(self, row: Row) -> list[_Untruncated]:
         """Demonstrations of any quality. A bare prompt has no response, and can only be sampled from."""

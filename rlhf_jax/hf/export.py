@@ -58,8 +58,10 @@ def export(
             writer.json("generation_config.json", generation_config(pretrained, provenance))
         if writer.active:
             pretrained.tokenizer.save_pretrained(writer.folder)
-        writer.weights(tensors, dtype, shard_bytes)
+        writer.weights(weights.unstack_experts(tensors), dtype, shard_bytes)
         notices = side_file.write(writer, side)
+        if pretrained.is_wrapped:
+            notices.append("This is the text model alone, without its base's weights for images.")
         if arch.type_markers:
             key = vocabulary.MARKERS
             notices.append(f"Transformers needs the token_type_ids that `{key}` in config.json implies.")
@@ -110,7 +112,8 @@ def _config(pretrained: Pretrained, arch: Architecture, use: Use, dtype: str) ->
     config = {key: value for key, value in source.items() if key not in _STALE}
     config |= family.spellings(source)
     config |= {"vocab_size": arch.vocab_size, "dtype": dtype, "torch_dtype": dtype}
-    config["architectures"] = [family.title + _CLASSES.get(use, family.lm_class)]
+    title = family.title.removesuffix("Text") if use == "lm" else family.title
+    config["architectures"] = [title + _CLASSES.get(use, family.lm_class)]
     if arch.encoder:
         config["decoder_start_token_id"] = arch.start_token
     if arch.type_markers:

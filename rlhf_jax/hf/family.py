@@ -1,6 +1,6 @@
 """What a model family declares: how to read its `config.json`, and how its weights are named."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ class Stored:
     transposed: bool = False  # the stored weight is [in, out]
     interleaved: bool = False  # the fused modules alternate per attention head
     buffer: bool = False  # stored as a bare [1, N] array, zero if absent; `ours` then names a leaf
+    bare: bool = False  # a tensor of this very name; `ours` then names a leaf too
     only_if: Callable[[Architecture], bool] = lambda arch: True  # for a module whose name varies
 
 
@@ -43,6 +44,8 @@ class Family:
     renames: Mapping[str, str] = field(default_factory=dict)  # regex for an alternative name -> usual name
     token_copies: tuple[str, ...] = ()  # tensors tied to the token embeddings
     spellings: Callable[[Config], Config] = lambda config: {}  # entries that an export adds to the config
+    wrapper: str | None = None  # the `model_type` of a multimodal model that has this one as `text_config`
+    unwrapped_lm: bool = False  # AutoModelForCausalLM loads only the text model from such a checkpoint
 
 
 def require(config: Config, **supported: Any) -> None:
@@ -65,6 +68,17 @@ def base_architecture(config: Config) -> Architecture:
         mlp_width=config["intermediate_size"],
         max_positions=config["max_position_embeddings"],
     )
+
+
+def layer_types(config: Config, default: Iterable[bool], kind: str = "sliding_attention") -> list[bool]:
+    """Whether each layer is of this kind, and not of full attention."""
+    if not (given := config.get("layer_types")):
+        return list(default)
+    if others := set(given) - {kind, "full_attention"}:
+        raise UserError(
+            f"config.json has {min(others)!r} in layer_types; only {kind} and full_attention are supported."
+        )
+    return [x == kind for x in given]
 
 
 def label_count(config: Config) -> int:

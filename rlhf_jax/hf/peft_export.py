@@ -41,7 +41,9 @@ def export_peft(
     table = weights.table(family, use, family.architecture(config, use))
 
     tensors, ranks, whole, transposed = {}, {}, set(), False
+    wrapped = pretrained.is_wrapped and not (use == "lm" and family.unwrapped_lm)
     for name, tensor in table.items():
+        name = name.replace(family.prefix, f"{family.prefix}language_model.", wrapped)
         module = name.removeprefix(family.prefix if use == "trunk" else "").rsplit(".", 1)[0]
         if tensor.leaves.keys() <= leaves.keys():
             tensors[name] = tensor.stack([leaves.pop(path) for path in tensor.leaves])

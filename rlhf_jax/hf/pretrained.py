@@ -26,6 +26,11 @@ from rlhf_jax.models.layers import ACTIVATIONS
 RUN_STOPS = (
     "rlhf_jax_run_stop_tokens"  # in generation_config.json: the EOS ids that only a run's config added
 )
+_WRAPPERS = {family.wrapper: kind for kind, family in FAMILIES.items() if family.wrapper}
+_WRAPPER_KEYS = (  # entries of a multimodal config that hold for its text model
+    *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"),
+    *("id2label", "num_labels", "quantization_config"),
+)
 _ABILITIES = {"lm": "generate text", "classifier": "be a classifier", "qa": "answer questions"}
 
 
@@ -48,7 +53,7 @@ class Pretrained:
         """The raw `config.json`, which Transformers' config classes would alter."""
         config = self._base_config
         if config.get("model_type") not in FAMILIES:
-            kinds = ", ".join(sorted(FAMILIES))
+            kinds = ", ".join(sorted([*FAMILIES, *_WRAPPERS]))
             raise UserError(f"{self.name} has model_type {config.get('model_type')!r}. Supported: {kinds}.")
         if config.get("quantization_config"):
             raise UserError(f"{self.name} is quantised (quantization_config). Name its unquantised original.")
@@ -86,6 +91,12 @@ class Pretrained:
         declared = any(name.endswith("ForSequenceClassification") for name in classes)
         by_peft = self.adapter is not None and self.adapter.config.get("task_type") == "SEQ_CLS"
         return declared or by_peft or self._is_scalar_model or "head/score/weight" in self._side
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether this is the text model of a multimodal checkpoint."""
+        config = self._file_config
+        return config.get("model_type") in _WRAPPERS and isinstance(config.get("text_config"), dict)
 
     def shapes(self) -> Params:
         """The tree that `load` returns, as `jax.ShapeDtypeStruct`s. It needs no weight files."""
@@ -196,7 +207,7 @@ class Pretrained:
         stored = {weights.full_name(name, family): tensor for name, tensor in self._base_tensors().items()}
         stored = weights.resolve_ties(stored, family, arch, self._base_config)
         stored = self.adapter.apply(stored, family, table) if self.adapter else stored
-        leaves = weights.read(stored, table, family, self.use, side) | side
+        leaves = weights.read(weights.stack_experts(stored), table, family, self.use, side) | side
 
         def grown(leaf: Lazy) -> Lazy:
             shape = (self.arch.vocab_size, *leaf.shape[1:])
@@ -264,6 +275,9 @@ class Pretrained:
     @property
     def _base_config(self) -> Config:
         config = self._file_config
+        if self.is_wrapped:
+            outer = {key: config[key] for key in _WRAPPER_KEYS if config.get(key) is not None}
+            return {**config["text_config"], **outer, "model_type": _WRAPPERS[config["model_type"]]}
         return scalar_model.classifier_config(config) if self._is_scalar_model else config
 
     @functools.cached_property
@@ -305,6 +319,7 @@ class Pretrained:
             leaves = flatten_dict(jax.tree.map(Lazy.of, tiny.weights(base.name, arch)), sep="/")
             return {name: x.join(leaves) for name, x in weights.table(self.family, self.use, arch).items()}
         stored = storage.open_weights(base)
+        stored = weights.text_tensors(stored) if self.is_wrapped else stored
         return scalar_model.classifier_tensors(stored, self._file_config) if self._is_scalar_model else stored
 
     @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Converts between a checkpoint's tensors and our parameter tree, using the family's name table."""
 
 import functools
-import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -56,16 +55,16 @@ def table(family: Family, use: Use, arch: Architecture) -> dict[str, Tensor]:
     """Hugging Face's tensor names -> our leaves. It leaves out a head that the family has no names for."""
     leaves = flatten_dict(shapes_of(arch), sep="/")
     rows = {family.prefix + name: row for name, row in family.trunk.items()} | dict(family.heads.get(use, {}))
-    tensors = {}
+    tensors, layers = {}, max(arch.layers, arch.encoder.layers if arch.encoder else 0)
     for module, row in rows.items():
         row = row if isinstance(row, Stored) else Stored((row,))
         if not row.only_if(arch):
             continue
-        for kind in [""] if row.buffer else [".weight", ".bias"]:
-            for i in itertools.count() if "{i}" in module else [0]:
+        for kind in [""] if row.buffer or row.bare else [".weight", ".bias"]:
+            for i in range(layers if "{i}" in module else 1):
                 paths = [ours.format(i=i) + kind.replace(".", "/") for ours in row.ours]
                 if paths[0] not in leaves:
-                    break
+                    continue
                 groups = arch.heads if row.interleaved else 1
                 held = {path: leaves[path] for path in paths}
                 tensors[module.format(i=i) + kind] = Tensor(held, row.transposed, groups, row.buffer)
@@ -77,10 +76,47 @@ def table(family: Family, use: Use, arch: Architecture) -> dict[str, Tensor]:
 
 def full_name(name: str, family: Family) -> str:
     """A stored tensor name in the form that `table` uses."""
+    if family.wrapper:
+        name = re.sub(r"^(model\.)?language_model\.", "", name)
     for pattern, replacement in family.renames.items():
         name = re.sub(pattern, replacement, name)
     in_trunk = name.split(".")[0] in {row.split(".")[0] for row in family.trunk}
     return family.prefix + name if in_trunk else name
+
+
+def text_tensors(stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """A multimodal checkpoint's tensors, without those for images."""
+    others = r"^(model\.)?(vision_tower|multi_modal_projector|visual)\."
+    return {name: x for name, x in stored.items() if not re.match(others, name)}
+
+
+def stack_experts(stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """Joins the tensors `experts.0.X`, `experts.1.X` and so on into `experts.X`, which a table names."""
+    found, groups = {}, dict[str, dict[int, Lazy]]()
+    for name, tensor in stored.items():
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
+            groups.setdefault(match[1] + match[3], {})[int(match[2])] = tensor
+        else:
+            found[name] = tensor
+    for name, group in groups.items():
+        if sorted(group) != list(range(len(group))) or len({x.shape for x in group.values()}) > 1:
+            raise UserError(f"an expert's part of {name} is missing, or has another shape than the rest.")
+        parts = [group[i] for i in range(len(group))]
+        found[name] = Lazy(
+            (len(parts), *parts[0].shape), lambda parts=parts: np.stack([x.read() for x in parts])
+        )  # type: ignore[misc]
+    return found
+
+
+def unstack_experts(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """Undoes `stack_experts`. A layer's three stacks stay in memory while their experts are read."""
+    whole = functools.lru_cache(3)(lambda name: tensors[name].read())
+    found = {name: x for name, x in tensors.items() if ".experts." not in name}
+    for name in (name for name in tensors if name not in found):
+        for i in range(tensors[name].shape[0]):
+            part = Lazy(tensors[name].shape[1:], lambda name=name, i=i: whole(name)[i])  # type: ignore[misc]
+            found[name.replace(".experts.", f".experts.{i}.")] = part
+    return found
 
 
 def token_names(family: Family) -> tuple[str, list[str]]:

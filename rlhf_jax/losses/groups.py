@@ -32,6 +32,26 @@ def grpo_policy_loss(
     return ppo_policy_loss(logprobs, old_logprobs, advantages, mask, clip=clip, clip_high=clip_high)
 
 
+def cispo_loss(
+    logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array, *, cap: float = 5.0
+) -> Clipped:
+    """-min(rho, cap) A logprobs at each token, [..., R], with no gradient through rho (MiniMax 2025).
+
+    Unlike clipping, the cap leaves every token a gradient. `clipped` is true where rho exceeds it.
+    """
+    chex.assert_shape(advantages, mask.shape[:-1])
+    logprobs, old_logprobs = select(mask, logprobs), select(mask, old_logprobs)
+    weights = sampler_weights(logprobs, old_logprobs, cap=cap)
+    gains = select(mask, jax.lax.stop_gradient(advantages)[..., None])
+    return Clipped(-weights * gains * logprobs, mask & (logprobs - old_logprobs > jnp.log(cap)))
+
+
+def sampler_weights(logprobs: jax.Array, sampler_logprobs: jax.Array, *, cap: float = 2.0) -> jax.Array:
+    """Truncated importance weights, min(exp(logprobs - sampler_logprobs), cap), without a gradient."""
+    chex.assert_equal_shape([logprobs, sampler_logprobs])
+    return jax.lax.stop_gradient(jnp.minimum(jnp.exp(logprobs - sampler_logprobs), cap))
+
+
 def grpo_weights(mask: jax.Array, reduction: str = "dapo", *, max_length: int | None = None) -> jax.Array:
     """The weights that turn a whole update's token losses into its loss, by sum(weights * losses).
 

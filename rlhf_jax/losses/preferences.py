@@ -1,4 +1,4 @@
-"""Losses on preference pairs. All arguments and results have one entry per pair."""
+"""Losses on preferences. Arguments and results have one entry per pair, or in KTO per response."""
 
 from typing import Any
 
@@ -54,3 +54,22 @@ def dpo_loss(
     if kind == "robust":
         return (-(1 - e) * log_sigmoid(z) + e * log_sigmoid(-z)) / (1 - 2 * e)
     raise ValueError(f"kind is {kind!r}. Choose one of {DPO_KINDS}.")
+
+
+def kto_loss(
+    log_ratios: jax.Array,
+    desirable: jax.Array,
+    kl: jax.Array | float = 0.0,
+    *,
+    beta: float = 0.1,
+    desirable_weight: float = 1.0,
+    undesirable_weight: float = 1.0,
+) -> jax.Array:
+    """KTO (Ethayarajh et al. 2024), for single responses. `log_ratios` are log pi - log pi_ref, summed.
+
+    With z = beta (log_ratios - max(kl, 0)), it is w_D sigmoid(-z) if `desirable`, and else w_U sigmoid(z).
+    `kl` is the mean log-ratio of mismatched prompts and responses, and gets no gradient.
+    """
+    chex.assert_equal_shape([log_ratios, desirable])
+    z = beta * (log_ratios - jax.lax.stop_gradient(jnp.maximum(kl, 0)))
+    return jnp.where(desirable, desirable_weight * jax.nn.sigmoid(-z), undesirable_weight * jax.nn.sigmoid(z))

@@ -38,7 +38,7 @@ def lora(
     by_shape: dict[tuple[int, int], list[Path]] = {}
     for block, tree in _blocks(params, arch, depth).items():
         for (*module, name), leaf in flatten_dict(tree).items():
-            if name == "weight" and module[-1] in targets:
+            if name == "weight" and module[-1] in targets and module[0] != "experts":
                 by_shape.setdefault(leaf.shape, []).append((*block, *module))
     factors = {}
     for (outputs, inputs), paths in by_shape.items():  # one draw per matrix would take minutes to compile

@@ -33,6 +33,7 @@ class Span(NamedTuple):
     packing: Any = None  # a `Packing` of the queries' tokens, which are packed outside attention
     prompt: "Span | None" = None  # if set, the prompt's packed tokens precede these, and become the memory
     rows: Any = None  # the `Rows` of a decoding step
+    cap: float | None = None  # of the scores. The layer sets it, so it is never traced
 
 
 class Partial(NamedTuple):
@@ -66,7 +67,11 @@ def visible(queries: jax.Array, keys: jax.Array, *, causal: bool, window: int | 
     seen = jnp.broadcast_to(keys >= 0, distance.shape)
     if causal:
         seen &= distance >= 0
-    return seen & (distance < window) if window else seen
+    return seen & ((distance if causal else abs(distance)) < window) if window else seen
+
+
+def capped(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
 
 
 def attend(
@@ -85,23 +90,23 @@ def attend(
     """
     seen, logits = functools.partial(visible, span.queries, causal=causal, window=window), []
     if own is not None:
-        logits.append(_scores(query, own.keys, seen(span.keys), span.bias))
+        logits.append(_scores(query, own.keys, seen(span.keys), span.bias, span.cap))
     if memory is not None and span.memory is not None:
-        logits.append(_scores(query, memory.keys, seen(span.memory)))
+        logits.append(_scores(query, memory.keys, seen(span.memory), None, span.cap))
     weights = jax.nn.softmax(jnp.concatenate(logits, -1), axis=-1).astype(query.dtype)
     split = 0 if own is None else own.keys.shape[3]
     parts = (own, weights[..., :split]), (memory, weights[..., split:])
     return jnp.reshape(sum(_mix(w, x.values) for x, w in parts if x is not None), query.shape)
 
 
-def partial(query: jax.Array, part: KeyValues, seen: jax.Array, bias: jax.Array | None = None) -> Partial:
+def partial(query: jax.Array, part: KeyValues, seen: jax.Array, bias: Any, cap: float | None) -> Partial:
     """`attend` over one part of the keys. `seen` is as `visible` returns it."""
-    scores = _scores(query, part.keys, seen, bias)
+    scores = _scores(query, part.keys, seen, bias, cap)
     y, total = Partial.of(scores, lambda weights: _mix(weights.astype(query.dtype), part.values))
     return Partial(y.reshape(query.shape), total.reshape(query.shape[:-1]))
 
 
-def _scores(query: jax.Array, keys: jax.Array, seen: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+def _scores(query: jax.Array, keys: jax.Array, seen: jax.Array, bias: Any, cap: float | None) -> jax.Array:
     """[B, G, key heads, query heads of each, T, S] in float32."""
     (batch, group, heads, length, size), kv_heads = query.shape, keys.shape[2]
     q = query.reshape(batch, group, kv_heads, heads // kv_heads, length, size)
@@ -115,7 +120,7 @@ def _scores(query: jax.Array, keys: jax.Array, seen: jax.Array, bias: jax.Array 
         logits = einsum("bgkrtd,bksd->bgkrts", q, keys[:, 0], jnp.float32)
     if bias is not None:
         logits += bias.reshape(*bias.shape[:-3], *logits.shape[2:])
-    return jnp.where(seen[:, :, None, None], logits, MASKED)
+    return jnp.where(seen[:, :, None, None], capped(logits, cap), MASKED)
 
 
 def _mix(weights: jax.Array, values: jax.Array) -> jax.Array:

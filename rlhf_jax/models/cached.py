@@ -36,7 +36,7 @@ def whole(
 
     def read(query: jax.Array) -> Partial:
         seen = _seen(jnp.arange(cache.keys.shape[3]), filled(span.rows), window)
-        return partial(query, cache, seen, span.rows.cached.take(span.bias))
+        return partial(query, cache, seen, span.rows.cached.take(span.bias), span.cap)
 
     return _with_prompt(read, query, memory, span, window)
 
@@ -48,7 +48,7 @@ def paged(
     if cache.keys.shape[3] <= PAGE:
         return whole(query, cache, memory, span, window)
     computed = span.rows.computed.packing.size
-    on_device = functools.partial(_read_pages, window=window, at_once=computed)
+    on_device = functools.partial(_read_pages, window=window, cap=span.cap, at_once=computed)
 
     def read(query: jax.Array) -> Partial:
         return on_each_device(on_device, [query, *cache], [filled(span.rows)], head_axis=2)
@@ -62,7 +62,7 @@ def _with_prompt(
     found = span.rows.cached.put(read(span.rows.cached.take(query)))
     if memory is not None and span.memory is not None and span.memory.size:
         seen = visible(span.queries, span.memory, causal=True, window=window)
-        found = found.merged(partial(query, memory, seen))
+        found = found.merged(partial(query, memory, seen, None, span.cap))
     return found.y.astype(query.dtype)
 
 
@@ -72,7 +72,9 @@ def _seen(slots: jax.Array, lengths: jax.Array, window: int | None) -> jax.Array
     return ((age >= 0) & (age < window) if window else age >= 0)[..., None, :]
 
 
-def _read_pages(arrays: list[jax.Array], masks: list[jax.Array], window: int | None, at_once: int) -> Partial:
+def _read_pages(
+    arrays: list[jax.Array], masks: list[jax.Array], window: int | None, cap: float | None, at_once: int
+) -> Partial:
     """Numbers the filled pages of all the rows, and reads them `at_once` at a time."""
     # The cache keeps its shape. Reshaped, XLA would write each new slot twice, into copies of the whole.
     q, cache, lengths = jax.lax.collapse(arrays[0], 0, 2), arrays[1:], masks[0].ravel()
@@ -93,7 +95,7 @@ def _read_pages(arrays: list[jax.Array], masks: list[jax.Array], window: int | N
 
         own = KeyValues(*(jax.vmap(page, (None, 0, 0))(x, row, begin) for x in cache))
         seen = _seen(slots, lengths[row], window) & (slots >= start[:, None])[:, None]
-        y, total = (x[:, 0] for x in partial(q[row, None], own, seen[:, None]))
+        y, total = (x[:, 0] for x in partial(q[row, None], own, seen[:, None], None, cap))
         shares = jnp.where(owns.T[:, None, None], jnp.moveaxis(total, 0, -1), MASKED)
         by_row = Partial.of(shares, lambda weights: einsum("nhtp,phtd->nhtd", weights, y))
         return by_row.merged(found)

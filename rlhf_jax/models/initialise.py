@@ -8,24 +8,25 @@ import jax.numpy as jnp
 from rlhf_jax.arrays.packing import Packing
 from rlhf_jax.models.architecture import Architecture, Params, Relative
 from rlhf_jax.models.attention import KeyValues, Span
-from rlhf_jax.models.layers import NORMAL, Block, Embedder, HeadLayer, Memory, Norm
+from rlhf_jax.models.layers import NORMAL, Block, Embedder, HeadLayer, Memory, norm_of
 
 
 def random_params(arch: Architecture, key: jax.Array) -> Params:
     keys = iter(jax.random.split(key, arch.layers + 5))
     ids, x = jnp.zeros((1, 1), jnp.int32), jnp.zeros((1, 1, 1, arch.width))
 
-    @jax.jit
-    def block(key: jax.Array) -> Params:
+    @functools.partial(jax.jit, static_argnums=0)
+    def block(arch: Architecture, key: jax.Array) -> Params:
         heads = jnp.zeros((1, 1, arch.kv_heads, 1, arch.head_dim))
         span = Span(ids, ids, ids, packing=Packing.of(ids[None] == 0, None))
-        parts = dict(Block(arch).init(key, x, span, KeyValues(heads, heads))["params"])
+        memory = None if arch.recurrence else KeyValues(heads, heads)
+        parts = dict(Block(arch).init(key, x, span, memory)["params"])
         return parts | ({"memory": Memory(arch).init(key, x, span)["params"]} if arch.encoder else {})
 
     params: Params = {"embed": Embedder(arch, jnp.float32).init(next(keys), ids[None], ids)["params"]}
-    params |= {f"block_{i}": block(next(keys)) for i in range(arch.layers)}
+    params |= {f"block_{i}": block(own, next(keys)) for i, own in enumerate(arch.blocks)}
     if not arch.post_norm:
-        params["final_norm"] = Norm(arch).init(next(keys), x)["params"]
+        params["final_norm"] = norm_of(arch).init(next(keys), x)["params"]
     if isinstance(arch.positions, Relative):
         params["embed"]["relative"] = {"weight": NORMAL(next(keys), (arch.positions.buckets, arch.heads))}
     if arch.encoder:

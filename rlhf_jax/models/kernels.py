@@ -67,7 +67,9 @@ def splash(
 
     def on_device(qkv: list[jax.Array], real: list[jax.Array]) -> jax.Array:
         masks = pallas.MultiHeadMask([pallas.NumpyMask(mask)] * qkv[0].shape[1])
-        kernel = pallas.make_splash_mha_single_device(masks, block_sizes=blocks, interpret=interpret)
+        kernel = pallas.make_splash_mha_single_device(
+            masks, block_sizes=blocks, attn_logits_soft_cap=span.cap, interpret=interpret
+        )
         return jax.vmap(kernel)(*qkv, pallas.SegmentIds(*(x.astype(jnp.int32) for x in real)))
 
     padded = [_padded(x, 2) for x in (q, k, v)], [_padded(x, 1) for x in (real_queries, real_keys)]
@@ -99,11 +101,13 @@ def choose(wanted: str, arch: Architecture, dtype: jnp.dtype) -> tuple[str, str]
         obstacle: str | None = "the fused kernels serve decoder-only models"
     elif kernel == "tiled":  # it is ordinary JAX, and needs no trial
         obstacle = None
+    elif kernel == "cudnn" and arch.attention_cap:
+        obstacle = "cuDNN's kernel cannot cap the attention scores"
     elif dtype != jnp.bfloat16 and wanted != "splash":  # splash takes float32, but rounds its products
         obstacle = "the fused kernel needs model.dtype = 'bfloat16'"
     else:
-        shape = (arch.heads, arch.kv_heads, arch.head_dim)
-        obstacle = _trial(kernel, device.device_kind, shape, bool(arch.window), jnp.dtype(dtype))
+        shape, windowed = (arch.heads, arch.kv_heads, arch.head_dim), any(x.window for x in arch.blocks)
+        obstacle = _trial(kernel, device.device_kind, shape, windowed, jnp.dtype(dtype))
     if obstacle and wanted != "auto":
         raise UserError(f"model.attention is {wanted!r}, but {obstacle}. Choose 'auto' or 'plain'.")
     return (PLAIN, obstacle) if obstacle else (kernel, "")

@@ -3,17 +3,17 @@
 Only attention sees the rows [B, G, T, ...]. A prompt or an encoder's input has G = 1.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
 from rlhf_jax.arrays.sharding import ROWS, constrain
-from rlhf_jax.models import cached
+from rlhf_jax.models import cached, experts, recurrent
 from rlhf_jax.models.architecture import Architecture, Head, Learned, Rotary
 from rlhf_jax.models.attention import KeyValues, Span, attend
 from rlhf_jax.models.kernels import DECODING_KERNELS, KERNELS, PLAIN
@@ -31,8 +31,13 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "tanh": jnp.tanh,
 }
 NORMAL = nn.initializers.normal(0.02)
+QKV = ("query", "key", "value")
 # The sampler's layout may hold these matrices of a layer as one, under this name.
-JOINED = {("attention", "query_key_value"): ("query", "key", "value"), ("mlp", "up_gate"): ("up", "gate")}
+JOINED = {
+    ("attention", "query_key_value"): QKV,
+    ("recurrence", "query_key_value"): QKV,
+    ("mlp", "up_gate"): ("up", "gate"),
+}
 
 
 class Dense(nn.Module):
@@ -62,18 +67,36 @@ class Dense(nn.Module):
 class Norm(nn.Module):
     """LayerNorm or RMSNorm, computed in float32."""
 
-    arch: Architecture
+    kind: str
+    eps: float
+    bias: bool = True
+    offset: float = 0.0
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         y = x.astype(jnp.float32)
-        if self.arch.norm == "layer":
+        if self.kind == "layer":
             y -= y.mean(-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + self.arch.norm_eps)
-        y *= per_row(self.param("weight", nn.initializers.ones, x.shape[-1:]), y)
-        if self.arch.norm == "layer":
+        y *= jax.lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + self.eps)
+        weight = self.param("weight", nn.initializers.constant(1 - self.offset), x.shape[-1:])
+        y *= per_row(weight + self.offset if self.offset else weight, y)
+        if self.kind == "layer" and self.bias:
             y += per_row(self.param("bias", nn.initializers.zeros, x.shape[-1:]), y)
         return y.astype(x.dtype)
+
+
+def norm_of(arch: Architecture, name: str | None = None) -> Norm:
+    return Norm(arch.norm, arch.norm_eps, arch.norm_bias, arch.norm_offset, name=name)
+
+
+class Weight(nn.Module):
+    """An array that is no matrix of a product, under the name that the checkpoints give it."""
+
+    shape: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self) -> jax.Array:
+        return self.param("weight", NORMAL, self.shape)
 
 
 class Table(nn.Module):
@@ -111,7 +134,7 @@ class Embedder(nn.Module):
         if isinstance(arch.positions, Learned) and arch.max_positions:
             offset = arch.positions.offset
             x += table(arch.max_positions + offset, name="positions")(by_response(positions) + offset)
-        return constrain(Norm(arch, name="norm")(x) if arch.post_norm else x, ROWS)
+        return constrain(norm_of(arch, "norm")(x) if arch.post_norm or arch.embed_norm else x, ROWS)
 
 
 class Layer(nn.Module):
@@ -128,6 +151,11 @@ class Layer(nn.Module):
         heads = self.arch.heads if name == "query" else self.arch.kv_heads
         return self.dense(name, heads * self.arch.head_dim, self.arch.qkv_bias, x)
 
+    def query_key_value(self, widths: Sequence[int], bias: bool, x: jax.Array) -> list[jax.Array]:
+        if self.has_variable("params", "query_key_value"):
+            return jnp.split(self.dense("query_key_value", sum(widths), bias, x), np.cumsum(widths)[:2], -1)
+        return [self.dense(name, width, bias, x) for name, width in zip(QKV, widths, strict=True)]
+
     def to_heads(self, y: jax.Array, span: Span) -> jax.Array:
         """Packed tokens -> [B, G, heads, T, head_dim]."""
         y, size = span.packing.unpack(y), self.arch.head_dim
@@ -141,7 +169,20 @@ class Layer(nn.Module):
         return self.dense("out", self.arch.width, self.arch.out_bias, y)
 
     def scaled(self, query: jax.Array) -> jax.Array:
-        return query * self.arch.head_dim**-0.5 if self.arch.scale_attention else query
+        arch = self.arch
+        return query * (arch.query_scale or arch.head_dim**-0.5) if arch.scale_attention else query
+
+
+def prompt_first(
+    mix: Callable, inputs: Sequence[jax.Array], span: Span, memory: Any
+) -> tuple[jax.Array, Any]:
+    """`mix(inputs, span, memory)`. If the inputs begin with the prompt's tokens, those become the memory."""
+    if span.prompt is None:
+        return mix(inputs, span, memory)
+    first, rest = zip(*(jnp.split(x, [span.prompt.packing.size], 2) for x in inputs), strict=True)
+    before, memory = mix(first, span.prompt, None)
+    y, own = mix(rest, span, memory)
+    return jnp.concatenate([before, y], 2), own
 
 
 class Attention(Layer):
@@ -150,7 +191,7 @@ class Attention(Layer):
         self, x: jax.Array, span: Span, memory: KeyValues | None, cache: KeyValues | None
     ) -> tuple[jax.Array, KeyValues]:
         arch = self.arch
-        norms = [Norm(arch, name=f"{name}_norm") for name in ("query", "key")] if arch.qk_norm else None
+        norms = [norm_of(arch, f"{name}_norm") for name in ("query", "key")] if arch.qk_norm else None
 
         def mix(
             qkv: Sequence[jax.Array], span: Span, memory: KeyValues | None
@@ -158,9 +199,9 @@ class Attention(Layer):
             query, key, value = (self.to_heads(y, span) for y in qkv)
             if norms:
                 query, key = norms[0](query), norms[1](key)
-            if isinstance(arch.positions, Rotary):
+            if isinstance(arch.positions, Rotary) and arch.positions.frequencies:
                 query, key = (rotate(y, span.queries, arch.positions) for y in (query, key))
-            own = KeyValues(key, value)
+            own, span = KeyValues(key, value), span._replace(cap=arch.attention_cap)
             if cache is not None:
                 own = cached.write(cache, own, span.rows)
                 y = DECODING_KERNELS[self.kernel](self.scaled(query), own, memory, span, arch.window)
@@ -170,18 +211,36 @@ class Attention(Layer):
                 y = attend(self.scaled(query), own, memory, span, causal=arch.causal, window=arch.window)
             return self.from_heads(y, span), own
 
-        if self.has_variable("params", "query_key_value"):
-            ends = [(arch.heads + n * arch.kv_heads) * arch.head_dim for n in range(3)]
-            projections = jnp.split(self.dense("query_key_value", ends[2], arch.qkv_bias, x), ends[:2], -1)
-        else:
-            projections = [self.project(name, x) for name in ("query", "key", "value")]
-        if span.prompt is None:
-            y, own = mix(projections, span, memory)
-            return self.out(y), own
-        first, rest = zip(*(jnp.split(y, [span.prompt.packing.size], 2) for y in projections), strict=True)
-        before, memory = mix(first, span.prompt, None)
-        y, own = mix(rest, span, memory)
-        return self.out(jnp.concatenate([before, y], 2)), own
+        widths = [heads * arch.head_dim for heads in (arch.heads, arch.kv_heads, arch.kv_heads)]
+        y, own = prompt_first(mix, self.query_key_value(widths, arch.qkv_bias, x), span, memory)
+        if arch.gated_attention:
+            y *= jax.nn.sigmoid(self.dense("gate", widths[0], arch.qkv_bias, x))
+        return self.out(y), own
+
+
+class DeltaNet(Layer):
+    """Takes attention's place. Its `memory` is the state after the prompt, and its `cache` the response's."""
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, span: Span, memory: recurrent.State | None, cache: recurrent.State | None
+    ) -> tuple[jax.Array, recurrent.State]:
+        arch, sizes = self.arch, self.arch.recurrence
+        assert sizes is not None
+        heads, wide = sizes.value_heads, sizes.widths[2]
+        rate, bias = (self.param(name, nn.initializers.zeros, (heads,)) for name in ("log_rate", "step_bias"))
+        step, write = (self.dense(name, heads, False, x).astype(jnp.float32) for name in ("step", "write"))
+        inputs = [
+            jnp.concatenate(self.query_key_value(sizes.widths, False, x), -1),
+            -jnp.exp(rate) * jax.nn.softplus(step + bias),
+            jax.nn.sigmoid(write),
+        ]
+        taps = Weight((sum(sizes.widths), 1, sizes.convolution), name="convolution")()[:, 0].T
+        mix = functools.partial(recurrent.mix, sizes, ACTIVATIONS[arch.activation], taps, cache)
+        y, own = prompt_first(mix, inputs, span, memory)
+        y = jax.lax.collapse(Norm("rms", arch.norm_eps, name="norm")(y), 3)
+        y *= jax.nn.silu(self.dense("gate", wide, False, x))
+        return self.dense("out", arch.width, False, y), own
 
 
 class Memory(Layer):
@@ -213,6 +272,21 @@ class MLP(Layer):
         return self.dense("down", arch.width, arch.mlp_bias, constrain(y, ROWS, None, None, "tensor"))
 
 
+class Mixture(Layer):
+    """Takes the MLP's place. It also returns the experts that each token went to."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        arch, sizes = self.arch, self.arch.experts
+        assert sizes is not None
+        scores = self.dense("router", sizes.count, False, x.astype(jnp.float32))
+        shares, chosen = jax.lax.top_k(jax.nn.softmax(constrain(scores, ROWS)), sizes.per_token)
+        shares = shares / shares.sum(-1, keepdims=True) if sizes.renormalize else shares
+        wide, narrow = (sizes.count, sizes.width, arch.width), (sizes.count, arch.width, sizes.width)
+        weights = [Weight(narrow if name == "down" else wide, name=name)() for name in ("up", "gate", "down")]
+        return experts.apply(ACTIVATIONS[arch.activation], x, chosen, shares, weights), chosen
+
+
 class Bottleneck(nn.Module):
     """An adapter: x + W_widen relu(W_narrow LayerNorm(x)), without biases in the matrices."""
 
@@ -221,39 +295,50 @@ class Bottleneck(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = Norm(dataclasses.replace(self.arch, norm="layer"), name="norm")(x)
+        y = Norm("layer", self.arch.norm_eps, name="norm")(x)
         y = jax.nn.relu(Dense(self.width, bias=False, init_std=x.shape[-1] ** -0.5, name="narrow")(y))
         return x + Dense(x.shape[-1], bias=False, init_std=0.0, name="widen")(y)
 
 
 class Block(Layer):
-    """A transformer block. `memory` holds the prompt's keys and values, and `cache` the response's so far."""
+    """A transformer block. `memory` holds the prompt's keys and values, and `cache` the response's so far.
+
+    It returns its output, its own keys and values, and each token's experts, if it has any.
+    """
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, span: Span, memory: KeyValues | None = None, cache: KeyValues | None = None
-    ) -> tuple[jax.Array, KeyValues]:
+        self, x: jax.Array, span: Span, memory: Any = None, cache: Any = None
+    ) -> tuple[jax.Array, Any, Any]:
         arch, scale, block_input = self.arch, self.lora_scale, x
 
-        def norms(name: str) -> tuple[Callable, Callable]:
-            """What comes before a sublayer and what comes after its residual sum."""
-            norm, identity = Norm(arch, name=name), lambda x: x
-            return (identity, norm) if arch.post_norm else (norm, identity)
+        def before(name: str, x: jax.Array) -> jax.Array:
+            skipped = arch.post_norm or (name == "attention" and not arch.attention_norm)
+            return x if skipped else norm_of(arch, f"{name}_norm")(x)
 
-        before, after = norms("attention_norm")
-        attention = Attention(arch, scale, self.kernel, name="attention")
-        y, own = attention(before(x), span, None if arch.encoder else memory, cache)
-        x = constrain(after(x + y), ROWS)
+        def added(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
+            x += norm_of(arch, f"{name}_output_norm")(y) if arch.output_norms else y
+            return constrain(norm_of(arch, f"{name}_norm")(x) if arch.post_norm else x, ROWS)
+
+        kind, name = (DeltaNet, "recurrence") if arch.recurrence else (Attention, "attention")
+        mixer = kind(arch, scale, self.kernel, name=name)
+        y, own = mixer(before("attention", x), span, None if arch.encoder else memory, cache)
+        x = added("attention", x, y)
         if arch.encoder:
-            before, after = norms("cross_norm")
-            y = CrossAttention(arch, scale, name="cross_attention")(before(x), span, memory)
-            x = constrain(after(x + y), ROWS)
-        before, after = norms("mlp_norm")
-        x = after(x + MLP(arch, scale, name="mlp")(before(block_input if arch.parallel_residual else x)))
+            x = added(
+                "cross",
+                x,
+                CrossAttention(arch, scale, name="cross_attention")(before("cross", x), span, memory),
+            )
+        y = before("mlp", block_input if arch.parallel_residual else x)
+        y, chosen = (
+            Mixture(arch, name="experts")(y) if arch.experts else (MLP(arch, scale, name="mlp")(y), None)
+        )
+        x = added("mlp", x, y)
         if self.has_variable("params", "adapter"):
             width = self.variables["params"]["adapter"]["narrow"]["weight"].shape[0]
-            x = Bottleneck(arch, width, name="adapter")(x)
-        return constrain(x, ROWS), own
+            x = constrain(Bottleneck(arch, width, name="adapter")(x), ROWS)
+        return x, own, chosen
 
 
 def standardized(x: jax.Array, head: Mapping[str, Any]) -> jax.Array:
@@ -272,5 +357,7 @@ class HeadLayer(nn.Module):
         head, width = self.head, self.head.width or x.shape[-1]
         x = standardized(x, self.variables.get("params", {}))
         if head.activation:
-            x = ACTIVATIONS[head.activation](Dense(width, name="pool")(x))
+            x = ACTIVATIONS[head.activation](Dense(width, head.layer_bias, name="pool")(x))
+        if head.norm_eps:
+            x = Norm("layer", head.norm_eps, bias=False, name="norm")(x)
         return Dense(head.outputs, head.bias, init_std=(width + 1) ** -0.5, name="score")(x)

@@ -23,7 +23,7 @@ def rotate(x: jax.Array, positions: jax.Array, rotary: Rotary) -> jax.Array:
     """Rotary embedding (Su et al. 2021), in float32. [B, G, H, T, d] in and out."""
     pairs = len(rotary.frequencies)
     angles = by_response(positions)[:, :, None, :, None] * np.array(rotary.frequencies, np.float32)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos, sin = rotary.amplitude * jnp.cos(angles), rotary.amplitude * jnp.sin(angles)
     a, b, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)
 

@@ -23,11 +23,14 @@ def _requested() -> str | None:
     return jax.config.values["jax_default_matmul_precision"]
 
 
-def einsum(formula: str, a: jax.Array, b: jax.Array, result_type: Any = None) -> jax.Array:
+def precision_for(x: jax.Array) -> Any:
     """By default a GPU would round float32 operands to TF32, and a TPU to bfloat16."""
-    exact = _requested() is None and a.dtype == jnp.float32 and sharding.platform() != "cpu"
-    level = "highest" if exact else None
-    return jnp.einsum(formula, a, b, precision=level, preferred_element_type=result_type)
+    exact = _requested() is None and x.dtype == jnp.float32 and sharding.platform() != "cpu"
+    return "highest" if exact else None
+
+
+def einsum(formula: str, a: jax.Array, b: jax.Array, result_type: Any = None) -> jax.Array:
+    return jnp.einsum(formula, a, b, precision=precision_for(a), preferred_element_type=result_type)
 
 
 def product(x: jax.Array, weight: jax.Array, result_type: Any = None) -> jax.Array:

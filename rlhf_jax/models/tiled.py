@@ -11,7 +11,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.models.attention import MASKED, KeyValues, Partial, Span, attend, on_each_device, visible
+from rlhf_jax.models.attention import (
+    MASKED,
+    KeyValues,
+    Partial,
+    Span,
+    attend,
+    capped,
+    on_each_device,
+    visible,
+)
 from rlhf_jax.models.products import einsum
 
 TILE = 128  # the most queries or keys in a tile. With smaller ones, the loop's own cost dominates
@@ -38,10 +47,14 @@ def tiled(
     arrays = [query, *own]
     if memory is not None and span.memory is not None and span.memory.size:
         arrays, positions = [*arrays, *memory], [*positions, span.memory[:, None]]
-    return on_each_device(functools.partial(_on_device, window=window), arrays, positions, head_axis=2)
+    return on_each_device(
+        functools.partial(_on_device, window=window, cap=span.cap), arrays, positions, head_axis=2
+    )
 
 
-def _on_device(arrays: list[jax.Array], positions: list[jax.Array], window: int | None) -> jax.Array:
+def _on_device(
+    arrays: list[jax.Array], positions: list[jax.Array], window: int | None, cap: float | None
+) -> jax.Array:
     batch, group, heads, length, width = arrays[0].shape
     size = math.ceil(length / math.ceil(length / TILE) / 16) * 16
 
@@ -56,7 +69,7 @@ def _on_device(arrays: list[jax.Array], positions: list[jax.Array], window: int 
     places = [blocks(x[:, :, None, :, None], -1)[:, :, :, 0, :, 0] for x in positions]
     tiles = Tiles(flat(places[:1]), flat(places), *_pairs(places, window))
     q, k, v = (flat(list(map(blocks, x))) for x in (arrays[:1], arrays[1::2], arrays[2::2]))
-    y = _attention(window, q.reshape(len(q), k.shape[1], -1, width), k, v, tiles)
+    y = _attention(window, cap, q.reshape(len(q), k.shape[1], -1, width), k, v, tiles)
     y = y.reshape(batch, group, -1, heads, size, width).swapaxes(2, 3)
     return jax.lax.collapse(y, 3, 5)[:, :, :, :length]
 
@@ -83,16 +96,20 @@ def _seen(tiles: Tiles, i: jax.Array, j: jax.Array, window: int | None, repeats:
     return visible(queries[None], keys[None], causal=True, window=window)[0, 0]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, tiles: Tiles) -> jax.Array:
-    return _forward(window, q, k, v, tiles)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attention(
+    window: int | None, cap: float | None, q: jax.Array, k: jax.Array, v: jax.Array, tiles: Tiles
+) -> jax.Array:
+    return _forward(window, cap, q, k, v, tiles)[0]
 
 
-def _forward(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, tiles: Tiles) -> tuple:
+def _forward(
+    window: int | None, cap: float | None, q: jax.Array, k: jax.Array, v: jax.Array, tiles: Tiles
+) -> tuple:
     def add(n: jax.Array, found: Partial) -> Partial:
         i, j = tiles.pairs[n]
         seen = _seen(tiles, i, j, window, q.shape[2] // k.shape[2])
-        scores = jnp.where(seen, einsum("hqd,hkd->hqk", q[i], k[j], jnp.float32), MASKED)
+        scores = jnp.where(seen, capped(einsum("hqd,hkd->hqk", q[i], k[j], jnp.float32), cap), MASKED)
         new = Partial.of(scores, lambda p: einsum("hqk,hkd->hqd", p.astype(v.dtype), v[j], jnp.float32))
         new = new.merged(jax.tree.map(lambda x: x[i], found))
         return jax.tree.map(lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, i, 0), found, new)
@@ -101,17 +118,18 @@ def _forward(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, tiles
     return (y := y.astype(q.dtype)), (q, k, v, tiles, y, total)
 
 
-def _backward(window: int | None, saved: tuple, dy: jax.Array) -> tuple:
+def _backward(window: int | None, cap: float | None, saved: tuple, dy: jax.Array) -> tuple:
     q, k, v, tiles, y, total = saved
     expected = (y.astype(jnp.float32) * dy).sum(-1)
 
     def add(n: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
         """The scores are [keys, queries] here, since a CPU is slow to sum over a left operand's rows."""
         i, j = tiles.pairs[n]
-        scores = einsum("hkd,hqd->hkq", k[j], q[i], jnp.float32)
+        scores = capped(einsum("hkd,hqd->hkq", k[j], q[i], jnp.float32), cap)
         seen = _seen(tiles, i, j, window, q.shape[2] // k.shape[2]).T
         p = jnp.where(seen, jnp.exp(scores - total[i][:, None]), 0)
-        ds = (p * (einsum("hkd,hqd->hkq", v[j], dy[i], jnp.float32) - expected[i][:, None])).astype(q.dtype)
+        ds = p * (einsum("hkd,hqd->hkq", v[j], dy[i], jnp.float32) - expected[i][:, None])
+        ds = (ds if cap is None else ds * (1 - (scores / cap) ** 2)).astype(q.dtype)
         parts = (
             einsum("hdk,hkq->hdq", keys_transposed[j], ds, jnp.float32),
             einsum("hkq,hqd->hkd", ds, q[i], jnp.float32),

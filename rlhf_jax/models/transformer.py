@@ -20,15 +20,16 @@ from flax import linen as nn
 from flax import struct
 
 from rlhf_jax.arrays.decoding_rows import Rows
-from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.masking import masked_mean, select
 from rlhf_jax.arrays.packing import Packing, live_slots
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.arrays.sharding import ROWS, constrain, gradients_together
 from rlhf_jax.errors import UserError
+from rlhf_jax.models import recurrent
 from rlhf_jax.models.architecture import Architecture, Params, Relative
-from rlhf_jax.models.attention import KeyValues, Span
+from rlhf_jax.models.attention import KeyValues, Span, capped
 from rlhf_jax.models.kernels import PLAIN, choose
-from rlhf_jax.models.layers import Block, Embedder, HeadLayer, Memory, Norm
+from rlhf_jax.models.layers import Block, Embedder, HeadLayer, Memory, norm_of
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.positions import bucket, positions_of
 from rlhf_jax.models.products import float32_product
@@ -41,14 +42,15 @@ class Stem:
     prompt: jax.Array  # [B, 1, P - 1, D], or the encoder's output [B, 1, P, D]
     response: jax.Array  # [B, G, slots, D]
     depth: int = struct.field(pytree_node=False)
+    routed: tuple[jax.Array, ...] = ()  # [B, G, experts] for each of those blocks with any: their tokens
 
 
 @struct.dataclass
 class Cache:
     """A decoding state. Only the response's part is ever written."""
 
-    memory: list[KeyValues]  # one per layer, shared by the group
-    own: list[KeyValues]  # one per layer, [B, G, heads, slots, head_dim] or [rows, 1, ...]
+    memory: list[Any]  # each layer's `KeyValues` or `recurrent.State`, shared by the group
+    own: list[Any]  # one per layer, [B, G, heads, slots, head_dim] or [rows, 1, ...]
     span: Span  # of all the slots
 
 
@@ -136,7 +138,14 @@ class Transformer:
         `final_slot` adds slot R, which has read every token: a reward is read at the slot after the last.
         """
         stem = stem or self.stem(params, sequences, final_slot=final_slot)
-        return self._finish(params, self._advance(params, stem, sequences, self.arch.layers).response)
+        return self.hidden_and_routed(params, sequences, stem)[0]
+
+    def hidden_and_routed(
+        self, params: Params, sequences: Sequences, stem: Stem | None = None
+    ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        """`hidden`, and `Stem.routed` of all the blocks."""
+        top = self._advance(params, stem or self.stem(params, sequences), sequences, self.arch.layers)
+        return self._finish(params, top.response), top.routed
 
     def encode(
         self,
@@ -161,7 +170,7 @@ class Transformer:
         positions, tokens = positions_of(mask), select(mask, tokens)
         x = self._embed(params, tokens[:, None], positions, None if types is None else types[:, None])
         span = self._with_bias(params, _own_span(mask, budget))
-        x, _ = self._layers(params, range(self.arch.layers), span.packing.pack(x), span)
+        x, *_ = self._layers(params, range(self.arch.layers), span.packing.pack(x), span)
         return span.packing.unpack(self._finish(params, x))[:, 0]
 
     # Decoding
@@ -190,9 +199,17 @@ class Transformer:
         empty = constrain(empty, ROWS, None, "tensor")
         span = self._slot_span(mask, slots)
         if self.attention == "cudnn":  # reversed, the prompt has its padding on the right
-            memory = jax.tree.map(lambda x: jnp.flip(x, 3), memory)
+            memory = [
+                KeyValues(*(jnp.flip(y, 3) for y in x)) if isinstance(x, KeyValues) else x for x in memory
+            ]
             span = span._replace(memory=jnp.flip(positions_of(self._memory_mask(mask)), 1))
-        cache = Cache(memory, [KeyValues(empty, empty)] * arch.layers, span)
+        own = [
+            recurrent.State.empty(x.recurrence, shape, self.dtype)
+            if x.recurrence
+            else KeyValues(empty, empty)
+            for x in arch.blocks
+        ]
+        cache = Cache(memory, own, span)
         return cache, jnp.broadcast_to(self._first_token(prompt), (batch, group))
 
     def extend(
@@ -203,7 +220,9 @@ class Transformer:
         span = cache.span._replace(queries=cache.span.keys[:, None, :1] + slots, packing=packing, rows=rows)
         x = self._embed(params, tokens[..., None], span.queries, None if types is None else types[..., None])
         span = self._with_bias(params, span, slots)
-        x, own = self._layers(params, range(self.arch.layers), packing.pack(x), span, cache.memory, cache.own)
+        x, own, _ = self._layers(
+            params, range(self.arch.layers), packing.pack(x), span, cache.memory, cache.own
+        )
         hidden = self._finish(params, x).reshape(*rows.computed.take(tokens).shape, -1)
         return hidden, Cache(cache.memory, own, cache.span)
 
@@ -230,7 +249,8 @@ class Transformer:
         """`logits`, without a constraint on their layout."""
         head, flat = vocabulary["lm_head"], hidden.reshape(-1, hidden.shape[-1])
         logits = self.arch.logit_scale * float32_product(flat.astype(self.dtype), head["weight"])
-        return (logits + head["bias"] if self.arch.logit_bias else logits).reshape(*hidden.shape[:-1], -1)
+        logits = capped(logits + head["bias"] if self.arch.logit_bias else logits, self.arch.logit_cap)
+        return logits.reshape(*hidden.shape[:-1], -1)
 
     def head(self, params: Params, hidden: jax.Array) -> jax.Array:
         """[..., D] -> [..., outputs] in float32."""
@@ -244,16 +264,22 @@ class Transformer:
     def last_state(self, params: Params, sequences: Sequences) -> jax.Array:
         """The final hidden state after each response's last token, [B, G, D].
 
-        An encoder reads each prompt and response as a pair of texts, and this is its first token's state.
+        An encoder reads each prompt and response as a pair of texts, and this is their `pooled` state.
         """
         if not self.arch.causal:
-            return self._first_state_of_pairs(params, sequences)
+            return self._state_of_pairs(params, sequences)
         hidden, last = self.hidden(params, sequences, final_slot=True), sequences.response_mask.sum(-1)
         return jnp.take_along_axis(hidden, last[..., None, None], axis=2)[:, :, 0]
 
+    def pooled(self, hidden: jax.Array, mask: jax.Array) -> jax.Array:
+        """What an encoder's head reads of a text. [B, T, D] -> [B, D]."""
+        if self.arch.mean_pooling:
+            return masked_mean(hidden.astype(jnp.float32), mask[..., None], axis=1)
+        return jnp.take_along_axis(hidden, mask.argmax(1)[:, None, None], axis=1)[:, 0]
+
     # Parts
 
-    def _first_state_of_pairs(self, params: Params, s: Sequences) -> jax.Array:
+    def _state_of_pairs(self, params: Params, s: Sequences) -> jax.Array:
         (batch, group, length), width = s.response.shape, s.prompt.shape[1]
 
         def joined(prompt: jax.Array, response: jax.Array) -> jax.Array:
@@ -262,7 +288,7 @@ class Transformer:
         tokens, mask = joined(s.prompt, s.response), joined(s.prompt_mask, s.response_mask)
         types = self.second_type * (jnp.arange(width + length) >= width)
         hidden = self.encode(params, tokens, mask, jnp.broadcast_to(types, mask.shape))
-        return jnp.take_along_axis(hidden, mask.argmax(1)[:, None, None], axis=1).reshape(batch, group, -1)
+        return self.pooled(hidden, mask).reshape(batch, group, -1)
 
     def _embed(
         self, params: Params, tokens: jax.Array, positions: jax.Array, types: jax.Array | None
@@ -312,24 +338,31 @@ class Transformer:
         return span._replace(bias=jnp.moveaxis(table.astype(jnp.float32).T[:, buckets], 0, -3))
 
     def _layers(
-        self, params: Params, layers: range, x: jax.Array, span: Span, *states: list[KeyValues]
-    ) -> tuple[jax.Array, list[KeyValues]]:
-        """Runs the blocks in `layers`. Returns their output, and each layer's keys and values.
+        self, params: Params, layers: range, x: jax.Array, span: Span, *states: list
+    ) -> tuple[jax.Array, list, list[jax.Array]]:
+        """Runs the blocks in `layers`. Returns their output, their keys and values, and `Stem.routed`.
 
         `states` are the prompt's keys and values and then the cache, if any, each with an entry per layer.
         """
-        block, keys_values = Block(self.arch, self.lora_scale, self.attention), []
+        keys_values, routed = [], []
         for layer, *state in zip(layers, *states, strict=True):
-            x, own = _run(block, self.remat, *gradients_together((params[f"block_{layer}"], x)), span, *state)
+            block = Block(self.arch.blocks[layer], self.lora_scale, self.attention)
+            weights, x = gradients_together((params[f"block_{layer}"], x))
+            x, own, chosen = _run(block, self.remat, weights, x, span, *state)
             keys_values.append(own)
-        return x, keys_values
+            if block.arch.experts and span.lengths is not None:
+                chosen = span.packing.unpack(chosen[:, :, -span.packing.size :])
+                live = jnp.arange(chosen.shape[2]) < span.lengths[..., None] - 1
+                hits = chosen[..., None] == jnp.arange(block.arch.experts.count)
+                routed.append((hits & live[..., None, None]).sum((2, 3)))
+        return x, keys_values, routed
 
     def _prompt_layers(
         self, params: Params, layers: range, prompt: jax.Array, span: Span
-    ) -> tuple[jax.Array, list[KeyValues]]:
+    ) -> tuple[jax.Array, list]:
         """`_layers` for a prompt. An encoder's output is only projected to each layer's keys and values."""
         if not self.arch.encoder:
-            return self._layers(params, layers, prompt, span)
+            return self._layers(params, layers, prompt, span)[:2]
         memory = Memory(self.arch, self.lora_scale)
         return prompt, [_run(memory, False, params[f"block_{i}"]["memory"], prompt, span) for i in layers]
 
@@ -345,17 +378,17 @@ class Transformer:
         # Prompt and response share each product, but the last block needs only the prompt's keys and values.
         joint = stem.depth if self.arch.encoder else max(min(depth, self.arch.layers - 1), stem.depth)
         both = jnp.concatenate([prompt, response], 2)
-        both, _ = self._layers(params, range(stem.depth, joint), both, span._replace(prompt=before))
+        both, _, lower = self._layers(params, range(stem.depth, joint), both, span._replace(prompt=before))
         prompt, response = jnp.split(both, [before.packing.size], 2)
         prompt, memory = self._prompt_layers(params, range(joint, depth), prompt, before)
-        response, _ = self._layers(params, range(joint, depth), response, span, memory)
+        response, _, upper = self._layers(params, range(joint, depth), response, span, memory)
         response = span.packing.unpack(response)
         if slots < width:  # as in `Packing`, a budget that is too small gives NaN
             response = jnp.pad(response, ((0, 0), (0, 0), (0, width - slots), (0, 0)))
             response += jnp.where(s.response_mask[..., slots - 1].any(), jnp.nan, 0).astype(self.dtype)
-        return Stem(before.packing.unpack(prompt), response, depth)
+        return Stem(before.packing.unpack(prompt), response, depth, (*stem.routed, *lower, *upper))
 
     def _finish(self, params: Params, x: jax.Array) -> jax.Array:
         if self.arch.post_norm:
             return x
-        return jnp.asarray(Norm(self.arch).apply({"params": params["final_norm"]}, x))
+        return jnp.asarray(norm_of(self.arch).apply({"params": params["final_norm"]}, x))

@@ -152,7 +152,7 @@ class ClassifierReward(ModelReward):
         pack: bool = True,
     ) -> None:
         super().__init__(Pretrained(name, "classifier"), dtype, rows, attention)
-        self.pool, self.pack = _first_logits, pack
+        self.pool, self.pack = _pooled_logits, pack
         self.as_trained = bool(self.source.json(REWARD_FILE) or self.source.arch.encoder)
         if self.as_trained and not with_prompt:
             raise UserError(f"{name} needs the prompt as input. Set reward.classifier.with_prompt.")
@@ -296,8 +296,8 @@ def _first_state(model: Transformer, params: Params, tokens: jax.Array, mask: ja
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _first_logits(model: Transformer, params: Params, tokens: jax.Array, mask: jax.Array) -> jax.Array:
-    return model.head(params, _first_state(model, params, tokens, mask))
+def _pooled_logits(model: Transformer, params: Params, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+    return model.head(params, model.pooled(model.encode(params, tokens, mask), mask))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))

@@ -51,6 +51,7 @@ class Experience(struct.PyTreeNode):
     extras: dict[str, jax.Array] = struct.field(default_factory=dict)  # [B, G, ...]: an algorithm's own
     # [B, G], false where every reward returned None. `mask` is then empty, and the score is its group's mean.
     scored: jax.Array = UNSET
+    sampler_logprobs: jax.Array = UNSET  # [B, G, R], only with rollout.sampler_cap
 
     @property
     def mask(self) -> jax.Array:

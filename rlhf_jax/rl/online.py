@@ -36,7 +36,8 @@ from rlhf_jax.rl.method import (
 )
 from rlhf_jax.rl.passes import Compile
 from rlhf_jax.rl.roles import Forward
-from rlhf_jax.rl.rollouts import annotate
+from rlhf_jax.rl.rollout_options import corrected, varies, without_ties
+from rlhf_jax.rl.rollouts import Rollout, annotate
 from rlhf_jax.settings import from_config
 
 log = logging.getLogger("rlhf_jax")
@@ -75,6 +76,9 @@ def online(setup: Setup) -> Method:
 
     @functools.partial(Jitted, owners=(settings, kl, shaping))
     def prepare(batch: Experience, carry: Carry) -> tuple[Experience, Carry, Metrics, Metrics]:
+        if not algorithm.needs_reward:
+            batch, own = add_advantages(batch.replace(scored=None), carry.kl_coef)
+            return batch, carry, {}, own
         metrics, counted = _reward_diagnostics(batch), shaping.counted(batch.counted, batch.finished)
         scores, moments = shaping(batch.scores, batch.finished, carry.moments, counted)
         batch = _without_unscored(batch.replace(scores=scores), counted)
@@ -92,15 +96,34 @@ def online(setup: Setup) -> Method:
         frozen: Params, state: State, rows: Batch, key: jax.Array, steering: Steering | None = None
     ) -> Collected:
         numbers, step = np.arange(len(rows.rows)) + len(rows.rows) * jax.process_index(), int(state.step)
-        rollout = rollouts(
-            frozen, state.trained, rows, numbers, key, step, steering, from_sampler=from_sampler
-        )
+
+        def sample(rows: Batch, key: jax.Array) -> Rollout:
+            return rollouts(
+                frozen, state.trained, rows, numbers, key, step, steering, from_sampler=from_sampler
+            )
+
+        def further(number: int) -> Experience:
+            """Its prompts are drawn at random, so that the steps' own keep their order."""
+            data, random = setup.data.splits["train"], np.random.RandomState([config.seed, step, number])
+            chosen = random.randint(len(data), size=len(numbers) * jax.process_count())[numbers]
+            return sample(data.batch(chosen), jax.random.fold_in(key, 2**31 + number)).experience
+
+        rollout, replaced = sample(rows, key), np.zeros(numbers[-1] + 1, bool)
+        if (most := config.rollout.dynamic_batches) > 1:
+            experience, replaced, used = without_ties(rollout.experience, further, most)
+            rollout = rollout._replace(
+                experience=experience, metrics=rollout.metrics | {"sampled_batches": used}
+            )
         if shaping != Shaping() and rollout.experience.token_scores.any():
             log.warning(
                 "The `score` steps leave rewards for single tokens alone, and some reward gives those."
             )
         batch, carry, metrics, own = prepare(rollout.experience, state.carry)
-        annotate(rollout.samples, "token_advantage", hosts.own(batch.advantages))
+        if (
+            algorithm.needs_reward
+        ):  # the samples are the first batch's, and a replaced group is not trained on
+            gains = hosts.own(batch.advantages)
+            annotate(rollout.samples, "token_advantage", (gains.T * ~replaced[numbers]).T)
         metrics = merged(rollout.responses, rollout.metrics, *hosts.fetch((metrics, own)))
         return Collected(batch, carry, metrics, rollout.samples)
 
@@ -110,12 +133,17 @@ def online(setup: Setup) -> Method:
         batch = rollouts.plan(compile_, frozen, state.trained, rows, steering)
         return compile_("measure", prepare, batch, state.carry)[0]
 
+    terms = terms_of(algorithm, settings, kl) | {"approx_kl": Term(_approx_kl, coef=0)}
+    if cap := config.rollout.sampler_cap:
+        if "policy" not in terms:
+            raise UserError(f"rollout.sampler_cap weights the term `policy`, which {algorithm.name!r} lacks.")
+        terms["policy"] = corrected(terms["policy"], cap)
     return Method(
         carry=lambda _: Carry(jnp.asarray(kl.coef, jnp.float32), Moments.empty()),
         collect=collect,
         plan=plan,
         forward=rollouts.forward,
-        terms=terms_of(algorithm, settings, kl) | {"approx_kl": Term(_approx_kl, coef=0)},
+        terms=terms,
         epochs=settings.epochs,
         minibatches=settings.minibatches,
         whole_groups=setup.passes.whole_groups,
@@ -135,6 +163,8 @@ def terms_of(algorithm: Algorithm, settings: Any, kl: KLPenalty) -> dict[str, Te
 
     def penalty(now: Forward, batch: Experience) -> jax.Array:
         per_token, axes = kl.estimator(now.logprobs, batch.ref_logprobs), weights(batch).ndim
+        if kl.importance_weighted:  # the gradient of k3 is then that of KL(policy || reference)
+            per_token *= jnp.exp(select(batch.mask, now.logprobs - batch.logprobs))
         return per_token if axes == 3 else select(batch.mask, per_token).sum(range(axes, 3))
 
     return terms | {"kl": Term(penalty, kl.coef, weights)}
@@ -144,10 +174,10 @@ def _sampler_suffices(setup: Setup) -> bool:
     """Whether its log-probs can be the old ones: they are exact, or their rounding reaches no loss."""
     c, algorithm, settings = setup.config, setup.algorithm, setup.settings
     altered = algorithm.masks_tokens or c.mixer.length or c.train.experience_maker is not None
-    if altered or setup.rollouts.sampling.filtered:
+    if altered or c.rollout.sampler_cap or setup.rollouts.sampling.filtered:
         return False
     exact = c.model.dtype == "float32" and exact_in_float32()
-    kl_in_reward = not algorithm.kl_in_loss and c.kl.coef > 0
+    kl_in_reward = algorithm.needs_reward and not algorithm.kl_in_loss and c.kl.coef > 0
     return exact or (settings.epochs * settings.minibatches == 1 and not kl_in_reward)
 
 
@@ -166,13 +196,13 @@ def _reward_diagnostics(batch: Experience) -> Metrics:
     rewards, mask = batch.scores + batch.token_scores.sum(-1), batch.counted
     lengths = (batch.mask if batch.forced is None else batch.mask | batch.forced).sum(-1)
 
-    def varies(x: jax.Array, axis: int | None = None) -> jax.Array:
-        return jnp.where(mask, x, -jnp.inf).max(axis) > jnp.where(mask, x, jnp.inf).min(axis)
-
     x, y = (select(mask, z - masked_mean(z, mask)) for z in (rewards, lengths))
     correlation = (x * y).sum() / jnp.sqrt((x**2).sum() * (y**2).sum())
-    found = {"length_correlation": select(varies(rewards) & varies(lengths), correlation), "unscored": ~mask}
-    return found | ({"tied_groups": ~varies(rewards, -1)} if rewards.shape[1] > 1 else {})
+    found = {
+        "length_correlation": select(varies(rewards, mask) & varies(lengths, mask), correlation),
+        "unscored": ~mask,
+    }
+    return found | ({"tied_groups": ~varies(rewards, mask, -1)} if rewards.shape[1] > 1 else {})
 
 
 def _approx_kl(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:

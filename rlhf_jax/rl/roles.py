@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from rlhf_jax import functional
 from rlhf_jax.arrays import sharding
@@ -70,6 +71,7 @@ class Forward:
         self._params = {name: params_of(roles, name, frozen, trained) for name in roles}
         self._trained = trained
         self._hidden: dict[str, jax.Array] = {}
+        self._routed: dict[str, tuple[jax.Array, ...]] = {}
         self._statistics: dict[str, list[jax.Array]] = {}
 
     @property
@@ -118,8 +120,17 @@ class Forward:
         if name not in self._hidden:
             owner, batch = self._roles[name], self._batch
             inputs = sharding.after(self._hidden, (batch.sequences, batch.stems.get(owner.base)))
-            self._hidden[name] = owner.model.hidden(self._params[name], *inputs)
+            self._hidden[name], self._routed[name] = owner.model.hidden_and_routed(
+                self._params[name], *inputs
+            )
         return self._hidden[name]
+
+    @property
+    def router_load(self) -> jax.Array:
+        """The busiest expert's response tokens over the average, as a mean of layers. [B, G], all equal."""
+        shape = self.hidden().shape[:2]
+        counts = jnp.stack(self._routed["policy"]).sum((1, 2))
+        return jnp.full(shape, (counts.max(-1) / jnp.maximum(counts.mean(-1), 1e-9)).mean())
 
     def raw_logits(self, hidden: jax.Array, role: str = "policy") -> jax.Array:
         """[B, ..., D] -> [B, ..., V], whole and before the temperature."""

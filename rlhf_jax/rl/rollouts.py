@@ -68,6 +68,7 @@ class Rollouts:
     scoring: Sampling | None = None  # defines the measured policy, if `sampling` is only for evaluation
     steps_per_epoch: float = math.inf
     episodes: Episodes | None = None  # if set, they take the place of `generate`
+    keeps_sampler_logprobs: bool = False
 
     @property
     def tokenizer(self) -> Any:
@@ -252,6 +253,8 @@ class Rollouts:
 
         batch = Experience(sampled.sequences, finished=sampled.finished, logprobs=sampled.logprobs)
         batch, entropy = self.passes.map(one_pass, batch)
+        if self.keeps_sampler_logprobs:
+            batch = batch.replace(sampler_logprobs=sampled.logprobs)
         if from_sampler:  # the update measures the gap
             return batch, _by_response(batch, sampled.entropy), {}
         gap = masked_mean(abs(sampled.logprobs - batch.logprobs), batch.mask)

@@ -30,6 +30,7 @@ _SETS: dict[str, Callable[[str], Iterable[Row]]] = {
     "tldr_pairs": tldr.pairs,
     "word_problems": word_problems.problems,
     "one_shot_problems": word_problems.one_shot,
+    "labelled_chats": word_problems.labelled_chats,
     "reviews": functools.partial(shipped_rows, "reviews"),
     "randomwalks": randomwalks.rows,
     "conversations": builtin.as_coqa,

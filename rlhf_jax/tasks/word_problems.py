@@ -51,3 +51,15 @@ def one_shot(split: str) -> list[Row]:
         example = problem(*TEMPLATES[int(draw() * len(TEMPLATES))], *seen[int(draw() * len(seen))])
         rows.append(problem(*template, *pair) | {"worked_examples": [example]})
     return sorted(rows, key=lambda _: draw())
+
+
+def labelled_chats(split: str) -> list[Row]:
+    """The problems as chats. Every other reply uses the wrong operation, and has the `label` false."""
+    rows = []
+    for i, row in enumerate(problems(split)):
+        a, sign, b, *_ = row["answer"].split()
+        used = [other for other in OPERATIONS if other != sign][i // 2 % 2] if i % 2 else sign
+        reply = f"The answer is {a} {used} {b} = {OPERATIONS[used](int(a), int(b))}."
+        messages = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": reply}]
+        rows.append({"messages": messages, "label": used == sign})
+    return rows

@@ -114,6 +114,10 @@ def test_transformers_loads_a_critic_but_for_its_side_file(kind, oracle, out):
             (name, {})
             for name in ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "flan-t5", "bart")
         ],
+        *[
+            (name, {})
+            for name in ("gemma2", "gemma3", "smollm3", "qwen3_5", "qwen3_moe", "modernbert-classifier")
+        ],
         ("gpt2", {"targets": ("query", "value", "down"), "depth": 1}),
         ("gpt_neox", {"targets": ("key", "value")}),
         ("gpt_neox-classifier", {}),

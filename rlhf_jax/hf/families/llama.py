@@ -1,10 +1,20 @@
-"""Llama and SmolLM2, and the families that keep Llama's weight names: Mistral, Qwen2 and Qwen3."""
+"""Llama and SmolLM2, and the families that keep Llama's weight names: Mistral, Qwen2, Qwen3 and SmolLM3."""
 
 import dataclasses
 
 from rlhf_jax.hf.families import rope
-from rlhf_jax.hf.family import TINY, Config, Family, Use, base_architecture, lm_head, require, score_head
-from rlhf_jax.models.architecture import Architecture
+from rlhf_jax.hf.family import (
+    TINY,
+    Config,
+    Family,
+    Use,
+    base_architecture,
+    layer_types,
+    lm_head,
+    require,
+    score_head,
+)
+from rlhf_jax.models.architecture import Architecture, Rotary
 
 
 def llama(config: Config, use: Use) -> Architecture:
@@ -43,6 +53,18 @@ def qwen3(config: Config, use: Use) -> Architecture:
     return dataclasses.replace(llama({"head_dim": 128, **config}, use), qk_norm=True)
 
 
+def smollm3(config: Config, use: Use) -> Architecture:
+    base = llama(_SMOLLM3_DEFAULTS | dict(config), use)
+    every = config.get("no_rope_layer_interval", 4)
+    rotates = config.get("no_rope_layers") or [(i + 1) % every for i in range(base.layers)]
+    window = config.get("sliding_window") if config.get("use_sliding_window") else None
+    return base.varying(
+        positions=[base.positions if x else Rotary(()) for x in rotates],
+        window=[window if x else None for x in layer_types(config, (not x for x in rotates))],
+    )
+
+
+_SMOLLM3_DEFAULTS = {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True}
 LLAMA = Family(
     llama,
     title="Llama",
@@ -71,3 +93,10 @@ _TINY_MISTRAL = {**LLAMA.tiny, "sliding_window": 8}
 MISTRAL = dataclasses.replace(LLAMA, architecture=mistral, title="Mistral", tiny=_TINY_MISTRAL)
 QWEN2 = dataclasses.replace(LLAMA, architecture=qwen2, title="Qwen2")
 QWEN3 = dataclasses.replace(LLAMA, architecture=qwen3, title="Qwen3")
+SMOLLM3 = dataclasses.replace(
+    LLAMA,
+    architecture=smollm3,
+    title="SmolLM3",
+    tiny={**LLAMA.tiny, "no_rope_layer_interval": 2, "pad_token_id": 0},
+    spellings=lambda config: LLAMA.spellings(_SMOLLM3_DEFAULTS | dict(config)),
+)

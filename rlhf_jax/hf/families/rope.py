@@ -7,6 +7,7 @@ from rlhf_jax.hf.family import Config
 from rlhf_jax.models.architecture import Rotary
 
 _TOP_LEVEL = ("rope_theta", "partial_rotary_factor")  # Transformers 4 keeps these outside `rope_scaling`
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def parameters(config: Config, **defaults: float) -> Config:
@@ -15,7 +16,19 @@ def parameters(config: Config, **defaults: float) -> Config:
     if any(isinstance(value, dict) for value in given.values()):
         raise UserError("config.json sets rope_parameters for each kind of layer; only one set is supported.")
     outer = {key: config[key] for key in _TOP_LEVEL if config.get(key)}
-    return {"rope_theta": 10000.0, "rope_type": given.get("type", "default"), **defaults, **outer, **given}
+    found = {"rope_theta": 10000.0, "rope_type": given.get("type", "default"), **defaults, **outer, **given}
+    if found["rope_type"] == "yarn":
+        limit = config["max_position_embeddings"]
+        original = config.get(_ORIGINAL) or found.get(_ORIGINAL) or limit
+        found |= {_ORIGINAL: original, "factor": found.get("factor") or limit / original}
+    return found
+
+
+def of_layer_type(config: Config, kind: str, theta: float, scaling: Config | None, head_dim: int) -> Rotary:
+    """For a family with settings for each kind of layer. `theta` and `scaling` are Transformers 4's."""
+    given = {**((config.get("rope_parameters") or {}).get(kind) or {}), **(scaling or {})}
+    own = {"rope_parameters": given, "max_position_embeddings": config["max_position_embeddings"]}
+    return rotary(parameters(own, rope_theta=theta), head_dim)
 
 
 def rotary(rope: Config, head_dim: int) -> Rotary:
@@ -26,13 +39,30 @@ def rotary(rope: Config, head_dim: int) -> Rotary:
         frequencies /= rope["factor"]
     elif kind == "llama3":
         # Low frequencies (few turns in the original context) are divided by `factor`; high ones are kept.
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+        turns = rope[_ORIGINAL] * frequencies / (2 * np.pi)
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         kept = np.clip((turns - low) / (high - low), 0, 1)
         frequencies *= kept + (1 - kept) / rope["factor"]
+    elif kind == "yarn":
+        return _yarn(rope, frequencies)
     elif kind != "default":
-        raise UserError(f"config.json sets rope_type = {kind!r}. Supported: default, linear, llama3.")
+        raise UserError(f"config.json sets rope_type = {kind!r}. Supported: default, linear, llama3, yarn.")
     return Rotary(tuple(frequencies.tolist()))
+
+
+def _yarn(rope: Config, frequencies: np.ndarray) -> Rotary:
+    """Peng et al. (2024): blends by index, between frequencies that turn 32 times and once in the context."""
+    count, factor = len(frequencies), rope["factor"]
+    turns = np.array([rope.get("beta_fast") or 32, rope.get("beta_slow") or 1])
+    low, high = count * np.log(rope[_ORIGINAL] / (2 * np.pi * turns)) / np.log(rope["rope_theta"])
+    if rope.get("truncate", True):
+        low, high = np.floor(low), np.ceil(high)
+    low, high = max(low, 0), min(high, 2 * count - 1)
+    slowed = np.clip((np.arange(count) - low) / (high - low or 1e-3), 0, 1)
+    growth, ours, all_dim = 0.1 * np.log(max(factor, 1)), rope.get("mscale"), rope.get("mscale_all_dim")
+    amplitude = (1 + ours * growth) / (1 + all_dim * growth) if ours and all_dim else 1 + growth
+    blended = frequencies * (1 - slowed + slowed / factor)
+    return Rotary(tuple(blended.tolist()), float(rope.get("attention_factor") or amplitude))
 
 
 def both_spellings(rope: Config) -> Config:

@@ -1,0 +1,55 @@
+"""On-policy distillation of a chat model into a smaller one. See `docs/distillation.md`.
+
+python -m rlhf_jax.main --config=configs/distill_chat.py[:variant]
+
+(none)   laptop size: SmolLM2-360M-Instruct into SmolLM2-135M-Instruct, on the built-in word problems
+full     Qwen2.5-7B-Instruct into the 1.5B size on UltraFeedback's prompts, for accelerators. Not yet run
+tiny     random weights and no download, as a smoke test
+"""
+
+from ml_collections import ConfigDict
+
+from rlhf_jax.config import base_config, recipes
+
+
+def laptop() -> ConfigDict:
+    c = base_config()
+    c.note = recipes.laptop_note("distill_chat.py:full")
+    c.algorithm = "distillation"
+    c.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", trained_blocks=15)
+    c.teacher.name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    c.data.update(train="builtin:labelled_chats/train", validation="builtin:labelled_chats/validation")
+    c.generation.max_new_tokens = 32
+    c.evaluation.max_rows = 64
+    c.optimizer.learning_rate = 1e-4
+    c.train.update(steps=24, batch_size=8)
+    return c
+
+
+def full() -> ConfigDict:
+    c = recipes.for_accelerators(base_config())
+    c.algorithm = "distillation"
+    c.model.name = "Qwen/Qwen2.5-1.5B-Instruct"
+    c.teacher.name = "Qwen/Qwen2.5-7B-Instruct"
+    c.data.update(
+        train="hub:trl-lib/ultrafeedback-prompt:train", validation="hub:trl-lib/ultrafeedback-prompt:test"
+    )
+    c.generation.max_new_tokens = 512
+    c.evaluation.max_rows = 512
+    c.optimizer.learning_rate = 1e-6
+    c.train.update(steps=500, batch_size=64, checkpoint_every=100)
+    return c
+
+
+def tiny() -> ConfigDict:
+    c = recipes.smoke_test(laptop(), "tiny-random:llama")
+    c.model.trained_blocks = 1
+    c.teacher.name = "tiny-random:llama,hidden_size=64"
+    c.data.max_prompt_length = 64
+    c.generation.max_new_tokens = 8
+    c.evaluation.max_rows = 16
+    c.optimizer.learning_rate = 3e-3
+    return c
+
+
+get_config = recipes.variants(__file__, laptop, full, tiny)

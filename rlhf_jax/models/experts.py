@@ -1,0 +1,72 @@
+"""Runs each token through the experts that it was routed to. However uneven the routing, none is dropped.
+
+The tensor axis divides the experts. Its devices have the same tokens, so each adds its own experts' share.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from rlhf_jax.arrays import sharding
+from rlhf_jax.arrays.masking import select
+from rlhf_jax.models.products import einsum, precision_for
+
+# Only on a TPU is `ragged_dot` a kernel. Elsewhere XLA multiplies every row by every expert, which costs
+# little beside reading the weights for up to this many rows. More rows are cut into tiles instead.
+FEW_ROWS = 256
+
+
+def apply(
+    activation: Callable, x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: list[jax.Array]
+) -> jax.Array:
+    """x is [devices, 1, T, D], `chosen` and `shares` [devices, 1, T, k], and `weights` up, gate and down."""
+    weights, experts = [w.astype(x.dtype) for w in weights], sharding.fit(weights[0].shape, ["tensor"])
+
+    @jax.checkpoint  # the tiles' copies of the weights are not worth keeping
+    def on_device(x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: list[jax.Array]) -> jax.Array:
+        count = len(weights[0])
+        own = chosen.ravel() - (count * jax.lax.axis_index("tensor") if experts else 0)
+        own = jnp.where((own >= 0) & (own < count), own, count)
+        rows = x.reshape(-1, x.shape[-1]).repeat(chosen.shape[-1], 0)
+        y = _routed(activation, rows, own, weights).reshape(*chosen.shape, x.shape[-1])
+        return (y * shares[..., None]).sum(-2).astype(x.dtype)[None]
+
+    if not x.size:
+        return x
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return on_device(x, chosen, shares, weights)[0]
+    rows = sharding.fit(x.shape, [sharding.ROWS])
+    layout = {"in_specs": (rows, rows, rows, experts), "out_specs": jax.P(*experts or [None], *rows)}
+    return jax.shard_map(on_device, **layout, check_vma=False)(x, chosen, shares, weights).sum(0)
+
+
+def _routed(activation: Callable, rows: jax.Array, experts: jax.Array, weights: list[jax.Array]) -> jax.Array:
+    """Each of the rows [N, D] through its expert. One past the last expert stands for none, and gives 0."""
+    count = len(weights[0])
+    sizes, places = jnp.bincount(experts, length=count), jnp.argsort(jnp.argsort(experts))
+    product: Callable = functools.partial(_ragged, sizes)
+    shape: tuple[int, ...] = rows.shape[:1]
+    if sharding.platform() != "tpu" and len(rows) > FEW_ROWS:
+        # A tile has one expert's rows, and room for the mean load. At most twice the rows are computed.
+        tile = -(-len(rows) // count)
+        tiles, shape = -(-sizes // tile), (2 * count, tile)
+        places += ((tiles.cumsum() - tiles) * tile - (sizes.cumsum() - sizes))[experts]
+        owners = jnp.minimum((jnp.arange(2 * count)[:, None] >= tiles.cumsum()).sum(1), count - 1)
+        product = functools.partial(_in_tiles, owners)
+    x = jnp.zeros((*shape, rows.shape[1]), rows.dtype)
+    flat = x.reshape(-1, rows.shape[1])
+    places = jnp.where(experts < count, places, len(flat))
+    x = flat.at[places].set(rows, mode="drop").reshape(x.shape)
+    up, gate, down = weights
+    y = product(product(x, up) * activation(product(x, gate)), down).reshape(flat.shape)
+    return select(experts[:, None] < count, y.at[places].get(mode="clip"))
+
+
+def _ragged(sizes: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
+    return jax.lax.ragged_dot(x, weight.swapaxes(1, 2), sizes, precision=precision_for(x))
+
+
+def _in_tiles(owners: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
+    return einsum("tni,toi->tno", x, weight[owners])

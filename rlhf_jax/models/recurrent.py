@@ -1,0 +1,136 @@
+"""The gated delta rule (Yang et al. 2025). A head's state S is a matrix, and a token does
+
+    S <- exp(decay) S;    S <- S + write k (v - S^T k)^T;    y = S^T q
+
+after a short causal convolution of q, k and v. Responses start from the state that their prompt leaves.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from rlhf_jax.arrays.decoding_rows import Rows
+from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.sharding import ROWS, constrain
+from rlhf_jax.models.architecture import Recurrence
+from rlhf_jax.models.attention import Span, on_each_device
+from rlhf_jax.models.products import einsum
+
+CHUNK = 64  # tokens that are computed at once. Only the states between chunks are kept for the backward pass
+
+
+class State(NamedTuple):
+    matrix: jax.Array  # [B, G, value heads, key_dim, value_dim] in float32
+    recent: jax.Array  # [B, G, convolution - 1, channels], the convolution's last inputs
+
+    @classmethod
+    def empty(cls, sizes: Recurrence, rows: tuple[int, ...], dtype: Any) -> "State":
+        matrix = jnp.zeros((*rows, sizes.value_heads, sizes.key_dim, sizes.value_dim), jnp.float32)
+        recent = jnp.zeros((*rows, sizes.convolution - 1, sum(sizes.widths)), dtype)
+        return cls(constrain(matrix, ROWS, None, "tensor"), constrain(recent, ROWS))
+
+
+def mix(
+    sizes: Recurrence,
+    activation: Callable,
+    taps: jax.Array,
+    cache: State | None,
+    inputs: Sequence[jax.Array],
+    span: Span,
+    memory: State | None,
+) -> tuple[jax.Array, State]:
+    """`inputs` are the packed q, k and v together, the log decay and the write strength.
+
+    Returns packed [..., value heads, value_dim] and the last state. With a `cache`, it is a decoding step.
+    """
+    rows = [span.packing.unpack(x) for x in inputs]
+    if cache is None:
+        shape, real = rows[0].shape[:2], span.keys[:, None, :, None] >= 0
+        start = memory or State.empty(sizes, shape, rows[0].dtype)
+        start = jax.tree.map(lambda x: jnp.broadcast_to(x, (*shape, *x.shape[2:])), start)
+        y, state = _run(sizes, activation, taps, start, *(select(real, x) for x in rows))
+        return span.packing.pack(y), state
+    rows, slots, active = span.rows.cached.take((rows, span.rows.slots, span.rows.active))
+    start = _where(slots == 0, _of_prompts(memory, span.rows), cache)
+    y, state = _run(sizes, activation, taps, start, *rows)
+    return span.packing.pack(span.rows.cached.put(y)), _where(active, state, cache)
+
+
+def _where(rows: jax.Array, yes: State, no: State) -> State:
+    return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(rows, range(2, a.ndim)), a, b), yes, no)
+
+
+def _of_prompts(memory: Any, rows: Rows) -> State:
+    """The state of the prompt that each row of the cache answers. Both are on the same device."""
+    if (packing := rows.cached.packing).sources is None:
+        return memory
+
+    def taken(x: jax.Array) -> jax.Array:
+        own = x.reshape(packing.devices, -1, *x.shape[1:])
+        found = jax.vmap(lambda x, at: x.at[at].get(mode="clip"))(own, packing.sources // packing.shape[1])
+        return jax.lax.collapse(found, 0, 2)
+
+    return jax.tree.map(taken, memory)
+
+
+def _run(
+    sizes: Recurrence, activation: Callable, taps: jax.Array, start: State, x: jax.Array, *gates: jax.Array
+) -> tuple[jax.Array, State]:
+    """[B, G, T, ...] in and out. Padding must be 0 in all inputs, and then leaves the matrix as it is."""
+    length, repeats = x.shape[2], sizes.value_heads // sizes.key_heads
+    seen = jnp.concatenate([start.recent, x], 2)
+    taps = taps.astype(x.dtype).astype(jnp.float32)
+    mixed = activation(sum(seen[:, :, i : i + length] * tap for i, tap in enumerate(taps)))
+    q, k, v = jnp.split(mixed, [sizes.widths[0], 2 * sizes.widths[0]], -1)
+
+    def unit(x: jax.Array) -> jax.Array:
+        x = x.reshape(*x.shape[:3], sizes.key_heads, sizes.key_dim)
+        return (x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)).repeat(repeats, 3)
+
+    v = v.reshape(*v.shape[:3], sizes.value_heads, sizes.value_dim)
+    arrays = [y.swapaxes(2, 3) for y in (unit(q) * sizes.key_dim**-0.5, unit(k), v, *gates)]
+    y, matrix = on_each_device(_one_token if length == 1 else _in_chunks, [*arrays, start.matrix], [], 2)
+    return y.swapaxes(2, 3).astype(x.dtype), State(matrix, seen[:, :, length:])
+
+
+def _one_token(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
+    q, k, v, decay, write, matrix = arrays
+    q, k = q.swapaxes(-1, -2), k.swapaxes(-1, -2)
+    matrix *= jnp.exp(decay)[..., None]
+    matrix += k * write[..., None] * (v - (k * matrix).sum(-2, keepdims=True))
+    return (q * matrix).sum(-2, keepdims=True), matrix
+
+
+def _in_chunks(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
+    """Within a chunk, what each token writes depends linearly on the earlier writes: a triangular system."""
+    length = arrays[0].shape[3]
+    count = -(-length // CHUNK)
+    size = -(-length // count) if count else 1
+    causal = jnp.tri(size, dtype=bool)
+
+    def cut(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, (count * size - length) * (axis == 3)) for axis in range(x.ndim)])
+        return jnp.moveaxis(x.reshape(*x.shape[:3], count, size, *x.shape[4:]), 3, 0)
+
+    @jax.checkpoint
+    def chunk(matrix: jax.Array, inputs: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        q, k, v, decay, write = inputs
+        total, write = decay.cumsum(-1), write[..., None]
+        fading = jnp.exp(jnp.where(causal, total[..., :, None] - total[..., None, :], -jnp.inf))
+        kept = jnp.exp(total)[..., None]
+
+        def read(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            """What x finds in the chunk's first state, and its weights on the chunk's writes."""
+            return kept * einsum("...tk,...kv->...tv", x, matrix), fading * einsum("...tk,...sk->...ts", x, k)
+
+        (known, overlaps), (found, weights) = read(k), read(q)
+        writes = jax.scipy.linalg.solve_triangular(
+            write * overlaps, write * (v - known), lower=True, unit_diagonal=True
+        )
+        added = einsum("...tk,...tv->...kv", k * fading[..., -1, :, None], writes)
+        return kept[..., -1:, :] * matrix + added, found + einsum("...ts,...sv->...tv", weights, writes)
+
+    matrix, y = jax.lax.scan(chunk, arrays[-1], [cut(x) for x in arrays[:-1]])
+    return jax.lax.collapse(jnp.moveaxis(y, 0, 3), 3, 5)[:, :, :, :length], matrix

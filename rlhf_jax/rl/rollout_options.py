@@ -1,0 +1,86 @@
+"""Two options of any online method: correcting for the sampler's rounding, and replacing tied groups."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax import losses
+from rlhf_jax.arrays import hosts, sharding
+from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.sequences import Budget, per_prompt
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.method import Term
+from rlhf_jax.rl.roles import Forward
+from rlhf_jax.settings import POSITIVE, Range, setting
+
+
+@dataclass(frozen=True)
+class RolloutSettings:
+    sampler_cap: float | None = setting(None, Range(lambda x: x >= 1, "at least 1"))
+    dynamic_batches: int = setting(1, POSITIVE)
+
+    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
+        if self.dynamic_batches > 1 and (config.generation.responses_per_prompt == 1 or config.mixer.length):
+            yield "rollout.dynamic_batches needs generation.responses_per_prompt above 1, and no mixer.length."
+        if self.sampler_cap and config.train.experience_maker is not None:
+            yield "rollout.sampler_cap needs the sampler's log-probs, so it takes no train.experience_maker."
+
+
+def corrected(term: Term, cap: float) -> Term:
+    """Weights a term by the trainer's probability over the sampler's, of a token or of a whole response."""
+
+    def fn(now: Forward, batch: Experience) -> Any:
+        result = term.fn(now, batch)
+        values, metrics = result if isinstance(result, tuple) else (result, {})
+        both = (
+            select(batch.mask, x).sum(range(values.ndim, 3)) for x in (batch.logprobs, batch.sampler_logprobs)
+        )
+        weights = losses.sampler_weights(*both, cap=cap)
+        return values * weights, metrics | {"sampler_weight": weights}
+
+    return dataclasses.replace(term, fn=fn)
+
+
+def varies(x: jax.Array, mask: jax.Array, axis: int | None = None) -> jax.Array:
+    return jnp.where(mask, x, -jnp.inf).max(axis) > jnp.where(mask, x, jnp.inf).min(axis)
+
+
+def without_ties(
+    batch: Experience, draw: Callable[[int], Experience], most: int
+) -> tuple[Experience, np.ndarray, int]:
+    """Dynamic sampling (Yu et al. 2025): untied groups of further batches replace this one's tied ones.
+
+    `draw(n)` samples batch n, counted from 1. Also returns which groups were replaced, and the batches used.
+    """
+    was_tied = hosts.fetch(_tied(batch))
+    tied, used = np.flatnonzero(was_tied), 1
+    while len(tied) and used < most:
+        other, used = draw(used), used + 1
+        fresh = np.flatnonzero(~hosts.fetch(_tied(other)))[: len(tied)]
+        order = np.arange(len(was_tied))
+        order[tied[: len(fresh)]], tied = len(order) + fresh, tied[len(fresh) :]
+        batch = _chosen(
+            *(x.replace(sequences=x.sequences.replace(budget=Budget())) for x in (batch, other)), order
+        )
+    return batch, was_tied & ~np.isin(np.arange(len(was_tied)), tied), used
+
+
+@jax.jit
+def _tied(batch: Experience) -> jax.Array:
+    return ~varies(batch.scores + batch.token_scores.sum(-1), batch.counted, -1)
+
+
+@jax.jit
+def _chosen(first: Experience, second: Experience, order: jax.Array) -> Experience:
+    """Rows of the two batches together. Batches of episodes may differ in width."""
+
+    def rows(path: tuple, *parts: jax.Array) -> jax.Array:
+        shape, side = np.maximum(*(x.shape for x in parts)), -1 if per_prompt(path) else 1
+        return jnp.concatenate([jnp.pad(x, [(0, n)[::side] for n in shape - x.shape]) for x in parts])[order]
+
+    return sharding.constrain_rows(jax.tree.map_with_path(rows, first, second))
