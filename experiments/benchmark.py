@@ -29,6 +29,7 @@ SPARE_STEPS = 8  # ours may compile another token budget in some
 # At the sizes with random weights. The workloads with a goal come first, in case time runs out.
 ACCELERATOR_WORKLOADS = ["grpo", "sft", "generate_8", "grpo_long"]
 ACCELERATOR_SECONDS = 570
+ONLY_WITH_TRL = ("kto", "distillation")  # and only at the CPU's sizes
 GOALS = {
     ("grpo", "Transformers"): "5 times ours",
     ("ppo", "Transformers"): "5 times ours",
@@ -159,7 +160,7 @@ def peers(kind: str, args: argparse.Namespace) -> dict[str, list[Any]]:
     found = {}
     if trl and kind != "generate":
         found["TRL"] = [trl, RUNNERS / "with_trl.py"]
-    elif torch:
+    elif torch and kind not in ONLY_WITH_TRL:
         found["Transformers"] = [torch, RUNNERS / "with_transformers.py"]
     if args.tunix and kind == "grpo" and args.sizes == "cpu":  # it has neither GPT-2 nor Pythia
         found["Tunix"] = [args.tunix, RUNNERS / "with_tunix.py"]
@@ -248,7 +249,9 @@ def compare(name: str, args: argparse.Namespace, scratch: Path, device: Device, 
             show_missing(name, system, reason)
             complete = False
     if not others:
-        show_missing(name, "Transformers", "PyTorch is not installed")
+        show_missing(
+            name, "a peer", "it needs --trl" if kind in ONLY_WITH_TRL else "PyTorch is not installed"
+        )
     return complete
 
 
@@ -283,6 +286,8 @@ def main() -> int:
     else:
         parser.set_defaults(workloads=ACCELERATOR_WORKLOADS, seconds=ACCELERATOR_SECONDS, microbatch=64)
     args = parser.parse_args()
+    if args.sizes != "cpu" and set(args.workloads) & set(ONLY_WITH_TRL):
+        parser.error(f"{' and '.join(ONLY_WITH_TRL)} have no sizes with random weights")
     jax.config.update("jax_platforms", "cpu")  # an accelerator belongs to one process at a time
     device = Device.measured(args.sizes)
     print(f"{device}\n")

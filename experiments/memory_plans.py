@@ -19,6 +19,7 @@ from rlhf_jax.hf import tiny
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "grpo": ("configs/grpo_gsm8k.py:full", {}),
     "grpo_8k": ("configs/grpo_gsm8k.py:full", {"generation.max_new_tokens": 8192}),
+    "reward": ("configs/reward_tldr.py:full", {}),
     "ppo": ("configs/ppo_tldr.py:pythia_1b", {}),
 }
 FIELDS = (
@@ -31,6 +32,33 @@ MODELS = {
     "Pythia-6.9B": ("gpt_neox", 50432, 4096, 16384, 32, 32, 32, False),
     "Qwen2.5-7B": ("qwen2", 152064, 3584, 18944, 28, 28, 4, False),
     "Llama-3.1-8B": ("llama", 128256, 4096, 14336, 32, 32, 8, False),
+    "Gemma-2-2B": ("gemma2", 256000, 2304, 9216, 26, 8, 4, True),
+    "Gemma-2-9B": ("gemma2", 256000, 3584, 14336, 42, 16, 8, True),
+    "Gemma-3-1B": ("gemma3_text", 262144, 1152, 6912, 26, 4, 1, True),
+    "Gemma-3-4B": ("gemma3_text", 262208, 2560, 10240, 34, 8, 4, True),
+    "SmolLM3-3B": ("smollm3", 128256, 2048, 11008, 36, 16, 4, True),
+    "Qwen3.5-0.8B": ("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, True),
+    "Qwen3.5-4B": ("qwen3_5_text", 248320, 2560, 9216, 32, 16, 4, True),
+    "Qwen3-30B-A3B": ("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, False),
+    "ModernBERT-base": ("modernbert", 50368, 768, 1152, 22, 12, 12, True),
+}
+LINEAR = {
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+MORE_FIELDS = {
+    "Gemma-3-1B": {"sliding_window": 512},
+    "Gemma-3-4B": {"sliding_window": 1024},
+    "Qwen3.5-0.8B": LINEAR | {"linear_num_value_heads": 16},
+    "Qwen3.5-4B": LINEAR | {"linear_num_value_heads": 32},
+    "Qwen3-30B-A3B": {
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
 }
 TUNINGS = {"all": {}, "LoRA": {"model.lora_rank": 16}}
 CASES = [
@@ -40,6 +68,7 @@ CASES = [
     ("ppo", "Pythia-1B", "all", "h100:8"),
     ("grpo", "Llama-3.1-8B", "all", "h100:8"),
     ("grpo", "Qwen2.5-7B", "LoRA", "l4:1"),
+    ("grpo", "Qwen3-30B-A3B", "LoRA", "h100:8"),
     ("ppo", "Pythia-1B", "all", "v5e:8"),
     ("ppo", "Pythia-1B", "LoRA", "v5e:1"),
     ("ppo", "Pythia-6.9B", "LoRA", "v5e:8"),
@@ -50,7 +79,9 @@ PHASES = ("load", "sample", "measure", "reward", "update", "export")
 def config_of(method: str, model: str, tuning: str, folder: str, layers: int | None = None) -> Any:
     """The recipe, on a `folder` that is given the model's shape and no weights."""
     shape = dict(zip(FIELDS, MODELS[model], strict=True))
-    shape |= {"max_position_embeddings": 32768, "rotary_pct": 0.25, "num_labels": 1}
+    shape |= {"max_position_embeddings": 32768, "rotary_pct": 0.25, "num_labels": 1} | MORE_FIELDS.get(
+        model, {}
+    )
     shape["num_hidden_layers"] = layers or shape["num_hidden_layers"]
     (Path(folder) / "config.json").write_text(json.dumps(shape))
     tiny.tokenizer().save_pretrained(folder)

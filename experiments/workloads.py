@@ -30,6 +30,11 @@ OFFLINE = {
     "data.max_completion_length": 128,
     "optimizer.learning_rate": 3e-6,
 }
+DISTILLATION = {
+    **{"model.name": "distilbert/distilgpt2", "teacher.name": "openai-community/gpt2"},
+    **{"data.train": "builtin:filler_64_192/train", "data.validation": "builtin:filler_64_192/validation"},
+    **{"model.trained_blocks": None, "generation.min_new_tokens": 32, "optimizer.learning_rate": 3e-6},
+}
 # Each one's kind, config and fields.
 WORKLOADS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "grpo": ("grpo", "configs/bench_grpo.py", {}),
@@ -37,6 +42,8 @@ WORKLOADS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "ppo": ("ppo", "configs/bench_ppo.py", {}),
     "ppo_groups": ("ppo", "configs/bench_ppo.py:groups", {}),
     "dpo": ("dpo", "configs/dpo_tldr.py", OFFLINE | {"train.batch_size": 4}),
+    "kto": ("kto", "configs/kto_chat.py", OFFLINE | {"task": "tldr", "train.batch_size": 8}),
+    "distillation": ("distillation", "configs/distill_chat.py", DISTILLATION),
     "sft": ("sft", "configs/sft_tldr.py", OFFLINE | {"train.batch_size": 8}),
     "generate_1": (
         "generate",
@@ -57,10 +64,16 @@ PASSES = {
     "grpo": (5, 5),
     "grpo_long": (4, 4),
     "dpo": (4, 4),
+    "kto": (6, 6),
+    "distillation": (6, 5),  # the teacher has twice the blocks
     "sft": (3, 3),
     "generate": (1, 1),
 }
-COLUMNS = {"sft": ("prompt", "completion"), "dpo": ("prompt", "chosen", "rejected")}
+COLUMNS = {
+    "sft": ("prompt", "completion"),
+    "dpo": ("prompt", "chosen", "rejected"),
+    "kto": ("prompt", "completion", "label"),
+}
 
 
 class Workload(NamedTuple):
@@ -82,7 +95,7 @@ def prepare(
 ) -> Workload:
     (kind, spec, fields), data = (
         WORKLOADS[name],
-        {"sft": args.posts, "dpo": args.pairs},
+        {"sft": args.posts, "dpo": args.pairs, "kto": args.pairs or "builtin:tldr_pairs/train"},
     )
     if args.sizes != "cpu":
         fields = fields | _random(name, args.sizes, folder, dtype)
@@ -127,7 +140,7 @@ def prepare(
         flops.append(2 * float(np.dot(PASSES.get(name, PASSES[kind]), one_pass)))
         traffic.append(new * (blocks + head + cached * (prompts + responses / 2)) * jnp.dtype(dtype).itemsize)
     microbatch = args.microbatch // (2 if kind == "dpo" else 1)  # a pair is two rows
-    models = c.model.name, c.reward.classifier.name
+    models = c.model.name, c.reward.classifier.name or c.teacher.name
     job = Job(kind, *models, batches, group, new, microbatch, dtype, platform, stops, c.kl.coef)
     return Workload(command(spec, fields), job, tokens, flops, traffic)
 

@@ -40,7 +40,13 @@ SMALL = {
     "mesh": {"data": 1},
 }
 SMALL_PPO = {"critic": {"zero_head": False}, "ppo": {"epochs": 2, "minibatches": 2, "lam": 0.95}}
-OFFLINE = {"sft": "sft_tldr", "reward_model": "reward_tldr", "dpo": "dpo_tldr", "ilql": "sft_tldr"}
+OFFLINE = {
+    "sft": "sft_tldr",
+    "reward_model": "reward_tldr",
+    "dpo": "dpo_tldr",
+    "ilql": "sft_tldr",
+    "kto": "kto_chat",
+}
 
 
 def small_config(algorithm="ppo", **overrides):
@@ -51,6 +57,9 @@ def small_config(algorithm="ppo", **overrides):
         config = rlhf_jax.load_config(
             "configs/sft_tldr.py:tiny", **settings, algorithm="ilql", ilql={"head_width": 8, "sync_rate": 0.5}
         )
+    elif algorithm == "distillation":
+        settings = {name: SMALL[name] for name in ("task", "generation", "optimizer", "train", "log", "mesh")}
+        config = rlhf_jax.load_config("configs/distill_chat.py:tiny", **settings)
     elif algorithm in OFFLINE:
         settings = {name: SMALL[name] for name in ("task", "train", "log", "mesh")}
         config = rlhf_jax.load_config(f"configs/{OFFLINE[algorithm]}.py:tiny", **settings)

@@ -10,6 +10,8 @@ import transformers
 from model_cases import CASES, PROMPTS, RECORDING, RESPONSES, seeded_tensors, types_of, write_checkpoint
 from safetensors.numpy import load_file
 
+from rlhf_jax.hf.pretrained import Pretrained
+
 
 def auto_class(config, use):
     lm = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
@@ -56,6 +58,14 @@ def their_outputs(model, use="lm", *, typed=False, prompts=PROMPTS, responses=RE
     else:
         rows = [run(prompt).last_hidden_state[0] for prompt in prompts]
     return torch.cat(rows).numpy()
+
+
+def gradients_of(model, use, folder):
+    """Transformers' gradients as our tree, by way of a checkpoint."""
+    for parameter in model.parameters():
+        parameter.data = parameter.grad
+    model.save_pretrained(folder)
+    return Pretrained(str(folder), use).load()
 
 
 def record(case, folder):

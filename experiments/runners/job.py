@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 
 class Job(NamedTuple):
-    kind: str  # ppo, grpo, sft, dpo or generate
+    kind: str  # ppo, grpo, sft, dpo, kto, distillation or generate
     model: str
-    reward_model: str | None
+    reward_model: str | None  # or the teacher
     batches: list[list[dict[str, Any]]]  # the rows of each step
     group: int  # responses a prompt
     new_tokens: int

@@ -1,4 +1,4 @@
-"""TRL's trainers on a job: PPO in TRL 1.12, and GRPO, SFT and DPO in a later one. Dropout is off."""
+"""TRL's trainers on a job: PPO in TRL 1.12, and the others in a later one. Dropout is off."""
 
 import statistics
 import sys
@@ -70,9 +70,19 @@ def trainer_for(job: Job) -> Any:
             shuffle_dataset=False,
         )
         return trl.GRPOTrainer(**parts, args=args, reward_funcs=laps.reward)
+    if job.kind == "distillation":
+        assert job.reward_model
+        lengths = {
+            "max_completion_length": job.new_tokens,
+            "generation_kwargs": {"min_new_tokens": job.min_tokens},
+        }
+        args = trl.DistillationConfig(**settings, **lengths, shuffle_dataset=False)
+        return trl.DistillationTrainer(**parts, teacher_model=load(job.reward_model), args=args)
     settings["train_sampling_strategy"] = "sequential"
     if job.kind == "sft":
         return trl.SFTTrainer(**parts, args=trl.SFTConfig(**settings))
+    if job.kind == "kto":
+        return trl.KTOTrainer(**parts, ref_model=load(job.model), args=trl.KTOConfig(**settings))
     return trl.DPOTrainer(**parts, ref_model=load(job.model), args=trl.DPOConfig(**settings))
 
 

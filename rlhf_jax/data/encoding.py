@@ -150,7 +150,11 @@ class Encoder:
         """Good or bad completions. A pair gives one of each, and a chat its last reply."""
         if row.get("chosen") is not None and row.get("rejected") is not None:
             [(row, prompt, (chosen, rejected))] = self._pairs(row)
-            return [(row | {"label": True}, prompt, [chosen]), (row | {"label": False}, prompt, [rejected])]
+            bad = row | {"label": False, "completion": row["rejected"]}
+            return [
+                (row | {"label": True, "completion": row["chosen"]}, prompt, [chosen]),
+                (bad, prompt, [rejected]),
+            ]
         _require(row, "prompt", "completion", "label")
         if (label := row["label"]) not in (False, True):
             raise UserError(f"`label` is {label!r:.40}. Give true or 1 if it is good, and else false or 0.")

@@ -24,10 +24,13 @@ def apply(
     """x is [devices, 1, T, D], `chosen` and `shares` [devices, 1, T, k], and `weights` up, gate and down."""
     weights, experts = [w.astype(x.dtype) for w in weights], sharding.fit(weights[0].shape, ["tensor"])
 
+    # Each device reads its experts' numbers from here: `axis_index` is wrong on the sampler's own mesh.
+    numbered = jnp.arange(len(weights[0])), weights
+
     @jax.checkpoint  # the tiles' copies of the weights are not worth keeping
-    def on_device(x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: list[jax.Array]) -> jax.Array:
-        count = len(weights[0])
-        own = chosen.ravel() - (count * jax.lax.axis_index("tensor") if experts else 0)
+    def on_device(x: jax.Array, chosen: jax.Array, shares: jax.Array, numbered: tuple) -> jax.Array:
+        numbers, weights = numbered
+        count, own = len(numbers), chosen.ravel() - numbers[0]
         own = jnp.where((own >= 0) & (own < count), own, count)
         rows = x.reshape(-1, x.shape[-1]).repeat(chosen.shape[-1], 0)
         y = _routed(activation, rows, own, weights).reshape(*chosen.shape, x.shape[-1])
@@ -36,10 +39,10 @@ def apply(
     if not x.size:
         return x
     if jax.sharding.get_abstract_mesh().size <= 1:
-        return on_device(x, chosen, shares, weights)[0]
+        return on_device(x, chosen, shares, numbered)[0]
     rows = sharding.fit(x.shape, [sharding.ROWS])
     layout = {"in_specs": (rows, rows, rows, experts), "out_specs": jax.P(*experts or [None], *rows)}
-    return jax.shard_map(on_device, **layout, check_vma=False)(x, chosen, shares, weights).sum(0)
+    return jax.shard_map(on_device, **layout, check_vma=False)(x, chosen, shares, numbered).sum(0)
 
 
 def _routed(activation: Callable, rows: jax.Array, experts: jax.Array, weights: list[jax.Array]) -> jax.Array:

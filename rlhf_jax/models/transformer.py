@@ -42,7 +42,7 @@ class Stem:
     prompt: jax.Array  # [B, 1, P - 1, D], or the encoder's output [B, 1, P, D]
     response: jax.Array  # [B, G, slots, D]
     depth: int = struct.field(pytree_node=False)
-    routed: tuple[jax.Array, ...] = ()  # [B, G, experts] for each of those blocks with any: their tokens
+    routed: tuple[jax.Array, ...] = ()  # [B, G, experts] for each of those blocks with any: live slots
 
 
 @struct.dataclass
@@ -352,7 +352,7 @@ class Transformer:
             keys_values.append(own)
             if block.arch.experts and span.lengths is not None:
                 chosen = span.packing.unpack(chosen[:, :, -span.packing.size :])
-                live = jnp.arange(chosen.shape[2]) < span.lengths[..., None] - 1
+                live = jnp.arange(chosen.shape[2]) < span.lengths[..., None]
                 hits = chosen[..., None] == jnp.arange(block.arch.experts.count)
                 routed.append((hits & live[..., None, None]).sum((2, 3)))
         return x, keys_values, routed

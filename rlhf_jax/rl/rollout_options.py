@@ -26,7 +26,7 @@ class RolloutSettings:
 
     def conflicts(self, config: Any, training: bool) -> Iterator[str]:
         if self.dynamic_batches > 1 and (config.generation.responses_per_prompt == 1 or config.mixer.length):
-            yield "rollout.dynamic_batches needs generation.responses_per_prompt above 1, and no mixer.length."
+            yield "rollout.dynamic_batches needs generation.responses_per_prompt above 1, and no MIXER."
         if self.sampler_cap and config.train.experience_maker is not None:
             yield "rollout.sampler_cap needs the sampler's log-probs, so it takes no train.experience_maker."
 

@@ -23,15 +23,23 @@ from rlhf_jax.tasks import sentiment
 SETTINGS = {
     "nlpo": {"nlpo": {"top_mask": 20, "refresh_every": 2}},
     "rloo": {"kl": {"controller": "fixed_gain", "target": 1e-6}},
+    "grpo": {"rollout.dynamic_batches": 2},
     "ilql": {"ilql.sync_every": 2},
 }
-MODELS = {"causal": {"name": "tiny-random:gpt2"}, "seq2seq": {"name": "tiny-random:t5", "lora_rank": 2}}
-
-
+MODELS = {
+    "causal": {"name": "tiny-random:gpt2"},
+    "seq2seq": {"name": "tiny-random:t5", "lora_rank": 2},
+    "recurrent": {"name": "tiny-random:qwen3_5_text", "lora_rank": 2, "trained_blocks": None},
+    "experts": {"name": "tiny-random:qwen3_moe", "trained_blocks": 1},
+}
 # The reader is an encoder, which test_rewriting_runs.py resumes and shards.
+RUNS = [(name, "causal") for name in ALGORITHMS if name not in ("reader", "grpo", "kto")]
+RUNS += [(name, "seq2seq") for name in ("sft", "reward_model", "dpo", "ilql", "ppo", "nlpo", "coati")]
+RUNS += [("grpo", "recurrent"), ("kto", "experts")]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name != "reader"])
+@pytest.mark.parametrize(("algorithm", "model"), RUNS)
 def test_a_run_on_four_devices_resumes_exactly(tmp_path, algorithm, model):
     settings = SETTINGS.get(algorithm, {}) | {
         "algorithm": algorithm,
@@ -48,8 +56,11 @@ def test_a_run_on_four_devices_resumes_exactly(tmp_path, algorithm, model):
     metrics = timeless_metrics(resumed.workdir)
     assert metrics == timeless_metrics(unbroken.workdir) and all(row["update_norm"] > 0 for row in metrics)
     assert resumed.summary == unbroken.summary and resumed.summary["after"] != resumed.summary["before"]
-    if algorithm in ("sft", "reward_model", "dpo"):
+    if algorithm in ("sft", "reward_model", "dpo", "kto"):
         assert resumed.summary["change"]["loss"] < 0
+    assert all(
+        1 <= row["router_load"] <= 2 if model == "experts" else "router_load" not in row for row in metrics
+    )
     if resumed.policy:
         policies = resumed.policy, Policy.from_pretrained(resumed.workdir / "export")
         assert_close(
@@ -80,7 +91,7 @@ def test_the_larger_recipes_are_consistent(path):
         if "reader" in config.reward.functions:
             config.reader.name = config.reader.name or "given"
         check(config)
-        assert path.stem.removeprefix("bench_").startswith(config.algorithm.removesuffix("_model"))
+        assert path.stem.removeprefix("bench_").startswith(re.sub("_model|ation", "", config.algorithm))
 
 
 def test_a_review_is_cut_between_words():

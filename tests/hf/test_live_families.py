@@ -1,4 +1,4 @@
-"""The families with settings by layer, recurrence or experts, against Transformers: gradients, greedy tokens."""
+"""The families with settings by layer, recurrence or experts, against Transformers."""
 
 import json
 
@@ -59,14 +59,6 @@ def four_devices():
         yield
 
 
-def gradients_of(model, use, folder):
-    """Transformers' gradients as our tree, by way of a checkpoint."""
-    for parameter in model.parameters():
-        parameter.data = parameter.grad
-    model.save_pretrained(folder)
-    return Pretrained(str(folder), use).load()
-
-
 @pytest.mark.parametrize("name", GENERATORS)
 def test_logprobs_and_gradients_on_four_devices(name, oracle, four_devices, tmp_path):
     import torch
@@ -88,7 +80,7 @@ def test_logprobs_and_gradients_on_four_devices(name, oracle, four_devices, tmp_
     np.testing.assert_allclose(
         np.asarray(logprobs)[batch.response_mask], torch.cat(expected).detach(), atol=1e-4
     )
-    support.assert_close(gradients, gradients_of(theirs, "lm", tmp_path / "gradients"))
+    support.assert_close(gradients, oracle.gradients_of(theirs, "lm", tmp_path / "gradients"))
 
 
 def test_modernberts_gradients_on_four_devices(oracle, four_devices, tmp_path):
@@ -106,7 +98,8 @@ def test_modernberts_gradients_on_four_devices(oracle, four_devices, tmp_path):
         return model.head(params, model.pooled(model.encode(params, tokens, mask), mask))[:, 1].sum()
 
     support.assert_close(
-        quick_jit(jax.grad(total))(source.load()), gradients_of(theirs, "classifier", tmp_path / "gradients")
+        quick_jit(jax.grad(total))(source.load()),
+        oracle.gradients_of(theirs, "classifier", tmp_path / "gradients"),
     )
 
 
@@ -187,3 +180,12 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(name, kind, vision, ora
     )
     assert_close(ours, oracle.their_outputs(adapted))
     assert_close(our_outputs(again.arch, again.load()), ours)
+
+
+def test_the_published_modernbert_gives_transformers_states(oracle):
+    source = Pretrained("answerdotai/ModernBERT-base", "trunk")
+    prompts = [source.encode_prompt(text) for text in ("The film was long, and I liked it. " * 12, "No.")]
+    theirs = oracle.their_outputs(
+        oracle.their_model(source.name, "trunk", exact=False), "trunk", prompts=prompts
+    )
+    assert_close(our_outputs(source.arch, source.load(), "trunk", prompts=prompts), theirs, 1e-3)

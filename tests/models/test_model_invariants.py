@@ -94,7 +94,7 @@ def assert_same_loss_and_gradient(ours, expected):
     assert_close(*flat, TOLERANCE)
 
 
-@pytest.mark.parametrize("name", [*GENERATORS, "gpt2-untied-typed"])
+@pytest.mark.parametrize("name", [*GENERATORS, "gpt2-untied-typed", "gemma2", "qwen3_5"])
 def test_cached_equals_uncached(name, load, batch):
     model, params, _ = load(name)
     if CASES[name].typed:
@@ -150,7 +150,7 @@ def test_plain_rows_may_be_padded_on_either_side(name, load):
     assert_close(outputs(left=True), outputs(left=False), TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ["gpt_neox", "flan-t5"])
+@pytest.mark.parametrize("name", ["gpt_neox", "flan-t5", "qwen3_5", "qwen3_moe"])
 def test_a_one_token_prompt(name, load):
     model, params, _ = load(name)
     bare, padded = (

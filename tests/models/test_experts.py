@@ -1,0 +1,37 @@
+"""The experts' products against a loop in NumPy."""
+
+import jax
+import numpy as np
+import pytest
+from model_cases import PROMPTS, RESPONSES, quick_jit
+from support import assert_close
+
+from rlhf_jax.arrays import sharding
+from rlhf_jax.arrays.sequences import Budget, Sequences
+from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.models import experts
+from rlhf_jax.models.transformer import Transformer
+
+
+@pytest.mark.parametrize("mesh", [(1, 1, 1), (1, 2, 2), (1, 1, 4)])
+@pytest.mark.parametrize("tokens", [3, 150])
+def test_no_token_is_dropped_however_uneven_the_routing(mesh, tokens):
+    """Expert 3 gets every token, and expert 0 none."""
+    random = np.random.default_rng(0)
+    x, shares = (random.normal(size=(2, 1, tokens, n)).astype(np.float32) for n in (8, 2))
+    up, gate, down = (random.normal(size=(4, *n)).astype(np.float32) for n in [(6, 8), (6, 8), (8, 6)])
+    chosen = np.stack([np.full(x.shape[:3], 3), random.integers(1, 3, x.shape[:3])], -1)
+    expected = sum(
+        (shares * (chosen == e)).sum(-1, keepdims=True) * ((x @ up[e].T * np.tanh(x @ gate[e].T)) @ down[e].T)
+        for e in range(4)
+    )
+    with jax.set_mesh(sharding.make_mesh(*mesh)):
+        found = jax.jit(lambda *x: experts.apply(jax.numpy.tanh, *x))(x, chosen, shares, [up, gate, down])
+    assert_close(found, expected)
+
+
+def test_the_load_counts_each_live_slot_once_for_each_of_its_experts():
+    source, batch = Pretrained("tiny-random:qwen3_moe"), Sequences.from_lists(PROMPTS, RESPONSES)
+    model, batch = Transformer(source.arch), batch.replace(budget=Budget(12, 20))
+    routed = quick_jit(lambda x: model.hidden_and_routed(x, batch, model.stem(x, batch, 1))[1])(source.load())
+    assert [x.sum(-1).tolist() for x in routed] == [[[12, 6], [4, 10]]] * 2

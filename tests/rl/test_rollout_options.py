@@ -1,0 +1,64 @@
+"""Dynamic sampling and the sampler's correction."""
+
+import jax
+import numpy as np
+import pytest
+from support import assert_close, grads_of, nudged, parts
+
+from rlhf_jax.arrays.sequences import Sequences
+from rlhf_jax.rl import Experience
+from rlhf_jax.rl.rollout_options import without_ties
+
+
+def batch_of(first, scores):
+    """Prompt i is the tokens `first` + i, as many as `first`; so later batches are wider."""
+    s = Sequences.from_lists(
+        [[first + i] * first for i in range(len(scores))], [[[7] * first] * 2] * len(scores)
+    )
+    return Experience(s, scores=np.float32(scores), token_scores=np.zeros(s.response.shape, np.float32))
+
+
+@pytest.mark.parametrize(("most", "prompts", "used"), [(2, [5, 2, 3], 2), (9, [5, 2, 8], 3)])
+def test_tied_groups_are_replaced_in_order_until_none_is_left(most, prompts, used):
+    later = {1: batch_of(4, [[1, 1], [2, 3], [0, 0]]), 2: batch_of(8, [[4, 5], [6, 7], [8, 9]])}
+    batch, replaced, count = without_ties(batch_of(1, [[0, 0], [0, 1], [5, 5]]), later.get, most)
+    assert (batch.sequences.prompt[:, -1].tolist(), count) == (prompts, used)
+    assert batch.scores.tolist() == [[2, 3], [0, 1], [4, 5] if used == 3 else [5, 5]]
+    assert replaced.tolist() == [True, False, used == 3] and batch.mask[1, 0].tolist()[:2] == [True, False]
+
+
+def by_level(completion_ids, level, **_):
+    return [sum(ids) * (x % 2) for ids, x in zip(completion_ids, level, strict=True)]
+
+
+@pytest.mark.slow
+def test_a_step_trains_on_untied_groups_and_logs_the_first_batch():
+    fields = {"rollout.dynamic_batches": 9, "reward.functions": (by_level,), "mesh.data": 2}
+    with parts(algorithm="grpo", **fields) as p:
+        batch, _, metrics, samples = p.collect()
+        again = p.rollouts.forward(p.frozen, p.state.trained, batch.replace(stems={}))
+        assert_close(again.logprobs, batch.logprobs)
+        assert_close(p.rollouts.forward(p.frozen, p.state.trained, batch).logprobs, batch.logprobs)
+    assert (
+        (batch.columns["level"] % 2 == 1).all()
+        and batch.advantages.all()
+        and not metrics["tied_groups"].any()
+    )
+    assert metrics["sampled_batches"] > 1 and not metrics["reward"][::2].any()
+    assert [any(x["token_advantage"]) for x in samples] == [False, False, True, True] * 2
+
+
+@pytest.mark.slow
+def test_the_correction_weights_a_whole_response_in_rloo():
+    with parts(algorithm="rloo", **{"rollout.sampler_cap": 1.5}) as p:
+        batch = jax.device_get(p.collect().batch)
+        sampler = nudged(batch.logprobs, 0.3)
+        weights = np.minimum(np.exp(((batch.logprobs - sampler) * batch.mask).sum(-1)), 1.5)
+        found = grads_of(p, p.state.trained, batch.replace(sampler_logprobs=sampler))
+        expected = grads_of(p, p.state.trained, batch.replace(advantages=batch.advantages * weights))
+    assert_close(found[0], expected[0])
+    assert (
+        weights.min() < 1
+        and weights.max() == 1.5
+        and found[1]["sampler_weight"] == pytest.approx(weights.mean())
+    )
