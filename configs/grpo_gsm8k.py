@@ -4,6 +4,7 @@ python -m rlhf_jax.main --config=configs/grpo_gsm8k.py[:variant]
 
 (none)   laptop size: SmolLM2-135M-Instruct on built-in, easy problems, each after one worked example
 full     Qwen2.5-1.5B-Instruct on GSM8K, for accelerators. Not yet run
+gemma    Gemma 3 1B with LoRA on GSM8K, sized for one TPU v5e or more. Not yet run
 tiny     random weights and no download, as a smoke test
 """
 
@@ -57,6 +58,17 @@ def full() -> ConfigDict:
     return c
 
 
+def gemma() -> ConfigDict:
+    c = full()
+    c.model.update(name="google/gemma-3-1b-it", lora_rank=16)
+    c.data.max_prompt_length = 256
+    c.generation.max_new_tokens = 256
+    c.evaluation.max_rows = 256
+    c.optimizer.learning_rate = 1e-5
+    c.train.update(epochs=None, steps=200, batch_size=8, checkpoint_every=20)
+    return c
+
+
 def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:llama")
     c.model.trained_blocks = 1
@@ -66,4 +78,4 @@ def tiny() -> ConfigDict:
     return c
 
 
-get_config = recipes.variants(__file__, laptop, full, tiny)
+get_config = recipes.variants(__file__, laptop, full, gemma, tiny)

@@ -19,6 +19,7 @@ from rlhf_jax.hf import tiny
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "grpo": ("configs/grpo_gsm8k.py:full", {}),
     "grpo_8k": ("configs/grpo_gsm8k.py:full", {"generation.max_new_tokens": 8192}),
+    "grpo_gemma": ("configs/grpo_gsm8k.py:gemma", {}),
     "reward": ("configs/reward_tldr.py:full", {}),
     "ppo": ("configs/ppo_tldr.py:pythia_1b", {}),
 }
@@ -72,6 +73,8 @@ CASES = [
     ("ppo", "Pythia-1B", "all", "v5e:8"),
     ("ppo", "Pythia-1B", "LoRA", "v5e:1"),
     ("ppo", "Pythia-6.9B", "LoRA", "v5e:8"),
+    ("grpo_gemma", "Gemma-3-1B", "LoRA", "v5e:1"),
+    ("grpo_gemma", "Gemma-3-1B", "LoRA", "v5e:8"),
 ]
 PHASES = ("load", "sample", "measure", "reward", "update", "export")
 

@@ -102,10 +102,12 @@ def stack_experts(stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
         if sorted(group) != list(range(len(group))) or len({x.shape for x in group.values()}) > 1:
             raise UserError(f"an expert's part of {name} is missing, or has another shape than the rest.")
         parts = [group[i] for i in range(len(group))]
-        found[name] = Lazy(
-            (len(parts), *parts[0].shape), lambda parts=parts: np.stack([x.read() for x in parts])
-        )  # type: ignore[misc]
+        found[name] = Lazy((len(parts), *parts[0].shape), functools.partial(_stacked, parts))
     return found
+
+
+def _stacked(parts: Sequence[Lazy]) -> np.ndarray:
+    return np.stack([x.read() for x in parts])
 
 
 def unstack_experts(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:

@@ -5,6 +5,7 @@ The tensor axis divides the experts. Its devices have the same tokens, so each a
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +42,10 @@ def apply(
     if jax.sharding.get_abstract_mesh().size <= 1:
         return on_device(x, chosen, shares, numbered)[0]
     rows = sharding.fit(x.shape, [sharding.ROWS])
-    layout = {"in_specs": (rows, rows, rows, experts), "out_specs": jax.P(*experts or [None], *rows)}
+    layout: dict[str, Any] = {
+        "in_specs": (rows, rows, rows, experts),
+        "out_specs": jax.P(*experts or [None], *rows),
+    }
     return jax.shard_map(on_device, **layout, check_vma=False)(x, chosen, shares, numbered).sum(0)
 
 

@@ -80,7 +80,7 @@ def _chosen(first: Experience, second: Experience, order: jax.Array) -> Experien
     """Rows of the two batches together. Batches of episodes may differ in width."""
 
     def rows(path: tuple, *parts: jax.Array) -> jax.Array:
-        shape, side = np.maximum(*(x.shape for x in parts)), -1 if per_prompt(path) else 1
+        shape, side = np.max([x.shape for x in parts], 0), -1 if per_prompt(path) else 1
         return jnp.concatenate([jnp.pad(x, [(0, n)[::side] for n in shape - x.shape]) for x in parts])[order]
 
     return sharding.constrain_rows(jax.tree.map_with_path(rows, first, second))

@@ -8,7 +8,7 @@ from rlhf_jax.hf.family import Config, Use, layer_types, require
 from rlhf_jax.models.architecture import Architecture
 
 # Published configs leave out what is at Transformers' default.
-_DEFAULTS = {
+_DEFAULTS: Config = {
     **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256},
     **{"sliding_window": 4096, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True},
 }
