@@ -131,6 +131,9 @@ def prepare(
     for step in range(steps):
         chosen = [examples[i] for i in batch_indices(len(examples), c.train.batch_size, c.seed, step)]
         batches.append([{key: x.row[key] for key in COLUMNS.get(kind, ["prompt"])} for x in chosen])
+        if kind == "kto":  # each is one side of a pair
+            for row, x in zip(batches[-1], chosen, strict=True):
+                row["completion"] = x.row["chosen" if row["label"] else "rejected"]
         if stops:  # chats, which the peers get as rendered text
             batches[-1] = [{"prompt": setup.networks.source.tokenizer.decode(x.prompt)} for x in chosen]
         lengths = np.array([list(map(len, x.responses)) or [new] * group for x in chosen])

@@ -147,6 +147,10 @@ class RewardNetworks(Networks):
             )
         # An encoder gets its family's classification head, so that Transformers loads the export.
         head = None if source.arch.causal else source.family.architecture(source.config, "classifier").head
+        if head and settings.standardize and not head.layer_bias:
+            raise UserError(
+                f"reward_model.standardize needs a bias in the head, and {source.name} has none. Unset it."
+            )
         role = model.role(source).with_head(dataclasses.replace(head or Head(), outputs=1))
         role = dataclasses.replace(
             role, model=dataclasses.replace(role.model, second_type=source.second_type)

@@ -253,13 +253,15 @@ class Memory:
     def update(self, limit: int) -> Phase:
         rows, roles = self._microbatch(self._minibatch, limit), self.networks.roles
         tokens, weights = self._tokens(rows), learned(self.trained)
-        heads, arch = self.networks.vocabulary_heads, self.model.arch
+        heads, arch = float(self.networks.vocabulary_heads), self.model.arch
         # On several devices, each sums a whole gradient of the vocabulary matrix.
         table = 4 * arch.vocab_size * arch.width // sharding.axis_size("tensor")
         table *= bool(arch.lm_head) and sharding.axis_size(sharding.ROWS) > 1
         # The peak is in the logits or in one block, each with its gradient.
-        block = self._block(self.model, tokens, self._length)
-        total = self._batch() + max(2 * block + table, 2 * heads * (self._logits(rows) + table))
+        others = [x for name, x in roles.items() if name == x.base != "reference"]  # frozen, as a teacher is
+        block = max(self._block(x, tokens, self._length) for x in (self.model, *(x.model for x in others)))
+        heads += len(others) / 2  # they have no gradient
+        total = self._batch() + max(2 * block + table, int(2 * heads) * (self._logits(rows) + table))
         for role in (roles[name] for name in weights if not roles[name].trunk):
             model, arch = role.model, role.model.arch
             blocks = arch.layers - (role.depth or 0)
@@ -267,7 +269,8 @@ class Memory:
             inputs = tokens * arch.width * _itemsize(model)  # all that remat keeps
             total += blocks * (inputs if model.remat else self._block(model, tokens, self._length))
         gradients = 2 * sharding.device_bytes(weights)  # the running sum, and a microbatch's or Adam's change
-        return Phase(self.state, gradients + self._cast() + self._gathered(self.frozen["base"]), 0, total)
+        gathered = max(self._gathered(self.frozen[name]) for name in ("base", *(x.base for x in others)))
+        return Phase(self.state, gradients + self._cast() + gathered, 0, total)
 
     # Parts
 
@@ -307,7 +310,8 @@ class Memory:
     def _block(self, model: Transformer, tokens: int, length: int) -> int:
         """Ten arrays of the model's width, two of the MLP's, and without a fused kernel float32 attention."""
         arch, lora = model.arch, bool(self.config.model.lora_rank)  # LoRA's products are arrays of their own
-        fused = model.attention != PLAIN or (self.hardware.fused and arch.causal and not arch.encoder)
+        fusable = arch.causal and not arch.encoder and not arch.attention_cap
+        fused = model.attention != PLAIN or (self.hardware.fused and fusable)
         widths = max(_block_width(x, lora) for x in set(arch.blocks)) * _itemsize(model)
         return tokens * (widths if fused else widths + 8 * arch.heads * length)
 

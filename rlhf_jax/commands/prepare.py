@@ -43,6 +43,7 @@ from rlhf_jax.rl.method import Evaluator, Method, Term, response_mean, with_user
 from rlhf_jax.rl.networks import CriticSettings, ModelSettings, Networks
 from rlhf_jax.rl.offline import offline
 from rlhf_jax.rl.online import online
+from rlhf_jax.rl.rollout_options import corrected
 from rlhf_jax.settings import declared, from_config
 from rlhf_jax.tasks import BUILTIN, TASKS
 from rlhf_jax.training.loop import Loop, TrainSettings
@@ -70,7 +71,7 @@ def prepare(config: ConfigDict, splits: Mapping[str, Any]) -> Run:
     method = make_method(setup)
     c, data, lower = config.evaluation, setup.data, config.evaluation.lower_is_better
     if lower is None:
-        lower = (c.best_metric or "").split("/")[0] in ("loss", "perplexity")
+        lower = (c.best_metric or "").split("/")[0] in ("loss", "perplexity", "teacher_kl")
     every = _steps_of(c.every_epochs, config, data) if c.every_epochs else c.every
     train = from_config(TrainSettings, config.train)
     selection = Selection(every, c.best_metric, lower, c.patience)
@@ -167,6 +168,12 @@ def make_method(setup: Setup) -> Method:
     if policy and any(block.experts for block in policy.model.arch.blocks):
         terms["router_load"] = Term(lambda now, _: now.router_load, 0, response_mean)
     terms = with_user_terms(terms, config.train.loss_terms, setup.user)
+    if cap := config.rollout.sampler_cap:
+        if "policy" not in terms:
+            raise UserError(
+                f"rollout.sampler_cap weights the term `policy`, but the terms are {list(terms)}."
+            )
+        terms["policy"] = corrected(terms["policy"], cap)
     method = dataclasses.replace(method, terms=terms, coefficients=(*method.coefficients, setup.user))
     if method.stop and "approx_kl" not in method.terms:
         raise UserError(f"{algorithm.section}.stop_kl reads `approx_kl`, which train.loss_terms removes.")

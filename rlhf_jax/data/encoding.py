@@ -150,15 +150,12 @@ class Encoder:
         """Good or bad completions. A pair gives one of each, and a chat its last reply."""
         if row.get("chosen") is not None and row.get("rejected") is not None:
             [(row, prompt, (chosen, rejected))] = self._pairs(row)
-            bad = row | {"label": False, "completion": row["rejected"]}
-            return [
-                (row | {"label": True, "completion": row["chosen"]}, prompt, [chosen]),
-                (bad, prompt, [rejected]),
-            ]
+            return [(row | {"label": True}, prompt, [chosen]), (row | {"label": False}, prompt, [rejected])]
         _require(row, "prompt", "completion", "label")
         if (label := row["label"]) not in (False, True):
             raise UserError(f"`label` is {label!r:.40}. Give true or 1 if it is good, and else false or 0.")
-        return [(row | {"label": bool(label)}, (side := self._side(row, "completion")).prompt, [side])]
+        columns = row | ({"label": True} if label else {"label": False, "completion": None})  # no reference
+        return [(columns, (side := self._side(row, "completion")).prompt, [side])]
 
     def _episodes(self, row: Row) -> list[_Untruncated]:
         """Demonstrations of any quality. A bare prompt has no response, and can only be sampled from."""

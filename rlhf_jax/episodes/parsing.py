@@ -1,5 +1,6 @@
 """Reads the tool calls in a turn of the model. Each parser raises ValueError at a malformed call."""
 
+import contextlib
 import functools
 import json
 import re
@@ -18,7 +19,9 @@ def parser_for(tokenizer: Any, example: str) -> Parser | None:
     if getattr(tokenizer, "response_template", None):
         return functools.partial(_by_transformers, tokenizer)
     if re.search(r'<tool_call>\s*\{"name".*"arguments"', example):
-        return _tagged
+        return functools.partial(_tagged, lambda call, _: json.loads(call))
+    if re.search(r"<tool_call>\s*<function=", example):
+        return functools.partial(_tagged, _function_tags)
     return _bare if re.search(r'\{"name": "\w+", "parameters"', example) else None
 
 
@@ -30,8 +33,8 @@ def _by_transformers(tokenizer: Any, text: str, prompt: str, schemas: list) -> M
     return message | _message(message.get("content") or "", calls)
 
 
-def _tagged(text: str, prompt: str, schemas: list) -> Message:
-    """Qwen and SmolLM3: JSON between tags, after any reasoning."""
+def _tagged(read: Callable[[str, list], Any], text: str, prompt: str, schemas: list) -> Message:
+    """Qwen and SmolLM3: each call is between tags, after any reasoning."""
     thought = {}
     if text.lstrip().startswith("<think>") or prompt.rstrip().endswith("<think>"):
         reasoning, _, text = text.partition("</think>")
@@ -39,7 +42,21 @@ def _tagged(text: str, prompt: str, schemas: list) -> Message:
     found = _TAGGED.findall(text)
     if not all(end for _, end in found):
         raise ValueError("a call has no closing tag")
-    return _message(_TAGGED.sub("", text), [_call(json.loads(call)) for call, _ in found]) | thought
+    return _message(_TAGGED.sub("", text), [_call(read(call, schemas)) for call, _ in found]) | thought
+
+
+def _function_tags(text: str, schemas: list) -> dict[str, Any]:
+    """Qwen3.5: a tag for each argument. A value is JSON, unless the schema says that it is a string."""
+    if not (call := re.fullmatch(r"\s*<function=([^>\n]+)>(.*)</function>\s*", text, re.DOTALL)):
+        raise ValueError("a call names no function")
+    tool = next((x["function"] for x in schemas if x["function"]["name"] == call[1]), {})
+    known, arguments = tool.get("parameters", {}).get("properties", {}), {}
+    for name, value in re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", call[2], re.DOTALL):
+        arguments[name] = value
+        if known.get(name, {}).get("type") != "string":
+            with contextlib.suppress(ValueError):  # the tool then gets the text
+                arguments[name] = json.loads(value.lower() if value in ("True", "False") else value)
+    return {"name": call[1], "arguments": arguments}
 
 
 def _bare(text: str, prompt: str, schemas: list) -> Message:

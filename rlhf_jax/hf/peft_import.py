@@ -57,7 +57,8 @@ class Adapter:
     @functools.cached_property
     def tensors(self) -> dict[str, Lazy]:
         stored = storage.open_weights(self.files, WEIGHTS, "adapter_model.bin")
-        return {name.removeprefix(PREFIX).replace(".base_layer.", "."): x for name, x in stored.items()}
+        found = {name.removeprefix(PREFIX).replace(".base_layer.", "."): x for name, x in stored.items()}
+        return weights.text_tensors(found)
 
     def amend(self, config: Config, family: Family) -> Config:
         """The base's config with the labels, vocabulary size and tying that the adapter's tensors imply."""

@@ -18,7 +18,7 @@ from rlhf_jax.models.architecture import Architecture, Head, Learned, Rotary
 from rlhf_jax.models.attention import KeyValues, Span, attend
 from rlhf_jax.models.kernels import DECODING_KERNELS, KERNELS, PLAIN
 from rlhf_jax.models.positions import by_response, rotate
-from rlhf_jax.models.products import einsum, per_row, product
+from rlhf_jax.models.products import einsum, float32_product, per_row, product
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -90,7 +90,7 @@ def norm_of(arch: Architecture, name: str | None = None) -> Norm:
 
 
 class Weight(nn.Module):
-    """An array that is no matrix of a product, under the name that the checkpoints give it."""
+    """An array that its layer uses directly, and not through `Dense`."""
 
     shape: tuple[int, ...]
 
@@ -279,7 +279,10 @@ class Mixture(Layer):
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         arch, sizes = self.arch, self.arch.experts
         assert sizes is not None
-        scores = self.dense("router", sizes.count, False, x.astype(jnp.float32))
+        scores = float32_product(
+            x.reshape(-1, arch.width), Weight((sizes.count, arch.width), name="router")()
+        )
+        scores = scores.reshape(*x.shape[:-1], sizes.count)
         shares, chosen = jax.lax.top_k(jax.nn.softmax(constrain(scores, ROWS)), sizes.per_token)
         shares = shares / shares.sum(-1, keepdims=True) if sizes.renormalize else shares
         wide, narrow = (sizes.count, sizes.width, arch.width), (sizes.count, arch.width, sizes.width)

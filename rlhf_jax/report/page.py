@@ -41,6 +41,9 @@ CHARTS = (
     ("accuracy", None, "Accuracy", "On the training pairs."),
     ("validation/reward", None, "Validation reward", "On held-out prompts."),
     ("validation/loss", None, "Validation loss", "On held-out rows."),
+    ("validation/score_gap", None, "Validation gap", "Good replies' implicit reward less bad ones'."),
+    ("validation/teacher_kl", None, "Validation KL to the teacher", "In nats per token."),
+    ("router_load", None, "Router load", "The busiest expert's tokens over the average. 1 is even."),
 )
 PHASES = ("sample", "score", "update")
 SHOWN = 4  # samples per training step

@@ -36,7 +36,7 @@ from rlhf_jax.rl.method import (
 )
 from rlhf_jax.rl.passes import Compile
 from rlhf_jax.rl.roles import Forward
-from rlhf_jax.rl.rollout_options import corrected, varies, without_ties
+from rlhf_jax.rl.rollout_options import varies, without_ties
 from rlhf_jax.rl.rollouts import Rollout, annotate
 from rlhf_jax.settings import from_config
 
@@ -133,17 +133,12 @@ def online(setup: Setup) -> Method:
         batch = rollouts.plan(compile_, frozen, state.trained, rows, steering)
         return compile_("measure", prepare, batch, state.carry)[0]
 
-    terms = terms_of(algorithm, settings, kl) | {"approx_kl": Term(_approx_kl, coef=0)}
-    if cap := config.rollout.sampler_cap:
-        if "policy" not in terms:
-            raise UserError(f"rollout.sampler_cap weights the term `policy`, which {algorithm.name!r} lacks.")
-        terms["policy"] = corrected(terms["policy"], cap)
     return Method(
         carry=lambda _: Carry(jnp.asarray(kl.coef, jnp.float32), Moments.empty()),
         collect=collect,
         plan=plan,
         forward=rollouts.forward,
-        terms=terms,
+        terms=terms_of(algorithm, settings, kl) | {"approx_kl": Term(_approx_kl, coef=0)},
         epochs=settings.epochs,
         minibatches=settings.minibatches,
         whole_groups=setup.passes.whole_groups,

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax
-from support import PAIRS, assert_close, grads_of, nudged, parts, small_config
+from support import PAIRS, PROMPTS, assert_close, grads_of, nudged, parts, small_config
 
 from rlhf_jax import UserError, losses
 from rlhf_jax.algorithms import kto
-from rlhf_jax.commands.prepare import set_up
+from rlhf_jax.commands.prepare import prepare, set_up
 from rlhf_jax.config.checks import check
 from rlhf_jax.generation.rules import FORBIDDEN
 
@@ -28,7 +28,7 @@ def test_kto_reads_labels_pairs_and_the_last_reply_of_a_chat():
     ]:
         data = labelled(rows)
         assert data.batch(range(len(data))).numbers["label"].tolist() == labels
-    assert data[0].row["prompt"] == chat[:3] and data[0].row["completion"] == chat[3:]
+    assert data[0].row["prompt"] == chat[:3] and data[0].row["completion"] is None
 
 
 @pytest.mark.parametrize(
@@ -97,3 +97,8 @@ def test_a_teacher_with_another_vocabulary_is_refused_by_name():
 def test_conflicts(algorithm, fields, message):
     with pytest.raises(UserError, match=message):
         check(small_config(algorithm, **fields))
+
+
+def test_the_best_student_is_the_one_closest_to_its_teacher():
+    config = small_config("distillation", evaluation={"every": 1, "best_metric": "teacher_kl"})
+    assert prepare(config, {"train": PROMPTS, "validation": PROMPTS}).loop.selection.lower_is_better

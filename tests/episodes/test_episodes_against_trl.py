@@ -23,6 +23,13 @@ def tagged(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+def in_tags(name, **arguments):
+    tags = "".join(
+        f"<parameter={key}>\n{str(value).strip()}\n</parameter>\n" for key, value in arguments.items()
+    )
+    return f"<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>"
+
+
 def bare(name, **arguments):
     return json.dumps({"name": name, "parameters": arguments})
 
@@ -81,25 +88,26 @@ def by_trl(tokenizer, turns):
 
 
 @pytest.mark.parametrize(
-    ("template", "own_parser"), [("qwen2_5", False), ("qwen3", False), ("qwen3", True), ("llama3_1", False)]
+    ("template", "own_parser"),
+    [("qwen2_5", False), ("qwen3", False), ("qwen3", True), ("qwen3_5_nothink", False), ("llama3_1", False)],
 )
 def test_ids_and_masks_equal_trls(template, own_parser):
     from trl.chat_template_utils import add_response_schema
 
-    source, call = source_with(template), bare if template.startswith("llama") else tagged
+    source, call = source_with(template), {"llama3_1": bare, "qwen3_5_nothink": in_tags}.get(template, tagged)
     tokenizer = add_response_schema(source.tokenizer if own_parser else copy.deepcopy(source.tokenizer))
     six = call("multiply", a=2, b=3)
     episodes = [
         ["Six."],
         [six, "Six."],
         [six, call("repeat", text="é \n"), call("divide"), "Oh."],
-        [six.replace("3", "three")],
+        [six.replace("<function", "<f") if call is in_tags else six.replace("3", "three")],
         [call("repeat", text="ab ", times=LIMIT)],
     ]
-    if call is tagged:  # Llama 3 makes one call per turn
+    if call is not bare:  # Llama 3 makes one call per turn
         episodes.append([f"Let me see.\n{six}\n{call('repeat', text='x')}", "Six."])
     expected = [by_trl(tokenizer, turns) for turns in episodes]
-    assert Chat(source, source.stop_tokens, with_tools=True).writes_lists == (template != "qwen3")
+    assert Chat(source, source.stop_tokens, with_tools=True).writes_lists != template.startswith("qwen3")
     assert [sum(m["role"] == "tool" for m in x[3]) for x in expected[:5]] == [0, 1, 3, 0, 0]
     sampled, found = scripted.run(source, [[x[1:3] for x in expected]], limit=LIMIT, tools=(multiply, repeat))
     s = sampled.sequences

@@ -173,3 +173,10 @@ def test_a_bin_file_without_pytorch_gives_the_way_out(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(UserError, match="pip install torch"):
         Pretrained(folder).load()
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    assert (
+        Pretrained(case_checkpoint(tmp_path, "qwen3-yarn", max_position_embeddings=8)).arch.max_positions
+        == 32
+    )

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from model_cases import PROMPTS, RESPONSES, quick_jit
+from model_cases import PROMPTS, RESPONSES, quick_jit, response_logits
 from support import assert_close
 
 from rlhf_jax.arrays import sharding
@@ -35,3 +35,9 @@ def test_the_load_counts_each_live_slot_once_for_each_of_its_experts():
     model, batch = Transformer(source.arch), batch.replace(budget=Budget(12, 20))
     routed = quick_jit(lambda x: model.hidden_and_routed(x, batch, model.stem(x, batch, 1))[1])(source.load())
     assert [x.sum(-1).tolist() for x in routed] == [[[12, 6], [4, 10]]] * 2
+
+
+def test_the_samplers_rounded_router_chooses_the_trainers_experts():
+    source, batch = Pretrained("tiny-random:qwen3_moe"), Sequences.from_lists(PROMPTS, RESPONSES)
+    model, params = Transformer(source.arch, jax.numpy.bfloat16), source.load()
+    np.testing.assert_array_equal(*(response_logits(model, x, batch) for x in (params, model.cast(params))))

@@ -3,9 +3,10 @@
 import jax
 import numpy as np
 import pytest
-from support import assert_close, grads_of, nudged, parts
+from support import assert_close, grads_of, nudged, parts, small_config
 
 from rlhf_jax.arrays.sequences import Sequences
+from rlhf_jax.commands.prepare import make_method, set_up
 from rlhf_jax.rl import Experience
 from rlhf_jax.rl.rollout_options import without_ties
 
@@ -62,3 +63,11 @@ def test_the_correction_weights_a_whole_response_in_rloo():
         and weights.max() == 1.5
         and found[1]["sampler_weight"] == pytest.approx(weights.mean())
     )
+
+
+def test_the_correction_also_weights_a_policy_term_of_the_users():
+    fields = {"rollout.sampler_cap": 2.0, "train.loss_terms": {"policy": lambda now, batch: batch.logprobs}}
+    term = make_method(set_up(small_config("grpo", **fields), {})).terms["policy"]
+    batch = batch_of(1, [[0, 0]])
+    ones = np.ones(batch.mask.shape)
+    assert_close(term.fn(None, batch.replace(logprobs=-ones, sampler_logprobs=-9 * ones))[0], -2 * ones)

@@ -25,6 +25,7 @@ def llama(config: Config, use: Use) -> Architecture:
         base,
         kv_heads=config.get("num_key_value_heads") or base.heads,
         head_dim=head_dim,
+        max_positions=rope.max_positions(config),
         norm="rms",
         norm_eps=config.get("rms_norm_eps", 1e-6),
         activation=config.get("hidden_act", "silu"),

@@ -22,13 +22,10 @@ def architecture(config: Config, use: Use) -> Architecture:
     base, eps = base_architecture(config), config.get("norm_eps", 1e-5)
     every, scaling = config.get("global_attn_every_n_layers", 3), config.get("rope_scaling")
     sliding = layer_types(config, (i % every > 0 for i in range(base.layers)))
-    full, local = (
-        rope.of_layer_type(config, kind, config.get(key, theta), scaling, base.head_dim)
-        for kind, key, theta in [
-            ("full_attention", "global_rope_theta", 16e4),
-            ("sliding_attention", "local_rope_theta", 1e4),
-        ]
-    )
+    theta = config.get("global_rope_theta", 16e4)
+    full = rope.of_layer_type(config, "full_attention", theta, scaling, base.head_dim)
+    theta = config.get("local_rope_theta", 1e4) or theta
+    local = rope.of_layer_type(config, "sliding_attention", theta, scaling, base.head_dim)
     activation, bias = config.get("classifier_activation", "gelu"), config.get("classifier_bias", False)
     head = Head(label_count(config), activation=activation, layer_bias=bias, norm_eps=eps)
     return dataclasses.replace(

@@ -15,7 +15,14 @@ def architecture(config: Config, use: Use) -> Architecture:
     unscaled = {**config, "rope_parameters": None, "rope_scaling": None, "partial_rotary_factor": None}
     base, every = llama({"head_dim": 256, **unscaled}, use), config.get("full_attention_interval", 4)
     rotary = rope.rotary(rope.parameters(config, partial_rotary_factor=0.25), base.head_dim)
-    base = dataclasses.replace(base, norm_offset=1.0, qk_norm=True, gated_attention=True, positions=rotary)
+    base = dataclasses.replace(
+        base,
+        norm_offset=1.0,
+        qk_norm=True,
+        gated_attention=True,
+        positions=rotary,
+        max_positions=rope.max_positions(config),
+    )
     recurrence = Recurrence(*(config[f"linear_{name}"] for name in _SIZES))
     linear = layer_types(config, ((i + 1) % every > 0 for i in range(base.layers)), "linear_attention")
     return base.varying(recurrence=[recurrence if x else None for x in linear])

@@ -24,6 +24,12 @@ def parameters(config: Config, **defaults: float) -> Config:
     return found
 
 
+def max_positions(config: Config) -> int:
+    """YaRN is usually added to a config whose `max_position_embeddings` stays the original one."""
+    rope, limit = parameters(config), config["max_position_embeddings"]
+    return max(limit, int(rope["factor"] * rope[_ORIGINAL])) if rope["rope_type"] == "yarn" else limit
+
+
 def of_layer_type(config: Config, kind: str, theta: float, scaling: Config | None, head_dim: int) -> Rotary:
     """For a family with settings for each kind of layer. `theta` and `scaling` are Transformers 4's."""
     given = {**((config.get("rope_parameters") or {}).get(kind) or {}), **(scaling or {})}
