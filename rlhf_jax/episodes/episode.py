@@ -90,7 +90,7 @@ class Episode:
                 content = str({"error": str(error)[: self.settings.max_result_length]})
                 known = name if name in self.tools else "an unknown tool"
                 log.warning(
-                    f"A call of {known} failed with {describe(error):.300}. The model gets the error, and "
+                    f"A call of {known} failed ({describe(error):.300}). The model gets the error, and "
                     "`tool_failures` counts such calls.",
                     extra={"kind": f"tool {known} {type(error).__name__}"},
                 )

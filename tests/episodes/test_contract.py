@@ -129,7 +129,7 @@ def test_a_failing_tool_tells_the_model(caplog):
     found = play(*scripts, tools=(multiply, repeat, fail), timeout=2, max_result_length=80)
     release.set()
     assert summary(found) == [(True, 2, 1, 1)] * 6
-    assert "A call of fail failed with ZeroDivisionError" in caplog.text
+    assert "A call of fail failed (ZeroDivisionError" in caplog.text
 
 
 def test_a_result_cannot_forge_a_turn():
