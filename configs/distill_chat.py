@@ -2,7 +2,7 @@
 
 python -m rlhf_jax.main --config=configs/distill_chat.py[:variant]
 
-(none)   laptop size: SmolLM2-360M-Instruct into SmolLM2-135M-Instruct, on the built-in word problems
+(none)   laptop size: SmolLM2-360M-Instruct into the base SmolLM2-135M, on the built-in word problems
 full     Qwen2.5-7B-Instruct into the 1.5B size on UltraFeedback's prompts, for accelerators. Not yet run
 tiny     random weights and no download, as a smoke test
 """
@@ -16,12 +16,11 @@ def laptop() -> ConfigDict:
     c = base_config()
     c.note = recipes.laptop_note("distill_chat.py:full")
     c.algorithm = "distillation"
-    c.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", trained_blocks=15)
+    c.model.update(name="HuggingFaceTB/SmolLM2-135M", chat_template="tools", trained_blocks=15)
     c.teacher.name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     c.data.update(train="builtin:labelled_chats/train", validation="builtin:labelled_chats/validation")
-    c.generation.max_new_tokens = 32
-    c.evaluation.max_rows = 64
-    c.optimizer.learning_rate = 1e-4
+    c.generation.update(max_new_tokens=32, stop_tokens=("<|im_end|>",))
+    c.optimizer.learning_rate = 5e-5
     c.train.update(steps=24, batch_size=8)
     return c
 
@@ -43,10 +42,10 @@ def full() -> ConfigDict:
 
 def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:llama")
-    c.model.trained_blocks = 1
+    c.model.update(trained_blocks=1, chat_template=None)
     c.teacher.name = "tiny-random:llama,hidden_size=64"
     c.data.max_prompt_length = 64
-    c.generation.max_new_tokens = 8
+    c.generation.update(max_new_tokens=8, stop_tokens=())
     c.evaluation.max_rows = 16
     c.optimizer.learning_rate = 3e-3
     return c

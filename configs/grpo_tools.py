@@ -19,7 +19,7 @@ def start() -> ConfigDict:
     c.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", chat_template="tools", trained_blocks=14)
     c.data.update(train="builtin:directory_calls/train", validation="builtin:directory_calls/validation")
     c.optimizer.learning_rate = 2e-4
-    c.train.update(steps=30, batch_size=4)
+    c.train.update(steps=12, batch_size=4)
     c.evaluation.update(before=False, max_rows=16)
     return c
 
@@ -28,9 +28,9 @@ def laptop() -> ConfigDict:
     c = _task()
     c.note = recipes.laptop_note("grpo_tools.py:full")
     c.model.update(name="run:configs/grpo_tools.py:start", trained_blocks=14)
-    c.generation.max_new_tokens = 64
-    c.optimizer.update(learning_rate=3e-5, schedule="constant")
-    c.train.update(steps=30, batch_size=3, checkpoint_every=15)
+    c.generation.update(max_new_tokens=64, responses_per_prompt=6)
+    c.optimizer.update(learning_rate=5e-5, schedule="constant")
+    c.train.update(steps=16, batch_size=4, checkpoint_every=8)
     return c
 
 

@@ -20,8 +20,8 @@ def laptop() -> ConfigDict:
     c.data.update(train="builtin:labelled_chats/train", validation="builtin:labelled_chats/validation")
     c.data.update(max_prompt_length=96, max_completion_length=64)
     c.evaluation.update(before=False, max_rows=128)  # before training, every score is 0
-    c.optimizer.learning_rate = 3e-5
-    c.train.update(steps=24, batch_size=8)
+    c.optimizer.learning_rate = 5e-5
+    c.train.update(steps=72, batch_size=8)
     return c
 
 

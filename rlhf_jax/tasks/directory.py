@@ -11,9 +11,9 @@ from rlhf_jax.data.layouts import Row
 _FIRST = "Ada Ben Cleo Dev Eva Finn Gus Hana Ivo Jo Kai Lena Max Nia Omar Pia Raj Sam Tess Uma".split()  # noqa: SIM905
 _LAST = "Adams Baker Chen Diaz Evans Fox Gray Hill Ito Jones Khan Lee Moss Novak Ortiz Park".split()  # noqa: SIM905
 _QUESTIONS = {
-    "room": ("Where does {} work?", "Which office is {} in?", "Where can I find {}?"),
-    "phone": ("How do I call {}?", "What do I dial to reach {}?", "What is the extension of {}?"),
-    "pay": ("How much does {} earn a day?", "What are the daily wages of {}?", "What does {} cost per day?"),
+    "room": ("Which room is {} in?", "In what room does {} work?", "Tell me the room of {}."),
+    "phone": ("How do I phone {}?", "What is the phone extension of {}?", "Tell me the phone of {}."),
+    "pay": ("What do we pay {} a day?", "What is the daily pay of {}?", "Tell me the pay of {}."),
 }
 
 
