@@ -16,12 +16,12 @@ def laptop() -> ConfigDict:
     c = base_config()
     c.note = recipes.laptop_note("distill_chat.py:full")
     c.algorithm = "distillation"
-    c.model.update(name="HuggingFaceTB/SmolLM2-135M", chat_template="tools", trained_blocks=15)
+    c.model.update(name="HuggingFaceTB/SmolLM2-135M", trained_blocks=15)
     c.teacher.name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     c.data.update(train="builtin:labelled_chats/train", validation="builtin:labelled_chats/validation")
     c.generation.update(max_new_tokens=32, stop_tokens=("<|im_end|>",))
     c.optimizer.learning_rate = 5e-5
-    c.train.update(steps=24, batch_size=8)
+    c.train.update(steps=32, batch_size=8)
     return c
 
 
@@ -42,7 +42,7 @@ def full() -> ConfigDict:
 
 def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:llama")
-    c.model.update(trained_blocks=1, chat_template=None)
+    c.model.trained_blocks = 1
     c.teacher.name = "tiny-random:llama,hidden_size=64"
     c.data.max_prompt_length = 64
     c.generation.update(max_new_tokens=8, stop_tokens=())

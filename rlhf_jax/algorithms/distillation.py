@@ -12,7 +12,7 @@ from rlhf_jax import losses
 from rlhf_jax.arrays.masking import masked_mean
 from rlhf_jax.generation.sampler import Sampled
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rl import Algorithm, Experience, Forward, Term, UpdateSettings
+from rlhf_jax.rl import Algorithm, Experience, Forward, Networks, Term, UpdateSettings
 from rlhf_jax.rl.rollouts import Rollouts
 from rlhf_jax.settings import FRACTION, setting
 
@@ -29,6 +29,13 @@ class TeacherSettings:
 @dataclass(frozen=True)
 class DistillationSettings(UpdateSettings):
     beta: float = setting(1.0, FRACTION)
+
+
+def with_teacher(plain: Networks, config: Any) -> Networks:
+    """A student without a chat template, such as a base model, takes the teacher's."""
+    networks, tokenizer = plain.with_frozen("teacher", config.teacher.name), plain.source.tokenizer
+    tokenizer.chat_template = tokenizer.chat_template or networks.sources["teacher"].tokenizer.chat_template
+    return networks
 
 
 def divergence(now: Forward, beta: float) -> jax.Array:
@@ -71,7 +78,7 @@ DISTILLATION = Algorithm(
     splits_groups=True,
     needs_reward=False,
     rollouts=WithTeacherKL,
-    amend_networks=lambda plain, config: plain.with_frozen("teacher", config.teacher.name),
+    amend_networks=with_teacher,
     more_sections={"teacher": TeacherSettings},
     ignores=("kl.", "score.", "reference.", "rollout.dynamic_batches"),
 )

@@ -11,6 +11,8 @@ from rlhf_jax.algorithms import kto
 from rlhf_jax.commands.prepare import prepare, set_up
 from rlhf_jax.config.checks import check
 from rlhf_jax.generation.rules import FORBIDDEN
+from rlhf_jax.hf.export import export
+from rlhf_jax.hf.pretrained import Pretrained
 
 
 def labelled(rows):
@@ -102,3 +104,12 @@ def test_conflicts(algorithm, fields, message):
 def test_the_best_student_is_the_one_closest_to_its_teacher():
     config = small_config("distillation", evaluation={"every": 1, "best_metric": "teacher_kl"})
     assert prepare(config, {"train": PROMPTS, "validation": PROMPTS}).loop.selection.lower_is_better
+
+
+def test_a_student_without_a_chat_template_takes_the_teachers(tmp_path):
+    teacher = Pretrained("tiny-random:llama")
+    teacher.tokenizer.chat_template = "{% for x in messages %}<{{ x.content }}>{% endfor %}"
+    export(teacher, teacher.load(), tmp_path / "teacher")
+    rows = [{"prompt": [{"role": "user", "content": "q"}]}]
+    setup = set_up(small_config("distillation", teacher={"name": str(tmp_path / "teacher")}), {"train": rows})
+    assert teacher.tokenizer.decode(setup.data.splits["train"][0].prompt) == "<q>"
