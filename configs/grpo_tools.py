@@ -29,6 +29,7 @@ def laptop() -> ConfigDict:
     c.note = recipes.laptop_note("grpo_tools.py:full")
     c.model.update(name="run:configs/grpo_tools.py:start", trained_blocks=14)
     c.generation.update(max_new_tokens=64, responses_per_prompt=6)
+    c.evaluation.max_rows = 48
     c.optimizer.update(learning_rate=5e-5, schedule="constant")
     c.train.update(steps=16, batch_size=4, checkpoint_every=8)
     return c
