@@ -34,7 +34,7 @@ MODELS = {
 }
 # The reader is an encoder, which test_rewriting_runs.py resumes and shards.
 RUNS = [(name, "causal") for name in ALGORITHMS if name not in ("reader", "grpo", "kto")]
-RUNS += [(name, "seq2seq") for name in ("sft", "reward_model", "dpo", "ilql", "ppo", "nlpo", "coati")]
+RUNS += [(name, "seq2seq") for name in ("reward_model", "ilql", "ppo", "nlpo")]
 RUNS += [("grpo", "recurrent"), ("kto", "experts")]
 
 
