@@ -4,6 +4,7 @@ The tensor axis divides the experts. Its devices have the same tokens, so each a
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,6 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax.arrays import sharding
-from rlhf_jax.arrays.masking import select
 from rlhf_jax.models.products import einsum, precision_for
 
 # Only on a TPU is `ragged_dot` a kernel. Elsewhere XLA multiplies every row by every expert, which costs
@@ -62,13 +62,21 @@ def _routed(activation: Callable, rows: jax.Array, experts: jax.Array, weights: 
         places += ((tiles.cumsum() - tiles) * tile - (sizes.cumsum() - sizes))[experts]
         owners = jnp.minimum((jnp.arange(2 * count)[:, None] >= tiles.cumsum()).sum(1), count - 1)
         product = functools.partial(_in_tiles, owners)
-    x = jnp.zeros((*shape, rows.shape[1]), rows.dtype)
-    flat = x.reshape(-1, rows.shape[1])
-    places = jnp.where(experts < count, places, len(flat))
-    x = flat.at[places].set(rows, mode="drop").reshape(x.shape)
-    up, gate, down = weights
-    y = product(product(x, up) * activation(product(x, gate)), down).reshape(flat.shape)
-    return select(experts[:, None] < count, y.at[places].get(mode="clip"))
+    room = math.prod(shape)
+    places = jnp.where(experts < count, places, room)
+    sources = jnp.full(room, len(rows)).at[places].set(jnp.arange(len(rows)), mode="drop")
+    x, (up, gate, down) = _moved(rows, sources, places).reshape(*shape, -1), weights
+    y = product(product(x, up) * activation(product(x, gate)), down)
+    return _moved(y.reshape(room, -1), places, sources)
+
+
+@jax.custom_vjp
+def _moved(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
+    """x[index], whose gradient is a gather too. For scatters, XLA would hold all layers' buffers at once."""
+    return x.at[index].get(mode="fill", fill_value=0)
+
+
+_moved.defvjp(lambda x, *at: (_moved(x, *at), at[::-1]), lambda at, g: (_moved(g, *at), None, None))
 
 
 def _ragged(sizes: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
