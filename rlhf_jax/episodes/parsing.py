@@ -19,9 +19,9 @@ def parser_for(tokenizer: Any, example: str) -> Parser | None:
     if getattr(tokenizer, "response_template", None):
         return functools.partial(_by_transformers, tokenizer)
     if re.search(r'<tool_call>\s*\{"name".*"arguments"', example):
-        return functools.partial(_tagged, lambda call, _: json.loads(call))
+        return _tagged
     if re.search(r"<tool_call>\s*<function=", example):
-        return functools.partial(_tagged, _function_tags)
+        return functools.partial(_tagged, read=_function_tags)
     return _bare if re.search(r'\{"name": "\w+", "parameters"', example) else None
 
 
@@ -33,7 +33,9 @@ def _by_transformers(tokenizer: Any, text: str, prompt: str, schemas: list) -> M
     return message | _message(message.get("content") or "", calls)
 
 
-def _tagged(read: Callable[[str, list], Any], text: str, prompt: str, schemas: list) -> Message:
+def _tagged(
+    text: str, prompt: str, schemas: list, read: Callable = lambda call, _: json.loads(call)
+) -> Message:
     """Qwen and SmolLM3: each call is between tags, after any reasoning."""
     thought = {}
     if text.lstrip().startswith("<think>") or prompt.rstrip().endswith("<think>"):

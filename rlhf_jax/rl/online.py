@@ -108,7 +108,7 @@ def online(setup: Setup) -> Method:
             chosen = random.randint(len(data), size=len(numbers) * jax.process_count())[numbers]
             return sample(data.batch(chosen), jax.random.fold_in(key, 2**31 + number)).experience
 
-        rollout, replaced = sample(rows, key), np.zeros(numbers[-1] + 1, bool)
+        rollout, replaced = sample(rows, key), None
         if (most := config.rollout.dynamic_batches) > 1:
             experience, replaced, used = without_ties(rollout.experience, further, most)
             rollout = rollout._replace(
@@ -123,7 +123,11 @@ def online(setup: Setup) -> Method:
             algorithm.needs_reward
         ):  # the samples are the first batch's, and a replaced group is not trained on
             gains = hosts.own(batch.advantages)
-            annotate(rollout.samples, "token_advantage", (gains.T * ~replaced[numbers]).T)
+            annotate(
+                rollout.samples,
+                "token_advantage",
+                gains if replaced is None else (gains.T * ~replaced[numbers]).T,
+            )
         metrics = merged(rollout.responses, rollout.metrics, *hosts.fetch((metrics, own)))
         return Collected(batch, carry, metrics, rollout.samples)
 

@@ -44,7 +44,7 @@ def test_nlpo_masks(case, check):
     )
     # A model whose hidden states are its logits.
     model = types.SimpleNamespace(
-        hidden=lambda params, *_: params["logits"][:, None, None],
+        hidden_and_routed=lambda params, *_: (params["logits"][:, None, None], ()),
         project=lambda _, x: x,
         vocabulary=lambda _: {},
         dtype=None,

@@ -136,7 +136,7 @@ _TABLE = np.ones((16, 32), np.float32)
         ("gpt2", {"model_type": "mamba"}, "'mamba'. Supported: bart"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "mish"}, "'mish'"),
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "'yarn'"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "'dynamic'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "'dynamic'"),
         ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "lacks 'original_max_position_embeddings'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

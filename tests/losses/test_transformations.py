@@ -19,6 +19,10 @@ SIGNATURES = {
     "coati_policy_loss": "ttrm",
     "bradley_terry_loss": "rr",
     "dpo_loss": "rr",
+    "kto_loss": "tm",
+    "cispo_loss": "ttrm",
+    "distillation_loss": "hh",
+    "sampler_weights": "tt",
     "ilql_q_loss": "httm",
     "ilql_value_loss": "thm",
     "ilql_cql_loss": "hhm",
@@ -44,14 +48,16 @@ def test_a_loss_under_jit_grad_and_vmap(name):
     args = [random.normal(0, 0.2, SHAPES[kind]).astype(np.float32) for kind in SIGNATURES[name]]
     args = [x > -0.1 if kind == "m" else x for x, kind in zip(args, SIGNATURES[name], strict=True)]
 
+    args[0] *= 10 if name in ("kto_loss", "distillation_loss") else 1  # which are nearly flat around 0
+
     def loss(*args):
         return jax.tree.leaves(getattr(losses, name)(*args))[0]
 
     assert_close(
         jax.jit(jax.vmap(loss))(*args), np.stack([loss(*row) for row in zip(*args, strict=True)]), 1e-5
     )
-    if name != "grpo_weights":  # which takes only a mask
-        step = random.normal(0, 1e-3, args[0].shape).astype(np.float32)
+    if name not in ("grpo_weights", "sampler_weights", "cispo_loss"):  # their weights have no gradient
+        step = random.normal(0, 0.1 if name == "kto_loss" else 1e-3, args[0].shape).astype(np.float32)
         gradient = jax.jit(jax.grad(lambda *args: loss(*args).sum()))(*args)
         change = (loss(args[0] + step, *args[1:]) - loss(args[0] - step, *args[1:])).sum() / 2
         assert change != 0 and float((gradient * step).sum()) == pytest.approx(float(change), rel=0.02)
