@@ -313,9 +313,7 @@ class Memory:
         fusable = arch.causal and not arch.encoder and not arch.attention_cap
         fused = model.attention != PLAIN or (self.hardware.fused and fusable)
         widths = max(_block_width(x, lora) for x in set(arch.blocks)) * _itemsize(model)
-        experts = max(x.experts.count * x.experts.width if x.experts else 0 for x in arch.blocks)
-        tiles = 2 * 3 * experts * arch.width * _itemsize(model)  # their copies of the experts' matrices
-        return tiles + tokens * (widths if fused else widths + 8 * arch.heads * length)
+        return tokens * (widths if fused else widths + 8 * arch.heads * length)
 
     def _cast(self) -> int:
         """A copy of the trained weights in the compute type."""
@@ -357,7 +355,7 @@ def _block_width(arch: Architecture, lora: bool) -> int:
     """Experts compute up to twice their tokens, and a recurrence has float32 copies of its inputs."""
     mlp = (2 + lora) * arch.mlp_width
     if experts := arch.experts:
-        mlp = 2 * experts.per_token * (2 * arch.width + 3 * experts.width)
+        mlp = 2 * experts.per_token * (arch.width + experts.width)
     return 10 * arch.width + mlp + (8 * sum(arch.recurrence.widths) if arch.recurrence else 0)
 
 
