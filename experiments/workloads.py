@@ -34,6 +34,7 @@ DISTILLATION = {
     **{"model.name": "distilbert/distilgpt2", "teacher.name": "openai-community/gpt2"},
     **{"data.train": "builtin:filler_64_192/train", "data.validation": "builtin:filler_64_192/validation"},
     **{"model.trained_blocks": None, "generation.min_new_tokens": 32, "optimizer.learning_rate": 3e-6},
+    "generation.stop_tokens": (),
 }
 # Each one's kind, config and fields.
 WORKLOADS: dict[str, tuple[str, str, dict[str, Any]]] = {
