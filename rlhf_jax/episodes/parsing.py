@@ -51,7 +51,7 @@ def _function_tags(text: str, schemas: list) -> dict[str, Any]:
     """Qwen3.5: a tag for each argument. A value is JSON, unless the schema says that it is a string."""
     if not (call := re.fullmatch(r"\s*<function=([^>\n]+)>(.*)</function>\s*", text, re.DOTALL)):
         raise ValueError("a call names no function")
-    tool = next((x["function"] for x in schemas if x["function"]["name"] == call[1]), {})
+    tool: dict = next((x["function"] for x in schemas if x["function"]["name"] == call[1]), {})
     known, arguments = tool.get("parameters", {}).get("properties", {}), {}
     for name, value in re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", call[2], re.DOTALL):
         arguments[name] = value
