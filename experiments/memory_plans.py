@@ -62,6 +62,7 @@ MORE_FIELDS = {
     },
 }
 TUNINGS = {"all": {}, "LoRA": {"model.lora_rank": 16}}
+TUNINGS["LoRA,tensor=2"] = TUNINGS["LoRA"] | {"mesh.tensor": 2}
 CASES = [
     ("grpo", "Qwen2.5-1.5B", "all", "h100:1"),
     ("grpo", "Qwen2.5-1.5B", "all", "h100:8"),
