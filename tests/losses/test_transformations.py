@@ -48,7 +48,8 @@ def test_a_loss_under_jit_grad_and_vmap(name):
     args = [random.normal(0, 0.2, SHAPES[kind]).astype(np.float32) for kind in SIGNATURES[name]]
     args = [x > -0.1 if kind == "m" else x for x, kind in zip(args, SIGNATURES[name], strict=True)]
 
-    args[0] *= 10 if name in ("kto_loss", "distillation_loss") else 1  # which are nearly flat around 0
+    if name in ("kto_loss", "distillation_loss"):  # which are nearly flat around 0
+        args[0] *= 10
 
     def loss(*args):
         return jax.tree.leaves(getattr(losses, name)(*args))[0]
