@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax import losses
+from rlhf_jax.algorithms import dpo
 from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.estimates import Estimates
-from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import Budget, Sequences, per_prompt
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.models.architecture import Params
@@ -52,8 +52,7 @@ class KTOSettings:
 
 
 def log_ratios(now: Forward, batch: Experience) -> Metrics:
-    ratios = select(batch.mask, now.logprobs - batch.ref_logprobs).sum(-1)
-    return {"log_ratio": ratios, "label": batch.columns["label"]}
+    return {"log_ratio": dpo.log_ratios(now, batch)["log_ratio"], "label": batch.columns["label"]}
 
 
 def terms(settings: KTOSettings) -> dict[str, Term]:
@@ -77,7 +76,7 @@ def build(setup: Setup) -> Method:
         def one_pass(batch: Experience) -> jax.Array:
             batch = batch.replace(stems=stems(passes.networks.roles, frozen, batch.sequences))
             now = passes.forward(frozen, trained, batch)
-            return select(batch.mask, now.logprobs - now.ref_logprobs).sum(-1)
+            return dpo.log_ratios(now, with_reference(now, batch, None))["log_ratio"]
 
         ratios = passes.map(one_pass, Experience(s))
         return jnp.full_like(ratios, jnp.maximum(ratios.mean(), 0))

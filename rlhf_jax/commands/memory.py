@@ -253,15 +253,15 @@ class Memory:
     def update(self, limit: int) -> Phase:
         rows, roles = self._microbatch(self._minibatch, limit), self.networks.roles
         tokens, weights = self._tokens(rows), learned(self.trained)
-        heads, arch = float(self.networks.vocabulary_heads), self.model.arch
+        heads, arch = self.networks.vocabulary_heads, self.model.arch
         # On several devices, each sums a whole gradient of the vocabulary matrix.
         table = 4 * arch.vocab_size * arch.width // sharding.axis_size("tensor")
         table *= bool(arch.lm_head) and sharding.axis_size(sharding.ROWS) > 1
         # The peak is in the logits or in one block, each with its gradient.
         others = [x for name, x in roles.items() if name == x.base != "reference"]  # frozen, as a teacher is
         block = max(self._block(x, tokens, self._length) for x in (self.model, *(x.model for x in others)))
-        heads += len(others) / 2  # they have no gradient
-        total = self._batch() + max(2 * block + table, int(2 * heads) * (self._logits(rows) + table))
+        copies = 2 * heads + len(others)  # those have no gradient
+        total = self._batch() + max(2 * block + table, copies * (self._logits(rows) + table))
         for role in (roles[name] for name in weights if not roles[name].trunk):
             model, arch = role.model, role.model.arch
             blocks = arch.layers - (role.depth or 0)

@@ -119,15 +119,11 @@ def online(setup: Setup) -> Method:
                 "The `score` steps leave rewards for single tokens alone, and some reward gives those."
             )
         batch, carry, metrics, own = prepare(rollout.experience, state.carry)
-        if (
-            algorithm.needs_reward
-        ):  # the samples are the first batch's, and a replaced group is not trained on
+        if algorithm.needs_reward:
             gains = hosts.own(batch.advantages)
-            annotate(
-                rollout.samples,
-                "token_advantage",
-                gains if replaced is None else (gains.T * ~replaced[numbers]).T,
-            )
+            if replaced is not None:  # the samples are the first batch's, whose replaced groups do not train
+                gains = (gains.T * ~replaced[numbers]).T
+            annotate(rollout.samples, "token_advantage", gains)
         metrics = merged(rollout.responses, rollout.metrics, *hosts.fetch((metrics, own)))
         return Collected(batch, carry, metrics, rollout.samples)
 
