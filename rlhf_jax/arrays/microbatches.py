@@ -35,13 +35,27 @@ def balanced_chunks(tree: Any, costs: jax.Array, limit: int) -> tuple[Any, jax.A
     """
     count = len(costs)
     chunks, rows = _chunking(count, limit)
-    ranks = np.arange(chunks * rows).reshape(-1, chunks * axis_size(ROWS))
-    if ranks.shape[1] == 1:
+    if (shares := chunks * axis_size(ROWS)) == 1:
         return chunk_rows(tree, limit), jnp.ones((1, count), bool)
-    ranks[1::2] = ranks[1::2, ::-1].copy()  # snake order, so that chunks get similar token counts
-    ranks = ranks.T.reshape(chunks, rows)
+    ranks = _snake_order(chunks * rows, shares).reshape(chunks, rows)
     order = jnp.argsort(-costs)[np.minimum(ranks, count - 1)]
     return jax.tree.map(lambda x: constrain(x[order], None, ROWS), tree), jnp.asarray(ranks < count)
+
+
+def deal_responses(tree: Any, costs: jax.Array, pieces: int) -> Any:
+    """Reorders each group, so that the `pieces` of `split_groups` cost about the same. `costs` is [B, G]."""
+    if pieces in (1, costs.shape[1]):
+        return tree
+    order = jnp.argsort(-costs)[:, _snake_order(costs.shape[1], pieces)]
+    reorder = jax.vmap(lambda x, order: x[order])
+    return jax.tree.map_with_path(lambda path, x: x if per_prompt(path) else reorder(x, order), tree)
+
+
+def _snake_order(count: int, shares: int) -> np.ndarray:
+    """The ranks up to `count`, dealt back and forth into equal shares, which then follow each other."""
+    ranks = np.arange(count).reshape(-1, shares)
+    ranks[1::2] = ranks[1::2, ::-1].copy()
+    return ranks.T.ravel()
 
 
 def _chunking(count: int, limit: int) -> tuple[int, int]:

@@ -33,6 +33,7 @@ class Span(NamedTuple):
     packing: Any = None  # a `Packing` of the queries' tokens, which are packed outside attention
     prompt: "Span | None" = None  # if set, the prompt's packed tokens precede these, and become the memory
     rows: Any = None  # the `Rows` of a decoding step
+    tokens: Any = None  # the `tiled.Tokens` of a row that holds many sequences
     cap: float | None = None  # of the scores. The layer sets it, so it is never traced
 
 
@@ -49,7 +50,7 @@ class Partial(NamedTuple):
     @classmethod
     def of(cls, scores: jax.Array, mix: Callable[[jax.Array], jax.Array]) -> "Partial":
         """`mix` sums the values under weights that have the shape of `scores`."""
-        peak = scores.max(-1, keepdims=True)
+        peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - peak)
         mass = weights.sum(-1, keepdims=True)
         return cls(mix(weights) / mass, (peak + jnp.log(mass))[..., 0])
@@ -83,50 +84,41 @@ def attend(
     causal: bool,
     window: int | None = None,
 ) -> jax.Array:
-    """softmax(q k) v over the own keys and the memory's together. [B, G, H, T, d] in and out.
-
-    The two parts are multiplied separately and only their scores are joined, so the prompt's keys and values
-    are never repeated for the G responses.
-    """
-    seen, logits = functools.partial(visible, span.queries, causal=causal, window=window), []
+    """softmax(q k) v over the own keys and the memory's together. [B, G, H, T, d] in and out."""
+    if not query.size:
+        return query
+    seen, parts = functools.partial(visible, span.queries, causal=causal, window=window), []
     if own is not None:
-        logits.append(_scores(query, own.keys, seen(span.keys), span.bias, span.cap))
-    if memory is not None and span.memory is not None:
-        logits.append(_scores(query, memory.keys, seen(span.memory), None, span.cap))
-    weights = jax.nn.softmax(jnp.concatenate(logits, -1), axis=-1).astype(query.dtype)
-    split = 0 if own is None else own.keys.shape[3]
-    parts = (own, weights[..., :split]), (memory, weights[..., split:])
-    return jnp.reshape(sum(_mix(w, x.values) for x, w in parts if x is not None), query.shape)
+        parts.append(partial(query, own, seen(span.keys), span.bias, span.cap))
+    if memory is not None and span.memory is not None and span.memory.size:
+        parts.append(partial(query, memory, seen(span.memory), None, span.cap))
+    return functools.reduce(Partial.merged, parts).y.astype(query.dtype)
 
 
 def partial(query: jax.Array, part: KeyValues, seen: jax.Array, bias: Any, cap: float | None) -> Partial:
     """`attend` over one part of the keys. `seen` is as `visible` returns it."""
+    batch, group, heads, length, size = query.shape
+    if part.keys.shape[1] < group:  # the responses read their prompt as one row, so it is never repeated
+        row = query.swapaxes(1, 2).reshape(batch, 1, heads, -1, size)
+        seen = jnp.broadcast_to(seen, (batch, group, *seen.shape[2:])).reshape(batch, 1, group * length, -1)
+        found = partial(row, part, seen, None, cap)
+        return Partial(*(x.reshape(batch, heads, group, length, *x.shape[4:]).swapaxes(1, 2) for x in found))
     scores = _scores(query, part.keys, seen, bias, cap)
-    y, total = Partial.of(scores, lambda weights: _mix(weights.astype(query.dtype), part.values))
+    y, total = Partial.of(scores, lambda p: einsum("bgkqs,bgksd->bgkqd", p.astype(query.dtype), part.values))
     return Partial(y.reshape(query.shape), total.reshape(query.shape[:-1]))
 
 
 def _scores(query: jax.Array, keys: jax.Array, seen: jax.Array, bias: Any, cap: float | None) -> jax.Array:
-    """[B, G, key heads, query heads of each, T, S] in float32."""
-    (batch, group, heads, length, size), kv_heads = query.shape, keys.shape[2]
-    q = query.reshape(batch, group, kv_heads, heads // kv_heads, length, size)
-    if keys.shape[1] == group and length == 1 and sharding.platform() == "cpu":
+    """[B, G, key heads, T x the query heads of each, S] in float32."""
+    q = query.reshape(*keys.shape[:3], -1, keys.shape[4])
+    if query.shape[3] == 1 and sharding.platform() == "cpu":
         # As in `products.product`, the few queries are the operand that gets rearranged.
-        logits = einsum("bgksd,bgkdr->bgksr", keys, q[..., 0, :].swapaxes(3, 4), jnp.float32)
-        logits = jax.lax.optimization_barrier(logits).swapaxes(3, 4)[..., None, :]
-    elif keys.shape[1] == group:
-        logits = einsum("bgkrtd,bgksd->bgkrts", q, keys, jnp.float32)
+        logits = jax.lax.optimization_barrier(einsum("bgksd,bgkdq->bgksq", keys, q.mT, jnp.float32)).mT
     else:
-        logits = einsum("bgkrtd,bksd->bgkrts", q, keys[:, 0], jnp.float32)
-    if bias is not None:
-        logits += bias.reshape(*bias.shape[:-3], *logits.shape[2:])
-    return jnp.where(seen[:, :, None, None], capped(logits, cap), MASKED)
-
-
-def _mix(weights: jax.Array, values: jax.Array) -> jax.Array:
-    if values.shape[1] == weights.shape[1]:
-        return einsum("bgkrts,bgksd->bgkrtd", weights, values)
-    return einsum("bgkrts,bksd->bgkrtd", weights, values[:, 0])
+        logits = einsum("bgkqd,bgksd->bgkqs", q, keys, jnp.float32)
+    by_head = logits.reshape(*query.shape[:-1], -1)
+    by_head = capped(by_head if bias is None else by_head + bias, cap)
+    return jnp.where(seen[:, :, None], by_head, MASKED).reshape(logits.shape)
 
 
 def on_each_device(fn: Kernel, qkv: list[jax.Array], masks: list, head_axis: int) -> Any:

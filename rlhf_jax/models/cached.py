@@ -11,7 +11,7 @@ from rlhf_jax.arrays.masking import select
 from rlhf_jax.models.attention import MASKED, KeyValues, Partial, Span, on_each_device, partial, visible
 from rlhf_jax.models.products import einsum
 
-PAGE = 128  # the slots that are read together
+PAGE = 64  # the slots that are read together
 
 
 def write(cache: KeyValues, new: KeyValues, rows: Rows) -> KeyValues:
@@ -44,8 +44,8 @@ def whole(
 def paged(
     query: jax.Array, cache: KeyValues, memory: KeyValues | None, span: Span, window: int | None
 ) -> jax.Array:
-    """Reads only the filled pages of unfinished responses."""
-    if cache.keys.shape[3] <= PAGE:
+    """Reads only the filled pages of unfinished responses, unless the cache is too short to repay that."""
+    if cache.keys.shape[3] <= 2 * PAGE:
         return whole(query, cache, memory, span, window)
     computed = span.rows.computed.packing.size
     on_device = functools.partial(_read_pages, window=window, cap=span.cap, at_once=computed)

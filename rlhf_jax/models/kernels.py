@@ -1,7 +1,7 @@
 """Chooses the attention kernel: cuDNN's on a GPU, the Pallas splash kernel on a TPU, and tiles on a CPU.
 
-Each takes and returns what `attention.attend` does, for causal self-attention without a bias. Other models
-use `attend`.
+All are for causal self-attention without a bias, and other models use `attention.attend`. The fused ones take
+and return what it does.
 """
 
 import functools
@@ -19,7 +19,6 @@ from rlhf_jax.models.architecture import Architecture, Relative
 from rlhf_jax.models.attention import Kernel, KeyValues, Span, attend, on_each_device
 from rlhf_jax.models.cudnn import cudnn, decode
 from rlhf_jax.models.positions import positions_of
-from rlhf_jax.models.tiled import tiled
 
 PLAIN = "plain"
 CHOICES = ("auto", PLAIN, "cudnn", "splash", "tiled")
@@ -77,7 +76,7 @@ def splash(
     return y.reshape(batch, heads, group, length, size).swapaxes(1, 2)
 
 
-KERNELS: dict[str, Kernel] = {"splash": splash, "cudnn": cudnn, "tiled": tiled}
+KERNELS: dict[str, Kernel] = {"splash": splash, "cudnn": cudnn}
 # For one slot at a time. A loop over pages would make a GPU wait for its host, so the plain kernel has none.
 DECODING_KERNELS: dict[str, Kernel] = {
     PLAIN: cached.whole,

@@ -13,12 +13,12 @@ import numpy as np
 from flax import linen as nn
 
 from rlhf_jax.arrays.sharding import ROWS, constrain
-from rlhf_jax.models import cached, experts, recurrent
+from rlhf_jax.models import cached, experts, recurrent, tiled
 from rlhf_jax.models.architecture import Architecture, Head, Learned, Rotary
 from rlhf_jax.models.attention import KeyValues, Span, attend
 from rlhf_jax.models.kernels import DECODING_KERNELS, KERNELS, PLAIN
 from rlhf_jax.models.positions import by_response, rotate
-from rlhf_jax.models.products import einsum, float32_product, per_row, product
+from rlhf_jax.models.products import einsum, float32_product, per_row, product, stored
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -181,7 +181,7 @@ def prompt_first(
         return mix(inputs, span, memory)
     first, rest = zip(*(jnp.split(x, [span.prompt.packing.size], 2) for x in inputs), strict=True)
     before, memory = mix(first, span.prompt, None)
-    y, own = mix(rest, span, memory)
+    y, own = mix(rest, span._replace(prompt=None), memory)
     return jnp.concatenate([before, y], 2), own
 
 
@@ -194,8 +194,12 @@ class Attention(Layer):
         norms = [norm_of(arch, f"{name}_norm") for name in ("query", "key")] if arch.qk_norm else None
 
         def mix(
-            qkv: Sequence[jax.Array], span: Span, memory: KeyValues | None
+            qkv: Sequence[jax.Array], rows: Span, memory: KeyValues | None
         ) -> tuple[jax.Array, KeyValues]:
+            in_tiles = self.kernel == "tiled" and cache is None and tiled.worthwhile(rows)
+            if rows.prompt is not None and not in_tiles:
+                return prompt_first(mix, qkv, rows, memory)
+            span = tiled.one_row(rows) if in_tiles else rows
             query, key, value = (self.to_heads(y, span) for y in qkv)
             if norms:
                 query, key = norms[0](query), norms[1](key)
@@ -205,14 +209,18 @@ class Attention(Layer):
             if cache is not None:
                 own = cached.write(cache, own, span.rows)
                 y = DECODING_KERNELS[self.kernel](self.scaled(query), own, memory, span, arch.window)
-            elif self.kernel != PLAIN and query.size:
+            elif in_tiles:
+                y = tiled.tiled(self.scaled(query), own, memory, span, arch.window)
+                packed = (self.from_heads(x, span)[:, :, -rows.packing.size :] for x in own)
+                own = KeyValues(*(self.to_heads(x, rows) for x in packed))
+            elif self.kernel in KERNELS and query.size:
                 y = KERNELS[self.kernel](self.scaled(query), own, memory, span, arch.window)
             else:
                 y = attend(self.scaled(query), own, memory, span, causal=arch.causal, window=arch.window)
             return self.from_heads(y, span), own
 
         widths = [heads * arch.head_dim for heads in (arch.heads, arch.kv_heads, arch.kv_heads)]
-        y, own = prompt_first(mix, self.query_key_value(widths, arch.qkv_bias, x), span, memory)
+        y, own = mix(self.query_key_value(widths, arch.qkv_bias, x), span, memory)
         if arch.gated_attention:
             y *= jax.nn.sigmoid(self.dense("gate", widths[0], arch.qkv_bias, x))
         return self.out(y), own
@@ -320,7 +328,7 @@ class Block(Layer):
             return x if skipped else norm_of(arch, f"{name}_norm")(x)
 
         def added(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
-            x += norm_of(arch, f"{name}_output_norm")(y) if arch.output_norms else y
+            x = stored(x + (norm_of(arch, f"{name}_output_norm")(y) if arch.output_norms else y))
             return constrain(norm_of(arch, f"{name}_norm")(x) if arch.post_norm else x, ROWS)
 
         kind, name = (DeltaNet, "recurrence") if arch.recurrence else (Attention, "attention")

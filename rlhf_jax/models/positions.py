@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.models.architecture import Relative, Rotary
+from rlhf_jax.models.products import stored
 
 
 def positions_of(mask: jax.Array) -> jax.Array:
@@ -23,7 +24,7 @@ def rotate(x: jax.Array, positions: jax.Array, rotary: Rotary) -> jax.Array:
     """Rotary embedding (Su et al. 2021), in float32. [B, G, H, T, d] in and out."""
     pairs = len(rotary.frequencies)
     angles = by_response(positions)[:, :, None, :, None] * np.array(rotary.frequencies, np.float32)
-    cos, sin = rotary.amplitude * jnp.cos(angles), rotary.amplitude * jnp.sin(angles)
+    cos, sin = (stored(rotary.amplitude * fn(angles)) for fn in (jnp.cos, jnp.sin))
     a, b, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)
 

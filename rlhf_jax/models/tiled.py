@@ -1,99 +1,138 @@
 """Causal attention in tiles (Dao et al. 2022), in plain JAX, for devices without a fused kernel.
 
-A loop visits only the tiles in which some query sees some key, and the backward pass computes their scores
-again. So masked and padded tiles cost nothing, and memory grows linearly with length.
+It works on a device's packed tokens as one row. A loop visits only the tiles in which a query may see a key,
+and the backward pass computes their scores again, so memory grows linearly with length.
+
+Tokens are the last axis of a tile. XLA's CPU backend does not vectorize a last axis as short as a head.
 """
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.models.attention import (
-    MASKED,
-    KeyValues,
-    Partial,
-    Span,
-    attend,
-    capped,
-    on_each_device,
-    visible,
-)
+from rlhf_jax.arrays.packing import Packing
+from rlhf_jax.models.attention import MASKED, KeyValues, Span, capped, on_each_device
 from rlhf_jax.models.products import einsum
 
-TILE = 128  # the most queries or keys in a tile. With smaller ones, the loop's own cost dominates
+TILE = 128  # queries or keys. With fewer, the loop's own cost dominates
+NEVER = 2**30
+
+
+class Tokens(NamedTuple):
+    """What decides whether one token sees another. All three are -1 at padding."""
+
+    position: jax.Array
+    sequence: jax.Array  # the number of its prompt or response. Prompts come first, as their tokens do
+    prompt: jax.Array  # the number of its prompt
 
 
 class Tiles(NamedTuple):
     """Blocks of queries and of keys, and the pairs of them that have something to compute."""
 
-    queries: jax.Array  # [query blocks, size], positions; -1 at padding
-    keys: jax.Array  # [key blocks, size]
+    queries: Tokens  # [query blocks, TILE x the query heads that share keys]
+    keys: Tokens  # [key blocks, TILE]
     pairs: jax.Array  # [most, 2], the numbers of a query block and a key block
     needed: jax.Array  # how many pairs to visit
+
+
+def worthwhile(span: Span) -> bool:
+    """Whether the rows are long enough. Prompts must be longer than responses, as they have less padding."""
+    return span.keys.shape[1] > (2 * TILE if span.memory is None else TILE)
+
+
+def one_row(span: Span) -> Span:
+    """The span of each device's packed tokens, the prompts' included, as a single row."""
+    parts = [_packed_tokens(x) for x in (span.prompt, span) if x is not None]
+    tokens = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *parts)
+    devices, size = tokens.position.shape
+    packing = Packing((devices, 1, size), devices, size)
+    return Span(tokens.position, tokens.position, span.memory, packing=packing, tokens=tokens)
+
+
+def _packed_tokens(span: Span) -> Tokens:
+    batch, group, length = span.packing.shape
+    tokens, real = _of_prompts(span.keys), span.keys[:, None] >= 0
+    if span.memory is not None:
+        tokens = tokens._replace(sequence=batch + jnp.arange(batch * group).reshape(batch, group, 1))
+    if span.lengths is not None:
+        real &= jnp.arange(length) < span.lengths[..., None]
+    real = jnp.broadcast_to(real, span.packing.shape)
+    return Tokens(*(span.packing.pack(jnp.where(real, x + 1, 0))[:, 0] - 1 for x in tokens))
+
+
+def _of_prompts(positions: jax.Array) -> Tokens:
+    """[B, P] -> [B, 1, P]."""
+    number = jnp.where(positions < 0, -1, jnp.arange(len(positions))[:, None])[:, None]
+    return Tokens(positions[:, None], number, number)
 
 
 def tiled(
     query: jax.Array, own: KeyValues, memory: KeyValues | None, span: Span, window: int | None
 ) -> jax.Array:
-    """As `attention.attend`, for causal self-attention without a bias."""
-    if query.shape[3] <= TILE:
-        return attend(query, own, memory, span, causal=True, window=window)
-    positions = [jnp.broadcast_to(span.keys[:, None], (*query.shape[:2], query.shape[3]))]
-    if span.lengths is not None:
-        positions = [jnp.where(jnp.arange(query.shape[3]) < span.lengths[..., None], positions[0], -1)]
-    arrays = [query, *own]
+    """Causal self-attention without a bias, for a span from `one_row`. `memory` has a row per prompt."""
+    arrays, tokens = [query, *own], [span.tokens]
     if memory is not None and span.memory is not None and span.memory.size:
-        arrays, positions = [*arrays, *memory], [*positions, span.memory[:, None]]
-    return on_each_device(
-        functools.partial(_on_device, window=window, cap=span.cap), arrays, positions, head_axis=2
-    )
+        arrays, tokens = [query, *memory, *own], [_of_prompts(span.memory), span.tokens]
+    on_device = functools.partial(_on_device, window=window, cap=span.cap)
+    return on_each_device(on_device, arrays, tokens, head_axis=2)
 
 
 def _on_device(
-    arrays: list[jax.Array], positions: list[jax.Array], window: int | None, cap: float | None
+    arrays: list[jax.Array], tokens: list[Tokens], window: int | None, cap: float | None
 ) -> jax.Array:
-    batch, group, heads, length, width = arrays[0].shape
-    size = math.ceil(length / math.ceil(length / TILE) / 16) * 16
+    (rows, _, heads, length, width), kv_heads = arrays[0].shape, arrays[1].shape[2]
 
     def blocks(x: jax.Array, fill: int = 0) -> jax.Array:
-        """[B, G, H, T, d] -> [B, G, blocks, H, size, d]."""
-        x = jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[3] % size), (0, 0)], constant_values=fill)
-        return x.reshape(*x.shape[:3], -1, size, x.shape[4]).swapaxes(2, 3)
+        x = jnp.pad(x, [(0, -len(x) % TILE)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
+        return x.reshape(-1, TILE, *x.shape[1:])
 
-    def flat(parts: list[jax.Array]) -> jax.Array:
-        return jnp.concatenate([jax.lax.collapse(x, 0, 3) for x in parts])
+    def tokens_last(x: jax.Array) -> jax.Array:
+        """[blocks, key heads, d, tokens]. Query heads that share keys count as further tokens."""
+        x = blocks(x.swapaxes(2, 3).reshape(-1, kv_heads, x.shape[2] // kv_heads, width))
+        return jax.lax.collapse(x.transpose(0, 2, 4, 3, 1), 3)
 
-    places = [blocks(x[:, :, None, :, None], -1)[:, :, :, 0, :, 0] for x in positions]
-    tiles = Tiles(flat(places[:1]), flat(places), *_pairs(places, window))
-    q, k, v = (flat(list(map(blocks, x))) for x in (arrays[:1], arrays[1::2], arrays[2::2]))
-    y = _attention(window, cap, q.reshape(len(q), k.shape[1], -1, width), k, v, tiles)
-    y = y.reshape(batch, group, -1, heads, size, width).swapaxes(2, 3)
-    return jax.lax.collapse(y, 3, 5)[:, :, :, :length]
-
-
-def _pairs(places: list[jax.Array], window: int | None) -> tuple[jax.Array, jax.Array]:
-    """`places` are the positions in the responses' blocks, [B, G, blocks, size], and then in the prompts'."""
-    never = 2**30
-    firsts, lasts = [jnp.where(x < 0, never, x).min(-1) for x in places], [x.max(-1) for x in places]
-    numbers, needed, key_blocks, offset = [], [], [], 0
-    for first, last in zip(firsts, lasts, strict=True):
-        seen = first[:, :, None] <= lasts[0][..., None]
-        needed.append(seen & (firsts[0][..., None] - last[:, :, None] < window) if window else seen)
-        numbers.append(offset + jnp.arange(first.size).reshape(first.shape))
-        key_blocks.append(jnp.broadcast_to(numbers[-1][:, :, None], seen.shape))
-        offset += first.size
-    wanted = jnp.concatenate(needed, -1).ravel()
-    pairs = jnp.stack(jnp.broadcast_arrays(numbers[0][..., None], jnp.concatenate(key_blocks, -1)), -1)
-    return pairs.reshape(-1, 2)[jnp.argsort(~wanted)], wanted.sum()
+    tokens = jax.tree.map(lambda x: blocks(x.ravel(), -1), tokens)
+    queries, keys = tokens[-1], jax.tree.map(lambda *x: jnp.concatenate(x), *tokens)
+    q, k, v = (jnp.concatenate(list(map(tokens_last, x))) for x in (arrays[:1], arrays[1::2], arrays[2::2]))
+    repeated = Tokens(*(jnp.tile(x, heads // kv_heads) for x in queries))
+    y = _attention(window, cap, q, k, v, Tiles(repeated, keys, *_pairs(queries, keys, window)))
+    y = y.reshape(*y.shape[:3], -1, TILE).transpose(0, 4, 1, 3, 2).reshape(-1, heads, width)
+    return y[: rows * length].reshape(rows, 1, length, heads, width).swapaxes(2, 3)
 
 
-def _seen(tiles: Tiles, i: jax.Array, j: jax.Array, window: int | None, repeats: int) -> jax.Array:
-    """[queries, keys]. The query heads that share keys follow each other as if they were more tokens."""
-    queries, keys = jnp.tile(tiles.queries[i], repeats), tiles.keys[j]
-    return visible(queries[None], keys[None], causal=True, window=window)[0, 0]
+def _pairs(queries: Tokens, keys: Tokens, window: int | None) -> tuple[jax.Array, jax.Array]:
+    """Decided from each block's ranges of numbers, so a pair may still be masked entirely."""
+
+    def lowest(x: jax.Array) -> jax.Array:
+        return jnp.where(x < 0, NEVER, x).min(-1)
+
+    def among_keys(x: jax.Array) -> jax.Array:
+        return (lowest(x)[:, None] <= keys.sequence.max(-1)) & (lowest(keys.sequence) <= x.max(-1)[:, None])
+
+    wanted = among_keys(queries.sequence) | among_keys(queries.prompt)
+    wanted = jnp.tril(wanted, wanted.shape[1] - len(wanted))
+    if window:
+        wanted &= lowest(queries.position)[:, None] - keys.position.max(-1) < window
+    return jnp.argwhere(wanted, size=wanted.size), wanted.sum()
+
+
+def _seen(tiles: Tiles, n: jax.Array, window: int | None) -> jax.Array:
+    """[keys, queries] of pair n."""
+    query = Tokens(*(x[tiles.pairs[n, 0]] for x in tiles.queries))
+    key = Tokens(*(x[tiles.pairs[n, 1], :, None] for x in tiles.keys))
+    distance = query.position - key.position
+    seen = ((key.sequence == query.sequence) | (key.sequence == query.prompt)) & (distance >= 0)
+    return seen & (distance < window) if window else seen
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    return einsum("hik,hkj->hij", a, b.astype(a.dtype), jnp.float32)
+
+
+def _put(arrays: list[jax.Array], blocks: list[jax.Array], places: list[jax.Array]) -> list[jax.Array]:
+    return [jax.lax.dynamic_update_index_in_dim(*x, 0) for x in zip(arrays, blocks, places, strict=True)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -106,42 +145,38 @@ def _attention(
 def _forward(
     window: int | None, cap: float | None, q: jax.Array, k: jax.Array, v: jax.Array, tiles: Tiles
 ) -> tuple:
-    def add(n: jax.Array, found: Partial) -> Partial:
+    def add(n: jax.Array, found: list[jax.Array]) -> list[jax.Array]:
         i, j = tiles.pairs[n]
-        seen = _seen(tiles, i, j, window, q.shape[2] // k.shape[2])
-        scores = jnp.where(seen, capped(einsum("hqd,hkd->hqk", q[i], k[j], jnp.float32), cap), MASKED)
-        new = Partial.of(scores, lambda p: einsum("hqk,hkd->hqd", p.astype(v.dtype), v[j], jnp.float32))
-        new = new.merged(jax.tree.map(lambda x: x[i], found))
-        return jax.tree.map(lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, i, 0), found, new)
+        y, peak, mass = (x[i] for x in found)
+        scores = capped(_product(key_rows[j], q[i]), cap)
+        scores = jnp.where(_seen(tiles, n, window), scores, MASKED)
+        higher = jnp.maximum(peak, scores.max(1, keepdims=True))
+        p, kept = jnp.exp(scores - higher), jnp.exp(peak - higher)
+        y, mass = kept * y + _product(v[j], p), kept * mass + p.sum(1, keepdims=True)
+        return _put(found, [y, higher, mass], [i] * 3)
 
-    y, total = jax.lax.fori_loop(0, tiles.needed, add, Partial.empty(q.shape))
-    return (y := y.astype(q.dtype)), (q, k, v, tiles, y, total)
+    key_rows, zeros = k.mT, jnp.zeros_like(q, jnp.float32)
+    start = [zeros, zeros[:, :, :1] + MASKED, zeros[:, :, :1] + 1]  # the 1 lasts only at padding
+    y, peak, mass = jax.lax.fori_loop(0, tiles.needed, add, start)
+    return (y := (y / mass).astype(q.dtype)), (q, k, v, tiles, y, peak + jnp.log(mass))
 
 
 def _backward(window: int | None, cap: float | None, saved: tuple, dy: jax.Array) -> tuple:
     q, k, v, tiles, y, total = saved
-    expected = (y.astype(jnp.float32) * dy).sum(-1)
+    expected = (y.astype(jnp.float32) * dy).sum(2, keepdims=True)
 
     def add(n: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-        """The scores are [keys, queries] here, since a CPU is slow to sum over a left operand's rows."""
         i, j = tiles.pairs[n]
-        scores = capped(einsum("hkd,hqd->hkq", k[j], q[i], jnp.float32), cap)
-        seen = _seen(tiles, i, j, window, q.shape[2] // k.shape[2]).T
-        p = jnp.where(seen, jnp.exp(scores - total[i][:, None]), 0)
-        ds = p * (einsum("hkd,hqd->hkq", v[j], dy[i], jnp.float32) - expected[i][:, None])
-        ds = (ds if cap is None else ds * (1 - (scores / cap) ** 2)).astype(q.dtype)
-        parts = (
-            einsum("hdk,hkq->hdq", keys_transposed[j], ds, jnp.float32),
-            einsum("hkq,hqd->hkd", ds, q[i], jnp.float32),
-            einsum("hkq,hqd->hkd", p.astype(q.dtype), dy[i], jnp.float32),
-        )
-        write = jax.lax.dynamic_update_index_in_dim
-        return [write(x, x[at] + part, at, 0) for x, part, at in zip(sums, parts, (i, j, j), strict=True)]
+        scores = capped(_product(key_rows[j], q[i]), cap)
+        p = jnp.exp(jnp.where(_seen(tiles, n, window), scores - total[i], MASKED))
+        ds = p * (_product(value_rows[j], dy[i]) - expected[i])
+        ds = ds if cap is None else ds * (1 - (scores / cap) ** 2)
+        dq, dk, dv = _product(k[j], ds), _product(q[i], ds.mT), _product(dy[i], p.mT)
+        return _put(sums, [sums[0][i] + dq, sums[1][j] + dk, sums[2][j] + dv], [i, j, j])
 
-    keys_transposed = k.swapaxes(2, 3)
-    zeros = [jnp.zeros_like(x, jnp.float32) for x in (q.swapaxes(2, 3), k, v)]
-    dq, dk, dv = (x.astype(q.dtype) for x in jax.lax.fori_loop(0, tiles.needed, add, zeros))
-    return dq.swapaxes(2, 3), dk, dv, None
+    key_rows, value_rows = k.mT, v.mT  # outside the loop, as a CPU is slow with a transposed left operand
+    zeros = [jnp.zeros_like(x, jnp.float32) for x in (q, k, v)]
+    return *(x.astype(q.dtype) for x in jax.lax.fori_loop(0, tiles.needed, add, zeros)), None
 
 
 _attention.defvjp(_forward, _backward)

@@ -11,7 +11,7 @@ import optax
 from rlhf_jax.arrays import packing, sharding
 from rlhf_jax.arrays.coefficients import Jitted, nonzero
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.arrays.microbatches import balanced_chunks, group_pieces, split_groups
+from rlhf_jax.arrays.microbatches import balanced_chunks, deal_responses, group_pieces, split_groups
 from rlhf_jax.arrays.packing import TokenCounts
 from rlhf_jax.arrays.sequences import Budget
 from rlhf_jax.errors import UserError
@@ -82,7 +82,7 @@ class Schedule:
         """A minibatch as [microbatches, rows, ...], and which rows are real."""
         prompts, group = load.response.shape
         pieces = group_pieces(prompts, group, self.microbatch_size, self.whole_groups)
-        tree, load = split_groups((tree, load), pieces)
+        tree, load = split_groups(deal_responses((tree, load), load.response, pieces), pieces)
         limit = max(self.microbatch_size // (group // pieces), 1)
         return balanced_chunks(tree, load.prompt + load.response.sum(-1), limit)
 
@@ -95,7 +95,7 @@ class Schedule:
 
     def packed(self, batch: Experience, key: jax.Array) -> Experience:
         """The batch with the token budget that an update with this key needs."""
-        steps = Budget(prompt=8, response=4)
+        steps = Budget(prompt=8, response=8)
         return batch.replace(sequences=packing.fitted(batch.sequences, steps, self, key))
 
 

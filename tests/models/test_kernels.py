@@ -12,15 +12,26 @@ from support import assert_close, assert_equal, grads_of, nudged, parts
 from rlhf_jax import Policy, UserError
 from rlhf_jax.arrays import sharding
 from rlhf_jax.arrays.decoding_rows import Rows
+from rlhf_jax.arrays.packing import Packing
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models import cached, cudnn, kernels, tiled
 from rlhf_jax.models.attention import KeyValues, Span, attend
 from rlhf_jax.models.positions import positions_of
 from rlhf_jax.rewards.neural import ClassifierReward, EmbeddingReward
 
+
+def in_tiles(query, own, memory, span, window):
+    """`tiled` on padded rows."""
+    (batch, group, _, length, _), swap = query.shape, functools.partial(jnp.swapaxes, axis1=2, axis2=3)
+    packing = Packing.of(jnp.ones((batch, group, length), bool), None)
+    q, k, v = (swap(packing.pack(swap(x))) for x in (query, *own))
+    y = tiled.tiled(q, KeyValues(k, v), memory, tiled.one_row(span._replace(packing=packing)), window)
+    return swap(packing.unpack(swap(y)))
+
+
 ON_CPU = {
     "splash": functools.partial(kernels.splash, interpret=True),
-    "tiled": tiled.tiled,
+    "tiled": in_tiles,
     "cudnn": cudnn.cudnn,
 }
 NAMES = [
@@ -101,7 +112,8 @@ def test_a_decoding_step_matches_plain_attention(name, precision, group, slot, w
 @pytest.mark.parametrize("name", ON_CPU)
 def test_a_sharded_step_is_the_same_through_a_kernel(name, precision, monkeypatch):
     """In float32, which the stand-in for cuDNN can take, so that the tolerance is tight."""
-    monkeypatch.setitem(kernels.KERNELS, name, ON_CPU[name])
+    monkeypatch.setitem(kernels.KERNELS, "splash", ON_CPU["splash"])
+    monkeypatch.setattr(tiled, "TILE", 2)  # which prompts and responses both exceed
     monkeypatch.setattr(fake_cudnn.library, "check_layout", lambda *_, **__: None)
     monkeypatch.setattr("rlhf_jax.models.transformer.choose", lambda wanted, *_: (wanted, ""))
     model = {"name": f"tiny-random:llama,intermediate_size={40 + len(name)}", "trained_blocks": None}
