@@ -8,7 +8,7 @@ import pytest
 from support import assert_close, grads_of, nudged, parts
 
 from rlhf_jax.arrays import packing
-from rlhf_jax.arrays.microbatches import balanced_chunks
+from rlhf_jax.arrays.microbatches import balanced_chunks, deal_responses
 from rlhf_jax.arrays.packing import Packing
 from rlhf_jax.arrays.sequences import Budget, Sequences
 from rlhf_jax.training.update import Schedule, gradients
@@ -54,6 +54,16 @@ def test_rows_are_dealt_so_that_microbatches_cost_alike():
         19,
         18,
     ]
+
+
+def test_a_group_is_dealt_so_that_its_pieces_cost_alike():
+    groups = [[[n] * n for n in group] for group in ((9, 8, 2, 1), (3, 4, 7, 5))]
+    s = Sequences.from_lists([[5], [6, 7]], groups)
+    dealt = deal_responses(s, s.response_mask.sum(-1), 2)
+    assert (
+        dealt.response[..., 0].tolist() == dealt.action_mask.sum(-1).tolist() == [[9, 1, 8, 2], [7, 3, 5, 4]]
+    )
+    assert dealt.prompt.tolist() == s.prompt.tolist()
 
 
 @pytest.mark.slow

@@ -1,0 +1,66 @@
+"""Attention in tiles over packed tokens: the work that it skips, and whole models against plain attention."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close
+
+from rlhf_jax import functional as F
+from rlhf_jax.arrays.sequences import Budget, Sequences
+from rlhf_jax.models import tiled
+
+PROMPTS = [list(range(3, 3 + n)) for n in (11, 1, 6)]
+RESPONSES = [[list(range(40, 40 + n)) for n in group] for group in ((14, 0), (3, 9), (1, 12))]
+BATCH = Sequences.from_lists(PROMPTS, RESPONSES, prompt_length=12, response_length=15)
+NEEDED = Budget(prompt=15, response=45)  # a prompt's last token counts with each of its responses
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(tiled, "TILE", 4)
+
+
+@pytest.mark.parametrize(
+    ("window", "expected"),
+    [
+        (None, [[0, 0], [1, 1], [2, 0], [2, 2], [3, 0], [3, 2], [3, 3], [4, 1], [4, 4]]),
+        (5, [[0, 0], [1, 1], [2, 0], [2, 2], [3, 2], [3, 3], [4, 1], [4, 4]]),
+    ],
+)
+def test_only_tiles_with_visible_keys_are_visited(window, expected):
+    """Blocks: two prompts, two for the first one's response, one for the second one's, and padding."""
+    positions = np.array([0, 0, 4, 8, 4, -9])[:, None] + np.arange(4)
+    numbers = (np.repeat(np.array(x)[:, None], 4, 1) for x in ([0, 1, 2, 2, 3, -1], [0, 1, 0, 0, 1, -1]))
+    tokens = tiled.Tokens(*map(jnp.asarray, (np.maximum(positions, -1), *numbers)))
+    pairs, needed = tiled._pairs(tokens, tokens, window)
+    assert pairs[:needed].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "budget"),
+    [
+        ("mistral,sliding_window=5", NEEDED),
+        pytest.param("llama", Budget(), marks=pytest.mark.slow),
+        pytest.param("gpt2", Budget(prompt=21, response=50), marks=pytest.mark.slow),
+    ],
+)
+def test_sequences_that_share_a_tile_do_not_see_each_other(name, budget):
+    model, params = F.load(f"tiny-random:{name}")
+    params = jax.tree.map(lambda x: 5 * x if x.ndim > 1 else x, params)  # so that attention is far from even
+
+    def total(params, model, s):
+        return (logprobs := F.logprobs(model, params, s)).mean(), logprobs
+
+    run = jax.jit(jax.grad(total, has_aux=True), static_argnums=1)
+    plain = dataclasses.replace(model, attention="plain")
+    assert_close(run(params, model, BATCH.replace(budget=budget)), run(params, plain, BATCH))
+
+
+@pytest.mark.parametrize("budget", [NEEDED._replace(prompt=14), NEEDED._replace(response=44)])
+def test_a_budget_that_is_one_token_short_gives_nan(budget):
+    model, params = F.load("tiny-random:llama")
+    found = jax.jit(lambda x: F.logprobs(model, x, BATCH.replace(budget=budget)))(params)
+    assert np.isnan(found[2][BATCH.response_mask[2]]).all()  # the last row is the one that loses a token
