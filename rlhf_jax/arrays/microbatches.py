@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,12 +48,18 @@ def deal_responses(tree: Any, costs: jax.Array, pieces: int) -> Any:
     if pieces in (1, costs.shape[1]):
         return tree
     order = jnp.argsort(-costs)[:, _snake_order(costs.shape[1], pieces)]
-    reorder = jax.vmap(lambda x, order: x[order])
-    return jax.tree.map_with_path(lambda path, x: x if per_prompt(path) else reorder(x, order), tree)
+
+    def reorder(path: Sequence[Any], x: jax.Array) -> jax.Array:
+        if per_prompt(path):
+            return x
+        chex.assert_equal_shape_prefix([x, costs], 2)  # indexing would clamp
+        return jax.vmap(lambda x, order: x[order])(x, order)
+
+    return jax.tree.map_with_path(reorder, tree)
 
 
 def _snake_order(count: int, shares: int) -> np.ndarray:
-    """The ranks up to `count`, dealt back and forth into equal shares, which then follow each other."""
+    """Deals ranks back and forth into equal shares. Six ranks in two shares give 0 3 4 and 1 2 5."""
     ranks = np.arange(count).reshape(-1, shares)
     ranks[1::2] = ranks[1::2, ::-1].copy()
     return ranks.T.ravel()

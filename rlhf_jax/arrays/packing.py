@@ -1,8 +1,8 @@
 """Keeps padding out of the matrix products.
 
 Each device moves the real tokens of its rows to the front of a buffer, and spreads them out again only for
-attention. The buffer's size, its budget, is part of the compiled program. It is therefore measured on the
-batch just before a pass, and rounded up to limit recompilation.
+attention kernels that need rows. The buffer's size, its budget, is part of the compiled program. It is
+therefore measured on the batch just before a pass, and rounded up to limit recompilation.
 """
 
 import functools

@@ -53,7 +53,8 @@ class Partial(NamedTuple):
         peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - peak)
         mass = weights.sum(-1, keepdims=True)
-        return cls(mix(weights) / mass, (peak + jnp.log(mass))[..., 0])
+        # Dividing after a bfloat16 product would round the softmax gradient's two terms, which nearly cancel.
+        return cls(mix(weights / mass).astype(jnp.float32), (peak + jnp.log(mass))[..., 0])
 
     def merged(self, other: "Partial") -> "Partial":
         """Over the keys of both."""
@@ -99,6 +100,7 @@ def partial(query: jax.Array, part: KeyValues, seen: jax.Array, bias: Any, cap: 
     """`attend` over one part of the keys. `seen` is as `visible` returns it."""
     batch, group, heads, length, size = query.shape
     if part.keys.shape[1] < group:  # the responses read their prompt as one row, so it is never repeated
+        assert bias is None
         row = query.swapaxes(1, 2).reshape(batch, 1, heads, -1, size)
         seen = jnp.broadcast_to(seen, (batch, group, *seen.shape[2:])).reshape(batch, 1, group * length, -1)
         found = partial(row, part, seen, None, cap)

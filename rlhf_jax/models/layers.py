@@ -1,6 +1,6 @@
 """The Linen modules. Inside a block, tokens are packed as [devices, 1, tokens, D].
 
-Only attention sees the rows [B, G, T, ...]. A prompt or an encoder's input has G = 1.
+Only attention may see the rows [B, G, T, ...]. A prompt or an encoder's input has G = 1.
 """
 
 import functools
@@ -18,7 +18,7 @@ from rlhf_jax.models.architecture import Architecture, Head, Learned, Rotary
 from rlhf_jax.models.attention import KeyValues, Span, attend
 from rlhf_jax.models.kernels import DECODING_KERNELS, KERNELS, PLAIN
 from rlhf_jax.models.positions import by_response, rotate
-from rlhf_jax.models.products import einsum, float32_product, per_row, product, stored
+from rlhf_jax.models.products import einsum, float32_product, per_row, product
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -194,12 +194,12 @@ class Attention(Layer):
         norms = [norm_of(arch, f"{name}_norm") for name in ("query", "key")] if arch.qk_norm else None
 
         def mix(
-            qkv: Sequence[jax.Array], rows: Span, memory: KeyValues | None
+            qkv: Sequence[jax.Array], padded: Span, memory: KeyValues | None
         ) -> tuple[jax.Array, KeyValues]:
-            in_tiles = self.kernel == "tiled" and cache is None and tiled.worthwhile(rows)
-            if rows.prompt is not None and not in_tiles:
-                return prompt_first(mix, qkv, rows, memory)
-            span = tiled.one_row(rows) if in_tiles else rows
+            in_tiles = self.kernel == "tiled" and cache is None and tiled.worthwhile(padded)
+            if padded.prompt is not None and not in_tiles:
+                return prompt_first(mix, qkv, padded, memory)
+            span = tiled.one_row(padded) if in_tiles else padded
             query, key, value = (self.to_heads(y, span) for y in qkv)
             if norms:
                 query, key = norms[0](query), norms[1](key)
@@ -211,8 +211,9 @@ class Attention(Layer):
                 y = DECODING_KERNELS[self.kernel](self.scaled(query), own, memory, span, arch.window)
             elif in_tiles:
                 y = tiled.tiled(self.scaled(query), own, memory, span, arch.window)
-                packed = (self.from_heads(x, span)[:, :, -rows.packing.size :] for x in own)
-                own = KeyValues(*(self.to_heads(x, rows) for x in packed))
+                # Later calls read the memory as padded rows, without any prompt tokens in front.
+                packed = (self.from_heads(x, span)[:, :, -padded.packing.size :] for x in own)
+                own = KeyValues(*(self.to_heads(x, padded) for x in packed))
             elif self.kernel in KERNELS and query.size:
                 y = KERNELS[self.kernel](self.scaled(query), own, memory, span, arch.window)
             else:
@@ -328,7 +329,7 @@ class Block(Layer):
             return x if skipped else norm_of(arch, f"{name}_norm")(x)
 
         def added(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
-            x = stored(x + (norm_of(arch, f"{name}_output_norm")(y) if arch.output_norms else y))
+            x += norm_of(arch, f"{name}_output_norm")(y) if arch.output_norms else y
             return constrain(norm_of(arch, f"{name}_norm")(x) if arch.post_norm else x, ROWS)
 
         kind, name = (DeltaNet, "recurrence") if arch.recurrence else (Attention, "attention")

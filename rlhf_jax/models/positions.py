@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlhf_jax.arrays import sharding
 from rlhf_jax.models.architecture import Relative, Rotary
-from rlhf_jax.models.products import stored
 
 
 def positions_of(mask: jax.Array) -> jax.Array:
@@ -24,9 +24,14 @@ def rotate(x: jax.Array, positions: jax.Array, rotary: Rotary) -> jax.Array:
     """Rotary embedding (Su et al. 2021), in float32. [B, G, H, T, d] in and out."""
     pairs = len(rotary.frequencies)
     angles = by_response(positions)[:, :, None, :, None] * np.array(rotary.frequencies, np.float32)
-    cos, sin = (stored(rotary.amplitude * fn(angles)) for fn in (jnp.cos, jnp.sin))
+    cos, sin = (_computed_once(rotary.amplitude * fn(angles)) for fn in (jnp.cos, jnp.sin))
     a, b, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)
+
+
+def _computed_once(x: jax.Array) -> jax.Array:
+    """x. XLA's CPU backend would compute a sine again for every head and layer, but never a quotient."""
+    return x / jax.lax.optimization_barrier(jnp.ones_like(x)) if sharding.platform() == "cpu" else x
 
 
 def bucket(offsets: jax.Array, relative: Relative, *, causal: bool) -> jax.Array:

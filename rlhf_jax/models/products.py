@@ -79,12 +79,3 @@ def _widening_gradients(operands: tuple[jax.Array, jax.Array], gradient: jax.Arr
 
 
 _widening_product.defvjp(lambda *operands: (_widening_product(*operands), operands), _widening_gradients)
-
-
-def stored(x: jax.Array) -> jax.Array:
-    """x, which a CPU then computes once and keeps.
-
-    XLA's CPU backend repeats cheap operations in each of their readers, even across a barrier: all the
-    additions of the residual stream so far, or a sine for every head. It does not repeat a division.
-    """
-    return x / jax.lax.optimization_barrier(jnp.ones_like(x)) if sharding.platform() == "cpu" else x

@@ -38,7 +38,7 @@ class Tiles(NamedTuple):
 
 
 def worthwhile(span: Span) -> bool:
-    """Whether the rows are long enough. Prompts must be longer than responses, as they have less padding."""
+    """Whether tiles beat plain attention. The threshold is higher for prompts, which have less padding."""
     return span.keys.shape[1] > (2 * TILE if span.memory is None else TILE)
 
 
@@ -156,7 +156,7 @@ def _forward(
         return _put(found, [y, higher, mass], [i] * 3)
 
     key_rows, zeros = k.mT, jnp.zeros_like(q, jnp.float32)
-    start = [zeros, zeros[:, :, :1] + MASKED, zeros[:, :, :1] + 1]  # the 1 lasts only at padding
+    start = [zeros, zeros[:, :, :1] + MASKED, zeros[:, :, :1] + 1]  # the 1 avoids 0 / 0 in unvisited blocks
     y, peak, mass = jax.lax.fori_loop(0, tiles.needed, add, start)
     return (y := (y / mass).astype(q.dtype)), (q, k, v, tiles, y, peak + jnp.log(mass))
 

@@ -75,7 +75,7 @@ class Transformer:
     dtype: Any = jnp.float32
     remat: bool = False
     lora_scale: float = 1.0  # alpha / rank, for whatever LoRA factors a tree holds
-    attention: str = PLAIN  # or one of the fused `KERNELS`
+    attention: str = PLAIN  # or another kernel that `choose` returned
     gathered: bool = False  # the fsdp axis splits none of its weights, as in the sampler
     second_type: int = 0  # an encoder's token type for the second text of a pair
 
@@ -383,6 +383,8 @@ class Transformer:
         prompt, memory = self._prompt_layers(params, range(joint, depth), prompt, before)
         response, _, upper = self._layers(params, range(joint, depth), response, span, memory)
         response = span.packing.unpack(response)
+        if before.packing.fill is not None:  # a sliding window could hide the prompt's NaN
+            response += before.packing.fill.astype(self.dtype)
         if slots < width:  # as in `Packing`, a budget that is too small gives NaN
             response = jnp.pad(response, ((0, 0), (0, 0), (0, width - slots), (0, 0)))
             response += jnp.where(s.response_mask[..., slots - 1].any(), jnp.nan, 0).astype(self.dtype)

@@ -64,6 +64,8 @@ def test_a_group_is_dealt_so_that_its_pieces_cost_alike():
         dealt.response[..., 0].tolist() == dealt.action_mask.sum(-1).tolist() == [[9, 1, 8, 2], [7, 3, 5, 4]]
     )
     assert dealt.prompt.tolist() == s.prompt.tolist()
+    with pytest.raises(AssertionError, match="shape"):
+        deal_responses(np.zeros((2, 3)), s.response_mask.sum(-1), 2)
 
 
 @pytest.mark.slow

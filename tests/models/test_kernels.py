@@ -92,6 +92,23 @@ def test_a_kernel_matches_plain_attention(name, precision, group, prompt, window
         assert_close(found, wanted, precision[1])
 
 
+def test_plain_attention_keeps_its_bfloat16_gradients_accurate_beside_an_attention_sink():
+    q, k, v, keys, values = operands(4, 12, 20, np.float32)
+    q, k, keys = 0.3 * q, 0.3 * k, 0.3 * keys
+    q[..., 0], keys[:, :, :, 0, 0] = 2, 5  # the prompt's first token scores 10 more than the others
+    arrays, padded = [x.astype(jnp.bfloat16) for x in (q, k, v, keys, values)], np.tile(np.arange(20), (3, 1))
+    span = Span(slots := padded[:, :12] + 20, slots, padded)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def gradient(dtype):
+        q, k, v, *memory = (jnp.asarray(x, dtype) for x in arrays)
+        back = jax.vjp(lambda q: attend(q, KeyValues(k, v), KeyValues(*memory), span, causal=True), q)[1]
+        return back(jnp.flip(q, -1))[0].astype(np.float32)
+
+    exact = gradient(jnp.float32)
+    assert np.linalg.norm(gradient(jnp.bfloat16) - exact) < 0.02 * np.linalg.norm(exact)
+
+
 @pytest.mark.parametrize(("group", "slot", "window"), [(1, 0, None), (4, 6, None), (3, 11, 64), (3, 6, 9)])
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_a_decoding_step_matches_plain_attention(name, precision, group, slot, window):

@@ -61,6 +61,7 @@ def test_sequences_that_share_a_tile_do_not_see_each_other(name, budget):
 
 @pytest.mark.parametrize("budget", [NEEDED._replace(prompt=14), NEEDED._replace(response=44)])
 def test_a_budget_that_is_one_token_short_gives_nan(budget):
-    model, params = F.load("tiny-random:llama")
+    """Also where the last block's window does not reach the prompt."""
+    model, params = F.load("tiny-random:mistral,sliding_window=5")
     found = jax.jit(lambda x: F.logprobs(model, x, BATCH.replace(budget=budget)))(params)
-    assert np.isnan(found[2][BATCH.response_mask[2]]).all()  # the last row is the one that loses a token
+    assert np.isnan(found[BATCH.response_mask]).all()
