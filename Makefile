@@ -22,7 +22,7 @@ test-hub: $(VENV)/.installed-dev $(VENV)/.installed-compare
 # In a VENV of its own, under a Python that the newest JAX supports.
 test-newest: $(VENV)/.installed-dev
 	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -n 2 --dist worksteal -m "not hub and not browser and not notebooks and not gpu_compiler" \
-		-k "from_the_command_line or eight_devices or a_mesh or format_1_ppo or lowers_for or recording or selftest_passes" $(ARGS)
+		-k "from_the_command_line or eight_devices or a_mesh or release_2_ppo or lowers_for or recording or selftest_passes" $(ARGS)
 
 # Under Python 3.13, as on Colab.
 test-notebooks: $(VENV)/.installed-dev

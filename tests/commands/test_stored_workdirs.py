@@ -1,6 +1,6 @@
 """Every version must resume the workdirs in `stored/`, of toy models with random weights.
 
-Never make an archive again. For a new format or kind, add one by running this file with its name.
+Never make an archive again. At a release, `python tests/commands/test_stored_workdirs.py N` adds its own.
 """
 
 import contextlib
@@ -17,23 +17,25 @@ from ml_collections import ConfigDict
 from support import PAIRS, PROMPTS, ROOT, small_config, timeless_metrics
 
 import rlhf_jax
-from rlhf_jax.config.record import FORMAT
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.tasks import BUILTIN
 
 STORED = ROOT / "tests" / "stored"
 ADAPTIVE = {"kl": {"controller": "horizon", "target": 0.01, "horizon": 10}, "score.scale": "running"}
+PPO = {"critic.trunk": "separate", "evaluation": {"every": 1, "best_metric": "reward"}, "user.parity": 2}
+# Each is the algorithm, then what sets the run apart.
 KINDS = {
-    "ppo": {"critic.trunk": "separate", "evaluation": {"every": 1, "best_metric": "reward"}, **ADAPTIVE},
-    "nlpo": {"model.lora_rank": 2, "nlpo": {"top_mask": 20, "refresh_every": 2}},
-    "grpo": {"model.trained_blocks": None},
-    "grpo_lora": {"model.trained_blocks": None, "model.lora_rank": 2},
-    "sft": {"model.adapter_width": 2},
-    "reward_model": {},
-    "ilql": {"reward.functions": "reward.py:even"},
-    "reader": {},
+    "ppo": PPO | ADAPTIVE,
+    "sft_cut_chats": {"data.max_prompt_length": 24, "data.max_completion_length": 8},
+    "kto": {"model.lora_rank": 2},
+    "distillation": {"teacher.name": "base"},
 }
+REWARD = """SCALE = 1.0
+
+
+def even(completions, user):
+    return [SCALE * (len(x) % user.parity) for x in completions]
+"""
 
 
 def magnitudes(state):
@@ -53,7 +55,7 @@ def resumed(steps):
 @pytest.mark.parametrize(
     "archive",
     [
-        pytest.param(x, id=x.stem, marks=[pytest.mark.slow] * ("ppo" not in x.stem))
+        pytest.param(x, id=x.stem, marks=[pytest.mark.slow] * (x.stem != "release_2_ppo"))
         for x in sorted(STORED.glob("*.zip"))
     ],
 )
@@ -74,28 +76,27 @@ def test_a_stored_workdir_opens_whole_and_goes_on(tmp_path, monkeypatch, archive
     )
 
 
-def test_every_kind_is_stored_in_the_current_format():
-
-    assert {f"format_{FORMAT}_{kind}" for kind in KINDS} <= {path.stem for path in STORED.glob("*.zip")}
+def test_both_releases_have_stored_workdirs():
+    assert {path.stem[:9] for path in STORED.glob("*.zip")} == {"release_1", "release_2"}
 
 
 def store(kind):
-    if kind == "reader":
-        source = Pretrained("tiny-random:bert,hidden_size=8,intermediate_size=8", "trunk")
-        rows = list(BUILTIN["builtin:conversations/train"]())[:2]
-        config = rlhf_jax.load_config(
-            "configs/reader_coqa.py:tiny", mesh={"data": 1}, log={"tensorboard": False}
-        )
-    else:
-        source = Pretrained("tiny-random:gpt2,n_embd=8,n_head=2,n_positions=32")
-        rows = PAIRS if kind == "reward_model" else PROMPTS
-        if kind in ("sft", "ilql"):
-            rows = [{"prompt": x["prompt"], "completion": x["chosen"]} for x in PAIRS]
-        config = small_config(kind.removesuffix("_lora"), **KINDS[kind])
+    source = Pretrained("tiny-random:gpt2,n_embd=8,n_head=2,n_positions=32")
+    config, rows = small_config(kind.partition("_")[0], **KINDS[kind]), PAIRS if kind == "kto" else PROMPTS
+    if kind == "sft_cut_chats":
+        turns = [("system", "Be brief."), ("user", "Hello"), ("assistant", "Hi")]
+        earlier = [{"role": role, "content": text} for role, text in turns]
+        rows = [
+            {
+                "prompt": [*earlier, {"role": "user", "content": row["prompt"]}],
+                "completion": [{"role": "assistant", "content": row["chosen"] * 2}],
+            }
+            for row in PAIRS
+        ]
     if config.reward.functions:
         config.reward.functions = ("reward.py:even",)
+        Path("reward.py").write_text(REWARD)
     export(source, source.load(), "base")
-    Path("reward.py").write_text("def even(completions):\n    return [len(x) % 2 for x in completions]\n")
     Path("data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config.model.name, config.data.train, config.data.validation = "base", "data.jsonl", "data.jsonl"
     config.train.update(steps=2, epochs=None, keep_checkpoints=1)
@@ -115,7 +116,7 @@ def store(kind):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
+    for name in KINDS:
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             store(name)
-            shutil.make_archive(str(STORED / f"format_{FORMAT}_{name}"), "zip")
+            shutil.make_archive(str(STORED / f"release_{sys.argv[1]}_{name}"), "zip")
