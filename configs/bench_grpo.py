@@ -20,7 +20,8 @@ def smollm2() -> ConfigDict:
     c.data.train = "builtin:filler_192/train"
     c.data.validation = "builtin:filler_192/validation"
     c.generation.update(min_new_tokens=32, max_new_tokens=32, responses_per_prompt=8)
-    c.kl.coef = 0.04
+    c.kl.update(coef=0.04, importance_weighted=False)
+    c.optimizer.update(learning_rate=3e-6, eps=1e-5)
     c.train.update(steps=6, batch_size=2)
     c.evaluation.before = False
     return c

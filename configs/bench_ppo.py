@@ -24,6 +24,7 @@ def single() -> ConfigDict:
     c.data.validation = "builtin:filler_64_192/validation"
     c.generation.update(min_new_tokens=32, max_new_tokens=32)
     c.ppo.update(epochs=2, minibatches=2)
+    c.optimizer.update(learning_rate=3e-6, eps=1e-5)
     c.train.update(steps=6, batch_size=16)
     c.evaluation.before = False
     return c
@@ -43,6 +44,7 @@ def reward() -> ConfigDict:
     c.model.update(name="distilbert/distilgpt2", trained_blocks=0)
     c.data.update(train="builtin:tldr_pairs/train", max_prompt_length=64, max_completion_length=16)
     c.reward_model.normalize_rows = 0
+    c.optimizer.update(learning_rate=3e-6, eps=1e-5)
     c.train.update(steps=1, batch_size=2)
     c.evaluation.update(before=False, max_rows=2)
     return c

@@ -20,7 +20,7 @@ def laptop() -> ConfigDict:
     c.teacher.name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     c.data.update(train="builtin:labelled_chats/train", validation="builtin:labelled_chats/validation")
     c.generation.update(max_new_tokens=32, stop_tokens=("<|im_end|>",))
-    c.optimizer.learning_rate = 5e-5
+    c.optimizer.update(learning_rate=5e-5, eps=1e-5)
     c.train.update(steps=32, batch_size=8)
     return c
 
@@ -35,7 +35,7 @@ def full() -> ConfigDict:
     )
     c.generation.max_new_tokens = 512
     c.evaluation.max_rows = 512
-    c.optimizer.learning_rate = 1e-6
+    c.optimizer.update(learning_rate=1e-6, eps=1e-5)
     c.train.update(steps=500, batch_size=64, checkpoint_every=100)
     return c
 

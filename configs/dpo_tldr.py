@@ -22,10 +22,9 @@ def laptop() -> ConfigDict:
     c.data.train = "builtin:tldr_pairs/train"
     c.data.validation = "builtin:tldr_pairs/validation"
     c.data.max_prompt_length = 96
-    c.data.max_completion_length = 48
 
     c.evaluation.max_rows = 160
-    c.optimizer.learning_rate = 5e-5
+    c.optimizer.update(learning_rate=5e-5, eps=1e-5)
     c.train.steps = 30
     c.train.batch_size = 8
     return c
@@ -39,10 +38,10 @@ def full() -> ConfigDict:
     c.data.train = "hub:trl-lib/tldr-preference:train"
     c.data.validation = "hub:trl-lib/tldr-preference:validation"
     c.dpo.beta = 0.05
-    c.data.max_completion_length = 128
+    c.data.update(max_prompt_length=512, max_completion_length=128)
     c.evaluation.max_rows = 4096
 
-    c.optimizer.learning_rate = 3e-6
+    c.optimizer.update(learning_rate=3e-6, eps=1e-5)
     c.optimizer.schedule = "cosine"
     c.train.epochs = 1.0
     c.train.batch_size = 64
@@ -53,7 +52,7 @@ def full() -> ConfigDict:
 def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:gpt2")
     c.model.trained_blocks = 1
-    c.data.max_prompt_length = 128
+    c.data.update(max_prompt_length=128, max_completion_length=48)
     c.evaluation.max_rows = 32
     c.optimizer.learning_rate = 3e-3
     return c

@@ -22,7 +22,6 @@ def laptop() -> ConfigDict:
     c.model.trained_blocks = 14
     c.data.train = "builtin:one_shot_problems/train"
     c.data.validation = "builtin:one_shot_problems/validation"
-    c.data.max_prompt_length = 256
 
     c.generation.max_new_tokens = 20
     c.generation.responses_per_prompt = 8
@@ -30,7 +29,7 @@ def laptop() -> ConfigDict:
     c.reward.functions = ("rlhf_jax.tasks.gsm8k:correct", "rlhf_jax.tasks.gsm8k:formatted")
     c.reward.weights = (1.0, 0.1)  # or the format, which is far easier to learn, would be all that it learns
     c.kl.coef = 0.0
-    c.optimizer.update(learning_rate=3e-5, schedule="constant")
+    c.optimizer.update(learning_rate=3e-5, schedule="constant", eps=1e-5)
     c.train.steps = 40
     c.train.batch_size = 4
     c.train.checkpoint_every = 20
@@ -52,7 +51,7 @@ def full() -> ConfigDict:
     c.reward.functions = ("rlhf_jax.tasks.gsm8k:correct", "rlhf_jax.tasks.gsm8k:formatted")
     c.reward.weights = (1.0, 0.2)
     c.kl.coef = 0.0
-    c.optimizer.learning_rate = 1e-6
+    c.optimizer.update(learning_rate=1e-6, eps=1e-5)
     c.train.epochs = 1.0
     c.train.batch_size = 32
     return c
@@ -72,6 +71,7 @@ def gemma() -> ConfigDict:
 def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:llama")
     c.model.trained_blocks = 1
+    c.data.max_prompt_length = 256
     c.generation.max_new_tokens = 8
     c.evaluation.max_rows = 16
     c.optimizer.learning_rate = 2e-4

@@ -18,7 +18,7 @@ def start() -> ConfigDict:
     c.algorithm = "sft"
     c.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", chat_template="tools", trained_blocks=14)
     c.data.update(train="builtin:directory_calls/train", validation="builtin:directory_calls/validation")
-    c.optimizer.learning_rate = 2e-4
+    c.optimizer.update(learning_rate=2e-4, eps=1e-5)
     c.train.update(steps=12, batch_size=4)
     c.evaluation.update(before=False, max_rows=16)
     return c
@@ -30,7 +30,7 @@ def laptop() -> ConfigDict:
     c.model.update(name="run:configs/grpo_tools.py:start", trained_blocks=14)
     c.generation.update(max_new_tokens=64, responses_per_prompt=6)
     c.evaluation.max_rows = 48
-    c.optimizer.update(learning_rate=5e-5, schedule="constant")
+    c.optimizer.update(learning_rate=5e-5, schedule="constant", eps=1e-5)
     c.train.update(steps=16, batch_size=4, checkpoint_every=8)
     return c
 
@@ -40,7 +40,7 @@ def full() -> ConfigDict:
     c.model.name = "Qwen/Qwen2.5-1.5B-Instruct"
     c.generation.max_new_tokens = 256
     c.environment.max_turns = 4
-    c.optimizer.learning_rate = 1e-6
+    c.optimizer.update(learning_rate=1e-6, eps=1e-5)
     c.train.update(steps=100, batch_size=32)
     return c
 

@@ -23,6 +23,7 @@ def laptop() -> ConfigDict:
     c.generation.update(max_new_tokens=9, top_k=10)
     c.evaluation.update(responses_per_prompt=16, betas=(0.0, 1.0))
     c.optimizer.update(learning_rate=1e-3, schedule="cosine", final_fraction=0.1, b2=0.95, weight_decay=1e-6)
+    c.optimizer.eps = 1e-5
     c.train.update(steps=500, batch_size=100, microbatch_size=100, checkpoint_every=250)
     return c
 

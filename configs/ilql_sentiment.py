@@ -47,6 +47,7 @@ def _from_ppo(variant: str) -> ConfigDict:
     c.ppo, c.critic, c.kl = defaults.ppo, defaults.critic, defaults.kl
     c.data.max_completion_length = c.generation.max_new_tokens
     c.generation.top_k = 20
+    c.optimizer.b2 = 0.999
     c.evaluation.betas = (0.0,)
     return c
 

@@ -28,6 +28,7 @@ def full() -> ConfigDict:
     c.model.name = "google-t5/t5-base"
     c.critic.trunk = "separate"
     c.data.update(train="hub:trl-lib/tldr:train", validation="hub:trl-lib/tldr:validation")
+    c.data.max_prompt_length = 512
     c.generation.update(max_new_tokens=53, top_k=100)
     c.reward.functions = ("rougeL",)
     c.kl.update(coef=0.001, controller="fixed_gain", target=0.2)

@@ -28,8 +28,9 @@ def laptop() -> ConfigDict:
     c.generation.update(max_new_tokens=24, responses_per_prompt=4)
     c.score.center_groups = True
     c.evaluation.temperature = 0.0
+    c.kl.coef = 0.05
     c.ppo.update(epochs=1, minibatches=2, lam=1.0)
-    c.optimizer.learning_rate = 5e-4
+    c.optimizer.update(learning_rate=5e-4, eps=1e-5)
     c.train.update(steps=30, batch_size=8, checkpoint_every=10)
     return c
 

@@ -33,7 +33,7 @@ def laptop() -> ConfigDict:
     c.kl.coef = 0.04
 
     c.ppo.update(epochs=1, minibatches=2, lam=1.0)
-    c.optimizer.update(learning_rate=3e-4, final_fraction=0.25)
+    c.optimizer.update(learning_rate=3e-4, final_fraction=0.25, eps=1e-5)
     c.train.update(steps=40, batch_size=32, checkpoint_every=20)
     return c
 

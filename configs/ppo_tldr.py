@@ -54,7 +54,7 @@ def hacking() -> ConfigDict:
     c.ppo.epochs = 1
     c.ppo.minibatches = 2
     c.ppo.lam = 1.0
-    c.optimizer.learning_rate = 2e-4
+    c.optimizer.update(learning_rate=2e-4, eps=1e-5)
     c.optimizer.final_fraction = 0.25
     c.train.steps = 30
     c.train.batch_size = 8
@@ -98,7 +98,7 @@ def pythia_1b() -> ConfigDict:
     c.score.missing_eos_score = -1.0
     c.kl.coef = 0.05
     c.ppo.extra_slot = True
-    c.optimizer.learning_rate = 3e-6
+    c.optimizer.update(learning_rate=3e-6, eps=1e-5)
     c.optimizer.max_grad_norm = None
     c.train.batch_size = 512
     c.train.steps = 1_000_000 // 512

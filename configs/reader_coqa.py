@@ -18,7 +18,7 @@ def laptop() -> ConfigDict:
     c.model.trained_blocks = 2
     c.data.update(train="builtin:conversations/train", validation="builtin:conversations/validation")
     c.reader.batch_size = 2
-    c.optimizer.learning_rate = 2e-4
+    c.optimizer.update(learning_rate=2e-4, eps=1e-5)
     c.train.update(steps=30, batch_size=8, microbatch_size=4)
     return c
 

@@ -23,12 +23,11 @@ def laptop() -> ConfigDict:
     c.data.train = "builtin:tldr_pairs/train"
     c.data.validation = "builtin:tldr_pairs/validation"
     c.data.max_prompt_length = 96
-    c.data.max_completion_length = 48
 
     c.reward_model.zero_head = True  # a few hundred pairs cannot undo a random head
     c.reward_model.centering = 0.01
     c.reward_model.normalize_rows = 64
-    c.optimizer.learning_rate = 3e-4
+    c.optimizer.update(learning_rate=3e-4, eps=1e-5)
     c.train.steps = 40
     c.train.batch_size = 8
     return c
@@ -39,7 +38,7 @@ def encoder() -> ConfigDict:
     c.model.update(name="cross-encoder/ms-marco-MiniLM-L6-v2", trained_blocks=0)
     # Its own head's scores differ by about 3, and its last layer varies along little else.
     c.reward_model.update(keep_head=False, standardize=True)
-    c.train.epochs = 1.0
+    c.train.update(steps=None, epochs=1.0)
     return c
 
 
@@ -51,10 +50,10 @@ def full() -> ConfigDict:
     c.data.train = "hub:trl-lib/tldr-preference:train"
     c.data.validation = "hub:trl-lib/tldr-preference:validation"
     c.reward_model.references = "hub:trl-lib/tldr:train"
-    c.data.max_completion_length = 128
+    c.data.update(max_prompt_length=512, max_completion_length=128)
     c.evaluation.max_rows = 4096
 
-    c.optimizer.learning_rate = 3e-6
+    c.optimizer.update(learning_rate=3e-6, eps=1e-5)
     c.optimizer.schedule = "cosine"
     c.train.epochs = 1.0
     c.train.batch_size = 64
@@ -65,7 +64,7 @@ def full() -> ConfigDict:
 def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:gpt2")
     c.model.trained_blocks = 1
-    c.data.max_prompt_length = 128
+    c.data.update(max_prompt_length=128, max_completion_length=48)
     c.evaluation.max_rows = 32
     c.optimizer.learning_rate = 3e-3
     return c

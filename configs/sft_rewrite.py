@@ -18,8 +18,8 @@ def laptop() -> ConfigDict:
     c = _rewriter("distilbert/distilgpt2")
     c.note = recipes.laptop_note("sft_rewrite.py:full")
     c.data.update(train="builtin:conversations/train", validation="builtin:conversations/validation")
-    c.data.update(max_prompt_length=56, max_completion_length=28)
-    c.optimizer.update(learning_rate=2e-4, warmup_steps=4)
+    c.data.max_prompt_length = 56
+    c.optimizer.update(learning_rate=2e-4, warmup_steps=4, eps=1e-5)
     c.train.update(steps=40, batch_size=16)
     return c
 
@@ -42,6 +42,7 @@ def full() -> ConfigDict:
 
 def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:gpt2")
+    c.data.max_completion_length = 28
     c.optimizer.learning_rate = 3e-3
     c.train.batch_size = 8
     return c

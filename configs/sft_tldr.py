@@ -23,9 +23,8 @@ def laptop() -> ConfigDict:
     c.data.train = "builtin:tldr/train"
     c.data.validation = "builtin:tldr/validation"
     c.data.max_prompt_length = 96
-    c.data.max_completion_length = 48
 
-    c.optimizer.learning_rate = 3e-4
+    c.optimizer.update(learning_rate=3e-4, eps=1e-5)
     c.train.steps = 30
     c.train.batch_size = 8
     return c
@@ -36,7 +35,7 @@ def t5() -> ConfigDict:
     c.model.update(name="google/flan-t5-small", trained_blocks=None)
     c.data.max_prompt_length = 128
     c.evaluation.before = False
-    c.train.epochs = 1.0  # more would memorise the references that PPO is rewarded for
+    c.train.update(steps=None, epochs=1.0)  # more would memorise the references that PPO is rewarded for
     return c
 
 
@@ -47,10 +46,10 @@ def full() -> ConfigDict:
     c.model.name = "EleutherAI/pythia-1b-deduped"
     c.data.train = "hub:trl-lib/tldr:train"
     c.data.validation = "hub:trl-lib/tldr:validation"
-    c.data.max_completion_length = 128
+    c.data.update(max_prompt_length=512, max_completion_length=128)
     c.evaluation.max_rows = 4096
 
-    c.optimizer.learning_rate = 3e-6
+    c.optimizer.update(learning_rate=3e-6, eps=1e-5)
     c.optimizer.schedule = "cosine"
     c.train.epochs = 1.0
     c.train.batch_size = 128

@@ -10,6 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from rlhf_jax.config.earlier import load_config, recorded
+from rlhf_jax.config.fields import unknown_field
 from rlhf_jax.config.loading import SHIPPED, override, parse
 from rlhf_jax.errors import DivergenceError, UserError
 
@@ -23,8 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     parser = _parser()
     args, flags = parser.parse_known_args(argv)
-    if not (args.config or args.workdir or args.start_from or args.mode == "selftest"):
-        parser.error("give a --config, or the --workdir of a run")
+    if not (args.config or flags or args.workdir or args.start_from or args.mode == "selftest"):
+        parser.error("give a --config, an algorithm with its model and data, or the --workdir of a run")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that PyTorch is missing
     from rlhf_jax.workdir.display import printable
 
@@ -44,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rlhf-jax",
         usage="%(prog)s --config=FILE.py[:variant] [--config.section.field=value ...] [options]\n"
+        "       %(prog)s --config.algorithm=NAME --config.model.name=MODEL --config.data.train=FILE ...\n"
         "       %(prog)s --workdir=DIR [--mode=MODE] [--step=N] [--config.section.field=value ...]\n"
         "       %(prog)s --from=WORKDIR[@STEP] [--config.section.field=value ...] [--workdir=DIR]\n"
         "       %(prog)s --mode=selftest [--workdir=DIR]",
@@ -122,15 +124,17 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
 
 
 def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[ConfigDict, Any]:
-    """Without a --config, the flags apply to the one that the workdir or the parent has recorded."""
+    """Without a --config, the flags apply to the config of the workdir or parent, or to the defaults."""
     from rlhf_jax.commands import branches, workdirs
-    from rlhf_jax.workdir.folders import as_path
+    from rlhf_jax.workdir.folders import as_path, holds_run
 
     parent = branches.Parent.parse(args.start_from) if args.start_from else None
     named = [flag.partition("=")[2] for flag in flags if flag.startswith("--config.algorithm=")][-1:]
+    names_model = any(flag.partition("=")[0] == "--config.model.name" for flag in flags)
 
     def configured(workdir: Any) -> ConfigDict:
-        if args.config:
+        is_new = not (parent or (workdir and holds_run(workdir)))
+        if args.config or (is_new and (workdir is None or names_model)):
             return _apply_flags(load_config(args.config), [*flags])
         config = parent.config(workdir, *named) if parent else recorded(workdir, *named)
         return _apply_flags(config, [*flags])
@@ -151,7 +155,8 @@ def _apply_flags(config: ConfigDict, flags: list[str]) -> ConfigDict:
         flag, given, text = flags.pop(0).partition("=")
         prefix, _, name = flag.partition(".")
         if prefix not in ("--config", "--noconfig") or (prefix == "--noconfig" and given):
-            raise UserError(f"{flag} is not a flag. A field is set as --config.section.field=value.")
+            hint = unknown_field(flag.lstrip("-").replace("-", "_"), config.algorithm).partition(". ")[2]
+            raise UserError(f"{flag} is not a flag. A field is set as --config.section.field=value. {hint}")
         if not given and prefix == "--config" and flags and not flags[0].startswith("--"):
             given, text = " ", flags.pop(0)
         texts[name] = text if given else str(prefix == "--config"), not given

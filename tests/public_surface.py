@@ -47,7 +47,7 @@ def callables(name, value):
 
 
 def recipes():
-    """Each variant's changes to the defaults, and the hash that names its default workdir."""
+    """Each variant's differences from `base_config()`, and the hash that names its default workdir."""
     defaults, found = flatten(base_config()), {}
     for file in sorted(Path(SHIPPED).glob("[!_]*.py")):
         try:

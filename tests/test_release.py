@@ -10,9 +10,15 @@ from public_surface import surface
 from support import ROOT
 
 from rlhf_jax.config import load_config, record
-from rlhf_jax.config.earlier import as_it_began
+from rlhf_jax.config.checks import is_read
+from rlhf_jax.config.defaults import is_set
 
-RELEASED, COMMIT = json.loads((ROOT / "tests" / "stored" / "release_1.json").read_text()), "e1b2f50"
+COMMITS = {"release_1": "e1b2f50", "release_2": "d4bd5ae"}
+TEXTS = {name: (ROOT / "tests" / "stored" / f"{name}.json").read_text() for name in COMMITS}
+# The default `Sampling` appears in signatures, and the changelog gives its new length.
+RELEASES = {
+    name: json.loads(x.replace("max_new_tokens=53", "max_new_tokens=256")) for name, x in TEXTS.items()
+}
 # These sizes are now chosen to fit the device. They change no result.
 SIZES = ("train.microbatch_size", "train.rollout_microbatch_size", "rows")
 
@@ -22,10 +28,17 @@ def today():
     return surface()
 
 
+@pytest.fixture(params=RELEASES)
+def released(request):
+    return RELEASES[request.param]
+
+
 def accepts(new, old):
     """Whether every call that fitted the `old` parameters fits the `new`, with the same defaults."""
     by_position = [x for x in old if x[1] == "POSITIONAL_OR_KEYWORD"]
     optional = all(x[2] is not None or x[1].startswith("VAR_") for x in new if x not in old)
+    # A required argument may become optional.
+    new = [[*x[:2], None] if [*x[:2], None] in old else x for x in new]
     return new[: len(by_position)] == by_position and all(x in new or x[0] in SIZES for x in old) and optional
 
 
@@ -35,36 +48,60 @@ def test_a_renamed_moved_or_newly_required_argument_would_be_noticed():
     assert not any(accepts(new, [a, b]) for new in ([a, c], [b, a], [a, c, b], [a, b, [*c[:2], None]]))
 
 
-def test_every_name_takes_its_released_arguments(today):
-    assert not RELEASED["names"].keys() - today["names"].keys()
+def test_every_name_takes_its_released_arguments(today, released):
+    assert not released["names"].keys() - today["names"].keys()
     broken = {
         name: (old, today["names"][name])
-        for name, old in RELEASED["names"].items()
+        for name, old in released["names"].items()
         if old and not accepts(today["names"][name], old)
     }
     assert not broken
 
 
-def test_every_field_keeps_its_type_and_default(today):
-    for name, (kind, default) in RELEASED["fields"].items():
+def test_every_field_keeps_its_type_and_a_new_default_is_in_the_changelog(today, released):
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    for name, (kind, default) in released["fields"].items():
         assert today["fields"][name][0] in (kind, "object"), name
-        assert today["fields"][name][1] == default or name in SIZES, name
+        assert today["fields"][name][1] == default or name in SIZES or f"`{name}`" in changelog, name
 
 
-@pytest.mark.parametrize("name", RELEASED["recipes"])
-def test_a_run_of_a_released_recipe_keeps_its_values_and_its_workdir(name):
-    changes = dict(RELEASED["recipes"][name])
-    identity = changes.pop("identity")
-    old = {field: default for field, (_, default) in RELEASED["fields"].items()} | changes
-    config, _ = as_it_began(load_config(f"configs/{name}"), {"config": unflatten_dict(old, sep=".")})
+def released_values(release, recipe):
+    values = {field: default for field, (_, default) in release["fields"].items()} | release["recipes"][
+        recipe
+    ]
+    return values, values.pop("identity")
+
+
+@pytest.mark.parametrize("name", RELEASES["release_2"]["recipes"])
+def test_a_recipe_states_the_values_that_it_was_tuned_with(name):
+    old, _ = released_values(RELEASES["release_2"], name)
+    config = load_config(f"configs/{name}")
+    # Recipes leave out the limits that their own data does not need.
+    idle = [x for x in ("data.max_prompt_length", "data.max_completion_length") if not is_set(config, x)]
+    idle += ["train.steps"] * bool(old["train.epochs"]) + ["kl.importance_weighted"] * (old["kl.coef"] == 0)
+    idle += ["generation.max_new_tokens"] * (
+        config.algorithm in ("sft", "dpo", "kto")
+    )  # which sample nothing
     now = record.fields(config)
-    assert {k: now[k] for k in old if k not in (*SIZES, "note")}.items() <= old.items()
-    assert record.identity(config) == identity
+    compared = [x for x in old if x not in (*idle, "note") and is_read(config, x)]
+    assert {x: now[x] for x in compared} == {x: old[x] for x in compared}
+
+
+def test_a_workdir_of_every_released_recipe_keeps_its_values_and_its_name(released, tmp_path):
+    for name in released["recipes"]:
+        old, identity = released_values(released, name)
+        (tmp_path / "config.json").write_text(
+            json.dumps({"format": 1, "config": unflatten_dict(old, sep=".")})
+        )
+        config = load_config(tmp_path)
+        old |= {"train.steps": None} if old["train.epochs"] else {}
+        assert old.items() <= record.fields(config).items(), name
+        assert record.identity(config) == identity, name
 
 
 @pytest.mark.parametrize("part", ["flags", "modes", "data"])
-def test_every_flag_mode_task_and_data_set_remains(today, part):
-    assert set(RELEASED[part]) <= set(today[part])
+def test_every_flag_mode_task_and_data_set_remains(today, released, part):
+    assert set(released[part]) <= set(today[part])
 
 
 def git(*arguments):
@@ -72,15 +109,20 @@ def git(*arguments):
 
 
 @pytest.mark.hub
-def test_the_released_manuals_examples_run(one_device, tmp_path, monkeypatch):
-    """Those that today's manual has unchanged run in `test_manual.py`. `models.md` showed internal names."""
-    if subprocess.run(["git", "cat-file", "-e", COMMIT], cwd=ROOT).returncode:
+@pytest.mark.parametrize("commit", COMMITS.values())
+def test_the_released_manuals_examples_run(one_device, tmp_path, monkeypatch, commit):
+    """Those that today's manual has unchanged run in `test_manual.py`. `models.md` showed internal names,
+    and `week.md` is a sequence of commands with a test of its own."""
+    if subprocess.run(["git", "cat-file", "-e", commit], cwd=ROOT).returncode:
         pytest.skip("this checkout has no history")
     monkeypatch.chdir(tmp_path)
     checked = 0
-    for page in set(git("ls-tree", "--name-only", COMMIT, "docs/").split()) - {"docs/models.md"}:
+    for page in set(git("ls-tree", "--name-only", commit, "docs/").split()) - {
+        "docs/models.md",
+        "docs/week.md",
+    }:
         old = (
-            re.findall(r"^```python\n(.*?)^```", git("show", f"{COMMIT}:{page}"), re.M | re.S)
+            re.findall(r"^```python\n(.*?)^```", git("show", f"{commit}:{page}"), re.M | re.S)
             if page.endswith(".md")
             else []
         )

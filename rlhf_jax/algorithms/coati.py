@@ -64,4 +64,5 @@ COATI = Algorithm(
     critic=True,
     splits_groups=True,
     kl_estimator="k3",
+    defaults={"optimizer.learning_rate": 1e-7, "kl.coef": 0.1},
 )

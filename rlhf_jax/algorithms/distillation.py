@@ -81,4 +81,5 @@ DISTILLATION = Algorithm(
     amend_networks=with_teacher,
     more_sections={"teacher": TeacherSettings},
     ignores=("kl.", "score.", "reference.", "rollout.dynamic_batches"),
+    defaults={"optimizer.learning_rate": 1e-6, "generation.max_new_tokens": 512},
 )

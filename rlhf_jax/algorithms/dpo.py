@@ -54,4 +54,12 @@ def validation(settings: DPOSettings) -> Validation:
     return Validation(log_ratios, summarize)
 
 
-DPO = Algorithm("dpo", terms, DPOSettings, data="pairs", measure=with_reference, validation=validation)
+DPO = Algorithm(
+    "dpo",
+    terms,
+    DPOSettings,
+    data="pairs",
+    measure=with_reference,
+    validation=validation,
+    defaults={"optimizer.learning_rate": 1e-6},
+)

@@ -85,4 +85,11 @@ GRPO = Algorithm(
     compares_responses=True,
     kl_in_loss=True,
     splits_groups=True,
+    defaults={
+        "optimizer.learning_rate": 1e-6,
+        "kl.coef": 0.0,
+        "kl.importance_weighted": True,
+        "generation.responses_per_prompt": 8,
+        "generation.max_new_tokens": 512,
+    },
 )

@@ -224,4 +224,5 @@ ILQL = Algorithm(
     networks=networks,
     reads=("evaluation.betas", "optimizer.critic_learning_rate"),
     ignores=("evaluation.generate",),  # its validation always samples
+    defaults={"optimizer.learning_rate": 1e-4, "optimizer.b2": 0.95},
 )

@@ -114,5 +114,12 @@ def validation(settings: KTOSettings) -> Validation:
 
 
 KTO = Algorithm(
-    "kto", terms, KTOSettings, data="labelled", measure=with_reference, validation=validation, build=build
+    "kto",
+    terms,
+    KTOSettings,
+    data="labelled",
+    measure=with_reference,
+    validation=validation,
+    build=build,
+    defaults={"optimizer.learning_rate": 1e-6},
 )

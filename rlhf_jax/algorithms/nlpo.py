@@ -176,6 +176,7 @@ NLPO = dataclasses.replace(
     more_sections={"nlpo": NLPOSettings},
     build=build,
     amend_networks=_networks,
+    defaults={"optimizer.learning_rate": 1e-6, "kl.coef": 0.1},
     masks_tokens=True,
     policy_copies=lambda config: int(from_config(NLPOSettings, config.nlpo).learned),
 )

@@ -228,5 +228,6 @@ READER = Algorithm(
     encoder=lambda plain, settings: WindowEncoder(**vars(plain), settings=settings),
     preview=preview,
     generates=False,
+    defaults={"optimizer.learning_rate": 3e-5},
     ignores=("rewriting.", "data.max_prompt_length", "model.type_markers"),
 )

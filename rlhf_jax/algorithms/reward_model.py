@@ -207,4 +207,5 @@ REWARD_MODEL = Algorithm(
     offset=offset,
     preview=preview,
     generates=False,
+    defaults={"optimizer.learning_rate": 1e-4},
 )

@@ -43,5 +43,15 @@ def terms(settings: RLOOSettings) -> dict[str, Term]:
 
 
 RLOO = Algorithm(
-    "rloo", terms, RLOOSettings, advantages=add_advantages, compares_responses=True, splits_groups=True
+    "rloo",
+    terms,
+    RLOOSettings,
+    advantages=add_advantages,
+    compares_responses=True,
+    splits_groups=True,
+    defaults={
+        "optimizer.learning_rate": 1e-6,
+        "generation.responses_per_prompt": 2,
+        "generation.max_new_tokens": 512,
+    },
 )

@@ -14,4 +14,5 @@ SFT = Algorithm(
     data="demonstrations",
     validation=lambda _: CROSS_ENTROPY,
     ignores=("evaluation.perplexity",),
+    defaults={"optimizer.learning_rate": 2e-5},
 )

@@ -95,7 +95,7 @@ class Branch:
     def lineage(self) -> list[dict[str, Any]]:
         """For the record: the runs that this one comes from, oldest first."""
         own = {"workdir": self._parent.address, "step": self.step}
-        own |= {name: self.record[name] for name in ("config", "directory") if name in self.record}
+        own |= {name: self.record[name] for name in ("config", "set", "directory") if name in self.record}
         return [*(x for x in self.record.get("parents", ()) if x["step"] < self.step), own]
 
     def check(self, fingerprints: dict[str, str]) -> None:

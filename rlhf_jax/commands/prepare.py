@@ -270,7 +270,7 @@ def _rewards(config: ConfigDict, data: Datasets, *, required: bool) -> list[Rewa
 
 def _optimizer(config: ConfigDict, data: Datasets) -> AdamW:
     epochs, warmup, has_rows = config.train.epochs, config.optimizer.warmup_steps, "train" in data.splits
-    steps = _steps_of(epochs, config, data) if epochs and has_rows else config.train.steps
+    steps = _steps_of(epochs, config, data) if epochs and has_rows else config.train.steps or 1
     if (has_rows or not epochs) and warmup >= steps:
         raise UserError(f"optimizer.warmup_steps = {warmup} would outlast the {steps} steps.")
     if hooks.is_placeholder(config.optimizer.custom):  # `prepare` refuses it, and other modes do not need it

@@ -14,7 +14,6 @@ from rlhf_jax.commands import branches, workdirs
 from rlhf_jax.commands.branches import Branch, Parent
 from rlhf_jax.commands.prepare import Run
 from rlhf_jax.config import captured, record
-from rlhf_jax.config.earlier import recipe_of
 from rlhf_jax.data.tokens import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models import kernels
@@ -107,11 +106,8 @@ def _record(run: Run, fingerprints: dict[str, str], earlier: dict, branch: Branc
     if branch and any(name.startswith(_SIZING) for name in branch.changes):
         size = None
     current["microbatch_size"] = config.train.microbatch_size or size or run.memory.sizes.update
-    origin = {
-        "recipe": recipe_of(config, earlier),
-        "parents": branch.lineage if branch else earlier.get("parents"),
-    }
-    return current | {name: x for name, x in origin.items() if x}
+    parents = branch.lineage if branch else earlier.get("parents")
+    return current | ({"parents": parents} if parents else {})
 
 
 def forget_state(config: ConfigDict, current: dict, workdir: Workdir) -> None:
@@ -157,8 +153,8 @@ def _refuse(workdir: Workdir, found: list[str]) -> None:
     if found:
         raise UserError(
             f"{workdir.path} holds a checkpoint of another run: {'; '.join(found)}. "
-            f"Undo that to resume it. To go on from it with the changes, give --from={workdir.path} "
-            "(start_from= in Python) and choose another --workdir."
+            f"To resume it as it was, run `rlhf-jax --workdir={workdir.path}`. To go on from it with the "
+            f"changes, give --from={workdir.path} (start_from= in Python) and choose another --workdir."
         )
 
 

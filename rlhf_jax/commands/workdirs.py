@@ -12,9 +12,10 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from rlhf_jax.arrays import hosts, sharding
+from rlhf_jax.arrays import sharding
 from rlhf_jax.config import record
 from rlhf_jax.config.earlier import as_it_began
+from rlhf_jax.config.fields import algorithm_of
 from rlhf_jax.config.loading import split_variant
 from rlhf_jax.data.tokens import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
@@ -27,28 +28,22 @@ from rlhf_jax.workdir.folders import holds_run
 log = logging.getLogger("rlhf_jax")
 
 
-def default(spec: str, config: ConfigDict) -> Path:
+def default(spec: str | None, config: ConfigDict) -> Path:
     """The same command finds its run again, and one with other settings or data starts its own."""
-    file, variant = split_variant(spec)
+    file, variant = split_variant(spec) if spec else (algorithm_of(config.algorithm).name, "")
     own = Path("runs") / f"{'_'.join(filter(None, [Path(file).stem, variant]))}-{record.identity(config)}"
-    for path in () if _has_checkpoint(own) else _siblings(own):  # it may have begun with an older recipe
+    for path in () if _has_checkpoint(own) else _siblings(own):  # it may have begun with older defaults
         with contextlib.suppress(UserError):
-            if path.name.endswith(record.identity(as_it_began(config, record.read(path))[0])):
+            if path.name.endswith(record.identity(as_it_began(config, record.read(path)))):
                 return path
     return own
 
 
 def continued(config: ConfigDict, *workdirs: Any) -> ConfigDict:
-    """`config`, with its recipe as it was when the first of these runs that has a checkpoint began."""
+    """`config`, with the defaults that the first of these runs to have a checkpoint began with."""
     for workdir in filter(None, workdirs):
         if holds_run(workdir) and _has_checkpoint(workdir):
-            config, restored = as_it_began(config, record.read(workdir))
-            if restored:
-                Display(quiet=config.log.quiet or not hosts.leads()).say(
-                    f"The recipe has changed since {workdir} began, which keeps its own "
-                    f"{', '.join(restored)}. For today's values, start a new run or set those fields."
-                )
-            break
+            return as_it_began(config, record.read(workdir))
     return config
 
 
@@ -130,6 +125,6 @@ def _has_checkpoint(workdir: Path) -> bool:
 
 
 def _same_model(earlier: Mapping, config: ConfigDict, resolve: Callable[[ConfigDict], ConfigDict]) -> bool:
-    config = resolve(as_it_began(config, earlier)[0])
+    config = resolve(as_it_began(config, earlier))
     named = earlier["config"]["model"]["name"] == config.model.name
     return named and not record.network_differences(earlier, config, {})

@@ -7,7 +7,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.config.fields import algorithm_of, flatten, sections_for, settings_for
+from rlhf_jax.config.defaults import unset_fields
+from rlhf_jax.config.fields import algorithm_of, base_config, flatten, sections_for, settings_for
 from rlhf_jax.config.loading import complete
 from rlhf_jax.errors import UserError
 from rlhf_jax.generation.rules import Sampling
@@ -30,7 +31,7 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
     values = flatten(complete(config))
     for name, value in values.items():
         settings[name].check(name, value)
-    changed = [name for name, x in values.items() if not _is_default(x, settings[name].default)]
+    changed = _changed(config)
     for name in changed:
         if not is_read(config, name):
             raise UserError(f"{name} is set, but the algorithm {algorithm.name!r} does not read it.")
@@ -50,16 +51,13 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
 
 def without_effect(config: ConfigDict) -> Iterator[str]:
     """Warnings, rather than errors: a recipe may have set the field that a user's own choice makes idle."""
-    settings = settings_for(config.algorithm)
+    changed = _changed(config)
     for section, cls in sections_for(config.algorithm).items():
         if hasattr(cls, "idle") and is_read(config, f"{section}."):
             found: Any = from_config(cls, config[section])
             for names, reason in found.idle():
-                fields = [f"{section}.{name}" for name in names]
-                if changed := [
-                    x for x in fields if x in settings and not _is_default(config[x], settings[x].default)
-                ]:
-                    yield f"{', '.join(changed)} {'has' if len(changed) == 1 else 'have'} no effect {reason}."
+                if idle := [f"{section}.{name}" for name in names if f"{section}.{name}" in changed]:
+                    yield f"{', '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect {reason}."
 
 
 def is_read(config: ConfigDict, name: str) -> bool:
@@ -79,8 +77,15 @@ def _particular(algorithm: Algorithm) -> tuple[str, ...]:
     return (*found, *["data.max_completion_length"] * (algorithm.data != "prompts"))
 
 
-def _is_default(value: Any, default: Any) -> bool:
-    return value is default or (default is not None and value == default)
+def _changed(config: ConfigDict) -> list[str]:
+    """The fields that were set to something other than their defaults."""
+    defaults, unset = flatten(base_config(config.algorithm)), unset_fields(config)
+    return [
+        name
+        for name, value in flatten(config).items()
+        if name in defaults and name not in unset and value is not defaults[name]
+        if defaults[name] is None or value != defaults[name]
+    ]
 
 
 def _algorithm_conflicts(c: ConfigDict, algorithm: Algorithm, training: bool) -> Iterator[str]:

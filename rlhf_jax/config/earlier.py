@@ -1,8 +1,6 @@
-"""What a run's record says of its config: the whole of it, and the shipped recipe as it was then."""
+"""Loads a config from a recipe, from the defaults alone, or from the record of an earlier run."""
 
-import functools
 import glob
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,20 +10,24 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from rlhf_jax.config import record
+from rlhf_jax.config.defaults import unset_fields
 from rlhf_jax.config.fields import base_config, settings_for
-from rlhf_jax.config.loading import SHIPPED, complete, load_recipe, origin_of, override
+from rlhf_jax.config.loading import complete, load_recipe, override
 from rlhf_jax.errors import UserError
 from rlhf_jax.workdir.folders import as_path, holds_run, is_remote
 
 _NOT_PATHS = ("builtin:", "hub:")
 
 
-def load_config(path: str | os.PathLike, **overrides: Any) -> ConfigDict:
-    """Loads `FILE.py` or `FILE.py:variant`, whose `get_config` returns a ConfigDict; or a workdir's config.
+def load_config(path: str | os.PathLike | None = None, **overrides: Any) -> ConfigDict:
+    """Loads a recipe (`FILE.py` or `FILE.py:variant`), a workdir's config, or with no path the defaults.
 
-    `configs/NAME.py` is the shipped recipe unless that file exists. An override is a top-level field, a
-    dict for a section, or a dotted name: `seed=1`, `train={"steps": 3}`, `**{"train.steps": 3}`.
+    A recipe's `get_config` returns a ConfigDict. `configs/NAME.py` is the shipped recipe unless that file
+    exists. An override is a top-level field, a dict for a section, or a dotted name: `algorithm="sft"`,
+    `train={"steps": 3}`, `**{"train.steps": 3}`.
     """
+    if path is None:
+        return override(base_config(overrides.get("algorithm", "ppo")), overrides)
     if is_remote(path) or Path(path).expanduser().is_dir():
         return override(recorded(as_path(path), overrides.get("algorithm")), overrides)
     return load_recipe(path, **overrides)
@@ -49,7 +51,8 @@ def config_of(saved: Mapping[str, Any], workdir: Any, algorithm: Any = None) -> 
     settings = settings_for(fields["algorithm"])
     for name in fields.keys() & settings.keys() - {"algorithm"}:
         fields[name] = _found(fields[name], folders, settings[name].location)
-    return override(base_config(fields["algorithm"]), fields)
+    were_set = {name: x for name, x in fields.items() if name in saved["set"] or name not in settings}
+    return as_it_began(override(base_config(fields["algorithm"]), were_set), saved)
 
 
 def _found(value: Any, folders: list[Path], is_path: bool) -> Any:
@@ -67,43 +70,10 @@ def _found(value: Any, folders: list[Path], is_path: bool) -> Any:
     return value
 
 
-def recipe_of(config: ConfigDict, earlier: Mapping[str, Any]) -> dict[str, Any] | None:
-    """For the record: the shipped recipe that a run began with, and the values that it had then."""
-    if "recipe" in earlier or not (name := origin_of(config).recipe):
-        return earlier.get("recipe")
-    if earlier:  # the first release did not record them
-        return {"name": name, "version": None, "values": _first_release().get(name)}
-    return {"name": name, "version": record.version("rlhf-jax"), "values": _values(name)}
-
-
-def as_it_began(config: ConfigDict, earlier: Mapping[str, Any]) -> tuple[ConfigDict, list[str]]:
-    """The config that the same command gave when the run in `earlier` began, and the fields that this alters.
-
-    The recipe's values of that time replace today's, except where the user has set a field. Within one
-    version, a recipe can only have been changed by the user, so that change stands.
-    """
-    origin, then = origin_of(config), recipe_of(config, earlier)
-    if not (then and then["values"] and then["name"] == origin.recipe):
-        return config, []
-    if then["version"] == record.version("rlhf-jax"):
-        return config, []
-    defaults, saved = record.defaults(config.algorithm), flatten_dict(earlier["config"], sep=".")
-    old, new, saved = (defaults | x for x in (then["values"], _values(then["name"]), saved))
-    restored = {
-        name: old[name]
-        for name, value in record.fields(config).items()
-        if name in old and name not in (*origin.given, "note")
-        if value == new[name] and value not in (old[name], saved[name])
-    }
-    # All fields are set, since setting one alone may unset another.
-    return override(complete(config), config.to_dict() | restored) if restored else config, list(restored)
-
-
-def _values(recipe: str) -> dict[str, Any]:
-    defaults = record.defaults()
-    return {k: x for k, x in record.fields(load_recipe(SHIPPED / recipe)).items() if x != defaults.get(k)}
-
-
-@functools.cache
-def _first_release() -> dict[str, dict[str, Any]]:
-    return json.loads(Path(__file__).with_name("first_recipes.json").read_bytes())
+def as_it_began(config: ConfigDict, earlier: Mapping[str, Any]) -> ConfigDict:
+    """A copy whose defaults are those that the run recorded in `earlier` began with."""
+    config, values = complete(config), flatten_dict(earlier["config"], sep=".")
+    for name, field in unset_fields(config).items():
+        if name in values and name not in earlier["set"]:
+            field.recorded = (tuple(values[name]) if isinstance(values[name], list) else values[name],)
+    return config

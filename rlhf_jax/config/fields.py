@@ -4,17 +4,20 @@
 """
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from flax.traverse_util import flatten_dict, unflatten_dict
-from ml_collections import ConfigDict, FieldReference
+from ml_collections import ConfigDict
 
 from rlhf_jax import hooks
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.algorithms.mixer import MixerSettings
 from rlhf_jax.algorithms.pretraining import PretrainingSettings
+from rlhf_jax.config.defaults import Field, Section
+from rlhf_jax.config.suggestions import closest_field
 from rlhf_jax.config.user import Settings, UserSection
 from rlhf_jax.data.datasets import DataSettings
 from rlhf_jax.episodes.settings import EnvironmentSettings
@@ -32,6 +35,9 @@ from rlhf_jax.tasks import TASKS
 from rlhf_jax.tasks.rewriting.task import RewritingSettings
 from rlhf_jax.training.loop import TrainSettings
 from rlhf_jax.training.optimizer import AdamW
+
+ADAPTER_RATE = 10  # the default learning rate of an adapter, as a multiple of that of all weights
+_OTHER_UNIT = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 
 @dataclass(frozen=True)
@@ -128,25 +134,44 @@ def settings_for(algorithm: Any = "ppo") -> dict[str, Setting]:
     return found
 
 
-class _Config(ConfigDict):
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy remembers its recipe too. See `loading.origin_of`."""
-        super().__setstate__(state)
-        if "_origin" in state:
-            object.__setattr__(self, "_origin", state["_origin"])
-
-
 def base_config(algorithm: Any = "ppo") -> ConfigDict:
-    """Every field at its default. A recipe starts from this, and sets what differs."""
-    fields = {
-        name: FieldReference(x.default, field_type=x.kind) if x.optional else x.default
-        for name, x in settings_for(algorithm).items()
-    }
-    config = _Config(unflatten_dict(fields, sep="."))
-    config.algorithm, config.user = algorithm, UserSection()
+    """Every field at the algorithm's default. A field that is not set follows a later change of algorithm."""
+    settings, fields = settings_for(algorithm), dict[str, Field]()
+    for name, declaration in settings.items():
+        default = functools.partial(_default, fields, name, declaration.default)
+        fields[name] = Field(default, declaration.kind)
+    fields["algorithm"].set(algorithm)
+    if unknown := algorithm_of(algorithm).defaults.keys() - settings.keys():
+        raise UserError(f"The algorithm's `defaults` are wrong. {unknown_field(min(unknown), algorithm)}")
+    config = Section.of(unflatten_dict(fields, sep="."), functools.partial(_explain, fields))
+    config.user = UserSection()
     return config.lock()
 
 
+def _default(fields: Mapping[str, Field], name: str, declared_default: object) -> object:
+    """The value of a field that has not been set."""
+    if name in _OTHER_UNIT and (other := fields[_OTHER_UNIT[name]]).is_set and other.get() is not None:
+        return None
+    if fields[name].recorded:
+        return fields[name].recorded[0]
+    value: Any = algorithm_of(fields["algorithm"].get()).defaults.get(name, declared_default)
+    adapters = "model.lora_rank", "model.adapter_width"
+    if name == "optimizer.learning_rate" and any(fields[adapter].get() for adapter in adapters):
+        return round(value * ADAPTER_RATE, 15)
+    return value
+
+
+def _explain(fields: Mapping[str, Field], name: str) -> str:
+    return unknown_field(name, fields["algorithm"].get())
+
+
+def unknown_field(name: str, algorithm: object) -> str:
+    """The error message for a field that does not exist."""
+    record = algorithm_of(algorithm)
+    near = closest_field(name, settings_for(algorithm), record.section, record.online)
+    return f"There is no config field {name}." + (f" Did you mean {near}?" if near else "")
+
+
 def flatten(config: ConfigDict) -> dict[str, Any]:
-    """{"train.steps": 100, ...}"""
+    """Every value by its dotted name."""
     return flatten_dict(config.to_dict(), sep=".")

@@ -1,40 +1,28 @@
 """Loads a recipe and applies overrides, from Python or as text from the command line."""
 
 import ast
-import difflib
 import inspect
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from rlhf_jax.config import user
-from rlhf_jax.config.fields import base_config, flatten, settings_for
+from rlhf_jax.config.defaults import unset_fields
+from rlhf_jax.config.fields import base_config, flatten, settings_for, unknown_field
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import describe, import_file
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# A field in steps, the same in epochs, and the value that turns the first off.
+_TWO_UNITS = ("train.steps", "train.epochs", None), ("evaluation.every", "evaluation.every_epochs", 0)
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-
-
-class Origin(NamedTuple):
-    recipe: str | None = None  # the shipped one that a config derives from, as `FILE.py:variant`
-    given: frozenset[str] = frozenset()  # the fields that have been overridden since
-
-
-def origin_of(config: ConfigDict) -> Origin:
-    return vars(config).get("_origin", Origin())
-
-
-def _from(origin: Origin, config: ConfigDict) -> ConfigDict:
-    vars(config)["_origin"] = origin
-    return config
 
 
 def load_recipe(path: str | os.PathLike, **overrides: Any) -> ConfigDict:
@@ -57,10 +45,7 @@ def load_recipe(path: str | os.PathLike, **overrides: Any) -> ConfigDict:
         raise
     except (Exception, SystemExit) as error:
         raise UserError(f"{name}: get_config raised {describe(error)}") from error
-    config = complete(written)
-    if file.resolve().parent == SHIPPED.resolve():
-        _from(Origin(f"{file.name}:{variant}"), config)
-    return override(config, overrides)
+    return override(complete(written), overrides)
 
 
 def split_variant(spec: str | os.PathLike) -> tuple[str, str]:
@@ -75,21 +60,23 @@ def complete(config: ConfigDict) -> ConfigDict:
     """A copy with every field: those that `config` lacks get their defaults, and unknown ones are refused."""
     if not isinstance(config, ConfigDict):
         raise UserError(f"A config is a ConfigDict, as `load_config` returns, not a {type(config).__name__}.")
-    return _from(origin_of(config), override(base_config(config.get("algorithm", "ppo")), config))
+    copy, unset = base_config(config.get("algorithm", "ppo")), unset_fields(config)
+    for name, field in unset_fields(copy).items():
+        field.recorded = unset[name].recorded if name in unset else ()
+    values = _dotted(config, settings_for(copy.algorithm))
+    return override(copy, {name: value for name, value in values.items() if name not in unset})
 
 
 def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
-    """Sets fields in place. Giving `train.steps` alone unsets `train.epochs`, which would win over it.
-
-    So it is with `evaluation.every` and `evaluation.every_epochs`.
-    """
-    if "algorithm" in values:
+    """Sets fields in place. A length or an interval in steps replaces one in epochs, and the reverse."""
+    if values.get("algorithm", config.algorithm) is not config.algorithm:
         _switch_algorithm(config, values["algorithm"])
     fields = _dotted(values, settings := settings_for(config.algorithm))
-    if "train.steps" in fields:
-        fields.setdefault("train.epochs", None)
-    if "evaluation.every" in fields:
-        fields.setdefault("evaluation.every_epochs", None)
+    for steps, epochs, off in _TWO_UNITS:
+        if fields.get(steps) is not None:
+            fields.setdefault(epochs, None)
+        if fields.get(epochs) is not None:
+            fields.setdefault(steps, off)
     if "data.train" in fields and "data.validation" not in fields:
         without_stock_validation(config, fields["data.train"])
     user.warn_of_misspelling(fields, config)
@@ -116,18 +103,19 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
         if not fits:
             raise UserError(f"{name} takes {_KINDS.get(kind, kind.__name__)}, not {value!r}.")
         section[key] = value
-    origin = origin_of(config)
-    return _from(origin._replace(given=origin.given.union(fields)), config)
+    return config
 
 
 def _switch_algorithm(config: ConfigDict, algorithm: Any) -> None:
     """An outside algorithm's section comes and goes with it."""
-    old, new = base_config(config.algorithm), base_config(algorithm)
+    new, unset = base_config(algorithm), unset_fields(config)
     with config.unlocked():
-        for name in [name for name in config if name not in new]:
-            if name not in old or config[name].to_dict() != old[name].to_dict():
-                raise UserError(f"`{name}` has settings, but the algorithm {algorithm!r} does not read them.")
-            del config[name]
+        for section in [name for name in config if name not in new]:
+            if any(f"{section}.{name}" not in unset for name in flatten(config[section])):
+                raise UserError(
+                    f"`{section}` has settings, but the algorithm {algorithm!r} does not read them."
+                )
+            del config[section]
         config.update({name: new[name] for name in new if name not in config})
     config.lock().algorithm = algorithm
 
@@ -201,8 +189,6 @@ def _dotted(values: Any, known: Collection[str], prefix: str = "") -> dict[str, 
 
 def _locate(config: ConfigDict, name: str, known: Collection[str]) -> tuple[ConfigDict, str]:
     if name not in known:
-        last = name.split(".")[-1]
-        near = difflib.get_close_matches(name, known, 1) or [x for x in known if x.endswith(last)]
-        raise UserError(f"There is no config field {name}." + (f" Did you mean {near[0]}?" if near else ""))
+        raise UserError(unknown_field(name, config.algorithm))
     section, _, key = name.rpartition(".")
     return config[section] if section else config, key

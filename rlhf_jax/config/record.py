@@ -17,13 +17,14 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
 from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.config.fields import algorithm_of, flatten, settings_for
+from rlhf_jax.config.defaults import unset_fields
+from rlhf_jax.config.fields import algorithm_of, base_config, flatten, settings_for
+from rlhf_jax.config.migrations import FORMAT, format_1_defaults, upgraded
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import name_of
 from rlhf_jax.rl.algorithm import Algorithm
 from rlhf_jax.rl.method import Term
 
-FORMAT = 1
 PACKAGES = ("rlhf-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 
 
@@ -31,9 +32,12 @@ def make(
     config: ConfigDict, steps: int, fingerprints: Mapping[str, str], given: Mapping[str, str]
 ) -> dict[str, Any]:
     """`given` names the data splits that were given in Python, in place of the config's."""
+    data, unset = {f"data.{split}": name for split, name in given.items()}, unset_fields(config)
+    values = fields(config) | data
     return {
         "format": FORMAT,
-        "config": unflatten_dict(fields(config) | {f"data.{k}": x for k, x in given.items()}, sep="."),
+        "config": unflatten_dict(values, sep="."),
+        "set": [name for name in values if name in data or name not in unset],  # the others are defaults
         "directory": os.getcwd(),  # from which its relative paths start
         "steps": steps,
         "fingerprints": dict(fingerprints),
@@ -53,7 +57,7 @@ def read(workdir: Path) -> dict[str, Any]:
         raise UserError(
             f"{workdir} has format {written}, but this version reads up to {FORMAT}. Upgrade rlhf_jax."
         )
-    return record
+    return upgraded(record)
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
@@ -119,7 +123,8 @@ def other_contents(was: Mapping[str, str], now: Mapping[str, str], names: Iterab
 
 def identity(config: ConfigDict) -> str:
     """Six characters that differ between configs that could not resume each other by their fields alone."""
-    usual, settings = defaults(config.algorithm), settings_for(config.algorithm)
+    # The baseline never changes, so that a stored run keeps its name.
+    usual, settings = format_1_defaults(config.algorithm), settings_for(config.algorithm)
     fixed = {
         name: x for name, x in fields(config).items() if not settings[name].free and x != usual.get(name, ...)
     }
@@ -127,7 +132,7 @@ def identity(config: ConfigDict) -> str:
 
 
 def defaults(algorithm: Any = "ppo") -> dict[str, Any]:
-    return {name: _plain(x.default) for name, x in settings_for(algorithm).items()}
+    return fields(base_config(algorithm))
 
 
 def fields(config: ConfigDict) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class History(NamedTuple):
 class Sampling:
     """How responses are sampled. `sampling_for` fills in the stop tokens and strings for a checkpoint."""
 
-    max_new_tokens: int = setting(53, POSITIVE)
+    max_new_tokens: int = setting(256, POSITIVE)
     stop_tokens: tuple[int, ...] = ()
     min_new_tokens: int = 0  # no stop token is drawn until the response has this many tokens
     temperature: float = 1.0  # 0 is greedy

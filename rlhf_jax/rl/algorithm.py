@@ -69,6 +69,8 @@ class Algorithm:
     kl_in_loss: bool = False  # the loss gets kl.coef x the KL, weighted as the term `policy` is
     splits_groups: bool = False  # `terms` and `measure` may get only some of a prompt's responses at a time
     needs_reward: bool = dataclasses.field(default=True, kw_only=True)  # else any rewards are only logged
+    # Its own defaults for shared config fields, by dotted name, such as {"optimizer.learning_rate": 1e-6}.
+    defaults: Mapping[str, object] = dataclasses.field(default_factory=dict, kw_only=True)
 
     # The rest is for the shipped algorithms, and may change.
     kl_estimator: str | None = None  # unless kl.estimator is set; by default k3 in the loss, else k1

@@ -31,7 +31,9 @@ class KLPenalty:
     horizon: int = setting(
         10_000, POSITIVE, needs=(lambda c: c.kl.controller == "horizon", "unless kl.controller is 'horizon'")
     )
-    importance_weighted: bool = setting(False, needs=(lambda c: c.kl.coef > 0, "when kl.coef is 0"))
+    importance_weighted: bool = setting(
+        False, needs=(lambda c: c.kl.coef > 0 or not c.kl.importance_weighted, "when kl.coef is 0")
+    )
 
     def per_token(self, batch: Experience) -> jax.Array:
         """The KL estimate at each of the policy's tokens, [B, G, R]. It is 0 if no reference was run."""

@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -42,8 +42,8 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainSettings:
-    steps: int = setting(100, POSITIVE, free=True)  # may only increase on resume
-    epochs: float | None = setting(None, POSITIVE, free=True)
+    steps: int | None = setting(None, POSITIVE, free=True)  # may only increase on resume
+    epochs: float | None = setting(1.0, POSITIVE, free=True)
     batch_size: int = setting(8, POSITIVE)
     microbatch_size: int | None = setting(None, POSITIVE, free=True)
     rollout_microbatch_size: int | None = setting(None, POSITIVE, free=True)
@@ -55,6 +55,13 @@ class TrainSettings:
     max_bad_updates: int = setting(8, POSITIVE, free=True)
     loss_terms: Any = ()
     experience_maker: Any = None
+
+    def conflicts(self, config: object, training: bool) -> Iterator[str]:
+        if (self.steps is None) == (self.epochs is None):
+            yield (
+                f"train.steps is {self.steps} and train.epochs is {self.epochs}. Give the run's length in "
+                "one of them, and set the other to None."
+            )
 
 
 @dataclass(frozen=True)

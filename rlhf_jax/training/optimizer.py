@@ -41,7 +41,7 @@ class AdamW:
     weight_decay: float = 0.0
     b1: float = setting(0.9, BELOW_ONE)
     b2: float = setting(0.999, BELOW_ONE)
-    eps: float = setting(1e-5, POSITIVE)
+    eps: float = setting(1e-8, POSITIVE)
     max_grad_norm: float | None = setting(1.0, POSITIVE)
     custom: Any = setting(None, convert=custom_optimizer)  # an Optax optimizer, in place of all the above
     steps: int = derived(1)  # of the whole run

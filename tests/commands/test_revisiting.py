@@ -1,6 +1,5 @@
 """A workdir is enough to name its run, and what was measured in it stays."""
 
-import copy
 import json
 import shutil
 from pathlib import Path
@@ -12,7 +11,7 @@ from support import PROMPTS, letters, lines, small_config, timeless_metrics, tra
 import rlhf_jax
 from rlhf_jax import UserError
 from rlhf_jax.commands import modes
-from rlhf_jax.config import earlier, loading
+from rlhf_jax.config import loading
 from rlhf_jax.main import main
 
 SETTINGS = {"train.checkpoint_every": 1, "train.keep_checkpoints": 2, "evaluation.every": 1}
@@ -104,30 +103,6 @@ def test_an_edited_validation_file_is_noticed(trained, workdir, tmp_path, caplog
     assert "data.validation has other rows" in caplog.text
 
 
-@pytest.mark.slow
-def test_a_command_resumes_its_run_after_the_recipe_has_improved(one_device, tmp_path, monkeypatch, capsys):
-    shipped = Path(shutil.copytree(loading.SHIPPED, tmp_path / "shipped"))
-    for module in (loading, earlier):
-        monkeypatch.setattr(module, "SHIPPED", shipped)
-    monkeypatch.chdir(tmp_path)
-    recipe = (shipped / "sft_tldr.py").read_text() + "\n_plain = get_config\ndef get_config(variant):\n"
-    recipe += "    c = _plain(variant)\n    c.optimizer.update(learning_rate={}, b1={})\n    return c\n"
-    command = ["--config=configs/sft_tldr.py:tiny", "--config.evaluation.max_rows=2", "--config.seed=1"]
-    (shipped / "sft_tldr.py").write_text(recipe.format(0.01, 0.5))
-    with monkeypatch.context() as older:
-        older.setattr(earlier.record, "version", lambda _: "0.1.9")
-        assert main([*command, "--config.train.steps=2"]) == 0
-    [workdir] = Path("runs").iterdir()
-    (shipped / "sft_tldr.py").write_text(recipe.format(0.02, 0.7))
-    for steps in (3, 4):
-        assert main([*command, f"--config.train.steps={steps}"]) == 0
-    assert list(Path("runs").iterdir()) == [workdir]
-    optimizer = json.loads((workdir / "config.json").read_text())["config"]["optimizer"]
-    assert (optimizer["learning_rate"], optimizer["b1"], len(timeless_metrics(workdir))) == (0.01, 0.5, 4)
-    assert main([*command, f"--workdir={workdir}", "--config.optimizer.learning_rate=0.02"]) == 2
-    assert "learning_rate was 0.01 and is now 0.02" in capsys.readouterr().err
-
-
 def test_an_evaluation_keeps_only_its_own_files_while_another_runs(workdir, monkeypatch):
     for name in ("evaluate-validation/answers.jsonl", "evaluate-test/samples.jsonl"):  # of the first release
         (old := workdir / "predictions" / name).parent.mkdir()
@@ -202,10 +177,3 @@ def test_a_misspelt_value_of_the_users_is_noticed(caplog):
     assert not caplog.text
     loading.override(config, {"user.lenght_cost": 0.3})
     assert "Did you mean user.length_cost?" in caplog.text
-
-
-def test_a_copy_of_a_config_remembers_its_recipe():
-    config = copy.deepcopy(rlhf_jax.load_config("configs/sft_tldr.py:tiny", seed=1))
-    assert loading.origin_of(config) == ("sft_tldr.py:tiny", {"seed"})
-    config.user.late = 1
-    assert config.is_locked and config.user.late == 1

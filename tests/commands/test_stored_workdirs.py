@@ -13,7 +13,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from ml_collections import ConfigDict
 from support import PAIRS, PROMPTS, ROOT, small_config, timeless_metrics
 
 import rlhf_jax
@@ -46,10 +45,7 @@ def magnitudes(state):
 
 
 def resumed(steps):
-    stored = json.loads(Path("run/config.json").read_text())["config"]
-    config = rlhf_jax.config.loading.override(rlhf_jax.config.base_config(), ConfigDict(stored))
-    config.train.steps = steps
-    return rlhf_jax.train(config, "run")
+    return rlhf_jax.train(rlhf_jax.load_config("run", train={"steps": steps}), "run")
 
 
 @pytest.mark.parametrize(

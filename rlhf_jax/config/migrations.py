@@ -1,0 +1,47 @@
+"""Upgrades the `config.json` of an earlier format as it is read. The file itself is not changed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from rlhf_jax.config.fields import settings_for
+
+FORMAT = 2
+
+# Format 1 had one set of defaults for all algorithms. These differ from today's, or name what it always did.
+_FORMAT_1_DEFAULTS = {
+    "data.max_prompt_length": 512,
+    "data.max_completion_length": 256,
+    "generation.max_new_tokens": 53,
+    "optimizer.eps": 1e-5,
+    "train.epochs": None,
+    "train.steps": 100,
+}
+
+
+def format_1_defaults(algorithm: object = "ppo") -> dict[str, object]:
+    """Every field's value in a format 1 run that did not set it, as JSON holds it."""
+    declared = {name: x.default for name, x in settings_for(algorithm).items()}
+    return {name: list(x) if isinstance(x, tuple) else x for name, x in declared.items()} | _FORMAT_1_DEFAULTS
+
+
+def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The record in the current format."""
+    if record["format"] == FORMAT:
+        return dict(record)
+    parents = {"parents": [_from_format_1(x) for x in record["parents"]]} if "parents" in record else {}
+    return _from_format_1(record) | parents | {"format": FORMAT}
+
+
+def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the newer fields, and the list of the fields that were set."""
+    defaults = format_1_defaults()
+    fields = defaults | flatten_dict(record["config"], sep=".")
+    # A value that a shipped recipe gave counts as a default, since today's recipe may no longer state it.
+    defaults |= (record.get("recipe") or {}).get("values") or {}
+    were_set = [name for name, value in fields.items() if value != defaults.get(name, ...)]
+    if fields["train.epochs"]:  # which took precedence
+        fields["train.steps"] = None
+    kept = {name: value for name, value in record.items() if name != "recipe"}
+    return kept | {"config": unflatten_dict(fields, sep="."), "set": were_set}
