@@ -53,6 +53,7 @@ def config_of(method: str, args: argparse.Namespace, seed: int) -> ConfigDict:
     if method in ("grpo", "rloo"):
         c[method].minibatches, c.train.batch_size = c.ppo.minibatches, c.train.batch_size // GROUP
         c.generation.responses_per_prompt, c.evaluation.responses_per_prompt = GROUP, 1
+        c.kl.importance_weighted = False
     if method == "dpo":  # one pass over the pairs, in as many updates as PPO makes
         c.data.max_completion_length = c.generation.max_new_tokens
         c.train.steps *= c.ppo.minibatches

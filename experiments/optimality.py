@@ -155,6 +155,7 @@ NLPO = PPO | {"nlpo.top_mask": TOP_K, "critic.trunk": "separate", "train.steps":
 COATI = ONLINE | {"kl.coef": MEAN_BETA, "kl.estimator": "k1"}
 # These two gradients stay noisy at the target, so they need more samples.
 GRPO = ONLINE | {"train.steps": 300, "train.batch_size": 64, "optimizer.learning_rate": 2e-3}
+GRPO |= {"kl.importance_weighted": False}  # `grpo_target` is for the plain k3 term
 DPO = {"dpo.beta": BETA, "train.steps": 400, "train.batch_size": 128}
 GUIDED = {"ilql": ILQL | {"sync_rate": 0.2}, "train.steps": 300, "train.batch_size": 2 * int(COPIES.sum())}
 METHODS = {
@@ -229,7 +230,7 @@ def train(name: str, reference: Reference, workdir: Path, settings: Any = (), **
     common = {
         "model.name": str(reference.folder),
         "generation.max_new_tokens": LENGTH,
-        "optimizer": {"learning_rate": 5e-3, "warmup_steps": 10, "b2": 0.99},
+        "optimizer": {"learning_rate": 5e-3, "warmup_steps": 10, "b2": 0.99, "eps": 1e-5},
         "train": {"steps": 150, "checkpoint_every": 0, "pack_tokens": False, "microbatch_size": 256},
         "evaluation.before": False,
         "log": {"quiet": True, "tensorboard": False, "samples_every": 0},

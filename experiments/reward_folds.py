@@ -47,6 +47,7 @@ def validated(args: argparse.Namespace, fold: int) -> list[Row] | None:
     config.evaluation.update(before=False, max_rows=None)
     config.reward_model.normalize_rows = 0
     config.data.max_prompt_length = args.max_prompt_length or config.data.max_prompt_length
+    config.data.max_completion_length = 48
     result = rlhf_jax.train(config, workdir, train_data=train, validation_data=validation)
     if result.stopped:
         return None

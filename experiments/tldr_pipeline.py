@@ -14,7 +14,10 @@ from typing import Any
 import rlhf_jax
 
 # For some 2,000 real posts and 1,500 comparisons on two CPU cores.
-ON_FILES: dict[str, dict[str, Any]] = {"sft": {"train.steps": 60}}
+ON_FILES: dict[str, dict[str, Any]] = {
+    "sft": {"train.steps": 60, "data.max_completion_length": 48},
+    "reward": {"data.max_completion_length": 48},
+}
 SHOWN = {
     "sft": ("perplexity",),
     "reward": ("accuracy", "accuracy_similar_length", "longer_wins", "length_correlation"),

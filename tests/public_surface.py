@@ -21,7 +21,8 @@ def parameters(fn):
     """Each as [name, kind, default]. A default is None if there is none, and else its `repr` or name."""
 
     def default(x):
-        return None if x is inspect.Parameter.empty else getattr(x, "__name__", None) or repr(x)
+        text = getattr(x, "__name__", None) or re.sub(" at 0x[0-9a-f]+", "", repr(x))
+        return None if x is inspect.Parameter.empty else text
 
     return [[x.name, x.kind.name, default(x.default)] for x in inspect.signature(fn).parameters.values()]
 

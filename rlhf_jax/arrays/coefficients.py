@@ -1,6 +1,5 @@
 """Makes coefficients inputs of a program, so that runs which differ only in them share its compilation."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,10 +17,10 @@ class UserValues(dict[str, Any]):
 
 
 class Jitted:
-    """`jax.jit(fn)`, where `fn` reads floats from `owners`: dataclasses or `UserValues`.
+    """`jax.jit(fn)`, where `fn` reads floats from `owners`, which are the library's own dataclasses.
 
-    While `fn` is traced, and only then, those fields hold tracers. If it cannot take them, as in
-    `if user.alpha > 1`, it gets the numbers, which then enter the program. So does 0, which turns things off.
+    While `fn` is traced, and only then, those fields hold tracers, so no user's code may be given an owner.
+    A field that is 0 stays a number, because 0 turns a feature off.
     """
 
     def __init__(self, fn: Callable, owners: Sequence[Any], **options: Any) -> None:
@@ -36,12 +35,11 @@ class Jitted:
 
         @functools.wraps(fn)
         def traced(*args: Any, coefficients: Sequence[Any]) -> Any:
-            with contextlib.ExitStack() as stack:
-                stack.callback(put, numbers)
-                put(coefficients)
-                with contextlib.suppress(Exception):  # an error of another kind is raised again below
-                    return fn(*args)
-            return fn(*args)
+            put(coefficients)
+            try:
+                return fn(*args)
+            finally:
+                put(numbers)
 
         del traced.__wrapped__  # or jit would take the signature of `fn`
         self._jitted = jax.jit(traced, **options)
@@ -61,10 +59,14 @@ def nonzero(coefficient: Any) -> bool:
     return isinstance(coefficient, jax.core.Tracer) or bool(coefficient)
 
 
+def is_ours(value: object) -> bool:
+    """Whether this function or class is defined in the library, as opposed to a user's code."""
+    return getattr(value, "__module__", "").startswith("rlhf_jax.")
+
+
 def _floats(owner: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    is_record = dataclasses.is_dataclass(owner) or isinstance(owner, UserValues)
-    fields = getattr(owner, "__dict__", {}) if is_record and not isinstance(owner, type) else {}
-    for name, value in dict.items(fields):  # a user's value may be called `items`
+    fields = vars(owner) if dataclasses.is_dataclass(owner) and is_ours(type(owner)) else {}
+    for name, value in fields.items():
         if type(value) is float and value:
             yield fields, name
         else:

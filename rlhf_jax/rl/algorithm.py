@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 from ml_collections import ConfigDict
 
-from rlhf_jax.arrays.coefficients import UserValues
+from rlhf_jax.arrays.coefficients import UserValues, is_ours
 from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.data.datasets import Datasets
 from rlhf_jax.data.encoding import Encoder, Kind
@@ -118,6 +118,11 @@ class Algorithm:
     @property
     def section(self) -> str:
         return self.settings_section or self.name
+
+    def traced(self, *owners: object) -> tuple[object, ...]:
+        """The settings whose floats may be traced: none if a user's function would see them."""
+        functions = self.terms, self.advantages, self.measure, self.validation, self.build
+        return owners if all(is_ours(fn) for fn in functions if fn) else ()
 
     def settings_in(self, config: ConfigDict, convert: bool = False) -> Any:
         """Converting imports the user's functions, so it is left to the modes that call them."""

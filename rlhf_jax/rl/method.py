@@ -159,7 +159,8 @@ def with_user_terms(ours: Mapping[str, Term], specs: Any, user: UserValues) -> d
 
     A bare function that replaces a term keeps that term's coefficient and weights.
     """
-    terms, seen = dict(ours), set()
+    # Copies, because a term's coefficient is traced and an outside algorithm may hold the original.
+    terms, seen = {name: dataclasses.replace(term) for name, term in ours.items()}, set()
 
     def bound(fn: Callable) -> Callable:
         return guarded(functools.partial(fn, user=user) if takes_user(fn, user) else fn, "train.loss_terms")

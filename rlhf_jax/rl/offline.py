@@ -54,9 +54,10 @@ def offline(setup: Setup, scores: RowScores | None = None) -> Method:
     if algorithm.validation:
         own = algorithm.validation(settings)
         validation = _with_loss_of(own, validation) if setup.config.train.loss_terms else own
-    validator = Validator(passes, validation, measured, scores, (settings, setup.user))
+    traced = algorithm.traced(settings)
+    validator = Validator(passes, validation, measured, scores, traced)
     options: dict[str, Any] = {"whole_groups": passes.whole_groups, "evaluator": validator.evaluator}
-    return Method(lambda _: (), collect, plan, passes.forward, terms, coefficients=(settings,), **options)
+    return Method(lambda _: (), collect, plan, passes.forward, terms, coefficients=traced, **options)
 
 
 @dataclass(frozen=True)

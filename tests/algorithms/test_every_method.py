@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
+from public_surface import recipes
 from support import ROOT, assert_close, assert_equal, lines, parts, timeless_metrics, train
 
 from rlhf_jax import Policy, load_config
@@ -81,17 +82,20 @@ def test_tiny_recipes(one_device, tmp_path, name):
     assert ("sentiment" in name) == (after.get("perplexity", 0) > 1) == (0 < after.get("distinct_2", 0) <= 1)
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.py")), ids=lambda path: path.stem)
-def test_the_larger_recipes_are_consistent(path):
-    text = path.read_text()
-    for variant in ["", *re.findall(r'"(\w*full|pythia_1b)": ', text)]:
+def test_every_variant_of_every_recipe_is_consistent():
+    names = list(recipes())
+    assert sum(name.endswith(("full", "pythia_1b")) for name in names) == 21
+    for name in names:
         # Some leave the models of earlier stages to the user.
-        config = load_config(f"{path}:{variant}")
+        config = load_config(SHIPPED / name)
         config.model.name = config.model.name or "given"
         if "reader" in config.reward.functions:
             config.reader.name = config.reader.name or "given"
         check(config)
-        assert path.stem.removeprefix("bench_").startswith(re.sub("_model|ation", "", config.algorithm))
+        is_stage = name in ("bench_ppo.py:reward", "grpo_tools.py:start")
+        assert is_stage or name.removeprefix("bench_").startswith(
+            re.sub("_model|ation", "", config.algorithm)
+        )
 
 
 def test_a_review_is_cut_between_words():

@@ -1,5 +1,6 @@
 """`config.user`, and many runs in one process."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -8,7 +9,8 @@ import jax
 import pytest
 from support import PAIRS, PROMPTS, small_config, timeless_metrics, train
 
-from rlhf_jax import Term, UserError
+import rlhf_jax
+from rlhf_jax import Algorithm, Term, UserError
 from rlhf_jax.config import load_config
 from rlhf_jax.main import _apply_flags
 
@@ -39,6 +41,34 @@ def test_rewards_and_terms_read_the_users_values(tmp_path):
         train(tmp_path, hooks, user=user | {"scale": 4.0})
     with pytest.raises(UserError, match=r"user\.items was \['a'\] and is now not set"):
         train(tmp_path, hooks, user={k: x for k, x in user.items() if k != "items"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Weighted:
+    weight: float = 0.25
+
+
+def by_type(number):
+    return number if isinstance(number, float) else 0.0
+
+
+@pytest.mark.slow
+def test_users_code_gets_plain_numbers_under_jit(tmp_path):
+    def terms(settings):
+        return {"setting": Term(lambda now, _: now.logprobs * 0 + by_type(settings.weight))}
+
+    def value(now, batch, user):
+        return now.logprobs * 0 + by_type(user.weight)
+
+    config = load_config(
+        algorithm=Algorithm("weighted", terms, Weighted, data="demonstrations"),
+        model={"name": "tiny-random:gpt2"},
+        user={"weight": 0.5},
+        **{"train.steps": 1, "mesh.data": 1},
+    )
+    result = rlhf_jax.train(config, tmp_path, train_data=PAIRS, loss_terms=value)
+    for metrics in (timeless_metrics(tmp_path)[0], result.summary["after"]):
+        assert (metrics["loss/setting"], metrics["loss/value"]) == pytest.approx((0.25, 0.5))
 
 
 def test_flags_set_the_users_values_and_keep_their_kinds():
@@ -88,16 +118,14 @@ def test_another_seed_or_coefficient_gives_the_same_programs(tmp_path, monkeypat
         return compile_(backend, module, *args, **kwargs)
 
     monkeypatch.setattr(compiler, "compile_or_get_cached", spy)
-    hooks = {"loss_terms": constant}
+    hooks = {}
     if algorithm == "ilql":
         rows = [{"prompt": x["prompt"], "completion": x["chosen"], "reward": x["level"]} for x in PAIRS]
         hooks |= {"train_data": rows, "validation_data": rows[:5]}
     jax.clear_caches()
     for seed, value in enumerate([0.3, 0.2]):
         programs.append(set())
-        values = dict.fromkeys(
-            ["optimizer.learning_rate", "user.scale", *COEFFICIENTS[algorithm]], value / 10
-        )
+        values = dict.fromkeys(["optimizer.learning_rate", *COEFFICIENTS[algorithm]], value / 10)
         train(
             tmp_path / str(seed),
             hooks,
@@ -106,7 +134,7 @@ def test_another_seed_or_coefficient_gives_the_same_programs(tmp_path, monkeypat
             **values,
             **{"train.pack_tokens": False},
         )
-        assert timeless_metrics(tmp_path / str(seed))[0]["loss/constant"] == pytest.approx(value / 10)
+        assert timeless_metrics(tmp_path / str(seed))[0]["learning_rate"] == pytest.approx(value / 10)
     assert programs[1]
     assert [text[:60] for text in programs[1] - programs[0]] == []
 
