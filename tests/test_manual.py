@@ -17,7 +17,7 @@ import rlhf_jax
 from rlhf_jax import main as command
 from rlhf_jax.config.checks import check
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 WEEK = ROOT / "docs" / "week.md"
 
 
@@ -45,8 +45,8 @@ def test_the_commands_name_real_configs_flags_and_scripts(monkeypatch):
     assert len(ours) > 10
     for line in ours:
         args, flags = command._parser().parse_known_args(shlex.split(line, comments=True))
-        if args.config in (None, "task.py"):  # the self-test, or a command that the next test runs
-            continue
+        if args.config == "task.py" or not (args.config or (flags and not (args.workdir or args.start_from))):
+            continue  # the self-test, or a command that the next test runs
         config = rlhf_jax.load_config(args.config)
         check(command._apply_flags(config, flags), training=args.mode == "train")
     for page in PAGES:
