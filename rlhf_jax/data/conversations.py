@@ -2,7 +2,8 @@
 
 A message has a `role` and a text as its `content`. It may have `name`, `tool_call_id`, `reasoning_content`,
 `weight`, and `tool_calls` as in Transformers: `{"type": "function", "function": {"name", "arguments"}}`, with
-the arguments as a dict. OpenAI's and ShareGPT's messages are converted, also from JSON text.
+the arguments as a dict. The messages of OpenAI, ShareGPT and LLaMA-Factory are converted,
+also from JSON text.
 """
 
 import ast
@@ -11,6 +12,7 @@ import difflib
 import functools
 import json
 import re
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 from rlhf_jax.data.notes import note
@@ -27,7 +29,9 @@ _SHAREGPT_ROLES = {role: role for role in ROLES} | {
 REASONING = ("reasoning_content", "thinking", "reasoning")  # all of which Transformers takes
 _TEXT_KEYS = ("name", "tool_call_id", "refusal", *REASONING)
 _KEYS = ("role", "content", "tool_calls", "function_call", "weight", *_TEXT_KEYS)
+# The key that holds the text of each type of part. LLaMA-Factory has it under `value` in all of them.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_REPLY_PARTS = {"reasoning": "text", "thinking": "thinking", "tool_call": "value"}
 _SPEAKER = re.compile(
     r"""["'](role|from)["']\s*:\s*["'](system|user|assistant|human|gpt|function_call)["']"""
 )
@@ -133,6 +137,8 @@ def _message(given: Any, template: str) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if "from" in message and "role" not in message:
         message = _from_sharegpt(message)
+    if "loss_weight" in message:  # LLaMA-Factory's name
+        message.setdefault("weight", message.pop("loss_weight"))
     _check_keys(message, template)
     role = message["role"] = _role(message.get("role"), template)
     if reasoning := next(filter(None, map(message.get, REASONING)), None):
@@ -140,6 +146,11 @@ def _message(given: Any, template: str) -> Message:
     calls = parsed(message.pop("tool_calls", None) or [], "has `tool_calls` as a text. It")
     if not isinstance(calls, list):
         raise UserError(f"has `tool_calls` of {calls!r:.40}, not a list.")
+    if role == "assistant" and isinstance(message.get("content"), list):
+        reasoning = "".join(_take_parts(message, "reasoning", "thinking"))
+        if reasoning and message.setdefault("reasoning_content", reasoning) != reasoning:
+            raise UserError("has one reasoning in its `content` and another beside it. Keep one.")
+        calls = [*calls, *_take_parts(message, "tool_call")]
     if "function_call" in message:
         calls = [*calls, message.pop("function_call")]
     if calls and role != "assistant":
@@ -232,15 +243,28 @@ def _is_part(value: Any) -> bool:
     return isinstance(kind, str) and bool(re.search("text|image|audio|^file$", kind))
 
 
+def _take_parts(message: Message, *kinds: str) -> list[str]:
+    """Removes the parts of these types from a reply's content, and returns their texts."""
+    parts = [part for part in message["content"] if isinstance(part, dict) and part.get("type") in kinds]
+    message["content"] = [part for part in message["content"] if part not in parts]
+    return [_text_of_part(part, _REPLY_PARTS[part["type"]]) for part in parts]
+
+
 def _part(part: Any) -> str:
     if not isinstance(part, dict) or "type" not in part:
         raise UserError(f"has {part!r:.40} in its `content`, which is not a part with a `type`.")
-    key = _TEXT_PARTS.get(part["type"]) if isinstance(part["type"], str) else None
-    if key is None:
+    if (kind := str(part["type"])) in _REPLY_PARTS:
+        raise UserError(f"has a part of the type {kind!r}, which only the assistant's messages may have.")
+    if kind not in _TEXT_PARTS:
         raise UserError(f"has a part of the type {part['type']!r:.40}, but only text can be trained.")
-    if not isinstance(part.get(key), str):
-        raise UserError(f"has a part whose `{key}` is {part.get(key)!r:.40}, not a text.")
-    return part[key]
+    return _text_of_part(part, _TEXT_PARTS[kind])
+
+
+def _text_of_part(part: Mapping[str, object], key: str) -> str:
+    key = "value" if part.get(key) is None and "value" in part else key
+    if not isinstance(text := part.get(key), str):
+        raise UserError(f"has a part whose `{key}` is {text!r:.40}, not a text.")
+    return text
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """Rows from CSV and TSV files as spreadsheets save them. The header determines the delimiter."""
 
 import csv
+import functools
 import itertools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rlhf_jax.data import tables, text_files
 from rlhf_jax.data.layouts import Columns, Row
@@ -19,31 +19,29 @@ class _Quoting(UserError):
     """Malformed quotes. A TSV file is then read again without quoting."""
 
 
-def rows(path: Path, columns: Columns) -> Iterator[tuple[Row, str]]:
+def rows(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[Row, str]]:
     """Each row, with its location."""
     csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_LINE))
-    start = itertools.islice(text_files.lines(path, cp1252=True), tables.HEADER_WITHIN)
+    start = itertools.islice(text_files.lines(path, encoding), tables.HEADER_WITHIN)
     readings = (
         {x: next(csv.reader([line], delimiter=x, skipinitialspace=True)) for x in ",;\t|"} for line in start
     )
     header = tables.find_header(readings, columns.known, str(path))
     if len(header.names) == 1:
         header = header._replace(delimiter=_ONE_COLUMN)
-    quoting: Any = csv.QUOTE_MINIMAL
+    body = functools.partial(_body, path, encoding, header)
     try:
-        parsers = tables.column_parsers(header, _without_swallowed_rows(_body(path, header, quoting), header))
+        types = tables.column_types(header, _without_swallowed_rows(body(), header), columns)
     except _Quoting as error:
         if header.delimiter != "\t":
             raise
         try:  # many programs write TSV without quoting
-            parsers, quoting = (
-                tables.column_parsers(header, _body(path, header, csv.QUOTE_NONE)),
-                csv.QUOTE_NONE,
-            )
+            types = tables.column_types(header, body(quoted=False), columns)
+            body = functools.partial(body, quoted=False)
             log.warning(f"{path} is read without quoting, so its quotes are text. With quoting: {error}")
         except UserError:
-            parsers = tables.column_parsers(header, _body(path, header, quoting))
-    return tables.rows(header, _body(path, header, quoting), parsers, columns.texts)
+            types = tables.column_types(header, body(), columns)
+    return tables.rows(header, body(), types)
 
 
 def _without_swallowed_rows(body: tables.Body, header: tables.Header) -> tables.Body:
@@ -54,15 +52,19 @@ def _without_swallowed_rows(body: tables.Body, header: tables.Header) -> tables.
         yield cells, where
 
 
-def _body(path: Path, header: tables.Header, quoting: Any) -> tables.Body:
+def _body(path: Path, encoding: str, header: tables.Header, quoted: bool = True) -> tables.Body:
     """The rows below the header that are not blank."""
     lines, width = (
-        itertools.islice(text_files.lines(path, cp1252=True), header.number - 1, None),
+        itertools.islice(text_files.lines(path, encoding), header.number - 1, None),
         len(header.names),
     )
     spaced = next(lines).count(f"{header.delimiter} ") == width - 1 > 0  # as the header is
     reader = csv.reader(
-        lines, strict=True, delimiter=header.delimiter, skipinitialspace=spaced, quoting=quoting
+        lines,
+        strict=True,
+        delimiter=header.delimiter,
+        skipinitialspace=spaced,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
     )
     needed = max(i for i, name in enumerate(header.names, 1) if name)
     usual = 0

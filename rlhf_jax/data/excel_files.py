@@ -1,14 +1,18 @@
 """Rows from a sheet of an .xlsx workbook. Its cells become text, and are then read as those of a CSV file."""
 
+import contextlib
 import logging
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from rlhf_jax.data import tables, text_files
+from rlhf_jax.data import shards, tables, text_files
 from rlhf_jax.data.layouts import Columns, Row
 from rlhf_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from openpyxl import Workbook
 
 MAX_WORKBOOK = 2**28  # bytes, unpacked; a sheet is read into memory
 MAX_ROWS, MAX_COLUMNS = 2**20, 2**10
@@ -26,18 +30,46 @@ def rows(path: Path, columns: Columns, sheet: str | None, split: str) -> Iterato
     grid = {number: [_text(row[i]) if i in row else "" for i in used] for number, row in cells.items()}
     start = ({"": grid.get(number, [])} for number in range(1, tables.HEADER_WITHIN + 1))
     header = tables.find_header(start, columns.known, name, "row")
+    texts = columns.texts_among(header.names)
     for i, column in zip(used, header.names, strict=True):
         for number, row in cells.items():
-            if column in columns.texts and number > header.number and i in row and not _is_as_shown(row[i]):
+            if column in texts and number > header.number and i in row and not _is_as_shown(row[i]):
                 raise UserError(
                     f"{name}, row {number}: `{column}` is stored as {_text(row[i])}, which is a date, an "
                     "error or a formatted number. Format the column as Text, and enter the cell again."
                 )
     body = [(x, f"{name}, row {i}") for i, x in grid.items() if i > header.number and "".join(x).strip()]
-    return tables.rows(header, body, tables.column_parsers(header, body), columns.texts)
+    return tables.rows(header, body, tables.column_types(header, body, columns))
 
 
-def _load(path: Path, sheet: str | None, split: str) -> tuple[str, Sheet]:
+def sheet_title(path: Path, sheet: str | None, split: str) -> str:
+    """The title of the sheet that `rows` reads."""
+    with _opened(path) as (_, book):
+        return _choose(_filled_sheets(book, path), path, sheet, split)
+
+
+def _choose(titles: list[str], path: Path, sheet: str | None, split: str) -> str:
+    if sheet:
+        chosen = [title for title in titles if title.lower() == sheet.lower()]
+    elif len(titles) > 1:  # `train (2)` beside `train` would be left out, so it makes the choice unclear
+        chosen = [title for title in titles if shards.split_of(title) == split]
+        chosen = chosen if split in map(str.lower, chosen) else []
+    else:
+        chosen = [title for title in titles if split == "train" or shards.split_of(title) != "train"]
+    if titles and len(chosen) != 1:
+        problem = f"no sheet {sheet!r}" if sheet else f"no single sheet for the split {split!r}"
+        raise UserError(
+            f"{path} has the sheets {titles}, and {problem}. Choose one, as in `{path}:{titles[0]}`."
+        )
+    return "".join(chosen)
+
+
+def _filled_sheets(book: "Workbook", path: Path) -> list[str]:
+    return [sheet.title for sheet in book.worksheets if next(_filled_rows(sheet, path), None)]
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[BinaryIO, "Workbook"]]:
     import openpyxl
 
     try:
@@ -46,29 +78,33 @@ def _load(path: Path, sheet: str | None, split: str) -> tuple[str, Sheet]:
             text_files.check_expansion(path, path.stat().st_size, size)
             if size > MAX_WORKBOOK:
                 raise UserError(f"{path} unpacks beyond the limit of {MAX_WORKBOOK:,} bytes. Save it as CSV.")
-            book = openpyxl.load_workbook(file, read_only=True)
-            filled = [x.title for x in book.worksheets if next(_filled_rows(x, path), None)]
-            wanted = sheet or (split if filled[1:] else "".join(filled))
-            if filled and not (title := next((x for x in filled if x.lower() == wanted.lower()), "")):
-                raise UserError(f"{path} has the sheets {filled}. Choose one, as in `{path}:{filled[0]}`.")
-            if filled[1:] and not sheet:
-                log.warning(f"{path}: of the sheets {filled}, only {title!r} is read.")
-            if not filled:
-                return "", {}
-            cells = dict(_filled_rows(book[title], path))
-            if formulas := [x for row in cells.values() for x in row.values() if x.data_type == "f"]:
-                results = openpyxl.load_workbook(file, read_only=True, data_only=True)[title]
-                cells = dict(_filled_rows(results, path))
-                if lost := next((x for x in formulas if x.column not in cells.get(x.row, ())), None):
-                    raise UserError(
-                        f"{path}:{title}, cell {lost.coordinate} starts with `=`, but no result is stored. "
-                        "Open and save the workbook in a spreadsheet program, or store the cell as text."
-                    )
-            return title, cells
+            yield file, openpyxl.load_workbook(file, read_only=True)
     except UserError:
         raise
     except Exception as error:  # it raises many kinds, for the archive, the XML and the values
         raise UserError(f"{path} cannot be read as an .xlsx workbook: {error}") from None
+
+
+def _load(path: Path, sheet: str | None, split: str) -> tuple[str, Sheet]:
+    import openpyxl
+
+    with _opened(path) as (file, book):
+        titles = _filled_sheets(book, path)
+        title = _choose(titles, path, sheet, split)
+        if titles[1:] and not sheet:
+            log.warning(f"{path}: of the sheets {titles}, only {title!r} is read.")
+        if not titles:
+            return "", {}
+        cells = dict(_filled_rows(book[title], path))
+        if formulas := [x for row in cells.values() for x in row.values() if x.data_type == "f"]:
+            results = openpyxl.load_workbook(file, read_only=True, data_only=True)[title]
+            cells = dict(_filled_rows(results, path))
+            if lost := next((x for x in formulas if x.column not in cells.get(x.row, ())), None):
+                raise UserError(
+                    f"{path}:{title}, cell {lost.coordinate} starts with `=`, but no result is stored. "
+                    "Open and save the workbook in a spreadsheet program, or store the cell as text."
+                )
+        return title, cells
 
 
 def _filled_rows(sheet: Any, path: Path) -> Iterator[tuple[int, dict[int, Any]]]:

@@ -19,9 +19,9 @@ WRAPPERS = ("data", "rows", "records", "examples", "items")
 _SPACE = re.compile(r"\s*")
 
 
-def rows(path: Path) -> Iterator[tuple[Any, str]]:
+def rows(path: Path, encoding: str) -> Iterator[tuple[Any, str]]:
     """Each row, with its location."""
-    values = _by_line(path) if _is_json_lines(path) else _in_document(path)
+    values = (_by_line if _is_json_lines(path, encoding) else _in_document)(path, encoding)
     first, second = next(values, None), next(values, None)
     if first and not second and (inner := _table(first[0])) is not None:
         yield from ((row, f"{first[1]}, row {i}") for i, row in enumerate(inner, 1))
@@ -51,27 +51,27 @@ def _table(value: Any) -> list | None:
     return None if is_chat else found
 
 
-def _is_json_lines(path: Path) -> bool:
+def _is_json_lines(path: Path, encoding: str) -> bool:
     start = ""
     with contextlib.suppress(UserError):  # a document may be one line that exceeds the line limit
-        start = next(text_files.filled_lines(path), (0, ""))[1]
+        start = next(text_files.filled_lines(path, encoding), (0, ""))[1]
     return start.startswith('"') or (start.startswith("{") and start.endswith("}"))
 
 
-def _by_line(path: Path) -> Iterator[tuple[Any, str]]:
-    for number, line in text_files.filled_lines(path):
+def _by_line(path: Path, encoding: str) -> Iterator[tuple[Any, str]]:
+    for number, line in text_files.filled_lines(path, encoding):
         try:
             yield json.loads(line), f"{path}, line {number}"
         except (RecursionError, ValueError) as error:
             raise invalid(f"{path}, line {number}", error) from None
 
 
-def _in_document(path: Path) -> Iterator[tuple[Any, str]]:
+def _in_document(path: Path, encoding: str) -> Iterator[tuple[Any, str]]:
     """The items of an array, or a sequence of concatenated JSON values."""
-    if text_files.is_longer(path, MAX_DOCUMENT):
+    if text_files.is_longer(path, encoding, MAX_DOCUMENT):
         raise UserError(f"{path} exceeds the limit of {MAX_DOCUMENT:,} characters. Save it as JSON Lines.")
     buffer = io.StringIO()
-    buffer.writelines(text_files.lines(path, MAX_DOCUMENT))
+    buffer.writelines(text_files.lines(path, encoding, MAX_DOCUMENT))
     text, decoder, line, counted = buffer.getvalue(), json.JSONDecoder(), 1, 0
     buffer.close()
 

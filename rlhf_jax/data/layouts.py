@@ -50,9 +50,12 @@ def plain_name(name: str) -> str:
 
 
 class Columns:
-    """Renames columns by `new=old` entries, and normalises the spelling of known column names."""
+    """Renames columns by `new=old` entries, and normalises the spelling of known column names.
 
-    def __init__(self, mapping: Sequence[str] = ()) -> None:
+    `text_columns` names further columns of a table whose cells are never parsed as numbers or booleans.
+    """
+
+    def __init__(self, mapping: Sequence[str] = (), text_columns: Sequence[str] = ()) -> None:
         self.renames: dict[str, str] = {}
         for entry in mapping:
             new, _, old = str(entry).partition("=")
@@ -64,8 +67,17 @@ class Columns:
             self.renames[plain_name(old)] = new.strip()
         self.known = {*KNOWN, "instruction", "conversations", "preferred_output", *self.renames}
         self._joins_input = self.renames.get("instruction") == "prompt" and "input" not in self.renames
-        texts = {*TEXTS, *_TURN_TEXTS, "instruction", "system", *["input"] * self._joins_input}
-        self.texts = {name for name in self.known | texts if self.renames.get(name, name) in texts}
+        self.text_columns = sorted(plain_name(str(name)) for name in text_columns)
+
+    def texts_among(self, names: Sequence[str]) -> set[str]:
+        """The columns of a table with this header that hold text, even where a cell looks like a number."""
+        renamed = {name: plain_name(self.renames.get(name, name)) for name in names}
+        texts = {*TEXTS, *_TURN_TEXTS, "instruction", "system", *self.text_columns}
+        if self._joins_input:
+            texts.add("input")
+        if "instruction" in renamed.values() and not {*renamed.values()} & {*_PROMPTS}:  # Alpaca's layout
+            texts |= {"input", "output"}
+        return {name for name, new in renamed.items() if new in texts or name in self.text_columns}
 
     def __call__(self, row: Row) -> Row:
         renamed: Row = {}
@@ -104,6 +116,7 @@ def standard(row: Row, template: str = "") -> Row:
         row = row | addition(row, optional)
     if "completions" in row and "labels" in row:  # `completions` is an argument of reward functions
         row["steps"] = row.pop("completions")
+    _refuse_media(row)
     _note_unused(row, optional)
     return row
 
@@ -145,7 +158,10 @@ def _optional(row: Row) -> Row:
 
 
 def _other_layout(row: Row, optional: Row, template: str) -> Row:
-    """ShareGPT, OpenAI's preference pairs or Alpaca."""
+    """ShareGPT, LLaMA-Factory's or OpenAI's preference pairs, or Alpaca."""
+    if row.get("chosen_messages") is not None and row.get("chosen") is None:
+        names = {side: f"{side}_messages" for side in ("chosen", "rejected")}
+        return {side: conversations.chat(row.get(name), name, template) for side, name in names.items()}
     if "conversations" in optional:
         found = {"messages": conversations.chat(optional.pop("conversations"), "conversations", template)}
         if tools := optional.pop("tools", None):
@@ -332,6 +348,13 @@ def _kto_tag(row: Row, optional: Row) -> Row:
     if (tag := optional.pop("kto_tag")) not in (False, True):
         raise UserError(f"`kto_tag` is {tag!r:.40}, not a boolean.")
     return {"label": bool(tag)}
+
+
+def _refuse_media(row: Row) -> None:
+    """LLaMA-Factory lists a chat's images in a column, and marks their places in the text with `<image>`."""
+    for kind in ("image", "video", "audio"):
+        if (row.get(kind) or row.get(f"{kind}s")) and f"<{kind}>" in str(row.get("prompt")):
+            raise UserError(f"the prompt refers to the row's <{kind}>, but only text can be trained.")
 
 
 def _note_unused(row: Row, optional: Row) -> None:

@@ -79,28 +79,39 @@ def from_hub(spec: str, default_split: str) -> Source:
     split = split or default_split
     try:
         rows = datasets.load_dataset(name, config or None, split=split, revision=revision or None)
+        builder = datasets.load_dataset_builder(name, config or None, revision=revision or None)
     except Exception as error:  # it raises many kinds, for the network, the name and the files
         raise UserError(f"The data set {name}, split {split}, cannot be loaded: {error}") from error
+    # The library notices a missing shard only if the data set's card states the size of each split.
+    for part, urls in (builder.config.data_files or {}).items():
+        is_read = str(part) in re.findall(r"[\w.]+", split)  # a split may be written as `train[:100]+test`
+        if is_read and (missing := next(shards.missing([Path(url) for url in urls]), None)):
+            raise UserError(
+                f"The data set {name} lacks the shard {missing.name}. Choose another revision, or load the "
+                "rest with `datasets.load_dataset` and pass the rows in Python."
+            )
     return from_rows(rows, f"{name}:{split}")
 
 
-def from_file(path: Path, columns: Columns | None = None) -> Source:
-    return from_files([Shard(path)], str(path), columns)
+def from_file(path: Path, columns: Columns | None = None, encoding: str = "utf-8") -> Source:
+    return from_files([Shard(path)], str(path), columns or Columns(), "train", encoding)
 
 
-def from_files(
-    files: Sequence[Shard], name: str, columns: Columns | None = None, split: str = "train"
-) -> Source:
-    """The rows of each file in turn."""
-    for path, _ in files:
+def from_files(files: Sequence[Shard], name: str, columns: Columns, split: str, encoding: str) -> Source:
+    """The rows of each file in turn. `encoding` is that of text files without a byte-order mark."""
+    for path in (file.path for file in files):
         if not path.is_file():
             raise UserError(f"{path} is missing or not a regular file. Data is read more than once.")
-    large = sum(path.stat().st_size for path, _ in files) >= LARGE_FILE
-    key = repr([(path, sheet or split, _digest(path)) for path, sheet in files]) if large else None
-    return Source(name, lambda: (row for x in files for row in _rows(x, columns or Columns(), split)), key)
+        if len(files) > 1 and not path.stat().st_size:
+            raise UserError(f"{path} is empty. Fetch it again, or remove it if it is meant to hold no rows.")
+    key = None
+    if sum(file.path.stat().st_size for file in files) >= LARGE_FILE:
+        contents = [(file.path, file.sheet or split, _digest(file.path)) for file in files]
+        key = repr([contents, encoding, columns.text_columns])
+    return Source(name, lambda: (row for file in files for row in _rows(file, columns, split, encoding)), key)
 
 
-def _rows(file: Shard, columns: Columns, split: str) -> Iterator[tuple[Any, str]]:
+def _rows(file: Shard, columns: Columns, split: str, encoding: str) -> Iterator[tuple[Any, str]]:
     """The suffix gives the format. A file with an unknown one is read as JSON."""
     path, suffix = file.path, shards.format_of(file.path)
     if suffix in (".parquet", ".arrow", ".feather"):
@@ -109,8 +120,8 @@ def _rows(file: Shard, columns: Columns, split: str) -> Iterator[tuple[Any, str]
         return excel_files.rows(path, columns, file.sheet, split)
     text_files.check_archive(path)
     if suffix in (".csv", ".tsv", ".tab"):
-        return csv_files.rows(path, columns)
-    return _text(path, columns) if suffix == ".txt" else json_files.rows(path)
+        return csv_files.rows(path, encoding, columns)
+    return _text(path, encoding, columns) if suffix == ".txt" else json_files.rows(path, encoding)
 
 
 def _digest(path: Path) -> str:
@@ -121,17 +132,17 @@ def _digest(path: Path) -> str:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _text(path: Path, columns: Columns) -> Iterator[tuple[Row, str]]:
+def _text(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[Row, str]]:
     """One text per line, unless the `.txt` file holds JSON, or a table as spreadsheets export it."""
-    lines = text_files.filled_lines(path, cp1252=True)
+    lines = text_files.filled_lines(path, encoding)
     start = list(itertools.islice(lines, 20))
     if start and re.match(r'[\[\s]*\{\s*"', start[0][1]):
-        return json_files.rows(path)
+        return json_files.rows(path, encoding)
     if start and _is_table([line[:10_000] for _, line in start], columns):
         log.warning(
             f"{path} is read as a table, as its first line looks like a header: {start[0][1][:60]!r}."
         )
-        return csv_files.rows(path, columns)
+        return csv_files.rows(path, encoding, columns)
     return (({"text": line}, f"{path}, line {number}") for number, line in itertools.chain(start, lines))
 
 

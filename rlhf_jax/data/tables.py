@@ -1,7 +1,7 @@
 """Rows from a grid of text cells, as in a CSV file or a spreadsheet.
 
-The header is the row with the most known column names. The cells are read twice, because a column is parsed
-as numbers or booleans only if all its cells parse that way.
+The header is the row with the most known column names. The cells are read twice, because all the cells of a
+column must have one type.
 """
 
 import ast
@@ -10,19 +10,25 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rlhf_jax.data.json_files import TOO_DEEP
-from rlhf_jax.data.layouts import Row, plain_name
+from rlhf_jax.data.layouts import Columns, Row, plain_name
 from rlhf_jax.errors import UserError
 
 HEADER_WITHIN = 100  # lines
 _MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 _NESTED = re.compile(r"""(\[\s*)?\{\s*['"]|\[\]$|\{\}$""")
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]+)?")  # 007 stays text
+_CODE = re.compile(r"\s*[-+]?0[0-9]+\s*")  # such as a postcode, whose leading zeros matter
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")  # 1.200 is a decimal, or 1200 in German
+# What spreadsheets leave in a column of numbers: formatted numbers, dashes, errors and words for "no value".
+_PLACEHOLDER = re.compile(r"(?i)\W*([0-9][0-9,.'\s]*)?\W*|#\S+[!?]|#?n/?a|nan|null|none|-?inf")
 log = logging.getLogger("rlhf_jax")
 
 Body = Iterable[tuple[Sequence[str], str]]  # the cells of each row below the header, and its location
+Parser = Callable[[str], object]  # returns None for a cell of another type
 
 
 class Header(NamedTuple):
@@ -31,12 +37,67 @@ class Header(NamedTuple):
     delimiter: str
 
 
+@dataclass
+class ColumnType:
+    """Counts the cells of a column that each parser accepts, and keeps the first one that it rejects."""
+
+    name: str
+    parsers: Sequence[Parser]  # none for a column that is always text
+    filled: int = 0
+    texts: int = 0  # cells that are neither parsed nor placeholders
+    accepted: Counter[Parser] = field(default_factory=Counter)
+    rejected: dict[Parser, tuple[str, str]] = field(default_factory=dict)  # a cell and its location
+    forms: dict[str, tuple[str, str]] = field(default_factory=dict)  # the first number in each form, likewise
+
+    def add(self, cell: str, where: str) -> None:
+        self.filled += 1
+        if not self.parsers or _CODE.fullmatch(cell):
+            self.parsers = ()
+            return
+        accepting = [parse for parse in self.parsers if parse(cell) is not None]
+        self.accepted.update(accepting)
+        self.rejected |= {x: (cell, where) for x in self.parsers if x not in (*accepting, *self.rejected)}
+        self.texts += not (accepting or (len(cell) < 40 and _PLACEHOLDER.fullmatch(cell.strip())))
+        if accepting:
+            self.forms.setdefault(self._form(cell.strip()), (cell, where))
+
+    def _form(self, cell: str) -> str:
+        if not _GROUPED.fullmatch(cell):
+            return "whole" if cell.lstrip("+-").isdecimal() else "decimal"
+        # Beside whole numbers, a decimal would have no trailing zero, and between semicolons no point.
+        is_doubtful = cell.endswith("0") or ("." in cell and _decimal_comma in self.parsers)
+        return "doubtful" if is_doubtful else "grouped"
+
+    def parser(self) -> Parser:
+        """Refuses a column in which a few odd cells would turn the numbers or booleans into text."""
+        if not self.parsers:
+            return str
+        best = max(self.parsers, key=lambda parse: self.accepted[parse])
+        if best not in self.rejected:
+            if self.forms.keys() - {"grouped"} == {"whole", "doubtful"}:
+                cell, where = self.forms["doubtful"]
+                raise UserError(
+                    f"{where}: `{self.name}` is {cell!r} among whole numbers, so it may mean thousands or a "
+                    "decimal. Remove the separator, or add a fourth decimal place."
+                )
+            return best
+        if self.accepted[best] <= self.texts:
+            return str
+        (cell, where), kind = self.rejected[best], "true or false" if best is _boolean else "a plain number"
+        raise UserError(
+            f"{where}: `{self.name}` is {cell!r:.40}, but is {kind} in {self.accepted[best]:,} of "
+            f"{self.filled:,} rows. Correct the cell or leave it empty. To read the whole column as text, "
+            f"add {self.name!r} to data.text_columns."
+        )
+
+
 def find_header(
     start: Iterable[dict[str, list[str]]], known: Collection[str], name: str, unit: str = "line"
 ) -> Header:
     """`start` has the cells of each of the first lines, under each delimiter that the file may have."""
-    candidates, filled = [], []
+    candidates, filled, seen = [], [], []
     for number, readings in enumerate(start, 1):
+        seen.append(readings)
         filled.append(all("".join(cells).strip() for cells in readings.values()))
         for delimiter, cells in readings.items():
             names = [plain_name(cell.lstrip("#")) for cell in cells]
@@ -46,12 +107,12 @@ def find_header(
                 candidates.append((rank, Header(names, number, delimiter)))
         if any({"prompt", "text", "messages"} & {*x.names} for _, x in candidates):
             break  # later lines are data, even if they look like a header
-    if not candidates:
+    header = max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+    if not header or _is_within_table(header, [x[header.delimiter] for x in seen], known):
         raise UserError(
             f"{name}: none of the first {HEADER_WITHIN} {unit}s is a header with a known column, such as "
             "`prompt`. Add one, or name your columns in data.columns, as in `prompt=query`."
         )
-    header = max(candidates, key=lambda candidate: candidate[0])[1]
     if twice := [column for column, count in Counter(header.names).items() if column and count > 1]:
         raise UserError(f"{name}, {unit} {header.number}: two columns are called `{twice[0]}`. Rename one.")
     if above := sum(filled[: header.number - 1]):
@@ -61,28 +122,34 @@ def find_header(
     return header
 
 
-def column_parsers(header: Header, body: Body) -> dict[int, Callable[[str], Any]]:
-    """The parser of each column that has a name or a value."""
+def _is_within_table(header: Header, lines: list[list[str]], known: Collection[str]) -> bool:
+    """Whether the header is really a data row with one cell, such as "question", that is a known name."""
+    above, width = lines[: header.number - 1], len(header.names)
+    is_table = len(above) > 1 and width > 1 and all(len(cells) == width and all(cells) for cells in above)
+    return is_table and "prompt" not in header.names and len({*header.names} & {*known}) == 1
+
+
+def column_types(header: Header, body: Body, columns: Columns) -> dict[int, ColumnType]:
+    """Surveys each column that has a name or a value. The keys are the columns' positions."""
     parsers = [_boolean, _number] + ([_decimal_comma] if header.delimiter == ";" else [])
-    possible: list[list[Any]] = [list(parsers) for _ in header.names]
-    used = {i for i, name in enumerate(header.names) if name}
-    for cells, _ in _data(header, body):
-        for i, left in enumerate(possible):
-            if cells[i].strip():
-                used.add(i)
-                left[:] = [parse for parse in left if parse(cells[i]) is not None]
-    return {i: (possible[i] or [str])[0] for i in sorted(used)}
+    names = [name or f"column_{i}" for i, name in enumerate(header.names, 1)]
+    texts = columns.texts_among(names)
+    types = [ColumnType(name, () if name in texts else parsers) for name in names]
+    for cells, where in _data(header, body):
+        for column, cell in zip(types, cells, strict=False):
+            if cell.strip():
+                column.add(cell, where)
+    return {i: column for i, column in enumerate(types) if header.names[i] or column.filled}
 
 
-def rows(
-    header: Header, body: Body, parsers: dict[int, Callable[[str], Any]], texts: Collection[str]
-) -> Iterator[tuple[Row, str]]:
-    """Each row, with its location. The columns named in `texts` are never parsed as numbers or booleans."""
+def rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Iterator[tuple[Row, str]]:
+    """Each row, with its location."""
+    parsers = {i: column.parser() for i, column in types.items()}
     for cells, where in _data(header, body):
         row: Row = {}
         for i, parse in parsers.items():
-            name, cell = header.names[i] or f"column_{i + 1}", cells[i]
-            row[name] = (str if name in texts else parse)(cell) if cell.strip() else None
+            name, cell = types[i].name, cells[i]
+            row[name] = parse(cell) if cell.strip() else None
             if _MESSAGES.match(cell) or (name in ("messages", "conversations") and _NESTED.match(cell)):
                 row[name] = _nested(cell, f"{where}: `{name}`")
         for name in ("tools", "chat_template_kwargs"):  # beside a chat; otherwise they are the user's own

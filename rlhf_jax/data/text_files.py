@@ -1,4 +1,7 @@
-"""The lines of a text file: UTF-8, UTF-16 or Windows-1252, with any line ending, compressed or not."""
+"""The lines of a text file, with any line ending, compressed or not.
+
+A byte-order mark determines the encoding. A file without one has the encoding that the caller gives.
+"""
 
 import bz2
 import codecs
@@ -6,7 +9,6 @@ import contextlib
 import functools
 import gzip
 import io
-import logging
 import lzma
 import re
 import zlib
@@ -20,9 +22,13 @@ MAX_LINE = 2**24  # characters
 MAX_EXPANSION, SMALL_EXPANSION = 200, 2**26  # times the compressed size; bytes that are always allowed
 SURROGATE = re.compile("[\ud800-\udfff]")
 NOT_UNICODE = "the text is not valid Unicode. Save the file as UTF-8."
-_DECODED = re.compile("[^\0-\x7f\ud800-\udfff]")  # a valid character beyond ASCII
-_EXCERPT = re.compile(r"\w{,20}[^\0-\x7f].{,40}")
-_warn_once = functools.cache(logging.getLogger("rlhf_jax").warning)  # a file is read in several passes
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",  # it starts with the mark of UTF-16, so it must come first
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def _zstd(file: Any) -> Any:
@@ -39,42 +45,43 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {  # by the file's first byt
 }
 
 
-def lines(path: Path, limit: int = MAX_LINE, *, cp1252: bool = False) -> Iterator[str]:
-    """Every line, with its ending normalised to a line feed. `cp1252` also allows Excel's encoding."""
-    is_cp1252 = None if cp1252 else False  # the first line beyond ASCII decides, and the others must agree
+def check_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding)
+    except (LookupError, ValueError):
+        raise UserError(
+            f"data.encoding is {encoding!r}, which is not a text encoding that Python knows. Examples are "
+            "utf-8, cp1252, cp1251, gbk and shift_jis."
+        ) from None
+
+
+def lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[str]:
+    """Yields every line, with its ending normalised to a line feed."""
     with _opened(path) as (_, raw):
-        text = _decoded(raw)
+        text = _decoded(raw, encoding)
         for number, line in enumerate(iter(functools.partial(text.readline, limit + 1), ""), 1):
             if len(line) > limit:
                 raise UserError(f"{path}, line {number}: longer than the limit of {limit:,} characters.")
-            if line.isascii():
-                yield line
-                continue
-            if is_first := is_cp1252 is None:
-                is_cp1252 = not _DECODED.search(line)
-            if is_cp1252 and not SURROGATE.search(line):
-                raise UserError(f"{path}, line {number}: UTF-8, unlike earlier lines. Save all as UTF-8.")
-            if is_cp1252:
-                line = line.encode(errors="surrogateescape").decode("cp1252", "surrogateescape")
-            if SURROGATE.search(line):
-                raise UserError(f"{path}, line {number}: {NOT_UNICODE}")
-            if is_cp1252 and is_first:
-                _warn_once(
-                    f"{path} is not UTF-8, so it is read as Windows-1252. Line {number} then has "
-                    f"{_EXCERPT.findall(line)[0]!r}. If that is wrong, save the file as UTF-8."
+            # UTF-16 can pass as valid UTF-8, but then it has a zero byte beside its first line break.
+            has_zero = (number == 1 and "\0" in line) or (number == 2 and line.startswith("\0"))
+            if has_zero or (not line.isascii() and SURROGATE.search(line)):
+                raise UserError(
+                    f"{path}, line {number}: the text is not valid {text.encoding}. Save the file as UTF-8, "
+                    "or set data.encoding to the encoding that it has, such as cp1252 (Excel's in Western "
+                    "languages), cp1251, gbk, shift_jis or utf-16-le. A byte-order mark overrides that field."
                 )
             yield line.lstrip("\ufeff")  # concatenated files each have a byte-order mark
 
 
-def filled_lines(path: Path, *, cp1252: bool = False) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, stripped, with their numbers."""
-    return ((i, text) for i, line in enumerate(lines(path, cp1252=cp1252), 1) if (text := line.strip()))
+def filled_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Yields the lines that are not blank, stripped, with their numbers."""
+    return ((i, text) for i, line in enumerate(lines(path, encoding), 1) if (text := line.strip()))
 
 
-def is_longer(path: Path, characters: int) -> bool:
+def is_longer(path: Path, encoding: str, characters: int) -> bool:
     """Counts without keeping the text."""
     with _opened(path) as (_, raw):
-        text = _decoded(raw)
+        text = _decoded(raw, encoding)
         while characters >= 0 and (part := text.read(2**18)):
             characters -= len(part)
     return characters < 0
@@ -109,10 +116,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _decoded(raw: Any) -> io.TextIOWrapper:
+def _decoded(raw: io.BufferedReader, encoding: str) -> io.TextIOWrapper:
     start = raw.peek(4)
-    encoding = "utf-16-le" if start[1:2] == b"\0" else "utf-16-be" if start[:1] == b"\0" else "utf-8"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), encoding)
     # Undecodable bytes pass as surrogates, so that they can be reported with their line.
     return io.TextIOWrapper(raw, encoding, "surrogateescape")

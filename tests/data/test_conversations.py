@@ -157,6 +157,32 @@ def test_rewards_get_the_normal_form_and_the_other_columns(model):
     assert [message["role"] for message in row["prompt"]] == ["system", "user"]
 
 
+def test_llama_factorys_parts_give_the_same_tokens_as_plain_messages(model):
+    def message(role, weight=0.0, **parts):
+        content = [{"type": kind, "value": value} for kind, value in parts.items()]
+        return {"role": role, "content": content, "loss_weight": weight}
+
+    model.tokenizer.chat_template = WITH_TOOLS.replace(
+        "{{ m.content", "{{ m.reasoning_content }}{{ m.content"
+    )
+    messages = [
+        message("user", text="q"),
+        message("assistant", 1.0, reasoning="hm ", text="so ", tool_call='{"name": "add", "arguments": {}}'),
+        message("tool", text="3"),
+        message("assistant", text="untrained"),
+        message("user", text="and?"),
+        message("assistant", 1.0, text="r"),
+    ]
+    assert seen(model, [{"messages": messages}]) == [
+        "<u>q$<a>[hm so add({})$]<t>3$<a>untrained$<u>and?$<a>[r$]"
+    ]
+    pair = {
+        f"{side}_messages": [messages[0], message("assistant", 1.0, text=side)]
+        for side in ("chosen", "rejected")
+    }
+    assert seen(model, [pair], "pairs") == ["<u>q$<a>[chosen$]|[rejected$]"]
+
+
 def test_a_template_may_define_roles(model):
     rows = [
         {"messages": [{"role": role, "content": "x"}, *chat("q", "r")]} for role in ("developer", "ipython")
@@ -183,6 +209,8 @@ def test_rows_that_train_nothing_are_dropped(model):
         (reply(content=[{"type": "image_url", "image_url": {"url": "a.png"}}]), "of the type 'image_url'"),
         (reply(content=[{"type": "txt", "text": "r"}]), "of the type 'txt'"),
         (reply(content=None, audio={"id": "1"}), "has `audio`"),
+        ({"messages": chat("<image>Who?", "r"), "images": ["a.png"]}, "refers to the row's <image>"),
+        ({"messages": chat([{"type": "reasoning", "value": "hm"}], "r")}, "only the assistant's messages"),
         (reply(content={"a": 1}), "message 2 of `messages` has a `content` of {'a': 1}"),
         (reply(content="r", weight=0.5), "`weight` of 0.5"),
         (reply(content="", tool_call=[call({})]), "`tool_call`. Did you mean `tool_calls`?"),

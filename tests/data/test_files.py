@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import pytest
 
@@ -17,7 +18,8 @@ SAVED = {
     "plain": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n  \n{text}\n\n".encode(),
@@ -32,9 +34,9 @@ def rows_of(source):
 
 @pytest.fixture
 def load(tmp_path):
-    def load(name, data, *columns):
+    def load(name, data, *columns, encoding="utf-8", text_columns=()):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return rows_of(read.from_file(tmp_path / name, Columns(columns)))
+        return rows_of(read.from_file(tmp_path / name, Columns(columns, text_columns), encoding))
 
     return load
 
@@ -92,12 +94,51 @@ def test_what_a_cell_becomes(load, caplog):
     assert load("a.json", json.dumps({"messages": chat})) == [{"messages": chat}]
 
 
-def test_a_file_in_excels_encoding_is_read_with_one_warning(load, caplog):
-    text = "prompt;completion\r\nplain;text\r\nNaïve?;£3 … or €4\r\n„Gruß“;ja\r\n"
-    assert [row["completion"] for row in load("a.csv", text.encode("cp1252"))] == ["text", "£3 … or €4", "ja"]
-    assert caplog.text.count("read as Windows-1252. Line 3 then has 'Naïve?;£3") == 1
-    load("b.txt", "Привет".encode("cp1251"))
-    assert "Line 1 then has 'Ïðèâåò'" in caplog.text
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("cp1252", "Gruß"), ("cp1251", "река"), ("gbk", "河流"), ("shift_jis", "ソフト"), ("utf-16-le", "река")],
+)
+def test_a_file_without_a_byte_order_mark_has_the_given_encoding(load, encoding, word):
+    files = {
+        "a.csv": f"text\n{word}\n",
+        "a.txt": f"{word}\n",
+        "a.jsonl": f'{{"text": "{word}"}}\n',
+        "a.json": f'[{{"text": "{word}"}}]',
+    }
+    for name, text in files.items():
+        with pytest.raises(UserError, match=r"line \d: .* not valid utf-8.* data\.encoding"):
+            load(name, text.encode(encoding))
+        assert load(name, text.encode(encoding), encoding=encoding) == [{"text": word}]
+        assert load(name, text.encode("utf-8-sig"), encoding=encoding) == [{"text": word}]
+
+
+@pytest.mark.parametrize("cell", ["1,200", "n/a", "#DIV/0!", "$5", "40%", "-", "unknown", "TRUE"])
+def test_an_odd_cell_among_numbers_is_named(load, cell):
+    text = f'prompt,Gold N\na,3\nb,"{cell}"\nc,4.50\nd,\n'
+    with pytest.raises(UserError, match=f"line 3: `gold_n` is '{re.escape(cell)}'.* data.text_columns"):
+        load("a.csv", text)
+    assert [row["gold_n"] for row in load("a.csv", text, text_columns=["Gold N"])] == [
+        "3",
+        cell,
+        "4.50",
+        None,
+    ]
+
+
+def test_three_decimal_places_are_read_where_they_are_clear(load):
+    for cells in (["3", "1.125"], ["1.200", "3.000"], ["3", "1.200", "0.5"]):
+        rows = load("a.csv", "prompt,n\n" + "".join(f"a,{cell}\n" for cell in cells))
+        assert [row["n"] for row in rows] == [float(cell) for cell in cells]
+
+
+def test_a_column_of_text_may_hold_numbers(load):
+    assert [row["city"] for row in load("a.csv", "prompt,city\na,Oslo\nb,12\nc,Rome\n")] == [
+        "Oslo",
+        "12",
+        "Rome",
+    ]
+    rows = load("a.csv", "instruction,input,output\nAdd one,1,2\nAdd one,2,3\nSpell,3,three\n")
+    assert [(row["input"], row["output"]) for row in rows] == [("1", "2"), ("2", "3"), ("3", "three")]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +159,7 @@ def test_a_sentence_with_a_comma_is_not_a_header(load, lines):
     [
         ("rows", b"{}\n\n{broken\n", "rows, line 3: not valid JSON"),
         ("rows", b"{}\n[1]\n", "line 2: expected one object"),
-        ("rows", b'{}\n{"prompt": "caf\xe9"}\n', "line 2: the text is not valid Unicode"),
+        ("rows", b'{}\n{"prompt": "caf\xe9"}\n', "line 2: the text is not valid utf-8"),
         ("rows", b'{}\n{"prompt": "\\ud800"}\n', "line 2: the text is not valid Unicode"),
         ("rows", b"[" * 100_000, "line 1: a value is nested too deeply"),
         ("rows", b"{}\n" + b" " * (text_files.MAX_LINE + 5), "line 2: longer than the limit"),
@@ -134,10 +175,16 @@ def test_a_sentence_with_a_comma_is_not_a_header(load, lines):
         ("a.csv", "x,y\n1,2\n", "header with a known column"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns are called `prompt`"),
         ("a.csv", "messages\n[{'role': 'user'} {'role': 'x'}]\n", "line 2: `messages` starts like a list"),
-        ("a.csv", "prompt\nd\xe9j\xe0\n".encode() + b"caf\xc3\n", "line 3: the text is not valid Unicode"),
-        ("a.csv", "prompt\nd\xe9j\xe0 ".encode() + b"caf\xc3\n", "line 2: the text is not valid Unicode"),
-        ("a.csv", b"prompt\ncaf\xc3\n" + "d\xe9j\xe0\n".encode(), "line 3: UTF-8, unlike earlier lines"),
-        ("a.csv", b"prompt\n\x81\n", "line 2: the text is not valid Unicode"),
+        ("a.csv", "prompt\nd\xe9j\xe0\n".encode() + b"caf\xc3\n", "line 3: the text is not valid utf-8"),
+        ("a.csv", "prompt\nd\xe9j\xe0 ".encode() + b"caf\xc3\n", "line 2: the text is not valid utf-8"),
+        ("a.csv", b"prompt\ncaf\xc3\n" + "d\xe9j\xe0\n".encode(), "line 2: the text is not valid utf-8"),
+        ("a.csv", b"prompt\n\x81\n", "line 2: the text is not valid utf-8"),
+        ("a.csv", "prompt,n\na,NA\nb,NA\nc,1\n", "line 2: `n` is 'NA', but is a plain number in 1 of 3"),
+        ("a.csv", "prompt,n\na,3\nb,1.200\n", "line 3: `n` is '1.200' among whole numbers"),
+        ("a.csv", "prompt;n\na;1.234\nb;3\n", "line 2: `n` is '1.234' among whole numbers"),
+        ("a.csv", "prompt,ok\na,false\nb,true\nc,yes\n", "line 4: `ok` is 'yes', but is true or false"),
+        ("a.tsv", 'prompt\tn\n"a" b\t1\nc\t?\n', "line 3: `n` is"),
+        ("a.csv", "query,kind\nGo,order\nWhy?,question\nStop,order\n", "header with a known column"),
         ("a.zip", b"PK\x03\x04rest", "is a spreadsheet or an archive"),
         ("a.xlsx", b"PK\x03\x04rest", "cannot be read as an .xlsx workbook"),
         ("a.arrow", b"ARROW1", "cannot be read as Arrow"),
@@ -175,3 +222,6 @@ def test_a_data_set_is_read_through_the_datasets_library(tmp_path, monkeypatch):
         assert rows_of(read.from_hub(spec, default)) == ROWS
     with pytest.raises(UserError, match="split test, cannot be loaded"):
         read.from_hub(f"{folder}#main", "test")
+    (folder / "other" / "train-00001-of-00002.jsonl").write_text('{"prompt": "y"}')
+    with pytest.raises(UserError, match="lacks the shard train-00000-of-00002"):
+        read.from_hub(f"{folder}#other", "train")

@@ -15,14 +15,16 @@ from formats import COMPRESS, WRITERS, columns, grid, jsonl, workbook
 from pyarrow import parquet
 
 from rlhf_jax import UserError
+from rlhf_jax.config import base_config
 from rlhf_jax.data import excel_files, json_files, read, text_files
 from rlhf_jax.data.datasets import Datasets
 
+CONFIG = base_config("sft")
 PIECES = (*"\"',;|\n \\é雪🙂\u2028{[", ", ", "\n\n", "007", "1.50", "nan", "true", "tea")
 
 
 def source_of(given, field="data.train"):
-    return Datasets(None, {}, None, None, {}).open(given, field)
+    return Datasets(CONFIG, {}, None, None, {}).open(given, field)
 
 
 def rows_of(given, field="data.train"):
@@ -170,8 +172,11 @@ def test_no_sheet_is_left_out_in_silence(tmp_path, caplog):
     path = workbook(tmp_path / "a.xlsx", **{name: grid([{"prompt": name}]) for name in ("Old", "Train")})
     assert prompts_of(f"{path}:Old") == ["Old"] and not caplog.text
     assert prompts_of(path) == ["Train"] and "['Old', 'Train'], only 'Train' is read" in caplog.text
-    refused(path, r"has the sheets \['Old', 'Train'\]. Choose one", "data.validation")
+    refused(path, r"has the sheets \['Old', 'Train'\], and no single sheet .* Choose one", "data.validation")
     refused(f"{path}:New", "has the sheets")
+    cells = grid([{"prompt": "a"}])
+    refused(workbook(tmp_path / "b.xlsx", train=cells, train2=cells), "no single sheet for the split 'train'")
+    refused(workbook(tmp_path / "b.xlsx", train=cells), "for the split 'validation'", "data.validation")
 
 
 def test_a_folder_is_read_in_natural_order_and_the_rest_is_named(tmp_path, caplog):
@@ -190,7 +195,7 @@ def test_a_folder_is_read_in_natural_order_and_the_rest_is_named(tmp_path, caplo
     "names",
     [
         ("train.jsonl", "dev.jsonl", "test.jsonl"),
-        ("Quiz_Training2.json", "quiz_val.json", "latest.json"),
+        ("Quiz_Training2.json", "quiz_val.json", "quiz_test.json"),
         ("train/0.jsonl", "validation/0.jsonl", "test/0.jsonl"),
         tuple(f"data/{split}-00000-of-00001.jsonl" for split in ("train", "validation", "train_prefs")),
     ],
@@ -200,12 +205,50 @@ def test_splits_in_one_folder_are_kept_apart(tmp_path, caplog, names):
     assert prompts_of(tmp_path) == [names[0]] and names[2] in caplog.text
     assert prompts_of(tmp_path, "data.validation") == prompts_of(f"{tmp_path}:validation") == [names[1]]
     refused(f"{tmp_path}:other", "has no split 'other'. Write")
-    assert len(prompts_of(tmp_path / "**")) == 3 and "are read as one data set" in caplog.text
+    refused(tmp_path / "**", "which is named after the split")
 
 
-def test_a_missing_shard_is_noticed(tmp_path, caplog):
-    save(tmp_path, "train-00000-of-00003.jsonl", "train-00002-of-00003.jsonl")
-    assert len(rows_of(tmp_path)) == 2 and "only 2 of 3 shards" in caplog.text
+def test_a_glob_keeps_to_its_split_unless_it_names_another(tmp_path):
+    save(tmp_path, "rows.jsonl", "test_1.jsonl")
+    refused(tmp_path / "*.jsonl", "matches test_1.jsonl")
+    assert prompts_of(tmp_path / "test_*") == ["test_1.jsonl"]
+
+
+def test_no_data_file_of_a_folder_is_left_out_unasked(tmp_path):
+    save(tmp_path, "train.jsonl", "stats.json")
+    assert prompts_of(tmp_path) == ["train.jsonl"]
+    save(tmp_path, "latest.jsonl")
+    refused(tmp_path, "but also latest.jsonl, named after no split")
+    assert prompts_of(f"{tmp_path}:train") == ["train.jsonl"]
+    assert prompts_of(tmp_path / "*.jsonl") == ["latest.jsonl", "train.jsonl"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train-00000-of-00003.jsonl", "train-00001-of-00003.jsonl", "train-00002-of-00003.jsonl"),
+        ("rows_1_of_3.jsonl", "rows_2_of_3.jsonl", "rows_3_of_3.jsonl"),
+        ("part-000.jsonl", "part-001.jsonl", "part-002.jsonl"),
+    ],
+)
+def test_a_missing_or_empty_shard_is_refused(tmp_path, names):
+    save(tmp_path, names[0], names[2])
+    for given in (tmp_path, tmp_path / "*.jsonl"):
+        refused(given, f"lacks the shard {names[1]}")
+    assert len(rows_of([tmp_path / names[0], tmp_path / names[2]])) == 2
+    (tmp_path / names[1]).touch()
+    refused(tmp_path, f"{names[1]} is empty")
+    save(tmp_path, names[1])
+    assert prompts_of(tmp_path) == list(names)
+
+
+def test_shards_that_are_chosen_unfinished_or_present_twice(tmp_path):
+    save(tmp_path, "p-0-of-3.jsonl", "p-1-of-3.jsonl")
+    assert len(rows_of(tmp_path / "p-[01]-of-*")) == 2
+    save(tmp_path, "p-2-of-3.jsonl.part")
+    refused(tmp_path, "is an unfinished download")
+    (tmp_path / "p-2-of-3.jsonl.part").rename(tmp_path / "p-1-of-3.jsonl.gz")
+    refused(tmp_path, "both compressed and unpacked")
 
 
 def test_a_saved_data_set_gives_its_own_files_and_the_split_of_the_field(tmp_path):
