@@ -1,13 +1,28 @@
 """Rewards and metrics that need only text."""
 
 import functools
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import regex
+
 from rlhf_jax.errors import UserError
 
 ROUGE_KINDS = ("rouge1", "rouge2", "rougeL")
+# A letter of a script that has no spaces between words, such as Chinese, Japanese or Thai. Unicode gives
+# these their own line-breaking classes. Only a dictionary could find the words, so each letter counts as one.
+_UNSPACED = r"[[\p{lb=ID}\p{lb=CJ}\p{lb=SA}]&&[\p{L}\p{N}]]"
+_SPACED = rf"[[\p{{L}}\p{{N}}_]--{_UNSPACED}]"
+_WORD = regex.compile(rf"{_UNSPACED}\p{{M}}*|{_SPACED}[{_SPACED}\p{{M}}]*", regex.V1)
+# Matches what `str.split` would return, except that each letter of an unspaced script is a match of its own.
+SEGMENT = regex.compile(rf"{_UNSPACED}\p{{M}}*|[^\s\x1c-\x1f{_UNSPACED}]+", regex.V1)
+
+
+def split_words(text: str) -> list[str]:
+    """Splits a text in any script into case-folded words. Accents and other combining marks are kept."""
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
 def plain(text: str | Sequence[Mapping[str, str]]) -> str:
@@ -32,7 +47,7 @@ def column(columns: Mapping[str, Any], name: str) -> list:
 
 @dataclass(frozen=True)
 class Rouge:
-    """The ROUGE F-measure, with Porter stemming, against a column; None where a row has no reference."""
+    """The ROUGE F-measure, in any script, against a column; None where a row has no reference."""
 
     kind: str = "rouge1"
     column: str = "completion"
@@ -47,9 +62,21 @@ class Rouge:
         ]
 
 
+class _RougeTokenizer:
+    """Stems ASCII words as `rouge-score` does, and keeps the other words, which that package would drop."""
+
+    def __init__(self) -> None:
+        from rouge_score import tokenizers
+
+        self._stem = functools.lru_cache(2**16)(tokenizers.DefaultTokenizer(use_stemmer=True).tokenize)
+
+    def tokenize(self, text: str) -> list[str]:
+        unstemmed = split_words(text.replace("_", " "))
+        return [token for word in unstemmed for token in (self._stem(word) if word.isascii() else [word])]
+
+
 @functools.cache
 def _scorer(kind: str) -> Any:
-    from rouge_score import rouge_scorer, tokenizers
+    from rouge_score import rouge_scorer
 
-    # Given no tokenizer, the scorer logs through absl, which installs a handler on the root logger.
-    return rouge_scorer.RougeScorer([kind], tokenizer=tokenizers.DefaultTokenizer(use_stemmer=True))
+    return rouge_scorer.RougeScorer([kind], tokenizer=_RougeTokenizer())

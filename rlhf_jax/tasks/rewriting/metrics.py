@@ -3,12 +3,15 @@
 import math
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import regex
 
 from rlhf_jax.data.layouts import Row
+from rlhf_jax.rewards.text import SEGMENT
 from rlhf_jax.tasks.rewriting.turns import NO_ANSWER
 
 IN_DOMAIN = {
@@ -21,11 +24,19 @@ IN_DOMAIN = {
 OUT_OF_DOMAIN = ("reddit", "science")
 MIN_HUMAN_F1 = 0.4
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# A letter of another script than Latin, or punctuation that English does not use.
+_NOT_ENGLISH = regex.compile(r"[[\p{L}--\p{Latin}]«»¿¡„\u3001-\u303f\uff01-\uff65]", regex.V1)
 
 
 def words(text: str) -> list[str]:
-    """In lower case, without punctuation or articles."""
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+    """Splits a text into lower-case words, without punctuation or English articles.
+
+    The official scorers remove only ASCII punctuation, so English keeps its curly quotes and dashes here too.
+    """
+    text = unicodedata.normalize("NFC", text).lower().translate(_NO_PUNCTUATION)
+    if _NOT_ENGLISH.search(text):
+        text = regex.sub(r"\p{P}", "", unicodedata.normalize("NFKC", text))
+    return SEGMENT.findall(re.sub(r"\b(a|an|the)\b", " ", text))
 
 
 def f1(answer: str, reference: str) -> float:
