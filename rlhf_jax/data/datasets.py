@@ -11,10 +11,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from rlhf_jax.data import cache, read, shards
+from rlhf_jax.data import cache, read, shards, text_files
 from rlhf_jax.data.encoding import Encoder
 from rlhf_jax.data.examples import Examples
 from rlhf_jax.data.layouts import Columns, Row
+from rlhf_jax.data.splits import check_separate
 from rlhf_jax.data.tokens import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import refuse_placeholder
@@ -30,12 +31,16 @@ class DataSettings:
     test: str | None = setting(None, location=True)
     validation_fraction: float = setting(0.05, Range(lambda x: 0 < x < 1, "above 0 and below 1"))
     columns: tuple[str, ...] = ()
+    # These two may change on resume, because the data's fingerprint covers the rows that they lead to.
+    text_columns: tuple[str, ...] = setting((), free=True)
+    encoding: str = setting("utf-8", free=True)
     max_prompt_length: int = setting(512, POSITIVE)
     max_completion_length: int = setting(256, POSITIVE)
     truncation_side: str = setting("left", ("left", "right"))
 
     def __post_init__(self) -> None:
         Columns(self.columns)  # refuses malformed entries
+        text_files.check_encoding(self.encoding)
 
 
 class Datasets:
@@ -84,19 +89,21 @@ class Datasets:
     def open(self, source: Any, field: str, columns: Columns | None = None) -> read.Source:
         refuse_placeholder(source, field)
         split = field.removeprefix("data.") if field.startswith("data.") else "train"
+        columns = columns or Columns((), self._config.data.text_columns)
+        encoding = self._config.data.encoding
         if shards.are_paths(source):
             files = []
             for name in sorted(map(str, source)) if isinstance(source, set) else map(str, source):
                 if not (found := shards.find(name, split)):
                     raise UserError(f"{field}: there is no file {name}. If these are prompts, give dicts.")
                 files += found
-            return read.from_files(files, field, columns, split)
+            return read.from_files(files, field, columns, split, encoding)
         if not isinstance(source, str | os.PathLike):
             return read.from_rows(source, field)
         if (name := str(source)) in self._builtin:
             return read.from_rows(self._builtin[name](), name)
         if not name.startswith("hub:") and (files := shards.find(name, split)):
-            return read.from_files(files, name, columns, split)
+            return read.from_files(files, name, columns, split, encoding)
         like_a_file = name.lower().endswith(shards.SUFFIXES) or os.path.exists(name.split("/")[0])
         if name.startswith("hub:") or (re.match(r"[\w-]+/[\w.-]+($|[#@:])", name) and not like_a_file):
             return read.from_hub(name.removeprefix("hub:"), split)
@@ -110,6 +117,7 @@ class Datasets:
         c, max_rows = self._config.data, self._config.evaluation.max_rows
         sources = {split: c[split] or None for split in ("train", "validation", "test")}
         sources |= {split: rows for split, rows in given.items() if rows is not None}
+        check_separate(sources)
         splitting = sources["validation"] is None and "validation" in given
         wanted = {*given, "train"} if splitting else {*given}
         if "train" in wanted and sources["train"] is None:
@@ -129,7 +137,8 @@ class Datasets:
 
     def _load(self, source: Any, field: str, encoder: Encoder) -> Examples:
         renamed = field.startswith("data.") and not (isinstance(source, str) and source in self._builtin)
-        columns, model = Columns(self._config.data.columns if renamed else ()), encoder.model
+        columns = Columns(self._config.data.columns if renamed else (), self._config.data.text_columns)
+        model = encoder.model
         examples = cache.load(self.open(source, field, columns), columns, encoder)
         self._encoders[field], summary = encoder, examples.summary
         if encoder.kind == "pairs" and summary.filled.get("margin") and "margin" not in summary.numeric:

@@ -12,8 +12,9 @@ from rlhf_jax.rewards.text import said
 from rlhf_jax.tasks.task import Task
 
 INSTRUCTION = 'End your reply with "The answer is" and the number.'
-_NUMBER = (
-    r"(?:(?<![\w)])-)?\$?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?<![\w.])(?=\.[0-9]))(?:\.[0-9]+)?"
+_NUMBER = (  # `(?a:` is for scripts without spaces, where a letter before a minus sign is not a variable
+    r"(?a:(?:(?<![\w)])[-\u2212])?\$?"
+    r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?<![\w.])(?=\.[0-9]))(?:\.[0-9]+)?)"
 )
 _FINAL = re.compile(rf"(?:[Tt]he answer is:?|####)[\s*]*({_NUMBER})")
 
@@ -68,7 +69,7 @@ def formatted(completions: list) -> list[float]:
 
 
 def _value(number: str) -> Decimal:
-    return Decimal(re.sub(r"[$,]", "", number))
+    return Decimal(re.sub(r"[$,]", "", number).replace("\N{MINUS SIGN}", "-"))
 
 
 def _commonest(rows: Sequence[Row]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from rlhf_jax.data.encoding import Dropped
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
-from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge, plain, said
+from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge, plain, said, split_words
 from rlhf_jax.tasks.task import Task, shipped_rows
 
 TEMPLATE = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
@@ -75,7 +75,7 @@ def copied(completions: list, shown_text: list) -> list[float]:
     """The share of a summary's word trigrams that occur in `shown_text`; 0 if it has none."""
 
     def trigrams(text: str) -> list[tuple[str, ...]]:
-        words = re.findall(r"\w+", text.lower())
+        words = split_words(text)
         return list(zip(words, words[1:], words[2:], strict=False))
 
     shares = []
@@ -127,7 +127,10 @@ def _first_sentences(rows: Sequence[Row]) -> list[str | None]:
         query and (row.get("post") or query[3]) for row, query in zip(rows, map(_query, rows), strict=True)
     )
     return [
-        " " + re.split(r"(?<=[.?!])\s|\n", post.strip(), maxsplit=1)[0] if post else None for post in posts
+        " " + re.split(r"(?<=[.?!\u061f\u0964])\s|(?<=[\u3002\uff01\uff1f])|\n", post.strip(), maxsplit=1)[0]
+        if post
+        else None
+        for post in posts
     ]
 
 

@@ -1,6 +1,5 @@
 """The reader's training targets for each window."""
 
-import re
 import string
 from collections import Counter
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rlhf_jax.data.layouts import Row
+from rlhf_jax.rewards.text import SEGMENT
 from rlhf_jax.tasks.rewriting.heads import WORDS
 from rlhf_jax.tasks.rewriting.metrics import words
 from rlhf_jax.tasks.rewriting.turns import NO_ANSWER
@@ -19,7 +19,7 @@ NAMES = ("start", "end", "word", "rationale_start", "rationale_stop")
 def best_span(passage: str, answer: str, near: int = 0) -> list[int] | None:
     """Character offsets of the words with the best F1 against `answer`. Ties go to the nearest to `near`."""
     wanted = Counter(words(answer))
-    found = [(x, w) for x in re.finditer(r"\S+", passage) for w in words(x[0])]
+    found = [(x, w) for x in SEGMENT.finditer(passage) for w in words(x[0])]
     hits = [i for i, (_, word) in enumerate(found) if word in wanted]
     best, span = (0.0, 0), None
     for place, first in enumerate(hits):

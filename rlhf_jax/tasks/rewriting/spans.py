@@ -70,6 +70,6 @@ def _with_words(
     fixed = [*map(Candidate, [*doubled.max(0)[:2], doubled[:, 2].min()], WORDS)]
     ranked = [*candidates(passage, windows, logits, settings), *(fixed if settings.abstain else fixed[:2])]
     ranked = sorted(ranked, key=lambda x: -x.score)[: settings.n_best]
-    if len(ranked[0].text) < 2:
+    if len(ranked[0].text) < 2 and ranked[0].text.isascii():  # one Chinese character is a whole word
         return next((x.text for x in ranked if " ".join(words(x.text)) in _SHORT), None)
     return None if ranked[0] is fixed[2] else ranked[0].text
