@@ -32,9 +32,11 @@ class DistillationSettings(UpdateSettings):
 
 
 def with_teacher(plain: Networks, config: Any) -> Networks:
-    """A student without a chat template, such as a base model, takes the teacher's."""
-    networks, tokenizer = plain.with_frozen("teacher", config.teacher.name), plain.source.tokenizer
-    tokenizer.chat_template = tokenizer.chat_template or networks.sources["teacher"].tokenizer.chat_template
+    """The student stops where the teacher does, and takes the teacher's chat template if it has none."""
+    networks = plain.with_frozen("teacher", config.teacher.name)
+    student, teacher = networks.source, networks.sources["teacher"]
+    student.tokenizer.chat_template = student.tokenizer.chat_template or teacher.tokenizer.chat_template
+    student.teacher_stop_tokens = (*teacher.stop_tokens, *teacher.learned_stop_tokens)
     return networks
 
 

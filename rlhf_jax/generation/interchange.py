@@ -12,7 +12,6 @@ def for_transformers(s: Sampling) -> dict[str, Any]:
     found: dict[str, Any] = {
         "do_sample": samples,
         "num_beams": s.beams,
-        "max_new_tokens": s.max_new_tokens,
         "min_new_tokens": s.min_new_tokens or None,
         "repetition_penalty": float(s.repetition_penalty),
         "no_repeat_ngram_size": s.no_repeat_ngram_size,

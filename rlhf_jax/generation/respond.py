@@ -27,7 +27,7 @@ MAX_TURNS = 4
 
 
 def sampling_for(source: Pretrained, **settings: Any) -> Sampling:
-    """Checks the settings for a checkpoint, from which only the EOS ids are taken as defaults."""
+    """Checks the settings for a checkpoint, and adds the tokens and strings at which that model stops."""
     known = declared(Sampling)
     for name, value in settings.items():
         if name not in known:
@@ -35,7 +35,10 @@ def sampling_for(source: Pretrained, **settings: Any) -> Sampling:
         if known[name].kind is tuple:
             settings[name] = tuple(value) if isinstance(value, list | tuple) else (value,)
         known[name].check(f"generation.{name}", value)
-    stops, strings = list(source.stop_tokens), settings.get("stop_strings")
+    stops, strings = list(source.stop_tokens), settings.get("stop_strings", ())
+    if settings.get("learned_stops", Sampling.learned_stops):
+        stops += source.learned_stop_tokens
+        strings = settings["stop_strings"] = tuple(dict.fromkeys([*source.stop_strings, *strings]))
     for token in settings.pop("stop_tokens", ()):
         ids = source.tokenizer.encode(token, add_special_tokens=False) if isinstance(token, str) else [token]
         if len(ids) != 1 or type(ids[0]) is not int or not 0 <= ids[0] < source.arch.vocab_size:

@@ -47,6 +47,7 @@ class Sampling:
         1.0, FINITE, needs=(lambda c: max(c.generation.beams, c.evaluation.beams or 1) > 1, "without beams")
     )
     no_repeat_ngram_size: int = 0  # 0 is off
+    learned_stops: bool = True  # also stop at the checkpoint's `learned_stop_tokens` and `stop_strings`
     stop_matcher: StopStrings | None = derived()  # finds `stop_strings` in token ids
     tokenless: tuple[range, ...] = derived(())  # the ids of the output layer that the tokenizer lacks
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf import model_card, side_file, storage, vocabulary, weights
+from rlhf_jax.hf import model_card, portable, rounding, side_file, storage, vocabulary, weights
 from rlhf_jax.hf.family import Config, Use, labels
 from rlhf_jax.hf.model_card import Provenance
 from rlhf_jax.hf.pretrained import RUN_STOPS, Pretrained
@@ -19,7 +19,7 @@ from rlhf_jax.models.architecture import Architecture, Params
 from rlhf_jax.models.initialise import shapes_of
 
 _CLASSES = {"classifier": "ForSequenceClassification", "qa": "ForQuestionAnswering", "trunk": "Model"}
-_STALE = ("_name_or_path", "auto_map", "transformers_version", "num_labels", "_num_labels")
+_STALE = ("auto_map", "transformers_version", "num_labels", "_num_labels")
 
 
 def export(
@@ -57,7 +57,7 @@ def export(
         if use == "lm":
             writer.json("generation_config.json", generation_config(pretrained, provenance))
         if writer.active:
-            pretrained.tokenizer.save_pretrained(writer.folder)
+            portable.save_tokenizer(pretrained.tokenizer, writer.folder)
         writer.weights(weights.unstack_experts(tensors), dtype, shard_bytes)
         notices = side_file.write(writer, side)
         if pretrained.is_wrapped:
@@ -95,13 +95,7 @@ def _leaves(params: Params, arch: Architecture, lora_scale: float | None) -> dic
             "Pass the whole tree, overlay(base, trained), and its `arch`."
         )
 
-    def read(path: str) -> np.ndarray:
-        module, name = path.rsplit("/", 1)
-        if name == "weight" and f"{module}/lora_a" in flat and lora_scale is not None:
-            weight, a, b = (storage.to_host(flat[f"{module}/{x}"]) for x in ("weight", "lora_a", "lora_b"))
-            return weight + np.float32(lora_scale) * (b @ a)  # on the host, to save device memory
-        return storage.to_host(flat[path])
-
+    read = functools.partial(rounding.merged_leaf, flat, lora_scale=lora_scale)
     kept = [path for path in flat if path in expected or {"head", "adapter", "reader"} & set(path.split("/"))]
     leaves = {path: Lazy(flat[path].shape, functools.partial(read, path)) for path in kept}
     return side_file.as_value_head(leaves) if arch.lm_head else leaves
@@ -109,7 +103,7 @@ def _leaves(params: Params, arch: Architecture, lora_scale: float | None) -> dic
 
 def _config(pretrained: Pretrained, arch: Architecture, use: Use, dtype: str) -> Config:
     family, source = pretrained.family, pretrained.config
-    config = {key: value for key, value in source.items() if key not in _STALE}
+    config = {key: value for key, value in portable.without_private(source).items() if key not in _STALE}
     config |= family.spellings(source)
     config |= {"vocab_size": arch.vocab_size, "dtype": dtype, "torch_dtype": dtype}
     title = family.title.removesuffix("Text") if use == "lm" else family.title
@@ -127,16 +121,18 @@ def generation_config(pretrained: Pretrained, provenance: Provenance | None) -> 
     """The base's special ids, with the run's settings if there are any, and else with the base's."""
     keys = ("bos_token_id", "pad_token_id")
     config = {key: pretrained.config[key] for key in keys if pretrained.config.get(key) is not None}
-    config |= pretrained.json("generation_config.json") or {}
+    config |= portable.without_private(pretrained.json("generation_config.json") or {})
     config.pop("_from_model_config", None)  # or Transformers would rebuild it from config.json
     config.pop("forced_bos_token_id", None)  # BART is trained here to start without it
-    more = config.get(RUN_STOPS) or []
+    learned = list(pretrained.learned_stop_tokens)
     if provenance and provenance.generation:
         config = {key: config[key] for key in keys if key in config} | dict(provenance.generation)
-        if more := [i for i in config.get("eos_token_id", ()) if i not in pretrained.stop_tokens]:
-            config[RUN_STOPS] = more
-    if stops := tuple(dict.fromkeys([*pretrained.stop_tokens, *more])):
-        config["eos_token_id"] = list(stops) if len(stops) > 1 else stops[0]
+        learned = [i for i in config.get("eos_token_id", ()) if i not in pretrained.stop_tokens]
+    config.pop("max_new_tokens", None)  # vLLM would take it as a limit on every request
+    if learned:
+        config[RUN_STOPS] = learned
+    if stops := [*pretrained.stop_tokens, *learned]:
+        config["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     if pretrained.arch.encoder:
         config["decoder_start_token_id"] = pretrained.arch.start_token
     return config

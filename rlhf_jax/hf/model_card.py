@@ -11,8 +11,7 @@ from rlhf_jax.hf.family import Use
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hf.storage import CARD, TAG, Writer, own_card
 
-# An absolute path or a URL, as a whole value or quoted inside one. The group is its last part.
-_LOCATION = re.compile(r'(?<![^"])(?:~?/[^"/\n]+|[A-Za-z]:|\w+:/)[/\\](?:[^"?\n]*[/\\])?([^"?/\\\n]+)[^"\n]*')
+Results = Mapping[str, Mapping[str, str]]  # column -> metric -> figure
 
 
 @dataclass(frozen=True)
@@ -22,11 +21,14 @@ class Provenance:
     method: str
     step: int
     version: str | None  # of this library
-    config: Mapping[str, Any]  # by dotted name, as JSON holds it
-    results: Mapping[str, Mapping[str, str]]  # column -> metric -> figure
+    config: Mapping[str, Any]  # by dotted name, with nothing private in it
+    results: Results  # of the checkpoint's float32 weights
     other_model: str = "critic"  # what an export that is no language model is called
     generation: Mapping[str, Any] | None = None  # for `generation_config.json`; None keeps the base's
     notices: Sequence[str] = ()  # where Transformers does not sample as the run did
+    base_fingerprint: str = ""  # of the model that the run started from
+    rounded_to: str | None = None  # the type of the exported weights, unless it is float32
+    rounded_results: Results | None = None  # of the weights in that type, if they were measured
 
 
 def write(
@@ -52,18 +54,15 @@ def _text(source: Pretrained, run: Provenance, kind: str, notices: list[str], ad
     from huggingface_hub import ModelCardData
 
     files = source.files
-    start = (
-        f"the local model {_escaped(files.folder.resolve().name)}" if files.folder else _escaped(str(files))
-    )
+    start = "a local model" if files.folder else _escaped(str(files))
     metadata = ModelCardData(
         base_model=None if adapter and files.folder else _hub_ancestor(source),
         library_name="peft" if adapter else "transformers",
         pipeline_tag="text-generation" if kind == "policy" and not source.arch.encoder else None,
         tags=[TAG, run.method, *["lora"] * adapter],
     )
-    config = {name: _without_folders(value) for name, value in run.config.items()}
     # No line of this JSON starts with a backtick, so no value can end the code block.
-    fields = ",\n".join(f"  {_json(name)}: {_json(value)}" for name, value in config.items())
+    fields = ",\n".join(f"  {_json(name)}: {_json(value)}" for name, value in run.config.items())
     library = f"{TAG} {run.version}" if run.version else TAG
     parts = [
         f"---\n{metadata.to_yaml()}\n---",
@@ -71,9 +70,9 @@ def _text(source: Pretrained, run: Provenance, kind: str, notices: list[str], ad
         f"This is step {run.step} of a run of {library} that started from {start}.",
         *map(_escaped, notices),
         "## Results",
-        _table(run.results),
+        _results(run, adapter),
         "## Config",
-        "The settings that affect the result and differ from the defaults:",
+        "The settings that affect the result and differ from the algorithm's defaults:",
         f"```json\n{{\n{fields}\n}}\n```",
     ]
     return "\n\n".join(parts) + "\n"
@@ -86,14 +85,24 @@ def _hub_ancestor(source: Pretrained) -> str | None:
     return None if tiny.is_tiny(source.name) else source.files.name
 
 
-def _table(columns: Mapping[str, Mapping[str, str]]) -> str:
+def _results(run: Provenance, adapter: bool) -> str:
+    """Only figures of the weights in this folder. An adapter is never rounded."""
+    if adapter or not run.rounded_to:
+        return _table(run.results, "as the run measured them")
+    if run.rounded_results is None:
+        return (
+            f"These weights were rounded to {run.rounded_to} for this export, and were not evaluated after "
+            "that. Rounding can undo a small update, so the run's own figures do not apply to them."
+        )
+    return _table(run.rounded_results, f"measured after the weights were rounded to {run.rounded_to}")
+
+
+def _table(columns: Results, how: str) -> str:
     if not (names := dict.fromkeys(name for column in columns.values() for name in column)):
         return "This step was not evaluated."
     rows = [["Metric", *columns], ["---"] * (1 + len(columns))]
     rows += [[_escaped(name), *(column.get(name, "-") for column in columns.values())] for name in names]
-    return "Mean +/- standard error, as the run measured them:\n\n" + "\n".join(
-        f"| {' | '.join(row)} |" for row in rows
-    )
+    return f"Mean +/- standard error, {how}:\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _escaped(words: str) -> str:
@@ -103,11 +112,3 @@ def _escaped(words: str) -> str:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _without_folders(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_folders(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_without_folders(item) for item in value]
-    return _LOCATION.sub(r".../\1", value) if isinstance(value, str) else value

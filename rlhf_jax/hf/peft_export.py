@@ -10,8 +10,9 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf import model_card, side_file, storage, weights
 from rlhf_jax.hf.export import export_use, generation_config
 from rlhf_jax.hf.family import labels
+from rlhf_jax.hf.files import Files
 from rlhf_jax.hf.model_card import Provenance
-from rlhf_jax.hf.peft_import import CONFIG, PREFIX, WEIGHTS
+from rlhf_jax.hf.peft_import import CONFIG, LOCAL_BASE, PREFIX, WEIGHTS
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hf.storage import Lazy
 from rlhf_jax.models.architecture import Architecture, Params
@@ -61,7 +62,7 @@ def export_peft(
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": task,
-        "base_model_name_or_path": str(base.folder.resolve()) if base.folder else base.name,
+        "base_model_name_or_path": _base_name(base, provenance),
         "revision": base.revision,
         "target_modules": list(ranks),
         "modules_to_save": sorted(whole) or None,
@@ -81,6 +82,13 @@ def export_peft(
         writer.tensors(WEIGHTS, {PREFIX + name: Lazy.of(array) for name, array in tensors.items()})
         notices = side_file.write(writer, side_file.as_value_head(side) if arch.lm_head else side)
         return model_card.write(writer, pretrained, provenance, use, notices, adapter=True)
+
+
+def _base_name(base: Files, run: Provenance | None) -> str:
+    """A run's export holds no local path. `Adapter` finds the folder again in the run's workdir."""
+    if not base.folder:
+        return base.name
+    return LOCAL_BASE + run.base_fingerprint if run else str(base.folder.resolve())
 
 
 def _factors(tensor: weights.Tensor, leaves: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:

@@ -1,19 +1,23 @@
 """Reads a PEFT LoRA adapter and merges it into the base model's tensors, under Hugging Face's names."""
 
+import contextlib
 import functools
+import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf import storage, weights
+from rlhf_jax.hf import storage, tiny, weights
 from rlhf_jax.hf.family import Config, Family, labels
 from rlhf_jax.hf.files import Files
 from rlhf_jax.hf.storage import Lazy
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+LOCAL_BASE = "local:"  # followed by its fingerprint, this names a run's base in place of a private path
 
 # Options that are applied here, or that affect nothing but the saved tensors. Any other must be unset, so
 # that a new variant of LoRA is rejected instead of being merged as plain LoRA.
@@ -44,15 +48,42 @@ class Adapter:
 
     @functools.cached_property
     def base(self) -> Files:
-        """As in Transformers, a model that is saved beside the adapter is its base."""
-        if self.files.path("config.json"):
+        """As in Transformers, a whole model that is saved beside the adapter is its base."""
+        if self.files.path("config.json") and storage.has_weights(self.files):
             return self.files
         if not (name := self.config.get("base_model_name_or_path")):
             raise UserError(f"{self.files}: {CONFIG} names no base. Set base_model_name_or_path there.")
-        base = Files(name, self.config.get("revision"))
+        try:
+            return self._checked_base(self._base_of_run(name) if name.startswith(LOCAL_BASE) else name)
+        except UserError as error:
+            raise UserError(
+                f"The base of the adapter {self.files} cannot be used. {error} To keep the adapter, set "
+                f"base_model_name_or_path in its {CONFIG} to the folder or hub name of the unquantised model "
+                "that it was trained on, and check `revision` there."
+            ) from None
+
+    def _checked_base(self, name: str) -> Files:
+        # PEFT ignores the revision of a folder. Unsloth writes its own name there, which is no revision.
+        revision = self.config.get("revision")
+        base = Files(name, None if revision == "unsloth" or Path(name).expanduser().is_dir() else revision)
         if base.path(CONFIG):
-            raise UserError(f"The base of {self.files}, {base}, is an adapter too. Merge that one first.")
+            raise UserError(f"{base} is an adapter too. Merge that one first.")
+        if not (tiny.is_tiny(name) or base.path("config.json")):
+            raise base.lacks("config.json", "It must be a Transformers checkpoint.")
+        if (base.json("config.json") or {}).get("quantization_config"):
+            raise UserError(f"{base} is quantised.")
         return base
+
+    def _base_of_run(self, name: str) -> str:
+        """The folder of the local model `name`, from the record of the workdir that holds this adapter."""
+        for workdir in self.files.folder.resolve().parents if self.files.folder else ():
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # not a run's record
+                run = json.loads((workdir / "config.json").read_bytes())
+                if LOCAL_BASE + run["fingerprints"]["model.name"] == name:
+                    model = Path(run["config"]["model"]["name"]).expanduser()
+                    as_recorded = Path(run.get("directory", "")) / model
+                    return str(as_recorded if as_recorded.is_dir() else model.absolute())
+        raise UserError("It is a local model, whose path is recorded only in the workdir of the run.")
 
     @functools.cached_property
     def tensors(self) -> dict[str, Lazy]:

@@ -23,9 +23,7 @@ from rlhf_jax.models.architecture import Architecture, Head, Params
 from rlhf_jax.models.initialise import shapes_of
 from rlhf_jax.models.layers import ACTIVATIONS
 
-RUN_STOPS = (
-    "rlhf_jax_run_stop_tokens"  # in generation_config.json: the EOS ids that only a run's config added
-)
+RUN_STOPS = "rlhf_jax_run_stop_tokens"  # in generation_config.json: which EOS ids are `learned_stop_tokens`
 _WRAPPERS = {family.wrapper: kind for kind, family in FAMILIES.items() if family.wrapper}
 _WRAPPER_KEYS = (  # entries of a multimodal config that hold for its text model
     *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"),
@@ -45,6 +43,7 @@ class Pretrained:
     use: Use = "lm"
     added_tokens: tuple[str, ...] = ()
     type_markers: tuple[str, ...] = ()  # `token=type` each; saved in an export's config
+    teacher_stop_tokens: tuple[int, ...] = ()  # in distillation, where the teacher ends its replies
 
     # What the model is
 
@@ -117,7 +116,7 @@ class Pretrained:
 
     @functools.cached_property
     def stop_tokens(self) -> tuple[int, ...]:
-        """The checkpoint's own EOS ids. No other setting in `generation_config.json` is used."""
+        """The checkpoint's own EOS ids. Every completion in training data ends with one of them."""
         found = [self.tokenizer.eos_token_id]
         for config in (self.json("generation_config.json") or {}, self.config):
             ids = config.get("eos_token_id")
@@ -125,6 +124,25 @@ class Pretrained:
                 i for i in (ids if isinstance(ids, list) else [ids]) if i not in config.get(RUN_STOPS, ())
             ]
         return tuple(dict.fromkeys(i for i in found if i is not None and 0 <= i < self.arch.vocab_size))
+
+    @property
+    def learned_stop_tokens(self) -> tuple[int, ...]:
+        """The other ids with which training teaches this model to end a response.
+
+        They are the chat template's end of turn, the teacher's stop tokens, and those of the run that
+        exported the checkpoint. They are kept apart from `stop_tokens`, which data fingerprints depend on.
+        """
+        ending = vocabulary.turn_ending(self.tokenizer)
+        end_of_turn = [] if set(ending) & set(self.stop_tokens) else ending[:1]
+        inherited = (self.json("generation_config.json") or {}).get(RUN_STOPS, ())
+        ids = dict.fromkeys([*inherited, *end_of_turn, *self.teacher_stop_tokens])
+        return tuple(i for i in ids if i not in self.stop_tokens and i < self.arch.vocab_size)
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """The stop strings in `generation_config.json`, as a run with stop strings exports them."""
+        strings = (self.json("generation_config.json") or {}).get("stop_strings") or ()
+        return (strings,) if isinstance(strings, str) else tuple(strings)
 
     @functools.cached_property
     def tokenless(self) -> set[int]:

@@ -19,6 +19,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf.files import Files
 
 CARD, TAG = "README.md", "rlhf-jax"  # the tag marks the model cards that exports write
+_SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 _QUANTISED = "Quantised weights are not supported; use a float32, bfloat16 or float16 checkpoint."
 
@@ -34,9 +35,11 @@ class Lazy(NamedTuple):
         return cls(array.shape, lambda: array)
 
 
-def open_weights(
-    files: Files, safe: str = "model.safetensors", pickled: str = "pytorch_model.bin"
-) -> dict[str, Lazy]:
+def has_weights(files: Files) -> bool:
+    return any(files.path(f"{name}.index.json") or files.path(name) for name in (_SAFE, _PICKLED))
+
+
+def open_weights(files: Files, safe: str = _SAFE, pickled: str = _PICKLED) -> dict[str, Lazy]:
     """The tensors of a single or sharded checkpoint, from safetensors if it has them."""
     for name, open_file in ((safe, open_safetensors), (pickled, _open_pickle)):
         if path := files.path(name):

@@ -10,6 +10,7 @@ from rlhf_jax.hf.files import Files
 from rlhf_jax.models.architecture import Architecture
 
 _FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
+_REPLY = "\ue000"  # stands for the text of a reply
 MARKERS = "token_type_markers"  # in an export's config.json
 PER_TOKEN = ("embed/tokens/weight", "lm_head/weight", "lm_head/bias")  # the leaves with a row for each token
 
@@ -43,6 +44,21 @@ def second_affixes(tokenizer: Any) -> tuple[list[int], list[int]]:
     rest = tokenizer.encode("a", "a")[len(tokenizer.encode("a")) :]
     start = next(i for i in range(len(rest) + 1) if rest[i : i + len(text)] == text)
     return rest[:start], rest[start + len(text) :]
+
+
+def turn_ending(tokenizer: Any) -> list[int]:
+    """The ids of the added tokens, such as `<|im_end|>`, that the chat template writes after a reply."""
+    import jinja2
+
+    if not tokenizer.chat_template:
+        return []
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+    try:
+        ending = tokenizer.apply_chat_template(chat, tokenize=False).partition(_REPLY)[2]
+    except (jinja2.TemplateError, TypeError, ValueError):  # reported with the row, if a chat is ever used
+        return []
+    added = {i for token, i in tokenizer.get_added_vocab().items() if token.strip()}
+    return [i for i in tokenizer.encode(ending, add_special_tokens=False) if i in added]
 
 
 def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> range:

@@ -14,6 +14,7 @@ from rlhf_jax.arrays import sharding
 from rlhf_jax.data import templates
 from rlhf_jax.errors import UserError
 from rlhf_jax.generation.decoders import Steering
+from rlhf_jax.hf import rounding
 from rlhf_jax.hf.export import export as export_model
 from rlhf_jax.hf.model_card import Provenance
 from rlhf_jax.hf.peft_export import export_peft
@@ -261,6 +262,22 @@ class Networks:
     def unrounded(self, frozen: Params) -> Params:
         """For `export`: frozen weights that were rounded for computing are exported as they came."""
         return {name: source.unrounded(frozen[name]) for name, source in self.sources.items()}
+
+    def as_exported(self, frozen: Params, trained: Params, dtype: str) -> tuple[Params, Params]:
+        """The weights that an export in `dtype` holds, for evaluation: LoRA is merged, and then all rounded.
+
+        A critic that is only a head stays as it is, since it goes into the side file in float32.
+        """
+        stored, frozen, trained = self.unrounded(frozen), dict(frozen), dict(trained)
+        scale = self.settings.lora_scale
+        for name, role in self.roles.items():
+            if name in trained and not role.trunk:
+                changed = rounding.rounded_overlay(stored[role.base], trained[name], scale, dtype)
+                # The reference keeps the unrounded originals of the weights that training changed.
+                untouched = _without(frozen[role.base], changed)
+                frozen[role.base] = overlay(frozen[role.base], rounding.rounded(untouched, dtype))
+                trained[name] = changed
+        return frozen, trained
 
     def export(self, frozen: Params, trained: Params, folder: Path, say: Say, dtype: Any) -> None:
         """Writes the policy to `folder`, and beside it `_adapter` (for PEFT) and a separate `_critic`."""

@@ -12,6 +12,8 @@ from support import STOPS, letters, lines, small_config, train
 import rlhf_jax
 from rlhf_jax import Policy, UserError
 from rlhf_jax.commands import modes
+from rlhf_jax.commands.public_config import NOT_SHOWN, public_config
+from rlhf_jax.config.fields import settings_for
 from rlhf_jax.generation.interchange import for_transformers
 from rlhf_jax.generation.respond import sampling_for
 from rlhf_jax.hf.export import export
@@ -50,36 +52,48 @@ def base():
 
 
 @pytest.mark.slow
-def test_a_runs_settings_do_not_reach_this_library_or_a_later_run(base, tmp_path):
+def test_of_a_runs_settings_only_its_stops_reach_this_library_or_a_later_run(base, tmp_path):
     export(base, base.load(), tmp_path / "plain")
     first = saved(base, tmp_path / "first", stop_tokens=(7, EOS), top_k=1, stop_strings=("x",))
     assert read_json(tmp_path / "first/generation_config.json")["eos_token_id"] == [EOS, 7]
-    assert Policy.from_pretrained(first.name)._sampling({}) == Policy.from_pretrained(base.name)._sampling({})
+    reloaded = sampling_for(first)
+    assert (reloaded.stop_tokens, reloaded.stop_matcher.strings, reloaded.top_k) == ((EOS, 7), ("x",), 0)
+    assert sampling_for(first, learned_stops=False) == sampling_for(base, learned_stops=False)
     networks = [Networks.plan(ModelSettings(str(tmp_path / name))) for name in ("plain", "first")]
     assert len({x.fingerprints(x.bases())["model.name"] for x in networks}) == 1
 
     assert saved(first, tmp_path / "kept").json("generation_config.json") == first.json(
         "generation_config.json"
     )
-    second = saved(first, tmp_path / "second", temperature=0.5).json("generation_config.json")
+    second = saved(first, tmp_path / "second", temperature=0.5, learned_stops=False).json(
+        "generation_config.json"
+    )
     assert (second["eos_token_id"], second["top_k"]) == (EOS, 0) and "stop_strings" not in second
 
 
-def test_user_text_stays_text_and_folders_stay_private(base, tmp_path):
+def test_user_text_stays_text(base, tmp_path):
     name = "a|b\n<img src=x> *c* __d__ [e](f) `g` &amp; \\"
     config = {"note": "```\n---\n# é", "generation.stop_strings": ["</s>", "/s", "a/b/c"]}
-    paths = [
-        "/home/ann/a b/x.csv",
-        "~/ann/r.py:f",
-        "C:\\ann\\m",
-        "https://ann@host/d.csv?key=ann",
-        "/ann/out/",
-    ]
-    saved(base, tmp_path, config | {"paths": [*paths, '<f [["/home/ann/t"]]>']}, {"Test": {name: "1.000"}})
-    _, cells, found = parsed(tmp_path)
-    assert cells == ["Metric", "Test", name, "1.000"]
-    shortened = [f".../{x}" for x in ("x.csv", "r.py:f", "m", "d.csv", "out")]
-    assert found == config | {"paths": [*shortened, '<f [[".../t"]]>']}
+    saved(base, tmp_path, config, {"Test": {name: "1.000"}})
+    assert parsed(tmp_path)[1:] == (["Metric", "Test", name, "1.000"], config)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "shown"),
+    [
+        ("data.train", "/home/ann/a b/x.csv", NOT_SHOWN),
+        ("data.train", "https://ann@host/d.csv?key=ann", NOT_SHOWN),
+        ("data.train", "ann/rows", NOT_SHOWN),
+        ("data.train", "hub:org/rows#small:train", "hub:org/rows#small:train"),
+        ("reference.name", "ann/model", NOT_SHOWN),
+        ("model.chat_template", "C:\\ann\\chat.jinja", NOT_SHOWN),
+        ("reward.functions", ["~/ann/r.py:f", "ann.rewards:g", "rouge"], ["f", "g", "rouge"]),
+        ("train.loss_terms", {"a": '<f [["/home/ann/t"], {}]>', "b": 0.5}, {"a": "f", "b": 0.5}),
+        ("generation.stop_strings", ["</s>", "a/b/c"], ["</s>", "a/b/c"]),
+    ],
+)
+def test_a_card_shows_only_what_is_known_to_be_public(field, value, shown):
+    assert public_config({field: value}, settings_for("ppo")) == {field: shown}
 
 
 def test_the_base_model_is_a_hub_name_or_absent(base, tmp_path, monkeypatch):
@@ -122,7 +136,7 @@ def test_every_folder_of_a_run_describes_the_exported_step(tmp_path):
         assert cells[2] == "Validation, step 3"
         assert cells[cells.index("reward") + 2] == f"{after['reward']:.3f} +/- {after['reward_stderr']:.3f}"
     written = read_json(tmp_path / "export/generation_config.json")
-    expected = {"do_sample": True, "temperature": 0.6, "top_k": 0, "max_new_tokens": 6}
+    expected = {"do_sample": True, "temperature": 0.6, "top_k": 0}
     assert written.items() >= (expected | {"eos_token_id": [EOS, *STOPS]}).items()
     assert read_json(tmp_path / "export_adapter/generation_config.json") == written
     assert Pretrained(str(tmp_path / "export_adapter")).stop_tokens == (EOS,)
@@ -180,7 +194,7 @@ def test_transformers_samples_as_the_run_did(tmp_path, family, settings):
     model.generation_config.save_pretrained(tmp_path / "again")  # which validates strictly
     ids, ours = torch.tensor([source.encode_prompt("hello")]), policy.generate(["hello"])
     tokens, start = ours.tokens[ours.mask].tolist(), 1 if source.arch.encoder else ids.shape[1]
-    options = {"attention_mask": torch.ones_like(ids), "tokenizer": source.tokenizer}
+    options = {"attention_mask": torch.ones_like(ids), "tokenizer": source.tokenizer, "max_new_tokens": 6}
     if not model.generation_config.do_sample:
         assert model.generate(ids, **options)[0, start:].tolist() == tokens
         return

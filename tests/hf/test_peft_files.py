@@ -1,13 +1,22 @@
 """PEFT adapter files, without PEFT. `test_live_interchange.py` has the comparisons with it."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
 import pytest
-from model_cases import assert_close, case_checkpoint, seeded_tensors, trained_overlay, with_value_head
+from model_cases import (
+    assert_close,
+    assert_same_tree,
+    case_checkpoint,
+    seeded_tensors,
+    trained_overlay,
+    with_value_head,
+)
 from safetensors.numpy import save_file
 
+from rlhf_jax import functional
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.peft_export import export_peft
 from rlhf_jax.hf.pretrained import Pretrained
@@ -60,6 +69,17 @@ def test_an_adapter_is_merged_at_its_scale(options, scale, write_adapter, tmp_pa
 def test_what_is_not_plain_lora_for_this_base_is_refused(options, message, write_adapter):
     with pytest.raises(UserError, match=message):
         Pretrained(write_adapter(**options)).load()
+
+
+def test_an_adapter_as_unsloth_leaves_it_loads_or_names_the_field_to_change(write_adapter, tmp_path):
+    expected = functional.load(write_adapter())[1]
+    folder = write_adapter(revision="unsloth")
+    shutil.copy(tmp_path / "base/config.json", folder)  # with no weights beside it
+    assert_same_tree(functional.load(folder)[1], expected)
+    quantised = case_checkpoint(tmp_path / "4bit", "llama", quantization_config={"load_in_4bit": True})
+    for base in (quantised, str(tmp_path / "on another machine")):
+        with pytest.raises(UserError, match=r"base_model_name_or_path in its adapter_config\.json"):
+            functional.load(write_adapter(base_model_name_or_path=base))
 
 
 @pytest.mark.parametrize(

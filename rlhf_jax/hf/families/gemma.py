@@ -42,10 +42,21 @@ def gemma3(config: Config, use: Use) -> Architecture:
     config = {**_GEMMA3, **config}
     unscaled = {**config, "rope_parameters": None, "rope_scaling": None}
     base = dataclasses.replace(_gemma(unscaled, use, config.get("sliding_window_pattern", 6)), qk_norm=True)
-    theta, local_theta = config.get("rope_theta", 1e6), config.get("rope_local_base_freq", 1e4)
-    full = rope.of_layer_type(config, "full_attention", theta, config.get("rope_scaling"), base.head_dim)
-    local = rope.of_layer_type(config, "sliding_attention", local_theta, None, base.head_dim)
+    full, local = (rope.rotary(x, base.head_dim) for x in _gemma3_rope(config))
     return base.varying(positions=[local if x.window else full for x in base.blocks])
+
+
+def _gemma3_rope(config: Config) -> tuple[Config, Config]:
+    """The rotary settings of the layers with full attention, and of those with a sliding window."""
+    theta, local_theta = config.get("rope_theta", 1e6), config.get("rope_local_base_freq", 1e4)
+    full = rope.of_layer_type(config, "full_attention", theta, config.get("rope_scaling"))
+    return full, rope.of_layer_type(config, "sliding_attention", local_theta, None)
+
+
+def _gemma3_spellings(config: Config) -> Config:
+    full, local = _gemma3_rope({**_GEMMA3, **config})
+    thetas = {"rope_theta": full["rope_theta"], "rope_local_base_freq": local["rope_theta"]}
+    return {**thetas, "rope_scaling": rope.scaling(full)}
 
 
 GEMMA2 = dataclasses.replace(
@@ -65,6 +76,6 @@ GEMMA3 = dataclasses.replace(
     architecture=gemma3,
     title="Gemma3Text",
     tiny={**GEMMA2.tiny, "sliding_window_pattern": 2},
-    spellings=lambda config: {},
+    spellings=_gemma3_spellings,
     wrapper="gemma3",
 )

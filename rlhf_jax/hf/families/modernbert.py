@@ -17,15 +17,33 @@ from rlhf_jax.hf.family import (
 from rlhf_jax.models.architecture import Architecture, Head
 
 
+def _sliding(config: Config) -> list[bool]:
+    every = config.get("global_attn_every_n_layers", 3)
+    return layer_types(config, (i % every > 0 for i in range(config["num_hidden_layers"])))
+
+
+def _rope(config: Config) -> tuple[Config, Config]:
+    """The rotary settings of the layers with global attention, and of those with local attention."""
+    theta, scaling = config.get("global_rope_theta", 16e4), config.get("rope_scaling")
+    full = rope.of_layer_type(config, "full_attention", theta, scaling)
+    local_theta = config.get("local_rope_theta", 1e4) or theta
+    return full, rope.of_layer_type(config, "sliding_attention", local_theta, scaling)
+
+
+def _spellings(config: Config) -> Config:
+    (full, local), sliding = _rope(config), _sliding(config)
+    return {
+        "global_rope_theta": full["rope_theta"],
+        "local_rope_theta": local["rope_theta"],
+        "global_attn_every_n_layers": [*sliding, False].index(False, 1),
+    }
+
+
 def architecture(config: Config, use: Use) -> Architecture:
     require(config, norm_bias=False)
     base, eps = base_architecture(config), config.get("norm_eps", 1e-5)
-    every, scaling = config.get("global_attn_every_n_layers", 3), config.get("rope_scaling")
-    sliding = layer_types(config, (i % every > 0 for i in range(base.layers)))
-    theta = config.get("global_rope_theta", 16e4)
-    full = rope.of_layer_type(config, "full_attention", theta, scaling, base.head_dim)
-    theta = config.get("local_rope_theta", 1e4) or theta
-    local = rope.of_layer_type(config, "sliding_attention", theta, scaling, base.head_dim)
+    sliding = _sliding(config)
+    full, local = (rope.rotary(x, base.head_dim) for x in _rope(config))
     activation, bias = config.get("classifier_activation", "gelu"), config.get("classifier_bias", False)
     head = Head(label_count(config), activation=activation, layer_bias=bias, norm_eps=eps)
     return dataclasses.replace(
@@ -69,4 +87,5 @@ MODERNBERT = Family(
     heads={"classifier": {"head.dense": "head/pool", "head.norm": "head/norm", "classifier": "head/score"}},
     tiny={**TINY, "max_position_embeddings": 512, "local_attention": 8, "pad_token_id": 0},
     unused=r"^decoder\.",
+    spellings=_spellings,
 )

@@ -30,11 +30,11 @@ def max_positions(config: Config) -> int:
     return max(limit, int(rope["factor"] * rope[_ORIGINAL])) if rope["rope_type"] == "yarn" else limit
 
 
-def of_layer_type(config: Config, kind: str, theta: float, scaling: Config | None, head_dim: int) -> Rotary:
+def of_layer_type(config: Config, kind: str, theta: float, scaling: Config | None) -> Config:
     """For a family with settings for each kind of layer. `theta` and `scaling` are Transformers 4's."""
     given = {**((config.get("rope_parameters") or {}).get(kind) or {}), **(scaling or {})}
-    own = {"rope_parameters": given, "max_position_embeddings": config["max_position_embeddings"]}
-    return rotary(parameters(own, rope_theta=theta), head_dim)
+    of_kind = {"rope_parameters": given, "max_position_embeddings": config["max_position_embeddings"]}
+    return parameters(of_kind, rope_theta=theta)
 
 
 def rotary(rope: Config, head_dim: int) -> Rotary:
@@ -71,7 +71,11 @@ def _yarn(rope: Config, frequencies: np.ndarray) -> Rotary:
     return Rotary(tuple(blended.tolist()), float(rope.get("attention_factor") or amplitude))
 
 
-def both_spellings(rope: Config) -> Config:
+def scaling(rope: Config) -> Config | None:
+    """Transformers 4's `rope_scaling`."""
     is_scaled = rope["rope_type"] != "default"
-    scaling = {key: value for key, value in rope.items() if key not in _TOP_LEVEL} if is_scaled else None
-    return {"rope_parameters": rope, "rope_theta": rope["rope_theta"], "rope_scaling": scaling}
+    return {key: value for key, value in rope.items() if key not in _TOP_LEVEL} if is_scaled else None
+
+
+def both_spellings(rope: Config) -> Config:
+    return {"rope_parameters": rope, "rope_theta": rope["rope_theta"], "rope_scaling": scaling(rope)}

@@ -91,4 +91,5 @@ T5 = Family(
     lm_class="ForConditionalGeneration",
     unused=r"EncDecAttention\.relative_attention_bias",
     token_copies=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
+    spellings=lambda config: {"tie_word_embeddings": architecture(config, "lm").lm_head == "tied"},
 )

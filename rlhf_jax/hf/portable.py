@@ -1,0 +1,53 @@
+"""Writes an export's tokenizer and JSON files so that they load elsewhere, in Transformers 4.57 and 5."""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_PRIVATE_KEY = re.compile(r"(^|_)(file|path|dir|secret|password)$|^(token|hf_token|use_auth_token|api_key)$")
+_ABSOLUTE_PATH = re.compile(r"(~|/[\w.-]+|[A-Za-z]:)[/\\]\w")
+
+
+def without_private(config: Mapping[str, object]) -> dict[str, object]:
+    """Drops the local paths and credentials that other tools leave in a checkpoint's JSON files."""
+
+    def is_private(key: str, value: object) -> bool:
+        return isinstance(value, str) and bool(_PRIVATE_KEY.search(key) or _ABSOLUTE_PATH.match(value))
+
+    return {
+        key: without_private(value) if isinstance(value, dict) and key != "id2label" else value
+        for key, value in config.items()
+        if not is_private(key, value)
+    }
+
+
+def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
+    tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    config = without_private(json.loads(path.read_bytes()))
+    # Transformers 4 has other names for the unnamed and the named extra tokens.
+    config["additional_special_tokens"] = config.pop("extra_special_tokens", None) or []
+    if named := config.pop("model_specific_special_tokens", None):
+        config["extra_special_tokens"] = named
+    if (backend := folder / "tokenizer.json").exists():
+        # Both versions have this class, which takes tokenizer.json as it is. A model's own class may be
+        # unknown to Transformers 4, or rebuild the pipeline there with other defaults.
+        pre_tokenizer = json.loads(backend.read_bytes())["pre_tokenizer"] or {}
+        config |= {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": tokenizer.model_input_names,
+            "padding_side": tokenizer.padding_side,
+        }
+        if "add_prefix_space" in pre_tokenizer:
+            config["add_prefix_space"] = pre_tokenizer["add_prefix_space"]
+    config.pop("auto_map", None)  # the code that it names is not exported
+    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    vocabulary = Path(getattr(tokenizer, "vocab_file", None) or "")
+    if vocabulary.suffix == ".model" and vocabulary.is_file():  # llama.cpp reads SentencePiece's own file
+        shutil.copyfile(vocabulary, folder / vocabulary.name)
