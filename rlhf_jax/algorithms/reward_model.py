@@ -174,6 +174,10 @@ class RewardNetworks(Networks):
     def initial(self, bases: Params, key: jax.Array) -> Params:
         return self.initial_with_head("reward", bases, key, self.new_head)
 
+    def as_exported(self, frozen: Params, trained: Params, dtype: str) -> tuple[Params, Params]:
+        head = moments.folded(trained["reward"]["head"])
+        return super().as_exported(frozen, {"reward": trained["reward"] | {"head": head}}, dtype)
+
     def export(self, frozen: Params, trained: Params, folder: Path, say: Say, dtype: Any) -> None:
         source, arch = self.source, self.roles["reward"].model.arch
         config: dict[str, Any] = {}

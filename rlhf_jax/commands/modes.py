@@ -23,6 +23,7 @@ from rlhf_jax.commands.prepare import (
     set_up,
 )
 from rlhf_jax.commands.provenance import described
+from rlhf_jax.commands.rounded_exports import evaluate_rounded_later
 from rlhf_jax.commands.session import session
 from rlhf_jax.config import record
 from rlhf_jax.config.earlier import recorded
@@ -144,8 +145,9 @@ def export(config: ConfigDict, workdir: Path, step: int | None = None) -> None:
             if (final := workdirs.result(workdir).get("step", step)) != step:
                 log.warning(f"The export will be of step {step}, in place of the run's result, step {final}.")
             trained = networks.shifted(trained, _offset(config, workdir, bases, trained, step))
+            rounded = evaluate_rounded_later(config, opened.files, bases, trained, step, display)
             has_own_heads, bases = networks.has_stored_heads(bases), networks.unrounded(bases)
-            networks = described(networks, config, opened.files, step)
+            networks = described(networks, config, opened.files, step, rounded)
             if step or has_own_heads:
                 networks.export(bases, trained, folder, say, dtype=config.export.dtype)
             else:  # an untrained head or adapter is not worth a file

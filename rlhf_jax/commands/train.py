@@ -19,6 +19,7 @@ from rlhf_jax.commands.assessment import Assessment
 from rlhf_jax.commands.branches import Parent
 from rlhf_jax.commands.prepare import Run, prepare, sampling_settings
 from rlhf_jax.commands.provenance import described
+from rlhf_jax.commands.rounded_exports import evaluate_rounded
 from rlhf_jax.commands.session import session
 from rlhf_jax.commands.start import forget_state, noting_failure, start
 from rlhf_jax.config.checks import check
@@ -172,7 +173,10 @@ def _train(run: Run, workdir: Workdir, display: Display, on_step: Any, parent: P
         return Result(workdir.path, assessment.parts, state, policy, reason)
 
     bases, say = networks.unrounded(frozen), workdir.naming(display.say)
-    networks = described(networks, config, workdir.files, assessment.parts["result"]["step"])
+    step = assessment.parts["result"]["step"]
+    rounded = evaluate_rounded(run, run.evaluators, frozen, trained, step, display)
+    rounded = rounded and rounded | {"before": assessment.parts.get("before", {})}
+    networks = described(networks, config, workdir.files, step, rounded)
     networks.export(bases, trained, workdir.files / "export", say, dtype=config.export.dtype)
     _conclude(run, workdir, display, int(state.step), assessment.parts)
     return Result(workdir.path, assessment.parts, state, policy, None)

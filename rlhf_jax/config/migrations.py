@@ -13,6 +13,7 @@ FORMAT = 2
 _FORMAT_1_DEFAULTS = {
     "data.max_prompt_length": 512,
     "data.max_completion_length": 256,
+    "generation.learned_stops": False,
     "generation.max_new_tokens": 53,
     "optimizer.eps": 1e-5,
     "train.epochs": None,
