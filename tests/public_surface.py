@@ -18,11 +18,11 @@ from rlhf_jax.tasks import BUILTIN, TASKS
 
 
 def parameters(fn):
-    """Each as [name, kind, default]. A default is None if there is none, and else its `repr` or name."""
+    """Each as [name, kind, default]. A default is None if there is none, and else its name or `repr`."""
 
     def default(x):
-        text = getattr(x, "__name__", None) or re.sub(" at 0x[0-9a-f]+", "", repr(x))
-        return None if x is inspect.Parameter.empty else text
+        name = type(x).__name__ if dataclasses.is_dataclass(x) else getattr(x, "__name__", None)
+        return None if x is inspect.Parameter.empty else name or re.sub(" at 0x[0-9a-f]+", "", repr(x))
 
     return [[x.name, x.kind.name, default(x.default)] for x in inspect.signature(fn).parameters.values()]
 

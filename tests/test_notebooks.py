@@ -44,7 +44,7 @@ def runtime(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
     python = str(tmp_path / "image" / "bin" / "python")
     venv.create(tmp_path / "image", symlinks=True)
-    uv = [sys.executable, "-m", "uv", "--native-tls"]  # several times as fast as pip
+    uv = [sys.executable, "-m", "uv", "--system-certs"]  # several times as fast as pip
     subprocess.run([*uv, "pip", "install", "--python", python, *IMAGE.split()], check=True)
     argv = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     (kernel := tmp_path / "kernels" / "image").mkdir(parents=True)

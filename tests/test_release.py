@@ -14,11 +14,7 @@ from rlhf_jax.config.checks import is_read
 from rlhf_jax.config.defaults import is_set
 
 COMMITS = {"release_1": "e1b2f50", "release_2": "d4bd5ae"}
-TEXTS = {name: (ROOT / "tests" / "stored" / f"{name}.json").read_text() for name in COMMITS}
-# The default `Sampling` appears in signatures, and the changelog gives its new length.
-RELEASES = {
-    name: json.loads(x.replace("max_new_tokens=53", "max_new_tokens=256")) for name, x in TEXTS.items()
-}
+RELEASES = {name: json.loads((ROOT / "tests" / "stored" / f"{name}.json").read_text()) for name in COMMITS}
 # These sizes are now chosen to fit the device. They change no result.
 SIZES = ("train.microbatch_size", "train.rollout_microbatch_size", "rows")
 
