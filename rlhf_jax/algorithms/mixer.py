@@ -41,7 +41,7 @@ class MixerSettings:
 def with_mixer(method: Method, setup: Setup) -> Method:
     """The prefix is always padded to its first length, so nothing recompiles as it shrinks."""
     settings = from_config(MixerSettings, setup.config.mixer)
-    encode = setup.networks.source.encode_continuation
+    encode, opening = setup.networks.source.encode_continuation, setup.data.encoder.opening
     train = setup.data.splits.get("train")
     if train and train.summary.filled.get(settings.column, 0) < len(train.items):
         raise UserError(
@@ -57,7 +57,7 @@ def with_mixer(method: Method, setup: Setup) -> Method:
                     raise UserError(
                         f"{where}: mixer.column needs a text in `{settings.column}`, not {text!r:.40}."
                     )
-        prefix = pad([encode(text)[:length] for text in texts], settings.length)  # type: ignore[arg-type]
+        prefix = pad([(opening + encode(text))[:length] for text in texts], settings.length)  # type: ignore[arg-type]
         found = method.collect(frozen, state, rows._replace(prefix=prefix), key)
         return found._replace(metrics=found.metrics | {"mixer_length": np.float32(length)})
 

@@ -22,15 +22,14 @@ class PretrainingSettings:
     )
     coef: float = setting(0.0, BELOW_ONE, needs=_WITH_DATA)
     batch_size: int = setting(1, POSITIVE, needs=_WITH_DATA)
-    max_length: int = setting(128, POSITIVE, needs=_WITH_DATA)
+    max_length: int | None = setting(None, POSITIVE, needs=_WITH_DATA)
 
 
 def with_pretraining(method: Method, setup: Setup) -> Method:
     """The policy's loss becomes (1 - coef) * its own + coef * the cross-entropy of fresh texts (Coati)."""
     settings, updates = setup.config.pretraining, method.epochs * method.minibatches
-    texts, coef = setup.data.demonstrations("pretraining.data", settings.max_length), settings.coef
+    texts, coef = setup.data.demonstrations("pretraining.data", pretraining=True), settings.coef
     setup.data.others["pretraining.data"] = texts
-    setup.networks.check_length(texts.width, texts.response_width)
 
     def draw(step: int) -> Experience:
         numbers = range(step * updates, (step + 1) * updates)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from rlhf_jax.arrays import hosts
 from rlhf_jax.commands import plan, workdirs
 from rlhf_jax.commands.prepare import prepare
 from rlhf_jax.commands.session import session
+from rlhf_jax.data.encoding import Example
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl import Setup
@@ -22,13 +24,17 @@ ROWS = 3  # that are sampled and scored
 OPEN, CLOSE = "[[", "]]"
 
 
-def check(config: ConfigDict, workdir: Path, step: int | None = None) -> None:
+def check(
+    config: ConfigDict, workdir: Path, step: int | None = None, splits: Mapping[str, object] | None = None
+) -> None:
+    """`splits` has the rows that were given in Python, by split. The others come from the config."""
     with session(config) as display:
-        setup = prepare(config, dict.fromkeys(["train", "validation", "test"]))
+        setup = prepare(config, dict.fromkeys(["train", "validation", "test"]) | dict(splits or {}))
         for line in setup.data.describe():
             display.say(line)
         display.say(f"{setup.loop.steps:,} steps of {config.train.batch_size} rows")
         _lengths(setup, display)
+        _cut_examples(setup, display)
         stops = [f"{setup.networks.source.tokenizer.decode([i])!r} ({i})" for i in _stop_tokens(setup)]
         display.say(f"Stop tokens: {', '.join(stops) or 'none'}")
         if config.generation.stop_strings:
@@ -39,8 +45,7 @@ def check(config: ConfigDict, workdir: Path, step: int | None = None) -> None:
         frozen = setup.networks.frozen(bases, trained)
         del bases
         if not setup.algorithm.online:
-            example = setup.data.splits["train"][0]
-            _example(setup, display, example.responses or [[]], example.trained or [[]])
+            _example(setup, display, setup.data.splits["train"][0])
         if setup.algorithm.generates:
             _samples(setup, display, frozen, trained, step)
         elif setup.algorithm.preview:
@@ -68,19 +73,23 @@ def _lengths(setup: Setup, display: Display) -> None:
     display.table("Tokens before cutting", ["", "50%", "90%", "99%", "max", "rows cut", "tokens cut"], rows)
 
 
-def _example(
-    setup: Setup,
-    display: Display,
-    responses: list[list[int]],
-    trained: list[list[bool]],
-    prompt_ids: Any = None,
-) -> None:
+def _cut_examples(setup: Setup, display: Display) -> None:
+    """Shows the first example that lost part of its prompt, and the first that lost part of a completion."""
+    for part, column in ("prompt", "prompt_cut"), ("completion", "response_cut"):
+        for examples in setup.data.by_field.values():
+            if (cuts := examples.index[column]).any():
+                first = int(cuts.nonzero()[0][0])
+                _example(setup, display, examples[first], f", after its {part} lost {cuts[first]:,} tokens")
+                break
+
+
+def _example(setup: Setup, display: Display, example: Example, remark: str = "") -> None:
     def text(ids: Any) -> str:
         return setup.networks.source.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
-    example = setup.data.splits["train"][0]
-    display.say(f"\n{example.where} as the model sees it, with trained tokens in {OPEN} {CLOSE}:", "bold")
-    prompt = text(example.prompt if prompt_ids is None else prompt_ids)
+    title = f"{example.where} as the model sees it{remark}, with trained tokens in {OPEN} {CLOSE}:"
+    display.say(f"\n{title}", "bold")
+    prompt, responses, trained = text(example.prompt), example.responses or [[]], example.trained or [[]]
     for label, ids, flags in zip(("chosen: ", "rejected: "), responses, trained, strict=False):
         runs = itertools.groupby(zip(ids, flags, strict=True), key=lambda pair: pair[1])
         parts = [(on, text(token for token, _ in run)) for on, run in runs]
@@ -98,7 +107,8 @@ def _samples(setup: Setup, display: Display, frozen: Params, trained: Params, st
         response, trained_tokens = (
             x[0, 0][s.response_mask[0, 0]].tolist() for x in (s.response, s.action_mask)
         )
-        _example(setup, display, [response], [trained_tokens], s.prompt[0][s.prompt_mask[0]])
+        first = setup.data.splits["train"][0]._replace(prompt=s.prompt[0][s.prompt_mask[0]].tolist())
+        _example(setup, display, first._replace(responses=[response], trained=[trained_tokens]))
     display.samples(step, rollout.samples)
     if not rollouts.rewards:
         display.say("There is no reward to try, as reward.functions is empty.")

@@ -4,6 +4,7 @@ State, the sampler's weights and its cache are exact. Activations come from form
 what XLA's GPU compiler assigns. They assume that no row has padding to leave out.
 """
 
+import copy
 import functools
 import logging
 import math
@@ -22,6 +23,8 @@ from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.arrays.microbatches import group_pieces
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.config.fields import algorithm_of
+from rlhf_jax.data.examples import Examples
+from rlhf_jax.errors import UserError
 from rlhf_jax.generation.layout import Layout
 from rlhf_jax.generation.respond import responses_per_row
 from rlhf_jax.generation.rules import Sampling
@@ -36,6 +39,7 @@ from rlhf_jax.training.optimizer import AdamW
 from rlhf_jax.training.update import learned
 
 HEADROOM = 0.8  # the share of the memory beside the state that an estimate may fill
+OVERESTIMATE = 3  # no compiled phase has needed less than its estimate beside the state, divided by this
 CPU_MICROBATCH, CPU_ROLLOUT = 16, 64  # larger ones are no faster there
 CPU_TOKENS = 2048  # in a microbatch's responses, unless that leaves fewer than four of them
 FEWEST_ROWS = 8  # a sampling layout fits if it leaves room to decode this many responses together
@@ -166,6 +170,34 @@ class Memory:
                 f"This run needs about {needed / 1e9:.1f} GB per device, but may use "
                 f"{self.hardware.capacity / 1e9:.1f} GB. --mode=plan shows what needs it."
             )
+
+    def refuse_longest_row(self, examples: Examples, *, trained: bool) -> None:
+        """Refuses a row whose length alone takes the run far beyond a device's memory.
+
+        A run that is nearer to the limit only gets a warning, as the estimate may be too high.
+        """
+        index = examples.index
+        longest = int((index["prompt"] + index["response"]).argmax())
+        prompt, response = int(index["prompt"][longest]), int(index["response"][longest])
+        online = self.algorithm.online and not response  # the pretraining mix has its own responses
+        shortest = self._least(1, self.shape.response if online else 1, trained)
+        needed = self._least(prompt, self.shape.response if online else response, trained)
+        if shortest <= self.hardware.capacity < needed:
+            field = "generation.max_new_tokens" if online else "data.max_completion_length"
+            remat = "set model.remat, " if trained and not self.model.remat else ""
+            raise UserError(
+                f"{examples[longest].where}: with its {prompt + response:,} tokens, this row needs at least "
+                f"{needed / 1e9:,.1f} GB per device, but a device has {self.hardware.capacity / 1e9:,.1f} "
+                f"GB. Shorten or remove the row, {remat}or have long rows cut with data.max_prompt_length "
+                f"and {field}. To try regardless of this estimate, set data.check_memory to false."
+            )
+
+    def _least(self, prompt: int, response: int, trained: bool) -> float:
+        """A lower bound on the bytes that rows of these lengths need, when they are taken one at a time."""
+        memory = copy.copy(self)
+        memory.shape = self.shape._replace(prompt=prompt, response=response)
+        phase = memory.update(1) if trained else memory.measure(1)
+        return phase.state + (phase.total - phase.state) / OVERESTIMATE
 
     def _layout(self) -> Layout:
         """The first that fits, of layouts from the fastest to the smallest."""

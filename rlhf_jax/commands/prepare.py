@@ -20,6 +20,7 @@ from rlhf_jax.commands.memory import Hardware, Memory, Shape
 from rlhf_jax.config.checks import is_read
 from rlhf_jax.config.fields import algorithm_of
 from rlhf_jax.config.loading import complete, override
+from rlhf_jax.data.context import Context
 from rlhf_jax.data.datasets import Datasets
 from rlhf_jax.data.encoding import Encoder, Kind
 from rlhf_jax.episodes.encoder import EpisodeEncoder
@@ -69,6 +70,8 @@ def prepare(config: ConfigDict, splits: Mapping[str, Any]) -> Run:
     hooks.refuse_placeholder(config.optimizer.custom, "optimizer.custom")
     setup = set_up(config, splits)
     method = make_method(setup)
+    for field, examples in setup.data.by_field.items() if config.data.check_memory else ():
+        setup.memory.refuse_longest_row(examples, trained=field in ("data.train", "pretraining.data"))
     c, data, lower = config.evaluation, setup.data, config.evaluation.lower_is_better
     if lower is None:
         lower = (c.best_metric or "").split("/")[0] in ("loss", "perplexity", "teacher_kl")
@@ -88,15 +91,12 @@ def set_up(
 
     kind = "prompts" if generating else algorithm.data
     episodes = _episodes(config, networks.source)
-    encoder = functools.partial(_encoder, config, networks.source, episodes)
-    text_encoder = functools.partial(encoder, "demonstrations")
-    data = Datasets(
-        _with_seeds(config, splits), splits, encoder(kind, scored=not generating), text_encoder, BUILTIN
-    )
-    for examples in data.splits.values():
-        networks.check_length(examples.width, examples.response_width)
-        if generating or _validates_by_sampling(config):
-            networks.check_length(examples.width, generation.max_new_tokens)
+    context = Context.of(role.model.arch for role in networks.roles.values())
+    text_encoder = functools.partial(_encoder, config, networks.source, episodes, context, "demonstrations")
+    if generating or _validates_by_sampling(config) or config.evaluation.perplexity:
+        context = context._replace(new_tokens=generation.max_new_tokens)
+    encoder = _encoder(config, networks.source, episodes, context, kind, scored=not generating)
+    data = Datasets(_with_seeds(config, splits), splits, encoder, text_encoder, BUILTIN)
 
     samples, unscored = algorithm.online or generating, generating and config.evaluation.best_of == 1
     required = samples and (generating or algorithm.needs_reward) and config.environment.factory is None
@@ -196,7 +196,8 @@ def make_evaluators(setup: Setup, method: Method | None) -> list[Evaluator]:
     if _validates_by_sampling(config):
         found.append(TASKS[config.task].evaluator(sample_evaluator(setup), setup))
     if config.evaluation.perplexity:
-        found.append(of_references(setup.passes, held_out, config.generation.max_new_tokens))
+        length, opening = config.generation.max_new_tokens, setup.data.encoder.opening
+        found.append(of_references(setup.passes, held_out, length, opening))
     return found
 
 
@@ -241,16 +242,19 @@ def _encoder(
     config: ConfigDict,
     source: Pretrained,
     episodes: Episodes | None,
+    context: Context,
     kind: Kind,
-    text_length: int | None = None,
+    pretraining: bool = False,
     scored: bool = False,
 ) -> Encoder:
-    """With `text_length`, rows are plain text, unless the model or the task needs a prompt."""
+    """For the `pretraining` mix, rows are plain text, unless the model or the task needs a prompt."""
     c, task = config.data, TASKS[config.task]
-    if text_length and task.reads_plain_text and not source.arch.encoder:
+    if pretraining and task.reads_plain_text and not source.arch.encoder:
         task = TASKS["prompts"]
-    limit = 0 if kind == "prompts" else text_length or c.max_completion_length
-    plain = Encoder(source, kind, task.prepare, c.max_prompt_length, limit, c.truncation_side)
+    if pretraining:
+        context = context._replace(response_field="pretraining.max_length")
+    limits = c.max_prompt_length, config[context.response_field]
+    plain = Encoder(source, kind, task.prepare, *limits, c.truncation_side, context, c.legacy_tokens)
     if episodes and kind == "prompts":
         plain = EpisodeEncoder(**vars(plain), schemas=episodes.environments.schemas)
     if (algorithm := algorithm_of(config.algorithm)).encoder:

@@ -27,7 +27,7 @@ def listed(row: Row) -> Sequence | None:
     return value if isinstance(value, list | tuple) else None
 
 
-def aligned(given: Sequence, sequences: Sequence[Tokens], limit: int) -> list[list[float]]:
+def aligned(given: Sequence, sequences: Sequence[Tokens], limit: int | None) -> list[list[float]]:
     """For each of a row's sequences, the reward of each of its first `limit` response tokens.
 
     Nothing is bootstrapped past a sequence's end. So its last action also gets the row's later rewards: those

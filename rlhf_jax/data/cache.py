@@ -33,7 +33,7 @@ def folder() -> Path:
 def load(source: Source, columns: Columns, encoder: Encoder) -> Examples:
     if source.key is None:
         items: list[Example] = []
-        return Examples.of(items, scan(source, columns, encoder, items.append))
+        return Examples.of(items, scan(source, columns, encoder, items.append), encoder.context)
     path = folder() / "data" / _name(source, columns, encoder)
     try:
         if not path.exists() or _checksum(path) != _INTACT:
@@ -46,7 +46,7 @@ def load(source: Source, columns: Columns, encoder: Encoder) -> Examples:
             f"{source.name} cannot be cached in {path} ({error}). Delete that file, free disk space, or set "
             "XDG_CACHE_HOME to another folder."
         ) from None
-    return Examples.of(mapped, mapped.summary)
+    return Examples.of(mapped, mapped.summary, encoder.context)
 
 
 class Mapped(Sequence):
@@ -101,7 +101,7 @@ def _name(source: Source, columns: Columns, encoder: Encoder) -> str:
         *(source.key, columns.renames, settings, encoder.prepare.__module__, encoder.prepare.__qualname__),
         backend.to_str() if backend else sorted(model.tokenizer.get_vocab().items()),
         *(model.tokenizer.chat_template, model.tokenizer.special_tokens_map, model.stop_tokens),
-        *(model.prompt_affixes, model.arch.vocab_size, model.arch.encoder is None),
+        *(model.prompt_affixes, encoder.opening, model.arch.vocab_size, model.arch.encoder is None),
         [path.read_bytes() for paths in code for path in paths],
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from ml_collections import ConfigDict
 
@@ -34,13 +34,27 @@ class DataSettings:
     # These two may change on resume, because the data's fingerprint covers the rows that they lead to.
     text_columns: tuple[str, ...] = setting((), free=True)
     encoding: str = setting("utf-8", free=True)
-    max_prompt_length: int = setting(512, POSITIVE)
-    max_completion_length: int = setting(256, POSITIVE)
+    max_prompt_length: int | None = setting(None, POSITIVE)
+    max_completion_length: int | None = setting(None, POSITIVE)
     truncation_side: str = setting("left", ("left", "right"))
+    check_memory: bool = setting(True, free=True)
+    # Workdirs of the earlier releases resume only on the tokens that they had: chats cut like any text,
+    # BART's labels without `<s>`, and KTO's rows kept when a cut made their labels clash.
+    legacy_tokens: bool = False
 
     def __post_init__(self) -> None:
         Columns(self.columns)  # refuses malformed entries
         text_files.check_encoding(self.encoding)
+
+
+class DataCounts(TypedDict):
+    """What `summary.json` says of a data set."""
+
+    examples: int  # that are used; a row may give several
+    prompts_cut: int
+    completions_cut: int
+    rows_dropped: dict[str, int]  # by reason
+    rows_also_in_train: int
 
 
 class Datasets:
@@ -51,7 +65,7 @@ class Datasets:
         config: ConfigDict,
         given: Mapping[str, Any],
         encoder: Encoder,
-        text_encoder: Callable[[int | None], Encoder],
+        text_encoder: Callable[[bool], Encoder],
         builtin: Mapping[str, Callable[[], Iterable[Row]]],
     ) -> None:
         self._config, self.encoder, self._text_encoder, self._builtin = config, encoder, text_encoder, builtin
@@ -73,9 +87,9 @@ class Datasets:
         """The training split, loaded on demand in a mode that does not train."""
         return self.splits.get("train") or self._read_splits({"train": None, "validation": None})["train"]
 
-    def demonstrations(self, field: str, text_length: int | None = None) -> Examples:
-        """The data that a config field names. With `text_length`, it is plain text of up to that length."""
-        return self._load(self._config[field], field, self._text_encoder(text_length))
+    def demonstrations(self, field: str, *, pretraining: bool = False) -> Examples:
+        """The data that a config field names. That of the pretraining mix has a limit of its own."""
+        return self._load(self._config[field], field, self._text_encoder(pretraining))
 
     def describe(self) -> Iterator[str]:
         for field, examples in self.by_field.items():
@@ -84,7 +98,27 @@ class Datasets:
             for reason, count in Counter(reason for _, reason in dropped).items():
                 first = next(where for where, why in dropped if why == reason)
                 line += f"; {count:,} dropped as {reason} (the first: {first})"
+            if overlap := self._overlap(field):
+                line += f"; {overlap:,} rows are also training rows"
             yield line
+
+    def counts(self) -> dict[str, DataCounts]:
+        """By config field, for each data set that had rows cut or dropped, or that overlaps `data.train`."""
+        counts = {
+            field: DataCounts(
+                examples=len(examples),
+                prompts_cut=int((examples.index["prompt_cut"] > 0).sum()),
+                completions_cut=int((examples.index["response_cut"] > 0).sum()),
+                rows_dropped=dict(Counter(reason for _, reason in examples.summary.dropped.values())),
+                rows_also_in_train=self._overlap(field),
+            )
+            for field, examples in self.by_field.items()
+        }
+        return {field: x for field, x in counts.items() if any(x[name] for name in x if name != "examples")}  # type: ignore[literal-required]
+
+    def _overlap(self, field: str) -> int:
+        held_out, train = self.held_out.get(field.removeprefix("data.")), self.splits.get("train")
+        return held_out.count_also_in(train) if held_out and train else 0
 
     def open(self, source: Any, field: str, columns: Columns | None = None) -> read.Source:
         refuse_placeholder(source, field)

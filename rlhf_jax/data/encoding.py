@@ -1,14 +1,16 @@
 """Turns a row into the examples that a method needs: prompts, demonstrations, pairs and so on."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rlhf_jax.data import action_rewards, layouts, tokens
-from rlhf_jax.data.conversations import is_begun, is_chat
+from rlhf_jax.data import action_rewards, layouts, tokens, truncation
+from rlhf_jax.data.context import Context
+from rlhf_jax.data.conversations import Message, is_begun, is_chat
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.data.long_texts import length
 from rlhf_jax.data.notes import note
@@ -20,6 +22,7 @@ Kind = Literal["prompts", "demonstrations", "pairs", "episodes", "labelled"]
 # (row, token counter, prompt limit) -> (the row with its `prompt`, whether the prompt was shortened to fit)
 Prepare = Callable[[Row, Callable[[str], int], int], tuple[Row, bool]]
 _Untruncated = tuple[Row, list[int], list[Tokens]]  # an example's row, prompt ids and responses
+ASSUMED_LENGTHS = 512, 256  # of a prompt and a response, in a plan that has neither data nor limits
 
 
 class Dropped(UserError):
@@ -43,43 +46,73 @@ class Encoder:
     model: Pretrained
     kind: Kind
     prepare: Prepare
-    prompt_limit: int
-    response_limit: int = 0
+    prompt_limit: int | None = None  # None cuts nothing
+    response_limit: int | None = None
     side: str = "left"
+    context: Context = Context()  # noqa: RUF009 (it is immutable)
+    legacy: bool = False  # see `data.legacy_tokens`
+    abridges: bool = True  # whether the middle of a huge text may be left out of tokenising
 
     @property
     def longest(self) -> tuple[int, int]:
-        """The most tokens that a row's prompt and response may have."""
-        return self.prompt_limit, self.response_limit
+        """The lengths of a prompt and a response to plan for when there is no data to measure."""
+        prompt, response = ASSUMED_LENGTHS
+        return self.prompt_limit or prompt, 0 if self.kind == "prompts" else self.response_limit or response
+
+    @property
+    def opening(self) -> list[int]:
+        """The ids that every response starts with."""
+        return [] if self.legacy else tokens.opening(self.model)
 
     def describe(self, index: np.ndarray, read: int) -> str:
         """A one-line summary of the examples in `index` (an `Examples.index`), out of `read` in all."""
         kind = "labelled completions" if self.kind == "labelled" else self.kind
         line = f"{len(index):,} {kind}" + (f" of the {read:,} read" if read > len(index) else "")
-        line += f", {(index['prompt_cut'] > 0).sum():,} prompts cut to {self.prompt_limit} tokens"
-        if self.kind != "prompts":
-            line += f", {(index['response_cut'] > 0).sum():,} completions cut to {self.response_limit}"
-        return line
+        if self.prompt_limit:
+            line += f", {(index['prompt_cut'] > 0).sum():,} prompts cut to {self.prompt_limit} tokens"
+        if self.response_limit and self.kind != "prompts":
+            line += f", {(index['response_cut'] > 0).sum():,} completions cut to {self.response_limit} tokens"
+        return f"{line}; the longest has {(index['prompt'] + index['response']).max():,} tokens"
 
     def __call__(self, row: Row, where: str) -> list[Example]:
         """`row` has the standard columns. The task formats the prompt; any excess is truncated here."""
         row = layouts.as_prompt(row) if self.kind == "prompts" else row
-        prepared, shortened = self.prepare(row, self._count, self.prompt_limit)
+        prepared, shortened = self.prepare(row, self._count, self.prompt_limit or sys.maxsize)
         examples, limit = [], self.response_limit
         for (columns, prompt, sides), rewards in self._with_rewards(prepared):
-            kept = tokens.truncate(self.model, prompt, self.prompt_limit, self.side)
-            whole = self._count(self.prepare(row, len, 2**62)[0]["prompt"]) if shortened else length(prompt)
-            responses, trained = [x.response[:limit] for x in sides], [x.trained[:limit] for x in sides]
-            excess = max([0, *(length(x.response) - limit for x in sides)])
-            cuts = whole - len(kept), excess
-            examples.append(Example(columns, where, kept, responses, trained, *cuts, rewards=rewards))
+            whole = length(prompt)
+            if shortened:
+                whole = self._count(self.prepare(row, len, sys.maxsize)[0]["prompt"])
+            if self.prompt_limit and len(prompt) > self.prompt_limit:
+                columns, prompt = self._cut(columns, prompt, self.prompt_limit)
+            responses = [x.response[:limit] if limit else x.response for x in sides]
+            excess = max([0, *(length(x.response) - limit for x in sides if limit)])
+            cuts, trained = (whole - length(prompt), excess), [x.trained[:limit] for x in sides]
+            examples.append(Example(columns, where, prompt, responses, trained, *cuts, rewards=rewards))
         return examples
+
+    def _cut(self, row: Row, prompt: list[int], limit: int) -> tuple[Row, list[int]]:
+        """Cuts a prompt that is too long. The row keeps all of it, which is what rewards see."""
+        if self.legacy or not is_chat(row["prompt"]):
+            return row, tokens.truncate(self.model, prompt, limit, self.side)
+        options = tokens.template_options(row)
+        if (messages := self._shortened(row["prompt"], options, prompt, limit, self.side)) is None:
+            raise Dropped("its system message, tools and template alone exceed data.max_prompt_length")
+        return row, self._encode(messages, options)
+
+    def _shortened(
+        self, messages: list[Message], options: tokens.Options, ids: list[int], limit: int, side: str | None
+    ) -> list[Message] | None:
+        def fits(kept: list[Message]) -> bool:
+            return len(self._encode(kept, options)) <= limit
+
+        return truncation.shortened(messages, fits, limit / length(ids), side)
 
     def _with_rewards(self, row: Row) -> list[tuple[_Untruncated, list[float] | None]]:
         """The row's examples, each with its tokens' rewards if the row lists those."""
         if self.kind != "episodes" or (given := action_rewards.listed(row)) is None:
             return [(x, None) for x in getattr(self, f"_{self.kind}")(row)]
-        found = replace(self, prompt_limit=2**62)._episodes(row)  # abridges no text, so counts are exact
+        found = replace(self, abridges=False)._episodes(row)  # so that the numbers of tokens are exact
         sides = [side for _, _, (side,) in found]
         if row.get("chosen") is not None and row.get("rejected") is not None:
             note("`reward` is not used, as the sides of a pair have the returns 1 and -1.")
@@ -88,8 +121,10 @@ class Encoder:
         return [(x, None) for x in found]
 
     @property
-    def _keep(self) -> int:
-        return max(self.prompt_limit, self.response_limit)
+    def _keep(self) -> int | None:
+        """A text with more tokens than this is either cut or refused."""
+        response = 0 if self.kind == "prompts" else self.response_limit or self.context.response
+        return max(self.prompt_limit or self.context.prompt, response) if self.abridges else None
 
     def _encode(self, prompt: Any, options: tokens.Options = None) -> list[int]:
         return tokens.encode(self.model, prompt, options, self._keep)
@@ -119,7 +154,7 @@ class Encoder:
             return [(row, (side := self._side(row, "completion")).prompt, [side])]
         prompt = [] if whole_chat else row["prompt"]
         rest = layouts.as_messages(row, "messages" if whole_chat else "completion")
-        if not (found := self._replies(row, prompt, rest, self.response_limit)):
+        if not (found := self._replies(row, prompt, rest, self._shared_limits)):
             if any(message["role"] == "assistant" and message.get("weight") == 0 for message in rest):
                 raise Dropped("its replies have a `weight` of 0")
             raise UserError("the chat has no assistant's reply, so none of its tokens would be trained.")
@@ -130,9 +165,20 @@ class Encoder:
             for start, x in zip(starts, found, strict=True)
         ]
 
-    def _replies(self, row: Row, prompt: list, rest: list, limit: int) -> list[Tokens]:
+    @property
+    def _shared_limits(self) -> tokens.Limits:
+        """How long a chat's replies may go on in one sequence, whose later turns count as its completion.
+
+        Where only the prompt has a limit, it has to apply to those turns too, or it would never cut a chat.
+        """
+        if self.response_limit:
+            return tokens.Limits(response=self.response_limit)
+        return tokens.Limits(self.prompt_limit or sys.maxsize, self.context.response)
+
+    def _replies(self, row: Row, prompt: list, rest: list, limits: tokens.Limits) -> list[Tokens]:
         options, begun = tokens.template_options(row), bool(prompt) and is_begun(prompt)
-        return tokens.replies(self.model, prompt + rest, len(prompt), limit, options, self._keep, begun)
+        replies = tokens.replies(self.model, prompt + rest, len(prompt), limits, options, self._keep, begun)
+        return [x.opened_with(self.opening) for x in replies]
 
     def _pairs(self, row: Row) -> list[_Untruncated]:
         _require(row, "prompt", "chosen", "rejected")
@@ -143,7 +189,8 @@ class Encoder:
         if chosen.prompt != rejected.prompt:
             raise Dropped("its sides differ before the assistant replies")
         if chosen.response[: self.response_limit] == rejected.response[: self.response_limit]:
-            raise Dropped("its sides are the same within data.max_completion_length")
+            within = " within data.max_completion_length" if self.response_limit else ""
+            raise Dropped(f"its sides are the same{within}")
         return [(_with_reference(row), chosen.prompt, [chosen, rejected])]
 
     def _labelled(self, row: Row) -> list[_Untruncated]:
@@ -198,12 +245,13 @@ class Encoder:
             text, response = "".join(turns[:start]), [token for part in parts for token in part]
             trained = [i % 2 == 0 for i, part in enumerate(parts) for _ in part]
             side = Tokens(self._encode(text), response, trained, reply_lengths=tuple(map(len, parts[::2])))
+            side = side.opened_with(self.opening)
             found.append((row | {"prompt": text, "completion": rest[0]}, side.prompt, [side]))
         return found
 
     def _side(self, row: Row, name: str) -> Tokens:
         if is_chat(row["prompt"]):
-            found = self._replies(row, row["prompt"], layouts.as_messages(row, name), 2**31)
+            found = self._replies(row, row["prompt"], layouts.as_messages(row, name), tokens.Limits())
             if len(found) != 1:
                 raise Dropped(f"`{name}` is not one sequence of replies under the chat template")
             return found[0]
@@ -211,7 +259,7 @@ class Encoder:
         if not isinstance(row[name], str):
             raise UserError(f"`prompt` is a text, so `{name}` must be one too, not {row[name]!r:.40}.")
         ids = tokens.completion(self.model, row[name], self._keep)
-        return Tokens(prompt, ids, [True] * len(ids))
+        return Tokens(prompt, ids, [True] * len(ids)).opened_with(self.opening)
 
 
 def _with_reference(row: Row) -> Row:

@@ -16,9 +16,11 @@ import numpy as np
 
 from rlhf_jax.arrays.sequences import Sequences, pad
 from rlhf_jax.data import layouts, notes, templates
+from rlhf_jax.data.context import Context
 from rlhf_jax.data.digests import RowDigests
 from rlhf_jax.data.encoding import Dropped, Encoder, Example
 from rlhf_jax.data.layouts import Columns, Row
+from rlhf_jax.data.long_texts import length
 from rlhf_jax.data.read import Source
 from rlhf_jax.errors import UserError
 
@@ -26,8 +28,9 @@ MAX_HOLDOUT = 1000  # prompts
 MAX_NOTES = 20
 log = logging.getLogger("rlhf_jax")
 
-# The in-memory record of each example. `place` is its row number, and `topic` a hash of its subject.
-_FIELDS = ("item", "place", "topic", "prompt", "response", "prompt_cut", "response_cut")
+# The in-memory record of each example. `place` is its row number, `topic` a hash of its subject and
+# `tokens` a hash of its ids.
+_FIELDS = ("item", "place", "topic", "tokens", "prompt", "response", "prompt_cut", "response_cut")
 INDEX = np.dtype([(name, np.int64) for name in _FIELDS])
 
 
@@ -63,12 +66,14 @@ class Examples:
     summary: Summary
     width: int  # of every batch, so that a run compiles one shape
     response_width: int
+    context: Context  # which every example fits, though the two widths together may not
 
     @classmethod
-    def of(cls, items: Sequence[Example], summary: Summary) -> "Examples":
+    def of(cls, items: Sequence[Example], summary: Summary, context: Context) -> "Examples":
         for text, where in summary.notes.items():
             log.warning(f"{where} (the first such row): {text}")
-        return cls(items, summary, *(int(summary.entries[name].max()) for name in ("prompt", "response")))
+        width, response_width = (int(summary.entries[name].max()) for name in ("prompt", "response"))
+        return cls(items, summary, width, response_width, context)
 
     @property
     def index(self) -> np.ndarray:
@@ -89,12 +94,19 @@ class Examples:
         response = pad([ids for example in examples for ids in example.responses], self.response_width)
         trained, _ = pad([flags for example in examples for flags in example.trained], self.response_width)
         sequences = Sequences(*prompt, *(x.reshape(shape) for x in (*response, trained > 0)))  # type: ignore[arg-type]
+        if self.width + self.response_width > self.context.total:
+            sequences = sequences.replace(rows_fit=True)
         numeric = {name: np.array([row[name] for row in rows], np.float32) for name in self.summary.numeric}
         where, rewards = [x.where for x in examples], [x.rewards for x in examples]
         return Batch(rows, where, chosen, sequences, numeric, rewards=rewards)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.summary.digest.encode() + self.index["item"].tobytes()).hexdigest()[:16]
+
+    def count_also_in(self, other: "Examples") -> int:
+        """How many of the rows have an example that is in `other` too, with the same prompt and tokens."""
+        ours, theirs = (x.index["topic"] ^ x.index["tokens"] for x in (self, other))
+        return len(np.unique(self.index["place"][np.isin(ours, theirs)]))
 
     def first(self, count: int) -> "Examples":
         last = self.index["place"][:count][-1] if count < len(self) else math.inf
@@ -126,6 +138,7 @@ def scan(source: Source, columns: Columns, encoder: Encoder, keep: Callable[[Exa
     numeric: Counter[str] = Counter()
     unseen, count, template = set(columns.renames), 0, templates.source(encoder.model)
     noted: dict[str, str] = {}
+    labels: list[tuple[bool, str]] = []  # of each labelled completion, with its location
     forms: dict[str, str] = {}  # the first row with each form of prompt
     for place, (row, where) in enumerate(source.records()):
         unseen = unseen and unseen - set(map(layouts.plain_name, row))
@@ -134,8 +147,10 @@ def scan(source: Source, columns: Columns, encoder: Encoder, keep: Callable[[Exa
             with notes.sent_to(found.append):
                 row = layouts.standard(given := columns(row), template)
                 examples = encoder(row, where)
-        except Dropped as reason:
-            dropped[place] = where, str(reason)
+            for x in examples:
+                encoder.context.check(length(x.prompt), max(map(length, x.responses), default=0))
+        except Dropped as error:
+            dropped[place] = where, str(error)
             continue
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
@@ -150,20 +165,34 @@ def scan(source: Source, columns: Columns, encoder: Encoder, keep: Callable[[Exa
             topic = digests.topic(x)
             keep(x)
             longest = max(map(len, x.responses), default=0)
-            entries.extend((count, place, topic, len(x.prompt), longest, x.prompt_cut, x.response_cut))
+            ids = hash((tuple(x.prompt), *map(tuple, x.responses)))
+            entries.extend((count, place, topic, ids, len(x.prompt), longest, x.prompt_cut, x.response_cut))
+            if encoder.kind == "labelled" and not encoder.legacy:
+                labels.append((x.row["label"], where))
             count, chat = count + 1, chat or layouts.is_chat(x.row["prompt"])
             for name, value in x.row.items():
                 filled[name] += value is not None
                 numeric[name] += isinstance(value, numbers.Real)
             digest.update(digests.content(x))
-    if not count:
+    index = np.frombuffer(entries, INDEX)
+    if labels:
+        reason = "a limit gives it the same tokens as a row with the opposite label"
+        clashing = _cut_to_opposite_labels(index, np.array([label for label, _ in labels]))
+        dropped |= {int(index["place"][i]): (labels[i][1], reason) for i in clashing}
+        index = index[~np.isin(index["place"], index["place"][clashing])]
+    if not len(index):
         where, why = dropped[0]
         raise UserError(f"Every row of {source.name} was dropped. The first is {where}: {why}.")
     if unseen:
         raise UserError(f"data.columns names `{min(unseen)}`, but {source.name} has no such column.")
     everywhere = [name for name, found in numeric.items() if found == count]
-    index = np.frombuffer(entries, INDEX)
     return Summary(index, dict(filled), everywhere, dropped, chat, digest.hexdigest(), noted)
+
+
+def _cut_to_opposite_labels(index: np.ndarray, good: np.ndarray) -> np.ndarray:
+    """The examples that only a cut made both good and bad. Labels that disagree on a whole text are kept."""
+    ids, cut = index["tokens"], (index["prompt_cut"] > 0) | (index["response_cut"] > 0)
+    return np.flatnonzero(np.isin(ids, ids[good]) & np.isin(ids, ids[~good]) & np.isin(ids, ids[cut]))
 
 
 def batch_indices(count: int, batch_size: int, seed: int, step: int) -> list[int]:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from rlhf_jax.arrays.sequences import pad
-from rlhf_jax.data.tokens import encode
+from rlhf_jax.data import conversations, templates, truncation
+from rlhf_jax.data.tokens import encode, truncate
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 
@@ -20,12 +21,25 @@ def query_ids(model: Pretrained, queries: Any) -> list[list[int]]:
     if isinstance(queries, dict) or any(isinstance(query, dict) for query in queries):
         raise UserError("A message is not a query. Wrap the chat in a list, as in [[system, user]].")
     for query in queries:
-        is_chat = isinstance(query, list | tuple) and query and isinstance(query[0], dict)
-        ids = encode(model, query) if is_chat or isinstance(query, str) else _checked(model, query)
+        ids = encode(model, query) if _is_chat(query) or isinstance(query, str) else _checked(model, query)
         rows.append([i for i in ids if i != PAD])
     if not all(rows):
         raise UserError(f"Query {rows.index([])} has no tokens.")
     return rows
+
+
+def cut_query(model: Pretrained, query: object, ids: list[int], limit: int, side: str) -> list[int]:
+    """At most `limit` ids for a query whose whole `ids` are given. A chat is cut as in training."""
+    if len(ids) <= limit or not _is_chat(query):
+        return truncate(model, ids, limit, side)
+    messages = conversations.chat(query, "prompt", templates.source(model))
+    if kept := truncation.shortened(
+        messages, lambda x: len(encode(model, x)) <= limit, limit / len(ids), side
+    ):
+        return encode(model, kept)
+    raise UserError(
+        f"A chat's system message and template alone exceed the limit of {limit} tokens. Raise it."
+    )
 
 
 def response_ids(
@@ -47,6 +61,10 @@ def response_ids(
         raise UserError("Padding (-1) may only come at the end of a response.")
     shape = (queries, len(groups[0]), mask.shape[-1])
     return (tokens * mask).reshape(shape), mask.reshape(shape)
+
+
+def _is_chat(query: object) -> bool:
+    return isinstance(query, list | tuple) and bool(query) and isinstance(query[0], dict)
 
 
 def _listed(rows: Any) -> Any:

@@ -8,6 +8,7 @@ separately, as a continuation. No token ever spans the two.
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -31,6 +32,23 @@ class Tokens(NamedTuple):
     trained: list[bool]  # per response token; false for the other roles' messages between two replies
     turn: int = 0  # in a chat, the number of messages in the prompt
     reply_lengths: tuple[int, ...] = ()  # in a chat or dialogue, the number of tokens in each trained reply
+
+    def opened_with(self, opening: list[int]) -> "Tokens":
+        """Puts the trained ids `opening` before the response, unless its text already starts with them."""
+        if self.response[: len(opening)] == opening:
+            return self
+        lengths = self.reply_lengths and (len(opening) + self.reply_lengths[0], *self.reply_lengths[1:])
+        response = with_skipped(opening + self.response, skipped(self.response))
+        return self._replace(
+            response=response, trained=[True] * len(opening) + self.trained, reply_lengths=lengths
+        )
+
+
+class Limits(NamedTuple):
+    """A reply shares the sequence of the one before it only within these numbers of tokens."""
+
+    prompt: int = sys.maxsize  # in all that comes before the reply
+    response: int = sys.maxsize  # from the sequence's first reply to the end of this one
 
 
 def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,6 +88,15 @@ def truncate(model: Pretrained, ids: list[int], limit: int, side: str) -> list[i
     return ids[:start] + ids[start + excess :] if side == "left" else ids[: end - excess] + ids[end:]
 
 
+def opening(model: Pretrained) -> list[int]:
+    """The ids that an encoder-decoder writes before any text: BART's `<s>`, and none for T5.
+
+    Transformers' labels start with them, as its tokenizers add them to a target text too. A reward model
+    writes nothing, so it has none.
+    """
+    return model.prompt_affixes[0] if model.arch.encoder and model.arch.lm_head else []
+
+
 def continuation(model: Pretrained, text: str, keep: int | None = None) -> list[int]:
     return _in_vocabulary(model, long_texts.ends(model.encode_continuation, text, keep))
 
@@ -90,8 +117,9 @@ def response(
         return completion(model, reply, keep)
     reply = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
     prompt, reply = _chat(model, prompt, "prompt"), _chat(model, reply, "completion")
-    found = replies(model, prompt + reply, len(prompt), 2**31, options, keep, conversations.is_begun(prompt))
-    return found[0].response if found else []
+    begun = conversations.is_begun(prompt)
+    sequences = replies(model, prompt + reply, len(prompt), Limits(), options, keep, begun)
+    return sequences[0].response if sequences else []
 
 
 def plain_text(model: Pretrained, text: str, keep: int | None = None) -> Tokens:
@@ -107,7 +135,7 @@ def replies(
     model: Pretrained,
     messages: list[Message],
     start: int,
-    limit: int,
+    limits: Limits,
     options: Options = None,
     keep: int | None = None,
     begun: bool = False,
@@ -115,7 +143,7 @@ def replies(
     """The assistant's replies from message `start` on, each with its stop token, unless its `weight` is 0.
 
     A reply is what the template writes after the generation prompt, so the template needs no markers. Replies
-    share a sequence while each one's prompt begins with the tokens so far and they fit in `limit`. Where a
+    share a sequence while each one's prompt begins with the tokens so far and they fit `limits`. Where a
     template rewrites earlier turns, as reasoning templates do, each reply gets a sequence of its own.
     If `begun`, message `start` continues the one before it.
     """
@@ -143,7 +171,7 @@ def replies(
 
     def sequences(local: bool) -> list[Tokens]:
         return _sequences(
-            model, turns, itertools.chain(first, template.turns(messages, rest, local)), limit, keep
+            model, turns, itertools.chain(first, template.turns(messages, rest, local)), limits, keep
         )
 
     with contextlib.suppress(templates.NotLocal):
@@ -152,7 +180,7 @@ def replies(
 
 
 def _sequences(
-    model: Pretrained, turns: list[int], texts: Iterable[tuple[str, str]], limit: int, keep: int | None
+    model: Pretrained, turns: list[int], texts: Iterable[tuple[str, str]], limits: Limits, keep: int | None
 ) -> list[Tokens]:
     found: list[Tokens] = []
     prompt = long_texts.Growing(lambda text: _prompt(model, text, True, keep))
@@ -164,7 +192,8 @@ def _sequences(
         follows = prompt.update(text) and prompt.ids[start:end] == reply and not model.arch.encoder
         reply = _reply(model, reply_text, keep)
         added = len(prompt.ids) - end + prompt.skipped - unread + length(reply)
-        if found and follows and len(found[-1].response) + added <= limit:
+        follows = follows and len(prompt.ids) + prompt.skipped <= limits.prompt
+        if found and follows and len(found[-1].response) + added <= limits.response:
             gap = prompt.ids[end:]
             found[-1].response.extend(gap + reply)
             found[-1].trained.extend([False] * len(gap) + [True] * len(reply))

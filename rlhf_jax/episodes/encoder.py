@@ -13,6 +13,8 @@ from rlhf_jax.data.notes import note
 from rlhf_jax.episodes.environments import Name, name_in
 from rlhf_jax.errors import UserError
 
+_TOO_LONG = "its prompt and tools exceed data.max_prompt_length"
+
 
 def prompt_of(row: Mapping[str, Any], template: str = "") -> list[Message]:
     """A text becomes the user's message. Without a prompt that message is empty, for `reset` to fill."""
@@ -32,16 +34,23 @@ def options_of(row: Mapping[str, Any], schemas: Mapping[Name, list]) -> dict[str
 
 @dataclass(frozen=True)
 class EpisodeEncoder(Encoder):
-    """Prompts are chats with their tools' schemas. A cut would remove those, so a long one is dropped."""
+    """Prompts are chats with their tools' schemas."""
 
     schemas: Mapping[Name, list] = field(default_factory=dict)
 
     def __call__(self, row: Row, where: str) -> list[Example]:
         [example] = super().__call__(row, where)
-        if example.prompt_cut:
-            raise Dropped("its prompt and tools exceed data.max_prompt_length")
+        if self.legacy and example.prompt_cut:  # the task shortened it
+            raise Dropped(_TOO_LONG)
         # Rows without a prompt differ in what `reset` gets.
         return [example if row.get("prompt") else example._replace(subject=json.dumps(row, default=str))]
+
+    def _cut(self, row: Row, prompt: list[int], limit: int) -> tuple[Row, list[int]]:
+        """An episode starts from the row's messages, so those are cut. Its task is never cut in part."""
+        options = options_of(row, self.schemas)
+        if self.legacy or (messages := self._shortened(row["prompt"], options, prompt, limit, None)) is None:
+            raise Dropped(_TOO_LONG)
+        return row | {"prompt": messages}, self._encode(messages, options)
 
     def _prompts(self, row: Row) -> list:
         if row.get("tools"):

@@ -1,30 +1,36 @@
-"""`summary.json`: the validation figures before and after training, and their paired change."""
+"""`summary.json`: the validation figures before and after training, their change, and what the data lost."""
 
 import io
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlhf_jax.arrays.estimates import Estimate, Estimates, figures
+from rlhf_jax.data.datasets import DataCounts
 from rlhf_jax.workdir.logs import write_json
 
 
 class Summary:
     """`before.npz` stores the first evaluation's per-prompt data, so a resumed run can pair against it."""
 
-    def __init__(self, workdir: Path, keep: Collection[str]) -> None:
+    def __init__(
+        self, workdir: Path, keep: Collection[str], data: Mapping[str, DataCounts] | None = None
+    ) -> None:
         """Reads the parts `keep` of an earlier summary. What is missing or damaged is measured again."""
         self._path, self._rows = workdir / "summary.json", workdir / "before.npz"
         try:
             earlier = json.loads(self._path.read_bytes())
-            self.parts: dict[str, Any] = {k: v for k, v in earlier.items() if k in keep}
+            self.parts: dict[str, Any] = {k: v for k, v in earlier.items() if k in (*keep, "data")}
             shares = np.load(io.BytesIO(self._rows.read_bytes())) if "before" in self.parts else {}
             self._before = {name: Estimate(self.parts["before"][name], shares[name]) for name in shares}
         except Exception:  # JSON, NumPy and zip files each raise their own kinds
             self.parts, self._before = {}, {}
+        if "after" not in self.parts:  # a finished run's summary stays as it is
+            self.parts.pop("data", None)
+            self.parts = ({"data": data} if data else {}) | self.parts
         write_json(self._path, self.parts)
 
     def add(self, name: str, estimates: Estimates, **notes: Any) -> None:
@@ -36,3 +42,17 @@ class Summary:
             both = [name for name in estimates if name in self._before]
             self.parts["change"] = figures({name: estimates[name].minus(self._before[name]) for name in both})
         write_json(self._path, self.parts)
+
+
+def data_notes(summary: Mapping[str, Any]) -> Iterator[str]:
+    """Sentences to show beside a run's results, on the rows that were cut, dropped or also trained on."""
+    data: Mapping[str, DataCounts] = summary.get("data", {})
+    for field, counts in data.items():
+        for part, count in ("prompts", counts["prompts_cut"]), ("completions", counts["completions_cut"]):
+            if count:
+                yield f"{field}: {count:,} of {counts['examples']:,} {part} cut to the length limit."
+        for reason, count in counts["rows_dropped"].items():
+            yield f"{field}: {count:,} row{'s' * (count > 1)} dropped as {reason}."
+        if count := counts["rows_also_in_train"]:
+            rows = "row is also a training row" if count == 1 else "rows are also training rows"
+            yield f"{field}: {count:,} {rows}, so its results are not those of held-out data."

@@ -13,6 +13,7 @@ from flax.traverse_util import flatten_dict
 
 from rlhf_jax.config import record
 from rlhf_jax.errors import UserError
+from rlhf_jax.evaluation.summary import data_notes
 from rlhf_jax.report.charts import Chart, Line, chart, outline
 from rlhf_jax.report.curves import AXES, lines, number, series
 from rlhf_jax.report.groups import Group, Workdirs, baseline_of, grouped
@@ -60,7 +61,7 @@ class Texts(NamedTuple):
         by_step = itertools.groupby(read_lines(run.folder / "samples.jsonl"), lambda x: x.get("step", 0))
         steps = [(step, list(itertools.islice(rows, SHOWN))) for step, rows in by_step]
         monitor = SymptomMonitor(run.config["generation"])
-        warnings = [text for row in run.metrics for text in monitor.see(row)]
+        warnings = [*data_notes(run.summary), *(text for row in run.metrics for text in monitor.see(row))]
         ends = 0, run.summary.get("result", {}).get("step")
         before, after = (read_lines(run.folder / f"predictions/validation-{n}/samples.jsonl") for n in ends)
         return cls(run.name, warnings, list(zip(before, after, strict=False)), dict(steps[:1] + steps[-1:]))

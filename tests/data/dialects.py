@@ -28,9 +28,11 @@ def chat(*texts, first=0):
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts, first)]
 
 
-def prepared(model, rows, task="prompts", limit=100, side="left", kind="prompts", response=50, columns=()):
+def prepared(
+    model, rows, task="prompts", limit=100, side="left", kind="prompts", response=50, columns=(), **more
+):
     source = rows if isinstance(rows, read.Source) else read.from_rows(rows, "rows")
-    encoder = Encoder(model, kind, TASKS[task].prepare, limit, response, side)
+    encoder = Encoder(model, kind, TASKS[task].prepare, limit, response, side, **more)
     return cache.load(source, Columns(columns), encoder)
 
 

@@ -1,5 +1,6 @@
-"""`--mode=plan`: the memory that a config needs on each device, without weights, data or those devices."""
+"""`--mode=plan`: the memory that a config needs on each device, without weights or those devices."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from rlhf_jax.commands.plan import hlo, targets
 from rlhf_jax.commands.plan.compiling import Compiled, compile_phases
 from rlhf_jax.commands.plan.targets import CARDS, FRACTION, TPUS, Target
 from rlhf_jax.commands.prepare import set_up
-from rlhf_jax.config.checks import check
+from rlhf_jax.config.checks import check, is_read
 from rlhf_jax.errors import UserError
 from rlhf_jax.generation.sampler import DECODE
 from rlhf_jax.models import kernels, products
@@ -29,23 +30,50 @@ def plan(
     *,
     target: str | None = None,
     workdir: Any = None,
-) -> None:
-    """Plans for this machine's devices by default. For a GPU `target`, every phase is also compiled."""
+    splits: Mapping[str, object] | None = None,
+) -> dict[str, Any]:
+    """Plans for this machine's devices by default. For a GPU `target`, every phase is also compiled.
+
+    `splits` has the rows that were given in Python, by split. Returns what `plan.json` holds.
+    """
     check(config)
     display = Display()
+    splits = _splits_to_measure(config, splits or {}, display)
     name, devices = (None, devices) if target is None else targets.parse(target)
     if name in CARDS:
-        found = _compiled(config, Target(CARDS[name], devices or 1), hosts or 1, display)
+        figures = _compiled(config, splits, Target(CARDS[name], devices or 1), hosts or 1, display)
     else:
-        found = _estimated(config, devices, hosts, name, display)
+        figures = _estimated(config, splits, devices, hosts, name, display)
     if workdir:
         with folders.opened(path := folders.as_path(workdir), exclusive=False) as opened:
-            write_json(opened.files / "plan.json", found)
+            write_json(opened.files / "plan.json", figures)
         display.say(f"Wrote {path / 'plan.json'}")
+    return figures
+
+
+def _splits_to_measure(
+    config: ConfigDict, given: Mapping[str, object], display: Display
+) -> dict[str, object]:
+    """The config's data is read only if a length has no limit, and so follows the data."""
+    splits = dict.fromkeys(["train", "validation", "test"]) | dict(given)
+    limits = "data.max_prompt_length", "data.max_completion_length"
+    unset = [name for name in limits if is_read(config, name) and config[name] is None]
+    if any(rows is not None for rows in given.values()) or (unset and config.data.train):
+        return splits
+    if unset:
+        display.say(
+            f"The lengths below are a guess. To plan for yours, set data.train or {' and '.join(unset)}."
+        )
+    return {}
 
 
 def _estimated(
-    config: ConfigDict, devices: int | None, hosts: int | None, tpu: str | None, display: Display
+    config: ConfigDict,
+    splits: Mapping[str, object],
+    devices: int | None,
+    hosts: int | None,
+    tpu: str | None,
+    display: Display,
 ) -> dict[str, Any]:
     """Without `tpu`, assumes devices like the local ones, or on a CPU, accelerators with unlimited memory."""
     hosts = jax.process_count() if hosts is None else hosts
@@ -57,7 +85,7 @@ def _estimated(
     elif devices is not None and sharding.platform() == "cpu":
         hardware = Hardware(np.inf, hosts, fused=config.model.attention != kernels.PLAIN)
     with sharding.abstract_mesh(shape, device), display.showing_warnings():
-        memory = set_up(config, {}, hardware=hardware).memory
+        memory = set_up(config, splits, hardware=hardware).memory
         show(memory, display)
         memory.warn_if_too_large()
         unknown = dict.fromkeys(["peak_bytes", "compile_seconds"])
@@ -65,7 +93,9 @@ def _estimated(
     return {"phases": phases, "decode": None}
 
 
-def _compiled(config: ConfigDict, target: Target, hosts: int, display: Display) -> dict[str, Any]:
+def _compiled(
+    config: ConfigDict, splits: Mapping[str, object], target: Target, hosts: int, display: Display
+) -> dict[str, Any]:
     shape = _mesh_shape(config, target.count, hosts)
     mesh = Mesh(np.reshape(target.devices(), shape), sharding.AXES, (AxisType.Auto,) * 3)
     with (
@@ -74,7 +104,8 @@ def _compiled(config: ConfigDict, target: Target, hosts: int, display: Display) 
         products.precision(config.model.matmul_precision),
     ):
         # A user's loss term may read the data's columns, and the pretraining mix is made from its texts.
-        splits = {"train": None} if config.train.loss_terms or config.pretraining.data else {}
+        if not splits and (config.train.loss_terms or config.pretraining.data):
+            splits = {"train": None}
         setup = set_up(config, splits, hardware=Hardware(target.capacity, hosts))
         memory, model = setup.memory, setup.networks.model
         kernel, reason = kernels.choose(config.model.attention, model.arch, model.dtype)

@@ -84,6 +84,7 @@ def blank_rows(memory: Memory) -> Batch:
     prompts, group, prompt, response = memory.shape
     numbers = dict.fromkeys(memory.columns, np.zeros(prompts, np.float32))
     sequences, indices = Sequences.blank(prompts, prompt, group, response), np.arange(prompts, dtype=np.int32)
+    sequences = sequences.replace(rows_fit=True)  # the longest prompt and response may be of different rows
     return Batch([{}] * prompts, [""] * prompts, indices, sequences, numbers)
 
 
