@@ -132,9 +132,11 @@ class RewardNetworks(Networks):
     @classmethod
     def of(cls, model: ModelSettings, settings: RewardModelSettings) -> Networks:
         """Under `keep_head` a classifier continues from its own head. Any other checkpoint gets a new one."""
-        source = model.source()
-        keeps = settings.keep_head and source.has_class_head
-        source = dataclasses.replace(source, use="classifier" if keeps else "trunk")
+        checkpoint = model.source()
+        keeps = settings.keep_head and checkpoint.has_class_head
+        source = dataclasses.replace(checkpoint, use="classifier" if keeps else "trunk")
+        if model.chat_template:  # the copy loads a tokenizer of its own
+            source.tokenizer.chat_template = checkpoint.tokenizer.chat_template
         if (head := source.arch.head) and head.outputs != 1:
             raise UserError(
                 f"model.name: {source.name} has {head.outputs} labels, not one reward. For a new head, set "

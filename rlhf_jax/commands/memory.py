@@ -182,12 +182,14 @@ class Memory:
         online = self.algorithm.online and not response  # the pretraining mix has its own responses
         shortest = self._least(1, self.shape.response if online else 1, trained)
         needed = self._least(prompt, self.shape.response if online else response, trained)
-        if shortest <= self.hardware.capacity < needed:
+        # Simulated CPU devices share the host's memory, and any of them may take all of it.
+        capacity = self.hardware.capacity * (jax.local_device_count() if sharding.platform() == "cpu" else 1)
+        if shortest <= capacity < needed:
             field = "generation.max_new_tokens" if online else "data.max_completion_length"
             remat = "set model.remat, " if trained and not self.model.remat else ""
             raise UserError(
                 f"{examples[longest].where}: with its {prompt + response:,} tokens, this row needs at least "
-                f"{needed / 1e9:,.1f} GB per device, but a device has {self.hardware.capacity / 1e9:,.1f} "
+                f"{needed / 1e9:,.1f} GB per device, but a device has {capacity / 1e9:,.1f} "
                 f"GB. Shorten or remove the row, {remat}or have long rows cut with data.max_prompt_length "
                 f"and {field}. To try regardless of this estimate, set data.check_memory to false."
             )

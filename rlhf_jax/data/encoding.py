@@ -4,17 +4,19 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rlhf_jax.data import action_rewards, layouts, tokens, truncation
+from rlhf_jax.data import action_rewards, layouts, tokens
 from rlhf_jax.data.context import Context
-from rlhf_jax.data.conversations import Message, is_begun, is_chat
+from rlhf_jax.data.conversations import is_begun, is_chat
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.data.long_texts import length
 from rlhf_jax.data.notes import note
 from rlhf_jax.data.tokens import Tokens
+from rlhf_jax.data.truncation import ChatCutter
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 
@@ -95,18 +97,10 @@ class Encoder:
         """Cuts a prompt that is too long. The row keeps all of it, which is what rewards see."""
         if self.legacy or not is_chat(row["prompt"]):
             return row, tokens.truncate(self.model, prompt, limit, self.side)
-        options = tokens.template_options(row)
-        if (messages := self._shortened(row["prompt"], options, prompt, limit, self.side)) is None:
+        cutter = ChatCutter(partial(self._encode, options=tokens.template_options(row)), limit, self.side)
+        if (kept := cutter(row["prompt"], length(prompt))) is None:
             raise Dropped("its system message, tools and template alone exceed data.max_prompt_length")
-        return row, self._encode(messages, options)
-
-    def _shortened(
-        self, messages: list[Message], options: tokens.Options, ids: list[int], limit: int, side: str | None
-    ) -> list[Message] | None:
-        def fits(kept: list[Message]) -> bool:
-            return len(self._encode(kept, options)) <= limit
-
-        return truncation.shortened(messages, fits, limit / length(ids), side)
+        return row, kept.ids
 
     def _with_rewards(self, row: Row) -> list[tuple[_Untruncated, list[float] | None]]:
         """The row's examples, each with its tokens' rewards if the row lists those."""

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from rlhf_jax.arrays.sequences import pad
-from rlhf_jax.data import conversations, templates, truncation
+from rlhf_jax.data import conversations, templates
 from rlhf_jax.data.tokens import encode, truncate
+from rlhf_jax.data.truncation import ChatCutter
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 
@@ -33,10 +34,8 @@ def cut_query(model: Pretrained, query: object, ids: list[int], limit: int, side
     if len(ids) <= limit or not _is_chat(query):
         return truncate(model, ids, limit, side)
     messages = conversations.chat(query, "prompt", templates.source(model))
-    if kept := truncation.shortened(
-        messages, lambda x: len(encode(model, x)) <= limit, limit / len(ids), side
-    ):
-        return encode(model, kept)
+    if kept := ChatCutter(lambda x: encode(model, x), limit, side)(messages, len(ids)):
+        return kept.ids
     raise UserError(
         f"A chat's system message and template alone exceed the limit of {limit} tokens. Raise it."
     )

@@ -3,13 +3,16 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from rlhf_jax.data import conversations, tokens
 from rlhf_jax.data.conversations import Message
 from rlhf_jax.data.encoding import Dropped, Encoder, Example
 from rlhf_jax.data.layouts import Row
+from rlhf_jax.data.long_texts import length
 from rlhf_jax.data.notes import note
+from rlhf_jax.data.truncation import ChatCutter
 from rlhf_jax.episodes.environments import Name, name_in
 from rlhf_jax.errors import UserError
 
@@ -47,10 +50,10 @@ class EpisodeEncoder(Encoder):
 
     def _cut(self, row: Row, prompt: list[int], limit: int) -> tuple[Row, list[int]]:
         """An episode starts from the row's messages, so those are cut. Its task is never cut in part."""
-        options = options_of(row, self.schemas)
-        if self.legacy or (messages := self._shortened(row["prompt"], options, prompt, limit, None)) is None:
+        cutter = ChatCutter(partial(self._encode, options=options_of(row, self.schemas)), limit, side=None)
+        if self.legacy or (kept := cutter(row["prompt"], length(prompt))) is None:
             raise Dropped(_TOO_LONG)
-        return row | {"prompt": messages}, self._encode(messages, options)
+        return row | {"prompt": kept.messages}, kept.ids
 
     def _prompts(self, row: Row) -> list:
         if row.get("tools"):

@@ -108,6 +108,12 @@ def test_a_long_run_of_tool_calls_keeps_the_question_and_the_latest_results(temp
     ]
 
 
+def test_a_policy_cuts_a_chat_as_training_does():
+    policy = rlhf_jax.Policy.from_pretrained("tiny-random:gpt2", max_new_tokens=2)
+    cut = policy.generate([TURNS], max_prompt_length=60, key=0)
+    np.testing.assert_array_equal(cut.logprobs, policy.generate([[SYSTEM, TURNS[-1]]], key=0).logprobs)
+
+
 def test_an_episode_starts_from_the_turns_that_fit():
     fields = {"environment.tools": (clock,), "model.chat_template": "tools"}
     short = prepared_run(config_of("grpo", **fields), [{"prompt": [SYSTEM, TURNS[-1]]}]).data.splits["train"]
@@ -144,7 +150,7 @@ def test_long_completions_and_pretraining_texts_are_whole_by_default(tmp_path):
     ("algorithm", "model", "size", "message"),
     [
         ("sft", "gpt2,n_positions=512", 510, "510 tokens and a completion of 3 .* 512 positions"),
-        ("grpo", "gpt2,n_positions=512", 500, "generation.max_new_tokens = .* 512 positions"),
+        ("grpo", "gpt2,n_positions=2048", 2040, "generation.max_new_tokens = .* 2,048 positions"),
         ("sft", "bart", 1024, "1,024 positions for a prompt"),
         ("sft", "t5", 3_000_000, "65,536 positions for a prompt"),
     ],
@@ -244,9 +250,10 @@ def test_published_bart_has_the_labels_and_loss_of_transformers(tmp_path):
         expected = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).eval()(**batch).loss.item()
     labels = batch["labels"][0].tolist()
 
-    config = config_of("sft", name, **{"evaluation.perplexity": True, "generation.max_new_tokens": 16})
-    figures = rlhf_jax.evaluate(config, tmp_path, validation_data=[row])
-    assert (figures["loss"], np.log(figures["perplexity"])) == pytest.approx((expected, expected), abs=1e-3)
+    loss = rlhf_jax.evaluate(config_of("sft", name), tmp_path, validation_data=[row])["loss"]
+    config = config_of("kto", name, evaluation={"perplexity": True}, generation={"max_new_tokens": 16})
+    perplexity = rlhf_jax.evaluate(config, tmp_path, validation_data=[row])["perplexity"]
+    assert (loss, np.log(perplexity)) == pytest.approx((expected, expected), abs=1e-3)
     logprobs = rlhf_jax.Policy.from_pretrained(name).eval([row["prompt"]], [[labels]]).logprobs
     assert -logprobs.mean() == pytest.approx(expected, abs=1e-3)
     pair = {"prompt": row["prompt"], "chosen": text, "rejected": "No."}
