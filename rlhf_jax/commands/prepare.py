@@ -94,7 +94,7 @@ def set_up(
     context = Context.of(role.model.arch for role in networks.roles.values())
     text_encoder = functools.partial(_encoder, config, networks.source, episodes, context, "demonstrations")
     if generating or _validates_by_sampling(config) or config.evaluation.perplexity:
-        context = context._replace(new_tokens=generation.max_new_tokens)
+        context = dataclasses.replace(context, new_tokens=generation.max_new_tokens)
     encoder = _encoder(config, networks.source, episodes, context, kind, scored=not generating)
     data = Datasets(_with_seeds(config, splits), splits, encoder, text_encoder, BUILTIN)
 
@@ -252,7 +252,7 @@ def _encoder(
     if pretraining and task.reads_plain_text and not source.arch.encoder:
         task = TASKS["prompts"]
     if pretraining:
-        context = context._replace(response_field="pretraining.max_length")
+        context = dataclasses.replace(context, response_field="pretraining.max_length")
     limits = c.max_prompt_length, config[context.response_field]
     plain = Encoder(source, kind, task.prepare, *limits, c.truncation_side, context, c.legacy_tokens)
     if episodes and kind == "prompts":

@@ -1,7 +1,7 @@
 """The longest rows that a run's models can read, and the refusal of longer ones."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Architecture
@@ -11,7 +11,8 @@ from rlhf_jax.models.architecture import Architecture
 WITHOUT_POSITION_LIMIT = 2**16
 
 
-class Context(NamedTuple):
+@dataclass(frozen=True)
+class Context:
     """The most tokens in a prompt, in a response, and in both together."""
 
     prompt: int = WITHOUT_POSITION_LIMIT

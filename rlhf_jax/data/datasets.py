@@ -104,17 +104,18 @@ class Datasets:
 
     def counts(self) -> dict[str, DataCounts]:
         """By config field, for each data set that had rows cut or dropped, or that overlaps `data.train`."""
-        counts = {
-            field: DataCounts(
+        counts = {}
+        for field, examples in self.by_field.items():
+            entry = DataCounts(
                 examples=len(examples),
                 prompts_cut=int((examples.index["prompt_cut"] > 0).sum()),
                 completions_cut=int((examples.index["response_cut"] > 0).sum()),
                 rows_dropped=dict(Counter(reason for _, reason in examples.summary.dropped.values())),
                 rows_also_in_train=self._overlap(field),
             )
-            for field, examples in self.by_field.items()
-        }
-        return {field: x for field, x in counts.items() if any(x[name] for name in x if name != "examples")}  # type: ignore[literal-required]
+            if any(count for name, count in entry.items() if name != "examples"):
+                counts[field] = entry
+        return counts
 
     def _overlap(self, field: str) -> int:
         held_out, train = self.held_out.get(field.removeprefix("data.")), self.splits.get("train")

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -51,7 +51,7 @@ class Encoder:
     prompt_limit: int | None = None  # None cuts nothing
     response_limit: int | None = None
     side: str = "left"
-    context: Context = Context()  # noqa: RUF009 (it is immutable)
+    context: Context = field(default_factory=Context)
     legacy: bool = False  # see `data.legacy_tokens`
     abridges: bool = True  # whether the middle of a huge text may be left out of tokenising
 

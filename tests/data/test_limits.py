@@ -2,11 +2,12 @@
 
 import json
 
+import jax
 import numpy as np
 import psutil
 import pytest
 from dialects import WITH_TOOLS, chat, shown
-from support import PAIRS, small_config
+from support import PAIRS, parts, small_config
 
 import rlhf_jax
 from rlhf_jax import UserError
@@ -268,3 +269,21 @@ def test_published_bart_has_the_labels_and_loss_of_transformers(tmp_path):
         )
     legacy = prepared_run(config_of("sft", name, data={"legacy_tokens": True}), [row])
     assert legacy.data.splits["train"][0].responses == [labels[1:]]
+
+
+@pytest.mark.slow
+def test_ktos_mismatched_pairs_stay_within_the_context():
+    """A position beyond the table would read its last row, so that row must change nothing."""
+    words = "abcdefghijklmnopqrstuvwxyz"
+    rows = [{"prompt": p, "completion": c, "label": True} for p, c in ((words, "xy"), ("xy", words))]
+    fields = {"model.name": "tiny-random:gpt2,n_positions=32", "model.trained_blocks": None}
+    with parts(rows, algorithm="kto", **fields, **{"train.batch_size": 2}) as p:
+        trained = jax.tree.map(np.array, p.state.trained)
+        trained["policy"]["embed"]["positions"]["weight"][-1] = np.linspace(
+            -9, 9, p.networks.model.arch.width
+        )
+        flipped = jax.tree.map(np.array, trained)
+        flipped["policy"]["embed"]["positions"]["weight"][-1] *= -1
+        for weights in trained, flipped:  # the estimate is clipped at 0, so try a change in each direction
+            batch = p.collect(p.state.replace(trained=weights))[0]
+            np.testing.assert_allclose(batch.extras["mismatched_kl"], 0, atol=1e-5)
