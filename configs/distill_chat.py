@@ -33,6 +33,7 @@ def full() -> ConfigDict:
     c.data.update(
         train="hub:trl-lib/ultrafeedback-prompt:train", validation="hub:trl-lib/ultrafeedback-prompt:test"
     )
+    c.data.max_prompt_length = 512
     c.generation.max_new_tokens = 512
     c.evaluation.max_rows = 512
     c.optimizer.update(learning_rate=1e-6, eps=1e-5)

@@ -43,6 +43,7 @@ def full() -> ConfigDict:
     c.model.name = "Qwen/Qwen2.5-1.5B-Instruct"
     c.data.train = "hub:openai/gsm8k#main:train"
     c.data.validation = "hub:openai/gsm8k#main:test"
+    c.data.max_prompt_length = 512
 
     c.generation.max_new_tokens = 512
     c.generation.responses_per_prompt = 8

@@ -16,8 +16,7 @@ from rlhf_jax.algorithms.nlpo import MaskedNetworks
 from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.data.token_rows import PAD, query_ids, response_ids
-from rlhf_jax.data.tokens import truncate
+from rlhf_jax.data.token_rows import PAD, cut_query, query_ids, response_ids
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.episodes.settings import LIMITS, EnvironmentSettings
 from rlhf_jax.errors import UserError
@@ -228,7 +227,8 @@ class Policy:
         rows, limit = query_ids(self.networks.source, prompts), max_prompt_length or self.query_length
         if limit and (cut := sum(len(row) > limit for row in rows)):
             log.warning(f"{cut} of {len(rows)} prompts were cut to {limit} tokens on the {truncation_side}.")
-            rows = [truncate(self.networks.source, row, limit, truncation_side) for row in rows]
+            queries = zip(prompts, rows, strict=True)
+            rows = [cut_query(self.networks.source, *query, limit, truncation_side) for query in queries]
         sampling = self._sampling(settings)
         empty = response_ids(self.networks.source, None, len(rows), responses_per_prompt)
         start = self._sequences(rows, *empty, sampling.max_new_tokens)

@@ -74,6 +74,7 @@ def test_a_recipe_states_the_values_that_it_was_tuned_with(name):
     config = load_config(f"configs/{name}")
     # Recipes leave out the limits that their own data does not need.
     idle = [x for x in ("data.max_prompt_length", "data.max_completion_length") if not is_set(config, x)]
+    idle += ["pretraining.max_length"] * (not config.pretraining.data)
     idle += ["train.steps"] * bool(old["train.epochs"]) + ["kl.importance_weighted"] * (old["kl.coef"] == 0)
     idle += ["generation.max_new_tokens"] * (
         config.algorithm in ("sft", "dpo", "kto")

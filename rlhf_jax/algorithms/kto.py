@@ -69,7 +69,11 @@ def build(setup: Setup) -> Method:
     @jax.jit
     def mismatched(s: Sequences) -> Sequences:
         rolled = jax.tree.map_with_path(lambda path, x: x if per_prompt(path) else jnp.roll(x, 1, 0), s)
-        return rolled.replace(budget=Budget())
+        # Another row's completion may not fit after this prompt. It is then cut at the end of the context.
+        room = setup.data.encoder.context.total - s.prompt_mask.sum(-1)
+        fits = jnp.arange(s.response.shape[-1]) < room[:, None, None]
+        masks = {"response_mask": rolled.response_mask & fits, "action_mask": rolled.action_mask & fits}
+        return rolled.replace(budget=Budget(), **masks)
 
     @jax.jit
     def reference_point(frozen: Params, trained: Params, s: Sequences) -> jax.Array:

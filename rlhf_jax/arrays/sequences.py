@@ -32,6 +32,8 @@ class Sequences(struct.PyTreeNode):
     response_types: jax.Array | None = None  # [B, G, R]
     allowed: jax.Array | None = None  # [B, G, R, V / 8], the tokens that NLPO could draw, as packed bits
     budget: Budget = struct.field(pytree_node=False, default=Budget())  # set by `packing`, for one pass
+    # True if each prompt with its response is known to fit the model's positions, though P + R may not.
+    rows_fit: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def from_lists(

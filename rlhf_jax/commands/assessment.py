@@ -25,7 +25,7 @@ class Assessment:
         keep = ["before"] if int(state.step) else []
         if run.loop.finished(state):
             keep += ["after", "change", "result", "test", "baselines"]
-        self._summary = Summary(workdir.files, keep)
+        self._summary = Summary(workdir.files, keep, run.data.counts())
         self._validated: dict[int, Estimates] = {}
 
     @property

@@ -26,6 +26,7 @@ from rlhf_jax.config.checks import check
 from rlhf_jax.config.fields import algorithm_of
 from rlhf_jax.config.loading import complete, override, without_stock_validation
 from rlhf_jax.errors import UserError
+from rlhf_jax.evaluation.summary import data_notes
 from rlhf_jax.policy import Policy
 from rlhf_jax.rl import State
 from rlhf_jax.training.outputs import Outputs
@@ -191,7 +192,9 @@ def _conclude(run: Run, workdir: Workdir, display: Display, last: int, summary: 
         log.warning(
             f"The validation loss has risen from {first:.3g} to {final:.3g}. Lower the learning rate."
         )
-    display.results({k: v for k, v in summary.items() if k != "result"})
+    display.results({k: v for k, v in summary.items() if k not in ("result", "data")})
+    for text in data_notes(summary):
+        display.say(text, "yellow")
     _write_report(workdir)
     display.say(f"Results are in {workdir.path}. Open report.html there for curves and samples.")
 

@@ -11,11 +11,13 @@ FORMAT = 2
 
 # Format 1 had one set of defaults for all algorithms. These differ from today's, or name what it always did.
 _FORMAT_1_DEFAULTS = {
+    "data.legacy_tokens": True,
     "data.max_prompt_length": 512,
     "data.max_completion_length": 256,
     "generation.learned_stops": False,
     "generation.max_new_tokens": 53,
     "optimizer.eps": 1e-5,
+    "pretraining.max_length": 128,
     "train.epochs": None,
     "train.steps": 100,
 }
@@ -39,6 +41,8 @@ def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:
     """Adds the newer fields, and the list of the fields that were set."""
     defaults = format_1_defaults()
     fields = defaults | flatten_dict(record["config"], sep=".")
+    if fields["algorithm"] == "reward_model":  # which did not read it
+        fields["model.chat_template"] = None
     # A value that a shipped recipe gave counts as a default, since today's recipe may no longer state it.
     defaults |= (record.get("recipe") or {}).get("values") or {}
     were_set = [name for name, value in fields.items() if value != defaults.get(name, ...)]

@@ -1,6 +1,6 @@
 """The policy's cross-entropy and perplexity on the completions that came with the data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -34,8 +34,13 @@ def _summarize(rows: Metrics) -> Estimates:
 CROSS_ENTROPY = Validation(_token_losses, _summarize)
 
 
-def of_references(passes: Passes, splits: Mapping[str, Examples], length: int) -> Evaluator:
-    """The perplexity of the first `length` tokens of each row's `completion`, if it has one."""
+def of_references(
+    passes: Passes, splits: Mapping[str, Examples], length: int, opening: Sequence[int] = ()
+) -> Evaluator:
+    """The perplexity of the first `length` tokens of each row's `completion`, if it has one.
+
+    `opening` is what the model writes before any text, as in `Encoder.opening`.
+    """
     for split, examples in splits.items():
         if not examples.summary.filled.get("completion"):
             raise UserError(f"evaluation.perplexity needs a `completion`, which data.{split} lacks.")
@@ -45,7 +50,8 @@ def of_references(passes: Passes, splits: Mapping[str, Examples], length: int) -
         if (completion := row.get("completion")) is None:
             return []
         completion = completion if is_chat(row["prompt"]) else plain(completion)
-        return tokens.response(model, row["prompt"], completion, tokens.template_options(row))
+        ids = tokens.response(model, row["prompt"], completion, tokens.template_options(row))
+        return tokens.Tokens([], ids, []).opened_with(list(opening)).response
 
     def measure(frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
         ids = [reference(row)[:length] for row in batch.rows]

@@ -123,7 +123,7 @@ def generation_config(pretrained: Pretrained, provenance: Provenance | None) -> 
     config = {key: pretrained.config[key] for key in keys if pretrained.config.get(key) is not None}
     config |= portable.without_private(pretrained.json("generation_config.json") or {})
     config.pop("_from_model_config", None)  # or Transformers would rebuild it from config.json
-    config.pop("forced_bos_token_id", None)  # BART is trained here to start without it
+    config.pop("forced_bos_token_id", None)  # training and sampling here force no token
     learned = list(pretrained.learned_stop_tokens)
     if provenance and provenance.generation:
         config = {key: config[key] for key in keys if key in config} | dict(provenance.generation)

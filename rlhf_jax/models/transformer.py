@@ -115,7 +115,8 @@ class Transformer:
     def stem(self, params: Params, sequences: Sequences, depth: int = 0, *, final_slot: bool = False) -> Stem:
         """Runs the encoder if there is one, the embeddings and the lowest `depth` blocks."""
         s, length = self.typed(sequences), sequences.response.shape[-1]
-        self.check_length(s.prompt.shape[-1], length)
+        if not s.rows_fit:
+            self.check_length(s.prompt.shape[-1], length)
         slots = length + final_slot
 
         def read(first: jax.Array, response: jax.Array) -> jax.Array:
@@ -167,6 +168,11 @@ class Transformer:
         if self.arch.encoder:
             return self._run_encoder(self.arch.encoder, params, tokens, mask, budget)
         self.check_length(tokens.shape[-1])
+        return self._encode(params, tokens, mask, types, budget)
+
+    def _encode(
+        self, params: Params, tokens: jax.Array, mask: jax.Array, types: jax.Array | None, budget: int | None
+    ) -> jax.Array:
         positions, tokens = positions_of(mask), select(mask, tokens)
         x = self._embed(params, tokens[:, None], positions, None if types is None else types[:, None])
         span = self._with_bias(params, _own_span(mask, budget))
@@ -287,7 +293,9 @@ class Transformer:
 
         tokens, mask = joined(s.prompt, s.response), joined(s.prompt_mask, s.response_mask)
         types = self.second_type * (jnp.arange(width + length) >= width)
-        hidden = self.encode(params, tokens, mask, jnp.broadcast_to(types, mask.shape))
+        if not s.rows_fit:
+            self.check_length(width, length)
+        hidden = self._encode(params, tokens, mask, jnp.broadcast_to(types, mask.shape), None)
         return self.pooled(hidden, mask).reshape(batch, group, -1)
 
     def _embed(

@@ -214,12 +214,12 @@ def test_transformers_gives_a_reward_models_scores(tmp_path, family):
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_stock_template_without_markers(name):
-    from rlhf_jax.data.tokens import replies
+    from rlhf_jax.data.tokens import Limits, replies
 
     model = Pretrained(name)
     turns = zip(("user", "assistant") * 2, ("Hi", "Hello there.", "2+2?", "4"), strict=True)
     messages = [{"role": role, "content": text} for role, text in turns]
-    [found] = replies(model, messages, 0, 100)
+    [found] = replies(model, messages, 0, Limits())
     whole = model.tokenizer.apply_chat_template(messages, return_dict=False)
     assert found.prompt + found.response == whole[:-1]  # less the line break after the last turn
     trained = np.array(found.response)[found.trained]

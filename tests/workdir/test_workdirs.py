@@ -130,7 +130,7 @@ def test_orbax_gets_a_buckets_address_as_it_is(monkeypatch):
 @pytest.mark.slow
 def test_a_run_without_a_first_validation_keeps_its_summary(tmp_path):
     summary = train(tmp_path, **{"evaluation.before": False}).summary
-    assert set(summary) == {"after", "result"}
+    assert set(summary) == {"data", "after", "result"}
     assert Summary(tmp_path, ("before", "after", "result")).parts == summary
 
 
