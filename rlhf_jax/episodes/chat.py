@@ -8,7 +8,7 @@ from typing import Any
 
 from rlhf_jax.data.conversations import Message
 from rlhf_jax.data.templates import Template
-from rlhf_jax.episodes.parsing import parser_for
+from rlhf_jax.episodes.parsing import Parser, parser_for
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 
@@ -74,15 +74,13 @@ class Chat:
 
     def message(self, ids: list[int], prompt: str, schemas: list) -> tuple[Message, bool]:
         """The model's turn, and whether it has a malformed call. It then counts as text, as in TRL."""
-        own = self._parse and getattr(self._tokenizer, "response_template", None)  # reads the stop token too
-        ids = ids[:-1] if ids[-1] in self._stops and not own else ids
-        text = self.decoded(ids)
-        found, malformed = {"role": "assistant", "content": text}, False
+        text = self.decoded(ids[:-1] if ids[-1] in self._stops else ids)
+        message, malformed = {"role": "assistant", "content": text}, False
         try:
-            found = self._parse(text, prompt, schemas) if self._parse and schemas else found
-        except (ValueError, TypeError, RecursionError):
+            message = self._parse(ids, prompt, schemas) if self._parse and schemas else message
+        except (ValueError, TypeError, KeyError, RecursionError):
             malformed = True
-        return found | {"content": self._special.sub("", found["content"])}, malformed
+        return message | {"content": self._special.sub("", message["content"])}, malformed
 
     def decoded(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
@@ -108,7 +106,7 @@ class Chat:
 
         return render(marked(untrusted)).split(mark)
 
-    def _parser(self) -> Any:
+    def _parser(self) -> Parser:
         template = Template(self._source, {"tools": [{"type": "function", "function": _PROBE}]})
         result = {"role": "tool", "name": "f", "content": "probe_result"}
         try:
@@ -117,10 +115,11 @@ class Chat:
             example = ""
         if "probe_tool" not in example or "probe_result" not in example:
             raise UserError(f"{template.name} does not write tools and their results. {_SHIPPED}")
-        if not (parser := parser_for(self._tokenizer, example)):
+        if not (parser := parser_for(self._tokenizer, example, self._stops)):
             raise UserError(
-                f"{template.name} writes tool calls in another format than Qwen, Llama 3 and SmolLM3, and "
-                f"the tokenizer has no `response_template` to read them. {_SHIPPED}"
+                f"{template.name} writes tool calls in another format than Qwen, Llama 3 and SmolLM3. "
+                "Reading them needs a tokenizer with a `response_template`, and Transformers 5.15 or later. "
+                + _SHIPPED
             )
         return parser
 

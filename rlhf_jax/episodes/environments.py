@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rlhf_jax import hooks
+from rlhf_jax.data import conversations
 from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.rewards.calls import resolved
@@ -79,9 +80,16 @@ def reset(environment: Any, columns: Mapping[str, Any]) -> str:
             environment.reset(**{k: x for k, x in columns.items() if takes_any or k in parameters})
         )
 
-    if not isinstance(text := hooks.guarded(reset, _FACTORY)(), str | None):
-        raise UserError(f"`reset` must return a text or None, not {text!r:.40}.")
-    return text or ""
+    return as_text(hooks.guarded(reset, _FACTORY)(), "reset") or ""
+
+
+def as_text(result: object, method: str) -> str | None:
+    """Checks what an environment's method says to the model. A list of text blocks is joined."""
+    if isinstance(result, list):
+        return conversations.chat([{"role": "user", "content": result}], method)[0]["content"]
+    if not isinstance(result, str | None):
+        raise UserError(f"`{method}` must return a text, a list of text blocks or None, not {result!r:.40}.")
+    return result
 
 
 def _reward_of(cls: Any) -> Callable:

@@ -1,7 +1,9 @@
 """One episode on the host: it reads each turn of the model, runs the calls in it, and answers."""
 
 import concurrent.futures
+import copy
 import functools
+import inspect
 import json
 import logging
 import threading
@@ -9,9 +11,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlhf_jax.credentials import redact
 from rlhf_jax.data.conversations import Message
 from rlhf_jax.episodes.chat import Chat
-from rlhf_jax.episodes.feedback import Feedback
+from rlhf_jax.episodes.environments import as_text
+from rlhf_jax.episodes.feedback import ContractError, Feedback
 from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import describe
@@ -81,41 +85,60 @@ class Episode:
         results = []
         for name, arguments in ((x["function"]["name"], x["function"]["arguments"]) for x in calls):
             self.tool_calls += 1
-            try:
-                if name not in self.tools:
-                    raise ValueError(f"Tool {name} not found.")
-                content = self._content(self._run(functools.partial(self.tools[name], **arguments)))
-            except (Exception, SystemExit) as error:
-                self.tool_failures += 1
-                content = str({"error": str(error)[: self.settings.max_result_length]})
-                known = name if name in self.tools else "an unknown tool"
-                log.warning(
-                    f"A call of {known} failed ({describe(error):.300}). The model gets the error, and "
-                    "`tool_failures` counts such calls.",
-                    extra={"kind": f"tool {known} {type(error).__name__}"},
-                )
-            results.append({"role": "tool", "name": name, "content": content})
+            results.append({"role": "tool", "name": name, "content": self._call(name, arguments)})
             if self.finished:
                 break
         return results
 
-    def _content(self, result: Any) -> Any:
-        """As in TRL, a list goes to the template as it is, unless the template would drop it."""
-        is_list = isinstance(result, list) and self.chat.writes_lists
-        content = json.loads(json.dumps(result, default=str)) if is_list else str(result)
-        if (size := len(str(content))) > (limit := self.settings.max_result_length):
-            raise ValueError(f"The result has {size:,} characters, but the limit is {limit:,}.")
+    def _call(self, name: str, arguments: object) -> str | list:
+        """Returns the tool's result, or else the error that the model is to read."""
+        try:
+            if name not in self.tools:
+                raise ValueError(f"Tool {name} not found.")
+            if not isinstance(arguments, dict):
+                raise TypeError("The arguments must be an object.")
+            # A copy, so that a tool which changes its arguments does not change the transcript.
+            content = self._content(
+                self._run(functools.partial(self.tools[name], **copy.deepcopy(arguments)))
+            )
+            if (size := len(str(content))) > (limit := self.settings.max_result_length):
+                raise ValueError(f"The result has {size:,} characters, but the limit is {limit:,}.")
+        except ContractError as error:
+            raise UserError(redact(f"The tool `{name}` broke its contract. {error}")) from error
+        except (Exception, SystemExit) as error:
+            self.tool_failures += 1
+            known = name if name in self.tools else "an unknown tool"
+            log.warning(
+                f"A call of {known} failed ({redact(describe(error)):.300}). The model gets the error, and "
+                "`tool_failures` counts such calls.",
+                extra={"kind": f"tool {known} {type(error).__name__}"},
+            )
+            return str({"error": redact(str(error))[: self.settings.max_result_length]})
         return content
+
+    def _content(self, result: object) -> str | list:
+        """As in TRL, a list goes to the template as it is, unless the template would drop it."""
+        if inspect.isgenerator(result) or inspect.isasyncgen(result) or inspect.isawaitable(result):
+            raise ContractError(f"It returned a {type(result).__name__}. Return the finished result.")
+        if isinstance(result, list | tuple) and any(isinstance(item, Feedback) for item in result):
+            raise ContractError("It returned a Feedback among other values. Return one Feedback alone.")
+        is_list = isinstance(result, list) and self.chat.writes_lists
+        try:
+            return json.loads(json.dumps(result, default=str)) if is_list else str(result)
+        except Exception as error:
+            raise ContractError(f"Its result cannot be written as text: {describe(error)}") from error
 
     def _reply(self, message: Message) -> list[Message]:
         """What a callable environment says as the user. An error here is no tool's, and ends the run."""
         answers = callable(self.environment) and not self.hung
         try:
-            text = self._run(functools.partial(self.environment, message)) if answers else None
+            reply = (
+                self._run(functools.partial(self.environment, copy.deepcopy(message))) if answers else None
+            )
         except (Exception, SystemExit) as error:
-            raise UserError(f"environment.factory: answering as the user raised {describe(error)}") from error
-        if not isinstance(text, str | None):
-            raise UserError(f"An environment must answer as the user with a text or None, not {text!r:.40}.")
+            problem = f"environment.factory: answering as the user raised {describe(error)}"
+            raise UserError(redact(problem)) from error
+        text = as_text(reply, "__call__")
         self.finished |= text is None
         return [] if text is None else [{"role": "user", "content": text}]
 

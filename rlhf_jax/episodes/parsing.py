@@ -1,83 +1,200 @@
-"""Reads the tool calls in a turn of the model. Each parser raises ValueError at a malformed call."""
+"""Reads the tool calls in a turn of the model, as Transformers' `parse_response` does.
 
-import contextlib
+A tokenizer that has a `response_template` is parsed by Transformers itself. Most tokenizers have none, and
+Transformers 5.0 cannot read one, so the common formats are also implemented here. A property test compares
+the two. Every parser raises ValueError at a malformed call.
+"""
+
 import functools
+import inspect
+import itertools
 import json
+import math
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rlhf_jax.data.conversations import Message
 
-# (the turn's text with its special tokens, the prompt's text, the tools' schemas) -> the assistant's message
-Parser = Callable[[str, str, list], Message]
-_TAGGED = re.compile(r"\n?<tool_call>(.*?)(</tool_call>\s*|\Z)", re.DOTALL)
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Schema = Mapping[str, object]
+# (the turn's ids with any stop token, the prompt's text, the tools' schemas) -> the assistant's message
+Parser = Callable[[list[int], str, list], Message]
+
+_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_BREAK = "\ufdd2"  # a Unicode noncharacter, which is put inside a tag so that no pattern matches it
+_PREFILLED_REASONING = re.compile(r"<think>\s*(</think>\s*)?\Z")
+_PARAMETER = re.compile(r"<parameter=([^>\n]+)>(.*?)</parameter>", re.DOTALL)
 
 
-def parser_for(tokenizer: Any, example: str) -> Parser | None:
-    """`example` is a chat with tools and a call, as the template writes it."""
-    if getattr(tokenizer, "response_template", None):
-        return functools.partial(_by_transformers, tokenizer)
-    if re.search(r'<tool_call>\s*\{"name".*"arguments"', example):
-        return _tagged
-    if re.search(r"<tool_call>\s*<function=", example):
-        return functools.partial(_tagged, read=_function_tags)
-    return _bare if re.search(r'\{"name": "\w+", "parameters"', example) else None
+@dataclass(frozen=True)
+class CallFormat:
+    """How a family of models writes its tool calls."""
+
+    example: str  # a pattern that finds a call in what the family's chat template writes
+    opening: str  # its group `name`, if it has one, is the tool's name
+    closing: str  # STOP stands for the token that ended the turn
+    is_json: bool = True  # otherwise each argument is a text between tags
+    has_reasoning: bool = True
+    strips_content: bool = True
 
 
-def _by_transformers(tokenizer: Any, text: str, prompt: str, schemas: list) -> Message:
-    message = tokenizer.parse_response(text, prefix=prompt, tools=schemas) or {}
-    calls = [
-        _call(x.get("function") if isinstance(x, dict) else x) for x in message.pop("tool_calls", None) or ()
-    ]
-    return message | _message(message.get("content") or "", calls)
+FORMATS = (
+    CallFormat(  # Qwen 2.5, Qwen 3 and SmolLM3
+        r'<tool_call>\s*\{"name".*"arguments"', r"\n?<tool_call>", r"</tool_call>\s*", strips_content=False
+    ),
+    CallFormat(  # Qwen 3.5
+        r"<tool_call>\s*<function=",
+        r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
+        r"</tool_call>\s*",
+        is_json=False,
+    ),
+    CallFormat(  # Llama 3
+        r'\{"name": "\w+", "parameters"',
+        r'\{"name":\s*"(?P<name>[^"]+)",\s*"parameters":\s*',
+        r"\}STOP\Z",
+        has_reasoning=False,
+    ),
+)
 
 
-def _tagged(
-    text: str, prompt: str, schemas: list, read: Callable = lambda call, _: json.loads(call)
+def parser_for(
+    tokenizer: "PreTrainedTokenizerBase", example: str, stop_tokens: Collection[int]
+) -> Parser | None:
+    """Chooses a parser from `example`, a chat with a tool call as the template writes it."""
+    takes_tools = "tools" in inspect.signature(tokenizer.parse_response).parameters  # Transformers 5.15
+    if takes_tools and getattr(tokenizer, "response_template", None):
+        return functools.partial(_parse_with_transformers, tokenizer)
+    call_format = next((x for x in FORMATS if re.search(x.example, example)), None)
+    return FormatParser(call_format, tokenizer, stop_tokens) if call_format else None
+
+
+def _parse_with_transformers(
+    tokenizer: "PreTrainedTokenizerBase", ids: list[int], prompt: str, schemas: list
 ) -> Message:
-    """Qwen and SmolLM3: each call is between tags, after any reasoning."""
-    thought = {}
-    if text.lstrip().startswith("<think>") or prompt.rstrip().endswith("<think>"):
-        reasoning, _, text = text.partition("</think>")
-        thought, text = {"reasoning_content": reasoning.replace("<think>", "", 1).strip()}, text.lstrip()
-    found = _TAGGED.findall(text)
-    if not all(end for _, end in found):
-        raise ValueError("a call has no closing tag")
-    return _message(_TAGGED.sub("", text), [_call(read(call, schemas)) for call, _ in found]) | thought
+    message = tokenizer.parse_response(ids, prefix=prompt, tools=schemas) or {}
+    calls = message.pop("tool_calls", None) or ()
+    functions = [call.get("function", call) if isinstance(call, dict) else call for call in calls]
+    return message | _message(message.get("content") or "", list(map(_checked, functions)))
 
 
-def _function_tags(text: str, schemas: list) -> dict[str, Any]:
-    """Qwen3.5: a tag for each argument. A value is JSON, unless the schema says that it is a string."""
-    if not (call := re.fullmatch(r"\s*<function=([^>\n]+)>(.*)</function>\s*", text, re.DOTALL)):
-        raise ValueError("a call names no function")
-    tool: dict = next((x["function"] for x in schemas if x["function"]["name"] == call[1]), {})
-    known, arguments = tool.get("parameters", {}).get("properties", {}), {}
-    for name, value in re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", call[2], re.DOTALL):
-        arguments[name] = value
-        if known.get(name, {}).get("type") != "string":
-            with contextlib.suppress(ValueError):  # the tool then gets the text
-                arguments[name] = json.loads(value.lower() if value in ("True", "False") else value)
-    return {"name": call[1], "arguments": arguments}
+class FormatParser:
+    """Parses the turns of a model that writes its calls in one of `FORMATS`."""
+
+    def __init__(
+        self, call_format: CallFormat, tokenizer: "PreTrainedTokenizerBase", stop_tokens: Collection[int]
+    ) -> None:
+        self._format, self._stop_tokens = call_format, stop_tokens
+        self._decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._tags = {i: x.content for i, x in tokenizer.added_tokens_decoder.items() if x.content in _TAGS}
+        reasoning = "|(?P<reasoning><think>)" if call_format.has_reasoning else ""
+        self._opening = re.compile(call_format.opening + reasoning)
+
+    def __call__(self, ids: list[int], prompt: str, schemas: list) -> Message:
+        stop = self._decode(ids[-1:]) if ids[-1] in self._stop_tokens else ""
+        prefilled = _PREFILLED_REASONING.search(prompt) if self._format.has_reasoning else None
+        text = (prefilled[0] if prefilled else "") + self._text(ids[:-1] if stop else ids) + stop
+        content, reasoning, functions = "", "", []
+        # As in Transformers, a later stretch of content or of reasoning replaces an earlier one.
+        for opening, body in self._regions(text, stop):
+            if opening is None:
+                content = body.removesuffix(stop) or content
+            elif opening.groupdict().get("reasoning"):
+                reasoning = body.removesuffix(stop).strip()
+            else:
+                functions.append(self._function(opening.groupdict().get("name"), body, schemas))
+        message = _message(content.strip() if self._format.strips_content else content, functions)
+        return message | ({"reasoning_content": reasoning} if reasoning else {})
+
+    def _text(self, ids: list[int]) -> str:
+        """Decodes a turn. A tag that has its own token is only text if the model spells it with others."""
+        pieces = []
+        for is_tag, run in itertools.groupby(ids, self._tags.__contains__):
+            piece = self._decode(list(run))
+            for tag in () if is_tag else self._tags.values():
+                piece = piece.replace(tag, tag[0] + _BREAK + tag[1:])
+            pieces.append(piece)
+        return "".join(pieces)
+
+    def _regions(self, text: str, stop: str) -> Iterator[tuple[re.Match | None, str]]:
+        """Yields the text of each call or reasoning block with its opening, and other text with None."""
+        call_closing, position = self._format.closing.replace("STOP", re.escape(stop)), 0
+        while opening := self._opening.search(text, position):
+            yield None, text[position : opening.start()].replace(_BREAK, "")
+            pattern = r"</think>\s*" if opening.groupdict().get("reasoning") else call_closing
+            closing = re.compile(pattern).search(text, opening.end())
+            end, position = closing.span() if closing else (len(text), len(text))
+            yield opening, text[opening.end() : end].replace(_BREAK, "")
+        yield None, text[position:].replace(_BREAK, "")
+
+    def _function(self, name: str | None, body: str, schemas: list) -> dict:
+        """Reads one call, and gives its arguments the types that the tool's schema declares."""
+        if self._format.is_json:
+            value = json.loads(body)
+        else:
+            value = {key: text.strip() for key, text in _PARAMETER.findall(body)}
+        function = _checked(value if name is None else {"name": name, "arguments": value})
+        tool: dict = next((x["function"] for x in schemas if x["function"]["name"] == function["name"]), {})
+        if isinstance(arguments := function["arguments"], dict):
+            for key, schema in tool.get("parameters", {}).get("properties", {}).items():
+                types = _declared_types(schema)
+                # JSON tells texts from other values, so a text is meant as one wherever that is allowed.
+                if key in arguments and not (self._format.is_json and "string" in types):
+                    arguments[key] = _converted(arguments[key], types)
+        return function
 
 
-def _bare(text: str, prompt: str, schemas: list) -> Message:
-    """Llama 3: the turn ends in one JSON object."""
-    if not (start := re.search(r'\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"parameters"', text)):
-        return _message(text, [])
-    call, _ = json.JSONDecoder().raw_decode(text, start.start())
-    return _message(text[: start.start()], [_call(call, "parameters")])
+def _declared_types(schema: Schema) -> list[str]:
+    """The JSON types that a parameter's schema allows, in their order."""
+    declared = schema.get("type", [])
+    types = [str(name) for name in (declared if isinstance(declared, list) else [declared])]
+    for union in (schema.get("anyOf"), schema.get("oneOf")):
+        for choice in union if isinstance(union, list) else ():
+            types += _declared_types(choice)
+    return types + ["null"] * bool(schema.get("nullable"))
 
 
-def _call(call: Any, arguments: str = "arguments") -> dict[str, Any]:
-    if not (
-        isinstance(call, dict)
-        and isinstance(call.get("name"), str)
-        and isinstance(call.get(arguments, {}), dict)
-    ):
-        raise ValueError("a call needs a name, and an object as its arguments")
-    return {"type": "function", "function": {"name": call["name"], "arguments": call.get(arguments, {})}}
+def _converted(value: object, types: list[str]) -> object:
+    """Reads a text as the first of `types` that it can be. If there is none, it stays a text."""
+    if isinstance(value, list) and "array" not in types:
+        return [_converted(item, types) if isinstance(item, str) else item for item in value]
+    for name in types if isinstance(value, str) else ():
+        try:
+            return _read_as(name, str(value))
+        except ValueError:
+            continue
+    return value
 
 
-def _message(content: str, calls: list) -> Message:
+def _read_as(type_name: str, text: str) -> object:
+    word = text.strip()
+    if type_name == "null" and word in ("null", "None"):
+        return None
+    if type_name == "boolean" and word.lower() in ("true", "false", "1", "0"):
+        return word.lower() in ("true", "1")
+    if type_name == "integer" and re.fullmatch(r"[+-]?[\d_]+", word):
+        return int(word)  # exact, even beyond the precision of a float
+    if type_name in ("integer", "number") and math.isfinite(number := float(word)):
+        if number.is_integer() and (type_name == "integer" or "." not in word):
+            return int(number)
+        if type_name == "number":
+            return number
+    container = {"array": list, "object": dict}.get(type_name)
+    if container and isinstance(value := json.loads(text), container):
+        return value
+    raise ValueError(f"{text!r} is not of the type {type_name}")
+
+
+def _checked(function: object) -> dict:
+    """Arguments that are not an object are kept, so that the model is told of its mistake."""
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError("a call needs a name")
+    return function if function.get("arguments") is not None else function | {"arguments": {}}
+
+
+def _message(content: str, functions: list[dict]) -> Message:
+    calls = [{"type": "function", "function": function} for function in functions]
     return {"role": "assistant", "content": content} | ({"tool_calls": calls} if calls else {})

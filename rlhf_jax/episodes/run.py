@@ -14,6 +14,7 @@ import numpy as np
 
 from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.sequences import Sequences, pad
+from rlhf_jax.credentials import redact
 from rlhf_jax.data import templates
 from rlhf_jax.data.long_texts import shared
 from rlhf_jax.episodes.chat import Chat
@@ -122,7 +123,7 @@ class Episodes:
                         f"`reset` makes a prompt of {len(ids)} tokens. Raise data.max_prompt_length."
                     )
             except UserError as error:
-                raise UserError(f"{place}: {error}") from error.__cause__
+                raise UserError(redact(f"{place}: {error}")) from error.__cause__
             tools = self.environments.tools(instance)
             episodes.append(
                 Episode(self.chat, self.settings, max_tokens, instance, tools, options, prompt, text)

@@ -12,7 +12,6 @@ import scripted
 from scripted import multiply, repeat
 
 from rlhf_jax import Feedback, UserError
-from rlhf_jax.episodes import parsing
 from rlhf_jax.episodes.environments import Environments
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.episodes.settings import EnvironmentSettings
@@ -115,20 +114,25 @@ def test_a_failing_tool_tells_the_model(caplog):
         Args:
             how: In which way.
         """
+        if how == "fetch":
+            raise OSError("429 for https://api.invalid/?key=" + "made-up-key")
         {"raise": lambda: 1 / 0, "hang": release.wait, "exit": lambda: sys.exit("bye")}[how]()
 
     errors = {
         call("fail", how="raise"): "division by zero",
         call("fail", how="exit"): "bye",
         call("fail", how="hang"): "There was no result after 2 seconds.",
+        call("fail", how="fetch"): "429 for https://api.invalid/?key=[hidden]",
         call("divide"): "Tool divide not found.",
+        '<tool_call>{"name": "multiply", "arguments": 3}</tool_call>': "The arguments must be an object.",
         call("multiply", a=1): "multiply() missing 1 required positional argument: 'b'",
         call("repeat", text="x", times=81): "The result has 81 characters, but the limit is 80.",
     }
     scripts = [script(f"{x}<eos>", answer({"error": text}), "Oh.<eos>") for x, text in errors.items()]
     found = play(*scripts, tools=(multiply, repeat, fail), timeout=2, max_result_length=80)
     release.set()
-    assert summary(found) == [(True, 2, 1, 1)] * 6
+    assert summary(found) == [(True, 2, 1, 1)] * 8
+    assert "api.invalid" in caplog.text and "made-up-key" not in caplog.text
     assert "A call of fail failed (ZeroDivisionError" in caplog.text
 
 
@@ -304,6 +308,51 @@ def test_instances_are_reused_unless_they_hung():
     assert len({*map(id, first)}) == 3 and second[:2] == first[1:] and second[2] not in first
 
 
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (lambda: Feedback("ok", reward=float("nan")), "finite number.*reward=nan"),
+        (lambda: Feedback("ok", reward="1"), "reward='1'"),
+        (lambda: Feedback("ok", done="false"), "done='false'"),
+        (lambda: ("ok", Feedback(reward=1)), "one Feedback alone"),
+        (lambda: (x for x in "ok"), "returned a generator"),
+        (lambda: [{("a", "b"): 1}], "cannot be written as text"),
+    ],
+)
+def test_a_tool_that_breaks_the_contract_stops_the_run(result, message):
+    def rate() -> str:
+        """Rates."""
+        return result()
+
+    with pytest.raises(UserError, match=f"row 0: The tool `rate` broke its contract.*{message}"):
+        scripted.run(SOURCE, [[script(call("rate") + "<eos>")]], tools=(rate,))
+
+
+def test_a_tool_cannot_change_the_transcript():
+    def take(items: list[int]) -> int:
+        """Takes the last item.
+
+        Args:
+            items: The items.
+        """
+        return items.pop()
+
+    [episode] = play(
+        script(call("take", items=[1, 2]) + "<eos>", answer(2), "<eos>"), tools=(take,)
+    ).transcripts
+    assert episode.messages[0]["tool_calls"][0]["function"]["arguments"] == {"items": [1, 2]}
+
+
+class Blocks:
+    def reset(self, kind="text"):
+        return [{"type": "text", "text": " Now."}, {"type": kind, "text": " Please."}]
+
+
+def test_the_text_blocks_of_a_reset_are_joined():
+    [episode] = play(script("<eos>"), factory=Blocks).transcripts
+    assert episode.prompt == [{"role": "user", "content": "Go. Now. Please."}]
+
+
 class Broken(Quiz):
     def __call__(self, message):
         raise KeyError("mine")
@@ -318,6 +367,7 @@ class Broken(Quiz):
         ({"factory": Counter}, "row 0: environment.factory: `reset` raised TypeError.*level"),
         ({"factory": {"quiz": Quiz}}, r"`environment` is None, but must be one of \['quiz'\]"),
         ({"factory": Broken}, "row 0: .* as the user raised KeyError: 'mine'"),
+        ({"factory": Blocks, "rows": [{"kind": "image"}]}, "row 0: .*`reset` has a part of the type 'image'"),
         ({"tools": (multiply,), "rows": [{"seed": 1}]}, "there is no `prompt`"),
         ({"tools": (multiply,), "generation": {"min_new_tokens": 2}}, "for single turns"),
         (
@@ -330,24 +380,3 @@ class Broken(Quiz):
 def test_mistakes_are_named(settings, message):
     with pytest.raises(UserError, match=message):
         scripted.run(settings.pop("source", SOURCE), [[script("a<eos>")]], **settings)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "<tool_call>[1]</tool_call>",
-        '<tool_call>{"name": "f", "arguments": 3}</tool_call>',
-        SIX[:-12],
-        SIX + "<tool_call>{",
-    ],
-)
-def test_a_malformed_call_spoils_its_turn(text):
-    with pytest.raises(ValueError):
-        parsing._tagged(text, "", [])
-
-
-def test_a_call_within_reasoning_is_not_made():
-    expected = {"role": "assistant", "content": "No.", "reasoning_content": SIX}
-    assert parsing._tagged(f"<think>\n{SIX}</think>\n\nNo.", "", []) == expected
-    assert parsing._tagged(f"{SIX}</think>No.", "<think>\n", []) == expected
-    assert "tool_calls" not in parsing._tagged(f"<think>{SIX}", "", [])

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import json
 import types
 from importlib import resources
@@ -81,9 +82,9 @@ def by_trl(tokenizer, turns):
     trainer._get_tool_suffix_ids = functools.partial(GRPOTrainer._get_tool_suffix_ids, trainer)
     start = tokenizer.apply_chat_template(prompt, tools=tools, add_generation_prompt=True, return_dict=False)
     messages = [[parse_response(tokenizer, first, prefix=start, tools=tools)]]
-    masks, messages, ids, *_ = GRPOTrainer._tool_call_loop(
-        trainer, [prompt], [start], [first], messages, None, None, None, {}
-    )
+    arguments = [trainer, [prompt], [start], [first], messages, None, None, None, {}]
+    count = len(inspect.signature(GRPOTrainer._tool_call_loop).parameters)  # TRL 1.21 dropped the last
+    masks, messages, ids, *_ = GRPOTrainer._tool_call_loop(*arguments[:count])
     return start, ids[0], list(map(bool, masks[0])), messages[0]
 
 
@@ -128,7 +129,7 @@ def test_smollm3s_calls_are_read_and_its_turns_cannot_be_forged():
     source._tokenizer_and_new_ids, source._line_break = (tokenizer, range(0)), []
     chat, end = Chat(source, [tokenizer.eos_token_id], with_tools=True), tokenizer.eos_token_id
     ids = tokenizer.encode(f"<think>\nHm.\n</think>\n{tagged('multiply', a=2, b=3)}<|im_end|>")
-    message, _ = chat.message(ids, "", ["a schema"])
+    message, _ = chat.message(ids, "", [{"function": {"name": "multiply"}}])
     assert [x["function"] for x in message["tool_calls"]] == [
         {"name": "multiply", "arguments": {"a": 2, "b": 3}}
     ]
