@@ -8,6 +8,8 @@ from typing import Any
 from rlhf_jax.workdir.logs import mean
 
 WINDOW = 5  # metrics are averaged over this many steps
+# The fields that make the sampler differ from the policy, each with the value that turns it off.
+_FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
 def blew_up(first: float, loss: float) -> bool:
@@ -15,10 +17,18 @@ def blew_up(first: float, loss: float) -> bool:
 
 
 class SymptomMonitor:
-    """Warns about each symptom once. `generation` is that section of the config."""
+    """Warns about each symptom once. `generation` is that section of the config.
+
+    The advice names only fields that the run reads, which its metrics tell.
+    """
 
     def __init__(self, generation: Mapping[str, Any]) -> None:
         self._may_stop = generation["min_new_tokens"] < generation["max_new_tokens"]
+        changes = [
+            f"generation.{k} = {off}" for k, off in _FILTERS_OFF.items() if generation.get(k, off) != off
+        ]
+        changes += ["generation.temperature above 0"] * (generation.get("temperature") == 0)
+        self._unfilter = f"Sampling is off-policy, so set {' and '.join(changes)}." if changes else ""
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=WINDOW)
         self._first_entropy = self._first_loss = math.nan
         self._seen: set[str] = set()
@@ -43,6 +53,11 @@ class SymptomMonitor:
         kl, entropy, gap = map(self._mean, ("kl", "entropy", "sampler_gap"))
         finished, tied, correlation = map(self._mean, ("finished", "tied_groups", "length_correlation"))
         per_token, settled = kl / max(self._mean("length"), 1), len(self._recent) == WINDOW
+        latest = self._recent[-1]
+        restrain = "lower the learning rate"
+        if "kl_coef" in latest:  # distillation has no KL penalty
+            restrain += " or raise kl.coef (under a KL controller, lower kl.target)"
+        limits = "generation.max_new_tokens" + " or environment.max_turns" * ("turns" in latest)
         return {
             "loss": (
                 blew_up(self._first_loss, loss := self._mean("loss")),
@@ -52,23 +67,21 @@ class SymptomMonitor:
             "runaway": (
                 per_token > 1,
                 f"the KL is running away: {kl:.1f} nats per response, over 1 per token. The policy is far "
-                "from its reference, and may be gaming the reward. Read the samples; raise kl.coef or lower "
-                "the learning rate.",
+                f"from its reference, and may be gaming the reward. Read the samples, and {restrain}.",
             ),
             "negative": (
                 settled and kl < -0.5 and all((row.get("kl") or 0) < 0 for row in self._recent),
-                f"the KL is negative ({kl:.1f} nats), so the penalty acts as a bonus. That happens when "
-                "sampling is off-policy: turn top-k, top-p, beams and the repetition penalty off.",
+                f"the KL is negative ({kl:.1f} nats), so a penalty that is estimated by k1 acts as a bonus. "
+                + (self._unfilter or "kl.estimator = 'k3' cannot be negative."),
             ),
             "collapse": (
                 settled and entropy < 0.15 * self._first_entropy,
                 f"the entropy has collapsed from {self._first_entropy:.2f} to {entropy:.2f} nats per token, "
-                "so the policy hardly explores. Unless the task is solved, raise kl.coef or lower the "
-                "learning rate.",
+                f"so the policy hardly explores. Unless the task is solved, {restrain}.",
             ),
             "endless": (
                 settled and self._may_stop and finished < 0.02,
-                "responses never stop by themselves, so each is cut at generation.max_new_tokens. That is "
+                f"responses never stop by themselves, so each is cut at {limits}. That is "
                 "usual in a model that has had no SFT. Otherwise raise the limit, or check the stop tokens "
                 "with --mode=check.",
             ),
@@ -85,6 +98,6 @@ class SymptomMonitor:
             "gap": (
                 gap > 0.15,
                 f"the sampler and the trainer disagree by {gap:.2f} nats per token, so updates are biased. "
-                "Turn top-k, top-p, beams and the repetition penalty off, or try model.dtype = 'float32'.",
+                + (self._unfilter or "Set model.dtype = 'float32' and model.matmul_precision = 'highest'."),
             ),
         }
