@@ -28,7 +28,9 @@ class DPOSettings:
 
 def log_ratios(now: Forward, batch: Experience) -> Metrics:
     ratios = select(batch.mask, now.logprobs - batch.ref_logprobs).sum(-1)
-    return {"log_ratio": ratios, "tokens": batch.mask.sum(-1)}
+    # A log-ratio is a small difference of large sums, whose size sets its rounding error.
+    scale = -select(batch.mask, batch.ref_logprobs).sum(-1)
+    return {"log_ratio": ratios, "tokens": batch.mask.sum(-1), "scale": scale}
 
 
 def per_pair(rows: Metrics, settings: DPOSettings) -> tuple[jax.Array, Metrics]:
@@ -37,7 +39,8 @@ def per_pair(rows: Metrics, settings: DPOSettings) -> tuple[jax.Array, Metrics]:
         *ratios.T, beta=settings.beta, kind=settings.loss, label_smoothing=settings.label_smoothing
     )
     chosen, rejected = settings.beta * rows["log_ratio"].T  # the implicit rewards
-    return loss, {"accuracy": wins(chosen, rejected), "score_chosen": chosen, "score_rejected": rejected}
+    accuracy = wins(*rows["log_ratio"].T, scale=rows["scale"].mean(-1))
+    return loss, {"accuracy": accuracy, "score_chosen": chosen, "score_rejected": rejected}
 
 
 def terms(settings: DPOSettings) -> dict[str, Term]:
@@ -49,7 +52,7 @@ def validation(settings: DPOSettings) -> Validation:
     def summarize(rows: Metrics) -> Estimates:
         loss, others = per_pair(rows, settings)
         found = {name: estimates.mean(x) for name, x in ({"loss": loss} | others).items()}
-        return found | accuracies(rows["log_ratio"], rows["tokens"])
+        return found | accuracies(rows["log_ratio"], rows["tokens"], rows["scale"].mean(-1))
 
     return Validation(log_ratios, summarize)
 

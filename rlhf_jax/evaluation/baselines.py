@@ -4,12 +4,14 @@ import collections
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.estimates import Estimates, reportable
 from rlhf_jax.data.examples import Examples
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.losses.preferences import wins
+from rlhf_jax.rewards.lengths import can_score
 from rlhf_jax.rl.rollouts import Rollouts
 
 Answers = Callable[[Sequence[Row]], Sequence[str | None]]  # a completion for each row, where it has one
@@ -17,9 +19,12 @@ SIMILAR = 0.1  # the sides of a pair are of similar length if they differ by at 
 ROWS_PER_CALL = 64
 
 
-def accuracies(scores: np.ndarray, lengths: np.ndarray) -> Estimates:
-    """How often the chosen side wins, in all pairs and where length tells little. Both are [N, 2]."""
-    right, lengths = np.asarray(wins(*scores.T)), np.asarray(lengths)
+def accuracies(scores: np.ndarray, lengths: np.ndarray, scale: ArrayLike = 0.0) -> Estimates:
+    """How often the chosen side wins, in all pairs and where length tells little.
+
+    `scores` and `lengths` are [N, 2], and `scale` is as in `wins`.
+    """
+    right, lengths = np.asarray(wins(*scores.T, scale=scale)), np.asarray(lengths)
     similar = np.ptp(lengths, axis=1) <= SIMILAR * lengths.max(1)
     return {
         "accuracy": estimates.mean(right),
@@ -39,13 +44,15 @@ def fixed_answers(rules: Mapping[str, Answers], rollouts: Rollouts, data: Exampl
     for name, rule in rules.items():
         texts = rule(rows)
         columns: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(len(rows), np.nan))
-        known = [i for i, text in enumerate(texts) if text is not None]
+        models = [*rollouts.rewards, *rollouts.metrics]
+        known = [i for i, x in enumerate(texts) if x is not None and can_score(models, rows[i], x, where[i])]
         for start in range(0, len(known), ROWS_PER_CALL):
             part = known[start : start + ROWS_PER_CALL]
             given = rollouts.given(
                 [rows[i] for i in part], [where[i] for i in part], [str(texts[i]) for i in part]
             )
-            for metric, values in rollouts.score(given, max(map(len, given.ids)), 0)[1].items():
+            parts = rollouts.score(given, given.width, 0)[1] | rollouts.validation_scores(given, 0).parts
+            for metric, values in parts.items():
                 columns[metric][part] = values
         means = {metric: estimates.mean(x) for metric, x in columns.items()}
         found[name] = reportable(means, data.index["topic"])

@@ -17,13 +17,14 @@ from rlhf_jax.generation.respond import with_tokens
 from rlhf_jax.logprobs import best_of_n_kl
 from rlhf_jax.losses.preferences import wins
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.rewards.lengths import can_score
 from rlhf_jax.rewards.scoring import Completions, best_of, score
 from rlhf_jax.rewards.text import plain
 from rlhf_jax.rl.method import Evaluator, Metrics, merged
-from rlhf_jax.rl.rollouts import Rollouts
+from rlhf_jax.rl.rollouts import Rollout, Rollouts
 from rlhf_jax.workdir.logs import to_json
 
-_TOKENS, _SHOWN = "sampled tokens", "shown samples"  # measured, but not metrics
+_TOKENS, _SHOWN, _LOGGED = "sampled tokens", "shown samples", "logged values"  # measured, but not metrics
 SHOWN_ROWS = 8  # the report shows the first response of this many rows
 
 
@@ -80,7 +81,7 @@ class SampleEvaluator:
     def _at(self, beta: float | None, frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
         guidance = self.rollouts.passes.networks.steering(trained, beta)
         rollout = self.rollouts(frozen, trained, batch, batch.indices, self._key, step, guidance)
-        found, sequences, samples = rollout.responses, rollout.experience.sequences, rollout.samples
+        sequences, (found, samples) = rollout.experience.sequences, self._with_metrics(rollout, step)
         found[TEXTS] = np.array([x["completion"] for x in samples], object).reshape(len(batch.rows), -1)
         tokenizer = self.rollouts.tokenizer
         wanted = np.repeat(batch.indices < SHOWN_ROWS, self.rollouts.group)
@@ -105,13 +106,32 @@ class SampleEvaluator:
             found = merged(found, {"win_rate": win_rate, "reference_reward": reference})
         return found
 
+    def _with_metrics(self, rollout: Rollout, step: int) -> tuple[Metrics, list[dict]]:
+        """Adds `evaluation.metrics` and all logged values to a rollout's metrics and samples."""
+        assert rollout.completions is not None
+        scores, shape = self.rollouts.validation_scores(rollout.completions, step), (-1, self.rollouts.group)
+        logged = {name: x for name, x in rollout.metrics.items() if name.startswith("logged/")}
+        logged |= {f"logged/{name}": x for name, x in scores.metrics.items()}
+        # Batches may log different names, so each response carries the dict of its batch.
+        columns = scores.parts | {_LOGGED: np.array([logged] * len(rollout.samples))}
+        samples = [
+            {name: values[i] for name, values in scores.extras.items()} | sample
+            for i, sample in enumerate(rollout.samples)
+        ]
+        return merged(rollout.responses, {name: x.reshape(shape) for name, x in columns.items()}), samples
+
     def _best(self, rewards: np.ndarray) -> np.ndarray:
         """The flat index in the batch of the best of each n responses, [B, responses]."""
         return best_of(rewards, self.settings.best_of).reshape(-1, self.responses)
 
     def _reference_rewards(self, batch: Batch, step: int) -> np.ndarray:
         """The reward of each row's `completion`, as if the policy had generated it; NaN if there is none."""
-        known = [i for i, row in enumerate(batch.rows) if row.get("completion") is not None]
+        known = [
+            i
+            for i, row in enumerate(batch.rows)
+            if row.get("completion") is not None
+            and can_score(self.rollouts.rewards, row, plain(row["completion"]), batch.where[i])
+        ]
         rewards = np.full(len(batch.rows), np.nan)
         if known:
             texts = [plain(batch.rows[i]["completion"]) for i in known]
@@ -129,11 +149,22 @@ class SampleEvaluator:
 
 
 def _summarize(rows: Metrics) -> estimates.Estimates:
-    found = {k: estimates.mean(x) for k, x in rows.items() if not k.endswith((_TOKENS, TEXTS, _SHOWN))}
+    found = {
+        k: estimates.mean(x) for k, x in rows.items() if not k.endswith((_TOKENS, TEXTS, _SHOWN, _LOGGED))
+    }
+    for name in (name for name in rows if name.endswith(_LOGGED)):
+        found |= {name.removesuffix(_LOGGED) + k: x for k, x in _logged_means(rows[name][:, 0]).items()}
     for name in (name for name in rows if name.endswith(_TOKENS)):
         prefix = name.removesuffix(_TOKENS)
         found = merged(found, {f"{prefix}distinct_{n}": distinct(rows[name], n) for n in (1, 2, 3)})
     return found
+
+
+def _logged_means(rows: np.ndarray) -> estimates.Estimates:
+    """The mean of each logged value. The rows of a batch share one value, so it gets no standard error."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    means = {name: estimates.mean([row.get(name, np.nan) for row in rows]).value for name in names}
+    return {name: estimates.Estimate(mean, np.full(len(rows), np.nan)) for name, mean in means.items()}
 
 
 def _files(rows: Metrics) -> dict[str, list[str]]:

@@ -6,8 +6,10 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax.nn import log_sigmoid
+from jax.typing import ArrayLike
 
 DPO_KINDS = ("sigmoid", "hinge", "ipo", "robust")
+TIE_TOLERANCE = 1e-5  # relative; about 100 rounding errors of float32
 
 
 def bradley_terry_loss(
@@ -18,9 +20,13 @@ def bradley_terry_loss(
     return -log_sigmoid(chosen - rejected - margin) + centering * (chosen + rejected) ** 2
 
 
-def wins(first: Any, second: Any) -> Any:
-    """1 where the first is larger, 0.5 in a tie, else 0."""
-    return (first > second) + 0.5 * (first == second)
+def wins(first: Any, second: Any, *, scale: ArrayLike = 0.0) -> Any:
+    """1 where the first is larger, 0 where it is smaller, and 0.5 where they are equal up to rounding.
+
+    If the two are differences of much larger numbers, `scale` is the size of those, which sets the rounding.
+    """
+    difference, tolerance = first - second, TIE_TOLERANCE * ((abs(first) + abs(second)) / 2 + scale)
+    return (difference > tolerance) + 0.5 * (abs(difference) <= tolerance)
 
 
 def dpo_loss(

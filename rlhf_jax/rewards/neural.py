@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,16 +14,28 @@ from rlhf_jax.arrays import hosts, packing, sharding
 from rlhf_jax.arrays.masking import masked_mean
 from rlhf_jax.arrays.microbatches import map_groups
 from rlhf_jax.arrays.sequences import Sequences, pad
+from rlhf_jax.data import conversations
 from rlhf_jax.data import tokens as encoding
+from rlhf_jax.data.conversations import Message
+from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.rewards.lengths import shortened_chat
 from rlhf_jax.rewards.text import column, plain, said
 
 # Marks a reward model that rlhf_jax trained, whose input must be tokenised as it was in training.
 REWARD_FILE = "rlhf_jax_reward.json"
 ROWS = 8  # texts per device at a time, outside a run and on a CPU
+_SHORTER_RESPONSES = (
+    "A response is never cut. Lower generation.max_new_tokens, or use a model that reads more."
+)
+_STAND_IN = "."  # takes the place of a prompt or a response, to count the tokens of the rest
+
+Text = str | list[Message]
+# A classifier's input: the prompt's ids and the response's, or the whole text's ids and none.
+Input = tuple[list[int], list[int]]
 
 
 class ModelReward:
@@ -62,45 +75,66 @@ class ModelReward:
 
     def tokenize(self, texts: list[str], side: str, *, special: bool = True) -> tuple[list[list[int]], int]:
         """Token ids truncated on `side`, keeping special tokens, and the number of texts truncated."""
-        tokenizer = self.source.tokenizer
-        encode = functools.partial(tokenizer, texts, add_special_tokens=special)
-        ids = encode(verbose=False)["input_ids"]
+        tokenizer, ids = self.source.tokenizer, self._whole_ids(texts, special=special)
         if cut := sum(len(row) > self.limit for row in ids):
             tokenizer.truncation_side = side
-            ids = encode(truncation=True, max_length=self.limit).input_ids
+            ids = tokenizer(
+                texts, add_special_tokens=special, truncation=True, max_length=self.limit
+            ).input_ids
         return ids, cut
+
+    def _whole_ids(self, texts: list[str], *, special: bool = True) -> list[list[int]]:
+        return self.source.tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
+
+    def _too_long(self, what: str, length: int, advice: str) -> str | None:
+        if length <= self.limit:
+            return None
+        return f"{self.source.name} reads {self.limit:,} tokens, but needs {length:,} for {what}. {advice}"
 
     def _batch_size(self, texts: int) -> int:
         """Capped at the next power of two, so that a few texts are not padded to the largest batch."""
         devices = sharding.axis_size(sharding.ROWS)
         return devices * min(self.rows, max(1 << ((texts - 1) // devices).bit_length(), ROWS))
 
-    def run(self, fn: Callable[..., jax.Array], ids: Sequence[list[int]]) -> np.ndarray:
-        """Applies `fn` to batches sorted by length, padded to a few shapes to limit recompilation."""
+    def run(
+        self, fn: Callable[..., jax.Array], ids: Sequence[list[int]], *more: list[list[int]]
+    ) -> np.ndarray:
+        """Applies `fn` to batches sorted by length, padded to a few shapes to limit recompilation.
+
+        Each of `more` holds a number per token, and becomes a further argument of `fn`.
+        """
         size = self._batch_size(len(ids))
         order = sorted(range(len(ids)), key=lambda i: len(ids[i]))
         results = []
         for start in range(0, len(order), size):
-            rows = [ids[i] for i in order[start : start + size]]
-            tokens, mask = pad(rows + [[]] * (size - len(rows)), min(bucket(len(rows[-1])), self.limit))
-            results.append(fn(self.model, self.params, tokens, mask))
+            chosen = order[start : start + size]
+            width = min(bucket(len(ids[chosen[-1]])), self.limit)
+            filler: list[list[int]] = [[]] * (size - len(chosen))
+            (tokens, mask), *others = (
+                pad([rows[i] for i in chosen] + filler, width) for rows in (ids, *more)
+            )
+            results.append(fn(self.model, self.params, tokens, mask, *(values for values, _ in others)))
         return np.concatenate(jax.device_get(results))[np.argsort(order)]
 
 
 class EmbeddingReward(ModelReward):
-    """The cosine between sentence embeddings of the completion and of a column, the prompt by default."""
+    """The cosine between sentence embeddings of the completion and of a column, the prompt by default.
+
+    A text beyond the model's limit is refused. With `truncate`, the column's text is cut at its end instead.
+    """
 
     def __init__(
         self,
         name: str,
         *,
         column: str = "prompt",
+        truncate: bool = False,
         dtype: Any = jnp.float32,
         rows: int | None = None,
         attention: str = "auto",
     ) -> None:
         super().__init__(Pretrained(name, "trunk"), dtype, rows, attention)
-        self.column = column
+        self.column, self.truncate = column, truncate
         settings = self.source.json("sentence_bert_config.json") or {}
         self.limit = min(self.limit, settings.get("max_seq_length") or self.limit)
         pooling = self.source.json("1_Pooling/config.json") or {"pooling_mode_mean_tokens": True}
@@ -117,21 +151,43 @@ class EmbeddingReward(ModelReward):
     def __call__(self, completions: list, log_metric: Any = None, **columns: Any) -> list[float | None]:
         completions, targets = list(map(said, completions)), column(columns, self.column)
         texts = list(dict.fromkeys(plain(text) for text in [*completions, *targets] if text is not None))
-        ids, cut = self.tokenize(texts, "right")
+        ids, responses = self._whole_ids(texts), set(completions)
+        cut = [i for i, row in enumerate(ids) if len(row) > self.limit]
+        for i in cut:
+            if problem := self._problem(len(ids[i]), is_response=texts[i] in responses):
+                raise UserError(problem)
+            [ids[i]], _ = self.tokenize([texts[i]], "right")
         vectors = self.run(self.pool, ids)
         vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
         if log_metric:
-            log_metric("embedding_texts_cut", cut)
+            log_metric("embedding_texts_cut", len(cut))
         unit = dict(zip(texts, vectors, strict=True))
         return [
             None if target is None else float(unit[text] @ unit[plain(target)])
             for text, target in zip(completions, targets, strict=True)
         ]
 
+    def context(self, row: Row) -> str:
+        target = row.get(self.column)
+        return plain(target) if isinstance(target, str) or conversations.is_chat(target) else ""
+
+    def length_problem(self, row: Row, response_length: int) -> str | None:
+        special_tokens, target = map(len, self._whole_ids(["", self.context(row)]))
+        problem = self._problem(special_tokens + response_length, is_response=True)
+        return problem or self._problem(target, is_response=False)
+
+    def _problem(self, length: int, *, is_response: bool) -> str | None:
+        if is_response:
+            return self._too_long("the response", length, _SHORTER_RESPONSES)
+        advice = "To cut its end, set reward.embedding.truncate, or pass truncate=True."
+        return None if self.truncate else self._too_long(f"`{self.column}`", length, advice)
+
 
 class ClassifierReward(ModelReward):
-    """A sequence classifier on prompt + completion. Text that is too long is truncated on the left.
+    """A sequence classifier on prompt + completion.
 
+    A text beyond the model's limit is refused. With `truncate`, the prompt is cut instead: a text loses its
+    start, and a chat its oldest turns. The completion is never cut.
     With one label the reward is the logit; with several, the probability of `label` (a name or an index).
     `output` overrides that. A decoder is read at the last token that is not padding, as in Transformers.
     `add_eos` appends EOS and reads that, for reward models that were trained so.
@@ -146,14 +202,17 @@ class ClassifierReward(ModelReward):
         output: str | None = None,
         with_prompt: bool = True,
         add_eos: bool = False,
+        truncate: bool = False,
         dtype: Any = jnp.float32,
         rows: int | None = None,
         attention: str = "auto",
         pack: bool = True,
     ) -> None:
         super().__init__(Pretrained(name, "classifier"), dtype, rows, attention)
-        self.pool, self.pack = _pooled_logits, pack
+        self.pool, self.pack, self.truncate = _pooled_logits, pack, truncate
         self.as_trained = bool(self.source.json(REWARD_FILE) or self.source.arch.encoder)
+        if self.as_trained:  # training was not bound by the tokenizer's `model_max_length`
+            self.limit = self.source.arch.max_positions or 2**31
         if self.as_trained and not with_prompt:
             raise UserError(f"{name} needs the prompt as input. Set reward.classifier.with_prompt.")
         assert self.source.arch.head is not None
@@ -182,13 +241,28 @@ class ClassifierReward(ModelReward):
         lists = {name: values for name, values in columns.items() if isinstance(values, list)}
         rows = ({name: values[i] for name, values in lists.items()} for i in range(len(prompts)))
         options = [encoding.template_options(row) for row in rows]
-        logits, cut = (self._by_parts if self.as_trained else self._by_text)(prompts, completions, options)
+        completions = [x if isinstance(x, str) else list(map(_with_valid_calls, x)) for x in completions]
+        inputs = self._encode(prompts, completions, options)
+        cut = [i for i, parts in enumerate(inputs) if self._length(parts) > self.limit]
+        for i in cut:
+            if problem := self._problem(prompts[i], completions[i], options[i]):
+                raise UserError(problem)
+            inputs[i] = self._shortened(prompts[i], completions[i], options[i])
+        logits = self._by_parts(inputs) if self.as_trained else self._by_text(prompts, inputs)
         if log_metric:
-            log_metric("classifier_texts_cut", cut)
+            log_metric("classifier_texts_cut", len(cut))
         if self.output == "probability":
             others = logits if logits.shape[1] > 1 else np.pad(logits, ((0, 0), (0, 1)))
             logits = np.exp(logits - np.logaddexp.reduce(others, axis=1, keepdims=True))
         return logits[:, self.label].tolist()
+
+    def context(self, row: Row) -> str:
+        return plain(row["prompt"]) + str(row.get("tools") or "") if self.with_prompt else ""
+
+    def length_problem(self, row: Row, response_length: int) -> str | None:
+        prompt, options = row["prompt"], encoding.template_options(row)
+        response = _STAND_IN if isinstance(prompt, str) else [{"role": "assistant", "content": _STAND_IN}]
+        return self._problem(prompt, response, options, response_length - 1)
 
     def lengths(self, prompt: int, response: int, group: int) -> tuple[int, int]:
         if not self.model.arch.causal or not self.with_prompt:
@@ -207,38 +281,77 @@ class ClassifierReward(ModelReward):
         sequences = Sequences.blank(prompts, shared, group, own)
         compile_("reward", last_logits, self.model, params, sequences, self.rows)
 
-    def _by_parts(self, prompts: list, completions: list, options: list) -> tuple[np.ndarray, int]:
-        source, group = self.source, _group_size(list(zip(prompts, options, strict=True)))
-        starts = [encoding.encode(source, prompts[i], options[i]) for i in range(0, len(prompts), group)]
-        rests = [encoding.response(source, *row) for row in zip(prompts, completions, options, strict=True)]
-        limit, longest, rest = source.arch.max_positions or 2**31, max(map(len, starts)), max(map(len, rests))
-        width, rest_width = bucket(longest), bucket(rest)
-        if source.arch.encoder:
-            width, rest_width = min(width, limit), min(rest_width, limit - 1)
-        elif width + rest_width > limit:  # drop the padding, and truncate the prompt if need be
-            rest_width = min(rest, limit - min(longest, limit // 8))
-            width = limit - rest_width
-        cut = sum(len(starts[i // group]) > width or len(ids) > rest_width for i, ids in enumerate(rests))
-        sequences = Sequences.from_lists(
-            [encoding.truncate(source, ids, width, "left") for ids in starts],
-            [[ids[-rest_width:] for ids in rests[i : i + group]] for i in range(0, len(rests), group)],
-            prompt_length=width,
-            response_length=rest_width,
+    def _encode(self, prompts: list, completions: list, options: list) -> list[Input]:
+        """Tokenises the texts whole."""
+        source, rows = self.source, list(zip(prompts, completions, options, strict=True))
+        if self.as_trained:
+            group = _group_size(list(zip(prompts, options, strict=True)))
+            starts = [encoding.encode(source, prompts[i], options[i]) for i in range(0, len(prompts), group)]
+            return [(starts[i // group], encoding.response(source, *row)) for i, row in enumerate(rows)]
+        templated = (
+            self.with_prompt and bool(source.tokenizer.chat_template) and not isinstance(prompts[0], str)
         )
-        return self._last_logits(sequences), cut
+        texts = [self._text(*row, templated) for row in rows]
+        return [(ids, []) for ids in self._whole_ids(texts, special=not templated)]
 
-    def _by_text(self, prompts: list, completions: list, options: list) -> tuple[np.ndarray, int]:
-        has_template = bool(self.source.tokenizer.chat_template)
-        templated = self.with_prompt and has_template and not isinstance(prompts[0], str)
-        texts = [self._text(*row, templated) for row in zip(prompts, completions, options, strict=True)]
-        ids, cut = self.tokenize(texts, "left", special=not templated)
+    def _length(self, parts: Input, more_response: int = 0) -> int:
+        """The positions that an input takes. An encoder-decoder has that many for each part."""
+        start, rest = len(parts[0]), len(parts[1]) + more_response
+        return max(start, rest + 1) if self.source.arch.encoder else start + rest
+
+    def _problem(self, prompt: Text, completion: Text, options: dict, more_response: int = 0) -> str | None:
+        def length(prompt: Text) -> int:
+            return self._length(self._encode([prompt], [completion], [options])[0], more_response)
+
+        shortest = _STAND_IN if isinstance(prompt, str) else shortened_chat(prompt, lambda _: False)
+        if problem := self._too_long("the response", length(shortest), _SHORTER_RESPONSES):
+            return problem
+        advice = "To cut the prompt, set reward.classifier.truncate, or pass truncate=True."
+        return (
+            None if self.truncate else self._too_long("the prompt and the response", length(prompt), advice)
+        )
+
+    def _shortened(self, prompt: Text, completion: Text, options: dict) -> Input:
+        """Cuts the prompt of an input whose response is known to fit."""
+
+        def encode(prompt: Text) -> Input:
+            return self._encode([prompt], [completion], [options])[0]
+
+        if not isinstance(prompt, str):
+            return encode(shortened_chat(prompt, lambda chat: self._length(encode(chat)) <= self.limit))
+        if not self.as_trained:
+            [ids], _ = self.tokenize([self._text(prompt, completion, options, templated=False)], "left")
+            return ids, []
+        start, rest = encode(prompt)
+        room = self.limit if self.source.arch.encoder else self.limit - len(rest)
+        return encoding.truncate(self.source, start, room, "left"), rest
+
+    def _by_parts(self, inputs: list[Input]) -> np.ndarray:
+        starts, rests = [start for start, _ in inputs], [rest for _, rest in inputs]
+        width, rest_width = (bucket(max(map(len, rows))) for rows in (starts, rests))
+        if self.source.arch.encoder:
+            width, rest_width = min(width, self.limit), min(rest_width, self.limit - 1)
+        elif width + rest_width > self.limit:  # there is no room to pad the two parts separately
+            joined = [start + rest for start, rest in inputs]
+            if self.model.arch.causal:
+                return self._causal(starts, joined)
+            types = [[0] * len(start) + [self.model.second_type] * len(rest) for start, rest in inputs]
+            return self.run(self.pool, joined, types)
+        group = _group_size(starts)
+        responses = [rests[i : i + group] for i in range(0, len(rests), group)]
+        return self._last_logits(
+            Sequences.from_lists(starts[::group], responses, prompt_length=width, response_length=rest_width)
+        )
+
+    def _by_text(self, prompts: list, inputs: list[Input]) -> np.ndarray:
+        ids = [row for row, _ in inputs]
         if not self.model.arch.causal:
-            return self.run(self.pool, ids), cut
+            return self.run(self.pool, ids)
         padding = None if self.end else self.source.config.get("pad_token_id")
         for row in ids:  # Transformers reads the last token that is not padding
             while len(row) > 1 and row[-1] == padding:
                 row.pop()
-        return self._causal(prompts, ids), cut
+        return self._causal(prompts, ids)
 
     def _text(self, prompt: Any, completion: Any, options: dict, templated: bool) -> str:
         if templated:
@@ -270,6 +383,19 @@ class ClassifierReward(ModelReward):
         return logits.reshape(-1, logits.shape[-1])
 
 
+def _with_valid_calls(message: Message) -> Message:
+    """A chat template refuses a call with no name, or whose arguments are no object, so those become text."""
+    try:
+        if "tool_calls" in message:
+            conversations.chat([message], "completion")
+    except UserError:
+        return {
+            "role": "assistant",
+            "content": (message.get("content") or "") + json.dumps(message["tool_calls"]),
+        }
+    return message
+
+
 def _group_size(prompts: list) -> int:
     return int(np.gcd.reduce([len(list(run)) for _, run in itertools.groupby(prompts)]))
 
@@ -296,8 +422,10 @@ def _first_state(model: Transformer, params: Params, tokens: jax.Array, mask: ja
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _pooled_logits(model: Transformer, params: Params, tokens: jax.Array, mask: jax.Array) -> jax.Array:
-    return model.head(params, model.pooled(model.encode(params, tokens, mask), mask))
+def _pooled_logits(
+    model: Transformer, params: Params, tokens: jax.Array, mask: jax.Array, types: jax.Array | None = None
+) -> jax.Array:
+    return model.head(params, model.pooled(model.encode(params, tokens, mask, types), mask))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlhf_jax.credentials import redact
 from rlhf_jax.errors import UserError
 from rlhf_jax.rewards.calls import invoke, watched
 
@@ -113,7 +114,7 @@ class Scores:
     tokens: np.ndarray  # [N, R], the weighted sum of those that score each token
     scored: np.ndarray  # [N], whether any function gave a number
     parts: dict[str, np.ndarray] = field(default_factory=dict)  # [N] per function, unweighted; NaN for None
-    metrics: dict[str, float] = field(default_factory=dict)  # from `log_metric`
+    metrics: dict[str, float] = field(default_factory=dict)  # the mean of each name in `log_metric`
     extras: dict[str, list] = field(default_factory=dict)  # from `log_extra`, [N] each
 
     @property
@@ -133,12 +134,14 @@ class Reward(NamedTuple):
     fn: Callable[..., Any]
     weight: float = 1.0
     user: Mapping[str, Any] | None = None  # `config.user`, which it gets as `user` if that has any values
+    validation_only: bool = False  # true for `evaluation.metrics`
 
 
 def score(rewards: Sequence[Reward], batch: Completions, width: int, state: TrainerState) -> Scores:
     """Sums the weighted rewards. Each gives a completion one number, one number per token, or None."""
     count, weighted = len(batch.texts), any(reward.weight for reward in rewards)
     scores = Scores(np.zeros(count, np.float32), np.zeros((count, width), np.float32), np.zeros(count, bool))
+    logged: dict[str, list[float]] = {}
 
     def log_extra(name: str, values: Sequence) -> None:
         if name in SAMPLE_FIELDS or (name == "episode" and batch.transcripts):
@@ -148,7 +151,7 @@ def score(rewards: Sequence[Reward], batch: Completions, width: int, state: Trai
         scores.extras[name] = list(values)
 
     def log_metric(name: str, value: float) -> None:
-        scores.metrics[name] = float(value)
+        logged.setdefault(name, []).append(float(value))
 
     services = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
     for reward in rewards:
@@ -164,6 +167,7 @@ def score(rewards: Sequence[Reward], batch: Completions, width: int, state: Trai
                 np.add.at(scores.tokens[i], batch.token_slots(i), reward.weight * value)
             else:
                 scores.sequence[i] += reward.weight * value
+    scores.metrics = {name: sum(values) / len(values) for name, values in logged.items()}
     return scores
 
 
@@ -197,7 +201,7 @@ def _call(reward: Reward, batch: Completions, services: dict[str, Any]) -> Seque
             else f" ({frame.filename}, line {frame.lineno})"
         )
         raise UserError(
-            f"Reward `{reward.name}` raised {type(error).__name__}: {error}{place}, "
+            f"Reward `{reward.name}` raised {type(error).__name__}: {redact(str(error))}{place}, "
             f"{_find_culprit(reward, batch, services)}."
         ) from error
     if hasattr(values, "tolist"):  # NumPy, JAX, PyTorch, pandas
@@ -223,16 +227,21 @@ def _find_culprit(reward: Reward, batch: Completions, services: dict[str, Any]) 
 
 
 def _checked(value: Any, reward: Reward, batch: Completions, i: int) -> np.ndarray:
-    problem = f"Reward `{reward.name}` returned {value!r:.80} for {_row(batch, i)}"
+
+    def refusal(advice: str) -> UserError:
+        return UserError(
+            f"Reward `{reward.name}` returned {redact(repr(value)):.80} for {_row(batch, i)}. {advice}"
+        )
+
     try:
         with np.errstate(over="ignore"):
             array = np.asarray(value).astype(np.float32, casting="same_kind")
     except (TypeError, ValueError):
-        raise UserError(f"{problem}. Return a number, a list with one number per token, or None.") from None
+        raise refusal("Return a number, a list with one number per token, or None.") from None
     if array.shape not in ((), (len(batch.ids[i]),)):
-        raise UserError(f"{problem}. A reward for each token needs {len(batch.ids[i])} numbers here.")
+        raise refusal(f"A reward for each token needs {len(batch.ids[i])} numbers here.")
     if not np.isfinite(array).all():
-        raise UserError(f"{problem}. Return finite numbers, or None where the reward does not apply.")
+        raise refusal("Return finite numbers, or None where the reward does not apply.")
     return array
 
 

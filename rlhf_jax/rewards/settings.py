@@ -17,7 +17,7 @@ from rlhf_jax.rewards.scoring import MAIN_KEYWORDS, RESERVED, Reward, missing_ke
 from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge
 from rlhf_jax.settings import setting
 
-SAMPLE_METRICS = ("reward", "kl", "kl_k3", "entropy", "length", "finished", "loss", "perplexity")
+SAMPLE_METRICS = ("reward", "score", "kl", "kl_k3", "entropy", "length", "finished", "loss", "perplexity")
 
 log = logging.getLogger("rlhf_jax")
 
@@ -26,6 +26,7 @@ log = logging.getLogger("rlhf_jax")
 class EmbeddingSettings:
     name: str = setting("sentence-transformers/all-MiniLM-L6-v2", location=True)
     column: str = "prompt"
+    truncate: bool = setting(False, free=True)  # free, since it only turns an error into a cut
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class ClassifierSettings:
     output: str | None = setting(None, ("logit", "probability"))
     with_prompt: bool = True
     add_eos: bool = False
+    truncate: bool = setting(False, free=True)
 
 
 @dataclass(frozen=True)
@@ -78,13 +80,14 @@ def make_rewards(config: ConfigDict, of_task: Mapping[str, Callable[[], Any]]) -
 
 
 def make_metrics(config: ConfigDict, of_task: Mapping[str, Callable]) -> list[Reward]:
-    """The task's and the user's metrics. They are called like rewards, but are only reported."""
-    found = dict(of_task)
+    """The task's metrics, and the user's, which only validation calls. Both are called like rewards."""
+    user = UserValues(config.user.to_dict())
+    metrics = {name: Reward(name, fn, user=user) for name, fn in of_task.items()}
     for spec in config.evaluation.metrics:
-        if (name := name_of(spec)) in (*found, *SAMPLE_METRICS):
+        if (name := name_of(spec)) in (*metrics, *SAMPLE_METRICS):
             raise UserError(f"evaluation.metrics has `{name}`, a name that is taken. Rename the function.")
-        found[name] = function(spec, "evaluation.metrics")
-    return [Reward(name, fn, user=UserValues(config.user.to_dict())) for name, fn in found.items()]
+        metrics[name] = Reward(name, function(spec, "evaluation.metrics"), user=user, validation_only=True)
+    return list(metrics.values())
 
 
 def check_columns(config: ConfigDict, rewards: list[Reward], split: str, filled: Mapping[str, int]) -> None:

@@ -14,7 +14,7 @@ from rlhf_jax.settings import FINITE, POSITIVE, setting
 
 @dataclass(frozen=True)
 class Shaping:
-    """The steps apply in the order of the fields. Per-token rewards are not affected."""
+    """The steps apply in the order of the fields. They act on the sum of a response's rewards."""
 
     missing_eos_score: float | None = setting(None, FINITE)  # replaces an unfinished response's score (N+)
     missing_eos_penalty: float = 0.0  # subtracted from an unfinished response's score (TRL)
@@ -45,12 +45,27 @@ class Shaping:
         self, scores: jax.Array, finished: jax.Array, moments: Moments, counted: jax.Array | None = None
     ) -> tuple[jax.Array, Moments]:
         """[B, G] scores -> shaped scores, and the running moments updated with this batch."""
-        if self.missing_eos_score is not None:
-            scores = jnp.where(finished, scores, self.missing_eos_score)
-        scores = jnp.where(finished, scores, scores - self.missing_eos_penalty)
+        scores = self._penalized(scores, finished)
         if self.clip is not None:
             scores = jnp.clip(scores, -self.clip, self.clip)
         moments = moments.update(scores, counted)
         if self.scale != "none":
             scores /= moments.std if self.scale == "running" else self.std
         return center_groups(scores, counted) if self.center_groups else scores, moments
+
+    def token_factor(self, scores: jax.Array, finished: jax.Array, moments: Moments) -> jax.Array:
+        """The factor [B, G] by which the steps shrink each total, and so also its per-token rewards.
+
+        `scores` are the totals before the steps, and `moments` are those after them.
+        """
+        factor = jnp.ones_like(scores) if self.missing_eos_score is None else finished.astype(scores.dtype)
+        if self.clip is not None:
+            factor *= self.clip / jnp.maximum(abs(self._penalized(scores, finished)), self.clip)
+        if self.scale != "none":
+            factor /= moments.std if self.scale == "running" else self.std
+        return factor
+
+    def _penalized(self, scores: jax.Array, finished: jax.Array) -> jax.Array:
+        if self.missing_eos_score is not None:
+            scores = jnp.where(finished, scores, self.missing_eos_score)
+        return jnp.where(finished, scores, scores - self.missing_eos_penalty)

@@ -36,7 +36,7 @@ from rlhf_jax.rl.method import (
 )
 from rlhf_jax.rl.passes import Compile
 from rlhf_jax.rl.roles import Forward
-from rlhf_jax.rl.rollout_options import varies, without_ties
+from rlhf_jax.rl.rollout_options import filter_reward, tied_groups, varies, with_filter_scores, without_ties
 from rlhf_jax.rl.rollouts import Rollout, annotate
 from rlhf_jax.settings import from_config
 
@@ -60,7 +60,8 @@ def online(setup: Setup) -> Method:
             "Top-k, top-p, a repetition penalty, an n-gram ban, beams or a temperature of 0 steer the "
             "sampler, but the loss scores the plain policy, so its gradient and the KL estimates are biased."
         )
-    from_sampler = _sampler_suffices(setup)
+    from_sampler, most_batches = _sampler_suffices(setup), config.rollout.dynamic_batches
+    filtering = filter_reward(config.rollout.dynamic_reward, rollouts.rewards) if most_batches > 1 else None
 
     def add_advantages(batch: Experience, kl_coef: Any) -> tuple[Experience, Metrics]:
         assert algorithm.advantages is not None
@@ -80,13 +81,19 @@ def online(setup: Setup) -> Method:
             batch, own = add_advantages(batch.replace(scored=None), carry.kl_coef)
             return batch, carry, {}, own
         metrics, counted = _reward_diagnostics(batch), shaping.counted(batch.counted, batch.finished)
-        scores, moments = shaping(batch.scores, batch.finished, carry.moments, counted)
-        batch = _without_unscored(batch.replace(scores=scores), counted)
+        totals = batch.scores + batch.token_scores.sum(-1)
+        scores, moments = shaping(totals, batch.finished, carry.moments, counted)
+        metrics["score"] = jnp.mean(scores, where=counted)
+        if filtering:  # a tied group that could not be replaced would train on the other rewards alone
+            counted &= ~tied_groups(batch)[:, None]
+        token_scores = batch.token_scores * shaping.token_factor(totals, batch.finished, moments)[..., None]
+        batch = batch.replace(scores=scores - token_scores.sum(-1), token_scores=token_scores)
+        batch = _without_unscored(batch, counted)
         next_coef = carry.kl_coef
         if batch.ref_logprobs is not None:
             next_coef = kl.adapt(carry.kl_coef, k1(batch.raw_logprobs, batch.ref_logprobs), batch.mask)
         after = Carry(next_coef, moments)
-        metrics |= {"kl_coef": carry.kl_coef, "score": jnp.mean(scores, where=counted)}
+        metrics["kl_coef"] = carry.kl_coef
         batch, own = add_advantages(batch, carry.kl_coef)
         gains = batch.advantages
         batch = batch.replace(advantages=select(counted if gains.ndim == 2 else counted[..., None], gains))
@@ -106,17 +113,16 @@ def online(setup: Setup) -> Method:
             """Its prompts are drawn at random, so that the steps' own keep their order."""
             data, random = setup.data.splits["train"], np.random.RandomState([config.seed, step, number])
             chosen = random.randint(len(data), size=len(numbers) * jax.process_count())[numbers]
-            return sample(data.batch(chosen), jax.random.fold_in(key, 2**31 + number)).experience
+            rollout = sample(data.batch(chosen), jax.random.fold_in(key, 2**31 + number))
+            return with_filter_scores(rollout, filtering)
 
         rollout, replaced = sample(rows, key), None
-        if (most := config.rollout.dynamic_batches) > 1:
-            experience, replaced, used = without_ties(rollout.experience, further, most)
+        if most_batches > 1:
+            experience, replaced, used = without_ties(
+                with_filter_scores(rollout, filtering), further, most_batches
+            )
             rollout = rollout._replace(
                 experience=experience, metrics=rollout.metrics | {"sampled_batches": used}
-            )
-        if shaping != Shaping() and rollout.experience.token_scores.any():
-            log.warning(
-                "The `score` steps leave rewards for single tokens alone, and some reward gives those."
             )
         batch, carry, metrics, own = prepare(rollout.experience, state.carry)
         if algorithm.needs_reward:
@@ -197,7 +203,7 @@ def _reward_diagnostics(batch: Experience) -> Metrics:
         "length_correlation": select(varies(rewards, mask) & varies(lengths, mask), correlation),
         "unscored": ~mask,
     }
-    return found | ({"tied_groups": ~varies(rewards, mask, -1)} if rewards.shape[1] > 1 else {})
+    return found | ({"tied_groups": tied_groups(batch)} if rewards.shape[1] > 1 else {})
 
 
 def _approx_kl(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:

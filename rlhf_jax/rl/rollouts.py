@@ -44,6 +44,7 @@ class Rollout(NamedTuple):
     responses: dict[str, np.ndarray]  # [B, G] metrics of each response; NaN where one does not apply
     metrics: dict[str, float]  # of the batch as a whole
     samples: list[dict[str, Any]]  # B x G texts with their rewards
+    completions: Completions | None = None  # what the rewards were called with
 
 
 def annotate(samples: list[dict[str, Any]], name: str, values: np.ndarray) -> None:
@@ -120,7 +121,7 @@ class Rollouts:
             annotate(samples, "token_kl", responses.pop("token_kl"))
         metrics = jax.device_get(metrics) | {f"logged/{name}": x for name, x in scores.metrics.items()}
         metrics |= {"time/sample": sampled_at - started, "time/score": time.perf_counter() - sampled_at}
-        return Rollout(experience, responses, metrics, samples)
+        return Rollout(experience, responses, metrics, samples, completions)
 
     def respond(
         self,
@@ -169,12 +170,19 @@ class Rollouts:
         """The rewards, and every number to report per response. `width` is the responses' padded length."""
         with hosts.together():
             scores = score(self.rewards, completions, width, self.trainer_state(step))
-            reported = score(self.metrics, completions, width, self.trainer_state(step)).parts
+            every_step = [metric for metric in self.metrics if not metric.validation_only]
+            reported = score(every_step, completions, width, self.trainer_state(step)).parts
         if not self.rewards:
             return scores, reported
         warn_if_unscored(scores, completions)
         parts = {f"reward/{name}": x for name, x in scores.parts.items()}
         return scores, merged({"reward": scores.total}, parts, reported)
+
+    def validation_scores(self, completions: Completions, step: int) -> Scores:
+        """Calls `evaluation.metrics`, which no training step does."""
+        metrics = [metric for metric in self.metrics if metric.validation_only]
+        with hosts.together():
+            return score(metrics, completions, completions.width, self.trainer_state(step))
 
     def trainer_state(self, step: int) -> TrainerState:
         epochs = math.ceil(self.max_steps / self.steps_per_epoch)

@@ -173,7 +173,7 @@ def test_the_embedding_reward_is_the_cosine_of_mean_states_whatever_is_beside_a_
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "position"), [("bert", 0), ("gpt2", -1)])
 def test_a_classifier_scores_a_text_as_it_does_alone(family, position):
-    reward = loud(ClassifierReward(f"tiny-random:{family}"))
+    reward = loud(ClassifierReward(f"tiny-random:{family}", truncate=True))
     cuts = {}
     for prompts, completions in (
         (["ab", "ab", "wxyz", "wxyz"], ["cd", "efg", "", "z"]),
