@@ -54,6 +54,7 @@ def tiny() -> ConfigDict:
     c = single()
     c.note = "This is a smoke test on random weights: its times mean nothing."
     c.model.name = c.reward.classifier.name = "tiny-random:gpt2"
+    c.reward.classifier.truncate = True  # at a token per byte, the prompts are too long for it
     c.data.max_prompt_length = 32
     c.generation.update(min_new_tokens=8, max_new_tokens=8)
     c.train.steps = 10

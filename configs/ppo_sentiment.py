@@ -50,6 +50,7 @@ def full() -> ConfigDict:
     c.generation.update(max_new_tokens=48, min_new_tokens=48, top_k=50)
     c.reward.functions = ("classifier",)
     c.reward.classifier.update(name="lvwerra/distilbert-imdb", label="1")
+    c.reward.classifier.truncate = True  # half of a long review is more than the classifier reads
     c.evaluation.update(perplexity=True, distinct=True)
     c.kl.update(coef=0.1, controller="fixed_gain", target=0.1)
 

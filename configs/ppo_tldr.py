@@ -47,7 +47,7 @@ def hacking() -> ConfigDict:
     c.generation.temperature = 0.7
     c.generation.responses_per_prompt = 4
     c.reward.functions = ("embedding",)
-    c.reward.embedding.column = "shown_text"
+    c.reward.embedding.update(column="shown_text", truncate=True)
     c.score.center_groups = True
     c.kl.coef = 0.02
 

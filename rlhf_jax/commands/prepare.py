@@ -35,6 +35,7 @@ from rlhf_jax.evaluation.settings import EvaluationSettings
 from rlhf_jax.generation.respond import sampling_for
 from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.rewards.lengths import check_lengths
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.rewards.settings import check_columns, make_metrics, make_rewards
@@ -136,6 +137,7 @@ def set_up(
             episodes=episodes,
             keeps_sampler_logprobs=bool(config.rollout.sampler_cap),
         )
+        check_lengths([*rewards, *rollouts.metrics], data.splits, networks.source, generation.max_new_tokens)
     return SizedSetup(config, algorithm, settings, networks, data, passes, rollouts, user, optimizer, memory)
 
 

@@ -40,7 +40,13 @@ def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
 def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:
     """Adds the newer fields, and the list of the fields that were set."""
     defaults = format_1_defaults()
-    fields = defaults | flatten_dict(record["config"], sep=".")
+    given = flatten_dict(record["config"], sep=".")
+    # Reward models cut long texts without asking, and dynamic sampling read the sum of the rewards.
+    rewards = given.get("reward.functions", ())
+    defaults |= {f"reward.{name}.truncate": True for name in ("classifier", "embedding") if name in rewards}
+    if given.get("rollout.dynamic_batches", 1) > 1:
+        defaults["rollout.dynamic_reward"] = "total"
+    fields = defaults | given
     if fields["algorithm"] == "reward_model":  # which did not read it
         fields["model.chat_template"] = None
     # A value that a shipped recipe gave counts as a default, since today's recipe may no longer state it.

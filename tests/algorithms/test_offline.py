@@ -140,11 +140,12 @@ def test_the_offset_comes_from_the_references_in_every_mode(tmp_path):
         reward = ClassifierReward(str(folder))
         assert abs(np.mean(reward(PROMPTS, ["?!"] * 13))) < 1e-4 < abs(np.mean(reward(PROMPTS, CHOSEN)))
 
-    # Training goes on from its head, and text beyond its positions loses its start.
+    # Training goes on from its head, and with consent a text beyond its positions loses its start.
     more = train(tmp_path / "more", algorithm="reward_model", **{"model.name": tmp_path / "first"})
     assert more.summary["before"]["score_chosen"] == pytest.approx(
         np.mean(reward(PROMPTS[:5], CHOSEN[:5])), abs=1e-4
     )
+    reward.truncate = True
     assert reward(["x" * 90 + "a" * 600], ["b"]) == pytest.approx(reward(["a" * 510], ["b"]), abs=1e-5)
 
 

@@ -107,6 +107,14 @@ class ReaderReward(ModelReward):
     def lengths(self, prompt: int, response: int, group: int) -> tuple[int, int]:
         return 0, self.reader.settings.window
 
+    def context(self, row: Row) -> str:
+        return ""  # a passage is read in windows, and the history gives way to the rewrite
+
+    def length_problem(self, row: Row, response_length: int) -> str | None:
+        if response_length <= (limit := self.reader.windows.longest_question):
+            return None
+        return f"The reader reads {limit} tokens of a question. Lower generation.max_new_tokens."
+
     def answers(self, turns: Sequence[Row], questions: Sequence[str]) -> list[str]:
         """The reader is frozen and slow, and rewrites repeat, so answers are cached."""
         if len(self._cache) > MAX_CACHED_ANSWERS:

@@ -64,6 +64,11 @@ class Windows:
             )
         self._passage = functools.lru_cache(256)(self._encode)
 
+    @property
+    def longest_question(self) -> int:
+        """The most tokens that a question can have and never be cut."""
+        return min(self._room // 2, QUERY_WORDS)
+
     def __call__(self, turn: Row, question: str) -> list[Window]:
         settings, (passage, offsets) = self.settings, self._passage(turn["passage"])
         if not passage:
