@@ -137,6 +137,7 @@ def set_up(
             episodes=episodes,
             keeps_sampler_logprobs=bool(config.rollout.sampler_cap),
         )
+    if rollouts and not config.data.legacy_tokens:  # a stored run cannot lower its limits, and must resume
         check_lengths([*rewards, *rollouts.metrics], data.splits, networks.source, generation.max_new_tokens)
     return SizedSetup(config, algorithm, settings, networks, data, passes, rollouts, user, optimizer, memory)
 
@@ -176,7 +177,7 @@ def make_method(setup: Setup) -> Method:
                 f"rollout.sampler_cap weights the term `policy`, but the terms are {list(terms)}."
             )
         terms["policy"] = corrected(terms["policy"], cap)
-    method = dataclasses.replace(method, terms=terms, coefficients=(*method.coefficients, setup.user))
+    method = dataclasses.replace(method, terms=terms)
     if method.stop and "approx_kl" not in method.terms:
         raise UserError(f"{algorithm.section}.stop_kl reads `approx_kl`, which train.loss_terms removes.")
     if config.mixer.length:

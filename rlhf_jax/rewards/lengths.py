@@ -1,13 +1,11 @@
 """Keeps the texts that a reward model scores within its length limit."""
 
-import bisect
 import heapq
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-from rlhf_jax.data.conversations import Message
 from rlhf_jax.data.examples import Examples
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
@@ -68,28 +66,6 @@ def can_score(rewards: Sequence[Reward], row: Row, text: str, where: str) -> boo
             )
             return False
     return True
-
-
-def shortened_chat(messages: list[Message], fits: Callable[[list[Message]], bool]) -> list[Message]:
-    """Drops a chat's oldest turns until it fits, and then the start of the user's last message.
-
-    The system message stays. If nothing fits, this returns the shortest form.
-    """
-    starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
-    if not starts:
-        return messages
-    system = [message for message in messages[: starts[0]] if message["role"] == "system"]
-    start = starts[min(_first(starts, lambda i: fits(system + messages[i:])), len(starts) - 1)]
-    text = messages[start]["content"]
-
-    def without(characters: int) -> list[Message]:
-        return [*system, messages[start] | {"content": text[characters:]}, *messages[start + 1 :]]
-
-    return without(0 if fits(without(0)) else _first(range(len(text)), lambda n: fits(without(n))))
-
-
-def _first(values: Sequence[int], holds: Callable[[int], bool]) -> int:
-    return bisect.bisect_left(values, True, key=holds)
 
 
 def _longest_rows(model: LimitedReward, examples: Examples) -> list[tuple[Row, str]]:

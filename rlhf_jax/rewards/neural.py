@@ -18,11 +18,11 @@ from rlhf_jax.data import conversations
 from rlhf_jax.data import tokens as encoding
 from rlhf_jax.data.conversations import Message
 from rlhf_jax.data.layouts import Row
+from rlhf_jax.data.truncation import ChatCutter
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Transformer
-from rlhf_jax.rewards.lengths import shortened_chat
 from rlhf_jax.rewards.text import column, plain, said
 
 # Marks a reward model that rlhf_jax trained, whose input must be tokenised as it was in training.
@@ -303,8 +303,7 @@ class ClassifierReward(ModelReward):
         def length(prompt: Text) -> int:
             return self._length(self._encode([prompt], [completion], [options])[0], more_response)
 
-        shortest = _STAND_IN if isinstance(prompt, str) else shortened_chat(prompt, lambda _: False)
-        if problem := self._too_long("the response", length(shortest), _SHORTER_RESPONSES):
+        if problem := self._too_long("the response", length(_shortest(prompt)), _SHORTER_RESPONSES):
             return problem
         advice = "To cut the prompt, set reward.classifier.truncate, or pass truncate=True."
         return (
@@ -317,8 +316,13 @@ class ClassifierReward(ModelReward):
         def encode(prompt: Text) -> Input:
             return self._encode([prompt], [completion], [options])[0]
 
+        def limited_ids(chat: list[Message]) -> list[int]:
+            start, rest = encode(chat)
+            return start if self.source.arch.encoder else start + rest
+
         if not isinstance(prompt, str):
-            return encode(shortened_chat(prompt, lambda chat: self._length(encode(chat)) <= self.limit))
+            kept = ChatCutter(limited_ids, self.limit, "left")(prompt, len(limited_ids(prompt)))
+            return encode(kept.messages if kept else _shortest(prompt))
         if not self.as_trained:
             [ids], _ = self.tokenize([self._text(prompt, completion, options, templated=False)], "left")
             return ids, []
@@ -381,6 +385,13 @@ class ClassifierReward(ModelReward):
         )
         logits = np.asarray(last_logits(self.model, self.params, sequences, self.rows))
         return logits.reshape(-1, logits.shape[-1])
+
+
+def _shortest(prompt: Text) -> Text:
+    """What a cut always leaves of a prompt: a chat's system message, and one token of text."""
+    if isinstance(prompt, str):
+        return _STAND_IN
+    return [*(x for x in prompt if x["role"] == "system"), {"role": "user", "content": _STAND_IN}]
 
 
 def _with_valid_calls(message: Message) -> Message:

@@ -75,7 +75,7 @@ def online(setup: Setup) -> Method:
             )
         return result, metrics
 
-    @functools.partial(Jitted, owners=(settings, kl, shaping))
+    @functools.partial(Jitted, owners=(*algorithm.traced(settings, kl), shaping))
     def prepare(batch: Experience, carry: Carry) -> tuple[Experience, Carry, Metrics, Metrics]:
         if not algorithm.needs_reward:
             batch, own = add_advantages(batch.replace(scored=None), carry.kl_coef)
@@ -150,7 +150,7 @@ def online(setup: Setup) -> Method:
         whole_groups=setup.passes.whole_groups,
         from_sampler=from_sampler,
         stop=settings.stop_kl and (lambda metrics: metrics["approx_kl"] > 1.5 * settings.stop_kl),
-        coefficients=(settings, kl),
+        coefficients=algorithm.traced(settings, kl),
     )
 
 
