@@ -1,26 +1,103 @@
-"""Keeps credentials out of everything that a run writes, logs or shows to the model."""
+"""Keeps credentials out of everything that a run writes, logs or shows to the model.
 
+A credential is recognised by its name (`api_key`), by its form (`sk-...`) or by its place in a URL. Once it
+has been recognised, it is hidden wherever else it appears, such as in the message of an exception.
+"""
+
+import functools
 import os
 import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
 
 HIDDEN = "[hidden]"
-_NAME = re.compile(
-    r"(?i)(^|[^a-z])(api_?key|key|token|secret|password|passwd|credentials?|auth|authorization)$"
+_CERTAIN_NAME = re.compile(
+    r"((api|access|auth|secret|private|bearer)_?(key|token)|hf_token|client_secret|pass(word|wd|phrase)"
+    r"|authorization|cookie|credential)s?_?\d*(\.|$)"
 )
-_URL = re.compile(r"""(?P<scheme>\b[a-z][a-z0-9+.-]{0,15}://)(?P<login>[^\s/"']+@)?(?P<rest>[^\s"'?]*)""")
-_QUERY = re.compile(r"""(?<=[?&])([\w.-]+=)[^\s&"')]+""")
-_MIN_LENGTH = 8  # a shorter value of an environment variable may well be an ordinary word
+# These names are also used for ordinary values, as in `answer_key="solution"` or `stop_token="</s>"`.
+_POSSIBLE_NAME = re.compile(r"(^|[_.])(key|token|secret|auth|pwd|sig|signature)s?_?\d*(\.|$)")
+_ORDINARY_VALUE = re.compile(r"[a-z_]*|.{0,7}|[/~].*|.*[\s\\<>\[\](){}|].*", re.DOTALL)
+_KNOWN_FORMS = re.compile(
+    r"(?<![\w/.-])(sk-[\w-]{8,}|(hf|gh[pousr]|gsk)_[A-Za-z0-9]{16,}|github_pat_\w{16,}|xox[abp]-[\w-]{8,}"
+    r"|AKIA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
+    r"|(?<=\bBearer )[\w.~+/=-]{8,}"
+)
+_RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20,}")
+_LOGIN = re.compile(r"""(?<=://)[^\s/"']+(?=@)""")
+_QUERY = re.compile(r"""(?<=[?&])([\w.-]+)=([^\s&"')]+)""")
+_ASSIGNMENT = re.compile(
+    r"""(?i)(?<![\w-])([\w-]{0,40}(?:key|token|secret|password|passwd|authorization))"""
+    r"""(["']?\s?[:=]\s?["']?)([^\s"',;&)}]+)"""
+)
+_MIN_LENGTH = 8  # a shorter text may well occur by chance, so it is hidden only under its own name
+
+_recognised: set[str] = set()
 
 
 def names_credential(name: str) -> bool:
-    """Whether a field, argument or environment variable of this name is likely to hold a credential."""
-    return bool(_NAME.search(name))
+    """Whether whatever a field, argument, header or environment variable of this name holds is secret."""
+    return bool(_CERTAIN_NAME.search(_words(name)))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_credential(name: str, value: str) -> bool:
+    """Whether the whole value is a credential, judging by its name and its form."""
+    if names_credential(name):
+        return bool(value)
+    named = _POSSIBLE_NAME.search(_words(name)) and not _ORDINARY_VALUE.fullmatch(value)
+    return bool(named or _KNOWN_FORMS.fullmatch(value))
+
+
+def without_credentials(text: str, name: str = "") -> str:
+    """Hides the credentials in the value of `name`, and remembers them. The rest of the value is kept."""
+    if is_credential(name, text):
+        return _hide(text)
+
+    def in_query(match: re.Match[str]) -> str:
+        secret = _POSSIBLE_NAME.search(match[1].lower()) or is_credential(match[1], match[2])
+        return f"{match[1]}={_hide(match[2])}" if secret else match[0]
+
+    def in_assignment(match: re.Match[str]) -> str:
+        return match[1] + match[2] + _hide(match[3]) if is_credential(match[1], match[3]) else match[0]
+
+    text = _LOGIN.sub(lambda login: _hide(login[0]), text)
+    text = _KNOWN_FORMS.sub(lambda key: _hide(key[0]), text)
+    text = _ASSIGNMENT.sub(in_assignment, _QUERY.sub(in_query, text))
+    exported = {value for variable, value in os.environ.items() if is_credential(variable, value)}
+    for secret in sorted(_recognised | exported, key=len, reverse=True):
+        if len(secret) >= _MIN_LENGTH:
+            text = text.replace(secret, HIDDEN)
+    return text
+
+
+def for_record(value: T, name: str = "") -> T:
+    """A user's value as a file may hold it. Whatever looks like a random key is hidden too."""
+    if isinstance(value, Mapping):
+        return {key: for_record(item, f"{name}.{key}") for key, item in value.items()}  # type: ignore[return-value]
+    if isinstance(value, list):
+        return [for_record(item, name) for item in value]  # type: ignore[return-value]
+    if not isinstance(value, str):
+        return value
+    text = without_credentials(value, name)
+    if re.match(r"https?://", text):
+        return _RANDOM.sub(HIDDEN, text)  # type: ignore[return-value]
+    return HIDDEN if re.fullmatch(r"[\w+=-]+", text) and _RANDOM.search(text) else text  # type: ignore[return-value]
 
 
 def redact(text: str) -> str:
-    """Hides the logins and query values of URLs, and the credentials that the environment holds."""
-    for name, value in os.environ.items():
-        if names_credential(name) and len(value) >= _MIN_LENGTH:
-            text = text.replace(value, HIDDEN)
-    text = _URL.sub(lambda url: url["scheme"] + (f"{HIDDEN}@" if url["login"] else "") + url["rest"], text)
-    return _QUERY.sub(rf"\1{HIDDEN}", text)
+    """A message without credentials. Nothing reads it back, so all values in a URL's query are hidden."""
+    return _QUERY.sub(rf"\1={HIDDEN}", without_credentials(text))
+
+
+def _words(name: str) -> str:
+    """Writes `apiKey` and `API-Key` as `api_key`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[^\w.]", "_", name).lower()
+
+
+def _hide(secret: str) -> str:
+    # The last part is the password of `user:password`, or the key of `Bearer key`.
+    _recognised.update({secret, re.split(r"[: ]", secret)[-1]} - {HIDDEN})
+    return HIDDEN

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import importlib.util
 import inspect
 import sys
 import traceback
@@ -14,6 +15,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from rlhf_jax.credentials import redact
 from rlhf_jax.errors import UserError
 
 _imported: list[dict[Path, ModuleType]] = []  # the files that each open `importing_once` has run
@@ -78,6 +80,15 @@ def name_of(spec: Any) -> str:
     return getattr(spec, "__name__", type(spec).__name__).strip("<>")
 
 
+def named_arguments(partial: functools.partial) -> dict[str, object]:
+    """A partial's arguments by name. A positional one whose name is unknown has its index instead."""
+    names: list[str] = []
+    with contextlib.suppress(ValueError, TypeError):  # some built-in functions have no signature
+        parameters = inspect.signature(partial.func).parameters.values()
+        names = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    return {names[i] if i < len(names) else str(i): x for i, x in enumerate(partial.args)} | partial.keywords
+
+
 def import_file(path: Path) -> ModuleType:
     """Runs a file as a module, afresh, so that a notebook sees edits. It may import the files beside it."""
     if not path.is_file():
@@ -98,9 +109,26 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
-def _import_module(name: str) -> ModuleType:
-    if "" not in sys.path:  # `python -m` looks in the current folder, and a console script should too
+def module_file(name: str) -> str | None:
+    """The file of a module, or of its top-level package, if there is one. Nothing is imported."""
+    _search_current_folder()
+    try:
+        spec = importlib.util.find_spec(name.partition(".")[0])
+    except (ImportError, ValueError):
+        return None
+    if spec and not spec.has_location and spec.submodule_search_locations:  # a folder with no `__init__.py`
+        return str(Path(next(iter(spec.submodule_search_locations)), "__init__.py").resolve())
+    return str(Path(spec.origin).resolve()) if spec and spec.origin and spec.has_location else None
+
+
+def _search_current_folder() -> None:
+    """`python -m` looks for modules there, and a console script should too."""
+    if "" not in sys.path:
         sys.path.append("")
+
+
+def _import_module(name: str) -> ModuleType:
+    _search_current_folder()
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
@@ -111,7 +139,7 @@ def describe(error: BaseException) -> str:
     """An exception in a user's code, with the last line of theirs that it passed."""
     frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if "site-packages" not in f.filename]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames and frames[-1].line else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f"{type(error).__name__}: {redact(str(error))}{place}"
 
 
 def function(spec: Any, field: str, builtin: Mapping[str, Callable[[], Any]] | None = None) -> Any:

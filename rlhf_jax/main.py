@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from rlhf_jax.config.earlier import load_config, recorded
 from rlhf_jax.config.fields import unknown_field
 from rlhf_jax.config.loading import SHIPPED, override, parse
+from rlhf_jax.credentials import redact
 from rlhf_jax.errors import DivergenceError, UserError
 
 MODES = ("train", "check", "plan", "evaluate", "generate", "export", "selftest")
@@ -27,14 +28,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (args.config or flags or args.workdir or args.start_from or args.mode == "selftest"):
         parser.error("give a --config, an algorithm with its model and data, or the --workdir of a run")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that PyTorch is missing
+    from rlhf_jax.training.stopping import safe_interrupts
     from rlhf_jax.workdir.display import printable
 
     try:
         if args.mode == "selftest":
             return _selftest(args, flags)
-        stopped = _run(args, flags)
+        with safe_interrupts(may_exit=argv is None):  # a caller that passes arguments wants a status back
+            stopped = _run(args, flags)
     except (UserError, DivergenceError) as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print(f"Error: {printable(redact(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         stopped = "SIGINT"
@@ -59,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--mode", default="train", choices=MODES, metavar="MODE", help=", ".join(MODES))
     add("--step", type=int, metavar="N", help="the checkpoint to check, evaluate, generate with or export")
     add("--from", dest="start_from", metavar="WORKDIR[@STEP]", help="go on from that run, as a new one")
+    add("--trust_code", action="store_true", help="import the code that someone else's workdir names")
     add("--profile", action="store_true", help="write a JAX trace of the second to fourth steps")
     add("--devices", type=int, metavar="N", help="how many --mode=plan is to plan for")
     add("--target", metavar="KIND:N", help="the accelerators that --mode=plan is for, such as h100:8")
@@ -78,8 +82,10 @@ def _selftest(args: argparse.Namespace, flags: list[str]) -> int:
         raise UserError(f"--mode=selftest takes only --workdir, not {unused[0]}.")
     from rlhf_jax.commands import selftest
     from rlhf_jax.workdir.folders import as_path
+    from rlhf_jax.workdir.ownership import refuse_users_file
 
-    return 0 if selftest.run(as_path(args.workdir or ".")) else 1
+    refuse_users_file((folder := as_path(args.workdir or ".")) / "selftest.json")
+    return 0 if selftest.run(folder) else 1
 
 
 def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
@@ -87,6 +93,7 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
     # Slow to import, so not before --help.
     from rlhf_jax.arrays import hosts
     from rlhf_jax.commands import check, modes, plan, stages, train, workdirs
+    from rlhf_jax.workdir.ownership import refuse_users_file
 
     if args.devices is not None and args.mode != "plan":
         raise UserError("--devices is for --mode=plan. To train on fewer devices, set --config.mesh.data.")
@@ -102,10 +109,16 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
         hosts.connect(args.coordinator, args.processes, args.process_id)
     config, workdir = _config_and_workdir(args, flags + ["--config.log.profile"] * args.profile)
     if args.mode == "train":
+        if not any(flag.partition("=")[0] == "--config.train.keep_checkpoints" for flag in flags):
+            workdirs.keep_checkpoints(config, workdir)  # the recipe's number may be below an earlier flag's
         return train.train(config, workdir, start_from=args.start_from).stopped
     only_looks = args.mode in ("plan", "check")
     if not (only_looks or args.workdir):
         workdir = workdirs.trained_like(workdir, config, stages.with_stand_ins)
+    elif not only_looks:
+        workdirs.refuse_mistyped(workdir)
+    elif args.mode == "plan" and args.workdir:
+        refuse_users_file(workdir / "plan.json")
     config = workdirs.continued(config, workdir)
     try:
         if only_looks:
@@ -118,6 +131,8 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
         plan.plan(config, args.devices, args.processes, target=args.target, workdir=args.workdir)
     elif args.mode == "check":
         check.check(config, workdir, args.step)
+    elif args.mode == "evaluate":
+        modes.evaluate_in(config, workdir, args.step)
     else:
         getattr(modes, args.mode)(config, workdir, args.step)
     return None
@@ -136,8 +151,8 @@ def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[Con
         is_new = not (parent or (workdir and holds_run(workdir)))
         if args.config or (is_new and (workdir is None or names_model)):
             return _apply_flags(load_config(args.config), [*flags])
-        config = parent.config(workdir, *named) if parent else recorded(workdir, *named)
-        return _apply_flags(config, [*flags])
+        read = parent.config if parent else recorded
+        return _apply_flags(read(workdir, named[0] if named else None, args.trust_code), [*flags])
 
     if args.workdir:
         return configured(workdir := as_path(args.workdir)), workdir

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rlhf_jax.arrays.estimates import Estimates, figures
+from rlhf_jax.commands import workdirs
 from rlhf_jax.commands.prepare import Run, measure_baselines
 from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.evaluation.summary import Summary
@@ -14,6 +15,13 @@ from rlhf_jax.workdir.display import Display
 from rlhf_jax.workdir.folders import Workdir
 
 
+def weights_at(step: int, run: Run, workdir: Workdir, state: State) -> Params:
+    """The weights of the current step, or of an earlier one's checkpoint."""
+    if step == int(state.step):
+        return state.weights(run.networks.carried)
+    return checkpoints.weights(workdir.checkpoints, step, state.trained, run.networks.carried)
+
+
 class Assessment:
     """`state` is the one that this run starts or resumes from."""
 
@@ -23,7 +31,8 @@ class Assessment:
         self._run, self._workdir, self._display = run, workdir, display
         self._stop, self._frozen = stop, frozen
         keep = ["before"] if int(state.step) else []
-        if run.loop.finished(state):
+        result = workdirs.result(workdir.files)
+        if run.loop.finished(state) and result.get("step") == int(state.best.step or state.step):
             keep += ["after", "change", "result", "test", "baselines"]
         self._summary = Summary(workdir.files, keep, run.data.counts())
         self._validated: dict[int, Estimates] = {}
@@ -51,10 +60,8 @@ class Assessment:
 
     def after(self, state: State) -> Params:
         """Returns the run's result: the best weights or else the last, with a reward model's offset."""
-        step, carried = int(state.best.step or state.step), self._run.networks.carried
-        trained = state.weights(carried)
-        if step != int(state.step):
-            trained = checkpoints.weights(self._workdir.checkpoints, step, state.trained, carried)
+        step = int(state.best.step or state.step)
+        trained = weights_at(step, self._run, self._workdir, state)
         result = self.parts.get("result") or {"step": step, "offset": self._run.offset(self._frozen, trained)}
         trained = self._run.networks.shifted(trained, result["offset"])
         known = self._validated.get(step) if result["offset"] is None else None

@@ -54,11 +54,11 @@ class Parent(NamedTuple):
             return False
         return self.address == last["workdir"] or not holds_run(as_path(last["workdir"]))
 
-    def config(self, workdir: Any = None, algorithm: Any = None) -> ConfigDict:
+    def config(self, workdir: Any = None, algorithm: Any = None, trust_code: bool = False) -> ConfigDict:
         """As it was when the branch in `workdir` began, if it has: the parent may be changed or gone."""
         if workdir and holds_run(workdir) and self.is_in(earlier := record.read(workdir)):
-            return config_of(earlier["parents"][-1], workdir, algorithm)
-        return recorded(self.workdir, algorithm)
+            return config_of(earlier["parents"][-1], workdir, algorithm, trust_code)
+        return recorded(self.workdir, algorithm, trust_code)
 
     def kept(self) -> "Parent":
         """The same with a step, which has a checkpoint."""
@@ -109,8 +109,8 @@ class Branch:
             found.append(f"it would have only {self._loop.steps} steps in all, so raise train.steps")
         self._refuse(found)
 
-    def state(self, like: State, fingerprints: dict[str, str]) -> State:
-        """The parent's, without what the new settings replace."""
+    def state(self, like: State, fingerprints: dict[str, str], code_changed_at: int) -> State:
+        """The parent's, without what the new settings or a change in the user's code replace."""
         stored = checkpoints.shapes(self._folder, self.step)
         wanted = {sharding.path_name(path): x.shape for path, x in jax.tree.leaves_with_path(like)}
         if other := sorted(name for name in stored | wanted if stored.get(name) != wanted.get(name)):
@@ -121,9 +121,8 @@ class Branch:
             state = state.replace(carry=jax.tree.map_with_path(self._with_kl_coef, state.carry))
         same_rows = self.record["fingerprints"].get("data.validation") == fingerprints["data.validation"]
         comparable = same_rows and not any(name.startswith(_SELECTION) for name in self.changes)
-        if not (
-            comparable and int(state.best.step) in hosts.by_leader(lambda: checkpoints.steps(self._folder))
-        ):
+        best, kept = int(state.best.step), hosts.by_leader(lambda: checkpoints.steps(self._folder))
+        if not (comparable and best > code_changed_at and best in kept):
             state = state.replace(best=sharding.create(Best.none))
         if self._loop.finished(state):
             self._refuse(["its patience had run out, so raise evaluation.patience"])

@@ -1,6 +1,7 @@
 """The modes besides training. Each uses the workdir's checkpoint if it has one, else `model.name`."""
 
 import contextlib
+import functools
 import logging
 import numbers
 import os
@@ -25,7 +26,7 @@ from rlhf_jax.commands.prepare import (
 from rlhf_jax.commands.provenance import described
 from rlhf_jax.commands.rounded_exports import evaluate_rounded_later
 from rlhf_jax.commands.session import session
-from rlhf_jax.config import record
+from rlhf_jax.config import captured, record
 from rlhf_jax.config.earlier import recorded
 from rlhf_jax.config.fields import algorithm_of
 from rlhf_jax.config.loading import complete, override, without_stock_validation
@@ -34,7 +35,7 @@ from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl import Setup
 from rlhf_jax.training.loop import MAX_WEIGHT
-from rlhf_jax.workdir import checkpoints, folders, history
+from rlhf_jax.workdir import checkpoints, exports, folders, history
 from rlhf_jax.workdir.display import Display
 from rlhf_jax.workdir.logs import to_json, write_atomically, write_json
 
@@ -54,6 +55,7 @@ def evaluate(
     metrics: Any = None,
     tools: Any = None,
     environment_factory: Any = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Evaluates a run's checkpoint, and returns what `evaluation.json` holds.
 
@@ -61,16 +63,23 @@ def evaluate(
 
     Args:
         config: By default the one that the run recorded, so `evaluate(workdir)` is enough.
+        workdir: Without one, the config's `model.name` is evaluated as it is, and nothing is written.
         step: By default the best checkpoint, or else the newest.
         train_data, validation_data, test_data, rewards, loss_terms, metrics, tools, environment_factory: As
             in `train`. Those that the run got as Python objects have to be given again.
+        trust_code: Lets a workdir that this user did not begin import the code that it names.
     """
     if workdir is None and isinstance(config, str | os.PathLike):
         config, workdir = None, config
-    if not (isinstance(workdir, str | os.PathLike) and isinstance(step, numbers.Integral | None)):
-        raise UserError("evaluate needs the workdir of a run, and a whole number for any `step=`.")
-    path = folders.as_path(workdir)
-    config = complete(recorded(path) if config is None else config)
+    has_run = isinstance(workdir, str | os.PathLike) and isinstance(step, numbers.Integral | None)
+    if not (has_run or (workdir is None and step is None and config is not None)):
+        raise UserError(
+            "evaluate needs a config or the workdir of a run, and a whole number for any `step=`."
+        )
+    path = None if workdir is None else folders.as_path(workdir)
+    config = complete(recorded(path, trust_code=trust_code) if config is None else config)
+    if path is not None:
+        workdirs.refuse_mistyped(path)
     hooks = {"reward.functions": rewards, "train.loss_terms": loss_terms, "evaluation.metrics": metrics}
     hooks |= {"environment.tools": tools, "environment.factory": environment_factory}
     override(config, {name: hook for name, hook in hooks.items() if hook is not None})
@@ -78,34 +87,41 @@ def evaluate(
     if train_data is not None:
         without_stock_validation(config, train_data)
         splits["train"] = train_data
-    return _evaluate(stages.resolved(workdirs.continued(config, path)), path, step and int(step), splits)
+    return evaluate_in(stages.resolved(workdirs.continued(config, path)), path, step and int(step), splits)
 
 
-def _evaluate(config: ConfigDict, workdir: Path, step: int | None, splits: dict[str, Any]) -> dict[str, Any]:
-    with session(config, training=False) as display:
-        setup = set_up(config, splits)
+def evaluate_in(
+    config: ConfigDict, workdir: Path | None, step: int | None, splits: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """`evaluate` for a finished config, in a workdir that need not exist yet."""
+    with session(config, training=False) as display, contextlib.ExitStack() as stack:
+        setup = set_up(config, splits or {"validation": None, "test": None})
         method = None if setup.algorithm.online else make_method(setup)
         evaluators = make_evaluators(setup, method)
         results: dict[str, Any] = {}
         predictions = {split: f"predictions/evaluate-{split}" for split in ("validation", "test")}
-        with _drafting(workdir, step) as (opened, draft):
-            frozen, trained, step = _start(setup, workdir, display, step)
+        opened, draft = stack.enter_context(_drafting(workdir, step)) if workdir else (None, None)
+        settings = _settings(setup)
+        frozen, trained, step = _start(setup, workdir, display, step)
+        if workdir and step:
             trained = setup.networks.shifted(trained, _offset(config, workdir, frozen, trained, step, setup))
-            settings = _settings(setup)
-            if step:
-                _warn_of_other_rows(settings, record.read(workdir), config)
-            for split, rows in setup.data.held_out.items():
-                folder = draft / predictions[split]
-                results[split] = figures(
-                    run_evaluators(evaluators, frozen, trained, rows, step, folder=folder) or {}
-                )
-            if trivial := measure_baselines(setup):
-                results["baselines"] = trivial
-            display.results(results)
-            results = {"step": step} | results.pop("validation") | results
+            earlier = record.read(workdir)
+            _warn_of_other_rows(settings, earlier, config)
+            if changed := captured.differences(earlier.get("captured", {}), settings["captured"]):
+                log.warning(f"These figures are not comparable with the run's own, as {changed[0]}.")
+        for split, rows in setup.data.held_out.items():
+            folder = draft / predictions[split] if draft else None
+            results[split] = figures(
+                run_evaluators(evaluators, frozen, trained, rows, step, folder=folder) or {}
+            )
+        if trivial := measure_baselines(setup):
+            results["baselines"] = trivial
+        display.results(results)
+        results = {"step": step} | results.pop("validation") | results
+        if opened and draft:
             write_json(draft / "evaluation.json", results)
             kept = history.add(opened, draft, ["evaluation.json", *predictions.values()], step, settings)
-        display.say(f"Wrote {workdir / 'evaluation.json'}. {kept} keeps it, with the scores of each row.")
+            display.say(f"Wrote {kept / 'evaluation.json'}, beside the scores of each row.")
     return results
 
 
@@ -128,30 +144,32 @@ def generate(config: ConfigDict, workdir: Path, step: int | None = None) -> None
                     yield to_json({"row": place} | response) + "\n"
 
         with _drafting(workdir, step) as (opened, draft):
+            settings = _settings(setup)
             frozen, trained, step = _start(setup, workdir, display, step)
             write_atomically(draft / "generations.jsonl", lines(frozen, trained))
-            kept = history.add(opened, draft, ["generations.jsonl"], step, _settings(setup))
-        display.say(f"Wrote {workdir / 'generations.jsonl'}. {kept} keeps it.")
+            kept = history.add(opened, draft, ["generations.jsonl"], step, settings)
+        display.say(f"Wrote {kept / 'generations.jsonl'}.")
 
 
 def export(config: ConfigDict, workdir: Path, step: int | None = None) -> None:
-    with session(config, training=False) as display:
-        networks = plan_networks(config)
-        workdirs.protect_export(workdir)
+    """Writes `export/`, or for a chosen step `export-step-N/`."""
+    with session(config, training=False, runs_code=False) as display:
+        networks, name = plan_networks(config), "export" if step is None else f"export-step-{step}"
+        if step is not None:
+            checkpoints.kept_step(workdir, step)  # before a mistyped workdir is made
+        workdirs.protect_export(workdir, config)
         with folders.opened(workdir) as opened:
-            folder, say = opened.files / "export", opened.naming(display.say)
             bases, trained, step = workdirs.weights(config, networks, workdir, display, step)
             _refuse_diverged(trained, step)
-            if (final := workdirs.result(workdir).get("step", step)) != step:
-                log.warning(f"The export will be of step {step}, in place of the run's result, step {final}.")
             trained = networks.shifted(trained, _offset(config, workdir, bases, trained, step))
             rounded = evaluate_rounded_later(config, opened.files, bases, trained, step, display)
             has_own_heads, bases = networks.has_stored_heads(bases), networks.unrounded(bases)
-            networks = described(networks, config, opened.files, step, rounded)
+            networks, dtype = described(networks, config, opened.files, step, rounded), config.export.dtype
             if step or has_own_heads:
-                networks.export(bases, trained, folder, say, dtype=config.export.dtype)
+                write = functools.partial(networks.export, bases, trained, dtype=dtype)
             else:  # an untrained head or adapter is not worth a file
-                networks.write(networks.source, bases["base"], folder, say, dtype=config.export.dtype)
+                write = functools.partial(networks.write, networks.source, bases["base"], dtype=dtype)
+            exports.write(opened, name, write, display.say)
 
 
 @contextlib.contextmanager
@@ -178,7 +196,9 @@ def _offset(
     return (setup or set_up(config, {})).offset(frozen, trained)
 
 
-def _start(setup: Setup, workdir: Path, display: Display, step: int | None) -> tuple[Params, Params, int]:
+def _start(
+    setup: Setup, workdir: Path | None, display: Display, step: int | None
+) -> tuple[Params, Params, int]:
     for line in setup.data.describe():
         display.say(line)
     bases, trained, step = workdirs.weights(setup.config, setup.networks, workdir, display, step)
@@ -187,7 +207,8 @@ def _start(setup: Setup, workdir: Path, display: Display, step: int | None) -> t
 
 def _settings(setup: Setup) -> dict[str, Any]:
     fingerprints = {f"data.{split}": rows.fingerprint() for split, rows in setup.data.held_out.items()}
-    return record.make(setup.config, setup.config.train.steps, fingerprints, setup.data.given)
+    code = {"captured": captured.UserCode(setup.config).fingerprints()}  # first, as it learns credentials
+    return record.make(setup.config, setup.config.train.steps, fingerprints, setup.data.given) | code
 
 
 def _warn_of_other_rows(now: dict[str, Any], earlier: dict[str, Any], config: ConfigDict) -> None:

@@ -15,10 +15,13 @@ from ml_collections import ConfigDict
 
 from rlhf_jax import hooks
 from rlhf_jax.arrays import hosts, sharding
+from rlhf_jax.config import record
 from rlhf_jax.config.checks import check, without_effect
+from rlhf_jax.credentials import redact
 from rlhf_jax.data import cache
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.products import precision
+from rlhf_jax.training.stopping import safe_interrupts
 from rlhf_jax.training.timing import return_free_memory
 from rlhf_jax.workdir.display import Display
 from rlhf_jax.workdir.folders import is_remote
@@ -27,7 +30,10 @@ log = logging.getLogger("rlhf_jax")
 
 
 @contextlib.contextmanager
-def session(config: ConfigDict, *, training: bool = True) -> Iterator[Display]:
+def session(config: ConfigDict, *, training: bool = True, runs_code: bool = True) -> Iterator[Display]:
+    """`runs_code` says whether the user's functions will be called, and so need their credentials."""
+    if runs_code:
+        record.require_credentials(config)
     check(config, training=training)
     _check_hosts(config, training)
     gc.collect()  # JAX keeps an earlier run's weights in reference cycles
@@ -38,10 +44,12 @@ def session(config: ConfigDict, *, training: bool = True) -> Iterator[Display]:
             _set_up_compilation_cache()
             for message in without_effect(config) if training else ():
                 log.warning(message, extra={"kind": message})
-            with hooks.importing_once():
+            with hooks.importing_once(), safe_interrupts():
                 yield display
         return_free_memory()
     except Exception as error:
+        if isinstance(error, UserError):
+            error.args = (redact(str(error)),)
         if not (found := re.search(r"Out of memory.*|RESOURCE_EXHAUSTED.*(?i:memory|allocat).*", str(error))):
             raise
         raise UserError(

@@ -9,10 +9,11 @@ from ml_collections import ConfigDict
 
 from rlhf_jax.arrays import hosts
 from rlhf_jax.commands import workdirs
-from rlhf_jax.config import load_config, record
+from rlhf_jax.config import captured, load_config, record
 from rlhf_jax.config.fields import settings_for
 from rlhf_jax.config.loading import complete, override
 from rlhf_jax.errors import UserError
+from rlhf_jax.workdir import exports
 from rlhf_jax.workdir.display import Display
 
 PREFIX = "run:"
@@ -73,10 +74,12 @@ def _replaced(config: ConfigDict, missing: Missing, depth: int = 0) -> ConfigDic
 
 
 def _finished(stage: ConfigDict, workdir: Path) -> bool:
-    """A shortened trial run has the same workdir, and is extended."""
-    if not (workdirs.result(workdir) and (workdir / "export").exists()):
+    """A shortened trial run has the same workdir, and is extended. A result of other code is not reused."""
+    if not (workdirs.result(workdir) and exports.is_current(workdir)):
         return False
     ran = record.read(workdir)
+    if captured.differences(ran.get("captured", {}), captured.UserCode(stage).fingerprints()):
+        return False
     if stage.train.epochs:
         return (ran["config"]["train"]["epochs"] or 0) >= stage.train.epochs
     return ran["steps"] >= stage.train.steps

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import logging
 from typing import NamedTuple
 
 import jax
@@ -13,20 +13,24 @@ from rlhf_jax.arrays.coefficients import Jitted
 from rlhf_jax.commands import branches, workdirs
 from rlhf_jax.commands.branches import Branch, Parent
 from rlhf_jax.commands.prepare import Run
-from rlhf_jax.config import captured, record
+from rlhf_jax.config import captured, record, trust
+from rlhf_jax.config.fields import flatten, settings_for
 from rlhf_jax.data.tokens import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models import kernels
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.rl import State
+from rlhf_jax.rl.method import Best
 from rlhf_jax.training.update import init_state
-from rlhf_jax.workdir import checkpoints
+from rlhf_jax.workdir import checkpoints, exports
 from rlhf_jax.workdir.display import Display
 from rlhf_jax.workdir.folders import Workdir
 from rlhf_jax.workdir.logs import write_json
 
 _SIZING = ("data.max_", "generation.", "train.batch_size", "train.microbatch_size", "model.", "mesh.")
+
+log = logging.getLogger("rlhf_jax")
 
 
 class Start(NamedTuple):
@@ -34,13 +38,18 @@ class Start(NamedTuple):
     untrained: Params  # the overlays before any training
     state: State
     record: dict  # as in `config.json`
+    code: captured.UserCode
+    finished: bool  # whether the workdir already has this run's result, so that nothing is to be written
 
 
 def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = None) -> Start:
     config, steps = run.config, run.loop.steps
+    code = captured.UserCode(config)
+    code_now = code.fingerprints()  # first, as it learns the credentials that the record has to hide
     fingerprints = {name: examples.fingerprint() for name, examples in run.data.by_field.items()}
     step = hosts.by_leader(lambda: checkpoints.latest_step(workdir.checkpoints))
-    known = step is not None or (workdir.path / "config.json").exists()
+    hosts.by_leader(lambda: workdirs.protect_files(workdir.path, config))
+    known = (workdir.path / "config.json").exists()
     earlier, branch = record.read(workdir.path) if known else {}, None
     # Each is checked before the weights load, as far as that can tell, and again after.
     if parent := branches.pending(parent, workdir.path, earlier, step):
@@ -52,7 +61,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
         so_far = record.make(config, steps, fingerprints, run.data.given)
         _refuse_changes(workdir, earlier, so_far, config, complete=False)
     earlier = branch.record if branch else {} if step is None else earlier
-    hosts.by_leader(lambda: workdirs.protect_export(workdir.path))
+    changed = captured.differences(earlier.get("captured", {}), code_now)
     for line in run.data.describe():
         display.say(line)
 
@@ -65,14 +74,17 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
         raise UserError(
             "The hosts have different data or weights under the same names. Give each the same files."
         )
-    current = _record(run, fingerprints, earlier, branch)
+    current = _record(run, fingerprints, earlier, branch) | {"captured": code_now}
+    first = branch.step if branch else step or 0
+    changes = [x for x in earlier.get("code_changes", ()) if x <= first] + [first] * bool(changed)
+    current |= {"code_changes": changes} if changes else {}
     run.memory.warn_if_too_large()
     _introduce(run, workdir, trained, current, display)
 
     make_state = functools.partial(init_state, run.loop.method, run.optimizer.transformation())
     if branch:
         branch.check(fingerprints)
-        state = branch.state(jax.eval_shape(make_state, trained), fingerprints)
+        state = branch.state(jax.eval_shape(make_state, trained), fingerprints, max(changes, default=0))
         display.say(branch.describe() + _new_schedule(run, earlier["steps"]))
     elif step is None:
         if initialize := run.loop.method.initialize:
@@ -83,16 +95,32 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
     else:
         _refuse_changes(workdir, earlier, current, config, complete=True)
         state = checkpoints.restore(workdir.checkpoints, step, jax.eval_shape(make_state, trained))
-        before, finished = earlier.get("captured", current["captured"]), run.loop.finished(state)
-        failed = earlier.get("failed", False)
-        _refuse(workdir, captured.differences(before, current["captured"], finished=finished, failed=failed))
-        display.say(_resuming(run, state, earlier["steps"]))
+        if run.loop.finished(state) and _has_result(run, workdir):
+            _refuse_stale_result(workdir, changed)
+            more = "" if run.loop.selection.exhausted(state.best) else "; to continue, raise train.steps"
+            display.say(f"This run has finished. To start afresh, choose another --workdir{more}.")
+            trust.remember(
+                record.read_as_written(workdir.path), flatten(config), settings_for(config.algorithm)
+            )
+            return Start(frozen, trained, state, earlier, code, finished=True)
+        if 0 < int(state.best.step) <= max(changes, default=0):
+            state = state.replace(best=sharding.create(Best.none))
+        display.say(f"Resuming after step {step} of {steps}.{_new_schedule(run, earlier['steps'])}")
+    if changed:
+        log.warning(
+            f"Your code differs from that of the first {first} step(s): {_listed(changed)}. `before` is "
+            "measured again, and the best checkpoint is chosen among later steps."
+        )
+    trust.remember(current, flatten(config), settings_for(config.algorithm))
+    hosts.by_leader(lambda: exports.outdate(workdir.path))
     with hosts.together():
+        if changed and not branch:  # before the record, which no longer shows that these figures are stale
+            write_json(workdir.files / "summary.json", {})
         write_json(workdir.files / "config.json", current)
         workdir.publish()
     if branch:
         branch.copy_into(workdir, state)
-    return Start(frozen, trained, state, current)
+    return Start(frozen, trained, state, current, code, finished=False)
 
 
 def _record(run: Run, fingerprints: dict[str, str], earlier: dict, branch: Branch | None) -> dict:
@@ -100,7 +128,6 @@ def _record(run: Run, fingerprints: dict[str, str], earlier: dict, branch: Branc
     config = run.config
     current = record.make(config, run.loop.steps, fingerprints, run.data.given)
     current["plain_chat_template"] = run.networks.source.tokenizer.chat_template == PLAIN_TEMPLATE
-    current["captured"] = captured.values(config)
     # The same size gives the same rounding. A branch with longer rows may need a smaller one.
     size = earlier.get("devices") == current["devices"] and earlier.get("microbatch_size")
     if branch and any(name.startswith(_SIZING) for name in branch.changes):
@@ -110,26 +137,30 @@ def _record(run: Run, fingerprints: dict[str, str], earlier: dict, branch: Branc
     return current | ({"parents": parents} if parents else {})
 
 
-def forget_state(config: ConfigDict, current: dict, workdir: Workdir) -> None:
-    """A captured value that changes as the run goes, such as a counter, is no setting. Its record goes."""
-    now = captured.values(config)
+def forget_state(code: captured.UserCode, current: dict, workdir: Workdir) -> None:
+    """Removes from the record each captured value that changes as the run goes, such as a counter."""
+    now = code.fingerprints()
     if (kept := {k: x for k, x in current["captured"].items() if now.get(k) == x}) != current["captured"]:
         current["captured"] = kept
         with contextlib.suppress(OSError):  # a full disk is for the checkpoint to report
             write_json(workdir.files / "config.json", current)
 
 
-@contextlib.contextmanager
-def noting_failure(current: dict, workdir: Workdir) -> Iterator[None]:
-    """After an error in the user's code, its values may change, as that may be how it was mended."""
-    try:
-        yield
-    except UserError as error:
-        if not isinstance(error.__cause__, OSError):
-            current["failed"] = True
-            with contextlib.suppress(OSError):
-                write_json(workdir.files / "config.json", current)
-        raise
+def _has_result(run: Run, workdir: Workdir) -> bool:
+    needed = {"result", "after", *({"test"} & run.data.splits.keys())}
+    return needed <= hosts.by_leader(lambda: workdirs.summary(workdir.path)).keys()
+
+
+def _refuse_stale_result(workdir: Workdir, changed: list[str]) -> None:
+    if changed:
+        raise UserError(
+            f"{workdir.path} holds the finished run of other code: {_listed(changed)}. To train with the new "
+            "code, choose another --workdir. To go on from this run with it, raise train.steps."
+        )
+
+
+def _listed(changes: list[str]) -> str:
+    return "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if len(changes) > 3 else "")
 
 
 def _introduce(run: Run, workdir: Workdir, trained: Params, current: dict, display: Display) -> None:
@@ -156,14 +187,6 @@ def _refuse(workdir: Workdir, found: list[str]) -> None:
             f"To resume it as it was, run `rlhf-jax --workdir={workdir.path}`. To go on from it with the "
             f"changes, give --from={workdir.path} (start_from= in Python) and choose another --workdir."
         )
-
-
-def _resuming(run: Run, state: State, planned: int) -> str:
-    if run.loop.finished(state):
-        more = "" if run.loop.selection.exhausted(state.best) else "; to continue, raise train.steps"
-        return f"This run has finished. To start afresh, choose another --workdir{more}."
-    line = f"Resuming after step {int(state.step)} of {run.loop.steps}."
-    return f"{line} Changes to your own code are not detected.{_new_schedule(run, planned)}"
 
 
 def _new_schedule(run: Run, planned: int) -> str:

@@ -1,10 +1,11 @@
 """A whole training run, from a config to a workdir."""
 
 import contextlib
+import functools
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,24 +16,27 @@ from ml_collections import ConfigDict
 from rlhf_jax import report
 from rlhf_jax.arrays import hosts
 from rlhf_jax.commands import stages, workdirs
-from rlhf_jax.commands.assessment import Assessment
+from rlhf_jax.commands.assessment import Assessment, weights_at
 from rlhf_jax.commands.branches import Parent
 from rlhf_jax.commands.prepare import Run, prepare, sampling_settings
 from rlhf_jax.commands.provenance import described
 from rlhf_jax.commands.rounded_exports import evaluate_rounded
 from rlhf_jax.commands.session import session
-from rlhf_jax.commands.start import forget_state, noting_failure, start
+from rlhf_jax.commands.start import Start, forget_state, start
 from rlhf_jax.config.checks import check
+from rlhf_jax.config.defaults import is_set
 from rlhf_jax.config.fields import algorithm_of
 from rlhf_jax.config.loading import complete, override, without_stock_validation
+from rlhf_jax.credentials import without_credentials
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.summary import data_notes
+from rlhf_jax.models.architecture import Params
 from rlhf_jax.policy import Policy
 from rlhf_jax.rl import State
 from rlhf_jax.training.outputs import Outputs
 from rlhf_jax.training.stopping import Stop, exit_if_terminated, note_terminated
 from rlhf_jax.training.symptoms import SymptomMonitor, blew_up
-from rlhf_jax.workdir import checkpoints, folders, trackers
+from rlhf_jax.workdir import checkpoints, exports, folders, trackers
 from rlhf_jax.workdir.display import Display
 from rlhf_jax.workdir.folders import Workdir
 from rlhf_jax.workdir.logs import Logs, read_lines
@@ -114,6 +118,8 @@ def train(
     if train_data is not None:
         without_stock_validation(config, train_data)
     config = workdirs.continued(config, workdir and folders.as_path(workdir), parent and parent.workdir)
+    if not is_set(config, "train.keep_checkpoints"):
+        workdirs.keep_checkpoints(config, workdir and folders.as_path(workdir))
     check(config)  # before an earlier stage trains
 
     try:
@@ -123,7 +129,7 @@ def train(
     with session(config) as display:
         run = prepare(config, {"train": train_data, "validation": validation_data, "test": test_data})
         if config.note:
-            display.say(config.note, "bold")
+            display.say(without_credentials(config.note), "bold")
         if config.log.wandb_project:
             trackers.require_wandb()
         path = folders.as_path(workdir or hosts.by_leader(lambda: workdirs.new(config.task)))
@@ -148,15 +154,20 @@ def _noted(result: Result, workdir: Any) -> Result:
 def _train(run: Run, workdir: Workdir, display: Display, on_step: Any, parent: Parent | None) -> Result:
     config, networks, loop = run.config, run.networks, run.loop
     stop = Stop(config.train.time_limit)
-    frozen, untrained, state, record = start(run, workdir, display, parent)
+    begun = start(run, workdir, display, parent)
+    if begun.finished:
+        return _finished(run, workdir, display, begun)
+    frozen, untrained, state, record, code, _ = begun
+    del begun  # which would keep the untrained weights in memory
+    forget = functools.partial(forget_state, code, record, workdir)
     assessment = Assessment(run, workdir, display, stop, frozen, state)
-    with stop, noting_failure(record, workdir), contextlib.ExitStack() as stack:
-        stack.callback(forget_state, config, record, workdir)
+    with stop, contextlib.ExitStack() as stack:
+        stack.callback(forget)
         assessment.before(untrained)
         del untrained
         if not stop.signal:
             try:
-                with _outputs(run, workdir, display, int(state.step), record, on_step) as outputs:
+                with _outputs(run, workdir, display, int(state.step), record, on_step, forget) as outputs:
                     size = record["microbatch_size"]
                     state = loop.run(frozen, state, size, outputs, stop, assessment.during)
             finally:
@@ -164,23 +175,50 @@ def _train(run: Run, workdir: Workdir, display: Display, on_step: Any, parent: P
         finished = loop.finished(state) and not stop.signal
         trained = assessment.after(state) if finished else state.weights(networks.carried)
 
-    policy = None
-    if run.algorithm.generates:
-        where = {"mesh": jax.sharding.get_mesh(), "layout": run.passes.layout}
-        policy = Policy(networks, frozen, trained, sampling_settings(config), seed=config.seed, **where)  # type: ignore[arg-type]
+    policy = _policy(run, frozen, trained)
     if stop.signal or not assessment.complete:
         reason, done = stop.reason, int(state.step)
         display.say(f"Stopped by {reason} after step {done} of {loop.steps}. Run it again to resume.")
         return Result(workdir.path, assessment.parts, state, policy, reason)
 
-    bases, say = networks.unrounded(frozen), workdir.naming(display.say)
-    step = assessment.parts["result"]["step"]
-    rounded = evaluate_rounded(run, run.evaluators, frozen, trained, step, display)
-    rounded = rounded and rounded | {"before": assessment.parts.get("before", {})}
-    networks = described(networks, config, workdir.files, step, rounded)
-    networks.export(bases, trained, workdir.files / "export", say, dtype=config.export.dtype)
+    _export(run, workdir, display, frozen, trained, assessment.parts)
+    _write_report(workdir)
     _conclude(run, workdir, display, int(state.step), assessment.parts)
     return Result(workdir.path, assessment.parts, state, policy, None)
+
+
+def _finished(run: Run, workdir: Workdir, display: Display, begun: Start) -> Result:
+    """Returns the stored result. It writes only an export or a report that is missing."""
+    summary, state = workdirs.summary(workdir.files), begun.state
+    step, offset = summary["result"]["step"], summary["result"]["offset"]
+    trained = run.networks.shifted(weights_at(step, run, workdir, state), offset)
+    if not hosts.by_leader(lambda: exports.is_current(workdir.path)):
+        _export(run, workdir, display, begun.frozen, trained, summary)
+    elif run.config.export.dtype != begun.record["config"]["export"]["dtype"]:
+        log.warning(f"The export is unchanged. For one in {run.config.export.dtype}, add --mode=export.")
+    if not (workdir.path / "report.html").exists():
+        _write_report(workdir)
+    _conclude(run, workdir, display, int(state.step), summary)
+    return Result(workdir.path, summary, state, _policy(run, begun.frozen, trained), None)
+
+
+def _policy(run: Run, frozen: Params, trained: Params) -> Policy | None:
+    if not run.algorithm.generates:
+        return None
+    where = {"mesh": jax.sharding.get_mesh(), "layout": run.passes.layout}
+    return Policy(run.networks, frozen, trained, sampling_settings(run.config), seed=run.config.seed, **where)  # type: ignore[arg-type]
+
+
+def _export(
+    run: Run, workdir: Workdir, display: Display, frozen: Params, trained: Params, summary: dict
+) -> None:
+    step = summary["result"]["step"]
+    rounded = evaluate_rounded(run, run.evaluators, frozen, trained, step, display)
+    rounded = rounded and rounded | {"before": summary.get("before", {})}
+    bases = run.networks.unrounded(frozen)
+    networks = described(run.networks, run.config, workdir.files, step, rounded)
+    export = functools.partial(networks.export, bases, trained, dtype=run.config.export.dtype)
+    exports.write(workdir, "export", export, display.say)
 
 
 def _conclude(run: Run, workdir: Workdir, display: Display, last: int, summary: dict[str, Any]) -> None:
@@ -195,18 +233,23 @@ def _conclude(run: Run, workdir: Workdir, display: Display, last: int, summary: 
     display.results({k: v for k, v in summary.items() if k not in ("result", "data")})
     for text in data_notes(summary):
         display.say(text, "yellow")
-    _write_report(workdir)
     display.say(f"Results are in {workdir.path}. Open report.html there for curves and samples.")
 
 
 @contextlib.contextmanager
 def _outputs(
-    run: Run, workdir: Workdir, display: Display, first: int, record: dict, on_step: Any
+    run: Run,
+    workdir: Workdir,
+    display: Display,
+    first: int,
+    record: dict,
+    on_step: Any,
+    forget: Callable[[], None],
 ) -> Iterator[Outputs]:
     config, c, steps = run.config, run.config.log, run.loop.steps
 
     def on_save() -> None:
-        forget_state(config, record, workdir)
+        forget()
         _write_report(workdir, unless_newer_than=REPORT_EVERY)
 
     with contextlib.ExitStack() as stack:

@@ -15,15 +15,15 @@ from ml_collections import ConfigDict
 from rlhf_jax.arrays import sharding
 from rlhf_jax.config import record
 from rlhf_jax.config.earlier import as_it_began
-from rlhf_jax.config.fields import algorithm_of
+from rlhf_jax.config.fields import algorithm_of, settings_for
 from rlhf_jax.config.loading import split_variant
 from rlhf_jax.data.tokens import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl import Networks
-from rlhf_jax.workdir import checkpoints
+from rlhf_jax.workdir import checkpoints, exports, ownership
 from rlhf_jax.workdir.display import Display
-from rlhf_jax.workdir.folders import holds_run
+from rlhf_jax.workdir.folders import AnyPath, holds_run
 
 log = logging.getLogger("rlhf_jax")
 
@@ -48,7 +48,7 @@ def continued(config: ConfigDict, *workdirs: Any) -> ConfigDict:
 
 
 def new(name: str) -> Path:
-    """Code is recorded by name only, so in a notebook a shared default would resume another experiment."""
+    """A new folder for each call, as the names of rows and functions in Python do not tell runs apart."""
     return next(path for n in itertools.count(1) if not (path := Path("runs") / f"{name}-{n}").exists())
 
 
@@ -65,35 +65,72 @@ def trained_like(own: Path, config: ConfigDict, resolve: Callable[[ConfigDict], 
     return runs[0] if runs else own
 
 
-def result(workdir: Path) -> dict[str, Any]:
-    """The `step` and `offset` of a finished run's result; empty if it has not finished."""
+def summary(workdir: AnyPath) -> dict[str, Any]:
+    """What `summary.json` holds; empty if it is missing or damaged."""
     try:
-        return json.loads((workdir / "summary.json").read_bytes())["result"]
-    except (OSError, ValueError, KeyError):
+        return dict(json.loads((workdir / "summary.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
         return {}
 
 
-def protect_export(workdir: Path) -> None:
-    """An export whose checkpoints were deleted is all that is left of its run."""
-    if (workdir / "export").exists() and (workdir / "config.json").exists() and not _has_checkpoint(workdir):
+def result(workdir: AnyPath) -> dict[str, Any]:
+    """The `step` and `offset` of a finished run's result; empty if it has not finished."""
+    return summary(workdir).get("result", {})
+
+
+def keep_checkpoints(config: ConfigDict, workdir: AnyPath | None) -> None:
+    """Raises `train.keep_checkpoints` to the number that the run in `workdir` was told to keep."""
+    if workdir and holds_run(workdir) and _has_checkpoint(workdir):
+        recorded = record.read(workdir)["config"]["train"]["keep_checkpoints"]
+        config.train.keep_checkpoints = max(config.train.keep_checkpoints, recorded)
+
+
+def protect_files(workdir: AnyPath, config: ConfigDict) -> None:
+    """Refuses to train where that would replace the user's files, or what is left of a finished run."""
+    if (workdir / "config.json").exists():
+        record.read(workdir)  # says what is wrong with it
+    ownership.refuse_users_files(workdir)
+    protect_export(workdir, config)
+    if result(workdir) and not _has_checkpoint(workdir):
         raise UserError(
-            f"{workdir} holds an export but no checkpoint, and that export would be replaced. Move it away, "
-            "or choose another --workdir."
+            f"{workdir} holds the results of a finished run, but no checkpoint. Choose another --workdir."
         )
 
 
+def protect_export(workdir: AnyPath, config: ConfigDict) -> None:
+    ownership.refuse_users_file(workdir / exports.LEDGER)
+    if not _has_checkpoint(workdir):
+        ownership.refuse_users_export(workdir)
+    locations = [name for name, setting in settings_for(config.algorithm).items() if setting.location]
+    inputs = {name: config[name] for name in locations if isinstance(config[name], str)}
+    ownership.refuse_inputs_in_export(workdir, inputs)
+
+
+def refuse_mistyped(workdir: AnyPath) -> None:
+    """A workdir that the user names for a trained model must have one, or be a folder for results alone."""
+    advice = "To use model.name as it is, leave out the workdir."
+    if not (holds_run(workdir) or workdir.exists()):
+        raise UserError(f"{workdir} does not exist, so it holds no checkpoint. {advice}")
+    if _has_checkpoint(workdir):
+        return
+    if holds_run(workdir):
+        raise UserError(f"{workdir} holds no checkpoint. {advice}")
+    if runs := [x for x in workdir.iterdir() if holds_run(x) and _has_checkpoint(x)]:
+        raise UserError(f"{workdir} holds no checkpoint, but {runs[0]} does. {advice}")
+
+
 def weights(
-    config: ConfigDict, networks: Networks, workdir: Path, display: Display, step: int | None = None
+    config: ConfigDict, networks: Networks, workdir: Path | None, display: Display, step: int | None = None
 ) -> tuple[Params, Params, int]:
     """The bases as loaded, the overlays of `step`, else of the best or newest checkpoint, and their step."""
-    folder = workdir / "checkpoints"
-    if step is None and not _has_checkpoint(workdir):
-        say = log.warning if config.log.quiet else display.say  # the path may be mistyped
-        say(f"{workdir} holds no checkpoint, so this is {config.model.name} untrained.")
+    if workdir is None or (step is None and not _has_checkpoint(workdir)):
+        if workdir is not None:
+            say = log.warning if config.log.quiet else display.say
+            say(f"{workdir} holds no checkpoint, so this is {config.model.name} untrained.")
         bases = networks.bases()
         return bases, sharding.create(networks.initial, bases, jax.random.key(config.seed)), 0
     chosen, step = step is not None, checkpoints.kept_step(workdir, step)
-    earlier = record.read(workdir)
+    earlier, folder = record.read(workdir), workdir / "checkpoints"
 
     def refuse_changes(fingerprints: Mapping[str, str]) -> None:
         if found := record.network_differences(earlier, config, fingerprints):
@@ -106,6 +143,8 @@ def weights(
     if earlier["plain_chat_template"]:
         networks.sources["base"].tokenizer.chat_template = PLAIN_TEMPLATE
     best = 0 if chosen else checkpoints.best_step(folder, step)
+    if best <= max(earlier.get("code_changes", ()), default=0):  # it was chosen by other code
+        best = 0
     which = "chosen" if chosen else "best" if best else "newest"
     display.say(f"Using the {which} checkpoint in {workdir}, of step {best or step}")
     bases = networks.bases()

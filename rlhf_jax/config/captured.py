@@ -1,147 +1,328 @@
-"""The plain values that a user's functions carry: in closures, defaults, partials, attributes and globals.
+"""Fingerprints the user's code, with the values in its closures, defaults, partials, attributes and globals.
 
-Code is recorded by name, so that a mended function resumes its run. Its values are settings like any other.
+Each part has an entry of its own, so that a message can name what changed, and so that a counter or a cache
+can be left out. `datasets.fingerprint.Hasher` cannot do the whole job: it hashes an importable function by
+its name alone, changes with comments and folders, and fails on any client that cannot be pickled.
 """
 
 import argparse
+import ast
 import contextlib
 import dataclasses
 import dis
 import enum
 import functools
 import hashlib
+import importlib.util
 import inspect
-import logging
+import os
+import pickle
 import re
+import sys
 import types
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
-from typing import Any
+from pathlib import Path, PurePath
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from rlhf_jax import hooks
-from rlhf_jax.config.fields import flatten, settings_for
+from rlhf_jax import credentials, hooks
+from rlhf_jax.config.fields import algorithm_of, flatten, settings_for
+from rlhf_jax.config.trust import holds_code
 from rlhf_jax.errors import UserError
 from rlhf_jax.rewards.neural import ModelReward
 
-LOOSE = re.compile(r"\.(global |option |_)")  # marks a value that may well be no setting, such as a timeout
-MAX_DEPTH, MAX_ITEMS = 8, 100  # what lies deeper, or in a longer collection, is not recorded
-log = logging.getLogger("rlhf_jax")
+MAX_ITEMS = 100  # a longer collection has one entry for all of its items
+MAX_NESTING = 2  # so has a collection that lies inside this many others
+MAX_DEPTH = 50
+_LIBRARY_FOLDERS = tuple(
+    f"{folder}{os.sep}" for folder in (Path(os.__file__).parent, Path(hooks.__file__).parent)
+)
+_COLLECTIONS = (dict, tuple, list, set, frozenset)
+_SCALARS = (type(None), bool, int, float, str, bytes)
+
+Parts = Mapping[str, object]
 
 
-def values(config: ConfigDict) -> dict[str, str]:
-    """By a path such as `reward.functions.0.eps`."""
-    settings = settings_for(config.algorithm)
-    found: dict[str, str] = {}
-    for field, value in flatten(config).items():
-        holds_code = settings[field].kind is object and not field.startswith("user.")
-        if holds_code or field in ("reward.functions", "evaluation.metrics"):
+class UserCode:
+    """The functions, classes and objects that a config names."""
+
+    def __init__(self, config: ConfigDict) -> None:
+        settings, fields = settings_for(config.algorithm), flatten(config)
+        self._roots: dict[str, object] = {}
+        self._packages: set[str] = set()  # a package that the config names is the user's, even if installed
+        for field in (name for name in fields if holds_code(name, settings[name])):
+            value = fields[field]
             for i, spec in enumerate(value if isinstance(value, tuple | list) else [value]):
-                with contextlib.suppress(UserError):  # the name of a built-in
-                    found |= dict(_walk(hooks.resolve(spec, field), f"{field}.{i}", ()))
-    return found
+                if not (spec is None or (isinstance(spec, str) and ":" not in spec)):  # such as a built-in
+                    with contextlib.suppress(UserError):  # it is reported where it is used
+                        root = algorithm_of(spec) if field == "algorithm" else self._resolve(spec, field)
+                        self._roots[f"{field}.{i}"] = root
+        # The record hides what merely looks like a key, so a change there has to show here.
+        for field, value in fields.items():
+            if field.startswith("user.") and credentials.HIDDEN in str(credentials.for_record(value, field)):
+                self._roots[field] = value
+
+    def fingerprints(self) -> dict[str, str]:
+        """The entries as they are now, by a path such as `reward.functions.0.eps`."""
+        entries: dict[str, str] = {}
+        for path, root in self._roots.items():
+            entries |= _Walk(self._packages).entries(root, path)
+        return entries
+
+    def _resolve(self, spec: object, field: str) -> object:
+        if isinstance(spec, dict):
+            return {name: self._resolve(item, field) for name, item in spec.items()}
+        if isinstance(spec, str) and ".py:" not in spec:
+            self._packages |= {re.split("[.:]", spec)[0]} - {"rlhf_jax", "optax"}
+        return hooks.resolve(spec, field)
 
 
-def differences(
-    old: Mapping[str, str], new: Mapping[str, str], *, finished: bool, failed: bool = False
-) -> list[str]:
-    """A `LOOSE` value may change until the run has finished, and any if it has `failed`, with a warning."""
-    found = []
-    for name, value in new.items():
-        if old.get(name, value) != value:
-            change = f"{name} was {old[name]} and is now {value}"
-            if finished:
-                found.append(change)
-            elif failed or LOOSE.search(name):
-                log.warning(f"{change}.", extra={"kind": name})
-            else:
-                found.append(f"{change} (if that changes no result, start its name with an underscore)")
-    return found
+def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """Describes the entries that changed. One that was added or removed also changes the entry above it."""
+    return [
+        f"{name} has changed" if value.startswith("<") else f"{name} was {old[name]} and is now {value}"
+        for name, value in new.items()
+        if old.get(name, value) != value
+    ]
 
 
-def _walk(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, str]]:
-    if above and (text := _plain(value)) is not None:
-        yield path, text
-    elif len(above) < MAX_DEPTH and id(value) not in above:
-        if above:
-            yield path, _outline(value)
-        if len(parts := _parts(value)) <= MAX_ITEMS:
-            for name, part in list(parts.items()):
-                yield from _walk(part, f"{path}.{name}", (*above, id(value)))
+class _Walk:
+    """Visits everything that one of the user's objects can reach, and each function or object only once."""
+
+    def __init__(self, packages: set[str]) -> None:
+        self._packages = packages
+        self._visited: dict[int, object] = {}  # holds the objects, so that no id is used again
+        self._folders: list[str] = []  # of the user's files, which may move
+
+    def entries(
+        self, value: object, path: str, name: str = "", depth: int = 0, nesting: int = 0
+    ) -> Iterator[tuple[str, str]]:
+        """`name` is that of the variable that holds the value, or holds the collection that it is in."""
+        if (text := self._leaf(value, name or path)) is not None:
+            yield path, text
+            return
+        yield path, _outline(value)
+        is_collection = isinstance(value, _COLLECTIONS)
+        if (id(value) in self._visited and not is_collection) or depth > MAX_DEPTH:
+            return
+        self._visited[id(value)] = value
+        if isinstance(value, _COLLECTIONS) and (len(value) > MAX_ITEMS or nesting >= MAX_NESTING):
+            yield f"{path}.all items", self._hash_of_items(value, depth)
+            return
+        for label, part in self._parts(value).items():
+            inner = f"{name}.{label}" if is_collection else label
+            yield from self.entries(part, f"{path}.{label}", inner, depth + 1, (nesting + 1) * is_collection)
+
+    def _leaf(self, value: object, name: str) -> str | None:
+        """The entry of a value without parts. Numbers are shown, and of anything else only a hash is kept."""
+        if credentials.names_credential(name) and not (
+            value is None or callable(value) or isinstance(value, (bool, _Digest, *_COLLECTIONS))
+        ):
+            return _digest("text", credentials.without_credentials(str(value), name))
+        if value is None or isinstance(value, int | float | np.number | np.bool_ | enum.Enum | range):
+            return str(value)
+        if isinstance(value, _Digest):
+            return value.text
+        if isinstance(value, re.Pattern):
+            value = f"{value.pattern} {value.flags}"
+        if isinstance(value, set | frozenset) and all(isinstance(x, str | int | float) for x in value):
+            return _digest("text", str(sorted(map(repr, value))))
+        if isinstance(value, bytes):
+            return _digest("text", value)
+        if isinstance(value, str | PurePath):
+            text = str(value)
+            for folder in self._folders:
+                text = text.replace(folder, "")
+            return _digest(
+                "text", credentials.without_credentials(text, name) if len(text) < 10_000 else text
+            )
+        if isinstance(value, np.ndarray | jax.Array):
+            with contextlib.suppress(TypeError, RuntimeError):  # a random key, or not on this host
+                array = np.asarray(value)
+                if array.dtype.kind in "biuf" and array.size <= MAX_ITEMS:
+                    return str(array.tolist())
+                if array.dtype.kind == "O":
+                    return self._hash_of_items(array.tolist(), MAX_DEPTH)
+                return _digest(f"array {array.shape}", array.tobytes())
+        return None
+
+    def _hash_of_items(self, value: object, depth: int) -> str:
+        """Pickles plain data straight into a hash, which is far quicker than an entry for each item."""
+        hashed = hashlib.sha256()
+
+        def replacement(item: object) -> str | None:
+            if type(item) in _SCALARS or type(item) in (list, tuple, dict):
+                return None
+            if isinstance(item, set | frozenset):
+                return self._leaf(item, "") or str(sorted(self._hash_of_items(x, depth) for x in item))
+            if isinstance(item, dict | list | tuple):
+                return self._hash_of_items(dict(item) if isinstance(item, dict) else list(item), depth)
+            return str(list(self.entries(item, "", depth=depth + 1)))
+
+        class Pickler(pickle.Pickler):
+            persistent_id = staticmethod(replacement)  # type: ignore[assignment]
+
+        pickler = Pickler(types.SimpleNamespace(write=hashed.update), 4)
+        pickler.fast = True  # otherwise the bytes depend on which equal items are the same object
+        with contextlib.suppress(ValueError, RuntimeError):  # it contains itself, or a thread is changing it
+            pickler.dump(value)
+        return f"<items {hashed.hexdigest()[:8]}>"
+
+    def _parts(self, value: object) -> Parts:
+        if isinstance(value, ConfigDict | argparse.Namespace | types.SimpleNamespace):
+            options = value if isinstance(value, ConfigDict) else vars(value)
+            return {f"option {name}": x for name, x in options.items()}
+        if isinstance(value, dict):
+            # A key may be a text of any length, or a secret, so only a short name is shown.
+            items = {_label(key, place): item for place, (key, item) in enumerate(list(value.items()))}
+            return {**items, "all keys": _Digest(self._hash_of_items(list(value), MAX_DEPTH))}
+        if isinstance(value, tuple | list):
+            return {str(i): item for i, item in enumerate(value)}
+        if isinstance(value, set | frozenset):
+            return {"all items": _Digest(self._hash_of_items(value, MAX_DEPTH))}
+        if isinstance(value, functools.partial):  # a keyword takes the place of its default
+            return {**self._parts(value.func), **hooks.named_arguments(value)}
+        if inspect.ismethod(value):
+            return {**self._parts(value.__func__), **self._parts(value.__self__)}
+        if inspect.isfunction(value):
+            return self._of_function(value)
+        if isinstance(value, property):
+            return {"get": value.fget, "set": value.fset}
+        if isinstance(value, functools.cached_property):
+            return {"get": value.func}
+        if isinstance(value, type):
+            return self._of_class(value)
+        return {} if inspect.ismodule(value) else self._of_object(value)
+
+    def _of_class(self, cls: type) -> Parts:
+        members = {
+            name: member
+            for base in reversed(cls.__mro__)
+            if self._defines(base)
+            for name, member in vars(base).items()
+            if inspect.isfunction(member) or not name.startswith(("__", "_abc_"))
+        }
+        return {"class name": f"{cls.__qualname__} {sorted(members)}", **members}
+
+    def _of_object(self, value: object) -> Parts:
+        """A library's client, lock or model counts by its type alone. Its plain data counts by value."""
+        cls, attributes = type(value), dict(getattr(value, "__dict__", {}))
+        public = {name: x for name, x in attributes.items() if not name.startswith("_")}
+        if isinstance(value, staticmethod | classmethod):
+            return self._parts(value.__func__)
+        if isinstance(value, ModelReward):  # its weights have a fingerprint of their own
+            attributes = {name: x for name, x in public.items() if isinstance(x, _SCALARS)}
+            return {
+                name: x for name, x in attributes.items() if name not in ("rows", "has_fixed_rows", "pack")
+            }
+        if "__wrapped__" in attributes:  # as under `jax.jit` or `functools.cache`
+            return {**self._parts(attributes["__wrapped__"]), **public}
+        if self._defines(cls) or dataclasses.is_dataclass(cls):
+            slots = [name for name, x in vars(cls).items() if inspect.ismemberdescriptor(x)]
+            return {"class": cls, **attributes, **{name: getattr(value, name, None) for name in slots}}
+        if cls.__eq__ is not object.__eq__ and value is not os.environ:  # a decimal, a date or a DataFrame
+            from datasets.fingerprint import Hasher
+
+            with contextlib.suppress(Exception):  # pickling can raise anything
+                return {"value": _Digest(f"<value {Hasher.hash(value)[:8]}>")}
+        is_data = all(
+            isinstance(x, (*_SCALARS, *_COLLECTIONS, np.ndarray, np.generic)) for x in attributes.values()
+        )
+        return {"class": cls, **(public if is_data or callable(value) else {})}
+
+    def _of_function(self, fn: types.FunctionType) -> Parts:
+        code, parts = fn.__code__, {}
+        for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # not assigned yet
+                parts[name] = cell.cell_contents
+        if not self._is_users(fn.__globals__):
+            return parts
+        if (file := fn.__globals__.get("__file__")) and (folder := os.path.dirname(file)):
+            self._folders = sorted({*self._folders, folder + os.sep}, key=len, reverse=True)
+        parts |= fn.__kwdefaults__ or {}
+        arguments = code.co_varnames[: code.co_argcount]
+        parts |= zip(reversed(arguments), reversed(fn.__defaults__ or ()), strict=False)
+        blocks = list(_blocks(code))
+        mentioned = list(dict.fromkeys(name for block in blocks for name in block.co_names))
+        for step in (x for block in blocks for x in dis.get_instructions(block)):
+            if step.opname == "LOAD_GLOBAL" and step.argval in fn.__globals__ and step.argval != "__name__":
+                parts |= self._with_members(f"global {step.argval}", fn.__globals__[step.argval], mentioned)
+            elif step.opname == "IMPORT_NAME":
+                parts |= self._imported(step.argval)
+        return {"its code": _Digest(_digest("code", repr(list(map(_instructions, blocks))))), **parts}
+
+    def _with_members(self, name: str, value: object, mentioned: list[str]) -> dict[str, object]:
+        """A global. Of one of the user's modules, only the members that the function mentions count."""
+        parts = {name: value}
+        if inspect.ismodule(value) and self._is_users(vars(value)):
+            for member in (x for x in mentioned if x in vars(value)):
+                others = [x for x in mentioned if x != member]
+                parts |= self._with_members(f"{name}.{member}", vars(value)[member], others)
+        return parts
+
+    def _imported(self, module: str) -> dict[str, object]:
+        """A module that a function imports when it is called may not be loaded yet, so its source counts."""
+        with contextlib.suppress(ImportError, ValueError, OSError, SyntaxError):
+            if self._is_users({"__file__": hooks.module_file(module), "__name__": module}):
+                spec = importlib.util.find_spec(module)
+                if spec and spec.origin:
+                    source = ast.unparse(ast.parse(Path(spec.origin).read_bytes()))
+                    return {f"import {module}": _Digest(_digest("code", source))}
+        return {}
+
+    def _defines(self, cls: type) -> bool:
+        """Whether the user's code defines this class."""
+        module = sys.modules.get(cls.__module__)
+        return self._is_users(vars(module) if module else {"__name__": cls.__module__})
+
+    def _is_users(self, namespace: Mapping[str, object]) -> bool:
+        """Whether these are the globals of the user's file or notebook, and not of a library."""
+        file, package = namespace.get("__file__"), str(namespace.get("__name__")).partition(".")[0]
+        if not isinstance(file, str):
+            return package not in sys.stdlib_module_names
+        installed = file.startswith(_LIBRARY_FOLDERS) or re.search("(site|dist)-packages", file)
+        return package in self._packages or not installed
 
 
-def _plain(value: Any) -> str | None:
-    """A text may be a secret, so only its hash is kept."""
-    if value is None or isinstance(value, int | float | np.number | np.bool_ | enum.Enum | range):
-        return str(value)
-    if isinstance(value, re.Pattern):
-        value = f"{value.pattern} {value.flags}"
-    if isinstance(value, set | frozenset):
-        value = str(sorted(repr(x) for x in value if isinstance(x, str | int | float)))
-    if isinstance(value, str | PurePath):
-        return f"<text {hashlib.sha256(str(value).encode(errors='replace')).hexdigest()[:8]}>"
-    if isinstance(value, np.ndarray | jax.Array) and value.size <= MAX_ITEMS:
-        with contextlib.suppress(TypeError, RuntimeError):  # a random key, or not on this host
-            return str(np.asarray(value).tolist()) if np.dtype(value.dtype).kind in "biuf" else None
-    return None
+@dataclasses.dataclass
+class _Digest:
+    text: str
 
 
-def _outline(value: Any) -> str:
+def _digest(kind: str, content: str | bytes) -> str:
+    data = content.encode(errors="replace") if isinstance(content, str) else content
+    return f"<{kind} {hashlib.sha256(data).hexdigest()[:8]}>"
+
+
+def _label(key: object, place: int) -> str:
+    is_name = isinstance(key, str) and len(key) <= 40 and credentials.for_record(key) == key
+    return str(key) if is_name or isinstance(key, int) else f"item {place}"
+
+
+def _outline(value: object) -> str:
     """Enough to tell an object from None, `min` from `max`, and a collection from one with an item more."""
     if isinstance(value, dict | tuple | list):
         return f"<{len(value)} item(s)>"
     return f"<{value.__name__}>" if inspect.isroutine(value) and hasattr(value, "__name__") else "<an object>"
 
 
-def _parts(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, ConfigDict | argparse.Namespace | types.SimpleNamespace):
-        options = value if isinstance(value, ConfigDict) else vars(value)
-        return {f"option {name}": x for name, x in options.items()}
-    if isinstance(value, dict):
-        return value if len(value) <= MAX_ITEMS and all(isinstance(k, str | int) for k in value) else {}
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value)) if len(value) <= MAX_ITEMS else {}
-    if isinstance(value, functools.partial):  # a keyword takes the place of its default
-        return {**_parts(value.func), **dict(enumerate(value.args)), **value.keywords}
-    if inspect.ismethod(value):
-        return {**_parts(value.__func__), **getattr(value.__self__, "__dict__", {})}
-    if inspect.isfunction(value):
-        return _of_function(value)
-    if isinstance(value, ModelReward):  # the other attributes change no score
-        return {name: getattr(value, name, None) for name in ("label", "output", "with_prompt", "column")}
-    if isinstance(value, type) or not (callable(value) or dataclasses.is_dataclass(value)):
-        return {}
-    own = getattr(value, "__dict__", {})
-    if "__wrapped__" in own:  # as under `jax.jit`
-        return {**_parts(own["__wrapped__"]), **{k: x for k, x in own.items() if not k.startswith("_")}}
-    return own
-
-
-def _of_function(fn: Any) -> dict[str, Any]:
-    code, found = fn.__code__, dict(fn.__kwdefaults__ or {})
-    found |= zip(
-        reversed(code.co_varnames[: code.co_argcount]), reversed(fn.__defaults__ or ()), strict=False
-    )
-    for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            found[name] = cell.cell_contents
-    used = {name: fn.__globals__[name] for name in _names(code) if name in fn.__globals__}
-    return found | {f"global {name}": x for name, x in used.items() if _is_own(x, fn)}
-
-
-def _is_own(value: Any, fn: Any) -> bool:
-    """Whether a global is data or a helper of the user's, and not what a library defines."""
-    if "site-packages" in fn.__code__.co_filename or str(fn.__module__).startswith("rlhf_jax."):
-        return False
-    if inspect.isfunction(value):
-        return value.__globals__ is fn.__globals__
-    return not (callable(value) or inspect.ismodule(value))
-
-
-def _names(code: Any) -> Iterator[str]:
-    yield from (x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
+def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A function's code, and that of the functions and comprehensions inside it."""
+    yield code
     for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names(inner)
+        yield from _blocks(inner)
+
+
+def _instructions(code: types.CodeType) -> tuple[object, ...]:
+    """What a block does, without its file and line numbers, and without any key that is written in it."""
+
+    def constant(value: object) -> object:
+        if isinstance(value, frozenset):  # its order differs between processes
+            return sorted(map(repr, value))
+        if isinstance(value, str):
+            return credentials.without_credentials(value)
+        return None if inspect.iscode(value) else value
+
+    return code.co_code, code.co_names, code.co_varnames, [constant(x) for x in code.co_consts]

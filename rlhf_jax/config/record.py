@@ -1,11 +1,13 @@
 """A workdir's `config.json`, and the rule for what may differ when a run resumes."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
 import json
 import os
 import platform
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,12 +18,13 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
+from rlhf_jax import credentials
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config.defaults import unset_fields
 from rlhf_jax.config.fields import algorithm_of, base_config, flatten, settings_for
 from rlhf_jax.config.migrations import FORMAT, format_1_defaults, upgraded
 from rlhf_jax.errors import UserError
-from rlhf_jax.hooks import name_of
+from rlhf_jax.hooks import is_placeholder, name_of, named_arguments
 from rlhf_jax.rl.algorithm import Algorithm
 from rlhf_jax.rl.method import Term
 
@@ -47,6 +50,17 @@ def make(
 
 
 def read(workdir: Path) -> dict[str, Any]:
+    """The record, without the credentials that an earlier version may have written to it."""
+
+    def cleaned(run: Mapping[str, Any]) -> dict[str, Any]:
+        values = _without_credentials(flatten_dict(run["config"], sep="."))
+        return {**run, "config": unflatten_dict(values, sep=".")}
+
+    record = cleaned(read_as_written(workdir))
+    return record | ({"parents": list(map(cleaned, record["parents"]))} if "parents" in record else {})
+
+
+def read_as_written(workdir: Path) -> dict[str, Any]:
     path = workdir / "config.json"
     try:
         record = json.loads(path.read_bytes())
@@ -57,6 +71,8 @@ def read(workdir: Path) -> dict[str, Any]:
         raise UserError(
             f"{workdir} has format {written}, but this version reads up to {FORMAT}. Upgrade rlhf_jax."
         )
+    if not isinstance(record.get("config"), dict):
+        raise UserError(f"{path} is not the record of a run, as it has no config. Choose another --workdir.")
     return upgraded(record)
 
 
@@ -136,11 +152,43 @@ def defaults(algorithm: Any = "ppo") -> dict[str, Any]:
 
 
 def fields(config: ConfigDict) -> dict[str, Any]:
-    return {name: _plain(value) for name, value in flatten(config).items()}
+    """The config as a record holds it: by dotted name, in JSON's types, and without credentials."""
+    values = {name: _plain(value) for name, value in flatten(config).items()}
+    _without_credentials(values)  # learns each credential, so that it is also hidden in an earlier field
+    return _without_credentials(values)
+
+
+def require_credentials(config: ConfigDict) -> None:
+    """Refuses a config that came from a record and still has the mark of a hidden credential."""
+    fields(config)  # from here on, messages hide the credentials that the config does have
+    for name, value in flatten(config).items():
+        if name.startswith("user.") and credentials.HIDDEN in str(value):
+            raise UserError(
+                f"{name} holds a credential, so the run's record does not have it. Give it again, in Python "
+                f"or as --config.{name}."
+            )
+
+
+def _without_credentials(values: Mapping[str, Any]) -> dict[str, Any]:
+    def in_partials(value: object) -> object:
+        if isinstance(value, dict):
+            return {name: in_partials(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [in_partials(item) for item in value]
+        if is_placeholder(value) and (partial := re.fullmatch(r"<(\S+) (\[\[.*\}\])>", str(value))):
+            with contextlib.suppress(ValueError):
+                arguments = credentials.for_record(in_partials(json.loads(partial[2])))
+                return f"<{partial[1]} {json.dumps(arguments)}>"
+        return value
+
+    return {
+        name: credentials.for_record(x, name) if name.startswith(("user.", "note")) else in_partials(x)
+        for name, x in values.items()
+    }
 
 
 def _plain(value: Any) -> Any:
-    """As JSON holds it. Code is recorded by name only, so a mended reward function can resume its run."""
+    """As JSON holds it. Code is recorded by its name here, and `captured.py` fingerprints it."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, optax.GradientTransformation):
@@ -156,7 +204,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Term):
         return f"<{value.coef} x {name_of(value.fn)}, {name_of(value.weights)}>"
     if isinstance(value, functools.partial):
-        plain = [_plain(list(value.args)), _plain(dict(sorted(value.keywords.items())))]
+        positional = list(named_arguments(value).items())[: len(value.args)]
+        arguments = [credentials.for_record(_plain(item), name) for name, item in positional]
+        plain = [arguments, _plain(dict(sorted(value.keywords.items())))]
         return f"<{name_of(value)} {json.dumps(plain)}>"
     return f"<{name_of(value)}>"
 

@@ -3,8 +3,11 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from rlhf_jax.arrays import hosts
@@ -20,6 +23,37 @@ def exit_if_terminated(workdir: Any) -> None:
 
 def note_terminated(workdir: Any) -> None:
     _terminated[:] = [str(workdir)]
+
+
+@contextlib.contextmanager
+def safe_interrupts(*, may_exit: bool = False) -> Iterator[None]:
+    """Keeps Ctrl-C from raising during a compilation, which would free the program under XLA's thread.
+
+    If the process `may_exit`, it does so at once, as after a kill. Otherwise the interrupt waits for XLA.
+    """
+    retries: list[threading.Timer] = []
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        while retries:
+            retries.pop().cancel()
+        if not (frame and frame.f_code.co_name.startswith("backend_compile")):
+            raise KeyboardInterrupt
+        if may_exit:
+            with contextlib.suppress(OSError, RuntimeError):
+                print(
+                    "\x1b[?25h" if sys.stdout.isatty() else "", end="", flush=True
+                )  # shows the cursor again
+            os._exit(128 + number)
+        retries.append(threading.Timer(0.05, signal.raise_signal, [number]))
+        retries[-1].start()
+
+    is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with contextlib.ExitStack() as stack:
+        if is_default and threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
+        yield
+        if retries:  # the compilation was the last thing to do
+            interrupt(signal.SIGINT, None)
 
 
 class Stop:

@@ -56,7 +56,8 @@ def best_step(folder: Any, latest: int) -> int:
 class Checkpoints:
     """A context manager that saves checkpoints, and keeps the newest `keep` and the best.
 
-    An older one is deleted only once the newest has been opened and read from.
+    An older one is deleted only once the newest has been opened and read from, and not at all if the user has
+    put a file in its folder.
     """
 
     def __init__(self, folder: Any, keep: int) -> None:
@@ -89,8 +90,16 @@ class Checkpoints:
         best = best_step(self._folder, step)
         with self._named_errors():
             for old in sorted(self._manager.all_steps())[: -self._keep]:
-                if old != best:
+                if old != best and not hosts.by_leader(functools.partial(self._has_additions, old, step)):
                     self._manager.delete(old)
+
+    def _has_additions(self, old: int, newest: int) -> bool:
+        def names(step: int) -> set[str]:
+            folder = self._folder / str(step)
+            parts = [x for x in (folder, folder / "default") if x.exists()]
+            return {x.name for part in parts for x in part.iterdir() if not x.name.startswith("ocdbt.")}
+
+        return bool(names(old) - names(newest))
 
     def __enter__(self) -> "Checkpoints":
         import orbax.checkpoint as ocp

@@ -15,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from rlhf_jax.credentials import redact
 from rlhf_jax.rewards.text import plain
 
 HEADLINE = ("reward", "kl", "loss", "accuracy")
@@ -46,12 +47,19 @@ class Display(logging.Handler):
         """Sends warnings to the console, or to the root logger when quiet. Both would show them twice."""
         logger = logging.getLogger("rlhf_jax")
         propagated = logger.propagate
+
+        def without_credentials(record: logging.LogRecord) -> bool:
+            record.msg, record.args = redact(record.getMessage()), ()
+            return True
+
+        logger.addFilter(without_credentials)
         if not self.console.quiet:
             logger.addHandler(self)
             logger.propagate = False
         try:
             yield
         finally:
+            logger.removeFilter(without_credentials)
             logger.removeHandler(self)
             logger.propagate = propagated
 

@@ -12,9 +12,10 @@ import functools
 import glob
 import json
 import os
+import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,13 @@ from etils import epath
 from rlhf_jax.arrays import hosts
 from rlhf_jax.errors import UserError
 
+AnyPath = Path | epath.Path  # the latter in a bucket
+
 # The files that a run reads when it resumes.
-RELOADED = ("config.json", "summary.json", "before.npz", "*.jsonl", "wandb_id", "predictions/*/samples.jsonl")
+RELOADED = (
+    *("config.json", "summary.json", "before.npz", "metrics.jsonl", "samples.jsonl", "wandb_id"),
+    "predictions/*/samples.jsonl",
+)
 # Every folder of an export needs one of these files in order to load.
 CONFIGS = ("config.json", "adapter_config.json")
 SPARE = "export.new"  # in a bucket, holds a complete export while the main one is replaced
@@ -34,6 +40,11 @@ _locked: set[Path] = set()  # a file lock does not exclude the process that hold
 
 
 def as_path(name: str | os.PathLike) -> Any:
+    if re.match(r"(?!gs:)\w+://", os.fspath(name)):
+        raise UserError(
+            f"{name} cannot be a workdir, as checkpoints can be saved only to a folder or a gs:// bucket. "
+            "Use a folder, which may be a mounted bucket, and copy it there afterwards."
+        )
     path = epath.Path(name) if is_remote(name) else Path(name).expanduser()
     for part in (path, *list(path.parents)[:2]):
         if part.name in ("checkpoints", "export") and (part.parent / "config.json").exists():
@@ -89,10 +100,6 @@ class Workdir:
     def checkpoints(self) -> Any:
         return self.path / "checkpoints"
 
-    def naming(self, say: Callable[[str], None]) -> Callable[[str], None]:
-        """Wraps `say` so that messages show a file's final location instead of the scratch folder."""
-        return lambda text: say(text.replace(str(self.files), str(self.path)))
-
     def download(self) -> None:
         mend_glob()
         for source in (found for pattern in RELOADED for found in self.path.glob(pattern)):
@@ -102,7 +109,7 @@ class Workdir:
         self._sent = self._stamps()
 
     def publish(self) -> None:
-        """Uploads what has changed. A new export replaces the old one entirely."""
+        """Uploads what has changed. The files of an export are replaced together."""
         if not (is_remote(self.path) and hosts.leads()):
             return
         stamps = self._stamps()
@@ -120,13 +127,10 @@ class Workdir:
         is the very first and last, so its presence shows that the critic and adapter are complete too.
         """
         names = sorted(names, key=lambda name: (name.name in CONFIGS, name.parts[0] == "export"))
-        configs = [name for name in reversed(names) if name.name in CONFIGS]
 
         def delete(root: Any) -> None:
-            for name in configs:
+            for name in reversed(names):
                 (root / name.as_posix()).unlink(missing_ok=True)
-            for top in {name.parts[0] for name in names}:
-                _remove_folder(root / top)
 
         spare = self.path / SPARE
         for root in [spare, self.path] if _holds_export(self.path) else [self.path]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,9 @@ from typing import Any
 from rlhf_jax.arrays import hosts
 from rlhf_jax.workdir.folders import Workdir, mend_glob
 from rlhf_jax.workdir.logs import to_json
+from rlhf_jax.workdir.ownership import is_absent_or_ours
+
+log = logging.getLogger("rlhf_jax")
 
 
 @contextlib.contextmanager
@@ -20,14 +24,24 @@ def draft(workdir: Workdir) -> Iterator[Path]:
 
 
 def add(workdir: Workdir, source: Path, names: Sequence[str], step: int, settings: dict[str, Any]) -> Any:
-    """Copies the files and folders `names` to a new folder, which it returns, and makes them the latest."""
+    """Copies the files and folders `names` to a new folder, which it returns, and makes them the latest.
+
+    The latest files replace only those that `evaluations/` has a copy of. Any other file is the user's.
+    """
     root = workdir.path / "evaluations"
+
+    def is_copy(name: str) -> bool:
+        contents = (workdir.path / name).read_bytes()
+        return any(kept.read_bytes() == contents for kept in root.glob(f"*/{name}"))
 
     def claim() -> str:
         mend_glob()
         root.mkdir(exist_ok=True)
-        if not any(root.glob(f"*/{names[0]}")):  # version 0.1.0 kept only the latest
-            _copy(workdir.path, names, root / "0-earlier")
+        latest = workdir.path / names[0]
+        if not any(root.glob(f"*/{names[0]}")) and is_absent_or_ours(latest):
+            _copy(workdir.path, names, root / "0-earlier")  # version 0.1.0 kept only the latest
+        present = set(_files(workdir.path, names))
+        users_files = {name for name in present if not is_copy(name)}
         numbers = [int(n) for x in root.iterdir() if (n := x.name.partition("-")[0]).isdecimal()]
         for number in itertools.count(max(numbers, default=0) + 1):
             with contextlib.suppress(FileExistsError):
@@ -36,11 +50,13 @@ def add(workdir: Workdir, source: Path, names: Sequence[str], step: int, setting
         _copy(source, names, folder)
         (folder / "settings.json").write_text(to_json(settings, indent=2) + "\n")
         new = set(_files(source, names))
-        for name in set(_files(workdir.path, names)) - new:
+        for name in present - new - users_files:
             (workdir.path / name).unlink(missing_ok=True)
-        for name in new:
+        for name in new - users_files:
             (workdir.files / name).parent.mkdir(parents=True, exist_ok=True)
             (source / name).replace(workdir.files / name)
+        for name in sorted(new & users_files):
+            log.warning(f"{workdir.path / name} is yours, so it stays. The new one is {folder / name}.")
         return folder.name
 
     return root / hosts.by_leader(claim)
@@ -55,6 +71,6 @@ def _copy(source: Any, names: Sequence[str], folder: Any) -> None:
 def _files(root: Any, names: Sequence[str]) -> Iterator[str]:
     for name in names:
         if (root / name).is_dir():
-            yield from (f"{name}/{x.name}" for x in (root / name).iterdir())
+            yield from (f"{name}/{x.name}" for x in (root / name).iterdir() if not x.is_dir())
         elif (root / name).exists():
             yield name

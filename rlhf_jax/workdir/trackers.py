@@ -40,8 +40,12 @@ def weights_and_biases(folder: Path, project: str, name: str, config: Mapping[st
 
     if not (file := folder / "wandb_id").exists():
         file.write_text(uuid.uuid4().hex)
+    # By default wandb also uploads the command line, the script and the terminal's text, which may hold keys.
+    private = wandb.Settings(x_disable_meta=True, save_code=False, disable_git=True, console="off")
     try:
-        run = wandb.init(project=project, name=name, id=file.read_text(), dir=folder, resume="allow")
+        run = wandb.init(
+            project=project, name=name, id=file.read_text(), dir=folder, resume="allow", settings=private
+        )
     except wandb.Error as error:
         hint = "Log in, or set WANDB_MODE=offline."
         raise UserError(f"Weights & Biases did not start: {error} {hint}") from None

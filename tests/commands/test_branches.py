@@ -90,9 +90,9 @@ def test_a_branch_of_a_stored_workdir_equals_resuming_it(one_device, tmp_path, m
     shutil.unpack_archive(archive, tmp_path)
     monkeypatch.chdir(tmp_path)
     files = contents(Path("run"))
-    assert main(["--from=run", "--workdir=branch", "--config.train.steps=3"]) == 0
+    assert main(["--from=run", "--trust_code", "--workdir=branch", "--config.train.steps=3"]) == 0
     assert contents(Path("run")) == files
-    assert main(["--workdir=run", "--config.train.steps=3"]) == 0
+    assert main(["--workdir=run", "--trust_code", "--config.train.steps=3"]) == 0
     assert timeless_metrics(Path("branch")) == timeless_metrics(Path("run"))
     weights = [Path(name, "export/model.safetensors").read_bytes() for name in ("run", "branch")]
     assert weights[0] == weights[1]
@@ -207,7 +207,8 @@ def test_the_same_command_finds_its_branch_whatever_became_of_the_parent(tmp_pat
 
 
 def test_a_branch_takes_no_results_from_an_earlier_attempt_in_its_folder(parent, tmp_path, capsys):
-    shutil.copy(parent.workdir / "before.npz", tmp_path)
+    for name in ("config.json", "before.npz"):
+        shutil.copy(parent.workdir / name, tmp_path)
     (tmp_path / "summary.json").write_text(json.dumps({"before": parent.summary["before"] | {"reward": 99}}))
     branch = run(tmp_path, "ppo", f"{parent.workdir}@2", **{"log.quiet": False})
     assert branch.summary["before"] == parent.summary["before"]

@@ -63,7 +63,7 @@ def test_every_mode_needs_only_the_workdir(one_device, workdir, capsys):
         assert main([f"--workdir={workdir}", *flags]) == 0
     assert len({x.read_text() for x in workdir.glob("evaluations/*/generations.jsonl")}) == 2
     assert main([f"--workdir={workdir}", "--mode=export", "--step=2"]) == 0
-    assert (workdir / "export/model.safetensors").read_bytes() != final
+    assert (workdir / "export-step-2/model.safetensors").read_bytes() != final
     assert main([f"--workdir={workdir}"]) == 0
     assert (workdir / "export/model.safetensors").read_bytes() == final
     assert main([f"--workdir={workdir}", "--config.train.steps=4"]) == 0
@@ -123,15 +123,28 @@ def test_an_evaluation_keeps_only_its_own_files_while_another_runs(workdir, monk
     assert len(list(workdir.glob("evaluations/0-earlier/predictions/*/*"))) == 2
 
 
-def test_a_mistaken_call_of_evaluate_is_named(trained, tmp_path, caplog):
+def test_a_mistaken_call_of_evaluate_is_named(trained, tmp_path):
     with pytest.raises(UserError, match="a whole number for any `step=`"):
         rlhf_jax.evaluate(trained, 2)
     config = rlhf_jax.load_config(trained)
     with pytest.raises(UserError, match="holds no checkpoint"):
         rlhf_jax.evaluate(config, tmp_path / "typo", 2)
+    with pytest.raises(UserError, match="typo does not exist"):
+        rlhf_jax.evaluate(config, tmp_path / "typo")
+    with pytest.raises(UserError, match=r"holds no checkpoint, but .*run does"):
+        rlhf_jax.evaluate(config, trained.parent)
+    for mode in ("evaluate", "generate", "export"):
+        assert (
+            main(["--config=configs/ppo_tldr.py:tiny", f"--mode={mode}", f"--workdir={tmp_path}/typo"]) == 2
+        )
     assert not (tmp_path / "typo").exists()
-    assert rlhf_jax.evaluate(config, tmp_path / "typo")["step"] == 0
-    assert "holds no checkpoint" in caplog.text
+
+
+def test_a_model_is_evaluated_without_a_workdir(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = json.loads((trained / "summary.json").read_text())["before"]
+    assert rlhf_jax.evaluate(rlhf_jax.load_config(trained)) == pytest.approx(before | {"step": 0}, abs=1e-5)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_relative_path_means_the_file_that_the_run_read(tmp_path, monkeypatch):

@@ -1,22 +1,17 @@
-"""Runs that could go wrong without a word: divergence, idle settings, changed functions and signals."""
+"""Runs that could go wrong without a word: divergence, idle settings and signals."""
 
-import functools
 import json
 import os
-import re
 import signal
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import OFFLINE, PAIRS, PROMPTS, letters, lines, parts, small_config, train
+from support import OFFLINE, PAIRS, PROMPTS, lines, parts, small_config, train
 
 from rlhf_jax import DivergenceError, Policy, Term, UserError
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.commands import modes
-from rlhf_jax.config import captured
 from rlhf_jax.config.checks import without_effect
 from rlhf_jax.main import main
 from rlhf_jax.training.symptoms import SymptomMonitor
@@ -107,80 +102,6 @@ def test_a_file_with_two_functions_runs_once(tmp_path, capsys):
     file.write_text("print('loading')\ndef a(completions): ...\ndef b(completions): ...")
     with parts(**{"reward.functions": (f"{file}:a", f"{file}:b"), "evaluation.metrics": (f"{file}:a",)}):
         assert capsys.readouterr().out.count("loading") == 1
-
-
-def offset_by(eps, calls):
-    def reward(completions):
-        calls.append(1)
-        return [x + eps for x in letters(completions)]
-
-    return reward
-
-
-def test_a_result_is_reused_only_for_the_same_plain_values(tmp_path):
-    calls = []
-    first = train(tmp_path, {"rewards": offset_by(0.0, calls)})
-    assert train(tmp_path, {"rewards": offset_by(0.0, calls)}).summary == first.summary
-    with pytest.raises(UserError, match=r"reward\.functions\.0\.eps was 0\.0 and is now 4\.0"):
-        train(tmp_path, {"rewards": offset_by(4.0, calls)})
-
-
-class Judge:
-    def __init__(self, key):
-        self.key = key
-
-    def __call__(self, completions): ...
-
-
-@pytest.mark.parametrize(
-    "hook",
-    [
-        lambda x: {"reward.functions": lambda completions, eps=x: eps},
-        lambda x: {"reward.functions": Judge(f"secret-{x}")},
-        lambda x: {"reward.functions": functools.partial(offset_by({"by": [x]}, None))},
-        lambda x: {"train.loss_terms": {"mine": Term(jax.jit(lambda now, batch: x))}},
-        lambda x: {"ppo.advantage_estimator": offset_by(jnp.array([x]), None)},
-        lambda x: {"optimizer.custom": optax.adam(x)},
-        *(
-            lambda x, one=one, other=other: {"reward.functions": offset_by(one if x == 0.5 else other, None)}
-            for one, other in [
-                (None, (0, 1)),
-                ({"a": 1}, {"a": 1, "b": 2}),
-                ({"a", "b"}, {"a", "c"}),
-                (re.compile("a"), re.compile("b")),
-                (min, max),
-                (functools.partial(lambda a=0, b=0: 0, a=1), functools.partial(lambda a=0, b=0: 0, b=2, a=1)),
-            ]
-        ),
-    ],
-)
-def test_plain_values_are_found_wherever_a_function_keeps_them(hook):
-    one, same, other = (captured.values(small_config(**hook(x))) for x in (0.5, 0.5, 0.25))
-    assert one == same and "secret" not in str(one)
-    assert len(captured.differences(one, other, finished=False)) == 1
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "LIMIT = %d\ndef f(prompts): return [LIMIT for _ in prompts]",
-        "WORDS = ['w%d']\ndef helper(): return WORDS\ndef f(): return helper()",
-        "import argparse\ndef f(args=argparse.Namespace(eps=%d)): ...",
-        "class Judge:\n def __init__(self): self._eps = %d\n def __call__(self): ...\nf = Judge()",
-    ],
-)
-def test_a_value_that_may_be_no_setting_may_be_mended_until_the_run_has_finished(tmp_path, caplog, source):
-    def values(number):
-        (file := tmp_path / "r.py").write_text(source % number)
-        return captured.values(small_config(**{"reward.functions": f"{file}:f"}))
-
-    assert [len(captured.differences(values(1), values(2), finished=x)) for x in (False, True)] == [0, 1]
-    assert caplog.text.count("and is now") == 1
-
-
-def test_a_function_may_hold_a_random_key():
-    found = captured.values(small_config(**{"reward.functions": offset_by(jax.random.key(0), 3)}))
-    assert found["reward.functions.0.calls"] == "3"
 
 
 def test_a_signal_is_answered_at_once_and_sigterm_ends_a_sweep(tmp_path, capfd):

@@ -36,11 +36,13 @@ def test_a_bucket_gets_whole_files_and_resumes(tmp_path, monkeypatch):
         monkeypatch.setattr(f"rlhf_jax.workdir.{module}.is_remote", lambda name: str(bucket) in str(name))
     monkeypatch.setattr(Path, "open", no_appending)
     train(bucket, **CONSTANT)
-    (bucket / "export" / "stale.json").write_text("{}")
+    (bucket / "export" / "mine.json").write_text("{}")
     resumed, local = (train(x, **CONSTANT, **{"train.steps": 5}) for x in (bucket, tmp_path / "local"))
     assert_equal(resumed.state, local.state)
     assert timeless_metrics(bucket) == timeless_metrics(local.workdir) and resumed.summary == local.summary
-    assert sorted(os.listdir(bucket / "export")) == sorted(os.listdir(local.workdir / "export"))
+    assert set(os.listdir(bucket / "export")) == {"mine.json", *os.listdir(local.workdir / "export")}
+    weights = [(x / "export/model.safetensors").read_bytes() for x in (bucket, local.workdir)]
+    assert weights[0] == weights[1]
     assert "step 5 of 5" in (bucket / "report.html").read_text() and not (bucket / ".lock").exists()
 
 
@@ -110,6 +112,12 @@ def test_an_interrupted_upload_leaves_a_whole_export_and_no_mix(tmp_path):
         assert upload(bucket, "last") and whole_exports(bucket) == ["last"]
     assert operations > len(EXPORT) and whole_exports(bucket) == ["new"]
     assert sorted(os.listdir(bucket)) == ["export", "export_adapter", "export_critic"]
+
+
+def test_a_bucket_that_cannot_hold_checkpoints_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(folders.epath, "Path", pytest.fail)  # so that nothing can be contacted
+    with pytest.raises(UserError, match="only to a folder or a gs:// bucket"):
+        train("s3://bucket/run")
 
 
 def test_orbax_gets_a_buckets_address_as_it_is(monkeypatch):
@@ -213,7 +221,7 @@ def test_trouble_gives_one_message_and_loses_nothing(tmp_path, earlier, trouble,
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(UserError, match=r"has format 2, but this version reads up to 1\. Upgrade"):
+    (tmp_path / "config.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(UserError, match=r"has format 99, but this version reads up to \d\. Upgrade"):
         train(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text()) == {"format": 2}
+    assert json.loads((tmp_path / "config.json").read_text()) == {"format": 99}
