@@ -106,6 +106,7 @@ def run(method: str, value: Any, args: argparse.Namespace, seed: int) -> Path | 
     if method != "best_of" and rlhf_jax.train(config, workdir, **data).stopped:
         return None
     if method in ("dpo", "best_of") and not (workdir / "evaluation.json").exists():
+        workdir.mkdir(parents=True, exist_ok=True)  # best-of-n trains nothing, and only writes results there
         # DPO's own validation needs pairs. GRPO has the same networks, and validates on the prompts.
         rlhf_jax.evaluate(config_of("grpo", args, seed) if method == "dpo" else config, workdir)
     return workdir

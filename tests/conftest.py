@@ -47,6 +47,12 @@ def pytest_runtest_logfinish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def state_folder(tmp_path_factory):
+    """Keeps the marks of trusted code out of the home folder."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def data_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setattr("rlhf_jax.data.cache.folder", lambda: tmp_path_factory.getbasetemp() / "cache")

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.estimates import figures
 from rlhf_jax.commands.prepare import make_evaluators, make_method, set_up
-from rlhf_jax.config import record
+from rlhf_jax.config import captured, record
 from rlhf_jax.config.fields import settings_for
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.evaluate import run_evaluators
@@ -58,6 +58,7 @@ def evaluate_rounded_later(
     if config.export.dtype == "float32" or not step:
         return None
     try:
+        record.require_credentials(config)
         setup = set_up(config, {"validation": None, "test": None})
         _require_same_evaluation(setup, hosts.by_leader(lambda: record.read(workdir)))
         evaluators = make_evaluators(setup, None if setup.algorithm.online else make_method(setup))
@@ -78,5 +79,6 @@ def _require_same_evaluation(setup: Setup, ran: dict) -> None:
         for name, text in record.changes(ran, current, config).items()
         if not (settings[name].free or settings[name].location)
     ]
+    changes += captured.differences(ran.get("captured", {}), captured.UserCode(config).fingerprints())
     if changes := changes + record.other_contents(ran["fingerprints"], fingerprints, fingerprints):
         raise UserError(f"{'; '.join(changes)}.")

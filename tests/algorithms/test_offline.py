@@ -171,6 +171,7 @@ def test_the_rlhf_recipe_trains_its_stages_once_and_starts_from_them(
     assert main(["--config=configs/dpo_tldr.py:tiny", "--mode=check", f"--config.model.name={STAGE}"]) == 0
     assert "tiny-random:gpt2 stands in for it" in capsys.readouterr().out and not (tmp_path / "runs").exists()
     assert main(["--config=configs/reward_tldr.py:tiny", "--config.train.steps=1"]) == 0  # only a trial
+    (tmp_path / "x").mkdir()
     assert (
         main(
             [

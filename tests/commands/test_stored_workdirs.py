@@ -45,7 +45,7 @@ def magnitudes(state):
 
 
 def resumed(steps):
-    return rlhf_jax.train(rlhf_jax.load_config("run", train={"steps": steps}), "run")
+    return rlhf_jax.train(rlhf_jax.load_config("run", trust_code=True, train={"steps": steps}), "run")
 
 
 @pytest.mark.parametrize(
@@ -105,6 +105,9 @@ def store(kind):
     shutil.rmtree("run")
     shutil.rmtree("__pycache__", ignore_errors=True)
     shutil.move("kept", "run")
+    record = json.loads(Path("run/config.json").read_text())  # bytecode differs between versions of Python
+    record["captured"] = {name: x for name, x in record["captured"].items() if not x.startswith("<code")}
+    Path("run/config.json").write_text(json.dumps(record))
     for marker in Path("run").rglob(
         "commit_success.txt"
     ):  # only its presence counts, and it names this folder
