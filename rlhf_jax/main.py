@@ -92,8 +92,7 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
     """Why training stopped early, if it did."""
     # Slow to import, so not before --help.
     from rlhf_jax.arrays import hosts
-    from rlhf_jax.commands import check, modes, plan, stages, train, workdirs
-    from rlhf_jax.workdir.ownership import refuse_users_file
+    from rlhf_jax.commands import dry_runs, modes, stages, train, workdirs
 
     if args.devices is not None and args.mode != "plan":
         raise UserError("--devices is for --mode=plan. To train on fewer devices, set --config.mesh.data.")
@@ -112,26 +111,23 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
         if not any(flag.partition("=")[0] == "--config.train.keep_checkpoints" for flag in flags):
             workdirs.keep_checkpoints(config, workdir)  # the recipe's number may be below an earlier flag's
         return train.train(config, workdir, start_from=args.start_from).stopped
-    only_looks = args.mode in ("plan", "check")
-    if not (only_looks or args.workdir):
-        workdir = workdirs.trained_like(workdir, config, stages.with_stand_ins)
-    elif not only_looks:
+    if args.mode == "plan":
+        dry_runs.plan(
+            config, args.workdir, target=args.target, devices=args.devices, processes=args.processes
+        )
+        return None
+    if args.mode == "check":
+        dry_runs.check(config, workdir, args.step)
+        return None
+    if args.workdir:
         workdirs.refuse_mistyped(workdir)
-    elif args.mode == "plan" and args.workdir:
-        refuse_users_file(workdir / "plan.json")
-    config = workdirs.continued(config, workdir)
+    else:
+        workdir = workdirs.trained_like(workdir, config, stages.with_stand_ins)
     try:
-        if only_looks:
-            config = stages.with_stand_ins(config, tell=True)
-        else:
-            config = stages.resolved(config, train.train_stage)
+        config = stages.resolved(workdirs.continued(config, workdir), train.train_stage)
     except train.StageStopped as stopped:
         return stopped.args[0].stopped
-    if args.mode == "plan":
-        plan.plan(config, args.devices, args.processes, target=args.target, workdir=args.workdir)
-    elif args.mode == "check":
-        check.check(config, workdir, args.step)
-    elif args.mode == "evaluate":
+    if args.mode == "evaluate":
         modes.evaluate_in(config, workdir, args.step)
     else:
         getattr(modes, args.mode)(config, workdir, args.step)

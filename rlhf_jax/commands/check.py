@@ -25,7 +25,10 @@ OPEN, CLOSE = "[[", "]]"
 
 
 def check(
-    config: ConfigDict, workdir: Path, step: int | None = None, splits: Mapping[str, object] | None = None
+    config: ConfigDict,
+    workdir: Path | None,
+    step: int | None = None,
+    splits: Mapping[str, object] | None = None,
 ) -> None:
     """`splits` has the rows that were given in Python, by split. The others come from the config."""
     with session(config) as display:

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 
 from rlhf_jax.arrays.estimates import figures
 from rlhf_jax.commands import stages, workdirs
+from rlhf_jax.commands.arguments import with_arguments
 from rlhf_jax.commands.prepare import (
     make_evaluators,
     make_method,
@@ -29,7 +30,6 @@ from rlhf_jax.commands.session import session
 from rlhf_jax.config import captured, record
 from rlhf_jax.config.earlier import recorded
 from rlhf_jax.config.fields import algorithm_of
-from rlhf_jax.config.loading import complete, override, without_stock_validation
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.models.architecture import Params
@@ -77,16 +77,15 @@ def evaluate(
             "evaluate needs a config or the workdir of a run, and a whole number for any `step=`."
         )
     path = None if workdir is None else folders.as_path(workdir)
-    config = complete(recorded(path, trust_code=trust_code) if config is None else config)
+    config = recorded(path, trust_code=trust_code) if config is None else config
     if path is not None:
         workdirs.refuse_mistyped(path)
-    hooks = {"reward.functions": rewards, "train.loss_terms": loss_terms, "evaluation.metrics": metrics}
-    hooks |= {"environment.tools": tools, "environment.factory": environment_factory}
-    override(config, {name: hook for name, hook in hooks.items() if hook is not None})
-    splits = {"validation": validation_data, "test": test_data}
-    if train_data is not None:
-        without_stock_validation(config, train_data)
-        splits["train"] = train_data
+    data = {"train_data": train_data, "validation_data": validation_data, "test_data": test_data}
+    functions = {"rewards": rewards, "loss_terms": loss_terms, "metrics": metrics}
+    episodes = {"tools": tools, "environment_factory": environment_factory}
+    config, splits = with_arguments(config, data | functions | episodes)
+    if train_data is None:  # the config's is read only if the validation set is split from it
+        del splits["train"]
     return evaluate_in(stages.resolved(workdirs.continued(config, path)), path, step and int(step), splits)
 
 

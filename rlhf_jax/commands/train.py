@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 from rlhf_jax import report
 from rlhf_jax.arrays import hosts
 from rlhf_jax.commands import stages, workdirs
+from rlhf_jax.commands.arguments import with_arguments
 from rlhf_jax.commands.assessment import Assessment, weights_at
 from rlhf_jax.commands.branches import Parent
 from rlhf_jax.commands.prepare import Run, prepare, sampling_settings
@@ -25,10 +26,7 @@ from rlhf_jax.commands.session import session
 from rlhf_jax.commands.start import Start, forget_state, start
 from rlhf_jax.config.checks import check
 from rlhf_jax.config.defaults import is_set
-from rlhf_jax.config.fields import algorithm_of
-from rlhf_jax.config.loading import complete, override, without_stock_validation
 from rlhf_jax.credentials import without_credentials
-from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.summary import data_notes
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.policy import Policy
@@ -91,7 +89,7 @@ def train(
             `rewards -> advantages`, one for each response.
         kl_estimator: `(logprobs, ref_logprobs) -> KL per token`, for the reward's penalty.
         optimizer: An Optax optimizer, in place of clipping, AdamW and the schedule.
-        metrics: Functions like rewards, which are only reported.
+        metrics: Functions like rewards, which are only reported, and only called in validation.
         experience_maker: `(the method's own ExperienceMaker) -> the one to use`.
         on_step: Called after each step with `(metrics, samples)`, as the logs get them.
         start_from: `WORKDIR` or `WORKDIR@STEP`, whose checkpoint this run goes on from as a branch.
@@ -99,24 +97,22 @@ def train(
         environment_factory: Makes an environment with TRL's contract, or is a dict of such functions.
     """
     exit_if_terminated(workdir and folders.as_path(workdir))
-    config, parent = complete(config), None if start_from is None else Parent.parse(start_from)
-    algorithm = algorithm_of(config.algorithm)
-    if advantage_estimator and "advantage_estimator" not in config.get(algorithm.section, ()):
-        raise UserError(f"The algorithm {algorithm.name!r} takes no advantage estimator.")
-    hooks = {
-        "reward.functions": rewards,
-        "train.loss_terms": loss_terms,
-        f"{algorithm.section}.advantage_estimator": advantage_estimator,
-        "kl.estimator": kl_estimator,
-        "optimizer.custom": optimizer,
-        "evaluation.metrics": metrics,
-        "train.experience_maker": experience_maker,
-        "environment.tools": tools,
-        "environment.factory": environment_factory,
+    arguments = {
+        "train_data": train_data,
+        "validation_data": validation_data,
+        "test_data": test_data,
+        "rewards": rewards,
+        "loss_terms": loss_terms,
+        "advantage_estimator": advantage_estimator,
+        "kl_estimator": kl_estimator,
+        "optimizer": optimizer,
+        "metrics": metrics,
+        "experience_maker": experience_maker,
+        "tools": tools,
+        "environment_factory": environment_factory,
     }
-    override(config, {name: hook for name, hook in hooks.items() if hook is not None})
-    if train_data is not None:
-        without_stock_validation(config, train_data)
+    config, splits = with_arguments(config, arguments)
+    parent = None if start_from is None else Parent.parse(start_from)
     config = workdirs.continued(config, workdir and folders.as_path(workdir), parent and parent.workdir)
     if not is_set(config, "train.keep_checkpoints"):
         workdirs.keep_checkpoints(config, workdir and folders.as_path(workdir))
@@ -127,7 +123,7 @@ def train(
     except StageStopped as stopped:
         return _noted(stopped.args[0], workdir)
     with session(config) as display:
-        run = prepare(config, {"train": train_data, "validation": validation_data, "test": test_data})
+        run = prepare(config, splits)
         if config.note:
             display.say(without_credentials(config.note), "bold")
         if config.log.wandb_project:

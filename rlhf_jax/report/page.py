@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config import record
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.summary import data_notes
@@ -132,7 +133,8 @@ def _configs(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[str, l
     fields = {name: row(name, configs) for name in names}
     diff = {name: x for name, x in fields.items() if name.startswith("user.")}
     if len(groups) == 1:
-        defaults = [[record.defaults()]]
+        algorithm = groups[0].runs[0].config.get("algorithm")  # an outside one's file is not imported
+        defaults = [[record.defaults(algorithm if algorithm in ALGORITHMS else "ppo") | {"algorithm": "ppo"}]]
         return fields, diff | {name: x for name, x in fields.items() if x != row(name, defaults)}
     settings = [[group.settings] for group in groups]
     return fields, diff | {name: row(name, settings) for name in differing([x.settings for x in groups])}

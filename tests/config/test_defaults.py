@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import PAIRS, ROOT
 
+import rlhf_jax
 from rlhf_jax import Algorithm, UserError, load_config
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config import base_config
@@ -108,6 +109,26 @@ def test_a_wrong_field_gets_one_line_that_names_ours(algorithm, given, ours):
 def test_a_models_name_in_place_of_its_section_is_explained():
     with pytest.raises(UserError, match=r"Did you mean model\.name\?"):
         load_config(algorithm="sft", model="gpt2")
+
+
+@pytest.mark.slow
+def test_check_and_plan_take_the_arguments_of_train(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    fields = {"model.name": "tiny-random:gpt2", "generation.max_new_tokens": 4, "mesh.data": 1}
+    config = load_config(algorithm="grpo", **fields)
+    arguments = {
+        "train_data": PAIRS,
+        "rewards": lambda completions: [41.5] * len(completions),
+        "on_step": print,
+    }
+    rlhf_jax.check(config, **arguments)
+    shown = capsys.readouterr().out
+    assert "data.train: 12 prompts" in shown and "41.5" in shown
+    phases = rlhf_jax.plan(config, target="v5e:1", **arguments)["phases"]
+    assert phases["update"]["estimated_bytes"] > 0 and "prompts of 10 tokens" in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(TypeError, match="no argument 'reward_funcs'"):
+        rlhf_jax.check(config, reward_funcs=len)
 
 
 @pytest.mark.slow
