@@ -84,7 +84,7 @@ def test_tiny_recipes(one_device, tmp_path, name):
 
 def test_every_variant_of_every_recipe_is_consistent():
     names = list(recipes())
-    assert sum(name.endswith(("full", "pythia_1b")) for name in names) == 21
+    assert sum(name.endswith(("full", "pythia_1b", "gemma")) for name in names) == 21
     for name in names:
         # Some leave the models of earlier stages to the user.
         config = load_config(SHIPPED / name)

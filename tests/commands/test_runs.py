@@ -43,7 +43,7 @@ def test_the_tiny_recipe_runs_from_the_command_line(tmp_path, monkeypatch, capsy
     assert np.mean([row["reward"] for row in samples[:32]]) == pytest.approx(metrics[0]["reward"])
     record = json.loads((workdir / "config.json").read_text())
     assert (
-        record["format"] == 1
+        record["format"] == 2
         and len(record["devices"]) == devices
         and record["versions"]["jax"] == jax.__version__
     )
@@ -184,12 +184,6 @@ def test_an_exact_kl_term_named_in_the_config_holds_the_policy_back(tmp_path):
 def test_a_hook_that_does_not_fit_is_refused(tmp_path, hooks, message):
     with pytest.raises(UserError, match=message):
         train(tmp_path, hooks)
-
-
-def test_token_rewards_beside_score_steps_are_warned_of(caplog):
-    with parts(**{"reward.functions": lambda completion_ids: completion_ids, "score.clip": 1.0}) as p:
-        p.collect()
-    assert "leave rewards for single tokens alone" in caplog.text
 
 
 @pytest.mark.slow

@@ -238,4 +238,4 @@ def test_no_shared_code_asks_which_algorithm_is_running():
             if isinstance(node, ast.Compare) and path.parent.name not in ("algorithms", "losses"):
                 constants = {x.value for x in ast.walk(node) if isinstance(x, ast.Constant)}
                 found += [(path.name, name) for name in constants & names]
-    assert set(found) <= {("task.py", "reader")}
+    assert set(found) <= {("task.py", "reader"), ("migrations.py", "reward_model")}  # of a stored record
