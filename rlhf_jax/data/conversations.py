@@ -15,7 +15,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
-from rlhf_jax.data.notes import note
+from rlhf_jax.data.notes import Misreading, note
 from rlhf_jax.errors import UserError
 
 Message = dict[str, Any]
@@ -196,7 +196,10 @@ def _check_keys(message: Message, template: str) -> None:
             continue
         if key in ("audio", "image", "images"):
             raise UserError(f"has `{key}`, but only text can be trained.")
-        note(f"the key `{key}` of a message is not used.")
+        if key in ("train", "training") and value is False:  # Axolotl's names
+            note(Misreading(f"a message has `{key}` set to false. To leave a reply out, give it `weight` 0."))
+        else:
+            note(f"the key `{key}` of a message is not used.")
 
 
 @functools.lru_cache(maxsize=256)

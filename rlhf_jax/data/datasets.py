@@ -39,7 +39,7 @@ class DataSettings:
     truncation_side: str = setting("left", ("left", "right"))
     check_memory: bool = setting(True, free=True)
     # Workdirs of the earlier releases resume only on the tokens that they had: chats cut like any text,
-    # BART's labels without `<s>`, and KTO's rows kept when a cut made their labels clash.
+    # BART's labels without `<s>`, and rows that are now dropped or refused.
     legacy_tokens: bool = False
 
     def __post_init__(self) -> None:

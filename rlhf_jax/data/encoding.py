@@ -14,7 +14,7 @@ from rlhf_jax.data.context import Context
 from rlhf_jax.data.conversations import is_begun, is_chat
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.data.long_texts import length
-from rlhf_jax.data.notes import note
+from rlhf_jax.data.notes import Misreading, note
 from rlhf_jax.data.tokens import Tokens
 from rlhf_jax.data.truncation import ChatCutter
 from rlhf_jax.errors import UserError
@@ -268,7 +268,16 @@ def _check_label(row: Row) -> None:
         raise Dropped("its `label` is false")
     if isinstance(label, str) and label.strip().lower() in ("true", "false"):
         raise UserError(f"`label` is the text {label!r}. Give a boolean, without quotes.")
-    if label not in (None, 1) and row.get("text") is None and "shown_text" not in row:
+    if label in (None, 1) or row.get("text") is not None or "shown_text" in row:
+        return
+    if label == 0:
+        note(
+            Misreading(
+                "`label` is 0, which may be a class or may mark a bad completion. Write false for a bad one. "
+                "To train every row, give the column another name, as in data.columns = ('class=label',)."
+            )
+        )
+    else:
         note("`label` is not a boolean, so the row is trained whatever it says.")
 
 

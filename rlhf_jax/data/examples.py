@@ -147,6 +147,8 @@ def scan(source: Source, columns: Columns, encoder: Encoder, keep: Callable[[Exa
             with notes.sent_to(found.append):
                 row = layouts.standard(given := columns(row), template)
                 examples = encoder(row, where)
+            if not encoder.legacy and (wrong := [x for x in found if isinstance(x, notes.Misreading)]):
+                raise UserError(wrong[0])
             for x in examples:
                 encoder.context.check(length(x.prompt), max(map(length, x.responses), default=0))
         except Dropped as error:

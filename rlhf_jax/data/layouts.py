@@ -14,7 +14,7 @@ from rlhf_jax.data import conversations
 from rlhf_jax.data.conversations import Finished, Message, parsed
 from rlhf_jax.data.conversations import is_chat as is_chat
 from rlhf_jax.data.long_texts import shared
-from rlhf_jax.data.notes import note
+from rlhf_jax.data.notes import Misreading, note
 from rlhf_jax.errors import UserError
 
 Row = dict[str, Any]
@@ -196,7 +196,12 @@ def _alpaca(row: Row, optional: Row) -> Row:
     if answered := "output" in optional and row.get("chosen") is None:
         texts.append(_text(optional.pop("output"), "output"))
     if row.get("context"):
-        note("`context` is not part of the prompt. To add it, set data.columns = ('input=context',).")
+        note(
+            Misreading(
+                "the row has a `context` beside its `instruction`. To add it to the prompt, set data.columns "
+                "= ('input=context',). To leave it out, give it another name, as in ('unused=context',)."
+            )
+        )
     messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
     return {"messages" if answered else "prompt": messages}
 

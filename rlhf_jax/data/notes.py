@@ -17,6 +17,10 @@ def _warn_once(text: str) -> None:
 _listener: ContextVar[Callable[[str], object]] = ContextVar("notes", default=_warn_once)
 
 
+class Misreading(str):
+    """A note on a row that would most likely be trained wrongly. Such a row is refused in a data set."""
+
+
 def note(text: str) -> None:
     """`text` should be the same for every row with the same cause."""
     _listener.get()(text)

@@ -238,12 +238,12 @@ def test_a_wrong_value_is_refused_with_its_row(model, row, message):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        (reply(content="r", train=False), "the key `train`"),
+        (reply(content="r", mood="calm"), "the key `mood`"),
         (reply(content="r", reasoning_content="hm"), "the `reasoning_content` of a reply"),
         (reply(content="r", name="Ann"), "the `name` of a reply"),
         (reply(content="r") | {"images": ["a.png"]}, "`images` is not used"),
         (reply(content="r") | {"parallel_tool_calls": False}, "`parallel_tool_calls` is not used"),
-        (reply(content="r") | {"label": 0}, "`label` is not a boolean"),
+        (reply(content="r") | {"label": 2}, "`label` is not a boolean"),
         (reply(content="r") | {"completion": "other"}, "`completion` is not used"),
         (reply(content="r") | {"chat_template_kwargs": {"think": False}}, "does not use `think`"),
         ({"messages": [SYSTEM, *chat("q", "r")], "system": "other"}, "`system` is not used"),

@@ -21,6 +21,7 @@ TOOLS = [{"name": "clock"}]
 HEADER = '<d>{"name": "clock"}<s>Be brief.<eos>\n'
 TURNS = [SYSTEM, *chat("first question", "first reply", "second question", "second reply", "third question")]
 ALGORITHMS = ("sft", "dpo", "kto", "reward_model", "grpo")
+UNTRAINED = {"role": "assistant", "content": "r", "train": False}
 QUIET = {"log": {"quiet": True, "tensorboard": False}, "mesh": {"data": 1}, "train": {"batch_size": 2}}
 
 
@@ -43,6 +44,26 @@ def config_of(algorithm, model="tiny-random:gpt2,n_positions=2048", **fields):
     """The algorithm's defaults, with no recipe."""
     rewards = {"reward.functions": (length,)} if algorithm == "grpo" else {}
     return rlhf_jax.load_config(algorithm=algorithm, model={"name": model}, **QUIET, **rewards, **fields)
+
+
+@pytest.mark.parametrize(
+    ("row", "message", "way_out"),
+    [
+        ({"instruction": "Who?", "context": "Ann.", "output": "Ann"}, "has a `context`", "input=context"),
+        ({"prompt": "q", "completion": "r", "label": 0}, "`label` is 0", "class=label"),
+        (
+            {"prompt": [{"role": "user", "content": "q"}], "completion": [UNTRAINED]},
+            "`train` set to false",
+            None,
+        ),
+    ],
+)
+def test_a_row_that_would_be_trained_wrongly_is_refused_but_for_a_stored_run(row, message, way_out):
+    data = {"train_data": [row], "validation_data": [row]}
+    with pytest.raises(rlhf_jax.UserError, match=rf"\[0\]: .*{message}"):
+        rlhf_jax.plan(config_of("sft"), **data)
+    for fields in [{"legacy_tokens": True}] + [{"columns": way_out}] * bool(way_out):
+        assert rlhf_jax.plan(config_of("sft", data=fields), **data)["phases"]
 
 
 def prepared_run(config, rows):
