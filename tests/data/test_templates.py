@@ -169,7 +169,7 @@ def test_a_real_template_trains_a_call_and_the_text_beside_it_or_refuses(name):
     for content in (None, "One moment."):
         row = {"messages": [CALLING[0], CALLING[1] | {"content": content}], "tools": TOOLS}
         if name.startswith("qwen") or (not content and name.startswith("llama3_")):
-            [x] = prepared(model, [row], kind="demonstrations", prompt=None, response=999).items
+            [x] = prepared(model, [row], kind="demonstrations", limit=None, response=999).items
             assert all(part in trained_text(model, x) for part in ("add", '{"x": "two"}', content or ""))
         else:
             with pytest.raises(
