@@ -7,7 +7,7 @@ has been recognised, it is hidden wherever else it appears, such as in the messa
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,7 +19,9 @@ _CERTAIN_NAME = re.compile(
 )
 # These names are also used for ordinary values, as in `answer_key="solution"` or `stop_token="</s>"`.
 _POSSIBLE_NAME = re.compile(r"(^|[_.])(key|token|secret|auth|pwd|sig|signature)s?_?\d*(\.|$)")
-_ORDINARY_VALUE = re.compile(r"[a-z_]*|.{0,7}|[/~].*|.*[\s\\<>\[\](){}|].*", re.DOTALL)
+_ORDINARY_NAME = re.compile(r"(answer|end|stop|eos|bos|pad)_(key|token)|(^|[_.])(revision|commit|sha\d*)$")
+_ORDINARY_VALUE = re.compile(r"[A-Z]?[a-z_]*|[\d.]*\.\d*|.{0,7}|[/~].*|.*[\s\\<>\[\](){}|].*", re.DOTALL)
+_KEY_LIKE = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{8,}")
 _KNOWN_FORMS = re.compile(
     r"(?<![\w/.-])(sk-[\w-]{8,}|(hf|gh[pousr]|gsk)_[A-Za-z0-9]{16,}|github_pat_\w{16,}|xox[abp]-[\w-]{8,}"
     r"|AKIA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
@@ -28,6 +30,7 @@ _KNOWN_FORMS = re.compile(
 _RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20,}")
 _LOGIN = re.compile(r"""(?<=://)[^\s/"']+(?=@)""")
 _QUERY = re.compile(r"""(?<=[?&])([\w.-]+)=([^\s&"')]+)""")
+_URL_WITH_QUERY = re.compile(r"""/[^\s"'?/]*\?[^\s"')]+""")
 _ASSIGNMENT = re.compile(
     r"""(?i)(?<![\w-])([\w-]{0,40}(?:key|token|secret|password|passwd|authorization))"""
     r"""(["']?\s?[:=]\s?["']?)([^\s"',;&)}]+)"""
@@ -42,35 +45,35 @@ def names_credential(name: str) -> bool:
     return bool(_CERTAIN_NAME.search(_words(name)))
 
 
+def has_known_form(value: str) -> bool:
+    """Whether the value is a key of a well-known service, such as `sk-...` or `hf_...`."""
+    return bool(_KNOWN_FORMS.fullmatch(value))
+
+
 @functools.lru_cache(maxsize=1024)
 def is_credential(name: str, value: str) -> bool:
-    """Whether the whole value is a credential, judging by its name and its form."""
+    """Whether the whole value may be a credential, judging by its name and its form."""
     if names_credential(name):
         return bool(value)
-    named = _POSSIBLE_NAME.search(_words(name)) and not _ORDINARY_VALUE.fullmatch(value)
-    return bool(named or _KNOWN_FORMS.fullmatch(value))
+    is_ordinary = _ORDINARY_NAME.search(_words(name)) or _ORDINARY_VALUE.fullmatch(value)
+    return bool(_POSSIBLE_NAME.search(_words(name)) and not is_ordinary) or has_known_form(value)
+
+
+def _is_surely_credential(name: str, value: str) -> bool:
+    """The stricter test, for where hiding an ordinary value would change a result."""
+    is_clear = names_credential(name) or has_known_form(value) or _KEY_LIKE.search(value)
+    return is_credential(name, value) and bool(is_clear)
 
 
 def without_credentials(text: str, name: str = "") -> str:
     """Hides the credentials in the value of `name`, and remembers them. The rest of the value is kept."""
-    if is_credential(name, text):
-        return _hide(text)
+    return _without(_recognised | _exported(), _scrubbed(text, name, is_credential, _remember))
 
-    def in_query(match: re.Match[str]) -> str:
-        secret = _POSSIBLE_NAME.search(match[1].lower()) or is_credential(match[1], match[2])
-        return f"{match[1]}={_hide(match[2])}" if secret else match[0]
 
-    def in_assignment(match: re.Match[str]) -> str:
-        return match[1] + match[2] + _hide(match[3]) if is_credential(match[1], match[3]) else match[0]
-
-    text = _LOGIN.sub(lambda login: _hide(login[0]), text)
-    text = _KNOWN_FORMS.sub(lambda key: _hide(key[0]), text)
-    text = _ASSIGNMENT.sub(in_assignment, _QUERY.sub(in_query, text))
-    exported = {value for variable, value in os.environ.items() if is_credential(variable, value)}
-    for secret in sorted(_recognised | exported, key=len, reverse=True):
-        if len(secret) >= _MIN_LENGTH:
-            text = text.replace(secret, HIDDEN)
-    return text
+def for_fingerprint(text: str, name: str = "") -> str:
+    """Hides only what is surely a credential, so that a new key is no change but any other new value is."""
+    _scrubbed(text, name, is_credential, _remember)
+    return _without(_exported(), _scrubbed(text, name, _is_surely_credential, lambda _: HIDDEN))
 
 
 def for_record(value: T, name: str = "") -> T:
@@ -79,17 +82,49 @@ def for_record(value: T, name: str = "") -> T:
         return {key: for_record(item, f"{name}.{key}") for key, item in value.items()}  # type: ignore[return-value]
     if isinstance(value, list):
         return [for_record(item, name) for item in value]  # type: ignore[return-value]
+    if isinstance(value, int) and value >= 1000 and names_credential(name):  # such as a PIN
+        return HIDDEN  # type: ignore[return-value]
     if not isinstance(value, str):
         return value
     text = without_credentials(value, name)
     if re.match(r"https?://", text):
         return _RANDOM.sub(HIDDEN, text)  # type: ignore[return-value]
-    return HIDDEN if re.fullmatch(r"[\w+=-]+", text) and _RANDOM.search(text) else text  # type: ignore[return-value]
+    is_random = re.fullmatch(r"[\w+=-]+", text) and _RANDOM.search(text)
+    return HIDDEN if is_random and not _ORDINARY_NAME.search(_words(name)) else text  # type: ignore[return-value]
 
 
 def redact(text: str) -> str:
-    """A message without credentials. Nothing reads it back, so all values in a URL's query are hidden."""
-    return _QUERY.sub(rf"\1={HIDDEN}", without_credentials(text))
+    """A message without credentials, or any value in a URL's query. The model may be trained on the rest."""
+    text = _without(_recognised | _exported(), _scrubbed(text, "", _is_surely_credential, lambda _: HIDDEN))
+    return _URL_WITH_QUERY.sub(lambda url: _QUERY.sub(rf"\1={HIDDEN}", url[0]), text)
+
+
+def _scrubbed(text: str, name: str, is_secret: Callable[[str, str], bool], hide: Callable[[str], str]) -> str:
+    """Replaces each secret by `hide(secret)`: the whole value, or logins, keys and assignments inside it."""
+    if is_secret(name, text):
+        return hide(text)
+
+    def in_query(match: re.Match[str]) -> str:
+        secret = _POSSIBLE_NAME.search(match[1].lower()) or is_secret(match[1], match[2])
+        return f"{match[1]}={hide(match[2])}" if secret else match[0]
+
+    def in_assignment(match: re.Match[str]) -> str:
+        return match[1] + match[2] + hide(match[3]) if is_secret(match[1], match[3]) else match[0]
+
+    text = _LOGIN.sub(lambda login: hide(login[0]), text)
+    text = _KNOWN_FORMS.sub(lambda key: hide(key[0]), text)
+    return _ASSIGNMENT.sub(in_assignment, _QUERY.sub(in_query, text))
+
+
+def _exported() -> set[str]:
+    return {value for variable, value in os.environ.items() if is_credential(variable, value)}
+
+
+def _without(secrets: set[str], text: str) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _MIN_LENGTH:
+            text = text.replace(secret, HIDDEN)
+    return text
 
 
 def _words(name: str) -> str:
@@ -97,7 +132,7 @@ def _words(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[^\w.]", "_", name).lower()
 
 
-def _hide(secret: str) -> str:
+def _remember(secret: str) -> str:
     # The last part is the password of `user:password`, or the key of `Bearer key`.
     _recognised.update({secret, re.split(r"[: ]", secret)[-1]} - {HIDDEN})
     return HIDDEN

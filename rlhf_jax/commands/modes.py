@@ -106,7 +106,7 @@ def evaluate_in(
             trained = setup.networks.shifted(trained, _offset(config, workdir, frozen, trained, step, setup))
             earlier = record.read(workdir)
             _warn_of_other_rows(settings, earlier, config)
-            if changed := captured.differences(earlier.get("captured", {}), settings["captured"]):
+            if changed := captured.UserCode(config).changes_since(earlier.get("captured", {})):
                 log.warning(f"These figures are not comparable with the run's own, as {changed[0]}.")
         for split, rows in setup.data.held_out.items():
             folder = draft / predictions[split] if draft else None

@@ -55,12 +55,15 @@ def _provenance(networks: Networks, config: ConfigDict, files: Path, step: int) 
         and not settings[field].free
         and value != usual.get(field)
     }
+    figures = _figures(files, step)
+    if step <= max(ran.get("code_changes", ()), default=0):  # `before` was measured again, with later code
+        figures.pop("before", None)
     provenance = Provenance(
         algorithm.name,
         step,
         ran["versions"]["rlhf-jax"],
         {"algorithm": algorithm.name} | public_config(changed, settings),
-        _columns(_figures(files, step), step),
+        _columns(figures, step),
         "critic" if algorithm.generates else algorithm.name.replace("_", " "),
         base_fingerprint=ran["fingerprints"]["model.name"],
     )

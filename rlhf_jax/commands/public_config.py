@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 
 from rlhf_jax import credentials
+from rlhf_jax.config.trust import FUNCTION_LISTS
 from rlhf_jax.hf import tiny
 from rlhf_jax.settings import Range, Setting
 
@@ -16,7 +17,6 @@ _TEXT_FIELDS = (
     *("model.added_tokens", "model.type_markers", "model.lora_targets", "generation.stop_tokens"),
     *("generation.stop_strings", "evaluation.best_metric", "rewriting.references"),
 )
-_FUNCTION_LISTS = ("reward.functions", "evaluation.metrics", "environment.tools")
 # A built-in name, `FILE.py:name`, `module:name`, or the `<name ...>` that is recorded for a Python object.
 _FUNCTION = re.compile(r"(?:.+\.py:|[\w.]+:)?([\w.]+)$|<((?:[-\d.e]+ x )?\w+)")
 _HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
@@ -44,7 +44,7 @@ def _public(name: str, value: object, setting: Setting) -> object:
         return value
     if setting.location:
         return value if _is_published(value) else NOT_SHOWN
-    is_code = name in _FUNCTION_LISTS or (setting.kind is object and re.match(r"<|.+\.py:", value))
+    is_code = name in FUNCTION_LISTS or (setting.kind is object and re.match(r"<|.+\.py:", value))
     function = _FUNCTION.match(value) if is_code else None
     return function[1] or function[2] if function else NOT_SHOWN
 

@@ -79,6 +79,6 @@ def _require_same_evaluation(setup: Setup, ran: dict) -> None:
         for name, text in record.changes(ran, current, config).items()
         if not (settings[name].free or settings[name].location)
     ]
-    changes += captured.differences(ran.get("captured", {}), captured.UserCode(config).fingerprints())
+    changes += captured.UserCode(config).changes_since(ran.get("captured", {}))
     if changes := changes + record.other_contents(ran["fingerprints"], fingerprints, fingerprints):
         raise UserError(f"{'; '.join(changes)}.")

@@ -78,7 +78,7 @@ def _finished(stage: ConfigDict, workdir: Path) -> bool:
     if not (workdirs.result(workdir) and exports.is_current(workdir)):
         return False
     ran = record.read(workdir)
-    if captured.differences(ran.get("captured", {}), captured.UserCode(stage).fingerprints()):
+    if captured.UserCode(stage).changes_since(ran.get("captured", {})):
         return False
     if stage.train.epochs:
         return (ran["config"]["train"]["epochs"] or 0) >= stage.train.epochs

@@ -61,7 +61,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
         so_far = record.make(config, steps, fingerprints, run.data.given)
         _refuse_changes(workdir, earlier, so_far, config, complete=False)
     earlier = branch.record if branch else {} if step is None else earlier
-    changed = captured.differences(earlier.get("captured", {}), code_now)
+    changed = code.changes_since(earlier.get("captured", {}))
     for line in run.data.describe():
         display.say(line)
 
@@ -78,6 +78,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
     first = branch.step if branch else step or 0
     changes = [x for x in earlier.get("code_changes", ()) if x <= first] + [first] * bool(changed)
     current |= {"code_changes": changes} if changes else {}
+    current["kept_steps"] = [] if branch else earlier.get("kept_steps", [])
     run.memory.warn_if_too_large()
     _introduce(run, workdir, trained, current, display)
 
@@ -96,14 +97,20 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
         _refuse_changes(workdir, earlier, current, config, complete=True)
         state = checkpoints.restore(workdir.checkpoints, step, jax.eval_shape(make_state, trained))
         if run.loop.finished(state) and _has_result(run, workdir):
-            _refuse_stale_result(workdir, changed)
             more = "" if run.loop.selection.exhausted(state.best) else "; to continue, raise train.steps"
+            if changed:
+                raise UserError(
+                    f"{workdir.path} holds the finished run of other code: {_listed(changed)}. To train with "
+                    f"the new code, choose another --workdir or move this one away{more}."
+                )
             display.say(f"This run has finished. To start afresh, choose another --workdir{more}.")
             trust.remember(
                 record.read_as_written(workdir.path), flatten(config), settings_for(config.algorithm)
             )
             return Start(frozen, trained, state, earlier, code, finished=True)
         if 0 < int(state.best.step) <= max(changes, default=0):
+            # It can no longer be compared, but it may still be the better model, so it is not deleted.
+            current["kept_steps"] = sorted({*current["kept_steps"], int(state.best.step)})
             state = state.replace(best=sharding.create(Best.none))
         display.say(f"Resuming after step {step} of {steps}.{_new_schedule(run, earlier['steps'])}")
     if changed:
@@ -149,14 +156,6 @@ def forget_state(code: captured.UserCode, current: dict, workdir: Workdir) -> No
 def _has_result(run: Run, workdir: Workdir) -> bool:
     needed = {"result", "after", *({"test"} & run.data.splits.keys())}
     return needed <= hosts.by_leader(lambda: workdirs.summary(workdir.path)).keys()
-
-
-def _refuse_stale_result(workdir: Workdir, changed: list[str]) -> None:
-    if changed:
-        raise UserError(
-            f"{workdir.path} holds the finished run of other code: {_listed(changed)}. To train with the new "
-            "code, choose another --workdir. To go on from this run with it, raise train.steps."
-        )
 
 
 def _listed(changes: list[str]) -> str:

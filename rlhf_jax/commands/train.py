@@ -249,7 +249,9 @@ def _outputs(
         _write_report(workdir, unless_newer_than=REPORT_EVERY)
 
     with contextlib.ExitStack() as stack:
-        saver = checkpoints.Checkpoints(workdir.checkpoints, config.train.keep_checkpoints)
+        saver = checkpoints.Checkpoints(
+            workdir.checkpoints, config.train.keep_checkpoints, record["kept_steps"]
+        )
         stack.enter_context(saver)
         with hosts.together():
             wanted = [trackers.tensorboard(workdir.files, first)] if c.tensorboard else []

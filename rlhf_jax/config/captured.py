@@ -28,7 +28,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from rlhf_jax import credentials, hooks
-from rlhf_jax.config.fields import algorithm_of, flatten, settings_for
+from rlhf_jax.config.fields import algorithm_of, flatten, is_users_field, settings_for
+from rlhf_jax.config.migrations import FORMAT_1_TEXT
 from rlhf_jax.config.trust import holds_code
 from rlhf_jax.errors import UserError
 from rlhf_jax.rewards.neural import ModelReward
@@ -50,6 +51,7 @@ class UserCode:
 
     def __init__(self, config: ConfigDict) -> None:
         settings, fields = settings_for(config.algorithm), flatten(config)
+        self._config = config
         self._roots: dict[str, object] = {}
         self._packages: set[str] = set()  # a package that the config names is the user's, even if installed
         for field in (name for name in fields if holds_code(name, settings[name])):
@@ -61,7 +63,7 @@ class UserCode:
                         self._roots[f"{field}.{i}"] = root
         # The record hides what merely looks like a key, so a change there has to show here.
         for field, value in fields.items():
-            if field.startswith("user.") and credentials.HIDDEN in str(credentials.for_record(value, field)):
+            if is_users_field(field) and credentials.HIDDEN in str(credentials.for_record(value, field)):
                 self._roots[field] = value
 
     def fingerprints(self) -> dict[str, str]:
@@ -70,6 +72,18 @@ class UserCode:
         for path, root in self._roots.items():
             entries |= _Walk(self._packages).entries(root, path)
         return entries
+
+    def changes_since(self, recorded: Mapping[str, str]) -> list[str]:
+        """Describes what differs from a record's fingerprints, but for values that every import makes anew.
+
+        Those, such as a time or a temporary folder, show when the user's files are run a second time.
+        """
+        now = self.fingerprints()
+        if not differences(recorded, now):
+            return []
+        with hooks.importing_once():
+            again = UserCode(self._config).fingerprints()
+        return differences(recorded, {name: x for name, x in now.items() if again.get(name) == x})
 
     def _resolve(self, spec: object, field: str) -> object:
         if isinstance(spec, dict):
@@ -81,10 +95,16 @@ class UserCode:
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     """Describes the entries that changed. One that was added or removed also changes the entry above it."""
+
+    def is_same(before: str, now: str) -> bool:
+        if before.startswith(FORMAT_1_TEXT):  # hashed with its key or folder, so a masked text cannot match
+            return now.startswith("<masked") or before.replace(FORMAT_1_TEXT, "<text") == now
+        return before == now
+
     return [
         f"{name} has changed" if value.startswith("<") else f"{name} was {old[name]} and is now {value}"
         for name, value in new.items()
-        if old.get(name, value) != value
+        if not is_same(old.get(name, value), value)
     ]
 
 
@@ -120,7 +140,7 @@ class _Walk:
         if credentials.names_credential(name) and not (
             value is None or callable(value) or isinstance(value, (bool, _Digest, *_COLLECTIONS))
         ):
-            return _digest("text", credentials.without_credentials(str(value), name))
+            return _digest("masked", credentials.for_fingerprint(str(value), name))
         if value is None or isinstance(value, int | float | np.number | np.bool_ | enum.Enum | range):
             return str(value)
         if isinstance(value, _Digest):
@@ -135,9 +155,8 @@ class _Walk:
             text = str(value)
             for folder in self._folders:
                 text = text.replace(folder, "")
-            return _digest(
-                "text", credentials.without_credentials(text, name) if len(text) < 10_000 else text
-            )
+            text = credentials.for_fingerprint(text, name) if len(text) < 10_000 else text
+            return _digest("text" if text == str(value) else "masked", text)
         if isinstance(value, np.ndarray | jax.Array):
             with contextlib.suppress(TypeError, RuntimeError):  # a random key, or not on this host
                 array = np.asarray(value)
@@ -246,15 +265,17 @@ class _Walk:
         parts |= zip(reversed(arguments), reversed(fn.__defaults__ or ()), strict=False)
         blocks = list(_blocks(code))
         mentioned = list(dict.fromkeys(name for block in blocks for name in block.co_names))
+        for name, value in list(parts.items()):
+            parts |= self._with_members(name, value, mentioned)
         for step in (x for block in blocks for x in dis.get_instructions(block)):
             if step.opname == "LOAD_GLOBAL" and step.argval in fn.__globals__ and step.argval != "__name__":
                 parts |= self._with_members(f"global {step.argval}", fn.__globals__[step.argval], mentioned)
             elif step.opname == "IMPORT_NAME":
-                parts |= self._imported(step.argval)
+                parts |= self._imported([step.argval, *(f"{step.argval}.{x}" for x in mentioned)])
         return {"its code": _Digest(_digest("code", repr(list(map(_instructions, blocks))))), **parts}
 
     def _with_members(self, name: str, value: object, mentioned: list[str]) -> dict[str, object]:
-        """A global. Of one of the user's modules, only the members that the function mentions count."""
+        """A variable. Of one of the user's modules, only the members that the function mentions count."""
         parts = {name: value}
         if inspect.ismodule(value) and self._is_users(vars(value)):
             for member in (x for x in mentioned if x in vars(value)):
@@ -262,15 +283,21 @@ class _Walk:
                 parts |= self._with_members(f"{name}.{member}", vars(value)[member], others)
         return parts
 
-    def _imported(self, module: str) -> dict[str, object]:
-        """A module that a function imports when it is called may not be loaded yet, so its source counts."""
-        with contextlib.suppress(ImportError, ValueError, OSError, SyntaxError):
-            if self._is_users({"__file__": hooks.module_file(module), "__name__": module}):
-                spec = importlib.util.find_spec(module)
-                if spec and spec.origin:
-                    source = ast.unparse(ast.parse(Path(spec.origin).read_bytes()))
-                    return {f"import {module}": _Digest(_digest("code", source))}
-        return {}
+    def _imported(self, modules: list[str]) -> dict[str, object]:
+        """Modules that a function imports when it is called may not be loaded yet, so their source counts.
+
+        So does that of the user's modules which they import in turn. A name that is no module is skipped.
+        """
+        sources: dict[str, object] = {}
+        for module in modules:  # which grows
+            with contextlib.suppress(ImportError, ValueError, OSError, SyntaxError, AttributeError):
+                package = module.partition(".")[0]
+                is_users = self._is_users({"__file__": hooks.module_file(package), "__name__": package})
+                if is_users and (spec := importlib.util.find_spec(module)) and spec.origin:
+                    tree = ast.parse(Path(spec.origin).read_bytes())
+                    sources[f"import {module}"] = _Digest(_digest("code", ast.unparse(tree)))
+                    modules += [x for x in _imports(tree, spec.parent) if x not in modules]
+        return sources
 
     def _defines(self, cls: type) -> bool:
         """Whether the user's code defines this class."""
@@ -308,6 +335,16 @@ def _outline(value: object) -> str:
     return f"<{value.__name__}>" if inspect.isroutine(value) and hasattr(value, "__name__") else "<an object>"
 
 
+def _imports(tree: ast.AST, package: str | None) -> Iterator[str]:
+    """The full name of everything that a module's source imports."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+
+
 def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
     """A function's code, and that of the functions and comprehensions inside it."""
     yield code
@@ -322,7 +359,7 @@ def _instructions(code: types.CodeType) -> tuple[object, ...]:
         if isinstance(value, frozenset):  # its order differs between processes
             return sorted(map(repr, value))
         if isinstance(value, str):
-            return credentials.without_credentials(value)
+            return credentials.for_fingerprint(value)
         return None if inspect.iscode(value) else value
 
     return code.co_code, code.co_names, code.co_varnames, [constant(x) for x in code.co_consts]

@@ -37,7 +37,8 @@ from rlhf_jax.training.loop import TrainSettings
 from rlhf_jax.training.optimizer import AdamW
 
 ADAPTER_RATE = 10  # the default learning rate of an adapter, as a multiple of that of all weights
-_OTHER_UNIT = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+# A field in steps, the same in epochs, and the value that turns the first off.
+TWO_UNITS = ("train.steps", "train.epochs", None), ("evaluation.every", "evaluation.every_epochs", 0)
 
 
 @dataclass(frozen=True)
@@ -150,8 +151,10 @@ def base_config(algorithm: Any = "ppo") -> ConfigDict:
 
 def _default(fields: Mapping[str, Field], name: str, declared_default: object) -> object:
     """The value of a field that has not been set."""
-    if name in _OTHER_UNIT and (other := fields[_OTHER_UNIT[name]]).is_set and other.get() is not None:
-        return None
+    for steps, epochs, off in TWO_UNITS:
+        other = fields[epochs if name == steps else steps]
+        if name in (steps, epochs) and other.is_set and other.get():
+            return off if name == steps else None
     if fields[name].recorded:
         return fields[name].recorded[0]
     value: Any = algorithm_of(fields["algorithm"].get()).defaults.get(name, declared_default)
@@ -170,6 +173,11 @@ def unknown_field(name: str, algorithm: object) -> str:
     record = algorithm_of(algorithm)
     near = closest_field(name, settings_for(algorithm), record.section, record.online)
     return f"There is no config field {name}." + (f" Did you mean {near}?" if near else "")
+
+
+def is_users_field(name: str) -> bool:
+    """Whether a dotted name lies in `config.user`, or in the section of an outside algorithm."""
+    return "." in name and name.partition(".")[0] not in SECTIONS
 
 
 def flatten(config: ConfigDict) -> dict[str, Any]:

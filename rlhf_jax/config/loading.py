@@ -13,15 +13,13 @@ from ml_collections import ConfigDict
 
 from rlhf_jax.config import user
 from rlhf_jax.config.defaults import unset_fields
-from rlhf_jax.config.fields import base_config, flatten, settings_for, unknown_field
+from rlhf_jax.config.fields import TWO_UNITS, base_config, flatten, settings_for, unknown_field
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import describe, import_file
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-# A field in steps, the same in epochs, and the value that turns the first off.
-_TWO_UNITS = ("train.steps", "train.epochs", None), ("evaluation.every", "evaluation.every_epochs", 0)
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -72,7 +70,7 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     if values.get("algorithm", config.algorithm) is not config.algorithm:
         _switch_algorithm(config, values["algorithm"])
     fields = _dotted(values, settings := settings_for(config.algorithm))
-    for steps, epochs, off in _TWO_UNITS:
+    for steps, epochs, off in TWO_UNITS:
         if fields.get(steps) is not None:
             fields.setdefault(epochs, None)
         if fields.get(epochs) is not None:

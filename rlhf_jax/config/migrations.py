@@ -8,6 +8,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from rlhf_jax.config.fields import settings_for
 
 FORMAT = 2
+FORMAT_1_TEXT = "<unmasked text"  # marks the hash of a text that the user's code held
 
 # Format 1 had one set of defaults for all algorithms. These differ from today's, or name what it always did.
 _FORMAT_1_DEFAULTS = {
@@ -55,4 +56,6 @@ def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:
     if fields["train.epochs"]:  # which took precedence
         fields["train.steps"] = None
     kept = {name: value for name, value in record.items() if name != "recipe"}
+    if "captured" in kept:
+        kept["captured"] = {name: x.replace("<text", FORMAT_1_TEXT) for name, x in kept["captured"].items()}
     return kept | {"config": unflatten_dict(fields, sep="."), "set": were_set}

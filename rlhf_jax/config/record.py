@@ -21,7 +21,7 @@ from ml_collections import ConfigDict
 from rlhf_jax import credentials
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config.defaults import unset_fields
-from rlhf_jax.config.fields import algorithm_of, base_config, flatten, settings_for
+from rlhf_jax.config.fields import algorithm_of, base_config, flatten, is_users_field, settings_for
 from rlhf_jax.config.migrations import FORMAT, format_1_defaults, upgraded
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import is_placeholder, name_of, named_arguments
@@ -162,7 +162,7 @@ def require_credentials(config: ConfigDict) -> None:
     """Refuses a config that came from a record and still has the mark of a hidden credential."""
     fields(config)  # from here on, messages hide the credentials that the config does have
     for name, value in flatten(config).items():
-        if name.startswith("user.") and credentials.HIDDEN in str(value):
+        if is_users_field(name) and credentials.HIDDEN in str(value):
             raise UserError(
                 f"{name} holds a credential, so the run's record does not have it. Give it again, in Python "
                 f"or as --config.{name}."
@@ -182,7 +182,9 @@ def _without_credentials(values: Mapping[str, Any]) -> dict[str, Any]:
         return value
 
     return {
-        name: credentials.for_record(x, name) if name.startswith(("user.", "note")) else in_partials(x)
+        name: credentials.for_record(in_partials(x), name)
+        if is_users_field(name) or name == "note"
+        else in_partials(x)
         for name, x in values.items()
     }
 

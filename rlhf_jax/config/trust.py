@@ -18,7 +18,7 @@ from rlhf_jax.config.loading import SHIPPED
 from rlhf_jax.errors import UserError
 from rlhf_jax.settings import Setting
 
-_LISTS_OF_CODE = ("reward.functions", "evaluation.metrics", "environment.tools")
+FUNCTION_LISTS = ("reward.functions", "evaluation.metrics", "environment.tools")
 _SHIPPED = re.compile(
     r"(rlhf_jax\.(?:tasks|algorithms|advantages|logprobs|losses)(?:\.[a-z]\w*)*):([a-zA-Z]\w*)"
 )
@@ -27,7 +27,7 @@ _SHIPPED = re.compile(
 def holds_code(name: str, setting: Setting) -> bool:
     """Whether a field may hold a function or name one."""
     takes_objects = setting.kind is object or setting.convert is not None
-    return name in _LISTS_OF_CODE or (takes_objects and not name.startswith("user."))
+    return name in FUNCTION_LISTS or (takes_objects and not name.startswith("user."))
 
 
 def named_code(name: str, value: object, setting: Setting) -> Iterator[str]:

@@ -25,6 +25,7 @@ Kind = Literal["prompts", "demonstrations", "pairs", "episodes", "labelled"]
 Prepare = Callable[[Row, Callable[[str], int], int], tuple[Row, bool]]
 _Untruncated = tuple[Row, list[int], list[Tokens]]  # an example's row, prompt ids and responses
 ASSUMED_LENGTHS = 512, 256  # of a prompt and a response, in a plan that has neither data nor limits
+_BAD_LABELS = ("no", "bad", "rejected", "undesirable", "incorrect", "wrong")
 
 
 class Dropped(UserError):
@@ -270,11 +271,11 @@ def _check_label(row: Row) -> None:
         raise UserError(f"`label` is the text {label!r}. Give a boolean, without quotes.")
     if label in (None, 1) or row.get("text") is not None or "shown_text" in row:
         return
-    if label == 0:
+    if label in (0, -1) or str(label).strip().lower() in _BAD_LABELS:
         note(
             Misreading(
-                "`label` is 0, which may be a class or may mark a bad completion. Write false for a bad one. "
-                "To train every row, give the column another name, as in data.columns = ('class=label',)."
+                f"`label` is {label!r}, which may be a class or may mark a bad completion. Write false for a "
+                "bad one. To train every row, rename the column, as in data.columns = ('class=label',)."
             )
         )
     else:

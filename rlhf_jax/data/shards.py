@@ -32,7 +32,8 @@ _SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)
 _SYNONYMS = {"training": "train", "testing": "test"} | dict.fromkeys(("val", "valid", "dev"), "validation")
 _SHARD = re.compile(r"([^/]*)-\d+-of-(\d+)[^/]*$")  # as the hub names them: train_sft-00000-of-00002.parquet
 _COUNTED = re.compile(r"(.*?)([0-9]{1,6})([-_]of[-_]([0-9]{1,6}))(?![0-9])(.*)")  # part-2-of-3.jsonl
-_NUMBERED = re.compile(r"(.*?)(?<![0-9])(0[0-9]{2,5})(\.[a-z.]+[0-9]?)")  # part-002.jsonl
+# train-002.jsonl or shard_2.jsonl. A bare number, as in 002.json, may be the id of a document.
+_NUMBERED = re.compile(r"(.*?(?:(?:part|shard|chunk)[-_.]?|[^0-9](?=0[0-9]{2,5}\.)))([0-9]{1,6})([-_.].*)")
 _NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?)\.|~\$", re.IGNORECASE)
 _UNFINISHED = (".part", ".partial", ".crdownload", ".incomplete")
 _warn_once = functools.cache(logging.getLogger("rlhf_jax").warning)  # a folder is listed more than once
@@ -188,7 +189,8 @@ def missing(paths: Sequence[Path]) -> Iterator[Path]:
     for (folder, prefix, total), present in series.items():
         first, last = min(present), max(present)
         if total:
-            start = int(last == total)  # some programs count from 1
+            is_unpadded = first > 0 and len(present[first][2]) == 1
+            start = int(last == total or is_unpadded)  # some programs count from 1
             expected = range(start, start + total)
         else:
             expected = range(first, last if first <= 1 else 0)  # other numbers may be dates or ids

@@ -45,15 +45,18 @@ class ColumnType:
     parsers: Sequence[Parser]  # none for a column that is always text
     filled: int = 0
     texts: int = 0  # cells that are neither parsed nor placeholders
+    codes: int = 0  # numbers with leading zeros
+    widths: set[int] = field(default_factory=set)  # the lengths of the cells
     accepted: Counter[Parser] = field(default_factory=Counter)
     rejected: dict[Parser, tuple[str, str]] = field(default_factory=dict)  # a cell and its location
     forms: dict[str, tuple[str, str]] = field(default_factory=dict)  # the first number in each form, likewise
 
     def add(self, cell: str, where: str) -> None:
         self.filled += 1
-        if not self.parsers or _CODE.fullmatch(cell):
-            self.parsers = ()
+        if not self.parsers:
             return
+        self.codes += bool(_CODE.fullmatch(cell))
+        self.widths.add(len(cell.strip()))
         accepting = [parse for parse in self.parsers if parse(cell) is not None]
         self.accepted.update(accepting)
         self.rejected |= {x: (cell, where) for x in self.parsers if x not in (*accepting, *self.rejected)}
@@ -70,7 +73,8 @@ class ColumnType:
 
     def parser(self) -> Parser:
         """Refuses a column in which a few odd cells would turn the numbers or booleans into text."""
-        if not self.parsers:
+        holds_codes = self.codes and (len(self.widths) == 1 or 2 * self.codes >= self.filled)
+        if not self.parsers or holds_codes:
             return str
         best = max(self.parsers, key=lambda parse: self.accepted[parse])
         if best not in self.rejected:

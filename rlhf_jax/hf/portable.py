@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rlhf_jax import credentials
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_PRIVATE_KEY = re.compile(r"(^|_)(file|path|dir|secret|password)$|^(token|hf_token|use_auth_token|api_key)$")
+_PRIVATE_KEY = re.compile(r"(^|_)(file|path|dir|secret)$|^(hub_)?token$")
 _ABSOLUTE_PATH = re.compile(r"(~|/[\w.-]+|[A-Za-z]:)[/\\]\w")
 
 
@@ -18,7 +20,12 @@ def without_private(config: Mapping[str, object]) -> dict[str, object]:
     """Drops the local paths and credentials that other tools leave in a checkpoint's JSON files."""
 
     def is_private(key: str, value: object) -> bool:
-        return isinstance(value, str) and bool(_PRIVATE_KEY.search(key) or _ABSOLUTE_PATH.match(value))
+        if isinstance(value, list):
+            return not key.endswith("tokens") and any(is_private(key, item) for item in value)
+        if not isinstance(value, str):
+            return False
+        is_credential = credentials.names_credential(key) or credentials.has_known_form(value)
+        return is_credential or bool(_PRIVATE_KEY.search(key) or _ABSOLUTE_PATH.match(value))
 
     return {
         key: without_private(value) if isinstance(value, dict) and key != "id2label" else value

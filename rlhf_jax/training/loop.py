@@ -15,7 +15,7 @@ import numpy as np
 from rlhf_jax import functional
 from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.data.examples import Batch, Examples, batch_indices
-from rlhf_jax.errors import DivergenceError
+from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.evaluation.selection import Selection
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl.method import Method, Metrics, State, merged
@@ -29,6 +29,7 @@ from rlhf_jax.workdir.logs import mean
 
 # No trained weight comes near this. An update as large leaves nothing of the model.
 MAX_WEIGHT = 1e6
+MAX_UNSCORED_STEPS = 8  # a run stops if no response of its first so many steps gets a reward
 
 log = logging.getLogger("rlhf_jax")
 
@@ -95,6 +96,7 @@ class Loop:
         train_step = functools.partial(self._step, update, Schedule.of(self.method, microbatch_size), layout)
         with ThreadPoolExecutor(1) as reader, timing.tracing(outputs.trace) as before_step:
             upcoming = reader.submit(self._rows, int(state.step))
+            unscored_steps = 0
             for count in itertools.count(1):
                 if self.finished(state):
                     break
@@ -111,6 +113,12 @@ class Loop:
                 outputs.log(step, metrics | costs, samples, figures)
                 if diverged:
                     raise DivergenceError(diverged)
+                unscored_steps += metrics.get("unscored") == 1
+                if unscored_steps == step == min(self.steps, MAX_UNSCORED_STEPS):
+                    raise UserError(
+                        f"Every reward returned None for every response of the first {step} step(s), so "
+                        "nothing was learnt. Return a number for the responses that a reward applies to."
+                    )
                 if diagnosis:
                     log.warning(f"Step {step} skipped an update that was not finite. {diagnosis}")
                 stopping = stop.reason  # read once, so that a run never stops without having saved

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -54,14 +54,14 @@ def best_step(folder: Any, latest: int) -> int:
 
 
 class Checkpoints:
-    """A context manager that saves checkpoints, and keeps the newest `keep` and the best.
+    """A context manager that saves checkpoints, and keeps the newest `keep`, the best and the `protected`.
 
     An older one is deleted only once the newest has been opened and read from, and not at all if the user has
     put a file in its folder.
     """
 
-    def __init__(self, folder: Any, keep: int) -> None:
-        self._folder, self._keep = folder, keep
+    def __init__(self, folder: Any, keep: int, protected: Collection[int] = ()) -> None:
+        self._folder, self._keep, self._protected = folder, keep, protected
         self._unverified: int | None = None
         self._stack = contextlib.ExitStack()
 
@@ -90,7 +90,8 @@ class Checkpoints:
         best = best_step(self._folder, step)
         with self._named_errors():
             for old in sorted(self._manager.all_steps())[: -self._keep]:
-                if old != best and not hosts.by_leader(functools.partial(self._has_additions, old, step)):
+                is_kept = old == best or old in self._protected
+                if not is_kept and not hosts.by_leader(functools.partial(self._has_additions, old, step)):
                     self._manager.delete(old)
 
     def _has_additions(self, old: int, newest: int) -> bool:

@@ -1,5 +1,6 @@
 """A result belongs to the code that gave it, and a workdir's code runs only for the user who began it."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -20,13 +21,14 @@ from rlhf_jax.main import main
 SELECTING = {"evaluation": {"every": 1, "best_metric": "reward"}}
 REWARD = """
 import threading
+import time
 
-CLIENT, CALLS = threading.Lock(), []
+CLIENT, CALLS, STARTED = threading.Lock(), [], time.time()
 
 
 def score(completions, trainer_state):
     with CLIENT:
-        CALLS.append(len(completions))
+        CALLS.append(STARTED)
     return [%s - trainer_state.global_step for _ in completions]
 """
 
@@ -67,13 +69,18 @@ def test_a_result_is_not_reused_or_compared_across_an_edit(copied, capsys):
         summary = json.loads(Path(workdir, "summary.json").read_text())
         assert [summary[part]["reward"] for part in ("before", "after", "change")] == [10, 6, -4]
         assert summary["result"]["step"] == 4
+    assert Path("run/checkpoints/1").exists()  # the best by the earlier code
 
 
 def fingerprints(folder, source, value):
     folder.mkdir(exist_ok=True)
     (folder / "my_helper.py").write_text(f"def weight(): return {value}")
     (folder / "hook.py").write_text(source.replace("VALUE", str(value)))
-    sys.modules.pop("my_helper", None)
+    (folder / "my_package").mkdir()
+    (folder / "my_package/__init__.py").touch()
+    (folder / "my_package/inner.py").write_text("from my_helper import weight")
+    for module in ("my_helper", "my_package", "my_package.inner"):
+        sys.modules.pop(module, None)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         return captured.UserCode(small_config(**{"reward.functions": f"{folder}/hook.py:f"})).fingerprints()
@@ -99,6 +106,10 @@ def fingerprints(folder, source, value):
         "import logging\nlog = logging.getLogger(__name__)\nX = __file__ + 'VALUE'\ndef f(): return X, log",
         "import optax\nf = optax.adam(VALUE)",
         "import rlhf_jax\nf = rlhf_jax.Term(lambda now, batch: VALUE * now.logprobs)",
+        "ANSWER_KEY = {'q1': ['Canberra', 'Brisbane'][VALUE - 1]}\ndef f(): return ANSWER_KEY",
+        "SECRET = ['ABCDABCD', 'DCBADCBA'][VALUE - 1]\ndef f(): return SECRET",
+        "def make():\n import my_helper\n return lambda: my_helper.weight()\nf = make()",
+        "def f():\n from my_package import inner\n return inner.weight()",
         "answer_key = ['first', 'solution'][VALUE - 1]\ndef f(): return answer_key",
     ],
 )
@@ -116,6 +127,20 @@ def test_a_notebooks_cell_may_run_again():
 
     first = run_cell(1, "def f(): return 1")
     assert first == run_cell(2, "x = 0\n\ndef f():\n    return 1") != run_cell(3, "def f(): return 2")
+
+
+def test_a_released_record_with_a_key_or_a_path_has_the_same_code(tmp_path):
+    source = (
+        "API_KEY, GOLD, WORD = 'made-up', __file__ + '.json', 'VALUE'\ndef f(): return API_KEY, GOLD, WORD"
+    )
+    texts = {"API_KEY": "made-up", "GOLD": f"{tmp_path}/a/hook.py.json", "WORD": "1"}
+    hashes = {name: hashlib.sha256(text.encode()).hexdigest()[:8] for name, text in texts.items()}
+    stored = {f"reward.functions.0.global {name}": f"<text {x}>" for name, x in hashes.items()}
+    (tmp_path / "config.json").write_text(json.dumps({"format": 1, "config": {}, "captured": stored}))
+    same, other = (fingerprints(tmp_path / name, source, x) for name, x in (("a", 1), ("b", 2)))
+    recorded = rlhf_jax.config.record.read(tmp_path)["captured"]
+    assert not captured.differences(recorded, same)
+    assert captured.differences(recorded, other) == ["reward.functions.0.global WORD has changed"]
 
 
 PLANTED = "open('marker', 'w').close()\nfrom rlhf_jax.algorithms.ppo import *\ndef score(completions): ..."

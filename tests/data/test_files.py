@@ -112,7 +112,7 @@ def test_a_file_without_a_byte_order_mark_has_the_given_encoding(load, encoding,
         assert load(name, text.encode("utf-8-sig"), encoding=encoding) == [{"text": word}]
 
 
-@pytest.mark.parametrize("cell", ["1,200", "n/a", "#DIV/0!", "$5", "40%", "-", "unknown", "TRUE"])
+@pytest.mark.parametrize("cell", ["1,200", "n/a", "#DIV/0!", "$5", "40%", "-", "unknown", "TRUE", "05"])
 def test_an_odd_cell_among_numbers_is_named(load, cell):
     text = f'prompt,Gold N\na,3\nb,"{cell}"\nc,4.50\nd,\n'
     with pytest.raises(UserError, match=f"line 3: `gold_n` is '{re.escape(cell)}'.* data.text_columns"):
@@ -123,6 +123,11 @@ def test_an_odd_cell_among_numbers_is_named(load, cell):
         "4.50",
         None,
     ]
+
+
+def test_postcodes_stay_text_though_few_start_with_zero(load):
+    codes = ["10001", "02134", "94103", "60601"]
+    assert [row["zip"] for row in load("a.csv", "prompt,zip\n" + "".join(f"a,{x}\n" for x in codes))] == codes
 
 
 def test_three_decimal_places_are_read_where_they_are_clear(load):

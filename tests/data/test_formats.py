@@ -191,6 +191,11 @@ def test_a_folder_is_read_in_natural_order_and_the_rest_is_named(tmp_path, caplo
     refused(tmp_path / "empty", "holds no file that ends in")
 
 
+def test_numbered_documents_are_no_shards(tmp_path):
+    save(tmp_path, "001.jsonl", "003.jsonl")
+    assert prompts_of(tmp_path) == ["001.jsonl", "003.jsonl"]
+
+
 @pytest.mark.parametrize(
     "names",
     [
@@ -229,6 +234,8 @@ def test_no_data_file_of_a_folder_is_left_out_unasked(tmp_path):
         ("train-00000-of-00003.jsonl", "train-00001-of-00003.jsonl", "train-00002-of-00003.jsonl"),
         ("rows_1_of_3.jsonl", "rows_2_of_3.jsonl", "rows_3_of_3.jsonl"),
         ("part-000.jsonl", "part-001.jsonl", "part-002.jsonl"),
+        ("shard_0.jsonl", "shard_1.jsonl", "shard_2.jsonl"),
+        tuple(f"part-0000{i}-5e1f-c000.jsonl" for i in range(3)),
     ],
 )
 def test_a_missing_or_empty_shard_is_refused(tmp_path, names):

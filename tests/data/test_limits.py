@@ -51,6 +51,7 @@ def config_of(algorithm, model="tiny-random:gpt2,n_positions=2048", **fields):
     [
         ({"instruction": "Who?", "context": "Ann.", "output": "Ann"}, "has a `context`", "input=context"),
         ({"prompt": "q", "completion": "r", "label": 0}, "`label` is 0", "class=label"),
+        ({"prompt": "q", "completion": "r", "label": "Bad"}, "`label` is 'Bad'", "class=label"),
         (
             {"prompt": [{"role": "user", "content": "q"}], "completion": [UNTRAINED]},
             "`train` set to false",

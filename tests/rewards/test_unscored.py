@@ -89,6 +89,12 @@ def test_a_run_reports_the_scored_alone(tmp_path, caplog):
     assert epochs[0] == (0, 1) and epochs[-1] == (pytest.approx(12 / 13), 1)
 
 
+def test_a_run_that_never_gets_a_reward_stops_and_exports_nothing(tmp_path):
+    with pytest.raises(UserError, match="every response of the first 3 step"):
+        train(tmp_path, {"rewards": lambda completions: [None] * len(completions)})
+    assert not (tmp_path / "export").exists()
+
+
 @pytest.mark.parametrize(("algorithm", "name"), [("ppo", "score"), ("dpo", "accuracy")])
 def test_a_metric_does_not_replace_one_of_ours(tmp_path, algorithm, name):
     def metric(completions):
