@@ -1,4 +1,4 @@
-"""Makes coefficients inputs of a program, so that runs which differ only in them share its compilation."""
+"""Passes coefficients to jitted functions as inputs, so runs that differ only in them share a compilation."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import jax
 
 
 class UserValues(dict[str, Any]):
-    """`config.user` as rewards and loss terms get it: `user.name` or `user["name"]`."""
+    """`config.user` as passed to rewards and loss terms. Allows both `user.name` and `user["name"]`."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         super().__init__({k: UserValues(x) if isinstance(x, Mapping) else x for k, x in values.items()})
@@ -17,24 +17,24 @@ class UserValues(dict[str, Any]):
 
 
 class Jitted:
-    """`jax.jit(fn)`, where `fn` reads floats from `owners`, which are the library's own dataclasses.
+    """Like `jax.jit(fn)`, but the float fields of `owners`, the library's dataclasses, are traced inputs.
 
-    While `fn` is traced, and only then, those fields hold tracers, so no user's code may be given an owner.
-    A field that is 0 stays a number, because 0 turns a feature off.
+    While `fn` is traced, those fields hold tracers, so never pass an owner to user code. A field that is 0
+    stays a Python number, because 0 turns a feature off.
     """
 
-    def __init__(self, fn: Callable, owners: Sequence[Any], **options: Any) -> None:
+    def __init__(self, fn: Callable, owners: Sequence[object], **options: Any) -> None:
         places = [place for owner in owners for place in _floats(owner)]
         self._values = [fields[name] for fields, name in places]
 
-        def put(values: Sequence[Any]) -> None:
+        def put(values: Sequence[float | jax.Array]) -> None:
             for (fields, name), value in zip(places, values, strict=True):
                 fields[name] = value
 
-        numbers = self._values  # `traced` must not refer to `self`, or only the garbage collector frees it
+        numbers = self._values  # a reference to `self` in `traced` would make a cycle and delay freeing
 
         @functools.wraps(fn)
-        def traced(*args: Any, coefficients: Sequence[Any]) -> Any:
+        def traced(*args: Any, coefficients: Sequence[jax.Array]) -> Any:
             put(coefficients)
             try:
                 return fn(*args)
@@ -54,17 +54,17 @@ class Jitted:
         return self._jitted.trace(*args, coefficients=self._values)
 
 
-def nonzero(coefficient: Any) -> bool:
-    """`bool`, for one that may be traced."""
+def nonzero(coefficient: object) -> bool:
+    """Returns `bool(coefficient)`, or True for a tracer, since only nonzero coefficients are traced."""
     return isinstance(coefficient, jax.core.Tracer) or bool(coefficient)
 
 
 def is_ours(value: object) -> bool:
-    """Whether this function or class is defined in the library, as opposed to a user's code."""
+    """Returns True if this function or class is defined in the library, and not in user code."""
     return getattr(value, "__module__", "").startswith("rlhf_jax.")
 
 
-def _floats(owner: Any) -> Iterator[tuple[dict[str, Any], str]]:
+def _floats(owner: object) -> Iterator[tuple[dict[str, Any], str]]:
     fields = vars(owner) if dataclasses.is_dataclass(owner) and is_ours(type(owner)) else {}
     for name, value in fields.items():
         if type(value) is float and value:

@@ -11,18 +11,18 @@ from rlhf_jax.arrays.sharding import ROWS, axis_size
 
 
 class Selection(NamedTuple):
-    """Some of the [B, G] responses, as [rows, 1]. If there is room for all of them, they stay [B, G]."""
+    """A subset of the [B, G] responses, gathered as [rows, 1]. If all of them fit, they stay [B, G]."""
 
     packing: Packing
 
     def take(self, tree: Any) -> Any:
-        """A row without a response gets 0."""
+        """Gathers the selected responses from [B, G, ...] leaves. Unused rows are filled with 0."""
         if self.packing.sources is None:
             return tree
         return jax.tree.map(lambda x: self.packing.pack(x[:, :, None]).reshape(-1, 1, *x.shape[2:]), tree)
 
     def put(self, tree: Any) -> Any:
-        """Undoes `take`. A response without a row gets 0."""
+        """Undoes `take`. Responses that were not selected are filled with 0."""
         if (packing := self.packing).sources is None:
             return tree
         shape = packing.devices, 1, packing.size
@@ -30,22 +30,24 @@ class Selection(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """One decoding step. Each response is at a slot of its own."""
+    """The batch of one decoding step. Each response may be at a different slot (token index)."""
 
     slots: jax.Array  # [B, G]
     active: jax.Array  # [B, G], false if the response has stopped, or is waiting for a row
     cached: Selection  # the response in each row of the cache
-    computed: Selection  # those that go through the matrix products
-    shared_slot: Any = None  # set if all active responses are at this slot, which makes writing cheaper
+    computed: Selection  # the responses that go through the matmuls in this step
+    shared_slot: Any = None  # set if all active responses are at this slot, which makes cache writes cheaper
 
     @classmethod
     def together(cls, slot: jax.Array | int, shape: tuple[int, ...]) -> "Rows":
-        """All B x G = `shape` responses at one slot."""
+        """Builds a batch in which all B x G = `shape` responses are active and at the same slot."""
         return cls.of(jnp.full(shape, slot), jnp.ones(shape, bool), None)._replace(shared_slot=slot)
 
     @classmethod
-    def of(cls, slots: jax.Array, live: jax.Array, holds: Any, most: int | None = None) -> "Rows":
-        """`holds` comes from `refill`. If `most` is given, no device has more live responses than that."""
+    def of(
+        cls, slots: jax.Array, live: jax.Array, holds: jax.Array | None, most: int | None = None
+    ) -> "Rows":
+        """Builds a batch from `refill`'s table `holds`. `most` bounds the live responses on a device."""
         packing = Packing.of(live[..., None], None)
         if holds is not None:
             _, responses, rows = holds.shape
@@ -58,14 +60,14 @@ class Rows(NamedTuple):
 
 
 def by_device(x: jax.Array) -> jax.Array:
-    """[B, G] -> [devices, responses]."""
+    """Reshapes [B, G] to [devices, responses per device]."""
     return x.reshape(math.gcd(len(x), axis_size(ROWS)), -1)
 
 
 def refill(holds: jax.Array, live: jax.Array) -> jax.Array:
-    """Frees the rows of responses that are no longer `live`, and gives them to waiting ones, in order.
+    """Frees the cache rows of responses that are no longer `live`, and gives them to waiting ones in order.
 
-    `holds` is [devices, responses, rows], true where a response has a row. No response changes its device.
+    `holds` is [devices, responses, rows], true where a response has a row. Responses stay on their device.
     """
     live = by_device(live)
     holds &= live[..., None]

@@ -1,7 +1,7 @@
 """Validation metrics with standard errors, also for the change between two evaluations of the same rows.
 
-Each metric is stored with every row's first-order share of its error (the delta method). The shares sum to 0,
-and their variance gives the standard error of a mean, a ratio, a perplexity or a correlation alike.
+Each metric stores `shares`, every row's first-order contribution to its error (the delta method). They sum
+to 0, and their variance gives the standard error of a mean, a ratio, a perplexity or a correlation alike.
 """
 
 import math
@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 class Estimate(NamedTuple):
@@ -26,25 +27,25 @@ class Estimate(NamedTuple):
         return Estimate(value, self.shares * value)
 
     def minus(self, other: "Estimate") -> "Estimate":
-        """The paired difference."""
+        """Returns the paired difference, self - other, of two estimates over the same rows."""
         shares = np.nan_to_num(self.shares) - np.nan_to_num(other.shares)
         neither = np.isnan(self.shares) & np.isnan(other.shares)
         return Estimate(self.value - other.value, np.where(neither, np.nan, shares))
 
     def clustered(self, labels: np.ndarray) -> "Estimate":
-        """Counts rows with the same label as one, as they are not independent, unless all share a label."""
-        distinct, which = np.unique(labels, return_inverse=True)
+        """Clusters the standard error by `labels`. Does nothing if all rows have the same label."""
+        distinct, ids = np.unique(labels, return_inverse=True)
         if len(distinct) == 1:
             return self
-        known = np.bincount(which, ~np.isnan(self.shares)) > 0
-        return Estimate(self.value, np.where(known, np.bincount(which, np.nan_to_num(self.shares)), np.nan))
+        known = np.bincount(ids, ~np.isnan(self.shares)) > 0
+        return Estimate(self.value, np.where(known, np.bincount(ids, np.nan_to_num(self.shares)), np.nan))
 
 
 Estimates = dict[str, Estimate]
 
 
-def ratio(sums: Any, counts: Any) -> Estimate:
-    """sum(sums) / sum(counts), such as a per-token loss. Rows whose count is 0 are left out."""
+def ratio(sums: ArrayLike, counts: ArrayLike) -> Estimate:
+    """Estimates sum(sums) / sum(counts), such as a per-token loss. Rows whose count is 0 are left out."""
     sums, counts = np.asarray(sums, np.float64), np.asarray(counts, np.float64)
     live = counts > 0
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -55,14 +56,14 @@ def ratio(sums: Any, counts: Any) -> Estimate:
 
 
 def mean(values: Any) -> Estimate:
-    """The mean of [N] values, or of the row means of [N, G]. NaN marks "does not apply"."""
+    """Estimates the mean of [N] values, or of the row means of [N, G]. NaN entries are left out."""
     values = np.asarray(values, np.float64).reshape(len(values), -1)
     known = (~np.isnan(values)).sum(-1)
     return ratio(np.nansum(values, -1) / np.maximum(known, 1), known > 0)
 
 
-def correlation(x: Any, y: Any) -> Estimate:
-    """Pearson's correlation over all entries of two [N, G] arrays; NaN if either is constant."""
+def correlation(x: ArrayLike, y: ArrayLike) -> Estimate:
+    """Estimates Pearson's correlation over all entries of two [N, G] arrays; NaN if either is constant."""
     x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
     with np.errstate(invalid="ignore", divide="ignore"):
         x, y = (x - x.mean()) / x.std(), (y - y.mean()) / y.std()
@@ -71,7 +72,7 @@ def correlation(x: Any, y: Any) -> Estimate:
 
 
 def reportable(estimates: Estimates, labels: np.ndarray) -> Estimates:
-    """Those that apply to any row, with standard errors clustered by `labels`."""
+    """Drops the estimates that are NaN, and clusters the others' standard errors by `labels`."""
     return {name: x.clustered(labels) for name, x in estimates.items() if not np.isnan(x.value)}
 
 

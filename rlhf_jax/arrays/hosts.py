@@ -1,7 +1,8 @@
 """Communication between the processes of a multi-host run. With one process, these functions are no-ops.
 
-Python objects and NumPy arrays with one row per prompt hold only this host's rows. JAX arrays hold those of
-all hosts. `spread` and `own` convert between the two. Every host must call these functions in the same order.
+Python objects and NumPy arrays with one row per prompt hold only this host's rows. JAX arrays are global,
+and hold the rows of all hosts. `spread` converts local rows to global arrays, and `own` converts back.
+Every host must call these functions in the same order.
 """
 
 import contextlib
@@ -23,12 +24,12 @@ from rlhf_jax.errors import UserError
 
 T = TypeVar("T")
 SHUTDOWN_TIMEOUT = 60  # seconds that a finished process waits for the others
-# The TPU runtime joins the hosts of a pod by itself, whatever JAX is told.
+# The TPU runtime joins the hosts of a pod by itself, regardless of JAX's settings.
 HOW_TO_RUN_ALONE = "give --coordinator=none, and on a TPU pod also set TPU_PROCESS_BOUNDS=1,1,1"
 
 
 def in_cluster(environment: Mapping[str, str]) -> bool:
-    """Whether Slurm or a TPU pod started this process as one of several."""
+    """Returns True if Slurm or a TPU pod started this process as one of several."""
     tasks = environment.get("SLURM_STEP_NUM_TASKS", "")  # unset in a batch script outside `srun`
     workers = environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES", "")
     slices = environment.get("MEGASCALE_NUM_SLICES", "")
@@ -38,8 +39,8 @@ def in_cluster(environment: Mapping[str, str]) -> bool:
 def connect(coordinator: str | None = None, count: int | None = None, index: int | None = None) -> None:
     """Connects to the other processes. Call it before JAX first looks at its devices.
 
-    `coordinator` is HOST:PORT, or "auto" to have JAX find it. "none" runs alone. None means "auto" in a
-    cluster, and "none" elsewhere.
+    `coordinator` is HOST:PORT, or "auto" to have JAX find it. "none" runs a single process. None means
+    "auto" in a cluster, and "none" elsewhere.
     """
     if jax.distributed.is_initialized():
         return
@@ -53,8 +54,8 @@ def connect(coordinator: str | None = None, count: int | None = None, index: int
     initialize = functools.partial(jax.distributed.initialize, shutdown_timeout_seconds=SHUTDOWN_TIMEOUT)
     try:
         if explicit:
-            local = str(coordinator).startswith(("127.", "localhost:"))  # then no other machine may connect
-            bind: dict[str, Any] = {"coordinator_bind_address": coordinator if local else None}
+            is_loopback = str(coordinator).startswith(("127.", "localhost:"))  # keeps other machines out
+            bind: dict[str, Any] = {"coordinator_bind_address": coordinator if is_loopback else None}
             initialize(coordinator, count, index, cluster_detection_method="deactivate", **bind)
         elif coordinator == "auto" or (coordinator is None and in_cluster(os.environ)):
             initialize(local_device_ids=_own_gpus(os.environ))
@@ -66,10 +67,10 @@ def connect(coordinator: str | None = None, count: int | None = None, index: int
 
 
 def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """Which of the visible GPUs belong to this Slurm task; None leaves the choice to JAX.
+    """Returns the indices of the visible GPUs that belong to this Slurm task, or None to let JAX choose.
 
-    JAX takes GPU number SLURM_LOCALID. That leaves GPUs idle if the task has several, and does not exist if
-    Slurm shows each task only its own.
+    By default JAX takes GPU number SLURM_LOCALID. That leaves GPUs idle if the task has several, and that GPU
+    may not exist if Slurm shows each task only its own GPUs.
     """
     gpus, tasks = environment.get("CUDA_VISIBLE_DEVICES"), environment.get("SLURM_STEP_NUM_TASKS")
     if not (gpus and tasks) or environment.get("JAX_LOCAL_DEVICE_IDS"):
@@ -84,32 +85,32 @@ def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:
 
 
 def leads() -> bool:
-    """Whether this is the one host that prints and writes files."""
+    """Returns True on host 0, the only host that prints and writes files."""
     return jax.process_index() == 0
 
 
 def share(rows: Sequence[T]) -> Sequence[T]:
-    """This host's part of a batch whose size is a multiple of the number of hosts."""
+    """Returns this host's slice of a batch, whose size must be a multiple of the number of hosts."""
     size = len(rows) // jax.process_count()
     return rows[size * jax.process_index() :][:size]
 
 
 def gather(value: T) -> list[T]:
-    """Every host's value, in host order."""
+    """All-gathers a picklable value. Returns one value per host, in host order."""
     if jax.process_count() == 1:
         return [value]
     data = np.frombuffer(pickle.dumps(value), np.uint8)
     longest = int(multihost_utils.process_allgather(np.int32(data.size)).max())
     size = max(1 << longest.bit_length(), 1024)  # a power of two, to limit recompilation
     padded = multihost_utils.process_allgather(np.pad(data, (0, size - data.size)))
-    return [pickle.loads(row.tobytes()) for row in padded]  # a pickle marks its own end
+    return [pickle.loads(row.tobytes()) for row in padded]  # unpickling ignores the trailing padding
 
 
 def spread(tree: T) -> T:
     """Concatenates the rows of all hosts, and replicates the result on every host.
 
-    Arrays are joined on the devices, and stay there. Only what a device cannot hold unchanged, such as
-    objects and 64-bit numbers, is pickled and comes back as a NumPy array.
+    Arrays are joined on the devices, and stay there. Dtypes that JAX cannot hold exactly, such as objects
+    and 64-bit numbers, are pickled instead and returned as NumPy arrays.
     """
     if jax.process_count() == 1:
         return tree
@@ -130,7 +131,7 @@ def spread(tree: T) -> T:
 
 
 def _join_on_devices(rows: np.ndarray) -> jax.Array:
-    """Every host's rows in the hosts' order, replicated over the current mesh.
+    """Concatenates all hosts' rows in host order, and replicates them over the current mesh.
 
     The gather uses a separate mesh, as the current one need not divide the rows or keep the hosts in order.
     """
@@ -161,7 +162,7 @@ def fetch(tree: Any) -> Any:
 
 
 def own(tree: Any) -> Any:
-    """This host's rows of global arrays, as NumPy arrays."""
+    """Returns this host's rows of global arrays, as NumPy arrays."""
     return jax.tree.map(share, fetch(tree))
 
 
@@ -178,14 +179,14 @@ def together() -> Iterator[None]:
 
 
 def by_leader(fn: Callable[[], T]) -> T:
-    """Runs `fn` on one host, and gives all of them its result."""
+    """Runs `fn` on host 0 only, and returns its result on every host."""
     with together():
         result: Any = fn() if leads() else None
     return gather(result)[0]
 
 
 def all_see(folder: Path) -> bool:
-    """Whether a file that the first host writes to its `folder` appears in every other host's."""
+    """Returns True if `folder` is shared: a file that host 0 writes there appears on every host."""
     with contextlib.ExitStack() as stack:
         name = None
         if leads():
@@ -197,7 +198,7 @@ def all_see(folder: Path) -> bool:
 
 
 def alone() -> contextlib.AbstractContextManager:
-    """Inside, JAX computes on this host's devices only, so that hosts may do different work."""
+    """Returns a context whose mesh has only this host's devices, so that hosts can do different work."""
     if jax.process_count() == 1:
         return contextlib.nullcontext()
     return jax.set_mesh(sharding.mesh_of(jax.local_devices()))

@@ -14,7 +14,7 @@ from rlhf_jax.arrays.sharding import ROWS, axis_size, constrain, constrain_rows
 
 
 def chunk_rows(tree: Any, limit: int) -> Any:
-    """[N, ...] -> [chunks, rows, ...], with at most `limit` rows per device in a chunk.
+    """Reshapes [N, ...] leaves to [chunks, rows, ...], with at most `limit` rows per device in a chunk.
 
     The last row is repeated as padding, so the caller drops or masks rows from N on.
     """
@@ -30,7 +30,7 @@ def chunk_rows(tree: Any, limit: int) -> Any:
 
 
 def balanced_chunks(tree: Any, costs: jax.Array, limit: int) -> tuple[Any, jax.Array]:
-    """As `chunk_rows`, in an order that gives each device of each chunk about the same cost.
+    """Works like `chunk_rows`, but reorders the rows to balance `costs` over chunks and devices.
 
     Also returns a [chunks, rows] mask, which is false at the padding rows.
     """
@@ -52,14 +52,14 @@ def deal_responses(tree: Any, costs: jax.Array, pieces: int) -> Any:
     def reorder(path: Sequence[Any], x: jax.Array) -> jax.Array:
         if per_prompt(path):
             return x
-        chex.assert_equal_shape_prefix([x, costs], 2)  # indexing would clamp
+        chex.assert_equal_shape_prefix([x, costs], 2)  # JAX would silently clamp an out-of-range index
         return jax.vmap(lambda x, order: x[order])(x, order)
 
     return jax.tree.map_with_path(reorder, tree)
 
 
 def _snake_order(count: int, shares: int) -> np.ndarray:
-    """Deals ranks back and forth into equal shares. Six ranks in two shares give 0 3 4 and 1 2 5."""
+    """Deals ranks to equal shares in snake order. Six ranks in two shares give 0 3 4 and 1 2 5."""
     ranks = np.arange(count).reshape(-1, shares)
     ranks[1::2] = ranks[1::2, ::-1].copy()
     return ranks.T.ravel()
@@ -72,7 +72,7 @@ def _chunking(count: int, limit: int) -> tuple[int, int]:
 
 
 def map_rows(fn: Callable[[Any], Any], tree: Any, limit: int) -> Any:
-    """`fn(tree)` for a row-wise `fn`, at most `limit` rows per device at a time, for any number of rows."""
+    """Computes `fn(tree)` for a row-wise `fn`, on at most `limit` rows per device at a time."""
     return join_rows(jax.lax.map(fn, chunk_rows(tree, limit)), jax.tree.leaves(tree)[0].shape[0])
 
 
@@ -82,7 +82,7 @@ def join_rows(chunks: Any, count: int) -> Any:
 
 
 def group_pieces(prompts: int, group: int, limit: int, whole: bool = False) -> int:
-    """The fewest equal pieces of a group that hold at most `limit` responses and leave no device idle."""
+    """Returns the fewest equal pieces per group with at most `limit` responses each and no idle device."""
     fitting = (n for n in range(1, group) if group % n == 0 and group // n <= limit)
     return 1 if whole else next((n for n in fitting if prompts * n >= axis_size(ROWS)), group)
 
@@ -106,14 +106,14 @@ def split_groups(tree: Any, pieces: int) -> Any:
 def cut_groups(tree: Any, shape: tuple[int, ...], limit: int, whole: bool = False) -> Any:
     """Splits B x G = `shape` responses into [chunks, rows, ...], at most `limit` per device in a chunk.
 
-    `whole` groups are never cut, even if one exceeds the limit.
+    If `whole` is true, groups are never split, even if one exceeds the limit.
     """
     pieces = group_pieces(shape[0], shape[1], limit, whole)
     return chunk_rows(split_groups(tree, pieces), max(limit // (shape[1] // pieces), 1))
 
 
 def map_groups(fn: Callable, tree: Any, shape: tuple[int, ...], limit: int, whole: bool = False) -> Any:
-    """`fn(tree)` for B x G = `shape` responses, in the chunks of `cut_groups`."""
+    """Computes `fn(tree)` for B x G = `shape` responses, in the chunks that `cut_groups` makes."""
     prompts, group = shape
     pieces = group_pieces(prompts, group, limit, whole)
 

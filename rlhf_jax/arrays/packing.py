@@ -1,8 +1,8 @@
-"""Keeps padding out of the matrix products.
+"""Sequence packing, which keeps padding out of the matmuls.
 
-Each device moves the real tokens of its rows to the front of a buffer, and spreads them out again only for
-attention kernels that need rows. The buffer's size, its budget, is part of the compiled program. It is
-therefore measured on the batch just before a pass, and rounded up to limit recompilation.
+Each device moves the real tokens of its rows to the front of a buffer, and unpacks them only for attention
+kernels that need padded rows. The buffer's size, called the budget, is a static shape. It is therefore
+measured on the batch just before a pass, and rounded up to limit recompilation.
 """
 
 import functools
@@ -18,13 +18,13 @@ from rlhf_jax.arrays.microbatches import cut_groups
 from rlhf_jax.arrays.sequences import Budget, Sequences
 from rlhf_jax.arrays.sharding import ROWS, axis_size, constrain
 
-MIN_STEP = 128  # tokens between two budgets; a smaller saving is not worth another compilation
+MIN_STEP = 128  # least gap between two budgets, in tokens; a smaller saving is not worth a compilation
 
 
 class Packing(struct.PyTreeNode):
     """Converts between padded rows [B, G, T, ...] and packed tokens [devices, 1, size, ...].
 
-    Where a budget would save nothing, there are no indices, and this is only a change of shape.
+    If the budget would save nothing, `sources` and `targets` are None, and packing is only a reshape.
     """
 
     shape: tuple[int, ...] = struct.field(pytree_node=False)
@@ -52,7 +52,7 @@ class Packing(struct.PyTreeNode):
         return (x if self.sources is None else _move(x, self.sources, self.targets))[:, None]
 
     def unpack(self, x: jax.Array) -> jax.Array:
-        """Padding that was left out comes back as 0."""
+        """Restores the padded rows. Padding that `pack` dropped is filled with 0."""
         rows = x[:, 0]
         if self.sources is not None:
             rows = _move(rows, self.targets, self.sources)
@@ -62,7 +62,7 @@ class Packing(struct.PyTreeNode):
 
 @jax.custom_vjp
 def _move(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
-    """x[device, index]. No token is read twice, so the gradient is a gather too, and not a slow scatter."""
+    """Returns x[device, index]. No token is read twice, so the gradient is a gather, not a slow scatter."""
     return constrain(jax.vmap(lambda x, at: x.at[at].get(mode="fill", fill_value=0))(x, index), ROWS)
 
 
@@ -73,12 +73,12 @@ _move.defvjp(
 
 
 def live_slots(response_mask: jax.Array, slots: int) -> jax.Array:
-    """A response's tokens and the slot after them, where a reward or a last value is read. [B, G, slots]."""
+    """Returns a [B, G, slots] mask of each response's tokens plus one slot for the reward or last value."""
     return jnp.arange(slots) <= response_mask.sum(-1, keepdims=True)
 
 
 class TokenCounts(NamedTuple):
-    """How many tokens there are to compute."""
+    """The number of tokens to compute for each prompt and each response."""
 
     prompt: jax.Array  # [B]
     response: jax.Array  # [B, G]
@@ -89,14 +89,15 @@ class TokenCounts(NamedTuple):
 
 
 def fitted(s: Sequences, steps: Budget, cut: Callable[..., TokenCounts], *args: Any) -> Sequences:
-    """`s` with the budget that it needs, once `cut(counts, *args)` has split its rows into [..., rows].
+    """Returns `s` with the token budget it needs after `cut(counts, *args)` splits it into [..., rows].
 
-    Rounds up to a multiple of padded size / `steps`. `cut` is a static argument: an unequal one recompiles.
+    The budget is rounded up to a multiple of padded size / `steps`. `cut` is a static argument, so passing a
+    different function recompiles.
     """
     if max(s.prompt.size, s.response.size) <= MIN_STEP:
         return s
-    found = jax.device_get(_needs(cut, s, *args))
-    (prompt, response), (prompts, responses), longest = (x.tolist() for x in found)
+    needs = jax.device_get(_needs(cut, s, *args))
+    (prompt, response), (prompts, responses), longest = (x.tolist() for x in needs)
     width, slots = s.response.shape[-1], max(1 << (longest - 1).bit_length(), MIN_STEP)
     budget = Budget(_rounded(prompt, prompts, steps.prompt), _rounded(response, responses, steps.response))
     if slots < width:
@@ -106,7 +107,7 @@ def fitted(s: Sequences, steps: Budget, cut: Callable[..., TokenCounts], *args: 
 
 
 def for_groups(s: Sequences, limit: int, whole: bool = False) -> Sequences:
-    """`s` with the budget for `map_groups` at this limit."""
+    """Returns `s` with the token budget that `map_groups` needs at this `limit`."""
     return fitted(s, Budget(prompt=4, response=2), _group_cutter(limit, whole))
 
 
@@ -117,7 +118,7 @@ def _group_cutter(limit: int, whole: bool) -> Callable[[TokenCounts], TokenCount
 
 @functools.partial(jax.jit, static_argnums=0)
 def _needs(cut: Callable[..., TokenCounts], s: Sequences, *args: Any) -> tuple[jax.Array, ...]:
-    """The most real tokens that a device has in any chunk, its padded size, and the most live slots."""
+    """Returns the peak real tokens per device and chunk, the padded sizes, and the peak response slots."""
     counts = cut(TokenCounts.of(s), *args)
     chunks = math.prod(counts.prompt.shape[:-1]) * axis_size(ROWS)
     parts = [x.reshape(chunks, -1) for x in counts]

@@ -1,4 +1,4 @@
-"""The batch layout that everything shares.
+"""The batch layout used throughout the library.
 
 Axis letters, here and everywhere: B prompts, G responses per prompt, P prompt length, R response length,
 D width, V vocabulary. Masks are true at real tokens and come from lengths, never from token ids.
@@ -13,11 +13,11 @@ from flax import struct
 
 
 class Budget(NamedTuple):
-    """How many real tokens a device has room for in one pass; None if it computes the padding too."""
+    """The number of packed tokens per device in one pass. None means that padding is computed too."""
 
     prompt: Any = None
     response: Any = None
-    slots: Any = None  # if set, no response has more live slots, so attention can leave out the rest
+    slots: Any = None  # if set, no response needs more slots than this, so attention skips the rest
 
 
 class Sequences(struct.PyTreeNode):
@@ -30,9 +30,9 @@ class Sequences(struct.PyTreeNode):
     action_mask: jax.Array  # [B, G, R], the response tokens that the policy chose itself
     prompt_types: jax.Array | None = None  # [B, P]
     response_types: jax.Array | None = None  # [B, G, R]
-    allowed: jax.Array | None = None  # [B, G, R, V / 8], the tokens that NLPO could draw, as packed bits
+    allowed: jax.Array | None = None  # [B, G, R, V / 8], the tokens that NLPO may sample, as packed bits
     budget: Budget = struct.field(pytree_node=False, default=Budget())  # set by `packing`, for one pass
-    # True if each prompt with its response is known to fit the model's positions, though P + R may not.
+    # True if each prompt with its response is known to fit the context window, even if P + R does not.
     rows_fit: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
@@ -52,14 +52,14 @@ class Sequences(struct.PyTreeNode):
 
     @classmethod
     def unanswered(cls, prompt: Any, prompt_mask: Any, group: int, prefix: Any = None) -> "Sequences":
-        """What the sampler starts from. `prefix` is the [B, K] tokens and mask that responses begin with."""
+        """Builds the sampler's input. `prefix` is the [B, K] tokens and mask that responses start with."""
         given = prefix or (np.zeros((len(prompt), 0), np.int32), np.zeros((len(prompt), 0), bool))
         tokens, mask = (np.repeat(x[:, None], group, axis=1) for x in given)
         return cls(prompt, prompt_mask, tokens, mask, mask)  # type: ignore[arg-type]
 
     @classmethod
     def blank(cls, prompts: int, prompt_length: int, group: int, response_length: int) -> "Sequences":
-        """A batch of zeros on the host, for when only the shapes matter."""
+        """Builds a batch of zeros on the host, for when only the shapes matter."""
         prompt = np.zeros((prompts, prompt_length), np.int32)
         response = np.zeros((prompts, group, response_length), np.int32)
         return cls(prompt, prompt == 0, response, response == 0, response == 0)  # type: ignore[arg-type]
@@ -71,7 +71,7 @@ class Sequences(struct.PyTreeNode):
 def pad(
     rows: Sequence[Sequence[int]], length: int | None = None, *, left: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Ragged token ids -> ids and mask, each [N, length]. Padding is id 0."""
+    """Pads ragged token ids with id 0. Returns the ids and the mask, each [N, length]."""
     longest = max(map(len, rows), default=0)
     length = longest if length is None else length
     if longest > length:
@@ -84,5 +84,5 @@ def pad(
 
 
 def per_prompt(path: Sequence[Any]) -> bool:
-    """Whether the leaf at this path has no axis for the group."""
+    """Returns True if the leaf at `path` has no G axis, that is, its field name starts with `prompt`."""
     return bool(path) and getattr(path[-1], "name", "").startswith("prompt")

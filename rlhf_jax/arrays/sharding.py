@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from rlhf_jax.errors import UserError
 
@@ -23,8 +24,8 @@ ROWS = ("data", "fsdp")
 AXES = (*ROWS, "tensor")
 AUTO = (AxisType.Auto,) * 3
 
-# Matrices are stored [out, in]. The first match wins and the rest are replicated. Only the end of a path
-# is matched, so optimizer moments and lagged copies are sharded like their parameter.
+# Matrices are stored [out, in]. The first matching rule wins, and a leaf with none is replicated. Only the
+# end of a path is matched, so optimizer moments and lagged copies are sharded like their parameter.
 RULES: tuple[tuple[str, tuple[Axis, ...]], ...] = (
     (r"experts/(up|gate|down)/weight$", ("tensor", "fsdp")),  # [experts, out, in]
     (r"(query|key|value|up|gate|tokens|lm_head)/weight$", ("tensor", "fsdp")),
@@ -38,7 +39,7 @@ RULES: tuple[tuple[str, tuple[Axis, ...]], ...] = (
 
 
 def mesh_shape(count: int, data: int | None = None, fsdp: int | None = 1, tensor: int = 1) -> tuple[int, ...]:
-    """The sizes of the axes on `count` devices. Spare devices go to `fsdp` if it is None, else to `data`."""
+    """Returns the axis sizes for `count` devices. Spare ones go to `fsdp` if it is None, else to `data`."""
     fsdp = fsdp or max(count // ((data or 1) * tensor), 1)
     if data is None and count % (fsdp * tensor):
         sizes = [n for n in range(1, count + 1) if count % n == 0]
@@ -58,7 +59,7 @@ def mesh_shape(count: int, data: int | None = None, fsdp: int | None = 1, tensor
 
 
 def make_mesh(data: int | None = None, fsdp: int | None = 1, tensor: int = 1) -> Mesh:
-    """A mesh over the first data x fsdp x tensor devices. See `mesh_shape` for an axis that is None."""
+    """Builds a mesh of the first data x fsdp x tensor devices. `mesh_shape` sizes an axis that is None."""
     shape = mesh_shape(jax.device_count(), data, fsdp, tensor)
     devices = jax.devices()[: math.prod(shape)]
     if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
@@ -69,19 +70,19 @@ def make_mesh(data: int | None = None, fsdp: int | None = 1, tensor: int = 1) ->
     return Mesh(grid, AXES, AUTO)
 
 
-def check_axes(mesh: Any) -> None:
+def check_axes(mesh: Mesh | AbstractMesh) -> None:
     if mesh.axis_names != AXES or AxisType.Explicit in mesh.axis_types:
         raise UserError(f"The mesh must have the Auto axes {AXES}. Make it with functional.make_mesh.")
 
 
 def mesh_of(devices: Sequence[Any]) -> Mesh:
-    """These devices along the fsdp axis."""
+    """Returns a mesh that has all of `devices` on the fsdp axis."""
     return Mesh(np.reshape(devices, (1, -1, 1)), AXES, AUTO)
 
 
 @contextlib.contextmanager
 def abstract_mesh(shape: Sequence[int], device: AbstractDevice | None = None) -> Iterator[None]:
-    """Inside, shapes are laid out on a mesh that need not exist, by default of the current kind of device."""
+    """Enters an abstract mesh, whose devices need not exist. `device` defaults to the current kind."""
     device = device or jax.sharding.get_abstract_mesh().abstract_device
     mesh = AbstractMesh(tuple(shape), AXES, AUTO, abstract_device=device)
     use = jax.sharding.use_abstract_mesh  # it can change the device count only from an empty mesh
@@ -90,23 +91,23 @@ def abstract_mesh(shape: Sequence[int], device: AbstractDevice | None = None) ->
 
 
 def device() -> Any:
-    """The `platform` and `device_kind` of the mesh's devices, which may only be a target to compile for."""
+    """Returns the mesh's device (`platform`, `device_kind`), which may be only a compilation target."""
     return jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
 
 
 def platform() -> str:
-    """One of "cpu", "gpu" and "tpu"."""
+    """Returns "cpu", "gpu" or "tpu"."""
     return device().platform
 
 
 def axis_size(axis: Axis) -> int:
-    """The number of devices along one or several axes."""
+    """Returns the number of devices along one or several mesh axes."""
     sizes = jax.sharding.get_abstract_mesh().shape
     return math.prod(sizes.get(name, 1) for name in ((axis,) if isinstance(axis, str) else axis or ()))
 
 
 def fit(shape: Sequence[int], axes: Sequence[Axis]) -> PartitionSpec:
-    """Keeps the axes that divide their dimension: GPT-2's 50,257 tokens cannot be halved."""
+    """Returns a spec of the axes that divide their dimension. GPT-2's 50,257 tokens cannot be halved."""
     fitted = [
         axis if axis_size(axis) > 1 and size % axis_size(axis) == 0 else None
         for size, axis in zip(shape, axes, strict=False)
@@ -121,27 +122,27 @@ def path_name(path: Sequence[Any]) -> str:
 
 
 def spec_for(path: Sequence[Any], leaf: Any, without: str | None = None) -> PartitionSpec:
-    """The layout of the leaf at this path. Along the axis `without`, it is replicated instead."""
+    """Returns the partition spec of the leaf at `path`, replicated along the mesh axis `without`."""
     name = path_name(path)
     axes = next((axes for pattern, axes in RULES if re.search(pattern, name)), ())
     return fit(leaf.shape, [None if axis == without else axis for axis in axes])
 
 
 def tree_shardings(tree: Any, without: str | None = None) -> Any:
-    """A sharding for each leaf of a tree of weights or training state. Call it outside `jit`."""
+    """Returns a sharding for each leaf of a tree of weights or training state. Call it outside `jit`."""
     if (mesh := jax.sharding.get_mesh()).empty:
         return jax.tree.map(lambda _: jax.sharding.make_single_device_sharding(jax.local_devices()[0]), tree)
     return jax.tree.map_with_path(lambda path, x: NamedSharding(mesh, spec_for(path, x, without)), tree)
 
 
 def abstract(tree: Any) -> Any:
-    """The shapes of weights or training state, with their shardings."""
+    """Returns a `ShapeDtypeStruct`, with its sharding, for each leaf of weights or training state."""
     shardings = tree_shardings(tree)
     return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), tree, shardings)
 
 
 def device_bytes(tree: Any, without: str | None = None) -> int:
-    """The bytes per device of weights or training state."""
+    """Returns the bytes per device that a tree of weights or training state occupies."""
     return sum(
         x.size * x.dtype.itemsize // math.prod(map(axis_size, spec_for(path, x, without)))
         for path, x in jax.tree.leaves_with_path(tree)
@@ -160,7 +161,7 @@ def create(fn: Callable[..., Any], *args: Any) -> Any:
 
 
 def constrain(x: jax.Array, *axes: Axis) -> jax.Array:
-    """Pins an activation's layout; dimensions beyond `axes` are replicated."""
+    """Constrains an activation's sharding. Dimensions beyond `axes` are replicated."""
     if (mesh := jax.sharding.get_abstract_mesh()).size <= 1:
         return x
     check_axes(mesh)
@@ -181,11 +182,11 @@ def replicate(tree: Any) -> Any:
     return jax.tree.map(constrain, tree)
 
 
-def copy_per_device(tree: Any, count: int, dtype: Any = None) -> Any:
-    """Gathers weights as [count, ...], one copy per device of the batch axes, sending them in `dtype`.
+def copy_per_device(tree: Any, count: int, dtype: DTypeLike | None = None) -> Any:
+    """All-gathers weights in `dtype`, and returns them as [count, ...], one copy per data-parallel device.
 
-    A loop that uses the copies then needs no communication: each device sums its own gradient, and those are
-    added up once, after the loop.
+    A loop that uses the copies needs no communication: each device accumulates its own gradient, and the
+    gradients are summed once, after the loop.
     """
 
     def copies(path: Sequence[Any], x: jax.Array) -> jax.Array:
@@ -224,7 +225,7 @@ def _together(leaves: list) -> list:
 
 @functools.partial(_together.defjvp, symbolic_zeros=True)
 def _together_jvp(primals: tuple, tangents: tuple) -> tuple[list, list]:
-    """Frozen weights stay out of the barrier, which would force XLA to compute their gradients."""
+    """Puts the tangents behind a barrier, except those of frozen weights, which XLA must not compute."""
     zero = jax.custom_derivatives.SymbolicZero
     held = iter(jax.lax.optimization_barrier([x for x in tangents[0] if not isinstance(x, zero)]))
     return primals[0], [x if isinstance(x, zero) else next(held) for x in tangents[0]]

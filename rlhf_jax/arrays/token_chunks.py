@@ -1,4 +1,4 @@
-"""Computes over the vocabulary a chunk of tokens at a time, which keeps whole logits out of memory."""
+"""Computes logits a chunk of tokens at a time, so that the full [B, G, R, V] array is never in memory."""
 
 import functools
 import math
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from rlhf_jax.arrays import sharding
 from rlhf_jax.arrays.packing import Packing, live_slots
@@ -43,18 +44,18 @@ def map_tokens(fn: Callable[..., Any], *arrays: Any, chunk: int = 1024) -> Any:
 
 
 class TokenChunks:
-    """`map_tokens` over the real tokens of some responses."""
+    """Runs `map_tokens` on packed responses, which skips their padding."""
 
     def __init__(self, sequences: Sequences, chunk: int) -> None:
         live = live_slots(sequences.response_mask, sequences.response.shape[-1])
         self._packing, self._chunk = Packing.of(live, sequences.budget.response), chunk
 
-    def bind(self, fn: Callable[..., jax.Array], weights: Any, dtype: Any = None) -> Callable:
-        """`fn(weights, chunk)` as a function of a chunk, with the weights gathered once for all chunks."""
+    def bind(self, fn: Callable[..., jax.Array], weights: Any, dtype: DTypeLike | None = None) -> Callable:
+        """Binds `weights` in `fn(weights, chunk)`, so that they are all-gathered once for all chunks."""
         if (devices := self._packing.devices) == 1:
             return functools.partial(fn, weights)
         return functools.partial(jax.vmap(fn), sharding.copy_per_device(weights, devices, dtype))
 
     def map(self, fn: Callable[..., Any], *arrays: Any) -> Any:
-        found = map_tokens(fn, *jax.tree.map(self._packing.pack, arrays), chunk=self._chunk)
-        return jax.tree.map(self._packing.unpack, found)
+        outputs = map_tokens(fn, *jax.tree.map(self._packing.pack, arrays), chunk=self._chunk)
+        return jax.tree.map(self._packing.unpack, outputs)

@@ -26,7 +26,7 @@ def lora(
     targets: Sequence[str] = TARGETS,
     depth: int | None = None,
 ) -> Params:
-    """Factors `lora_a` [rank, in] and `lora_b` [out, rank] for the `targets` (Hu et al. 2021).
+    """Creates LoRA factors `lora_a` [rank, in] and `lora_b` [out, rank] for `targets` (Hu et al. 2021).
 
     A is uniform within 1 / sqrt(in), as in PEFT, and B is zero. With `depth`, only the blocks from that index
     up are adapted; without it, the encoder's are too. Only the shapes of `params` are read.
@@ -54,18 +54,20 @@ def lora(
 def bottleneck(
     params: Params, arch: Architecture, key: jax.Array, *, width: int, depth: int | None = None
 ) -> Params:
-    """An adapter after each block from `depth` up, whose last matrix is zero.
+    """Creates an adapter after each block from index `depth` up. Its output matrix starts at zero.
 
-    A block that has one already, as in an earlier run's export, keeps its weights.
+    If a block already has an adapter, as in an earlier run's export, that adapter's weights are kept.
     """
     if width < 1:
         raise UserError(f"The adapter width is {width}. Choose 1 or more.")
     adapters, x = {}, jnp.zeros((1, arch.width))
     for path, block in _blocks(params, arch, depth).items():
-        own_key = jax.random.fold_in(key, _hash(path))
-        adapter = block.get("adapter") or Bottleneck(arch, width).init(own_key, x)["params"]
-        if (found := adapter["narrow"]["weight"].shape[0]) != width:
-            raise UserError(f"The model has adapters of width {found} already. Choose {found}, not {width}.")
+        block_key = jax.random.fold_in(key, _hash(path))
+        adapter = block.get("adapter") or Bottleneck(arch, width).init(block_key, x)["params"]
+        if (existing := adapter["narrow"]["weight"].shape[0]) != width:
+            raise UserError(
+                f"The model has adapters of width {existing} already. Choose {existing}, not {width}."
+            )
         adapters[(*path, "adapter")] = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.float32), adapter)
     return unflatten_dict(adapters)
 

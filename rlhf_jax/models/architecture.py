@@ -1,4 +1,4 @@
-"""What a transformer is made of. Fields name mechanisms, so no layer asks which family it is in."""
+"""Describes a transformer. Fields name mechanisms, so no layer needs to know its model family."""
 
 import functools
 from collections.abc import Sequence
@@ -16,30 +16,30 @@ class Head:
 
     outputs: int = 1
     bias: bool = True
-    activation: str | None = None  # if set, a layer with this activation comes first
-    width: int | None = None  # of that layer; D if unset
+    activation: str | None = None  # if set, a hidden layer with this activation precedes the output
+    width: int | None = None  # of the hidden layer; D if unset
     layer_bias: bool = True
-    norm_eps: float | None = None  # if set, a LayerNorm without a bias follows that layer
+    norm_eps: float | None = None  # if set, a LayerNorm without a bias follows the hidden layer
 
 
 @dataclass(frozen=True)
 class Learned:
-    """A table of position vectors, added to the token embeddings."""
+    """Learned absolute position embeddings, which are added to the token embeddings."""
 
     offset: int = 0  # rows at the start of the table that no token uses
 
 
 @dataclass(frozen=True)
 class Rotary:
-    """Rotates features i and i + n of queries and keys by position x frequency i, for n frequencies."""
+    """RoPE: with n frequencies, rotates query and key features i and i + n by position x frequency i."""
 
     frequencies: tuple[float, ...]
-    amplitude: float = 1.0  # of the rotated features
+    amplitude: float = 1.0  # multiplies the rotated features
 
 
 @dataclass(frozen=True)
 class Relative:
-    """A learned score for each head and bucket of distances, shared by all layers (Raffel et al. 2020)."""
+    """A learned attention bias per head and distance bucket, shared by all layers (Raffel et al. 2020)."""
 
     buckets: int
     max_distance: int
@@ -47,29 +47,29 @@ class Relative:
 
 @dataclass(frozen=True)
 class Recurrence:
-    """Gated DeltaNet (Yang et al. 2025), which keeps a matrix per value head in place of keys and values."""
+    """Gated DeltaNet (Yang et al. 2025), which keeps a state matrix per value head instead of a KV cache."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    convolution: int  # the tokens that it spans
+    convolution: int  # kernel size of the causal convolution, in tokens
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """Of the query, key and value."""
+        """The widths of the query, key and value projections."""
         keys = self.key_heads * self.key_dim
         return keys, keys, self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True)
 class Experts:
-    """Gated MLPs, of which a softmax router chooses some for each token."""
+    """A mixture of experts: gated MLPs, of which a softmax router picks `per_token` for each token."""
 
     count: int
     per_token: int
     width: int
-    renormalize: bool  # the chosen experts' weights sum to 1
+    renormalize: bool  # rescale the chosen experts' weights to sum to 1
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ class Architecture:
 
     norm: Literal["layer", "rms"] = "layer"
     norm_eps: float = 1e-5
-    post_norm: bool = False  # norms follow the embeddings and each residual sum, and there is no final one
-    norm_bias: bool = True  # of a LayerNorm
+    post_norm: bool = False  # norms follow the embeddings and each residual sum; there is no final norm
+    norm_bias: bool = True  # applies to LayerNorm only
     norm_offset: float = 0.0  # added to a norm's weight
     output_norms: bool = False  # a sublayer's output is normalised too, before the residual sum
     embed_norm: bool = False
@@ -100,14 +100,14 @@ class Architecture:
     out_bias: bool = True
     mlp_bias: bool = True
     qk_norm: bool = False  # each head's query and key are normalised
-    scale_attention: bool = True  # by 1 / sqrt(head_dim)
-    query_scale: float | None = None  # in place of that
-    attention_cap: float | None = None  # a score s becomes cap x tanh(s / cap)
-    gated_attention: bool = False  # its result is multiplied by sigmoid(gate(x))
-    window: int | None = None  # a token sees those at a smaller distance than this
+    scale_attention: bool = True  # scale queries by 1 / sqrt(head_dim)
+    query_scale: float | None = None  # if set, replaces 1 / sqrt(head_dim)
+    attention_cap: float | None = None  # soft cap: a score s becomes cap x tanh(s / cap)
+    gated_attention: bool = False  # the attention output is multiplied by sigmoid(gate(x))
+    window: int | None = None  # sliding window: a token attends only to tokens at a smaller distance
 
-    recurrence: Recurrence | None = None  # in place of attention
-    experts: Experts | None = None  # in place of the MLP
+    recurrence: Recurrence | None = None  # if set, replaces attention
+    experts: Experts | None = None  # if set, replaces the MLP
     by_layer: tuple[tuple[str, tuple[Any, ...]], ...] = ()  # (field, its value in each block); see `varying`
 
     positions: Learned | Rotary | Relative = Learned()
@@ -115,7 +115,7 @@ class Architecture:
     type_markers: tuple[tuple[int, int], ...] = ()  # (token, type): from that token on, tokens have that type
     embed_scale: float = 1.0
 
-    # With an encoder, the prompt goes there, blocks attend to its output, and slot 0 reads `start_token`.
+    # Seq2seq models: the encoder reads the prompt, and the decoder's first input is `start_token`.
     encoder: "Architecture | None" = None
     start_token: int | None = None
 
@@ -124,29 +124,31 @@ class Architecture:
     logit_bias: bool = False
     logit_cap: float | None = None
     head: Head | None = None
-    mean_pooling: bool = False  # an encoder's head reads the mean state of a text, and not the first
+    mean_pooling: bool = False  # an encoder's head reads the mean hidden state instead of the first token's
 
     def varying(self, **values: Sequence[Any]) -> "Architecture":
-        """The same with a value of these fields for each block."""
-        for name, found in values.items():
-            if len(found) != self.layers:
-                raise UserError(f"config.json gives {name} for {len(found)} layers, but has {self.layers}.")
-        same = {name: x[0] for name, x in values.items() if len(set(x)) == 1}
-        others = tuple((name, tuple(x)) for name, x in values.items() if name not in same)
-        return replace(self, **same, by_layer=self.by_layer + others)
+        """Returns a copy in which each of the given fields has one value per block."""
+        for name, per_layer in values.items():
+            if len(per_layer) != self.layers:
+                raise UserError(
+                    f"config.json gives {name} for {len(per_layer)} layers, but has {self.layers}."
+                )
+        uniform = {name: x[0] for name, x in values.items() if len(set(x)) == 1}
+        nonuniform = tuple((name, tuple(x)) for name, x in values.items() if name not in uniform)
+        return replace(self, **uniform, by_layer=self.by_layer + nonuniform)
 
     @functools.cached_property
     def blocks(self) -> tuple["Architecture", ...]:
-        """Each block's own settings."""
-        own = ({name: values[i] for name, values in self.by_layer} for i in range(self.layers))
-        return tuple(replace(self, by_layer=(), **x) for x in own)
+        """One `Architecture` per block, with the values of `by_layer` filled in."""
+        overrides = ({name: values[i] for name, values in self.by_layer} for i in range(self.layers))
+        return tuple(replace(self, by_layer=(), **x) for x in overrides)
 
     def with_vocabulary(self, size: int) -> "Architecture":
         return replace(self, vocab_size=size, encoder=self.encoder and self.encoder.with_vocabulary(size))
 
 
 def signature(value: Any) -> Any:
-    """An architecture as plain values. Defaults are left out, so that a field added later changes nothing."""
+    """Converts an architecture to plain values. Omits defaults, so adding a field changes no signature."""
     if is_dataclass(value):
         return {f.name: signature(x) for f in fields(value) if (x := getattr(value, f.name)) != f.default}
     if isinstance(value, tuple):

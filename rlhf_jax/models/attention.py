@@ -16,29 +16,29 @@ MASKED = -1e30  # finite, so that a padding token, which may attend to nothing, 
 
 
 class KeyValues(NamedTuple):
-    """Each [B, G, heads, S, head_dim]. A prompt's have G = 1."""
+    """Keys and values, each [B, G, heads, S, head_dim]. For a prompt, G = 1."""
 
     keys: jax.Array
     values: jax.Array
 
 
 class Span(NamedTuple):
-    """The positions of T queries and of the keys they may read. Only real tokens count; -1 marks padding."""
+    """Attention metadata: the positions of T queries and their keys. Padding is -1 and is not counted."""
 
     queries: jax.Array  # [B, T], or [B, G, 1] in a decoding step
-    keys: jax.Array  # [B, S], the sequence's own
-    memory: jax.Array | None = None  # [B, P], the prompt's
-    bias: jax.Array | None = None  # [H, T, S] or [B, G, H, 1, S], added to the scores of the own keys
-    lengths: jax.Array | None = None  # [B, G], if only each response's first slots will be read
-    packing: Any = None  # a `Packing` of the queries' tokens, which are packed outside attention
-    prompt: "Span | None" = None  # if set, the prompt's packed tokens precede these, and become the memory
+    keys: jax.Array  # [B, S], positions of the sequence's own keys
+    memory: jax.Array | None = None  # [B, P], positions of the prompt's keys
+    bias: jax.Array | None = None  # [H, T, S] or [B, G, H, 1, S], added to the scores of `keys` only
+    lengths: jax.Array | None = None  # [B, G]; if set, outputs beyond each response's length are unused
+    packing: Any = None  # the `Packing` of the query tokens, which are packed outside attention
+    prompt: "Span | None" = None  # set if the packed input starts with the prompt's tokens
     rows: Any = None  # the `Rows` of a decoding step
     tokens: Any = None  # the `tiled.Tokens` of a row that holds many sequences
-    cap: float | None = None  # of the scores. The layer sets it, so it is never traced
+    cap: float | None = None  # soft cap on the scores. It is set inside the layer, so it is never traced
 
 
 class Partial(NamedTuple):
-    """Attention over some of the keys, in float32."""
+    """The float32 result of attention over a subset of the keys."""
 
     y: jax.Array  # [..., d]
     total: jax.Array  # [...], the log-sum-exp of the scores; `MASKED` if no key is visible
@@ -49,21 +49,21 @@ class Partial(NamedTuple):
 
     @classmethod
     def of(cls, scores: jax.Array, mix: Callable[[jax.Array], jax.Array]) -> "Partial":
-        """`mix` sums the values under weights that have the shape of `scores`."""
+        """Applies a softmax to `scores`. `mix` takes its weights and returns the weighted sum of values."""
         peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - peak)
         mass = weights.sum(-1, keepdims=True)
-        # Dividing after a bfloat16 product would round the softmax gradient's two terms, which nearly cancel.
+        # Normalise before the bfloat16 matmul, or the gradient's two nearly cancelling terms are rounded.
         return cls(mix(weights / mass).astype(jnp.float32), (peak + jnp.log(mass))[..., 0])
 
     def merged(self, other: "Partial") -> "Partial":
-        """Over the keys of both."""
+        """Combines two partial results into attention over both sets of keys."""
         share = jax.nn.sigmoid(self.total - other.total)[..., None]
         return Partial(share * self.y + (1 - share) * other.y, jnp.logaddexp(self.total, other.total))
 
 
 def visible(queries: jax.Array, keys: jax.Array, *, causal: bool, window: int | None) -> jax.Array:
-    """Positions [B, T] or [B, G, T], and [B, S] -> [B, 1 or G, T, S], true where a query may read a key."""
+    """Returns the mask [B, 1 or G, T, S] for query positions [B, T] or [B, G, T] and key positions [B, S]."""
     keys = keys[:, None, None]
     distance = by_response(queries)[..., None] - keys
     seen = jnp.broadcast_to(keys >= 0, distance.shape)
@@ -85,7 +85,7 @@ def attend(
     causal: bool,
     window: int | None = None,
 ) -> jax.Array:
-    """softmax(q k) v over the own keys and the memory's together. [B, G, H, T, d] in and out."""
+    """Computes softmax(q k) v over `own` and the prompt's `memory` jointly. [B, G, H, T, d] in and out."""
     if not query.size:
         return query
     seen, parts = functools.partial(visible, span.queries, causal=causal, window=window), []
@@ -96,25 +96,29 @@ def attend(
     return functools.reduce(Partial.merged, parts).y.astype(query.dtype)
 
 
-def partial(query: jax.Array, part: KeyValues, seen: jax.Array, bias: Any, cap: float | None) -> Partial:
-    """`attend` over one part of the keys. `seen` is as `visible` returns it."""
+def partial(
+    query: jax.Array, part: KeyValues, seen: jax.Array, bias: jax.Array | None, cap: float | None
+) -> Partial:
+    """Computes attention over one subset of the keys. `seen` is a mask from `visible`."""
     batch, group, heads, length, size = query.shape
-    if part.keys.shape[1] < group:  # the responses read their prompt as one row, so it is never repeated
+    if part.keys.shape[1] < group:  # put a group's queries in one row, to avoid copying the prompt's KV
         assert bias is None
         row = query.swapaxes(1, 2).reshape(batch, 1, heads, -1, size)
         seen = jnp.broadcast_to(seen, (batch, group, *seen.shape[2:])).reshape(batch, 1, group * length, -1)
-        found = partial(row, part, seen, None, cap)
-        return Partial(*(x.reshape(batch, heads, group, length, *x.shape[4:]).swapaxes(1, 2) for x in found))
+        output = partial(row, part, seen, None, cap)
+        return Partial(*(x.reshape(batch, heads, group, length, *x.shape[4:]).swapaxes(1, 2) for x in output))
     scores = _scores(query, part.keys, seen, bias, cap)
     y, total = Partial.of(scores, lambda p: einsum("bgkqs,bgksd->bgkqd", p.astype(query.dtype), part.values))
     return Partial(y.reshape(query.shape), total.reshape(query.shape[:-1]))
 
 
-def _scores(query: jax.Array, keys: jax.Array, seen: jax.Array, bias: Any, cap: float | None) -> jax.Array:
-    """[B, G, key heads, T x the query heads of each, S] in float32."""
+def _scores(
+    query: jax.Array, keys: jax.Array, seen: jax.Array, bias: jax.Array | None, cap: float | None
+) -> jax.Array:
+    """Returns masked float32 attention scores, [B, G, KV heads, T x query heads per KV head, S]."""
     q = query.reshape(*keys.shape[:3], -1, keys.shape[4])
     if query.shape[3] == 1 and sharding.platform() == "cpu":
-        # As in `products.product`, the few queries are the operand that gets rearranged.
+        # As in `products.product`, the few queries go on the right, which is the operand that is repacked.
         logits = jax.lax.optimization_barrier(einsum("bgksd,bgkdq->bgksq", keys, q.mT, jnp.float32)).mT
     else:
         logits = einsum("bgkqd,bgksd->bgkqs", q, keys, jnp.float32)
@@ -124,7 +128,7 @@ def _scores(query: jax.Array, keys: jax.Array, seen: jax.Array, bias: Any, cap: 
 
 
 def on_each_device(fn: Kernel, qkv: list[jax.Array], masks: list, head_axis: int) -> Any:
-    """`fn(qkv, masks)` on each device's own rows and heads, as the compiler cannot split a fused kernel."""
+    """Runs `fn(qkv, masks)` on each device's rows and heads, since XLA cannot partition a fused kernel."""
     if jax.sharding.get_abstract_mesh().size <= 1:
         return fn(qkv, masks)
     heads = sharding.fit(qkv[1].shape, [sharding.ROWS, *[None] * (head_axis - 1), "tensor"])

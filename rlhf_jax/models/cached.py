@@ -1,4 +1,4 @@
-"""Attention in a decoding step: each response reads its row of the cache, and its prompt."""
+"""Attention in a decoding step: each response attends to its row of the KV cache and to its prompt."""
 
 import functools
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from rlhf_jax.arrays.masking import select
 from rlhf_jax.models.attention import MASKED, KeyValues, Partial, Span, on_each_device, partial, visible
 from rlhf_jax.models.products import einsum
 
-PAGE = 64  # the slots that are read together
+PAGE = 64  # slots per page of the KV cache
 
 
 def write(cache: KeyValues, new: KeyValues, rows: Rows) -> KeyValues:
-    """Puts each response's keys and values at its slot, in place."""
+    """Writes each response's new keys and values at its current slot, in place."""
     write_at = jax.lax.dynamic_update_slice_in_dim
     if rows.shared_slot is not None:
         return jax.tree.map(lambda old, x: write_at(old, x, rows.shared_slot, 3), cache, new)
@@ -25,7 +25,7 @@ def write(cache: KeyValues, new: KeyValues, rows: Rows) -> KeyValues:
 
 
 def filled(rows: Rows) -> jax.Array:
-    """How many slots of each row of the cache are to be read."""
+    """Returns the number of filled slots in each row of the cache, or 0 for an inactive row."""
     return rows.cached.take(select(rows.active, rows.slots + 1))
 
 
@@ -44,7 +44,7 @@ def whole(
 def paged(
     query: jax.Array, cache: KeyValues, memory: KeyValues | None, span: Span, window: int | None
 ) -> jax.Array:
-    """Reads only the filled pages of unfinished responses, unless the cache is too short to repay that."""
+    """Reads only the filled pages of unfinished responses. Falls back to `whole` for a short cache."""
     if cache.keys.shape[3] <= 2 * PAGE:
         return whole(query, cache, memory, span, window)
     computed = span.rows.computed.packing.size
@@ -59,15 +59,15 @@ def paged(
 def _with_prompt(
     read: Callable, query: jax.Array, memory: KeyValues | None, span: Span, window: int | None
 ) -> jax.Array:
-    found = span.rows.cached.put(read(span.rows.cached.take(query)))
+    output = span.rows.cached.put(read(span.rows.cached.take(query)))
     if memory is not None and span.memory is not None and span.memory.size:
         seen = visible(span.queries, span.memory, causal=True, window=window)
-        found = found.merged(partial(query, memory, seen, None, span.cap))
-    return found.y.astype(query.dtype)
+        output = output.merged(partial(query, memory, seen, None, span.cap))
+    return output.y.astype(query.dtype)
 
 
 def _seen(slots: jax.Array, lengths: jax.Array, window: int | None) -> jax.Array:
-    """[..., S] and [...] -> [..., 1, S]."""
+    """Returns the attention mask [..., 1, S] for cache `slots` [..., S] and filled `lengths` [...]."""
     age = lengths[..., None] - 1 - slots
     return ((age >= 0) & (age < window) if window else age >= 0)[..., None, :]
 
@@ -82,10 +82,10 @@ def _read_pages(
     ends, last_start = pages.cumsum(), cache[0].shape[3] - PAGE
 
     def add(chunk: jax.Array, found: Partial) -> Partial:
-        number = chunk * at_once + jnp.arange(at_once)
-        owns = (ends - pages <= number[:, None]) & (number[:, None] < ends)  # [pages, rows]
-        row = owns.argmax(1)
-        start = (number - (ends - pages)[row]) * PAGE
+        page_ids = chunk * at_once + jnp.arange(at_once)
+        in_row = (ends - pages <= page_ids[:, None]) & (page_ids[:, None] < ends)  # [pages, rows]
+        row = in_row.argmax(1)
+        start = (page_ids - (ends - pages)[row]) * PAGE
         begin = jnp.minimum(start, last_start)  # a row's last page may overlap the one before
         slots = begin[:, None] + jnp.arange(PAGE)
 
@@ -93,12 +93,12 @@ def _read_pages(
             _, group, heads, _, size = x.shape
             return jax.lax.dynamic_slice(x, (*divmod(row, group), 0, begin, 0), (1, 1, heads, PAGE, size))[0]
 
-        own = KeyValues(*(jax.vmap(page, (None, 0, 0))(x, row, begin) for x in cache))
+        page_kv = KeyValues(*(jax.vmap(page, (None, 0, 0))(x, row, begin) for x in cache))
         seen = _seen(slots, lengths[row], window) & (slots >= start[:, None])[:, None]
-        y, total = (x[:, 0] for x in partial(q[row, None], own, seen[:, None], None, cap))
-        shares = jnp.where(owns.T[:, None, None], jnp.moveaxis(total, 0, -1), MASKED)
+        y, total = (x[:, 0] for x in partial(q[row, None], page_kv, seen[:, None], None, cap))
+        shares = jnp.where(in_row.T[:, None, None], jnp.moveaxis(total, 0, -1), MASKED)
         by_row = Partial.of(shares, lambda weights: einsum("nhtp,phtd->nhtd", weights, y))
         return by_row.merged(found)
 
-    found = jax.lax.fori_loop(0, (ends[-1] + at_once - 1) // at_once, add, Partial.empty(q.shape))
-    return jax.tree.map(lambda x: x.reshape(*masks[0].shape, *x.shape[1:]), found)
+    output = jax.lax.fori_loop(0, (ends[-1] + at_once - 1) // at_once, add, Partial.empty(q.shape))
+    return jax.tree.map(lambda x: x.reshape(*masks[0].shape, *x.shape[1:]), output)

@@ -1,13 +1,14 @@
 """Causal attention through cuDNN, which takes lengths and a causal flag, and skips the masked blocks.
 
 cuDNN takes right-padded rows, and aligns its causal mask at their start. Responses to a shared prompt
-therefore take two calls: one over their own keys, and one in which all G of them read the single copy of
-the prompt's. The two results are weighted by their shares of the softmax's denominator.
+therefore need two calls: one over their own keys, and one in which all G of them read a single copy of the
+prompt's keys. The two results are weighted by their shares of the softmax's denominator.
 
 Arrays here are [B, G, T, H, d]. cuDNN leaves padding undefined in results and gradients, so both are masked.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ BLOCK = 64  # lengths are padded to a multiple of this
 def cudnn(
     query: jax.Array, own: KeyValues, memory: KeyValues | None, span: Span, window: int | None
 ) -> jax.Array:
-    """As `attention.attend`, for causal self-attention without a bias."""
+    """Computes the same as `attention.attend`, for causal self-attention without a bias."""
     (batch, group, _, length, _), real = query.shape, span.keys >= 0
     if (lengths := span.lengths) is None:
         lengths = jnp.broadcast_to(real.sum(-1)[:, None], (batch, group))
@@ -35,7 +36,7 @@ def cudnn(
     if not window or window >= width + length:
         return _call(_after_prompt, [query, *own, *memory], [lengths, prompt_lengths])
 
-    # A window cannot span two calls, so each response follows a temporary copy of its prompt.
+    # A sliding window cannot span two calls, so each response is appended to a temporary copy of its prompt.
     prompt = [jnp.zeros_like(query, shape=(batch, 1, query.shape[2], width, query.shape[4])), *memory]
     whole = [jnp.concatenate([x.repeat(group, 1), y], 3) for x, y in zip(prompt, [query, *own], strict=True)]
     extents = [prompt_lengths[:, None] + lengths, width - prompt_lengths]
@@ -43,14 +44,14 @@ def cudnn(
 
 
 def decode(query: jax.Array, own: KeyValues, memory: KeyValues, span: Span, window: int | None) -> jax.Array:
-    """A decoding step, which reads only the filled part of the cache. `memory` is right-padded."""
+    """Attends in a decoding step, reading only the filled part of the cache. `memory` is right-padded."""
     assert span.memory is not None
     if not span.memory.size or (window and window < span.memory.shape[1] + own.keys.shape[3]):
         return cached.whole(query, own, memory, span, window)
 
-    # Neither call copies the queries.
+    # Both cuDNN calls below are laid out so that the queries need no copy.
     def over_cache(arrays: list[jax.Array], lengths: list[jax.Array]) -> list[jax.Array]:
-        """Query heads that share keys are treated as tokens of one head."""
+        """Attends to the responses' cache. Query heads that share a KV head act as tokens of one head."""
         (q, k, v), shape = (jax.lax.collapse(x, 0, 2) for x in arrays), arrays[0].shape[:3]
         q = q.reshape(len(q), k.shape[1], -1, q.shape[3])
         y, total = _attention(q, k, v, jnp.full(len(q), q.shape[2]), lengths[0], qkv_layout="BNTH")
@@ -60,13 +61,15 @@ def decode(query: jax.Array, own: KeyValues, memory: KeyValues, span: Span, wind
         (q, *prompt), (batch, group, heads) = arrays, arrays[0].shape[:3]
         prompt = [x[:, 0].swapaxes(1, 2) for x in prompt]
         y, total = _attention(q[:, :, :, 0], *prompt, jnp.full(batch, group), lengths[0])
-        # A transpose would be a kernel of its own, but a gather fuses into what reads it.
+        # A transpose would be a separate kernel, but a gather is fused into its consumer.
         return [y, total.reshape(batch, -1)[:, np.arange(heads * group).reshape(heads, group).T]]
 
     rows, prompt_lengths = span.rows, (span.memory >= 0).sum(-1)
-    found = on_each_device(over_cache, [rows.cached.take(query), *own], [cached.filled(rows)], head_axis=2)
-    shared = on_each_device(over_prompt, [query, *memory], [prompt_lengths], head_axis=2)
-    return _merged(rows.cached.put(found), shared, prompt_lengths)[0][:, :, :, None]
+    cache_part = on_each_device(
+        over_cache, [rows.cached.take(query), *own], [cached.filled(rows)], head_axis=2
+    )
+    prompt_part = on_each_device(over_prompt, [query, *memory], [prompt_lengths], head_axis=2)
+    return _merged(rows.cached.put(cache_part), prompt_part, prompt_lengths)[0][:, :, :, None]
 
 
 def _call(fn: Kernel, arrays: list[jax.Array], lengths: list[Any]) -> jax.Array:
@@ -79,7 +82,7 @@ def _call(fn: Kernel, arrays: list[jax.Array], lengths: list[Any]) -> jax.Array:
 def _causal(
     q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, start: jax.Array | None, window: int | None
 ) -> jax.Array:
-    """Rows attend to themselves. Their `lengths` [B, G] real tokens begin at `start` [B], or else at 0."""
+    """Runs causal self-attention. A row's `lengths` [B, G] real tokens begin at `start` [B], or else at 0."""
     q, k, v = (_masked(lengths, x if start is None else _roll(x, -start)) for x in (q, k, v))
     y = _masked(lengths, _flash(q, k, v, lengths, lengths, causal=True, window=window)[0])
     return y if start is None else _roll(y, start)
@@ -89,12 +92,12 @@ def _after_prompt(*operands: jax.Array) -> jax.Array:
     q, k, v, prompt_keys, prompt_values, lengths, prompt_lengths = operands
     # Every query sees the whole prompt, in any order, and reversing it moves its padding to the right.
     prompt = [_masked(prompt_lengths[:, None], x[:, :, ::-1]) for x in (prompt_keys, prompt_values)]
-    own = [_masked(lengths, x) for x in (q, k, v)]
-    return _masked(lengths, _joint(own + prompt, lengths, prompt_lengths))
+    response = [_masked(lengths, x) for x in (q, k, v)]
+    return _masked(lengths, _joint(response + prompt, lengths, prompt_lengths))
 
 
 def _parts(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Array) -> list[tuple]:
-    """The arguments of the two calls. The second has each group's queries in one row."""
+    """Returns the arguments of the response call and the prompt call, which has one query row per group."""
     q, k, v, *prompt = arrays
     row = jax.lax.collapse(q, 1, 3)[:, None]
     return [
@@ -109,9 +112,9 @@ def _joint(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Arra
 
 
 def _joint_forward(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Array) -> tuple:
-    own, shared = (_flash(*x) for x in _parts(arrays, lengths, prompt_lengths))
-    shared = [x.reshape(like.shape) for x, like in zip(shared, own, strict=True)]
-    y, total = _merged([_masked(lengths, x) for x in own], shared, prompt_lengths)
+    response_part, prompt_part = (_flash(*x) for x in _parts(arrays, lengths, prompt_lengths))
+    prompt_part = [x.reshape(like.shape) for x, like in zip(prompt_part, response_part, strict=True)]
+    y, total = _merged([_masked(lengths, x) for x in response_part], prompt_part, prompt_lengths)
     return y, (arrays, lengths, prompt_lengths, y, total)
 
 
@@ -123,14 +126,14 @@ def _merged(own: list[jax.Array], shared: list[jax.Array], prompt_lengths: jax.A
 
 
 def _joint_backward(saved: tuple, gradient: jax.Array) -> tuple:
-    """Given the joint result and denominator, each call's backward pass gives its share of the gradient."""
+    """Runs each call's backward pass with the joint output and log-sum-exp, and combines the gradients."""
     arrays, lengths, prompt_lengths, y, total = saved
-    own, shared = _parts(arrays, lengths, prompt_lengths)
-    dq, dk, dv = _flash(*own, backward=(y, total, gradient))
-    in_a_row = [jax.lax.collapse(x, 1, 3)[:, None] for x in (y, total, gradient)]
-    more, *of_prompt = _flash(*shared, backward=in_a_row)
-    dq += select(_has_keys(prompt_lengths, dq), more.reshape(dq.shape))
-    return [dq, dk, dv, *of_prompt], None, None
+    response_args, prompt_args = _parts(arrays, lengths, prompt_lengths)
+    dq, dk, dv = _flash(*response_args, backward=(y, total, gradient))
+    per_group = [jax.lax.collapse(x, 1, 3)[:, None] for x in (y, total, gradient)]
+    prompt_dq, *prompt_grads = _flash(*prompt_args, backward=per_group)
+    dq += select(_has_keys(prompt_lengths, dq), prompt_dq.reshape(dq.shape))
+    return [dq, dk, dv, *prompt_grads], None, None
 
 
 _joint.defvjp(_joint_forward, _joint_backward)
@@ -145,11 +148,11 @@ def _flash(
     causal: bool,
     window: int | None = None,
     *,
-    backward: Any = None,
+    backward: Sequence[jax.Array] | None = None,
 ) -> list[jax.Array]:
-    """One cuDNN call. Returns the output and the log-sum-exp of the scores, [B, G, T, H].
+    """Makes one cuDNN call. Returns the output and the log-sum-exp of the scores, [B, G, T, H].
 
-    With `backward`, which is those two and the output's gradient, it returns the gradients of q, k and v.
+    If `backward` is (output, log-sum-exp, output gradient), returns the gradients of q, k and v instead.
     """
 
     def rows(x: jax.Array) -> jax.Array:
@@ -166,13 +169,13 @@ def _flash(
         y, total = call(*map(rows, (q, k, v)))
         return [groups(y, q), groups(total.swapaxes(1, 2), q)]
 
-    # The results that JAX saved for the backward pass are replaced, so XLA drops this forward call.
-    (y, total), back = jax.vjp(call, *map(rows, (q, k, v)))
+    # The residuals that JAX saves are swapped for those in `backward`, so XLA drops this forward call.
+    (y, total), vjp = jax.vjp(call, *map(rows, (q, k, v)))
     result, given_total, gradient = map(rows, backward)
-    given = {id(y): result, id(total): given_total.swapaxes(1, 2)}
-    back = jax.tree.map(lambda x: given.pop(id(x), x), back)
-    assert not given, "This version of JAX saves other arrays for cuDNN's backward pass."
-    return list(map(groups, back((gradient, jnp.zeros_like(total))), (q, k, v)))
+    replacements = {id(y): result, id(total): given_total.swapaxes(1, 2)}
+    vjp = jax.tree.map(lambda x: replacements.pop(id(x), x), vjp)
+    assert not replacements, "This version of JAX saves other arrays for cuDNN's backward pass."
+    return list(map(groups, vjp((gradient, jnp.zeros_like(total))), (q, k, v)))
 
 
 def _attention(*operands: jax.Array, causal: bool = False, **options: Any) -> Any:
@@ -189,12 +192,12 @@ def _attention(*operands: jax.Array, causal: bool = False, **options: Any) -> An
 
 
 def _masked(lengths: jax.Array, x: jax.Array) -> jax.Array:
-    """Zeroes [B, G, T, ...] from each row's length on, and its gradient too."""
+    """Zeroes x [B, G, T, ...] and its gradient beyond each row's length."""
     return select(jnp.expand_dims(jnp.arange(x.shape[2]) < lengths[..., None], range(3, x.ndim)), x)
 
 
 def _has_keys(prompt_lengths: jax.Array, like: jax.Array) -> jax.Array:
-    """False for a prompt of one token, which leaves no keys."""
+    """Returns a mask that is false for one-token prompts, which have no cached keys."""
     return jnp.expand_dims(prompt_lengths > 0, range(1, like.ndim))
 
 

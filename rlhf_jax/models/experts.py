@@ -1,6 +1,6 @@
-"""Runs each token through the experts that it was routed to. However uneven the routing, none is dropped.
+"""Runs each token through the experts that it was routed to. No token is dropped, however uneven the routing.
 
-The tensor axis divides the experts. Its devices have the same tokens, so each adds its own experts' share.
+Experts are sharded over the tensor axis. Devices on that axis hold the same tokens, and sum their outputs.
 """
 
 import functools
@@ -14,27 +14,30 @@ import jax.numpy as jnp
 from rlhf_jax.arrays import sharding
 from rlhf_jax.models.products import einsum, precision_for
 
-# Only on a TPU is `ragged_dot` a kernel. Elsewhere XLA multiplies every row by every expert, which costs
-# little beside reading the weights for up to this many rows. More rows are cut into tiles instead.
+# `ragged_dot` has a real kernel only on TPUs. Elsewhere XLA multiplies every row by every expert. Up to this
+# many rows, that is cheap compared with reading the weights. Larger inputs are cut into tiles instead.
 FEW_ROWS = 256
 
 
 def apply(
     activation: Callable, x: jax.Array, chosen: jax.Array, shares: jax.Array, weights: list[jax.Array]
 ) -> jax.Array:
-    """x is [devices, 1, T, D], `chosen` and `shares` [devices, 1, T, k], and `weights` up, gate and down."""
-    weights, experts = [w.astype(x.dtype) for w in weights], sharding.fit(weights[0].shape, ["tensor"])
+    """Returns the sum of the `chosen` experts' outputs, weighted by `shares`.
 
-    # Each device reads its experts' numbers from here: `axis_index` is wrong on the sampler's own mesh.
+    x is [devices, 1, T, D], `chosen` and `shares` are [devices, 1, T, k], and `weights` is [up, gate, down].
+    """
+    weights, expert_spec = [w.astype(x.dtype) for w in weights], sharding.fit(weights[0].shape, ["tensor"])
+
+    # Expert ids are passed as a sharded input, because `axis_index` is wrong on the sampler's mesh.
     numbered = jnp.arange(len(weights[0])), weights
 
-    @jax.checkpoint  # the tiles' copies of the weights are not worth keeping
+    @jax.checkpoint  # avoids storing each tile's copy of the weights for the backward pass
     def on_device(x: jax.Array, chosen: jax.Array, shares: jax.Array, numbered: tuple) -> jax.Array:
-        numbers, weights = numbered
-        count, own = len(numbers), chosen.ravel() - numbers[0]
-        own = jnp.where((own >= 0) & (own < count), own, count)
+        expert_ids, weights = numbered
+        count, local_ids = len(expert_ids), chosen.ravel() - expert_ids[0]
+        local_ids = jnp.where((local_ids >= 0) & (local_ids < count), local_ids, count)
         rows = x.reshape(-1, x.shape[-1]).repeat(chosen.shape[-1], 0)
-        y = _routed(activation, rows, own, weights).reshape(*chosen.shape, x.shape[-1])
+        y = _routed(activation, rows, local_ids, weights).reshape(*chosen.shape, x.shape[-1])
         return (y * shares[..., None]).sum(-2).astype(x.dtype)[None]
 
     if not x.size:
@@ -43,36 +46,36 @@ def apply(
         return on_device(x, chosen, shares, numbered)[0]
     rows = sharding.fit(x.shape, [sharding.ROWS])
     layout: dict[str, Any] = {
-        "in_specs": (rows, rows, rows, experts),
-        "out_specs": jax.P(*experts or [None], *rows),
+        "in_specs": (rows, rows, rows, expert_spec),
+        "out_specs": jax.P(*expert_spec or [None], *rows),
     }
     return jax.shard_map(on_device, **layout, check_vma=False)(x, chosen, shares, numbered).sum(0)
 
 
 def _routed(activation: Callable, rows: jax.Array, experts: jax.Array, weights: list[jax.Array]) -> jax.Array:
-    """Each of the rows [N, D] through its expert. One past the last expert stands for none, and gives 0."""
+    """Runs each of the rows [N, D] through its expert. An id one past the last expert gives a row of 0."""
     count = len(weights[0])
     sizes, places = jnp.bincount(experts, length=count), jnp.argsort(jnp.argsort(experts))
     product: Callable = functools.partial(_ragged, sizes)
     shape: tuple[int, ...] = rows.shape[:1]
     if sharding.platform() != "tpu" and len(rows) > FEW_ROWS:
-        # A tile has one expert's rows, and room for the mean load. At most twice the rows are computed.
+        # A tile holds rows of one expert, and is sized for the mean load. This at most doubles the rows.
         tile = -(-len(rows) // count)
         tiles, shape = -(-sizes // tile), (2 * count, tile)
         places += ((tiles.cumsum() - tiles) * tile - (sizes.cumsum() - sizes))[experts]
         owners = jnp.minimum((jnp.arange(2 * count)[:, None] >= tiles.cumsum()).sum(1), count - 1)
         product = functools.partial(_in_tiles, owners)
-    room = math.prod(shape)
-    places = jnp.where(experts < count, places, room)
-    sources = jnp.full(room, len(rows)).at[places].set(jnp.arange(len(rows)), mode="drop")
+    capacity = math.prod(shape)
+    places = jnp.where(experts < count, places, capacity)
+    sources = jnp.full(capacity, len(rows)).at[places].set(jnp.arange(len(rows)), mode="drop")
     x, (up, gate, down) = _moved(rows, sources, places).reshape(*shape, -1), weights
     y = product(product(x, up) * activation(product(x, gate)), down)
-    return _moved(y.reshape(room, -1), places, sources)
+    return _moved(y.reshape(capacity, -1), places, sources)
 
 
 @jax.custom_vjp
 def _moved(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
-    """x[index], whose gradient is a gather too. For scatters, XLA would hold all layers' buffers at once."""
+    """Returns x[index], with a gather as gradient. Scatters make XLA hold all layers' buffers at once."""
     return x.at[index].get(mode="fill", fill_value=0)
 
 

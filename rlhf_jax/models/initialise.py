@@ -1,4 +1,4 @@
-"""The parameter tree of an architecture: with random weights, or as shapes alone."""
+"""Builds the parameter tree of an architecture, with random weights or with shapes only."""
 
 import functools
 
@@ -24,7 +24,7 @@ def random_params(arch: Architecture, key: jax.Array) -> Params:
         return parts | ({"memory": Memory(arch).init(key, x, span)["params"]} if arch.encoder else {})
 
     params: Params = {"embed": Embedder(arch, jnp.float32).init(next(keys), ids[None], ids)["params"]}
-    params |= {f"block_{i}": block(own, next(keys)) for i, own in enumerate(arch.blocks)}
+    params |= {f"block_{i}": block(block_arch, next(keys)) for i, block_arch in enumerate(arch.blocks)}
     if not arch.post_norm:
         params["final_norm"] = norm_of(arch).init(next(keys), x)["params"]
     if isinstance(arch.positions, Relative):

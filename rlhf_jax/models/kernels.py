@@ -1,7 +1,7 @@
-"""Chooses the attention kernel: cuDNN's on a GPU, the Pallas splash kernel on a TPU, and tiles on a CPU.
+"""Chooses the attention kernel: cuDNN on a GPU, Pallas splash attention on a TPU, and tiled JAX on a CPU.
 
-All are for causal self-attention without a bias, and other models use `attention.attend`. The fused ones take
-and return what it does.
+These kernels support only causal self-attention without a bias; other models use `attention.attend`. The
+cuDNN and splash kernels take and return the same arrays as `attend`.
 """
 
 import functools
@@ -34,9 +34,10 @@ def splash(
     *,
     interpret: bool = False,
 ) -> jax.Array:
-    """Treats a group as one sequence: the prompt, then the responses, which are masked from each other.
+    """Runs splash attention on each group as one sequence: the prompt, then all of its responses.
 
-    The kernel skips the blocks that this fixed mask hides. Segment ids hide the padding.
+    A static mask hides the responses from each other, and the kernel skips the blocks that it covers. Segment
+    ids hide the padding.
     """
     from jax.experimental.pallas.ops.tpu import splash_attention as pallas
 
@@ -47,18 +48,18 @@ def splash(
 
     q, (k, v) = in_a_row(query), map(in_a_row, own)
     real_queries, real_keys = (jnp.tile(x >= 0, group) for x in (span.queries, span.keys))
-    owner, place = np.divmod(np.arange(group * length, dtype=np.int32), length)
-    same, key_place = owner[:, None] == owner, place
+    response_id, index = np.divmod(np.arange(group * length, dtype=np.int32), length)
+    same_sequence, key_index = response_id[:, None] == response_id, index
     if memory is not None and span.memory is not None:
         k, v = (jnp.concatenate([x[:, 0], y], 2) for x, y in zip(memory, (k, v), strict=True))
-        real_keys, before = jnp.concatenate([span.memory >= 0, real_keys], 1), span.memory.shape[1]
-        same = np.pad(same, ((0, 0), (before, 0)), constant_values=True)
-        key_place = np.concatenate([np.arange(-before, 0), place])
-    mask = same & (key_place <= place[:, None])
-    if window:  # a left-padded prompt is adjacent to its response, so index distances are position distances
-        mask &= key_place > place[:, None] - window
+        real_keys, prompt_width = jnp.concatenate([span.memory >= 0, real_keys], 1), span.memory.shape[1]
+        same_sequence = np.pad(same_sequence, ((0, 0), (prompt_width, 0)), constant_values=True)
+        key_index = np.concatenate([np.arange(-prompt_width, 0), index])
+    mask = same_sequence & (key_index <= index[:, None])
+    if window:  # the prompt is left-padded, so distances between indices equal those between positions
+        mask &= key_index > index[:, None] - window
     mask = np.pad(mask, [(0, -n % LANES) for n in mask.shape])
-    mask[group * length :, 0] = True  # the kernel refuses a query that sees nothing
+    mask[group * length :, 0] = True  # the kernel rejects a query whose keys are all masked
     rows, columns = (next(n for n in (512, 256, LANES) if total % n == 0) for total in mask.shape)
     blocks = pallas.BlockSizes(
         rows, columns, block_q_dkv=rows, block_kv_dkv=columns, block_q_dq=rows, block_kv_dq=columns
@@ -77,7 +78,7 @@ def splash(
 
 
 KERNELS: dict[str, Kernel] = {"splash": splash, "cudnn": cudnn}
-# For one slot at a time. A loop over pages would make a GPU wait for its host, so the plain kernel has none.
+# Kernels for one decoding step. The plain one is unpaged: a loop over pages makes a GPU wait for the host.
 DECODING_KERNELS: dict[str, Kernel] = {
     PLAIN: cached.whole,
     "splash": cached.paged,
@@ -91,18 +92,18 @@ def _padded(x: jax.Array, axis: int) -> jax.Array:
 
 
 def choose(wanted: str, arch: Architecture, dtype: jnp.dtype) -> tuple[str, str]:
-    """The kernel for a model on the mesh's devices, and if it is the plain one, why."""
+    """Returns the kernel to use on the mesh's devices and, if that is the plain one, the reason."""
     if wanted == PLAIN:
         return PLAIN, "model.attention asks for it"
     device = sharding.device()
     kernel = {"gpu": "cudnn", "tpu": "splash"}.get(device.platform, "tiled") if wanted == "auto" else wanted
     if not arch.causal or arch.encoder or isinstance(arch.positions, Relative):
         obstacle: str | None = "the fused kernels serve decoder-only models"
-    elif kernel == "tiled":  # it is ordinary JAX, and needs no trial
+    elif kernel == "tiled":  # ordinary JAX, so it needs no trial run
         obstacle = None
     elif kernel == "cudnn" and arch.attention_cap:
         obstacle = "cuDNN's kernel cannot cap the attention scores"
-    elif dtype != jnp.bfloat16 and wanted != "splash":  # splash takes float32, but rounds its products
+    elif dtype != jnp.bfloat16 and wanted != "splash":  # splash takes float32, but rounds in its matmuls
         obstacle = "the fused kernel needs model.dtype = 'bfloat16'"
     else:
         shape, windowed = (arch.heads, arch.kv_heads, arch.head_dim), any(x.window for x in arch.blocks)
@@ -116,9 +117,10 @@ def choose(wanted: str, arch: Architecture, dtype: jnp.dtype) -> tuple[str, str]
 def _trial(
     kernel: str, device_kind: str, shape: tuple[int, int, int], windowed: bool, dtype: jnp.dtype
 ) -> str | None:
-    """Why the kernel is unusable, or None. Drivers and chips vary, so it must match `attend` on a small case.
+    """Returns the reason why the kernel is unusable, or None if it works.
 
-    For a device that is not attached, the kernel is only traced, which finds the shapes that JAX rejects.
+    Drivers and chips vary, so the kernel must match `attend` on a small input. For a device that is not
+    attached, the kernel is only traced, which still catches shapes that JAX rejects.
     """
     (heads, kv_heads, size), random = shape, np.random.default_rng(0)
     shapes = [(3, g, h, t, size) for g, t in ((2, 9), (1, 20)) for h in (heads, kv_heads, kv_heads)]
@@ -131,31 +133,31 @@ def _trial(
         real = (jnp.arange(9) < lengths[..., None])[:, :, None], (memory >= 0)[:, None, None]
 
         def run(arrays: list[jax.Array], window: int | None) -> list[jax.Array]:
-            own, prompt = KeyValues(*arrays[1:3]), KeyValues(*arrays[4:])
-            found = [fn(arrays[0], own, prompt, spans[0], window=window)]
-            found += [fn(arrays[3], prompt, None, spans[1], window=window)]
-            return [select(mask[..., None], y) for mask, y in zip(real, found, strict=True)]
+            response_kv, prompt = KeyValues(*arrays[1:3]), KeyValues(*arrays[4:])
+            outputs = [fn(arrays[0], response_kv, prompt, spans[0], window=window)]
+            outputs += [fn(arrays[3], prompt, None, spans[1], window=window)]
+            return [select(mask[..., None], y) for mask, y in zip(real, outputs, strict=True)]
 
-        own, prompt = KeyValues(*arrays[1:3]), KeyValues(*(x[:, :, :, ::-1] for x in arrays[4:]))
-        fifth = Span(slots[:, 4:5], slots, memory[:, ::-1], rows=Rows.together(4, (3, 2)))
-        results = [step(arrays[0][:, :, :, 4:5], own, prompt, fifth, window=None)]
+        response_kv, prompt = KeyValues(*arrays[1:3]), KeyValues(*(x[:, :, :, ::-1] for x in arrays[4:]))
+        step_span = Span(slots[:, 4:5], slots, memory[:, ::-1], rows=Rows.together(4, (3, 2)))
+        results = [step(arrays[0][:, :, :, 4:5], response_kv, prompt, step_span, window=None)]
         for window in (None, 12) if windowed else (None,):
-            found, back = jax.vjp(functools.partial(run, window=window), arrays)
-            results += found + back(arrays[::3])[0]
+            outputs, vjp = jax.vjp(functools.partial(run, window=window), arrays)
+            results += outputs + vjp(arrays[::3])[0]
         return [x.astype(jnp.float32) for x in results]
 
     reference = functools.partial(attend, causal=True)
     fused = jax.jit(functools.partial(with_gradients, KERNELS[kernel], DECODING_KERNELS[kernel]))
     plain = jax.jit(functools.partial(with_gradients, reference, cached.whole))
-    here = jax.local_devices()[0]
-    with jax.set_mesh(sharding.mesh_of([here])):
+    local_device = jax.local_devices()[0]
+    with jax.set_mesh(sharding.mesh_of([local_device])):
         try:
-            if here.device_kind != device_kind:
+            if local_device.device_kind != device_kind:
                 fused.trace(arrays)
                 return None
-            found = jax.device_get(fused(arrays))
+            outputs = jax.device_get(fused(arrays))
         except Exception as error:  # JAX, Pallas, XLA and cuDNN each raise their own kinds
             return f"{kernel} does not run here ({str(error).strip().partition(chr(10))[0][:200]})"
         expected = jax.device_get(plain(arrays))
-    errors = [abs(a - b).max() / abs(b).max() for a, b in zip(found, expected, strict=True)]
+    errors = [abs(a - b).max() / abs(b).max() for a, b in zip(outputs, expected, strict=True)]
     return None if np.max(errors) < 0.05 else f"{kernel} disagrees with plain attention here"

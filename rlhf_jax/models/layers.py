@@ -1,6 +1,6 @@
 """The Linen modules. Inside a block, tokens are packed as [devices, 1, tokens, D].
 
-Only attention may see the rows [B, G, T, ...]. A prompt or an encoder's input has G = 1.
+Only attention unpacks them to padded rows [B, G, T, ...]. A prompt or an encoder's input has G = 1.
 """
 
 import functools
@@ -32,7 +32,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 NORMAL = nn.initializers.normal(0.02)
 QKV = ("query", "key", "value")
-# The sampler's layout may hold these matrices of a layer as one, under this name.
+# Matrices that the sampler may fuse into one: (layer, name of the fused matrix) -> names of its parts.
 JOINED = {
     ("attention", "query_key_value"): QKV,
     ("recurrence", "query_key_value"): QKV,
@@ -41,9 +41,9 @@ JOINED = {
 
 
 class Dense(nn.Module):
-    """x W^T + b in x's type. W is [out, in], which is faster for the few rows of a decoding step.
+    """Computes x W^T + b in x's dtype. W is [out, in], which is faster for the few rows of a decoding step.
 
-    Where the tree holds LoRA factors, W stands for W + lora_scale B A, which is never formed.
+    If the parameters include LoRA factors, the weight is W + lora_scale B A, which is never materialised.
     """
 
     features: int
@@ -110,9 +110,9 @@ class Table(nn.Module):
         weight = jnp.asarray(self.param("weight", NORMAL, (self.rows, self.width)))
         if self.gathered:
             return constrain(weight, "tensor")[ids].astype(self.dtype)
-        # The fsdp axis splits the table by width. Devices exchange what they looked up, not the table.
-        found = weight[constrain(ids, "data")].astype(self.dtype)
-        return constrain(constrain(found, "data", None, None, "fsdp"), ROWS)
+        # The table is sharded by width over fsdp. Devices exchange the looked-up vectors, not the table.
+        embeddings = weight[constrain(ids, "data")].astype(self.dtype)
+        return constrain(constrain(embeddings, "data", None, None, "fsdp"), ROWS)
 
 
 class Embedder(nn.Module):
@@ -122,7 +122,7 @@ class Embedder(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array, positions: jax.Array, types: jax.Array | None = None) -> jax.Array:
-        """[B, G, T] ids, [B, T] or [B, G, T] positions -> [B, G, T, D]."""
+        """Embeds [B, G, T] token ids at [B, T] or [B, G, T] positions. Returns [B, G, T, D]."""
         arch = self.arch
         table = functools.partial(Table, width=arch.width, dtype=self.dtype, gathered=self.gathered)
         words = table(arch.vocab_size, name="tokens")
@@ -138,7 +138,7 @@ class Embedder(nn.Module):
 
 
 class Layer(nn.Module):
-    """What the parts of a block have in common."""
+    """The base class of a block and its sublayers, with their shared projections."""
 
     arch: Architecture
     lora_scale: float = 1.0
@@ -157,7 +157,7 @@ class Layer(nn.Module):
         return [self.dense(name, width, bias, x) for name, width in zip(QKV, widths, strict=True)]
 
     def to_heads(self, y: jax.Array, span: Span) -> jax.Array:
-        """Packed tokens -> [B, G, heads, T, head_dim]."""
+        """Unpacks tokens and splits them into heads, [B, G, heads, T, head_dim]."""
         y, size = span.packing.unpack(y), self.arch.head_dim
         y = y.reshape(*y.shape[:-1], y.shape[-1] // size, size)
         return constrain(y.swapaxes(2, 3), ROWS, None, "tensor")
@@ -176,13 +176,13 @@ class Layer(nn.Module):
 def prompt_first(
     mix: Callable, inputs: Sequence[jax.Array], span: Span, memory: Any
 ) -> tuple[jax.Array, Any]:
-    """`mix(inputs, span, memory)`. If the inputs begin with the prompt's tokens, those become the memory."""
+    """Calls `mix(inputs, span, memory)`. Prompt tokens at the front run first, and supply the `memory`."""
     if span.prompt is None:
         return mix(inputs, span, memory)
-    first, rest = zip(*(jnp.split(x, [span.prompt.packing.size], 2) for x in inputs), strict=True)
-    before, memory = mix(first, span.prompt, None)
-    y, own = mix(rest, span._replace(prompt=None), memory)
-    return jnp.concatenate([before, y], 2), own
+    prompt, response = zip(*(jnp.split(x, [span.prompt.packing.size], 2) for x in inputs), strict=True)
+    prompt_output, memory = mix(prompt, span.prompt, None)
+    y, state = mix(response, span._replace(prompt=None), memory)
+    return jnp.concatenate([prompt_output, y], 2), state
 
 
 class Attention(Layer):
@@ -205,30 +205,30 @@ class Attention(Layer):
                 query, key = norms[0](query), norms[1](key)
             if isinstance(arch.positions, Rotary) and arch.positions.frequencies:
                 query, key = (rotate(y, span.queries, arch.positions) for y in (query, key))
-            own, span = KeyValues(key, value), span._replace(cap=arch.attention_cap)
+            kv, span = KeyValues(key, value), span._replace(cap=arch.attention_cap)
             if cache is not None:
-                own = cached.write(cache, own, span.rows)
-                y = DECODING_KERNELS[self.kernel](self.scaled(query), own, memory, span, arch.window)
+                kv = cached.write(cache, kv, span.rows)
+                y = DECODING_KERNELS[self.kernel](self.scaled(query), kv, memory, span, arch.window)
             elif in_tiles:
-                y = tiled.tiled(self.scaled(query), own, memory, span, arch.window)
-                # Later calls read the memory as padded rows, without any prompt tokens in front.
-                packed = (self.from_heads(x, span)[:, :, -padded.packing.size :] for x in own)
-                own = KeyValues(*(self.to_heads(x, padded) for x in packed))
+                y = tiled.tiled(self.scaled(query), kv, memory, span, arch.window)
+                # Later calls expect these keys and values as padded rows, with no prompt tokens in front.
+                packed = (self.from_heads(x, span)[:, :, -padded.packing.size :] for x in kv)
+                kv = KeyValues(*(self.to_heads(x, padded) for x in packed))
             elif self.kernel in KERNELS and query.size:
-                y = KERNELS[self.kernel](self.scaled(query), own, memory, span, arch.window)
+                y = KERNELS[self.kernel](self.scaled(query), kv, memory, span, arch.window)
             else:
-                y = attend(self.scaled(query), own, memory, span, causal=arch.causal, window=arch.window)
-            return self.from_heads(y, span), own
+                y = attend(self.scaled(query), kv, memory, span, causal=arch.causal, window=arch.window)
+            return self.from_heads(y, span), kv
 
         widths = [heads * arch.head_dim for heads in (arch.heads, arch.kv_heads, arch.kv_heads)]
-        y, own = mix(self.query_key_value(widths, arch.qkv_bias, x), span, memory)
+        y, kv = mix(self.query_key_value(widths, arch.qkv_bias, x), span, memory)
         if arch.gated_attention:
             y *= jax.nn.sigmoid(self.dense("gate", widths[0], arch.qkv_bias, x))
-        return self.out(y), own
+        return self.out(y), kv
 
 
 class DeltaNet(Layer):
-    """Takes attention's place. Its `memory` is the state after the prompt, and its `cache` the response's."""
+    """Replaces attention. `memory` is the recurrent state after the prompt, and `cache` the response's."""
 
     @nn.compact
     def __call__(
@@ -236,7 +236,7 @@ class DeltaNet(Layer):
     ) -> tuple[jax.Array, recurrent.State]:
         arch, sizes = self.arch, self.arch.recurrence
         assert sizes is not None
-        heads, wide = sizes.value_heads, sizes.widths[2]
+        heads, value_width = sizes.value_heads, sizes.widths[2]
         rate, bias = (self.param(name, nn.initializers.zeros, (heads,)) for name in ("log_rate", "step_bias"))
         step, write = (self.dense(name, heads, False, x).astype(jnp.float32) for name in ("step", "write"))
         inputs = [
@@ -246,14 +246,14 @@ class DeltaNet(Layer):
         ]
         taps = Weight((sum(sizes.widths), 1, sizes.convolution), name="convolution")()[:, 0].T
         mix = functools.partial(recurrent.mix, sizes, ACTIVATIONS[arch.activation], taps, cache)
-        y, own = prompt_first(mix, inputs, span, memory)
+        y, state = prompt_first(mix, inputs, span, memory)
         y = jax.lax.collapse(Norm("rms", arch.norm_eps, name="norm")(y), 3)
-        y *= jax.nn.silu(self.dense("gate", wide, False, x))
-        return self.dense("out", arch.width, False, y), own
+        y *= jax.nn.silu(self.dense("gate", value_width, False, x))
+        return self.dense("out", arch.width, False, y), state
 
 
 class Memory(Layer):
-    """The keys and values that one block's cross-attention reads from the encoder's output."""
+    """Projects the encoder's output to the keys and values of one block's cross-attention."""
 
     @nn.compact
     def __call__(self, x: jax.Array, span: Span) -> KeyValues:
@@ -276,13 +276,13 @@ class MLP(Layer):
         else:
             names = ("up", "gate") if arch.gated_mlp else ("up",)
             wide = [self.dense(name, arch.mlp_width, arch.mlp_bias, x) for name in names]
-        # Computing the activation again costs less than keeping its several wide intermediates.
+        # Recomputing the activation in the backward pass is cheaper than storing its wide intermediates.
         y = jax.checkpoint((lambda up, gate: up * activation(gate)) if arch.gated_mlp else activation)(*wide)
         return self.dense("down", arch.width, arch.mlp_bias, constrain(y, ROWS, None, None, "tensor"))
 
 
 class Mixture(Layer):
-    """Takes the MLP's place. It also returns the experts that each token went to."""
+    """A mixture-of-experts layer, which replaces the MLP. Also returns the experts chosen for each token."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -292,11 +292,13 @@ class Mixture(Layer):
             x.reshape(-1, arch.width), Weight((sizes.count, arch.width), name="router")()
         )
         scores = scores.reshape(*x.shape[:-1], sizes.count)
-        shares, chosen = jax.lax.top_k(jax.nn.softmax(constrain(scores, ROWS)), sizes.per_token)
-        shares = shares / shares.sum(-1, keepdims=True) if sizes.renormalize else shares
-        wide, narrow = (sizes.count, sizes.width, arch.width), (sizes.count, arch.width, sizes.width)
-        weights = [Weight(narrow if name == "down" else wide, name=name)() for name in ("up", "gate", "down")]
-        return experts.apply(ACTIVATIONS[arch.activation], x, chosen, shares, weights), chosen
+        probs, chosen = jax.lax.top_k(jax.nn.softmax(constrain(scores, ROWS)), sizes.per_token)
+        probs = probs / probs.sum(-1, keepdims=True) if sizes.renormalize else probs
+        up_shape, down_shape = (sizes.count, sizes.width, arch.width), (sizes.count, arch.width, sizes.width)
+        weights = [
+            Weight(down_shape if name == "down" else up_shape, name=name)() for name in ("up", "gate", "down")
+        ]
+        return experts.apply(ACTIVATIONS[arch.activation], x, chosen, probs, weights), chosen
 
 
 class Bottleneck(nn.Module):
@@ -315,7 +317,7 @@ class Bottleneck(nn.Module):
 class Block(Layer):
     """A transformer block. `memory` holds the prompt's keys and values, and `cache` the response's so far.
 
-    It returns its output, its own keys and values, and each token's experts, if it has any.
+    Returns the output, the keys and values (or recurrent state), and each token's experts (None without MoE).
     """
 
     @nn.compact
@@ -334,7 +336,7 @@ class Block(Layer):
 
         kind, name = (DeltaNet, "recurrence") if arch.recurrence else (Attention, "attention")
         mixer = kind(arch, scale, self.kernel, name=name)
-        y, own = mixer(before("attention", x), span, None if arch.encoder else memory, cache)
+        y, state = mixer(before("attention", x), span, None if arch.encoder else memory, cache)
         x = added("attention", x, y)
         if arch.encoder:
             x = added(
@@ -350,17 +352,20 @@ class Block(Layer):
         if self.has_variable("params", "adapter"):
             width = self.variables["params"]["adapter"]["narrow"]["weight"].shape[0]
             x = constrain(Bottleneck(arch, width, name="adapter")(x), ROWS)
-        return x, own, chosen
+        return x, state, chosen
 
 
 def standardized(x: jax.Array, head: Mapping[str, Any]) -> jax.Array:
-    """x in float32, scaled by the `mean` and `std` in the head's `input`, if any. Those are not trained."""
+    """Returns x in float32, standardised by the frozen `mean` and `std` in `head["input"]`, if present."""
     x, moments = x.astype(jnp.float32), jax.lax.stop_gradient(head.get("input"))
     return (x - moments["mean"]) / moments["std"] if moments else x
 
 
 class HeadLayer(nn.Module):
-    """[..., D] -> [..., outputs] in float32. New weights have variance 1 / (D + 1) (Stiennon et al. 2020)."""
+    """Maps [..., D] to [..., outputs] in float32.
+
+    Output weights are initialised with variance 1 / (D + 1) (Stiennon et al. 2020).
+    """
 
     head: Head
 

@@ -5,7 +5,7 @@ from rlhf_jax.models.architecture import Architecture, Params
 
 
 def overlay(base: Params, top: Params) -> Params:
-    """`base` with the leaves of `top` replacing or joining its own. No array is copied."""
+    """Returns `base` with the leaves of `top` added, replacing any at the same path. No array is copied."""
     return base | {
         name: overlay(base.get(name, {}), part) if isinstance(part, dict) else part
         for name, part in top.items()
@@ -13,7 +13,7 @@ def overlay(base: Params, top: Params) -> Params:
 
 
 def frozen_depth(arch: Architecture, trained_blocks: int | None) -> int | None:
-    """The number of frozen blocks below the top `trained_blocks`; None if the embeddings train too."""
+    """Returns the number of frozen blocks below the top `trained_blocks`, or None if every weight trains."""
     if trained_blocks is None:
         return None
     if not 0 <= trained_blocks <= arch.layers:
@@ -25,7 +25,7 @@ def frozen_depth(arch: Architecture, trained_blocks: int | None) -> int | None:
 
 
 def trainable(params: Params, arch: Architecture, depth: int | None) -> Params:
-    """The parameters above the lowest `depth` blocks, or everything for None.
+    """Returns the parameters above the lowest `depth` blocks, or all of them if `depth` is None.
 
     An encoder counts as below every block, and a tied head is frozen with the embeddings.
     """

@@ -11,17 +11,17 @@ from rlhf_jax.models.architecture import Relative, Rotary
 
 
 def positions_of(mask: jax.Array) -> jax.Array:
-    """[..., T] mask, padded on either side -> positions that count real tokens, and -1 at padding."""
+    """Returns position ids for a [..., T] mask padded on either side. Padding gets -1 and is not counted."""
     return jnp.where(mask, jnp.cumsum(mask, axis=-1) - 1, -1)
 
 
 def by_response(positions: jax.Array) -> jax.Array:
-    """[B, T], which a group shares, -> [B, 1, T]. [B, G, T] stays as it is."""
+    """Reshapes [B, T] positions, which a group shares, to [B, 1, T]. Leaves [B, G, T] unchanged."""
     return positions[:, None] if positions.ndim == 2 else positions
 
 
 def rotate(x: jax.Array, positions: jax.Array, rotary: Rotary) -> jax.Array:
-    """Rotary embedding (Su et al. 2021), in float32. [B, G, H, T, d] in and out."""
+    """Applies the rotary embedding (Su et al. 2021) to x [B, G, H, T, d], computing in float32."""
     pairs = len(rotary.frequencies)
     angles = by_response(positions)[:, :, None, :, None] * np.array(rotary.frequencies, np.float32)
     cos, sin = (_computed_once(rotary.amplitude * fn(angles)) for fn in (jnp.cos, jnp.sin))
@@ -30,15 +30,16 @@ def rotate(x: jax.Array, positions: jax.Array, rotary: Rotary) -> jax.Array:
 
 
 def _computed_once(x: jax.Array) -> jax.Array:
-    """x. XLA's CPU backend would compute a sine again for every head and layer, but never a quotient."""
+    """Returns x / 1 on a CPU, where XLA recomputes a sine for every head and layer, but never a quotient."""
     return x / jax.lax.optimization_barrier(jnp.ones_like(x)) if sharding.platform() == "cpu" else x
 
 
 def bucket(offsets: jax.Array, relative: Relative, *, causal: bool) -> jax.Array:
-    """Key position - query position -> a row of the table of relative scores.
+    """Maps offsets (key position - query position) to rows of the relative position bias table.
 
-    Half of a direction's buckets hold one distance each, and the rest widen up to `max_distance`. The edges
-    are found on the host: distances such as 16 are exactly on one, where a device's logarithm may round down.
+    In each direction, half of the buckets hold one distance each, and the rest widen up to `max_distance`.
+    Bucket edges are computed on the host, because distances such as 16 lie exactly on an edge, where a
+    device's logarithm may round down.
     """
     count = relative.buckets if causal else relative.buckets // 2
     exact, limit = count // 2, relative.max_distance

@@ -1,17 +1,17 @@
-"""Matrix products. In float32 they use full precision on every platform, unless JAX is told otherwise."""
+"""Matmuls. In float32 they use full precision on every platform, unless JAX is configured otherwise."""
 
 import contextlib
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from rlhf_jax.arrays import sharding
 
 
 def precision(name: str | None) -> contextlib.AbstractContextManager:
-    """Inside, float32 products have JAX's precision of this name. None changes nothing."""
+    """Returns a context that sets JAX's default matmul precision to `name`. None changes nothing."""
     return contextlib.nullcontext() if name is None else jax.default_matmul_precision(name)
 
 
@@ -23,28 +23,28 @@ def _requested() -> str | None:
     return jax.config.values["jax_default_matmul_precision"]
 
 
-def precision_for(x: jax.Array) -> Any:
-    """By default a GPU would round float32 operands to TF32, and a TPU to bfloat16."""
+def precision_for(x: jax.Array) -> str | None:
+    """Returns the matmul precision for x. By default, GPUs round float32 to TF32, and TPUs to bfloat16."""
     exact = _requested() is None and x.dtype == jnp.float32 and sharding.platform() != "cpu"
     return "highest" if exact else None
 
 
-def einsum(formula: str, a: jax.Array, b: jax.Array, result_type: Any = None) -> jax.Array:
+def einsum(formula: str, a: jax.Array, b: jax.Array, result_type: DTypeLike | None = None) -> jax.Array:
     return jnp.einsum(formula, a, b, precision=precision_for(a), preferred_element_type=result_type)
 
 
-def product(x: jax.Array, weight: jax.Array, result_type: Any = None) -> jax.Array:
-    """x W^T in x's type. [N, in], [out, in] -> [N, out]."""
+def product(x: jax.Array, weight: jax.Array, result_type: DTypeLike | None = None) -> jax.Array:
+    """Computes x W^T in x's dtype: [N, in] and [out, in] -> [N, out]."""
     weight = weight.astype(x.dtype)
     if 1 < len(x) <= 64 and sharding.platform() == "cpu":
-        # The CPU's kernel first rearranges its right operand, so the few rows of a decoding step go there.
-        # The barrier keeps the compiler from swapping them back.
+        # The CPU kernel repacks its right operand, so put the few rows of a decoding step on the right.
+        # The barrier keeps the compiler from swapping the operands back.
         return jax.lax.optimization_barrier(einsum("oi,ni->on", weight, x, result_type)).T
     return einsum("ni,oi->no", x, weight, result_type)
 
 
 def per_row(vector: jax.Array, x: jax.Array) -> jax.Array:
-    """`vector` broadcast to the shape of x. On a CPU, its gradient sums the rows with a matrix product."""
+    """Prepares `vector` to broadcast against x. On a CPU, its gradient then sums the rows with a matmul."""
     if sharding.platform() != "cpu" or x.size < 2**16:
         return vector
     return _repeated(x.size // vector.size, vector).reshape(x.shape)
@@ -57,14 +57,14 @@ def _repeated(rows: int, vector: jax.Array) -> jax.Array:
 
 @_repeated.defjvp
 def _repeated_jvp(rows: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    # The barrier and the second row keep XLA from turning the product back into its slow sum.
+    # The barrier and the second row keep XLA from turning the matmul back into a slow reduction.
     ones = jax.lax.optimization_barrier(jnp.ones((2, rows), tangents[0].dtype))
     tangent = jnp.stack([tangents[0], jnp.zeros_like(primals[0])])
     return _repeated(rows, *primals), einsum("kn,kd->nd", ones, tangent)
 
 
 def float32_product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """`product` with a float32 result. Both products of its backward pass are still in x's type."""
+    """Computes `product` with a float32 result. Both matmuls of the backward pass stay in x's dtype."""
     return product(x, weight) if x.dtype == jnp.float32 else _widening_product(x, weight.astype(x.dtype))
 
 

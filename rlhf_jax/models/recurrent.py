@@ -1,8 +1,8 @@
-"""The gated delta rule (Yang et al. 2025). A head's state S is a matrix, and a token does
+"""The gated delta rule (Yang et al. 2025). A head's state S is a matrix, and each token computes
 
     S <- exp(decay) S;    S <- S + write k (v - S^T k)^T;    y = S^T q
 
-after a short causal convolution of q, k and v. Responses start from the state that their prompt leaves.
+after a short causal convolution of q, k and v. Responses start from their prompt's final state.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from rlhf_jax.arrays.decoding_rows import Rows
 from rlhf_jax.arrays.masking import select
@@ -18,7 +19,7 @@ from rlhf_jax.models.architecture import Recurrence
 from rlhf_jax.models.attention import Span, on_each_device
 from rlhf_jax.models.products import einsum
 
-CHUNK = 64  # tokens that are computed at once. Only the states between chunks are kept for the backward pass
+CHUNK = 64  # tokens per chunk. Only the states between chunks are stored for the backward pass
 
 
 class State(NamedTuple):
@@ -26,7 +27,7 @@ class State(NamedTuple):
     recent: jax.Array  # [B, G, convolution - 1, channels], the convolution's last inputs
 
     @classmethod
-    def empty(cls, sizes: Recurrence, rows: tuple[int, ...], dtype: Any) -> "State":
+    def empty(cls, sizes: Recurrence, rows: tuple[int, ...], dtype: DTypeLike) -> "State":
         matrix = jnp.zeros((*rows, sizes.value_heads, sizes.key_dim, sizes.value_dim), jnp.float32)
         recent = jnp.zeros((*rows, sizes.convolution - 1, sum(sizes.widths)), dtype)
         return cls(constrain(matrix, ROWS, None, "tensor"), constrain(recent, ROWS))
@@ -41,9 +42,10 @@ def mix(
     span: Span,
     memory: State | None,
 ) -> tuple[jax.Array, State]:
-    """`inputs` are the packed q, k and v together, the log decay and the write strength.
+    """Runs the recurrence. Returns the packed output [..., value heads, value_dim] and the final state.
 
-    Returns packed [..., value heads, value_dim] and the last state. With a `cache`, it is a decoding step.
+    `inputs` are three packed arrays: q, k and v concatenated, the log decay, and the write strength. If
+    `cache` is given, this is one decoding step.
     """
     rows = [span.packing.unpack(x) for x in inputs]
     if cache is None:
@@ -63,14 +65,14 @@ def _where(rows: jax.Array, yes: State, no: State) -> State:
 
 
 def _of_prompts(memory: Any, rows: Rows) -> State:
-    """The state of the prompt that each row of the cache answers. Both are on the same device."""
+    """Gathers the prompt's state for each row of the cache. A row and its prompt are on the same device."""
     if (packing := rows.cached.packing).sources is None:
         return memory
 
     def taken(x: jax.Array) -> jax.Array:
-        own = x.reshape(packing.devices, -1, *x.shape[1:])
-        found = jax.vmap(lambda x, at: x.at[at].get(mode="clip"))(own, packing.sources // packing.shape[1])
-        return jax.lax.collapse(found, 0, 2)
+        local = x.reshape(packing.devices, -1, *x.shape[1:])
+        states = jax.vmap(lambda x, at: x.at[at].get(mode="clip"))(local, packing.sources // packing.shape[1])
+        return jax.lax.collapse(states, 0, 2)
 
     return jax.tree.map(taken, memory)
 
@@ -78,11 +80,11 @@ def _of_prompts(memory: Any, rows: Rows) -> State:
 def _run(
     sizes: Recurrence, activation: Callable, taps: jax.Array, start: State, x: jax.Array, *gates: jax.Array
 ) -> tuple[jax.Array, State]:
-    """[B, G, T, ...] in and out. Padding must be 0 in all inputs, and then leaves the matrix as it is."""
+    """Runs the convolution and delta rule on [B, G, T, ...]. Padding must be 0, which leaves S unchanged."""
     length, repeats = x.shape[2], sizes.value_heads // sizes.key_heads
-    seen = jnp.concatenate([start.recent, x], 2)
+    history = jnp.concatenate([start.recent, x], 2)
     taps = taps.astype(x.dtype).astype(jnp.float32)
-    mixed = activation(sum(seen[:, :, i : i + length] * tap for i, tap in enumerate(taps)))
+    mixed = activation(sum(history[:, :, i : i + length] * tap for i, tap in enumerate(taps)))
     q, k, v = jnp.split(mixed, [sizes.widths[0], 2 * sizes.widths[0]], -1)
 
     def unit(x: jax.Array) -> jax.Array:
@@ -92,7 +94,7 @@ def _run(
     v = v.reshape(*v.shape[:3], sizes.value_heads, sizes.value_dim)
     arrays = [y.swapaxes(2, 3) for y in (unit(q) * sizes.key_dim**-0.5, unit(k), v, *gates)]
     y, matrix = on_each_device(_one_token if length == 1 else _in_chunks, [*arrays, start.matrix], [], 2)
-    return y.swapaxes(2, 3).astype(x.dtype), State(matrix, seen[:, :, length:])
+    return y.swapaxes(2, 3).astype(x.dtype), State(matrix, history[:, :, length:])
 
 
 def _one_token(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
@@ -104,7 +106,7 @@ def _one_token(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
 
 
 def _in_chunks(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
-    """Within a chunk, what each token writes depends linearly on the earlier writes: a triangular system."""
+    """Runs the delta rule in chunks. A write depends linearly on earlier ones, giving a triangular system."""
     length = arrays[0].shape[3]
     count = -(-length // CHUNK)
     size = -(-length // count) if count else 1
@@ -122,15 +124,15 @@ def _in_chunks(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
         kept = jnp.exp(total)[..., None]
 
         def read(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-            """What x finds in the chunk's first state, and its weights on the chunk's writes."""
+            """Returns x's readout of the chunk's initial state, and its weights on the chunk's writes."""
             return kept * einsum("...tk,...kv->...tv", x, matrix), fading * einsum("...tk,...sk->...ts", x, k)
 
-        (known, overlaps), (found, weights) = read(k), read(q)
+        (k_read, overlaps), (q_read, weights) = read(k), read(q)
         writes = jax.scipy.linalg.solve_triangular(
-            write * overlaps, write * (v - known), lower=True, unit_diagonal=True
+            write * overlaps, write * (v - k_read), lower=True, unit_diagonal=True
         )
         added = einsum("...tk,...tv->...kv", k * fading[..., -1, :, None], writes)
-        return kept[..., -1:, :] * matrix + added, found + einsum("...ts,...sv->...tv", weights, writes)
+        return kept[..., -1:, :] * matrix + added, q_read + einsum("...ts,...sv->...tv", weights, writes)
 
     matrix, y = jax.lax.scan(chunk, arrays[-1], [cut(x) for x in arrays[:-1]])
     return jax.lax.collapse(jnp.moveaxis(y, 0, 3), 3, 5)[:, :, :, :length], matrix

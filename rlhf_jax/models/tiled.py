@@ -1,9 +1,9 @@
-"""Causal attention in tiles (Dao et al. 2022), in plain JAX, for devices without a fused kernel.
+"""Tiled causal attention (Dao et al. 2022) in plain JAX, for devices without a fused kernel.
 
-It works on a device's packed tokens as one row. A loop visits only the tiles in which a query may see a key,
-and the backward pass computes their scores again, so memory grows linearly with length.
+A device's packed tokens form one row. A loop visits only the tiles in which a query may attend to a key, and
+the backward pass recomputes their scores, so memory grows linearly with length.
 
-Tokens are the last axis of a tile. XLA's CPU backend does not vectorize a last axis as short as a head.
+Tokens are the last axis of a tile, because XLA's CPU backend does not vectorize one as short as head_dim.
 """
 
 import functools
@@ -16,34 +16,34 @@ from rlhf_jax.arrays.packing import Packing
 from rlhf_jax.models.attention import MASKED, KeyValues, Span, capped, on_each_device
 from rlhf_jax.models.products import einsum
 
-TILE = 128  # queries or keys. With fewer, the loop's own cost dominates
+TILE = 128  # queries or keys per tile. With fewer, the loop's overhead dominates
 NEVER = 2**30
 
 
 class Tokens(NamedTuple):
-    """What decides whether one token sees another. All three are -1 at padding."""
+    """The per-token ids from which the attention mask is built. All three are -1 at padding."""
 
     position: jax.Array
-    sequence: jax.Array  # the number of its prompt or response. Prompts come first, as their tokens do
-    prompt: jax.Array  # the number of its prompt
+    sequence: jax.Array  # id of the token's sequence. Prompts precede responses, as in the packed row
+    prompt: jax.Array  # id of the token's prompt
 
 
 class Tiles(NamedTuple):
-    """Blocks of queries and of keys, and the pairs of them that have something to compute."""
+    """Blocks of queries and of keys, and the pairs of blocks that are not fully masked."""
 
     queries: Tokens  # [query blocks, TILE x the query heads that share keys]
     keys: Tokens  # [key blocks, TILE]
-    pairs: jax.Array  # [most, 2], the numbers of a query block and a key block
+    pairs: jax.Array  # [max pairs, 2], the indices of a query block and a key block
     needed: jax.Array  # how many pairs to visit
 
 
 def worthwhile(span: Span) -> bool:
-    """Whether tiles beat plain attention. The threshold is higher for prompts, which have less padding."""
+    """Returns True if tiling beats plain attention. Prompts have less padding, so they must be longer."""
     return span.keys.shape[1] > (2 * TILE if span.memory is None else TILE)
 
 
 def one_row(span: Span) -> Span:
-    """The span of each device's packed tokens, the prompts' included, as a single row."""
+    """Returns the attention metadata for each device's packed tokens, prompts included, as a single row."""
     parts = [_packed_tokens(x) for x in (span.prompt, span) if x is not None]
     tokens = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *parts)
     devices, size = tokens.position.shape
@@ -63,15 +63,15 @@ def _packed_tokens(span: Span) -> Tokens:
 
 
 def _of_prompts(positions: jax.Array) -> Tokens:
-    """[B, P] -> [B, 1, P]."""
-    number = jnp.where(positions < 0, -1, jnp.arange(len(positions))[:, None])[:, None]
-    return Tokens(positions[:, None], number, number)
+    """Builds the `Tokens` [B, 1, P] of prompts from their positions [B, P]."""
+    prompt_id = jnp.where(positions < 0, -1, jnp.arange(len(positions))[:, None])[:, None]
+    return Tokens(positions[:, None], prompt_id, prompt_id)
 
 
 def tiled(
     query: jax.Array, own: KeyValues, memory: KeyValues | None, span: Span, window: int | None
 ) -> jax.Array:
-    """Causal self-attention without a bias, for a span from `one_row`. `memory` has a row per prompt."""
+    """Runs causal self-attention without a bias on a span from `one_row`. `memory` has a row per prompt."""
     arrays, tokens = [query, *own], [span.tokens]
     if memory is not None and span.memory is not None and span.memory.size:
         arrays, tokens = [query, *memory, *own], [_of_prompts(span.memory), span.tokens]
@@ -89,7 +89,7 @@ def _on_device(
         return x.reshape(-1, TILE, *x.shape[1:])
 
     def tokens_last(x: jax.Array) -> jax.Array:
-        """[blocks, key heads, d, tokens]. Query heads that share keys count as further tokens."""
+        """Reshapes to [blocks, KV heads, d, tokens]. Query heads that share keys count as more tokens."""
         x = blocks(x.swapaxes(2, 3).reshape(-1, kv_heads, x.shape[2] // kv_heads, width))
         return jax.lax.collapse(x.transpose(0, 2, 4, 3, 1), 3)
 
@@ -103,7 +103,7 @@ def _on_device(
 
 
 def _pairs(queries: Tokens, keys: Tokens, window: int | None) -> tuple[jax.Array, jax.Array]:
-    """Decided from each block's ranges of numbers, so a pair may still be masked entirely."""
+    """Returns the block pairs to visit and their count. Compares id ranges, so some may be fully masked."""
 
     def lowest(x: jax.Array) -> jax.Array:
         return jnp.where(x < 0, NEVER, x).min(-1)
@@ -119,7 +119,7 @@ def _pairs(queries: Tokens, keys: Tokens, window: int | None) -> tuple[jax.Array
 
 
 def _seen(tiles: Tiles, n: jax.Array, window: int | None) -> jax.Array:
-    """[keys, queries] of pair n."""
+    """Returns the attention mask [keys, queries] of block pair n."""
     query = Tokens(*(x[tiles.pairs[n, 0]] for x in tiles.queries))
     key = Tokens(*(x[tiles.pairs[n, 1], :, None] for x in tiles.keys))
     distance = query.position - key.position
@@ -150,10 +150,10 @@ def _forward(
         y, peak, mass = (x[i] for x in found)
         scores = capped(_product(key_rows[j], q[i]), cap)
         scores = jnp.where(_seen(tiles, n, window), scores, MASKED)
-        higher = jnp.maximum(peak, scores.max(1, keepdims=True))
-        p, kept = jnp.exp(scores - higher), jnp.exp(peak - higher)
-        y, mass = kept * y + _product(v[j], p), kept * mass + p.sum(1, keepdims=True)
-        return _put(found, [y, higher, mass], [i] * 3)
+        new_peak = jnp.maximum(peak, scores.max(1, keepdims=True))
+        p, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        y, mass = rescale * y + _product(v[j], p), rescale * mass + p.sum(1, keepdims=True)
+        return _put(found, [y, new_peak, mass], [i] * 3)
 
     key_rows, zeros = k.mT, jnp.zeros_like(q, jnp.float32)
     start = [zeros, zeros[:, :, :1] + MASKED, zeros[:, :, :1] + 1]  # the 1 avoids 0 / 0 in unvisited blocks

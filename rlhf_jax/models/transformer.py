@@ -1,12 +1,12 @@
-"""The passes of a transformer, as pure functions of a parameter tree.
+"""The forward passes of a transformer, as pure functions of a parameter tree.
 
-A response is computed in slots. Slot t reads the token before `response[t]`, so it predicts `response[t]`
-and holds the value of the state before it. Slot 0 reads the prompt's last token; the rest of the prompt
-is computed once, whatever G is, and leaves keys and values for the slots to attend to.
-With an encoder, slot 0 reads the start token, and the keys and values come from the encoder's output.
+A response is computed in slots. Slot t reads the token before `response[t]`, so it predicts `response[t]` and
+holds the value of the state before that token. Slot 0 reads the prompt's last token. The rest of the prompt
+is computed once for all G responses, and its keys and values (`memory`) are what the slots attend to. With an
+encoder, slot 0 reads the start token, and the keys and values come from the encoder's output.
 
 The tree is {"encoder", "embed", "block_0", ..., "final_norm", "lm_head", "head"}, minus what a model lacks.
-"encoder" is such a tree again, without a token table of its own.
+"encoder" is a tree of the same form, which shares the decoder's token embeddings.
 """
 
 import dataclasses
@@ -42,16 +42,16 @@ class Stem:
     prompt: jax.Array  # [B, 1, P - 1, D], or the encoder's output [B, 1, P, D]
     response: jax.Array  # [B, G, slots, D]
     depth: int = struct.field(pytree_node=False)
-    routed: tuple[jax.Array, ...] = ()  # [B, G, experts] for each of those blocks with any: live slots
+    routed: tuple[jax.Array, ...] = ()  # [B, G, experts] per MoE block so far: tokens routed to each expert
 
 
 @struct.dataclass
 class Cache:
-    """A decoding state. Only the response's part is ever written."""
+    """The KV cache for decoding. Decoding writes only the responses' part, `own`."""
 
-    memory: list[Any]  # each layer's `KeyValues` or `recurrent.State`, shared by the group
-    own: list[Any]  # one per layer, [B, G, heads, slots, head_dim] or [rows, 1, ...]
-    span: Span  # of all the slots
+    memory: list[Any]  # the prompt's `KeyValues` or `recurrent.State` per layer, shared by its G responses
+    own: list[Any]  # the responses' cache per layer, [B, G, heads, slots, head_dim] or [rows, 1, ...]
+    span: Span  # attention metadata for all the slots
 
 
 @functools.partial(jax.jit, static_argnames=("layer", "remat"))
@@ -62,7 +62,7 @@ def _run(layer: nn.Module, remat: bool, params: Params, *args: Any) -> Any:
 
 
 def _own_span(mask: jax.Array, budget: int | None) -> Span:
-    """The span of plain rows [B, T], which attend to themselves."""
+    """Returns the metadata for self-attention within [B, T] rows that have no separate prompt."""
     positions = positions_of(mask)
     return Span(positions, positions, packing=Packing.of(mask[:, None], budget))
 
@@ -74,16 +74,16 @@ class Transformer:
     arch: Architecture
     dtype: Any = jnp.float32
     remat: bool = False
-    lora_scale: float = 1.0  # alpha / rank, for whatever LoRA factors a tree holds
-    attention: str = PLAIN  # or another kernel that `choose` returned
-    gathered: bool = False  # the fsdp axis splits none of its weights, as in the sampler
+    lora_scale: float = 1.0  # alpha / rank; applies if the parameter tree has LoRA factors
+    attention: str = PLAIN  # the attention kernel, as returned by `choose`
+    gathered: bool = False  # True if no weight is sharded over the fsdp axis, as in the sampler
     second_type: int = 0  # an encoder's token type for the second text of a pair
 
     def fused(self, wanted: str) -> Self:
         return dataclasses.replace(self, attention=choose(wanted, self.arch, self.dtype)[0])
 
     def cast(self, params: Params) -> Params:
-        """Matrices in the compute type, which changes no result. Vectors and heads stay float32."""
+        """Casts matrices to the compute dtype, which changes no output. Vectors and heads stay float32."""
         cast = functools.partial(jax.tree.map, lambda x: x.astype(self.dtype) if x.ndim > 1 else x)
         return {name: part if name == "head" else cast(part) for name, part in params.items()}
 
@@ -99,7 +99,7 @@ class Transformer:
                 )
 
     def typed(self, s: Sequences) -> Sequences:
-        """Adds the token types that the model's markers imply. A response has its prompt's last type."""
+        """Adds the token types that `type_markers` imply. A response takes its prompt's last type."""
         if not self.arch.type_markers:
             return s
         marked = jnp.full(s.prompt.shape, -1)
@@ -134,9 +134,9 @@ class Transformer:
     def hidden(
         self, params: Params, sequences: Sequences, stem: Stem | None = None, *, final_slot: bool = False
     ) -> jax.Array:
-        """Final hidden states [B, G, R, D], resumed from `stem` if given.
+        """Returns the final hidden states [B, G, R, D], resuming from the activations `stem` if given.
 
-        `final_slot` adds slot R, which has read every token: a reward is read at the slot after the last.
+        `final_slot` adds slot R, so that a reward can be read after the last token of a full-length response.
         """
         stem = stem or self.stem(params, sequences, final_slot=final_slot)
         return self.hidden_and_routed(params, sequences, stem)[0]
@@ -144,7 +144,7 @@ class Transformer:
     def hidden_and_routed(
         self, params: Params, sequences: Sequences, stem: Stem | None = None
     ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        """`hidden`, and `Stem.routed` of all the blocks."""
+        """Returns the result of `hidden`, and every MoE block's token counts per expert (`Stem.routed`)."""
         top = self._advance(params, stem or self.stem(params, sequences), sequences, self.arch.layers)
         return self._finish(params, top.response), top.routed
 
@@ -156,9 +156,9 @@ class Transformer:
         types: jax.Array | None = None,
         budget: int | None = None,
     ) -> jax.Array:
-        """Final hidden states of plain rows, padded on either side. [B, T] -> [B, T, D].
+        """Returns the final hidden states [B, T, D] of [B, T] tokens, which may be padded on either side.
 
-        If there is an encoder, these are its states.
+        An encoder-decoder model returns its encoder's states.
         """
         if self.arch.encoder and self.arch.head:
             raise UserError(
@@ -191,9 +191,9 @@ class Transformer:
         types: jax.Array | None = None,
         rows: int | None = None,
     ) -> tuple[Cache, jax.Array]:
-        """Reads [B, P] prompts. Returns a cache with room for `slots`, and the token [B, G] of slot 0.
+        """Prefills [B, P] prompts. Returns a cache of length `slots`, and the first input token [B, G].
 
-        The cache has a row for each response, unless they are to take turns in `rows` rows.
+        The cache has one row per response, or only `rows` rows if that is given (continuous batching).
         """
         self.check_length(prompt.shape[-1], slots)
         arch, batch = self.arch, prompt.shape[0]
@@ -204,36 +204,36 @@ class Transformer:
         empty = jnp.zeros((*shape, arch.kv_heads, slots, arch.head_dim), self.dtype)
         empty = constrain(empty, ROWS, None, "tensor")
         span = self._slot_span(mask, slots)
-        if self.attention == "cudnn":  # reversed, the prompt has its padding on the right
+        if self.attention == "cudnn":  # cuDNN needs right padding, so reverse the left-padded prompt
             memory = [
                 KeyValues(*(jnp.flip(y, 3) for y in x)) if isinstance(x, KeyValues) else x for x in memory
             ]
             span = span._replace(memory=jnp.flip(positions_of(self._memory_mask(mask)), 1))
-        own = [
+        response_cache = [
             recurrent.State.empty(x.recurrence, shape, self.dtype)
             if x.recurrence
             else KeyValues(empty, empty)
             for x in arch.blocks
         ]
-        cache = Cache(memory, own, span)
+        cache = Cache(memory, response_cache, span)
         return cache, jnp.broadcast_to(self._first_token(prompt), (batch, group))
 
     def extend(
         self, params: Params, cache: Cache, tokens: jax.Array, rows: Rows, types: jax.Array | None = None
     ) -> tuple[jax.Array, Cache]:
-        """Fills each response's next slot. [B, G] tokens -> the final hidden states of `rows.computed`."""
+        """Runs one decoding step on [B, G] tokens. Returns `rows.computed`'s hidden states and the cache."""
         slots, packing = rows.slots[..., None], rows.computed.packing
         span = cache.span._replace(queries=cache.span.keys[:, None, :1] + slots, packing=packing, rows=rows)
         x = self._embed(params, tokens[..., None], span.queries, None if types is None else types[..., None])
         span = self._with_bias(params, span, slots)
-        x, own, _ = self._layers(
+        x, response_cache, _ = self._layers(
             params, range(self.arch.layers), packing.pack(x), span, cache.memory, cache.own
         )
         hidden = self._finish(params, x).reshape(*rows.computed.take(tokens).shape, -1)
-        return hidden, Cache(cache.memory, own, cache.span)
+        return hidden, Cache(cache.memory, response_cache, cache.span)
 
     def seen_tokens(self, prompt: jax.Array, mask: jax.Array) -> jax.Array:
-        """[B, V], true at the tokens that the decoder reads before a response, not at an encoder's input."""
+        """Returns a [B, V] mask of the tokens in the decoder's prompt. An encoder's input is left out."""
         if self.arch.encoder:
             prompt, mask = self._first_token(prompt), mask[:, -1:]
         seen = jnp.zeros((len(prompt), self.arch.vocab_size), bool)
@@ -242,35 +242,35 @@ class Transformer:
     # Heads
 
     def logits(self, params: Params, hidden: jax.Array) -> jax.Array:
-        """[B, ..., D] -> [B, ..., V] in float32. For whole responses, call it under `map_tokens`."""
+        """Maps [B, ..., D] to float32 logits [B, ..., V]. For whole responses, call it in `map_tokens`."""
         logits = self.project(self.vocabulary(params), hidden)
         return constrain(logits, ROWS, *[None] * (hidden.ndim - 2), "tensor")
 
     def vocabulary(self, params: Params) -> Params:
-        """The weights that `project` reads."""
+        """Returns the LM head's weights, tied or not, in the form that `project` takes."""
         tied = params["embed"]["tokens"] if self.arch.lm_head == "tied" else {}
         return {"lm_head": params.get("lm_head", {}) | tied}
 
     def project(self, vocabulary: Params, hidden: jax.Array) -> jax.Array:
-        """`logits`, without a constraint on their layout."""
+        """Computes the same as `logits`, without a sharding constraint on the result."""
         head, flat = vocabulary["lm_head"], hidden.reshape(-1, hidden.shape[-1])
         logits = self.arch.logit_scale * float32_product(flat.astype(self.dtype), head["weight"])
         logits = capped(logits + head["bias"] if self.arch.logit_bias else logits, self.arch.logit_cap)
         return logits.reshape(*hidden.shape[:-1], -1)
 
     def head(self, params: Params, hidden: jax.Array) -> jax.Array:
-        """[..., D] -> [..., outputs] in float32."""
+        """Applies the head to hidden states: [..., D] -> [..., outputs] in float32."""
         assert self.arch.head is not None
         return jnp.asarray(HeadLayer(self.arch.head).apply({"params": params["head"]}, hidden))
 
     def last_head(self, params: Params, sequences: Sequences) -> jax.Array:
-        """The head on `last_state`, [B, G, outputs]: a reward, or class logits."""
+        """Applies the head to `last_state`. Returns rewards or class logits, [B, G, outputs]."""
         return self.head(params, self.last_state(params, sequences))
 
     def last_state(self, params: Params, sequences: Sequences) -> jax.Array:
-        """The final hidden state after each response's last token, [B, G, D].
+        """Returns the final hidden state after each response's last token, [B, G, D].
 
-        An encoder reads each prompt and response as a pair of texts, and this is their `pooled` state.
+        An encoder-only model reads each prompt and response as a text pair, and returns the `pooled` state.
         """
         if not self.arch.causal:
             return self._state_of_pairs(params, sequences)
@@ -278,7 +278,7 @@ class Transformer:
         return jnp.take_along_axis(hidden, last[..., None, None], axis=2)[:, :, 0]
 
     def pooled(self, hidden: jax.Array, mask: jax.Array) -> jax.Array:
-        """What an encoder's head reads of a text. [B, T, D] -> [B, D]."""
+        """Pools an encoder's states [B, T, D] to [B, D], by their mean or by the first real token."""
         if self.arch.mean_pooling:
             return masked_mean(hidden.astype(jnp.float32), mask[..., None], axis=1)
         return jnp.take_along_axis(hidden, mask.argmax(1)[:, None, None], axis=1)[:, 0]
@@ -307,7 +307,7 @@ class Transformer:
     def _read_prompt(
         self, params: Params, prompt: jax.Array, mask: jax.Array, types: jax.Array | None, budget: int | None
     ) -> jax.Array:
-        """The prompt as input to the lowest block: its embeddings, or the encoder's output."""
+        """Returns the prompt as the first block's input: its embeddings, or the encoder's output."""
         if self.arch.encoder:
             return self._run_encoder(self.arch.encoder, params, prompt, mask, budget)[:, None]
         tokens, types = select(mask, prompt)[:, None, :-1], None if types is None else types[:, None, :-1]
@@ -320,23 +320,25 @@ class Transformer:
         return dataclasses.replace(self, arch=encoder).encode(params, tokens, mask, None, budget)
 
     def _first_token(self, prompt: jax.Array) -> jax.Array:
-        """[B, P] -> [B, 1], what slot 0 reads."""
+        """Returns the input of slot 0, [B, 1]: the decoder's start token, or else the prompt's last."""
         start = self.arch.start_token
         return prompt[:, -1:] if start is None else jnp.full_like(prompt[:, -1:], start)
 
     def _memory_mask(self, prompt_mask: jax.Array) -> jax.Array:
-        """The prompt tokens whose keys and values are kept. Without an encoder, slot 0 reads the last one."""
+        """Returns the mask of the cached prompt tokens. Without an encoder, the last goes to slot 0."""
         return prompt_mask if self.arch.encoder else prompt_mask[:, :-1]
 
     def _slot_span(self, prompt_mask: jax.Array, slots: int) -> Span:
-        """Responses are right-padded, so causality alone hides their padding."""
+        """Returns the responses' attention metadata. The causal mask alone hides their right padding."""
         memory_mask = self._memory_mask(prompt_mask)
-        before = memory_mask.sum(-1, keepdims=True)
-        positions = (jnp.zeros_like(before) if self.arch.encoder else before) + jnp.arange(slots)
+        prompt_lengths = memory_mask.sum(-1, keepdims=True)
+        positions = (jnp.zeros_like(prompt_lengths) if self.arch.encoder else prompt_lengths) + jnp.arange(
+            slots
+        )
         return Span(positions, positions, positions_of(memory_mask))
 
     def _with_bias(self, params: Params, span: Span, slots: jax.Array | None = None) -> Span:
-        """`slots` are the queries', if those are not all of the keys'."""
+        """Adds any relative position bias to `span`. In decoding, `slots` gives each query's index."""
         if not isinstance(self.arch.positions, Relative):
             return span
         keys = jnp.arange(span.keys.shape[1])
@@ -350,14 +352,14 @@ class Transformer:
     ) -> tuple[jax.Array, list, list[jax.Array]]:
         """Runs the blocks in `layers`. Returns their output, their keys and values, and `Stem.routed`.
 
-        `states` are the prompt's keys and values and then the cache, if any, each with an entry per layer.
+        `states` are the prompt's KV cache and then the responses', if any. Each has one entry per layer.
         """
         keys_values, routed = [], []
         for layer, *state in zip(layers, *states, strict=True):
             block = Block(self.arch.blocks[layer], self.lora_scale, self.attention)
             weights, x = gradients_together((params[f"block_{layer}"], x))
-            x, own, chosen = _run(block, self.remat, weights, x, span, *state)
-            keys_values.append(own)
+            x, layer_kv, chosen = _run(block, self.remat, weights, x, span, *state)
+            keys_values.append(layer_kv)
             if block.arch.experts and span.lengths is not None:
                 chosen = span.packing.unpack(chosen[:, :, -span.packing.size :])
                 live = jnp.arange(chosen.shape[2]) < span.lengths[..., None]
@@ -368,7 +370,7 @@ class Transformer:
     def _prompt_layers(
         self, params: Params, layers: range, prompt: jax.Array, span: Span
     ) -> tuple[jax.Array, list]:
-        """`_layers` for a prompt. An encoder's output is only projected to each layer's keys and values."""
+        """Runs `_layers` on a prompt. An encoder's output is only projected to cross-attention K and V."""
         if not self.arch.encoder:
             return self._layers(params, layers, prompt, span)[:2]
         memory = Memory(self.arch, self.lora_scale)
@@ -383,20 +385,24 @@ class Transformer:
         live = live_slots(s.response_mask, slots)
         span = span._replace(lengths=live.sum(-1), packing=Packing.of(live, s.budget.response))
         prompt, response = before.packing.pack(stem.prompt), span.packing.pack(stem.response[:, :, :slots])
-        # Prompt and response share each product, but the last block needs only the prompt's keys and values.
+        # Prompt and response share each matmul, except in the last block, which needs only the prompt's KV.
         joint = stem.depth if self.arch.encoder else max(min(depth, self.arch.layers - 1), stem.depth)
         both = jnp.concatenate([prompt, response], 2)
-        both, _, lower = self._layers(params, range(stem.depth, joint), both, span._replace(prompt=before))
+        both, _, lower_routed = self._layers(
+            params, range(stem.depth, joint), both, span._replace(prompt=before)
+        )
         prompt, response = jnp.split(both, [before.packing.size], 2)
         prompt, memory = self._prompt_layers(params, range(joint, depth), prompt, before)
-        response, _, upper = self._layers(params, range(joint, depth), response, span, memory)
+        response, _, upper_routed = self._layers(params, range(joint, depth), response, span, memory)
         response = span.packing.unpack(response)
-        if before.packing.fill is not None:  # a sliding window could hide the prompt's NaN
+        if before.packing.fill is not None:  # a sliding window could hide the NaN of a budget overflow
             response += before.packing.fill.astype(self.dtype)
         if slots < width:  # as in `Packing`, a budget that is too small gives NaN
             response = jnp.pad(response, ((0, 0), (0, 0), (0, width - slots), (0, 0)))
             response += jnp.where(s.response_mask[..., slots - 1].any(), jnp.nan, 0).astype(self.dtype)
-        return Stem(before.packing.unpack(prompt), response, depth, (*stem.routed, *lower, *upper))
+        return Stem(
+            before.packing.unpack(prompt), response, depth, (*stem.routed, *lower_routed, *upper_routed)
+        )
 
     def _finish(self, params: Params, x: jax.Array) -> jax.Array:
         if self.arch.post_norm:
