@@ -1,4 +1,4 @@
-"""From scores to advantages. Arrays are [..., R] and right-padded unless a function says otherwise.
+"""Turns scores into advantages. Arrays are [..., R] and right-padded unless a function says otherwise.
 
 Index t holds the action y_t, its reward, and the value of the state before it.
 """
@@ -24,7 +24,7 @@ __all__ = [
 
 
 def with_extra_slot(mask: jax.Array) -> jax.Array:
-    """The mask with one more true slot after the last token, if there is room (as in N+ and TRL)."""
+    """Extends the mask by one slot after the last token, if there is room (as in N+ and TRL)."""
     mask = jnp.asarray(mask, bool)
     index = jnp.arange(mask.shape[-1])
     return mask | (index == jnp.where(mask, index + 1, -1).max(-1, keepdims=True))
@@ -33,7 +33,7 @@ def with_extra_slot(mask: jax.Array) -> jax.Array:
 def token_rewards(
     scores: jax.Array, kl: jax.Array, mask: jax.Array, *, kl_coef: float | jax.Array, extra_slot: bool = False
 ) -> jax.Array:
-    """r_t = -kl_coef * kl_t, plus the score at the last token (Ziegler et al. 2019). `scores` is [...].
+    """Returns r_t = -kl_coef * kl_t, plus `scores` [...] at the last token (Ziegler et al. 2019).
 
     With `extra_slot` the score goes one slot later; then give `gae` the mask `with_extra_slot(mask)`.
     """
@@ -61,8 +61,8 @@ def gae(
     def step_back(later: tuple, slot: tuple) -> tuple[tuple, jax.Array]:
         (next_advantage, next_value), (reward, value, live) = later, slot
         advantage = reward + gamma * next_value - value + gamma * lam * next_advantage
-        now = jnp.where(live, advantage, next_advantage), jnp.where(live, value, next_value)
-        return now, select(live, advantage)
+        carry = jnp.where(live, advantage, next_advantage), jnp.where(live, value, next_value)
+        return carry, select(live, advantage)
 
     zero = jnp.zeros(mask.shape[:-1], dtype)
     slots = tuple(jnp.moveaxis(x, -1, 0) for x in (rewards, values, mask))
@@ -71,7 +71,7 @@ def gae(
 
 
 def whiten(x: jax.Array, mask: jax.Array, *, keep_mean: bool = False) -> jax.Array:
-    """(x - mean) / sqrt(var + 1e-8) over the mask, with the mean added back if `keep_mean`."""
+    """Returns (x - mean) / sqrt(var + 1e-8) over the mask, with the mean added back if `keep_mean`."""
     chex.assert_equal_shape([x, mask])
     mean = masked_mean(x, mask)
     white = select(mask, x - mean) * jax.lax.rsqrt(masked_variance(x, mask) + 1e-8)
@@ -81,7 +81,7 @@ def whiten(x: jax.Array, mask: jax.Array, *, keep_mean: bool = False) -> jax.Arr
 def center_groups(scores: jax.Array, mask: jax.Array | None = None) -> jax.Array:
     """Subtracts each group's mean. [..., G] -> [..., G].
 
-    Here and below, a response outside `mask` takes no part in the statistics, and gets 0.
+    A response outside `mask` is left out of the statistics and gets 0, as in the group advantages below.
     """
     if mask is None:
         return scores - scores.mean(-1, keepdims=True)
@@ -89,12 +89,12 @@ def center_groups(scores: jax.Array, mask: jax.Array | None = None) -> jax.Array
 
 
 def fill_groups(scores: jax.Array, mask: jax.Array) -> jax.Array:
-    """Gives each response outside `mask` the mean of the rest of its group, so that it moves no mean."""
+    """Replaces each score outside `mask` with the mean of the rest of its group, preserving that mean."""
     return jnp.where(mask, scores, masked_mean(scores, mask, -1)[..., None])
 
 
 def group_relative(rewards: jax.Array, *, scale: str = "group", mask: jax.Array | None = None) -> jax.Array:
-    """GRPO's advantage, (r - its group's mean) / (std + 1e-4). [B, G] -> [B, G].
+    """Returns GRPO's advantage, (r - group mean) / (std + 1e-4). [B, G] -> [B, G].
 
     `scale` takes the std of the "group" or of the whole "batch", or is "none". A tied group gives 0.
     """
@@ -105,18 +105,20 @@ def group_relative(rewards: jax.Array, *, scale: str = "group", mask: jax.Array 
     centered = center_groups(rewards - jnp.take_along_axis(rewards, mask.argmax(-1, keepdims=True), -1), mask)
     if scale == "none":
         return centered
-    within = (centered**2).sum(-1, keepdims=True) / jnp.maximum(mask.sum(-1, keepdims=True) - 1, 1)
-    return centered / (jnp.sqrt(within if scale == "group" else masked_variance(rewards, mask)) + 1e-4)
+    group_variance = (centered**2).sum(-1, keepdims=True) / jnp.maximum(mask.sum(-1, keepdims=True) - 1, 1)
+    return centered / (
+        jnp.sqrt(group_variance if scale == "group" else masked_variance(rewards, mask)) + 1e-4
+    )
 
 
 def leave_one_out(rewards: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-    """RLOO's advantage, r - the mean of the rest of its group; 0 in a group of one. [..., G] -> [..., G]."""
+    """Returns RLOO's advantage [..., G]: r minus the mean of the rest of its group (0 if it is alone)."""
     group = rewards.shape[-1] if mask is None else mask.sum(-1, keepdims=True)
     return center_groups(rewards, mask) * (group / jnp.maximum(group - 1, 1))
 
 
 def explained_variance(values: jax.Array, returns: jax.Array, mask: jax.Array) -> jax.Array:
-    """1 - Var(returns - values) / Var(returns): 1 for a perfect critic, 0 for a constant one."""
+    """Returns 1 - Var(returns - values) / Var(returns): 1 for a perfect critic, 0 for a constant one."""
     total = masked_variance(returns, mask)
     return select(total > 0, 1 - masked_variance(returns - values, mask) / jnp.where(total > 0, total, 1))
 

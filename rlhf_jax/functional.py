@@ -9,11 +9,12 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from rlhf_jax import logprobs as of_logits
 from rlhf_jax.arrays import hosts, sharding
@@ -33,6 +34,9 @@ from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.transformer import Transformer
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 __all__ = [
     "Model",
     "decode",
@@ -51,31 +55,31 @@ __all__ = [
 
 DTYPES = ("float32", "bfloat16")
 PLAIN = Sampling()  # the model's own distribution: a temperature of 1, and no minimum length
-LOGITS_CHUNK = 1024  # tokens per device whose logits exist at once
+LOGITS_CHUNK = 1024  # tokens per device whose logits are materialised at a time
 
 log = logging.getLogger("rlhf_jax")
 
 
 @dataclasses.dataclass(frozen=True)
 class Model(Transformer):
-    """An architecture, how to compute it, and the checkpoint that it came from."""
+    """A `Transformer` together with the checkpoint that it was loaded from."""
 
     source: Pretrained = dataclasses.field(kw_only=True, compare=False, repr=False)
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
         return self.source.tokenizer
 
 
 def load(
     name: str | os.PathLike,
     *,
-    dtype: Any = "float32",
+    dtype: DTypeLike = "float32",
     remat: bool = False,
     attention: str = "auto",
     value_head: bool = False,
 ) -> tuple[Model, Params]:
-    """A hub model, folder or export, and its float32 parameters, sharded over the current mesh.
+    """Loads a hub model, folder or export. Returns it and float32 parameters sharded over the current mesh.
 
     `dtype`, `remat` and `attention` are as in a config's `model` section. `value_head` adds `params["head"]`:
     the export's value head if it has one, and otherwise zeros.
@@ -91,25 +95,25 @@ def load(
     return model, source.load() | sharding.place({"head": source.value_head() or {"score": zeros}})
 
 
-def save(model: Model, params: Params, folder: str | os.PathLike, *, dtype: Any = "float32") -> None:
-    """Writes an export, which Transformers, `load` and `model.name` all read. Every host must call it."""
+def save(model: Model, params: Params, folder: str | os.PathLike, *, dtype: DTypeLike = "float32") -> None:
+    """Writes an export that Transformers, `load` and `model.name` can all read. Every host must call it."""
     for notice in export(model.source, params, os.fspath(folder), arch=model.arch, dtype=dtype):
         log.info(notice)
 
 
 def shardings(tree: Any, mesh: jax.sharding.Mesh) -> Any:
-    """A sharding for each leaf of parameters, gradients or optimizer state, as arrays or as shapes."""
+    """Returns a sharding for each leaf (array or shape) of parameters, gradients or optimizer state."""
     sharding.check_axes(mesh)
     with jax.set_mesh(mesh):
         return sharding.tree_shardings(tree)
 
 
 def sampling(model: Model, **settings: Any) -> Sampling:
-    """Takes the fields of a config's `generation` section, and adds the model's stop tokens."""
-    found = sampling_for(model.source, **settings)
-    if message := next(GenerationSettings(**vars(found)).conflicts(None, training=False), None):
+    """Builds a `Sampling` from the fields of a config's `generation` section and the model's stop tokens."""
+    rules = sampling_for(model.source, **settings)
+    if message := next(GenerationSettings(**vars(rules)).conflicts(None, training=False), None):
         raise UserError(message)
-    return found
+    return rules
 
 
 def encode(
@@ -122,7 +126,7 @@ def encode(
 ) -> Sequences:
     """Pads prompts (texts, chats or token ids) and any `responses[b][g]` (texts or token ids) into arrays.
 
-    Nothing is cut, and no stop token is added. A fixed `prompt_length` lets all batches share one program.
+    Nothing is truncated, and no stop token is added. A fixed `prompt_length` avoids recompilation.
     """
     ids = query_ids(model.source, prompts)
     if prompt_length is not None and (longest := max(map(len, ids))) > prompt_length:
@@ -137,7 +141,7 @@ def encode(
 
 
 def decode(model: Model, sequences: Sequences, sampling: Sampling = PLAIN) -> list[list[str]]:
-    """The responses' texts, [B][G], without special tokens or the stop tokens and strings of `sampling`."""
+    """Returns the response texts, [B][G], without special tokens or `sampling`'s stop tokens and strings."""
     tokens, mask = hosts.fetch((sequences.response, sequences.response_mask))
     texts, group = texts_of(tokens, mask, model.tokenizer, sampling)[0], tokens.shape[1]
     return [texts[start : start + group] for start in range(0, len(texts), group)]
@@ -155,11 +159,11 @@ def sample(
     steering: Steering | None = None,
     layout: Layout = Layout(),  # noqa: B008
 ) -> Sampled:
-    """Completes the responses of `prompts`. The result has `sequences`, `logprobs`, `entropy` and `finished`.
+    """Generates responses to `prompts`. The result has `sequences`, `logprobs`, `entropy` and `finished`.
 
-    A response depends on `key` and on its prompt's number in `rows` (by default 0, 1, ...), but not on the
+    A response depends on `key` and on its prompt's index in `rows` (by default 0, 1, ...), but not on the
     mesh or on `microbatch_size`, the most responses that a device decodes at once (by default all).
-    Tokens that `prompts` already has are kept, and are false in `sequences.action_mask`.
+    Response tokens already in `prompts` are kept as a prefix, and are false in `sequences.action_mask`.
     """
     batch, group, _ = prompts.response.shape
     if group > sampling.beams > 1:
@@ -172,19 +176,19 @@ def sample(
 def logprobs(
     model: Transformer, params: Params, sequences: Sequences, sampling: Sampling = PLAIN
 ) -> jax.Array:
-    """Of each response token, at the temperature and minimum length of `sampling`. [B, G, R], 0 if padded."""
+    """Returns token log-probs under `sampling`'s temperature and minimum length. [B, G, R], 0 if padded."""
     return token_statistics(model, params, model.hidden(params, sequences), sequences, sampling)[0]
 
 
 def entropy(
     model: Transformer, params: Params, sequences: Sequences, sampling: Sampling = PLAIN
 ) -> jax.Array:
-    """Of the distribution of each response token, in nats. [B, G, R], 0 in the padding."""
+    """Returns the policy's entropy at each response token, in nats. [B, G, R], 0 in the padding."""
     return token_statistics(model, params, model.hidden(params, sequences), sequences, sampling)[1]
 
 
 def values(model: Transformer, params: Params, sequences: Sequences) -> jax.Array:
-    """The value head's output for the state before each response token. [B, G, R], 0 in the padding."""
+    """Returns the value of the state before each response token. [B, G, R], 0 in the padding."""
     if "head" not in params or model.arch.head is None:
         raise UserError("This model has no value head. Load it with value_head=True.")
     return select(sequences.response_mask, model.head(params, model.hidden(params, sequences))[..., 0])
@@ -193,12 +197,12 @@ def values(model: Transformer, params: Params, sequences: Sequences) -> jax.Arra
 def kl(
     model: Transformer, params: Params, ref_params: Params, sequences: Sequences, sampling: Sampling = PLAIN
 ) -> jax.Array:
-    """The exact KL(policy || reference) at each response token, over the whole vocabulary. [B, G, R]."""
+    """Returns the exact, full-vocabulary KL(policy || reference) at each response token. [B, G, R]."""
     networks = [(model, x, model.hidden(x, sequences)) for x in (params, ref_params)]
     return select(sequences.response_mask, map_logits(of_logits.exact_kl, networks, sequences, sampling))
 
 
-# What these functions share with the training passes, which reuse hidden states
+# Helpers shared with the training passes. They take hidden states, so that callers can reuse them.
 
 
 def token_statistics(
@@ -209,7 +213,7 @@ def token_statistics(
     sampling: Sampling,
     chunk: int = LOGITS_CHUNK,
 ) -> list[jax.Array]:
-    """Log-probs and entropy within `sequences.allowed` if that is set, and log-probs without it."""
+    """Returns log-probs and entropy restricted to any `sequences.allowed`, and unrestricted log-probs."""
 
     def reduce(logits: jax.Array, tokens: jax.Array, allowed: jax.Array | None) -> tuple[jax.Array, ...]:
         raw = of_logits.token_logprobs(logits, tokens)
@@ -219,8 +223,8 @@ def token_statistics(
         return of_logits.token_logprobs(logits, tokens), of_logits.entropy(logits), raw
 
     s = sequences
-    found = map_logits(reduce, [(model, params, hidden)], s, sampling, s.response, s.allowed, chunk=chunk)
-    return [select(s.response_mask, x) for x in found]
+    stats = map_logits(reduce, [(model, params, hidden)], s, sampling, s.response, s.allowed, chunk=chunk)
+    return [select(s.response_mask, x) for x in stats]
 
 
 def map_logits(
@@ -231,7 +235,7 @@ def map_logits(
     *arrays: Any,
     chunk: int = LOGITS_CHUNK,
 ) -> Any:
-    """`fn(*logits, *arrays)` by chunks of tokens, for each (model, parameters, final hidden states)."""
+    """Applies `fn(*logits, *arrays)` to chunks of tokens. Each network is (model, params, hidden states)."""
     chunks = TokenChunks(sequences, chunk)
     projections = [chunks.bind(x.project, x.vocabulary(params), x.dtype) for x, params, _ in networks]
 
@@ -245,7 +249,7 @@ def map_logits(
     return chunks.map(reduce, [hidden for *_, hidden in networks], slots, *arrays)
 
 
-def compute_dtype(dtype: Any) -> jnp.dtype:
+def compute_dtype(dtype: DTypeLike) -> jnp.dtype:
     if getattr(dtype, "__name__", str(dtype)) not in DTYPES:
         raise UserError(f"dtype is {dtype!r}. Choose 'float32' or 'bfloat16'.")
     return jnp.dtype(dtype)

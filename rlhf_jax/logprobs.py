@@ -12,7 +12,7 @@ MAX_LOG_RATIO = 20.0
 
 
 def token_logprobs(logits: jax.Array, tokens: jax.Array) -> jax.Array:
-    """log softmax(logits)[token], in float32. [..., V], [...] -> [...]."""
+    """Returns log softmax(logits)[token], in float32. [..., V], [...] -> [...]."""
     chex.assert_shape(tokens, logits.shape[:-1])
     logits = _at_least_float32(logits)
     chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")[..., 0]
@@ -20,35 +20,35 @@ def token_logprobs(logits: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 def entropy(logits: jax.Array) -> jax.Array:
-    """-sum p log p in nats. [..., V] -> [...]. A logit of -inf adds nothing."""
+    """Returns -sum p log p in nats. [..., V] -> [...]. A logit of -inf contributes 0."""
     logp = jax.nn.log_softmax(_at_least_float32(logits))
     return -jnp.sum(jnp.exp(logp) * jnp.where(jnp.isneginf(logp), 0, logp), axis=-1)
 
 
 def exact_kl(logits: jax.Array, ref_logits: jax.Array) -> jax.Array:
-    """KL(p || p_ref) over the whole vocabulary. [..., V], [..., V] -> [...]."""
+    """Returns KL(p || p_ref) over the whole vocabulary. [..., V], [..., V] -> [...]."""
     chex.assert_equal_shape([logits, ref_logits])
     logp, logq = (jax.nn.log_softmax(_at_least_float32(x)) for x in (logits, ref_logits))
     return jnp.sum(jnp.exp(logp) * jnp.where(jnp.isneginf(logp), 0, logp - logq), axis=-1)
 
 
 def k1(logprobs: jax.Array, ref_logprobs: jax.Array) -> jax.Array:
-    """log p - log p_ref at tokens drawn from p: an unbiased estimate of the KL that can be negative."""
+    """Returns log p - log p_ref: for tokens drawn from p, an unbiased KL estimate that can be negative."""
     chex.assert_equal_shape([logprobs, ref_logprobs])
     return logprobs - ref_logprobs
 
 
 def k3(logprobs: jax.Array, ref_logprobs: jax.Array) -> jax.Array:
-    """e^d - 1 - d with d = log p_ref - log p (Schulman 2020): unbiased too, and never negative.
+    """Returns e^d - 1 - d, an unbiased and non-negative KL estimate (Schulman 2020).
 
-    The exponent is bounded at 20. Bounding the result instead would leave an infinite gradient.
+    d = log p_ref - log p is capped at 20. Capping the result instead would leave an infinite gradient.
     """
     d = jnp.minimum(-k1(logprobs, ref_logprobs), MAX_LOG_RATIO)
     return jnp.maximum(jnp.expm1(d) - d, 0)
 
 
 def best_of_n_kl(n: int) -> float:
-    """An upper bound on the KL of best-of-n sampling from its policy, in nats: log n - (n - 1) / n."""
+    """Returns log n - (n - 1) / n, an upper bound in nats on the KL of best-of-n sampling from its policy."""
     return math.log(n) - (n - 1) / n
 
 

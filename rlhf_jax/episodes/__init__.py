@@ -1,1 +1,1 @@
-"""Episodes of several turns, with tools and environments that follow TRL's contract."""
+"""Multi-turn episodes, with tools and environments that follow TRL's interface."""

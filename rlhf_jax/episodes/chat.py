@@ -1,9 +1,9 @@
-"""Converts between an episode's messages and its token ids. What the model sampled is never encoded again."""
+"""Converts between an episode's messages and its token ids. Sampled tokens are never re-tokenised."""
 
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from rlhf_jax.data.conversations import Message
@@ -28,7 +28,7 @@ class Chat:
 
     @functools.cached_property
     def writes_lists(self) -> bool:
-        """Whether the template shows a tool's result that is a list."""
+        """True if the chat template renders a tool result that is a list."""
         result = {"role": "tool", "name": "f", "content": ["probe_result"]}
         try:
             return "probe_result" in self.decoded(self.after_turn([result], {}, 0))
@@ -38,7 +38,7 @@ class Chat:
     def prompt(
         self, messages: list[Message], addition: str, options: Mapping[str, Any]
     ) -> tuple[str, list[int]]:
-        """The text and ids of a prompt, with `addition` joined to its last message."""
+        """Returns the text and ids of a prompt, with `addition` appended to its last message."""
 
         def render(addition: str) -> str:
             last = messages[-1] | {"content": messages[-1]["content"] + addition}
@@ -49,13 +49,14 @@ class Chat:
         return "".join(pieces), ids + [i for piece in rest for i in self._source.encode_continuation(piece)]
 
     def after_turn(self, messages: list[Message], options: Mapping[str, Any], last: int) -> list[int]:
-        """The ids from the token `last` that ended the model's turn, over `messages`, to its next turn.
+        """Returns the ids between two turns of the model: `messages`, and the template's tokens around them.
 
-        They are cut from a short stand-in chat, since a template may rewrite the earlier turns of a real one.
+        `last` is the token that ended the first turn. The ids are cut from a short dummy chat, since a
+        template may rewrite the earlier turns of a real one.
         """
         template = Template(self._source, {name: x for name, x in options.items() if name != "tools"})
         turns: list[Message] = [{"role": "assistant", "content": _MARK}]
-        if messages[0]["role"] == "tool":  # some templates need the call, and others do not write it
+        if messages[0]["role"] == "tool":  # some templates need the call, and others do not render it
             turns.insert(0, _calling(messages[0]["name"], {"x": _MARK}))
 
         def render(messages: list[Message]) -> str:
@@ -73,7 +74,7 @@ class Chat:
         ]
 
     def message(self, ids: list[int], prompt: str, schemas: list) -> tuple[Message, bool]:
-        """The model's turn, and whether it has a malformed call. It then counts as text, as in TRL."""
+        """Returns the turn as a message, and whether a call is malformed. As in TRL, it then stays text."""
         text = self.decoded(ids[:-1] if ids[-1] in self._stops else ids)
         message, malformed = {"role": "assistant", "content": text}, False
         try:
@@ -88,10 +89,10 @@ class Chat:
     def text(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def _pieces(self, render: Callable[[Any], str], untrusted: Any, more: Any = None) -> list[str]:
-        """`render(untrusted)`, split inside each special token that `untrusted` spells out.
+    def _pieces(self, render: Callable[[Any], str], untrusted: object, more: object = None) -> list[str]:
+        """Returns `render(untrusted)`, split inside every special token that `untrusted` spells out.
 
-        Encoded apart, the pieces give the same text without those tokens, so no output can forge a turn.
+        Encoding the pieces separately keeps the text but avoids those tokens, so no output can forge a turn.
         """
         taken = set(itertools.chain(*_texts([untrusted, more])))
         mark = next(x for x in map(chr, range(0xF0000, 0x110000)) if x not in taken)
@@ -100,7 +101,7 @@ class Chat:
         def marked(x: Any) -> Any:
             if isinstance(x, dict):
                 return {marked(name): marked(value) for name, value in x.items()}
-            if isinstance(x, str):  # a tokenizer refuses the lone surrogates that JSON can spell
+            if isinstance(x, str):  # JSON can encode lone surrogates, which tokenizers reject
                 return inside.sub(rf"\1{mark}", x.encode(errors="replace").decode())
             return list(map(marked, x)) if isinstance(x, list) else x
 
@@ -129,11 +130,11 @@ def _calling(name: str, arguments: dict[str, Any]) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def _any_of(texts: Any) -> re.Pattern:
+def _any_of(texts: Iterable[str]) -> re.Pattern:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def _texts(value: Any) -> list[str]:
+def _texts(value: object) -> list[str]:
     items = [*value, *value.values()] if isinstance(value, dict) else value
     if isinstance(items, list):
         return [text for item in items for text in _texts(item)]

@@ -1,4 +1,4 @@
-"""Reads the rows that episodes start from."""
+"""Encodes dataset rows as the initial prompts of episodes."""
 
 import json
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _TOO_LONG = "its prompt and tools exceed data.max_prompt_length"
 
 
 def prompt_of(row: Mapping[str, Any], template: str = "") -> list[Message]:
-    """A text becomes the user's message. Without a prompt that message is empty, for `reset` to fill."""
+    """Returns a row's prompt as messages. A missing prompt is an empty user message, for `reset` to fill."""
     prompt = row.get("prompt") or ""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
@@ -30,14 +30,14 @@ def prompt_of(row: Mapping[str, Any], template: str = "") -> list[Message]:
 
 
 def options_of(row: Mapping[str, Any], schemas: Mapping[Name, list]) -> dict[str, Any]:
-    """For the chat template."""
+    """Returns the chat template's options for a row, including its environment's tool schemas."""
     tools = schemas[name_in(row, schemas)]
     return tokens.template_options({**row, "tools": tools})
 
 
 @dataclass(frozen=True)
 class EpisodeEncoder(Encoder):
-    """Prompts are chats with their tools' schemas."""
+    """Encodes each prompt as a chat that includes its tools' schemas."""
 
     schemas: Mapping[Name, list] = field(default_factory=dict)
 
@@ -45,11 +45,11 @@ class EpisodeEncoder(Encoder):
         [example] = super().__call__(row, where)
         if self.legacy and example.prompt_cut:  # the task shortened it
             raise Dropped(_TOO_LONG)
-        # Rows without a prompt differ in what `reset` gets.
+        # A row without a prompt is identified by all its columns, since `reset` receives them.
         return [example if row.get("prompt") else example._replace(subject=json.dumps(row, default=str))]
 
     def _cut(self, row: Row, prompt: list[int], limit: int) -> tuple[Row, list[int]]:
-        """An episode starts from the row's messages, so those are cut. Its task is never cut in part."""
+        """Drops whole messages from the row, since episodes start from it. No message is cut in part."""
         cutter = ChatCutter(partial(self._encode, options=options_of(row, self.schemas)), limit, side=None)
         if self.legacy or (kept := cutter(row["prompt"], length(prompt))) is None:
             raise Dropped(_TOO_LONG)

@@ -1,4 +1,4 @@
-"""Finds the user's tools and environments, and keeps the environments' instances for reuse."""
+"""Loads the user's tools and environments, and pools environment instances for reuse."""
 
 import collections
 import inspect
@@ -18,7 +18,7 @@ _FACTORY = "environment.factory"
 
 
 def name_in(row: Mapping[str, Any], names: Mapping[Name, Any]) -> Name:
-    """Which of the environments is the row's."""
+    """Returns the name of the environment that a row uses."""
     if None in names:
         return None
     if not isinstance(name := row.get("environment"), str) or name not in names:
@@ -27,12 +27,12 @@ def name_in(row: Mapping[str, Any], names: Mapping[Name, Any]) -> Name:
 
 
 class Environments:
-    """Without a factory there is one environment, None, which has only the plain tools."""
+    """A run's environments. Without a factory there is just one, None, which has only the plain tools."""
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         self._plain = [hooks.function(spec, "environment.tools") for spec in settings.tools]
         given = settings.factory
-        given = given[0] if isinstance(given, tuple) and len(given) == 1 else given  # a dict, in a config
+        given = given[0] if isinstance(given, tuple) and len(given) == 1 else given  # a config wraps a dict
         given = hooks.resolve(given, _FACTORY)
         specs = given if isinstance(given, Mapping) else {None: given}
         self._factories: dict[Name, Callable] = {
@@ -47,8 +47,8 @@ class Environments:
         classes = dict.fromkeys(type(x) for x in first.values() if hasattr(x, "get_reward"))
         self.rewards = [Reward(cls.__name__, _reward_of(cls)) for cls in classes]
 
-    def tools(self, environment: Any) -> dict[str, Callable]:
-        """The plain tools, and then the environment's public methods in alphabetical order."""
+    def tools(self, environment: object) -> dict[str, Callable]:
+        """Returns the plain tools, followed by the environment's public methods in alphabetical order."""
         names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
         public = [x for x in names if not x.startswith("_") and x not in ("reset", "get_reward")]
         tools = [(hooks.name_of(x), x) for x in self._plain] + [(x, getattr(environment, x)) for x in public]
@@ -58,18 +58,18 @@ class Environments:
         return dict(tools)
 
     def instances(self, names: Sequence[Name]) -> list[Any]:
-        """A separate one for each entry. The next call uses them again."""
+        """Returns a separate instance for each entry of `names`. Later calls reuse the instances."""
         for name, count in collections.Counter(names).items():
             self._pool[name] += [self._factories[name]() for _ in range(count - len(self._pool[name]))]
         unused = {name: iter(instances) for name, instances in self._pool.items()}
         return [next(unused[name]) for name in names]
 
-    def discard(self, instance: Any) -> None:
-        self._pool = {name: [x for x in found if x is not instance] for name, found in self._pool.items()}
+    def discard(self, instance: object) -> None:
+        self._pool = {name: [x for x in pool if x is not instance] for name, pool in self._pool.items()}
 
 
 def reset(environment: Any, columns: Mapping[str, Any]) -> str:
-    """The text that the environment adds to the prompt. `reset` gets those columns that it takes."""
+    """Calls `environment.reset` with the columns it accepts, and returns the text to add to the prompt."""
     if environment is None:
         return ""
     parameters = inspect.signature(environment.reset).parameters
@@ -84,7 +84,7 @@ def reset(environment: Any, columns: Mapping[str, Any]) -> str:
 
 
 def as_text(result: object, method: str) -> str | None:
-    """Checks what an environment's method says to the model. A list of text blocks is joined."""
+    """Validates the text that an environment's method returned for the model, and joins a list of blocks."""
     if isinstance(result, list):
         return conversations.chat([{"role": "user", "content": result}], method)[0]["content"]
     if not isinstance(result, str | None):
@@ -96,7 +96,7 @@ def _reward_of(cls: Any) -> Callable:
     def get_reward(environments: list[Any]) -> list:
         return [resolved(x.get_reward()) if type(x) is cls else None for x in environments]
 
-    get_reward.__module__ = cls.__module__  # so that it is watched as the user's code is
+    get_reward.__module__ = cls.__module__  # so that it gets the slow-call warning for user code
     return get_reward
 
 
@@ -105,7 +105,7 @@ def _schema(tool: Callable) -> dict[str, Any]:
 
     try:
         return json.loads(json.dumps(get_json_schema(tool)))
-    except Exception as error:  # Transformers has its own kinds, and evaluates the hints
+    except Exception as error:  # Transformers raises custom errors, and evaluating hints can raise anything
         raise UserError(
             f"The tool `{hooks.name_of(tool)}` needs type hints, and a docstring that describes each "
             f"argument under `Args:`. {error}"

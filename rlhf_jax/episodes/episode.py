@@ -1,4 +1,4 @@
-"""One episode on the host: it reads each turn of the model, runs the calls in it, and answers."""
+"""The host side of one episode: parses each model turn, runs its tool calls, and builds the reply."""
 
 import concurrent.futures
 import copy
@@ -48,8 +48,8 @@ class Episode:
     hung: bool = False  # a call that timed out may still be changing the environment
 
     def answer(self, ids: list[int], stopped: bool) -> list[int] | None:
-        """The ids that follow this turn of the model, or None if the episode is over."""
-        if not ids:  # the last answer took all the tokens that were left
+        """Processes a turn of the model, and returns the ids that follow it, or None if the episode ends."""
+        if not ids:  # the previous answer used up the token budget
             return None
         message, malformed = self.chat.message(ids, self.context, self.options.get("tools", []))
         self._add([message], ids, trained=True)
@@ -62,7 +62,7 @@ class Episode:
         replies = self._results(calls) if calls else self._reply(message)
         self.finished |= is_last
         if self.finished:
-            self.messages += replies  # for the rewards; the model would write nothing after them
+            self.messages += replies  # only the rewards see these, as the model has no further turn
             return None
         following = self.chat.after_turn(replies, self.options, ids[-1])
         if len(self.ids) + len(following) > self.max_tokens:
@@ -81,7 +81,7 @@ class Episode:
         self.rewards += [0.0] * len(ids)
 
     def _results(self, calls: list[dict[str, Any]]) -> list[Message]:
-        """The calls of one turn run in their order."""
+        """Runs a turn's tool calls in order, and returns their results as tool messages."""
         results = []
         for name, arguments in ((x["function"]["name"], x["function"]["arguments"]) for x in calls):
             self.tool_calls += 1
@@ -91,7 +91,7 @@ class Episode:
         return results
 
     def _call(self, name: str, arguments: object) -> str | list:
-        """Returns the tool's result, or else the error that the model is to read."""
+        """Returns the tool's result or, if the call fails, an error message for the model."""
         try:
             if name not in self.tools:
                 raise ValueError(f"Tool {name} not found.")
@@ -117,7 +117,7 @@ class Episode:
         return content
 
     def _content(self, result: object) -> str | list:
-        """As in TRL, a list goes to the template as it is, unless the template would drop it."""
+        """Converts a result to text. As in TRL, a list stays a list, unless the template would drop it."""
         if inspect.isgenerator(result) or inspect.isasyncgen(result) or inspect.isawaitable(result):
             raise ContractError(f"It returned a {type(result).__name__}. Return the finished result.")
         if isinstance(result, list | tuple) and any(isinstance(item, Feedback) for item in result):
@@ -129,11 +129,11 @@ class Episode:
             raise ContractError(f"Its result cannot be written as text: {describe(error)}") from error
 
     def _reply(self, message: Message) -> list[Message]:
-        """What a callable environment says as the user. An error here is no tool's, and ends the run."""
-        answers = callable(self.environment) and not self.hung
+        """Returns a callable environment's user message. Unlike a tool error, an error here ends the run."""
+        can_reply = callable(self.environment) and not self.hung
         try:
             reply = (
-                self._run(functools.partial(self.environment, copy.deepcopy(message))) if answers else None
+                self._run(functools.partial(self.environment, copy.deepcopy(message))) if can_reply else None
             )
         except (Exception, SystemExit) as error:
             problem = f"environment.factory: answering as the user raised {describe(error)}"
@@ -155,7 +155,7 @@ class Episode:
         return result.content
 
     def _in_time(self, fn: Callable[[], Any]) -> Any:
-        """A thread that hangs is left behind."""
+        """Calls `fn` on a new thread, with a timeout. A thread that hangs is abandoned."""
         future: concurrent.futures.Future = concurrent.futures.Future()
         timeout = self.settings.timeout
 

@@ -1,4 +1,4 @@
-"""What an environment can say beyond TRL's contract."""
+"""Lets a tool or environment reward a turn or end the episode, which TRL's interface cannot express."""
 
 import math
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ from rlhf_jax.errors import UserError
 
 
 class ContractError(UserError):
-    """A tool broke its contract. The model did not cause that, so it stops the run."""
+    """A tool returned an invalid result. This is not the model's fault, so it stops the run."""
 
 
 @dataclass(frozen=True)
 class Feedback:
-    """A tool, or an environment that answers as the user, may return this in place of a plain value."""
+    """A tool, or an environment that plays the user, may return this instead of a plain value."""
 
-    content: Any = None  # what the model reads. As the user's answer, None ends the episode
-    reward: float = 0.0  # for the turn that is answered
+    content: Any = None  # shown to the model; in a user reply, None ends the episode
+    reward: float = 0.0  # the reward for the turn being answered
     done: bool = False  # ends the episode
 
     def __post_init__(self) -> None:

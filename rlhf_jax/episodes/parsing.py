@@ -35,8 +35,8 @@ class CallFormat:
     """How a family of models writes its tool calls."""
 
     example: str  # a pattern that finds a call in what the family's chat template writes
-    opening: str  # its group `name`, if it has one, is the tool's name
-    closing: str  # STOP stands for the token that ended the turn
+    opening: str  # pattern that starts a call; its optional group `name` is the tool's name
+    closing: str  # pattern that ends a call; STOP stands for the token that ended the turn
     is_json: bool = True  # otherwise each argument is a text between tags
     has_reasoning: bool = True
     strips_content: bool = True
@@ -110,7 +110,7 @@ class FormatParser:
         return message | ({"reasoning_content": reasoning} if reasoning else {})
 
     def _text(self, ids: list[int]) -> str:
-        """Decodes a turn. A tag that has its own token is only text if the model spells it with others."""
+        """Decodes a turn. A tag that has its own token counts as plain text when spelled with others."""
         pieces = []
         for is_tag, run in itertools.groupby(ids, self._tags.__contains__):
             piece = self._decode(list(run))
@@ -141,14 +141,14 @@ class FormatParser:
         if isinstance(arguments := function["arguments"], dict):
             for key, schema in tool.get("parameters", {}).get("properties", {}).items():
                 types = _declared_types(schema)
-                # JSON tells texts from other values, so a text is meant as one wherever that is allowed.
+                # JSON marks strings explicitly, so a string stays a string wherever the schema allows one.
                 if key in arguments and not (self._format.is_json and "string" in types):
                     arguments[key] = _converted(arguments[key], types)
         return function
 
 
 def _declared_types(schema: Schema) -> list[str]:
-    """The JSON types that a parameter's schema allows, in their order."""
+    """Returns the JSON types that a parameter's schema allows, in order."""
     declared = schema.get("type", [])
     types = [str(name) for name in (declared if isinstance(declared, list) else [declared])]
     for union in (schema.get("anyOf"), schema.get("oneOf")):
@@ -158,7 +158,7 @@ def _declared_types(schema: Schema) -> list[str]:
 
 
 def _converted(value: object, types: list[str]) -> object:
-    """Reads a text as the first of `types` that it can be. If there is none, it stays a text."""
+    """Parses a string as the first of `types` that fits. If none fits, it stays a string."""
     if isinstance(value, list) and "array" not in types:
         return [_converted(item, types) if isinstance(item, str) else item for item in value]
     for name in types if isinstance(value, str) else ():
@@ -189,7 +189,7 @@ def _read_as(type_name: str, text: str) -> object:
 
 
 def _checked(function: object) -> dict:
-    """Arguments that are not an object are kept, so that the model is told of its mistake."""
+    """Checks that a call has a name. Invalid arguments are kept, so that the model is told of its mistake."""
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError("a call needs a name")
     return function if function.get("arguments") is not None else function | {"arguments": {}}

@@ -61,12 +61,12 @@ class Episodes:
         return cls(source, settings, environments, chat, max_prompt_length)
 
     def with_own(self, rewards: Sequence[Reward]) -> list[Reward]:
-        """`rewards`, followed by the environments' and by those of single turns."""
-        found = [*rewards, *self.environments.rewards]
-        found.append(Reward("turns", functools.partial(_turn_rewards, any(x.weight for x in rewards))))
-        if len({x.name for x in found}) < len(found):
-            raise UserError(f"Two of the rewards {[x.name for x in found]} have one name. Rename one.")
-        return found
+        """Returns `rewards`, followed by the environments' rewards and the per-turn `Feedback` reward."""
+        combined = [*rewards, *self.environments.rewards]
+        combined.append(Reward("turns", functools.partial(_turn_rewards, any(x.weight for x in rewards))))
+        if len({x.name for x in combined}) < len(combined):
+            raise UserError(f"Two of the rewards {[x.name for x in combined]} have one name. Rename one.")
+        return combined
 
     def run(
         self,
@@ -78,15 +78,15 @@ class Episodes:
         group: int,
         width: int = 0,
     ) -> tuple[Sampled, Completions]:
-        """`group` episodes for each of this host's rows. `width` is the prompts', unless they need more."""
+        """Runs `group` episodes for each of this host's rows. Prompts are padded to at least `width`."""
         rows, where = [x for x in rows for _ in range(group)], [x for x in where for _ in range(group)]
         with hosts.together():
             episodes, prompts = self._started(rows, where, sampler.sampling.max_new_tokens)
-        everyone = hosts.gather((prompts, numbers))
-        start = _shared([ids for found, _ in everyone for ids in found], group, width)
+        by_host = hosts.gather((prompts, numbers))
+        start = _shared([ids for host_prompts, _ in by_host for ids in host_prompts], group, width)
         partner = _Partner(episodes, where, self.settings.concurrency)
         try:
-            sampled = sampler.run(start, np.concatenate([x for _, x in everyone]), key, partner)
+            sampled = sampler.run(start, np.concatenate([x for _, x in by_host]), key, partner)
         finally:
             if partner.threads:
                 partner.threads.shutdown(wait=False, cancel_futures=True)
@@ -102,9 +102,9 @@ class Episodes:
         return sampled._replace(finished=jnp.asarray(finished)), completions
 
     def _started(
-        self, rows: Sequence[Any], where: Sequence[str], max_tokens: int
+        self, rows: Sequence[Mapping[str, Any]], where: Sequence[str], max_tokens: int
     ) -> tuple[list[Episode], list]:
-        """The episodes, and their prompts' ids. They are reset in order, on this thread."""
+        """Resets the environments in order on this thread, and returns the episodes and their prompt ids."""
         episodes, prompts, schemas = [], [], self.environments.schemas
         names = [name_in(row, schemas) for row in rows]
         for row, place, name, instance in zip(
@@ -147,49 +147,53 @@ class _Partner:
             self._pending[number] = self.threads.submit(answer).result if self.threads else answer
 
     def answers(self) -> dict[int, list[int] | None]:
-        found = {}
+        local_answers = {}
         with hosts.together():
             for number in sorted(self._pending):
                 try:
-                    found[number] = self._pending.pop(number)()
+                    local_answers[number] = self._pending.pop(number)()
                 except UserError as error:
                     raise UserError(f"{self._own[number][1]}: {error}") from error.__cause__
-        return {number: ids for part in hosts.gather(found) for number, ids in part.items()}
+        return {number: ids for part in hosts.gather(local_answers) for number, ids in part.items()}
 
 
 def _shared(prompts: list[list[int]], group: int, width: int) -> Sequences:
-    """What a group's prompts start with is computed once. The rest of each opens its response."""
+    """Splits a group's prompts into a common prefix, computed once, and suffixes that open the responses."""
     groups = [prompts[i : i + group] for i in range(0, len(prompts), group)]
     common = [x[0][: min(shared(x[0], other) for other in x)] for x in groups]
-    rests = [ids[len(start) :] for found, start in zip(groups, common, strict=True) for ids in found]
+    suffixes = [ids[len(start) :] for members, start in zip(groups, common, strict=True) for ids in members]
     if not all(common):
         raise UserError("The prompts of a group must start with the same token. Use another chat template.")
 
     def rounded(rows: list[list[int]], least: int) -> int:
         return least if (longest := max(map(len, rows))) <= least else longest + -longest % BUCKET
 
-    tokens, mask = (x.reshape(len(groups), group, x.shape[1]) for x in pad(rests, rounded(rests, 0)))
+    tokens, mask = (x.reshape(len(groups), group, x.shape[1]) for x in pad(suffixes, rounded(suffixes, 0)))
     return Sequences(*pad(common, rounded(common, width), left=True), tokens, mask, mask)  # type: ignore[arg-type]
 
 
 def _turn_rewards(has_functions: bool, completions: list, _transcripts: Sequence[Transcript] = ()) -> list:
-    """An episode without `Feedback` gets 0 if nothing else could score it, and otherwise None."""
-    alone = [not (has_functions or hasattr(x.environment, "get_reward")) for x in _transcripts]
-    if alone and all(alone) and not any(x.got_feedback for x in _transcripts):
+    """Returns each episode's per-token `Feedback` rewards.
+
+    An episode without `Feedback` gets zeros if nothing else could score it, and otherwise None.
+    """
+    no_other_reward = [not (has_functions or hasattr(x.environment, "get_reward")) for x in _transcripts]
+    if no_other_reward and all(no_other_reward) and not any(x.got_feedback for x in _transcripts):
         log.warning(
             "No episode of this batch got a reward: there is no reward function, the environment has no "
             "`get_reward`, and it returned no `Feedback`."
         )
-    found = [
-        x.rewards if x.got_feedback or only else None for x, only in zip(_transcripts, alone, strict=True)
+    rewards = [
+        x.rewards if x.got_feedback or is_only_reward else None
+        for x, is_only_reward in zip(_transcripts, no_other_reward, strict=True)
     ]
-    return found or [None] * len(completions)
+    return rewards or [None] * len(completions)
 
 
 def counts(transcripts: Sequence[Transcript], shape: tuple[int, ...]) -> dict[str, np.ndarray]:
-    """The metrics of each episode. `length` counts only the model's tokens."""
-    found = {
+    """Returns per-episode metrics. `length` counts only the model's tokens."""
+    metrics = {
         name: [getattr(x, name) for x in transcripts] for name in ("turns", "tool_calls", "tool_failures")
     }
-    found["length"] = [sum(x.trained) for x in transcripts]
-    return {name: np.reshape(x, shape).astype(np.int32) for name, x in found.items()}
+    metrics["length"] = [sum(x.trained) for x in transcripts]
+    return {name: np.reshape(x, shape).astype(np.int32) for name, x in metrics.items()}

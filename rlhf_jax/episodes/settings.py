@@ -19,13 +19,12 @@ _IN_EPISODES = (in_episodes, "without environment.tools or environment.factory")
 @dataclass(frozen=True)
 class EnvironmentSettings:
     tools: tuple = ()
-    factory: Any = None  # or a dict of them, from which a row's `environment` chooses
-    max_turns: int | None = setting(None, POSITIVE, needs=_IN_EPISODES)  # of the model
+    factory: Any = None  # one factory, or a dict of factories keyed by a row's `environment` column
+    max_turns: int | None = setting(None, POSITIVE, needs=_IN_EPISODES)  # counts only the model's turns
     max_result_length: int = setting(20_000, POSITIVE, needs=_IN_EPISODES)  # characters
     timeout: float = setting(60.0, POSITIVE, needs=_IN_EPISODES)  # seconds per call
-    concurrency: int = setting(
-        256, needs=_IN_EPISODES, free=True
-    )  # threads; with 0, calls run on the main one
+    # Number of threads for calls. With 0, calls run on the main thread.
+    concurrency: int = setting(256, needs=_IN_EPISODES, free=True)
 
     def conflicts(self, config: Any, training: bool) -> Iterator[str]:
         if not in_episodes(config):

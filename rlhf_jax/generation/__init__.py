@@ -1,1 +1,1 @@
-"""Sampling from a model: the rules that shape logits, and the decoding loop."""
+"""Text generation: logits processing, the decoding loop and beam search."""

@@ -1,4 +1,4 @@
-"""Beam search, with the same results as Hugging Face's with `early_stopping=False`."""
+"""Beam search. The results match those of Transformers with `early_stopping=False`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ from rlhf_jax.generation.sampler import DECODE, Decoder, Sampled, prefixes
 
 
 class Beams(NamedTuple):
-    """K hypotheses per prompt, the best first."""
+    """K hypotheses per prompt, sorted from best to worst."""
 
-    scores: jax.Array  # [B, K]; -inf for an empty place
+    scores: jax.Array  # [B, K]; -inf marks an unused entry
     tokens: jax.Array  # [B, K, R]
     logprobs: jax.Array  # [B, K, R]
     lengths: jax.Array  # [B, K]
@@ -28,16 +28,17 @@ class Beams(NamedTuple):
 
 
 def take(tree: Any, order: jax.Array) -> Any:
-    """Picks `order` [B, N] from the second axis of every leaf."""
+    """Gathers the indices `order` [B, N] along the second axis of every leaf."""
     return jax.tree.map(lambda x: jax.vmap(lambda row, chosen: row[chosen])(x, order), tree)
 
 
 def search(
     decoder: Decoder, reorder: Callable[[Any, jax.Array], Any], start: Sequences, sampling: Sampling
 ) -> Sampled:
-    """The G best of `sampling.beams` beams. `reorder(state, order)` reorders the decoder's state.
+    """Runs beam search with `sampling.beams` beams, and returns the best G for each prompt.
 
-    All beams of a prompt begin with the forced prefix of its first response.
+    `reorder(state, order)` must reorder the decoder's state along the beam axis. All beams of a prompt begin
+    with the forced prefix of its first response.
     """
     (batch, group, _), width, length = start.response.shape, sampling.beams, sampling.max_new_tokens
     if group > width:
@@ -48,18 +49,20 @@ def search(
         slot, searching, state, history, previous, live, ended = loop
         logits, state = decoder.step(state, previous, Rows.together(slot, previous.shape))
         vocab, logprobs = logits.shape[-1], jax.nn.log_softmax(logits)
-        gains = sampling.ban_repeats(sampling.forbid(sampling.penalize(logprobs, history), slot), history)
+        next_scores = sampling.ban_repeats(
+            sampling.forbid(sampling.penalize(logprobs, history), slot), history
+        )
         only_prefix = jnp.where(jnp.arange(vocab) == prefix[..., slot, None], 0, FORBIDDEN)
-        gains = jnp.where(forced[..., slot, None], only_prefix, gains)
+        next_scores = jnp.where(forced[..., slot, None], only_prefix, next_scores)
 
-        # Enough candidates that `width` continue even if every beam ends in every possible way.
+        # Keep enough candidates for `width` to continue even if every beam hits every stop token and string.
         endings = len(sampling.stop_tokens) + len(sampling.stop_strings)
         count = width * min(1 + max(endings, 1), vocab)
-        scores, chosen = jax.lax.top_k((live.scores[..., None] + gains).reshape(batch, -1), count)
+        scores, chosen = jax.lax.top_k((live.scores[..., None] + next_scores).reshape(batch, -1), count)
         scores = jnp.where(scores > FORBIDDEN / 2, scores, -jnp.inf)
         parents, token = jnp.divmod(chosen, vocab)
         history, stopped = sampling.advance(take(history, parents), token)
-        grown = Beams(
+        candidates = Beams(
             scores,
             take(live.tokens, parents).at[..., slot].set(token),
             take(live.logprobs, parents).at[..., slot].set(take(logprobs.reshape(batch, -1), chosen)),
@@ -70,9 +73,9 @@ def search(
         # A candidate may end only if it ranks among the first `width`.
         ends, normaliser = stopped | (slot + 1 == length), (slot + 1.0) ** sampling.length_penalty
         admitted = ends & (jnp.arange(count) < width) & searching[:, None]
-        newly = grown._replace(scores=jnp.where(admitted, scores / normaliser, -jnp.inf))
-        ended, _ = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), ended, newly).best(width)
-        live, order = grown._replace(scores=jnp.where(ends, -jnp.inf, scores)).best(width)
+        newly_ended = candidates._replace(scores=jnp.where(admitted, scores / normaliser, -jnp.inf))
+        ended, _ = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), ended, newly_ended).best(width)
+        live, order = candidates._replace(scores=jnp.where(ends, -jnp.inf, scores)).best(width)
         searching &= live.scores[:, 0] / normaliser > ended.scores[:, -1]
         state = reorder(state, take(parents, order))
         return slot + 1, searching, state, take(history, order), take(token, order), live, ended
@@ -80,7 +83,7 @@ def search(
     shape = (batch, width)
     blank, scores = jnp.zeros((*shape, length), jnp.int32), jnp.full(shape, -jnp.inf)
     ended = Beams(scores, blank, blank.astype(jnp.float32), blank[..., 0], jnp.zeros(shape, bool))
-    live = ended._replace(scores=ended.scores.at[:, 0].set(0))  # all start out equal, so only one is real
+    live = ended._replace(scores=ended.scores.at[:, 0].set(0))  # beams start identical, so keep just one
     history = sampling.begin(shape, decoder.seen, decoder.context)
     loop = (jnp.int32(0), jnp.ones(batch, bool), decoder.state, history, decoder.first, live, ended)
     with jax.named_scope(DECODE):

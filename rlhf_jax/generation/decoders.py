@@ -1,4 +1,4 @@
-"""A transformer as the sampler's source of logits: plain, or steered by an algorithm."""
+"""Wraps a transformer as a `Decoder` for the sampler, optionally with an algorithm's logits processor."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,12 +17,12 @@ from rlhf_jax.models.transformer import Cache, Transformer
 
 
 class Request(NamedTuple):
-    """What a decoder is made for."""
+    """The prompts and settings that a decoder is built for."""
 
     start: Sequences
-    group: int  # responses or beams of each prompt
+    group: int  # responses or beams per prompt
     sampling: Sampling
-    rows: int | None = None  # of the cache on all devices, if there are fewer than responses
+    rows: int | None = None  # total KV cache rows on all devices; None gives every response a row
 
 
 def plain_decoder(
@@ -31,11 +31,14 @@ def plain_decoder(
     request: Request,
     read: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
 ) -> Decoder:
-    """Prefills the prompts. A step returns the logits, or else `read(hidden states, previous tokens)`."""
-    start, group, sampling, size = request
+    """Prefills the prompts, and returns a decoder for their responses.
+
+    Each step returns the model's logits, or `read(hidden states, previous tokens)` if `read` is given.
+    """
+    start, group, sampling, cache_rows = request
     prompt, mask = start.prompt, start.prompt_mask
     cache, first = model.prefill(
-        params, prompt, mask, group, sampling.max_new_tokens, start.prompt_types, size
+        params, prompt, mask, group, sampling.max_new_tokens, start.prompt_types, cache_rows
     )
     types = None if start.prompt_types is None else start.prompt_types[:, -1:].repeat(group, axis=1)
 
@@ -44,14 +47,14 @@ def plain_decoder(
         return read(hidden, rows.computed.take(tokens)) if read else model.logits(params, hidden), cache
 
     context = first[:, :1] if model.arch.encoder else jnp.where(mask, prompt, ngrams.PAD)
-    return Decoder(step, cache, first, model.seen_tokens(prompt, mask), context=context, rows=size)
+    return Decoder(step, cache, first, model.seen_tokens(prompt, mask), context=context, rows=cache_rows)
 
 
 class Steering(struct.PyTreeNode):
-    """An algorithm's own way to get logits. Its arrays are arguments of the jitted sampler."""
+    """An algorithm's custom logits processor. Its arrays are passed as arguments to the jitted sampler."""
 
     def for_sampling(self, params: Params, convert: Callable[[Params], Params]) -> "Steering":
-        """A copy with its own weights, if any, in the sampler's layout. `params` are the policy's."""
+        """Returns a copy with its weights, if any, in the sampler's layout. `params` are the policy's."""
         return self
 
     def decoder(self, model: Transformer, params: Params, request: Request) -> Decoder:
@@ -59,5 +62,5 @@ class Steering(struct.PyTreeNode):
 
     @property
     def replaces_policy(self) -> bool:
-        """Whether only the sampler knows the sampled distribution, as no training pass can compute it."""
+        """True if no training pass can compute the sampled distribution, so only the sampler knows it."""
         return False

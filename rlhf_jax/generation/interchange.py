@@ -1,4 +1,4 @@
-"""A `Sampling` in the terms of Transformers' `generation_config.json`."""
+"""Translates a `Sampling` into Transformers' `generation_config.json`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,10 +7,10 @@ from rlhf_jax.generation.rules import Sampling
 
 
 def for_transformers(s: Sampling) -> dict[str, Any]:
-    """Leaves out what the decoding mode does not read, as Transformers refuses to save that."""
-    samples = s.beams == 1 and s.temperature > 0
-    found: dict[str, Any] = {
-        "do_sample": samples,
+    """Returns only the fields that the decoding mode uses, as Transformers refuses to save the others."""
+    do_sample = s.beams == 1 and s.temperature > 0
+    fields: dict[str, Any] = {
+        "do_sample": do_sample,
         "num_beams": s.beams,
         "min_new_tokens": s.min_new_tokens or None,
         "repetition_penalty": float(s.repetition_penalty),
@@ -20,9 +20,9 @@ def for_transformers(s: Sampling) -> dict[str, Any]:
         "suppress_tokens": [i for gap in s.tokenless for i in gap] or None,
         "length_penalty": s.length_penalty if s.beams > 1 else None,
     }
-    if samples:  # top_k is 50 there unless it is given
-        found |= {"temperature": float(s.temperature), "top_k": s.top_k, "top_p": s.top_p}
-    return {name: value for name, value in found.items() if value is not None}
+    if do_sample:  # always write top_k, as Transformers defaults it to 50
+        fields |= {"temperature": float(s.temperature), "top_k": s.top_k, "top_p": s.top_p}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def caveats(s: Sampling) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The sampler's layout of the weights. It is made once per rollout, so that decoding transfers no weights."""
+"""Lays out the weights for sampling. This happens once per rollout, so decoding never transfers weights."""
 
 import contextlib
 import functools
@@ -18,26 +18,26 @@ from rlhf_jax.models.transformer import Transformer
 
 @dataclass(frozen=True)
 class Layout:
-    """The default needs no more memory than the training layout does."""
+    """How the weights are sharded and fused for sampling. The default needs no more memory than training."""
 
-    tensor: int | None = None  # devices that share each matrix: 1 replicates it; None is as in training
-    merge: bool = False  # add LoRA's factors to a copy of their matrices
-    join: bool = False  # copy the matrices that read the same input into one, which saves kernel launches
+    tensor: int | None = None  # devices that each matrix is split over; 1 replicates, None is as in training
+    merge: bool = False  # merge the LoRA adapters into a copy of the base weights
+    join: bool = False  # fuse matrices that share an input into one copy, which saves kernel launches
 
     @property
     def mesh_shape(self) -> tuple[int, ...]:
-        """The decoding mesh's shape. It is the current one if only the fsdp axis must be gathered."""
+        """The shape of the decoding mesh. It equals the current mesh if only the fsdp axis is gathered."""
         data, fsdp, tensor = map(sharding.axis_size, sharding.AXES)
         wanted = self.tensor or fsdp * tensor
         return (data, fsdp, tensor) if wanted == tensor else (data * fsdp * tensor // wanted, 1, wanted)
 
     def convert(self, model: Transformer, params: Params) -> Params:
-        """The same model in the compute type, with its matrices merged and joined."""
+        """Casts `params` to the compute dtype, and applies `merge` and `join` if they are set."""
         params = model.cast(adapters.merge(params, model.lora_scale) if self.merge else params)
         return params | {name: _joined(part) for name, part in params.items() if self.join}
 
     def run(self, fn: Callable[[Any, Any], Any], weights: Any, rows: Any) -> Any:
-        """`fn(weights, rows)` on the mesh to decode on, where the fsdp axis splits no weight."""
+        """Calls `fn(weights, rows)` on the decoding mesh, with no weight sharded along the fsdp axis."""
         if self.mesh_shape == tuple(map(sharding.axis_size, sharding.AXES)):
             return fn(_pinned(weights), rows)
         # Between two meshes, XLA can only move an array by replicating it first.
@@ -48,7 +48,7 @@ class Layout:
 
     @contextlib.contextmanager
     def placed(self, weights: Any) -> Iterator[Any]:
-        """For a sampler of many jitted calls: sets the mesh to decode on, and yields the weights on it."""
+        """Sets the decoding mesh and yields the weights placed on it, for sampling in many jitted calls."""
         with contextlib.ExitStack() as stack:
             if not (mesh := jax.sharding.get_mesh()).empty:
                 devices = mesh.devices.reshape(self.mesh_shape)
@@ -57,10 +57,10 @@ class Layout:
 
 
 def _pinned(weights: Any) -> Any:
-    """The barrier keeps XLA from sinking the conversion or the gather into the decode loop."""
-    whole = functools.partial(sharding.constrain_params, without="fsdp")
-    # A barrier's results have layouts of their own, so they are constrained again.
-    return whole(jax.lax.optimization_barrier(whole(weights)))
+    """Gathers the weights behind a barrier, so XLA cannot move the cast or gather into the decode loop."""
+    gather = functools.partial(sharding.constrain_params, without="fsdp")
+    # A barrier's outputs do not inherit its inputs' sharding, so they are constrained again.
+    return gather(jax.lax.optimization_barrier(gather(weights)))
 
 
 def _joined(block: Params) -> Params:

@@ -9,7 +9,7 @@ PAD = -1
 
 
 def begin(context: jax.Array, group: int, room: int) -> jax.Array:
-    """[B, P] -> [B, G, room + P], so that `room` tokens can be appended without losing any."""
+    """Starts the histories, with padding for `room` more tokens. [B, P] -> [B, G, room + P]."""
     return jnp.pad(context, ((0, 0), (room, 0)), constant_values=PAD)[:, None].repeat(group, axis=1)
 
 
@@ -18,8 +18,8 @@ def append(history: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 def repeats(history: jax.Array, n: int, vocab_size: int) -> jax.Array:
-    """[..., V], true at each token that has already followed the history's last n - 1 tokens."""
-    count = history.shape[-1] - n + 1  # of n-grams
+    """Returns a mask [..., V] of the tokens that have already followed the history's last n - 1 tokens."""
+    count = history.shape[-1] - n + 1  # number of n-grams
     if count < 1:
         return jnp.zeros((*history.shape[:-1], vocab_size), bool)
     same = (history[..., i : i + count] == history[..., count + i, None] for i in range(n - 1))

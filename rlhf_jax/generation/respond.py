@@ -1,8 +1,8 @@
-"""A model's responses to prompts, by sampling or beam search, and their texts."""
+"""Generates responses by sampling or beam search, and decodes them to text."""
 
 import dataclasses
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +23,14 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Cache, Transformer
 from rlhf_jax.settings import declared
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 MAX_TURNS = 4
 
 
 def sampling_for(source: Pretrained, **settings: Any) -> Sampling:
-    """Checks the settings for a checkpoint, and adds the tokens and strings at which that model stops."""
+    """Validates `settings`, and builds a `Sampling` with the checkpoint's stop tokens and strings added."""
     known = declared(Sampling)
     for name, value in settings.items():
         if name not in known:
@@ -53,7 +56,7 @@ def sampling_for(source: Pretrained, **settings: Any) -> Sampling:
 
 
 def _runs(ids: list[int]) -> tuple[range, ...]:
-    """Sorted ids as ranges."""
+    """Groups sorted ids into ranges of consecutive ids."""
     runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
     return tuple(range(run[0], run[-1] + 1) for run in runs if len(run))
 
@@ -68,10 +71,11 @@ def respond(
     steering: Steering | None = None,
     layout: Layout = Layout(),  # noqa: B008
 ) -> Sampled:
-    """Completes the forced prefixes in `start`, `limit` responses or beams per device at a time.
+    """Generates responses that continue the forced prefixes in `start`. Call it under `jax.jit`.
 
-    `keys` is [B, G]. Forced tokens count towards both length limits. With token types, a response has its
-    prompt's last type. Call it under `jax.jit`.
+    Each device decodes `limit` responses or beams at a time. `keys` is [B, G]. Forced tokens count towards
+    both `min_new_tokens` and `max_new_tokens`. A response takes the token type, if any, of its prompt's last
+    token.
     """
     convert = functools.partial(layout.convert, model)
     weights = convert(params), steering and steering.for_sampling(params, convert)
@@ -106,9 +110,10 @@ def _decode(model: Transformer, sampling: Sampling, limit: int, weights: tuple, 
 
 
 def responses_per_row(sampling: Sampling, prompt_length: int, group: int) -> int:
-    """How many responses take turns in a row of the cache.
+    """Returns how many responses are queued for each row of the KV cache in continuous batching.
 
-    All their prompts are read beforehand. The waiting ones' keys and values may add half to the cache's size.
+    All queued prompts are prefilled up front. The count is limited so that the keys and values of the waiting
+    prompts add at most half to the cache's size.
     """
     return (
         min(1 + group * sampling.max_new_tokens // (2 * prompt_length), MAX_TURNS) if sampling.uneven else 1
@@ -120,27 +125,27 @@ def _reorder_cache(cache: Cache, order: jax.Array) -> Cache:
 
 
 def texts_of(
-    tokens: np.ndarray, mask: np.ndarray, tokenizer: Any, sampling: Sampling
+    tokens: np.ndarray, mask: np.ndarray, tokenizer: "PreTrainedTokenizerBase", sampling: Sampling
 ) -> tuple[list[str], list[list[int]]]:
-    """B x G texts without stop tokens, stop strings or special tokens, and their ids with all of those."""
+    """Returns the B x G texts, stripped of stop tokens, stop strings and special tokens, and the full ids."""
     ids = [tokens[at][mask[at]].tolist() for at in np.ndindex(tokens.shape[:2])]
     return [text_of(row, tokenizer, sampling) for row in ids], ids
 
 
-def text_of(ids: list[int], tokenizer: Any, sampling: Sampling) -> str:
+def text_of(ids: list[int], tokenizer: "PreTrainedTokenizerBase", sampling: Sampling) -> str:
     text = _plain_text(ids[:-1] if ids and ids[-1] in sampling.stop_tokens else ids, tokenizer)
     return sampling.stop_matcher.cut(text) if sampling.stop_matcher else text
 
 
-def _plain_text(ids: list[int], tokenizer: Any) -> str:
+def _plain_text(ids: list[int], tokenizer: "PreTrainedTokenizerBase") -> str:
     return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def with_tokens(sample: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
-    """Adds the text of each of the `completion_ids`. A multi-token character goes to its last token."""
+def with_tokens(sample: dict[str, Any], tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any]:
+    """Adds `tokens`, the text of each completion id. A character split over tokens goes to the last one."""
     ids = sample["completion_ids"]
     decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    tokens, start, done = [], 0, 0  # the last token that was written is decoded again, for its context
+    tokens, start, done = [], 0, 0  # each decode starts at the previous emitted token, for context
     for end in range(1, len(ids) + 1):
         before, text = (decode(ids[start:stop]) for stop in (done, end))
         if text.endswith("\ufffd") and end < len(ids) and end - done < 4:
@@ -151,8 +156,8 @@ def with_tokens(sample: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     return sample | {"tokens": tokens}
 
 
-def continuations(texts: list[str], ids: list[list[int]], tokenizer: Any) -> list[str]:
-    """The texts as they follow a prompt. SentencePiece decodes a first word without its space."""
+def continuations(texts: list[str], ids: list[list[int]], tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    """Restores the leading space that joins each text to its prompt, which SentencePiece decoding drops."""
     anchor = tokenizer.encode("a", add_special_tokens=False)
 
     def spaces(tokens: list[int]) -> int:

@@ -1,8 +1,8 @@
-"""The rules that shape the sampled distribution, and which of them the loss takes into account.
+"""Sampling settings, and the logits processing that they define.
 
-The minimum length and the temperature are part of the policy: sampler, trainer and reference all apply
-them. Top-k, top-p, the repetition penalty, the n-gram ban, greedy choice and beams only steer the sampler, so
-training on their samples is biased. Under NLPO, top-k, top-p and the ban become part of its mask instead.
+The minimum length and the temperature are part of the policy: sampler, trainer and reference all apply them.
+Top-k, top-p, the repetition penalty, the n-gram ban, greedy decoding and beam search affect only the sampler,
+so training on their samples is biased. NLPO instead makes top-k, top-p and the n-gram ban part of its mask.
 """
 
 from collections.abc import Iterator
@@ -16,16 +16,16 @@ from rlhf_jax.generation import ngrams
 from rlhf_jax.generation.stop_strings import MATCHED, START, StopStrings
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, derived, setting
 
-# Finite, so that a user's term such as p * (log p - log q) meets no inf - inf.
+# The logit of a banned token. It is finite, so that a loss such as p * (log p - log q) avoids inf - inf.
 FORBIDDEN = -1e9
 
 
 class History(NamedTuple):
-    """What the rules remember of each response; None where no rule needs it."""
+    """The per-response state of the logits processors. A field is None if its processor is off."""
 
     seen: jax.Array | None  # [B, G, V], the tokens that the repetition penalty applies to
     match: jax.Array | None  # [B, G], the state of the stop strings' automaton
-    tokens: jax.Array | None  # [B, G, R + P], all that the decoder has read, for the n-gram ban
+    tokens: jax.Array | None  # [B, G, R + P], every token that the decoder has read, for the n-gram ban
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Sampling:
     top_p_before_temperature: bool = False  # as in summarize-from-feedback; Hugging Face does it after
     repetition_penalty: float = setting(1.0, POSITIVE)
     stop_strings: tuple[str, ...] = ()
-    beams: int = setting(1, POSITIVE)  # above 1, search rather than sample
+    beams: int = setting(1, POSITIVE)  # above 1, use beam search instead of sampling
     # A finished beam's score is divided by its length to this power.
     length_penalty: float = setting(
         1.0, FINITE, needs=(lambda c: max(c.generation.beams, c.evaluation.beams or 1) > 1, "without beams")
@@ -49,7 +49,7 @@ class Sampling:
     no_repeat_ngram_size: int = 0  # 0 is off
     learned_stops: bool = True  # also stop at the checkpoint's `learned_stop_tokens` and `stop_strings`
     stop_matcher: StopStrings | None = derived()  # finds `stop_strings` in token ids
-    tokenless: tuple[range, ...] = derived(())  # the ids of the output layer that the tokenizer lacks
+    tokenless: tuple[range, ...] = derived(())  # output ids that have no token in the tokenizer
 
     @property
     def greedy(self) -> bool:
@@ -57,18 +57,18 @@ class Sampling:
 
     @property
     def uneven(self) -> bool:
-        """Whether lengths may differ by enough to repay the cost of scheduling responses."""
+        """True if response lengths can vary enough for continuous batching to be worth its overhead."""
         return self.beams == 1 and self.max_new_tokens - self.min_new_tokens >= 64
 
     @property
     def filtered(self) -> bool:
-        """Whether samples come from another distribution than `policy_logits`."""
+        """True if samples are drawn from a different distribution than the one `policy_logits` defines."""
         searched = self.temperature == 0 or self.beams > 1
         penalized = self.repetition_penalty != 1 or self.no_repeat_ngram_size > 0
         return searched or penalized or self.top_k > 0 or self.top_p < 1
 
     def policy_logits(self, logits: jax.Array, slot: jax.Array) -> jax.Array:
-        """The policy's logits [..., V] at response positions `slot` [...]."""
+        """Applies the temperature and `forbid` to logits [..., V] at the response positions `slot` [...]."""
         return self.forbid(logits / self.divisor, slot)
 
     @property
@@ -76,7 +76,7 @@ class Sampling:
         return self.temperature or 1.0
 
     def forbid(self, scores: jax.Array, slot: jax.Array) -> jax.Array:
-        """Rules out the ids that have no token, and the stop tokens before the minimum length."""
+        """Bans ids that have no token, and bans the stop tokens until the minimum length is reached."""
         ids = jnp.arange(scores.shape[-1])
         for gap in self.tokenless:
             scores = jnp.where((gap.start <= ids) & (ids < gap.stop), FORBIDDEN, scores)
@@ -86,18 +86,19 @@ class Sampling:
         return jnp.where(early & self._is_stop(ids), FORBIDDEN, scores)
 
     def penalize(self, scores: jax.Array, history: History) -> jax.Array:
-        """Divides a seen token's positive score by the penalty, and multiplies a negative one (CTRL)."""
+        """Applies CTRL's repetition penalty, which divides positive scores and multiplies negative ones."""
         if history.seen is None:
             return scores
         lowered = jnp.where(scores > 0, scores / self.repetition_penalty, scores * self.repetition_penalty)
         return jnp.where(history.seen, lowered, scores)
 
     def ban_repeats(self, scores: jax.Array, history: History) -> jax.Array:
-        """Rules out the tokens that would repeat an n-gram, unless the other rules allow only those."""
+        """Bans the tokens that would repeat an n-gram, unless that would leave no token to sample."""
         if history.tokens is None:
             return scores
         banned = ngrams.repeats(history.tokens, self.no_repeat_ngram_size, scores.shape[-1])
-        possible = scores > FORBIDDEN / 2 / max(self.divisor, 1)  # a decoder's own mask has been divided too
+        # Logits that the decoder itself masked have since been divided by the temperature.
+        possible = scores > FORBIDDEN / 2 / max(self.divisor, 1)
         return jnp.where(banned & (possible & ~banned).any(-1, keepdims=True), FORBIDDEN, scores)
 
     def filter(self, logits: jax.Array) -> jax.Array:
@@ -109,7 +110,7 @@ class Sampling:
         return logits
 
     def begin(self, shape: tuple[int, ...], seen: jax.Array | None, context: jax.Array | None) -> History:
-        """The history of B x G = `shape` empty responses. `seen` and `context` are the `Decoder`'s."""
+        """Creates the history of [B, G] empty responses. `seen` and `context` come from the `Decoder`."""
         context = jnp.zeros((shape[0], 0), jnp.int32) if context is None else context
         return History(
             None if seen is None or self.repetition_penalty == 1 else seen[:, None].repeat(shape[1], axis=1),
@@ -120,7 +121,7 @@ class Sampling:
     def advance(
         self, history: History, tokens: jax.Array, inert: jax.Array | None = None
     ) -> tuple[History, jax.Array]:
-        """The history after [B, G] tokens, and whether each ends its response. No `inert` token does."""
+        """Returns the history after `tokens` [B, G], and which responses stop. `inert` tokens never stop."""
         (seen, match, earlier), stopped = history, self._is_stop(tokens)
         if seen is not None:
             seen |= jnp.arange(seen.shape[-1]) == tokens[..., None]
@@ -155,20 +156,20 @@ class GenerationSettings(Sampling):
 
 
 def never_stops(generation: Any) -> bool:
-    """Whether this section of a config lets no response finish."""
+    """True if a config's `generation` section makes it impossible for a response to stop."""
     return generation.min_new_tokens == generation.max_new_tokens and not generation.stop_strings
 
 
 def top_k_mask(logits: jax.Array, k: int) -> jax.Array:
-    """True at the k largest logits, and at any tied with the last of them."""
+    """Returns a mask of the k largest logits, including any ties with the k-th."""
     return logits >= jax.lax.top_k(logits, k)[0].min(-1, keepdims=True)
 
 
 def top_p_mask(logits: jax.Array, p: float | jax.Array) -> jax.Array:
-    """True at the fewest likeliest tokens whose mass reaches p, and at any tied with the last of them.
+    """Returns a mask of the smallest set of top tokens whose total probability reaches p, including ties.
 
-    Sorting the vocabulary would triple decoding time. Non-negative floats are ordered as their bits are, so
-    the largest probability threshold that keeps enough mass is found exactly, one bit at a time.
+    Sorting the vocabulary would triple decoding time. Instead, the largest probability threshold that keeps
+    enough mass is found exactly, one bit at a time, since non-negative floats sort like their bit patterns.
     """
     probs = jax.nn.softmax(logits.astype(jnp.float32))
     bits = jax.lax.bitcast_convert_type(probs, jnp.int32)

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlhf_jax.errors import UserError
 
-MAX_BYTES = 256  # of all the strings together
-MATCHED = 0  # the state after a stop string, which no token leaves
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MAX_BYTES = 256  # limit on the total length of the stop strings
+MATCHED = 0  # the absorbing state, reached once a stop string has matched
 START = 1
 
 
@@ -20,8 +23,10 @@ class StopStrings:
     table: np.ndarray  # [states, V]: the state after each token
 
     @classmethod
-    def build(cls, strings: Sequence[str], tokenizer: Any, vocab_size: int) -> "StopStrings":
-        """A string is found however it is split into tokens, and also inside one."""
+    def build(
+        cls, strings: Sequence[str], tokenizer: "PreTrainedTokenizerBase", vocab_size: int
+    ) -> "StopStrings":
+        """Builds an automaton that matches a string under any tokenisation, even inside a single token."""
         if not all(isinstance(text, str) and text for text in strings):
             raise UserError(f"generation.stop_strings is {strings!r}. Give non-empty strings, in quotes.")
         targets = tuple(text.encode() for text in strings)
@@ -37,12 +42,12 @@ class StopStrings:
         return cls(tuple(strings), table)
 
     def cut(self, text: str) -> str:
-        """The text before the first stop string."""
+        """Returns the text before the first stop string."""
         return re.split("|".join(map(re.escape, self.strings)), text, maxsplit=1)[0]
 
 
 def _byte_automaton(targets: tuple[bytes, ...]) -> np.ndarray:
-    """[states, 256]. A state is the longest prefix of a target that the text so far ends with."""
+    """Returns the transitions [states, 256]. A state is the longest target prefix that the text ends with."""
     starts = sorted({target[:n] for target in targets for n in range(len(target))}, key=len)
     states = {start: state for state, start in enumerate(starts, START)}
     table = np.full((len(states) + 1, 256), START, np.int16)
@@ -55,8 +60,8 @@ def _byte_automaton(targets: tuple[bytes, ...]) -> np.ndarray:
     return table
 
 
-def _token_bytes(tokenizer: Any, vocab_size: int) -> list[bytes]:
-    """The bytes that each token adds to a text, which may be part of a character."""
+def _token_bytes(tokenizer: "PreTrainedTokenizerBase", vocab_size: int) -> list[bytes]:
+    """Returns the bytes that each token adds to a text. They may be only part of a character."""
     names = tokenizer.convert_ids_to_tokens(list(range(min(len(tokenizer), vocab_size))))
     added = tokenizer.get_added_vocab()
     # Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.

@@ -1,7 +1,7 @@
-"""Samples responses in turns. Between two turns the cache stays on the devices, and the host adds tokens.
+"""Multi-turn sampling. Between turns, the KV cache stays on the devices while the host appends tokens.
 
-A turn is handed over as soon as it ends, but the next turns start together, once all answers are in. So what
-the devices compute never depends on how long an answer takes, and a run repeats exactly.
+Each turn goes to the host as soon as it ends, but the next turns start together, once all answers are in. The
+device computation therefore never depends on how long an answer takes, and runs are exactly reproducible.
 """
 
 import dataclasses
@@ -27,22 +27,22 @@ from rlhf_jax.generation.sampler import Decoder, Given, Loop, Sampled
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Transformer
 
-STEPS = 16  # of decoding, between two looks for turns that have ended
+STEPS = 16  # decoding steps between checks for finished turns
 
 
 class Partner(Protocol):
-    """The other side of the turns. Responses are numbered from 0 to B x G - 1, across all hosts."""
+    """Answers the model's turns. Responses are numbered from 0 to B x G - 1, across all hosts."""
 
     def submit(self, number: int, ids: list[int], stopped: bool) -> None:
-        """Takes the ids of a turn without waiting. It has not `stopped` if it ran out of tokens."""
+        """Accepts a turn's ids without blocking. `stopped` is false if the turn hit the token limit."""
 
     def answers(self) -> Mapping[int, Sequence[int] | None]:
-        """For each turn since the last call, the ids that follow it, or None if its response is over."""
+        """Returns the ids that follow each turn submitted since the last call; None ends the response."""
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """The arguments of `respond`. `sampling.max_new_tokens` counts all turns and their answers."""
+    """Samples episodes, with the arguments of `respond`. `max_new_tokens` covers all turns and answers."""
 
     model: Transformer
     params: Params
@@ -52,7 +52,11 @@ class Sampler:
     layout: Layout = Layout()  # noqa: RUF009
 
     def run(self, start: Sequences, rows: np.ndarray, key: jax.Array, partner: Partner) -> Sampled:
-        """`start` is on the host. Its responses are the prompts' unshared ends, which count in no limit."""
+        """Samples every episode to its end. `start` holds NumPy arrays.
+
+        `start.response` holds the part of each prompt that its group does not share. Those tokens do not
+        count towards `max_new_tokens`.
+        """
         (batch, group, opening), length = start.response.shape, self.sampling.max_new_tokens
         sampling = dataclasses.replace(self.sampling, max_new_tokens=opening + length)
         given = [np.pad(x, ((0, 0), (0, 0), (0, length))) for x in (start.response, start.response_mask)]
@@ -70,27 +74,27 @@ class Sampler:
             numbers = jnp.arange(batch * group).reshape(batch, group)
             chunks = hosts.fetch(cut_groups(numbers, numbers.shape, queued))
             for chunk in chunks:
-                real = np.zeros(chunk.size, bool)  # the rest pad the last chunk
+                real = np.zeros(chunk.size, bool)  # false for the duplicates that pad the last chunk
                 real[np.unique(chunk, return_index=True)[1]] = True
-                owners = chunk[:, 0] // group
+                prompt_rows = chunk[:, 0] // group
                 prompts = Sequences.unanswered(
-                    start.prompt[owners], start.prompt_mask[owners], chunk.shape[1]
+                    start.prompt[prompt_rows], start.prompt_mask[prompt_rows], chunk.shape[1]
                 )
-                own = Given(tokens[chunk], forced[chunk], limits[chunk] * real.reshape(chunk.shape))
+                chunk_given = Given(tokens[chunk], forced[chunk], limits[chunk] * real.reshape(chunk.shape))
                 advance = functools.partial(
                     _advance, *static, jax.random.key_impl(key), weights, prompts, keys[chunk]
                 )
-                loop = _converse(advance, _begin(*static, weights, prompts), own, chunk, partner)
-                found = hosts.fetch((loop.written, loop.slots, loop.finished, own.forced))
-                parts.append(jax.tree.map(lambda x, real=real: x.reshape(-1, *x.shape[2:])[real], found))
+                loop = _converse(advance, _begin(*static, weights, prompts), chunk_given, chunk, partner)
+                outputs = hosts.fetch((loop.written, loop.slots, loop.finished, chunk_given.forced))
+                parts.append(jax.tree.map(lambda x, real=real: x.reshape(-1, *x.shape[2:])[real], outputs))
                 del loop  # before the next cache is made
         joined = jax.tree.map(lambda *x: np.concatenate(x).reshape(batch, group, *x[0].shape[1:]), *parts)
         return sampler.result(start, *joined)
 
 
 def _converse(advance: Callable, loop: Loop, given: Any, numbers: np.ndarray, partner: Partner) -> Loop:
-    """Runs one chunk's responses to their ends, and writes the answers into `given`'s NumPy arrays."""
-    starts = given.forced.sum(-1)  # of each response's current turn
+    """Runs a chunk of episodes to completion, writing the answers into `given`'s NumPy arrays in place."""
+    starts = given.forced.sum(-1)  # where each response's current turn begins
     waiting = resumed = np.zeros(numbers.shape, bool)
     while given.limits.any():
         loop, busy = advance(loop, given, resumed)
@@ -139,10 +143,9 @@ def _advance(
     given: Given,
     resumed: jax.Array,
 ) -> tuple[Loop, jax.Array]:
-    """Also says whether any turn is still going on."""
-    decoder = _decoder(
-        model, sampling, limit, weights, prompts
-    )  # its own state is unused, and never computed
+    """Decodes up to `STEPS` steps. Returns the new carry, and whether any turn is still in progress."""
+    # The new decoder's state is unused, so XLA drops its prefill.
+    decoder = _decoder(model, sampling, limit, weights, prompts)
     loop, keys = (
         loop._replace(finished=loop.finished & ~resumed),
         jax.random.wrap_key_data(keys, impl=key_impl),
@@ -152,6 +155,6 @@ def _advance(
 
 
 def _pinned(loop: Loop) -> Loop:
-    """One sharding in every call, so that none compiles again or copies the cache."""
+    """Gives the carry the same sharding in every call, so that no call recompiles or copies the cache."""
     axes = {5: (sharding.ROWS, None, "tensor")}  # keys and values
     return jax.tree.map(lambda x: sharding.constrain(x, *axes.get(x.ndim, [sharding.ROWS])), loop)

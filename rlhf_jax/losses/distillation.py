@@ -8,7 +8,7 @@ from rlhf_jax.logprobs import exact_kl
 
 
 def distillation_loss(logits: jax.Array, teacher_logits: jax.Array, *, beta: float = 1.0) -> jax.Array:
-    """The generalised Jensen-Shannon divergence (Agarwal et al. 2024). [..., V], [..., V] -> [...].
+    """Returns the generalised Jensen-Shannon divergence (Agarwal et al. 2024). Two [..., V] -> [...].
 
     For a student S and a teacher T, beta = 1 gives KL(S || T), and 0 gives KL(T || S). In between it is
     beta KL(T || M) + (1 - beta) KL(S || M), with M = beta T + (1 - beta) S. The teacher gets no gradient.
@@ -19,7 +19,7 @@ def distillation_loss(logits: jax.Array, teacher_logits: jax.Array, *, beta: flo
         return exact_kl(logits, teacher_logits)
     if beta == 0:
         return exact_kl(teacher_logits, logits)
-    # A finite floor keeps the gradient finite where both rule a token out.
+    # A finite floor keeps the gradient finite where both give a token zero probability.
     student, teacher = (
         jnp.maximum(jax.nn.log_softmax(x.astype(jnp.float32)), -1e30) for x in (logits, teacher_logits)
     )

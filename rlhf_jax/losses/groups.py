@@ -20,7 +20,7 @@ def grpo_policy_loss(
     clip_high: float | None = None,
     sequence_ratio: bool = False,
 ) -> Clipped:
-    """PPO's policy loss at each token, [..., R], with the response's advantage (Shao et al. 2024).
+    """Returns PPO's policy loss per token, [..., R], using the response's advantage (Shao et al. 2024).
 
     With `sequence_ratio`, every token has the ratio exp(mean log-ratio of its response) (Zheng et al. 2025).
     """
@@ -35,25 +35,26 @@ def grpo_policy_loss(
 def cispo_loss(
     logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array, *, cap: float = 5.0
 ) -> Clipped:
-    """-min(rho, cap) A logprobs at each token, [..., R], with no gradient through rho (MiniMax 2025).
+    """Returns the CISPO loss per token, -min(rho, cap) A logprobs, [..., R] (MiniMax 2025).
 
-    Unlike clipping, the cap leaves every token a gradient. `clipped` is true where rho exceeds it.
+    No gradient flows through the importance ratio rho. Unlike clipping, the cap leaves every token a
+    gradient. `clipped` is true where rho exceeds the cap.
     """
     chex.assert_shape(advantages, mask.shape[:-1])
     logprobs, old_logprobs = select(mask, logprobs), select(mask, old_logprobs)
     weights = sampler_weights(logprobs, old_logprobs, cap=cap)
-    gains = select(mask, jax.lax.stop_gradient(advantages)[..., None])
-    return Clipped(-weights * gains * logprobs, mask & (logprobs - old_logprobs > jnp.log(cap)))
+    token_advantages = select(mask, jax.lax.stop_gradient(advantages)[..., None])
+    return Clipped(-weights * token_advantages * logprobs, mask & (logprobs - old_logprobs > jnp.log(cap)))
 
 
 def sampler_weights(logprobs: jax.Array, sampler_logprobs: jax.Array, *, cap: float = 2.0) -> jax.Array:
-    """Truncated importance weights, min(exp(logprobs - sampler_logprobs), cap), without a gradient."""
+    """Returns truncated importance weights, min(exp(logprobs - sampler_logprobs), cap), with no gradient."""
     chex.assert_equal_shape([logprobs, sampler_logprobs])
     return jax.lax.stop_gradient(jnp.minimum(jnp.exp(logprobs - sampler_logprobs), cap))
 
 
 def grpo_weights(mask: jax.Array, reduction: str = "dapo", *, max_length: int | None = None) -> jax.Array:
-    """The weights that turn a whole update's token losses into its loss, by sum(weights * losses).
+    """Returns the weights that reduce a whole update's token losses to one loss, sum(weights * losses).
 
     `dapo` divides by the token count. So does `bnpo`, as tokens are counted over all microbatches.
     `grpo` averages the per-response means. `dr_grpo` divides by responses x `max_length`, by default R.
@@ -71,7 +72,7 @@ def grpo_weights(mask: jax.Array, reduction: str = "dapo", *, max_length: int | 
 def coati_policy_loss(
     logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array, *, clip: float = 0.2
 ) -> Clipped:
-    """Each response's mean of `grpo_policy_loss`, [...]. Its `clipped` is the clipped fraction."""
+    """Averages `grpo_policy_loss` over each response, [...]. `clipped` is the fraction of clipped tokens."""
     tokens = grpo_policy_loss(logprobs, old_logprobs, advantages, mask, clip=clip)
     return Clipped(*(masked_mean(x, mask, -1) for x in tokens))
 
@@ -79,6 +80,6 @@ def coati_policy_loss(
 def rloo_policy_loss(
     logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array, *, clip: float = 0.2
 ) -> Clipped:
-    """PPO's policy loss with a whole response as one action, [...] (Ahmadian et al. 2024)."""
-    now, old = (select(mask, x).sum(-1) for x in (logprobs, old_logprobs))
-    return ppo_policy_loss(now, old, advantages, jnp.any(mask, -1), clip=clip)
+    """Returns PPO's policy loss with a whole response as one action, [...] (Ahmadian et al. 2024)."""
+    summed, old_summed = (select(mask, x).sum(-1) for x in (logprobs, old_logprobs))
+    return ppo_policy_loss(summed, old_summed, advantages, jnp.any(mask, -1), clip=clip)

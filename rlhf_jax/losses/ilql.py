@@ -24,7 +24,7 @@ def ilql_q_loss(
     gamma: float = 0.99,
     lam: float = 0.0,
 ) -> jax.Array:
-    """The sum over heads of (Q_t - r_t - gamma V_{t+1})^2, with no gradient into V.
+    """Returns the sum over heads of (Q_t - r_t - gamma V_{t+1})^2, with no gradient into V.
 
     V_{t+1} is the value before the next action, skipping other speakers' turns, and 0 after the last action.
     With `lam` above 0 the target is the lambda-return instead; at 1 that is the discounted sum of rewards.
@@ -37,14 +37,14 @@ def ilql_q_loss(
 def ilql_value_loss(
     values: jax.Array, target_q: jax.Array, mask: jax.Array, *, tau: float = 0.7
 ) -> jax.Array:
-    """The expectile loss |tau - [u < 0]| u^2, with u = the minimum of the target heads' Q, minus V."""
+    """Returns the expectile loss |tau - [u < 0]| u^2, where u = (the smallest target head's Q) - V."""
     chex.assert_equal_shape([values, target_q[..., 0], mask])
     gap = select(mask, stop_gradient(target_q).min(-1) - values)
     return jnp.where(gap >= 0, tau, 1 - tau) * gap**2
 
 
 def ilql_cql_loss(q: jax.Array, q_logsumexp: jax.Array, mask: jax.Array) -> jax.Array:
-    """The sum over heads of -log softmax(Q)[action]. `q_logsumexp` is over the vocabulary, per head."""
+    """Sums -log softmax(Q)[action] over the heads. `q_logsumexp` is over the vocabulary, per head."""
     chex.assert_equal_shape([q, q_logsumexp])
     return select(mask[..., None], q_logsumexp - q).sum(-1)
 
@@ -52,7 +52,7 @@ def ilql_cql_loss(q: jax.Array, q_logsumexp: jax.Array, mask: jax.Array) -> jax.
 def cloning_loss(
     logprobs: jax.Array, mask: jax.Array, advantages: jax.Array | None = None, *, beta: float = 1.0
 ) -> jax.Array:
-    """-log p, or with advantages -exp(beta A) log p, where the exponent is bounded at 20."""
+    """Returns -log p or, given advantages, -exp(beta A) log p with the exponent capped at 20."""
     chex.assert_equal_shape([logprobs, mask])
     if advantages is None:
         return -select(mask, logprobs)

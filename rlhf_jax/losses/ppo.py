@@ -15,7 +15,7 @@ from rlhf_jax.arrays.masking import select
 
 class Clipped(NamedTuple):
     loss: jax.Array
-    clipped: jax.Array  # true where the clipped term is strictly the larger
+    clipped: jax.Array  # true where the clipped term is strictly larger than the unclipped one
 
 
 def ppo_policy_loss(
@@ -27,26 +27,26 @@ def ppo_policy_loss(
     clip: float = 0.2,
     clip_high: float | None = None,
 ) -> Clipped:
-    """max(-A rho, -A clip(rho, 1 - clip, 1 + clip_high)), with rho = exp(logprobs - old_logprobs).
+    """Returns the clipped surrogate loss, max(-A rho, -A clip(rho, 1 - clip, 1 + clip_high)).
 
-    `clip_high` is `clip` unless given.
+    rho = exp(logprobs - old_logprobs), and `clip_high` defaults to `clip`.
     """
     chex.assert_equal_shape([logprobs, old_logprobs, advantages, mask])
     ratio = jnp.exp(select(mask, logprobs - stop_gradient(old_logprobs)))
     advantages = select(mask, stop_gradient(advantages))
-    near = jnp.clip(ratio, 1 - clip, 1 + (clip if clip_high is None else clip_high))
-    return _larger(-advantages * ratio, -advantages * near)
+    clipped_ratio = jnp.clip(ratio, 1 - clip, 1 + (clip if clip_high is None else clip_high))
+    return _larger(-advantages * ratio, -advantages * clipped_ratio)
 
 
 def ppo_value_loss(
     values: jax.Array, old_values: jax.Array, returns: jax.Array, mask: jax.Array, *, clip: float | None = 0.2
 ) -> Clipped:
-    """max((V - R)^2, (clip(V, V_old - clip, V_old + clip) - R)^2) / 2. `clip=None` leaves (V - R)^2 / 2."""
+    """Returns max((V - R)^2, (clip(V, V_old - clip, V_old + clip) - R)^2) / 2; `clip=None` never clips."""
     chex.assert_equal_shape([values, old_values, returns, mask])
     values = select(mask, values)
     old_values, returns = (select(mask, stop_gradient(x)) for x in (old_values, returns))
-    near = values if clip is None else jnp.clip(values, old_values - clip, old_values + clip)
-    return _larger(0.5 * (values - returns) ** 2, 0.5 * (near - returns) ** 2)
+    clipped_values = values if clip is None else jnp.clip(values, old_values - clip, old_values + clip)
+    return _larger(0.5 * (values - returns) ** 2, 0.5 * (clipped_values - returns) ** 2)
 
 
 def _larger(plain: jax.Array, clipped: jax.Array) -> Clipped:

@@ -15,15 +15,15 @@ TIE_TOLERANCE = 1e-5  # relative; about 100 rounding errors of float32
 def bradley_terry_loss(
     chosen: jax.Array, rejected: jax.Array, *, margin: jax.Array | float = 0.0, centering: float = 0.0
 ) -> jax.Array:
-    """-log sigmoid(r_c - r_r - margin) + centering (r_c + r_r)^2, for the two rewards of a pair."""
+    """Returns -log sigmoid(r_c - r_r - margin) + centering (r_c + r_r)^2 for a pair's two rewards."""
     chex.assert_equal_shape([chosen, rejected])
     return -log_sigmoid(chosen - rejected - margin) + centering * (chosen + rejected) ** 2
 
 
 def wins(first: Any, second: Any, *, scale: ArrayLike = 0.0) -> Any:
-    """1 where the first is larger, 0 where it is smaller, and 0.5 where they are equal up to rounding.
+    """Returns 1 where `first` is larger, 0 where it is smaller, and 0.5 where they tie up to rounding.
 
-    If the two are differences of much larger numbers, `scale` is the size of those, which sets the rounding.
+    If both are differences of much larger numbers, pass that magnitude as `scale` to widen the tolerance.
     """
     difference, tolerance = first - second, TIE_TOLERANCE * ((abs(first) + abs(second)) / 2 + scale)
     return (difference > tolerance) + 0.5 * (abs(difference) <= tolerance)
@@ -37,7 +37,7 @@ def dpo_loss(
     kind: str = "sigmoid",
     label_smoothing: float = 0.0,
 ) -> jax.Array:
-    """Direct preference optimisation (Rafailov et al. 2023) and its variants.
+    """Returns the loss of direct preference optimisation (Rafailov et al. 2023) or one of its variants.
 
     Each argument is log pi - log pi_ref, summed over a response; for `ipo`, averaged over it. With
     z = beta (chosen - rejected) and e = `label_smoothing`:
@@ -71,7 +71,7 @@ def kto_loss(
     desirable_weight: float = 1.0,
     undesirable_weight: float = 1.0,
 ) -> jax.Array:
-    """KTO (Ethayarajh et al. 2024), for single responses. `log_ratios` are log pi - log pi_ref, summed.
+    """Returns the KTO loss (Ethayarajh et al. 2024). `log_ratios` sum log pi - log pi_ref per response.
 
     With z = beta (log_ratios - max(kl, 0)), it is w_D sigmoid(-z) if `desirable`, and else w_U sigmoid(z).
     `kl` is the mean log-ratio of mismatched prompts and responses, and gets no gradient.

@@ -1,4 +1,4 @@
-"""Runs a user's reward function: awaits it if it is async, and names it if it is slow."""
+"""Calls a user's reward function, awaits it if it is async, and warns if it is slow."""
 
 import asyncio
 import contextlib
@@ -13,13 +13,13 @@ from typing import Any
 from rlhf_jax.arrays import hosts
 
 SLOW = 30.0  # seconds
-NOT_IN_TRL = ("continuations", "_transcripts")  # only a function that names them gets these
+NOT_IN_TRL = ("continuations", "_transcripts")  # passed only to functions that declare them by name
 _longest: dict[str, float] = {}  # each function's longest call so far
 log = logging.getLogger("rlhf_jax")
 
 
 def invoke(fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-    """Calls `fn` with those of the keywords that it takes."""
+    """Calls `fn` with the keywords that it accepts."""
     parameters = inspect.signature(fn).parameters
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     keywords = {k: x for k, x in keywords.items() if k in parameters or (takes_any and k not in NOT_IN_TRL)}
@@ -30,7 +30,7 @@ def invoke(fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def watched(name: str, where: str) -> Iterator[None]:
-    """Warns once a call has taken `SLOW` seconds, and three times as long as any earlier one."""
+    """Warns once a call has run for both `SLOW` seconds and three times the longest earlier call."""
     started, seconds = time.monotonic(), max(SLOW, 3 * _longest.get(name, 0))
     message = f"Reward `{name}` has not returned after {seconds:.0f} s, on the batch that starts at {where}."
     timer = threading.Timer(seconds, log.warning, [message], {"extra": {"kind": message}})
@@ -43,7 +43,7 @@ def watched(name: str, where: str) -> Iterator[None]:
 
 
 def resolved(result: Any, timeout: float | None = None) -> Any:
-    """What a function returned, awaited if the function is async."""
+    """Returns `result`, awaiting it first if it is a coroutine."""
     if not inspect.iscoroutine(result):
         return result
     future = asyncio.run_coroutine_threadsafe(result, _event_loop())
@@ -55,9 +55,9 @@ def resolved(result: Any, timeout: float | None = None) -> Any:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the process, as a semaphore or an HTTP client is tied to the first loop that it meets.
+    """Returns the process-wide event loop, as semaphores and HTTP clients bind to the first loop they use.
 
-    It has its own thread, because a notebook's thread already runs a loop.
+    The loop runs on a separate thread, because a notebook's main thread already runs one.
     """
     loop = asyncio.new_event_loop()
 

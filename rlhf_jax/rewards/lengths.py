@@ -13,7 +13,7 @@ from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.rewards.text import plain
 
-CHECKED_ROWS = 256  # of each split, this many of the longest rows are tokenised before training
+CHECKED_ROWS = 256  # how many of each split's longest rows are tokenised before training
 log = logging.getLogger("rlhf_jax")
 
 
@@ -27,7 +27,7 @@ class LimitedReward(Protocol):
         """Returns the text of a row that the model reads besides the response."""
 
     def length_problem(self, row: Row, response_length: int) -> str | None:
-        """Says why a response to this row, of that many of the model's tokens, cannot be scored whole."""
+        """Returns why a response of `response_length` reward-model tokens would not fit, or None."""
 
 
 def check_lengths(
@@ -42,7 +42,7 @@ def check_lengths(
                 continue
             longest = _longest_rows(model, examples)
             texts = [plain(row["prompt"]) for row, _ in longest]
-            # The two tokenizers may differ, so the data shows how their counts compare.
+            # The two tokenizers may differ, so estimate the ratio of their token counts from the prompts.
             ratio = _count(model.source, texts) / max(_count(policy, texts), 1)
             response_length = math.ceil(max_new_tokens * max(ratio, 1))
             for row, where in longest:
@@ -54,7 +54,7 @@ def check_lengths(
 
 
 def can_score(rewards: Sequence[Reward], row: Row, text: str, where: str) -> bool:
-    """Whether a text from the data, which no generation limit bounds, fits into every reward model."""
+    """True if a dataset text, which `max_new_tokens` does not bound, fits into every reward model."""
     for reward in rewards:
         if isinstance(model := reward.fn, LimitedReward) and model.length_problem(
             row, _count(model.source, [text])

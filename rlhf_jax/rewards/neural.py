@@ -1,4 +1,4 @@
-"""Rewards from models. Each reads text with its own tokenizer, so its vocabulary need not be the policy's."""
+"""Model-based rewards. Each model uses its own tokenizer, so its vocabulary may differ from the policy's."""
 
 import functools
 import itertools
@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from rlhf_jax.arrays import hosts, packing, sharding
 from rlhf_jax.arrays.masking import masked_mean
@@ -27,26 +28,28 @@ from rlhf_jax.rewards.text import column, plain, said
 
 # Marks a reward model that rlhf_jax trained, whose input must be tokenised as it was in training.
 REWARD_FILE = "rlhf_jax_reward.json"
-ROWS = 8  # texts per device at a time, outside a run and on a CPU
+ROWS = 8  # default batch size per device, used outside a run and on a CPU
 _SHORTER_RESPONSES = (
     "A response is never cut. Lower generation.max_new_tokens, or use a model that reads more."
 )
-_STAND_IN = "."  # takes the place of a prompt or a response, to count the tokens of the rest
+_STAND_IN = "."  # placeholder for a prompt or response, used to count the remaining tokens
 
 Text = str | list[Message]
-# A classifier's input: the prompt's ids and the response's, or the whole text's ids and none.
+# A classifier's input: (prompt ids, response ids), or (the whole text's ids, []).
 Input = tuple[list[int], list[int]]
 
 
 class ModelReward:
-    """A frozen model whose config is checked at once and whose weights load on first use.
+    """A frozen model whose config is checked on construction and whose weights load on first use.
 
-    It scores `rows` texts per device at a time. Unless that is given, a run sets it to as many as fit.
+    It scores `rows` texts per device at a time. If `rows` is None, a run sets it to as many as fit.
     """
 
     pool: Callable[..., jax.Array]  # (model, params, tokens, mask) -> an array with one row per text
 
-    def __init__(self, source: Pretrained, dtype: Any, rows: int | None, attention: str = "auto") -> None:
+    def __init__(
+        self, source: Pretrained, dtype: DTypeLike, rows: int | None, attention: str = "auto"
+    ) -> None:
         self.source = source
         self.model = Transformer(source.arch, dtype, second_type=source.second_type).fused(attention)
         self.rows, self.has_fixed_rows = rows or ROWS, rows is not None
@@ -61,7 +64,7 @@ class ModelReward:
         return self.source.load(self.shapes)
 
     def lengths(self, prompt: int, response: int, group: int) -> tuple[int, int]:
-        """For memory planning: the padded lengths of a group's shared prefix and of each text's rest."""
+        """Returns the padded lengths of a group's shared prefix and of each suffix, for memory planning."""
         return 0, min(bucket(prompt + response), self.limit)
 
     def plan(self, compile_: Callable[..., Any], params: Params, prompts: int, *sizes: int) -> None:
@@ -74,7 +77,7 @@ class ModelReward:
             return self.source.fingerprint(self.params)
 
     def tokenize(self, texts: list[str], side: str, *, special: bool = True) -> tuple[list[list[int]], int]:
-        """Token ids truncated on `side`, keeping special tokens, and the number of texts truncated."""
+        """Returns token ids truncated on `side`, keeping special tokens, and how many texts were cut."""
         tokenizer, ids = self.source.tokenizer, self._whole_ids(texts, special=special)
         if cut := sum(len(row) > self.limit for row in ids):
             tokenizer.truncation_side = side
@@ -92,7 +95,7 @@ class ModelReward:
         return f"{self.source.name} reads {self.limit:,} tokens, but needs {length:,} for {what}. {advice}"
 
     def _batch_size(self, texts: int) -> int:
-        """Capped at the next power of two, so that a few texts are not padded to the largest batch."""
+        """Returns the batch size, capped at the next power of two so that a few texts get little padding."""
         devices = sharding.axis_size(sharding.ROWS)
         return devices * min(self.rows, max(1 << ((texts - 1) // devices).bit_length(), ROWS))
 
@@ -101,7 +104,7 @@ class ModelReward:
     ) -> np.ndarray:
         """Applies `fn` to batches sorted by length, padded to a few shapes to limit recompilation.
 
-        Each of `more` holds a number per token, and becomes a further argument of `fn`.
+        Each entry of `more` holds one number per token, and is passed to `fn` as an extra argument.
         """
         size = self._batch_size(len(ids))
         order = sorted(range(len(ids)), key=lambda i: len(ids[i]))
@@ -118,7 +121,7 @@ class ModelReward:
 
 
 class EmbeddingReward(ModelReward):
-    """The cosine between sentence embeddings of the completion and of a column, the prompt by default.
+    """The cosine similarity between embeddings of the completion and of a column, by default the prompt.
 
     A text beyond the model's limit is refused. With `truncate`, the column's text is cut at its end instead.
     """
@@ -129,7 +132,7 @@ class EmbeddingReward(ModelReward):
         *,
         column: str = "prompt",
         truncate: bool = False,
-        dtype: Any = jnp.float32,
+        dtype: DTypeLike = jnp.float32,
         rows: int | None = None,
         attention: str = "auto",
     ) -> None:
@@ -148,7 +151,9 @@ class EmbeddingReward(ModelReward):
             raise UserError(f"{name} pools by {modes}; only the mean and the first token are supported.")
         self.pool = _mean_state if modes[0].startswith("mean") else _first_state
 
-    def __call__(self, completions: list, log_metric: Any = None, **columns: Any) -> list[float | None]:
+    def __call__(
+        self, completions: list, log_metric: Callable[[str, float], None] | None = None, **columns: Any
+    ) -> list[float | None]:
         completions, targets = list(map(said, completions)), column(columns, self.column)
         texts = list(dict.fromkeys(plain(text) for text in [*completions, *targets] if text is not None))
         ids, responses = self._whole_ids(texts), set(completions)
@@ -184,13 +189,13 @@ class EmbeddingReward(ModelReward):
 
 
 class ClassifierReward(ModelReward):
-    """A sequence classifier on prompt + completion.
+    """Scores prompt + completion with a sequence classifier.
 
     A text beyond the model's limit is refused. With `truncate`, the prompt is cut instead: a text loses its
     start, and a chat its oldest turns. The completion is never cut.
     With one label the reward is the logit; with several, the probability of `label` (a name or an index).
     `output` overrides that. A decoder is read at the last token that is not padding, as in Transformers.
-    `add_eos` appends EOS and reads that, for reward models that were trained so.
+    `add_eos` appends EOS and reads the score there, for reward models that were trained that way.
     A reward model that rlhf_jax trained has its input tokenised as in training, EOS included.
     """
 
@@ -203,7 +208,7 @@ class ClassifierReward(ModelReward):
         with_prompt: bool = True,
         add_eos: bool = False,
         truncate: bool = False,
-        dtype: Any = jnp.float32,
+        dtype: DTypeLike = jnp.float32,
         rows: int | None = None,
         attention: str = "auto",
         pack: bool = True,
@@ -231,8 +236,8 @@ class ClassifierReward(ModelReward):
         self,
         prompts: list,
         completions: list,
-        log_metric: Any = None,
-        continuations: Any = None,
+        log_metric: Callable[[str, float], None] | None = None,
+        continuations: Sequence[str] | None = None,
         **columns: Any,
     ) -> list[float]:
         if continuations and self.with_prompt:
@@ -275,14 +280,14 @@ class ClassifierReward(ModelReward):
     def plan(self, compile_: Callable[..., Any], params: Params, prompts: int, *sizes: int) -> None:
         if not self.model.arch.causal:
             return super().plan(compile_, params, prompts, *sizes)
-        (shared, own), group = self.lengths(*sizes), sizes[-1]
-        if not shared:  # each text is a prompt of its own
-            prompts, group, shared, own = prompts * group, 1, own, 0
-        sequences = Sequences.blank(prompts, shared, group, own)
+        (shared, suffix), group = self.lengths(*sizes), sizes[-1]
+        if not shared:  # with no shared prefix, each text is treated as a separate prompt
+            prompts, group, shared, suffix = prompts * group, 1, suffix, 0
+        sequences = Sequences.blank(prompts, shared, group, suffix)
         compile_("reward", last_logits, self.model, params, sequences, self.rows)
 
     def _encode(self, prompts: list, completions: list, options: list) -> list[Input]:
-        """Tokenises the texts whole."""
+        """Tokenises the texts without truncation."""
         source, rows = self.source, list(zip(prompts, completions, options, strict=True))
         if self.as_trained:
             group = _group_size(list(zip(prompts, options, strict=True)))
@@ -295,7 +300,7 @@ class ClassifierReward(ModelReward):
         return [(ids, []) for ids in self._whole_ids(texts, special=not templated)]
 
     def _length(self, parts: Input, more_response: int = 0) -> int:
-        """The positions that an input takes. An encoder-decoder has that many for each part."""
+        """Returns the positions that an input needs. For an encoder-decoder, only the longer part counts."""
         start, rest = len(parts[0]), len(parts[1]) + more_response
         return max(start, rest + 1) if self.source.arch.encoder else start + rest
 
@@ -311,7 +316,7 @@ class ClassifierReward(ModelReward):
         )
 
     def _shortened(self, prompt: Text, completion: Text, options: dict) -> Input:
-        """Cuts the prompt of an input whose response is known to fit."""
+        """Truncates the prompt of an input whose response is known to fit."""
 
         def encode(prompt: Text) -> Input:
             return self._encode([prompt], [completion], [options])[0]
@@ -365,7 +370,7 @@ class ClassifierReward(ModelReward):
         return (prompt + completion if isinstance(prompt, str) else plain(prompt + completion)) + self.end
 
     def _causal(self, prompts: list, ids: list[list[int]]) -> np.ndarray:
-        """A decoder's logits, computing the longest common prefix of each group only once."""
+        """Returns a decoder's class logits, computing each group's longest common prefix only once."""
         ids = [row or [self.source.tokenizer.eos_token_id] for row in ids]
         group = _group_size(prompts)
         groups = [ids[start : start + group] for start in range(0, len(ids), group)]
@@ -388,14 +393,14 @@ class ClassifierReward(ModelReward):
 
 
 def _shortest(prompt: Text) -> Text:
-    """What a cut always leaves of a prompt: a chat's system message, and one token of text."""
+    """Returns the least that truncation leaves of a prompt: any system message, and one token of text."""
     if isinstance(prompt, str):
         return _STAND_IN
     return [*(x for x in prompt if x["role"] == "system"), {"role": "user", "content": _STAND_IN}]
 
 
 def _with_valid_calls(message: Message) -> Message:
-    """A chat template refuses a call with no name, or whose arguments are no object, so those become text."""
+    """Turns tool calls that lack a name or object arguments into text, as chat templates reject them."""
     try:
         if "tool_calls" in message:
             conversations.chat([message], "completion")
@@ -441,6 +446,6 @@ def _pooled_logits(
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def last_logits(model: Transformer, params: Params, sequences: Sequences, limit: int) -> jax.Array:
-    """A decoder's class logits after each response's last token, [B, G, labels]."""
+    """Returns a decoder's class logits after each response's last token, [B, G, labels]."""
     head = functools.partial(model.last_head, params)
     return map_groups(head, sequences, sequences.response.shape[:2], limit)

@@ -17,7 +17,7 @@ from rlhf_jax.rewards.calls import invoke, watched
 
 MAIN_KEYWORDS = ("prompts", "completions", "completion_ids")
 RESERVED = (*MAIN_KEYWORDS, "trainer_state", "log_extra", "log_metric", "continuations")
-# What the logs hold of a sample, which `log_extra` may not replace.
+# The fields of a logged sample, which `log_extra` may not overwrite.
 SAMPLE_FIELDS = (
     *("step", "prompt", "completion", "completion_ids", "reward"),
     *("tokens", "token_kl", "token_advantage"),
@@ -36,7 +36,7 @@ class Transcript(NamedTuple):
     """What happened in an episode. `ids`, `trained` and `rewards` have one entry per token."""
 
     prompt: list[dict[str, Any]]  # with any text from the environment's `reset`
-    messages: list[dict[str, Any]]  # all that followed it
+    messages: list[dict[str, Any]]  # the messages after the prompt
     ids: list[int]
     trained: list[bool]  # true where the model wrote the token
     rewards: list[float]  # a turn's reward is at its last token
@@ -46,7 +46,7 @@ class Transcript(NamedTuple):
     tool_failures: int
     environment: Any
     got_feedback: bool  # whether any turn was rewarded, even with 0
-    start: int = 0  # the response's slots before `ids`, which hold the part of the prompt that is not shared
+    start: int = 0  # offset of `ids` in the response, which begins with the unshared end of the prompt
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Completions:
 
     @property
     def width(self) -> int:
-        """The most slots that any of them takes."""
+        """The number of response positions that the longest completion occupies."""
         return (
             max(x.start + len(x.ids) for x in self.transcripts)
             if self.transcripts
@@ -88,24 +88,28 @@ class Completions:
         )
 
     def sample(self, i: int) -> dict[str, Any]:
-        """As the logs and `generations.jsonl` hold it."""
-        found = {"prompt": self.rows[i]["prompt"], "completion": self.texts[i], "completion_ids": self.ids[i]}
+        """Returns completion `i` as the record that the logs and `generations.jsonl` store."""
+        record = {
+            "prompt": self.rows[i]["prompt"],
+            "completion": self.texts[i],
+            "completion_ids": self.ids[i],
+        }
         if x := self.transcripts and self.transcripts[i]:
-            found["episode"] = {"messages": x.messages, "trained": x.trained, "start": x.start}
-        return found
+            record["episode"] = {"messages": x.messages, "trained": x.trained, "start": x.start}
+        return record
 
     def token_slots(self, i: int) -> np.ndarray:
-        """The slot that gets each token's reward. For a tool's token, that is the model's last one."""
-        places = np.arange(len(self.ids[i]))
+        """Returns where each token's reward goes. A tool token's goes to the last model token before it."""
+        positions = np.arange(len(self.ids[i]))
         if not self.transcripts:
-            return places
-        return self.transcripts[i].start + np.maximum.accumulate(places * self.transcripts[i].trained)
+            return positions
+        return self.transcripts[i].start + np.maximum.accumulate(positions * self.transcripts[i].trained)
 
 
 def episode_of(sample: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A logged sample's `episode`, or nothing. Outside episodes, `log_extra` may use that name."""
-    found = sample.get("episode")
-    return found if isinstance(found, dict) and "trained" in found else {}
+    """Returns a logged sample's `episode`, or {}. Outside episodes, `log_extra` may use that name too."""
+    episode = sample.get("episode")
+    return episode if isinstance(episode, dict) and "trained" in episode else {}
 
 
 @dataclass
@@ -119,12 +123,12 @@ class Scores:
 
     @property
     def total(self) -> np.ndarray:
-        """NaN for an unscored completion."""
+        """Each completion's total reward, or NaN if it is unscored."""
         return np.where(self.scored, self.sequence + self.tokens.sum(-1), np.nan)
 
 
 def best_of(rewards: np.ndarray, n: int) -> np.ndarray:
-    """The index of the best of each n rewards. An unscored completion is chosen only if all n are."""
+    """Returns the index of the best in each group of n rewards. NaN (unscored) wins only if all n are NaN."""
     groups = np.nan_to_num(rewards, nan=-np.inf).reshape(-1, n)
     return groups.argmax(-1) + n * np.arange(len(groups))
 
@@ -133,12 +137,12 @@ class Reward(NamedTuple):
     name: str
     fn: Callable[..., Any]
     weight: float = 1.0
-    user: Mapping[str, Any] | None = None  # `config.user`, which it gets as `user` if that has any values
+    user: Mapping[str, Any] | None = None  # `config.user`, passed to `fn` as `user` unless it is empty
     validation_only: bool = False  # true for `evaluation.metrics`
 
 
 def score(rewards: Sequence[Reward], batch: Completions, width: int, state: TrainerState) -> Scores:
-    """Sums the weighted rewards. Each gives a completion one number, one number per token, or None."""
+    """Sums the weighted rewards. For each completion, a reward returns a number, a per-token list or None."""
     count, weighted = len(batch.texts), any(reward.weight for reward in rewards)
     scores = Scores(np.zeros(count, np.float32), np.zeros((count, width), np.float32), np.zeros(count, bool))
     logged: dict[str, list[float]] = {}
@@ -180,7 +184,7 @@ def warn_if_unscored(scores: Scores, batch: Completions) -> None:
 
 
 def missing_keywords(fn: Callable[..., Any], columns: Collection[str]) -> list[str]:
-    """The arguments that `fn` needs and would not get from data with these columns."""
+    """Returns the required arguments of `fn` that data with these columns would not supply."""
     given = {*RESERVED, *columns} - {"prompt"}
     parameters = inspect.signature(fn).parameters.values()
     named = (p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
@@ -188,9 +192,10 @@ def missing_keywords(fn: Callable[..., Any], columns: Collection[str]) -> list[s
 
 
 def _call(reward: Reward, batch: Completions, services: dict[str, Any]) -> Sequence:
-    ours = str(getattr(reward.fn, "__module__", "")).startswith("rlhf_jax.")  # may be slow, but does not hang
+    # Built-in rewards may be slow but never hang, so they get no slow-call warning.
+    builtin = str(getattr(reward.fn, "__module__", "")).startswith("rlhf_jax.")
     try:
-        with contextlib.nullcontext() if ours else watched(reward.name, batch.where[0]):
+        with contextlib.nullcontext() if builtin else watched(reward.name, batch.where[0]):
             values = invoke(reward.fn, batch.keywords() | services)
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
@@ -207,16 +212,18 @@ def _call(reward: Reward, batch: Completions, services: dict[str, Any]) -> Seque
     if hasattr(values, "tolist"):  # NumPy, JAX, PyTorch, pandas
         values = values.tolist()
     if not isinstance(values, list | tuple) or len(values) != len(batch.texts):
-        found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+        returned = (
+            f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+        )
         raise UserError(
-            f"Reward `{reward.name}` returned {found} for {len(batch.texts)} completions (the batch that "
+            f"Reward `{reward.name}` returned {returned} for {len(batch.texts)} completions (the batch that "
             f"starts at {batch.where[0]}). Return a list with one entry for each completion."
         )
     return values
 
 
 def _find_culprit(reward: Reward, batch: Completions, services: dict[str, Any]) -> str:
-    """Calls a failed function on one row at a time, since its exception does not say which row it was."""
+    """Reruns a failed reward on one row at a time to find the row, which its exception does not name."""
     quiet = services | {"log_extra": lambda *_, **__: None}
     for i in range(len(batch.texts)):
         try:
@@ -226,7 +233,7 @@ def _find_culprit(reward: Reward, batch: Completions, services: dict[str, Any]) 
     return f"for the batch that starts at {batch.where[0]}, though for no row alone"
 
 
-def _checked(value: Any, reward: Reward, batch: Completions, i: int) -> np.ndarray:
+def _checked(value: object, reward: Reward, batch: Completions, i: int) -> np.ndarray:
 
     def refusal(advice: str) -> UserError:
         return UserError(

@@ -26,7 +26,7 @@ log = logging.getLogger("rlhf_jax")
 class EmbeddingSettings:
     name: str = setting("sentence-transformers/all-MiniLM-L6-v2", location=True)
     column: str = "prompt"
-    truncate: bool = setting(False, free=True)  # free, since it only turns an error into a cut
+    truncate: bool = setting(False, free=True)  # free to change on resume: it only avoids an error
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def make_rewards(config: ConfigDict, of_task: Mapping[str, Callable[[], Any]]) -
 
 
 def make_metrics(config: ConfigDict, of_task: Mapping[str, Callable]) -> list[Reward]:
-    """The task's metrics, and the user's, which only validation calls. Both are called like rewards."""
+    """Returns the task's metrics and the user's validation-only ones. Both are called like rewards."""
     user = UserValues(config.user.to_dict())
     metrics = {name: Reward(name, fn, user=user) for name, fn in of_task.items()}
     for spec in config.evaluation.metrics:
@@ -92,10 +92,10 @@ def make_metrics(config: ConfigDict, of_task: Mapping[str, Callable]) -> list[Re
 
 def check_columns(config: ConfigDict, rewards: list[Reward], split: str, filled: Mapping[str, int]) -> None:
     """Rejects data that lacks a column the rewards need. `filled` counts the values in each column."""
-    more = ["user"] * bool(config.user.to_dict()) + ["environments"] * (
+    extra_keywords = ["user"] * bool(config.user.to_dict()) + ["environments"] * (
         config.environment.factory is not None
     )
-    if taken := [name for name in filled if name in (*RESERVED, *more)]:
+    if taken := [name for name in filled if name in (*RESERVED, *extra_keywords)]:
         raise UserError(
             f"data.{split} has a column `{taken[0]}`, a name that rewards are called with. "
             "Rename it in data.columns."
@@ -104,7 +104,7 @@ def check_columns(config: ConfigDict, rewards: list[Reward], split: str, filled:
         if isinstance(reward.fn, EmbeddingReward | Rouge) and not filled.get(reward.fn.column):
             field = f"reward.{'rouge' if isinstance(reward.fn, Rouge) else 'embedding'}.column"
             raise UserError(f"{field} is {reward.fn.column!r}, but data.{split} has no values in it.")
-        if missing := missing_keywords(reward.fn, [*filled, *more]):
+        if missing := missing_keywords(reward.fn, [*filled, *extra_keywords]):
             raise UserError(
                 f"Reward `{reward.name}` needs `{missing[0]}`, which is no column of data.{split}. It can "
                 f"take {', '.join(MAIN_KEYWORDS)}, {', '.join(name for name in filled if name != 'prompt')}."

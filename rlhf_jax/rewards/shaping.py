@@ -14,7 +14,7 @@ from rlhf_jax.settings import FINITE, POSITIVE, setting
 
 @dataclass(frozen=True)
 class Shaping:
-    """The steps apply in the order of the fields. They act on the sum of a response's rewards."""
+    """Transforms each response's total reward. The steps apply in the order of the fields."""
 
     missing_eos_score: float | None = setting(None, FINITE)  # replaces an unfinished response's score (N+)
     missing_eos_penalty: float = 0.0  # subtracted from an unfinished response's score (TRL)
@@ -38,13 +38,13 @@ class Shaping:
             )
 
     def counted(self, scored: jax.Array, finished: jax.Array) -> jax.Array:
-        """Which responses have a score. `missing_eos_score` gives one to those that did not finish."""
+        """Returns a mask of the responses with a score. `missing_eos_score` gives unfinished ones a score."""
         return scored if self.missing_eos_score is None else scored | ~finished
 
     def __call__(
         self, scores: jax.Array, finished: jax.Array, moments: Moments, counted: jax.Array | None = None
     ) -> tuple[jax.Array, Moments]:
-        """[B, G] scores -> shaped scores, and the running moments updated with this batch."""
+        """Returns the shaped scores [B, G], and the running moments updated with this batch."""
         scores = self._penalized(scores, finished)
         if self.clip is not None:
             scores = jnp.clip(scores, -self.clip, self.clip)
@@ -54,9 +54,9 @@ class Shaping:
         return center_groups(scores, counted) if self.center_groups else scores, moments
 
     def token_factor(self, scores: jax.Array, finished: jax.Array, moments: Moments) -> jax.Array:
-        """The factor [B, G] by which the steps shrink each total, and so also its per-token rewards.
+        """Returns the factor [B, G] by which shaping scales each total, to apply to its per-token rewards.
 
-        `scores` are the totals before the steps, and `moments` are those after them.
+        `scores` are the totals before shaping, and `moments` are the updated ones that shaping returned.
         """
         factor = jnp.ones_like(scores) if self.missing_eos_score is None else finished.astype(scores.dtype)
         if self.clip is not None:

@@ -26,19 +26,19 @@ def split_words(text: str) -> list[str]:
 
 
 def plain(text: str | Sequence[Mapping[str, str]]) -> str:
-    """A string, or the contents of a list of messages."""
+    """Returns a string unchanged, or the joined contents of a list of messages."""
     return text if isinstance(text, str) else "\n".join(str(message.get("content") or "") for message in text)
 
 
 def said(completion: str | Sequence[Mapping[str, str]]) -> str:
-    """What the model itself wrote: an episode's tool results and user messages earn no reward."""
+    """Returns only the text that the model wrote, so that tool results and user messages earn no reward."""
     if isinstance(completion, str):
         return completion
     return plain([message for message in completion if message.get("role") not in ("tool", "user")])
 
 
 def column(columns: Mapping[str, Any], name: str) -> list:
-    """A data column among a reward function's keywords."""
+    """Returns a dataset column from a reward function's keyword arguments."""
     key = "prompts" if name == "prompt" else name
     if key not in columns:
         raise UserError(f"the data has no column {name!r}")
