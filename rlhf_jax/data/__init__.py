@@ -1,1 +1,1 @@
-"""From files to batches of token ids."""
+"""Reads data files and turns them into batches of token ids."""

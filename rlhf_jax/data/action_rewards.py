@@ -1,7 +1,8 @@
 """Aligns a list in a row's `reward` column with the row's actions, which are its trained tokens.
 
-The layout decides what the list means, never its length. A dialogue or chat has an entry per reply: a number
-for the reply's last token, or a list with one per token. Any other row has a number per token.
+The row's layout determines what the list means; the list's length never does. A dialogue or chat has one
+entry per reply: either a number, which goes to the reply's last token, or a list with one number per token.
+Any other row has one number per token.
 """
 
 import math
@@ -20,7 +21,7 @@ LARGEST = float(np.finfo(np.float32).max)
 
 
 def listed(row: Row) -> Sequence | None:
-    """The row's `reward` if it is a list, or the JSON of one, as in a CSV file."""
+    """Returns the row's `reward` if it is a list or a list in JSON text (as in a CSV file), else None."""
     value = _plain(row.get("reward"))
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = parsed(value, "`reward`")
@@ -28,22 +29,22 @@ def listed(row: Row) -> Sequence | None:
 
 
 def aligned(given: Sequence, sequences: Sequence[Tokens], limit: int | None) -> list[list[float]]:
-    """For each of a row's sequences, the reward of each of its first `limit` response tokens.
+    """Returns, for each of a row's sequences, the rewards of its first `limit` response tokens.
 
-    Nothing is bootstrapped past a sequence's end. So its last action also gets the row's later rewards: those
-    of truncated tokens, and those of the sequences that follow.
+    Values are not bootstrapped past the end of a sequence, so its last action also receives the row's later
+    rewards: those of truncated tokens and of the following sequences.
     """
-    sizes = [size for x in sequences for size in x.reply_lengths]
+    sizes = [size for sequence in sequences for size in sequence.reply_lengths]
     rewards = _per_reply(given, sizes) if sizes else _per_token(given, len(sequences[0].response), "`reward`")
-    found, start = [], 0
-    for x in sequences:
-        kept, actions = np.zeros(len(x.trained[:limit])), np.flatnonzero(x.trained[:limit])
+    token_rewards, start = [], 0
+    for sequence in sequences:
+        kept, actions = np.zeros(len(sequence.trained[:limit])), np.flatnonzero(sequence.trained[:limit])
         end = start + len(actions)
         kept[actions] = rewards[start:end]
         kept[actions[-1]] += math.fsum(rewards[end:])
-        found.append(kept.tolist())
-        start += sum(x.trained)
-    return found
+        token_rewards.append(kept.tolist())
+        start += sum(sequence.trained)
+    return token_rewards
 
 
 def _plain(value: Any) -> Any:

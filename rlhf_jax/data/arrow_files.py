@@ -1,4 +1,4 @@
-"""Rows from Parquet and Arrow, as they were before Arrow gave all rows one schema."""
+"""Reads rows from Parquet and Arrow, and removes the nulls that Arrow's common schema added to chats."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ _CHAT_KEYS = ({"role"}, {"from", "value"}, {"function"}, {"name", "parameters"})
 
 
 def rows(path: Path, kind: str) -> Iterator[tuple[Row, str]]:
-    """Each row of a `Parquet` or `Arrow` file, with its location."""
+    """Yields each row of a `Parquet` or `Arrow` file, with its location."""
     import pyarrow
     from pyarrow import ipc, parquet
 
@@ -36,15 +36,15 @@ def rows(path: Path, kind: str) -> Iterator[tuple[Row, str]]:
 
 
 def table_rows(tables: Iterable[Any], before: str, number: int, after: str = "") -> Iterator[tuple[Row, str]]:
-    """The rows of Arrow tables or record batches. A location is `before`, a rising number and `after`."""
+    """Yields the rows of Arrow tables or record batches, with locations that count up from `number`."""
     for table in tables:
-        with_json = [field for field in table.schema if "arrow.json" in str(field.type)]
+        json_fields = [field for field in table.schema if "arrow.json" in str(field.type)]
         for start in range(0, len(table), BATCH):
             for row in table.slice(start, BATCH).to_pylist():
                 where = f"{before}{number}{after}"
                 try:
                     row = {name: without_padding(name, value) for name, value in row.items()}
-                    row |= {x.name: _with_json_parsed(row[x.name], x.type) for x in with_json}
+                    row |= {x.name: _with_json_parsed(row[x.name], x.type) for x in json_fields}
                 except (RecursionError, ValueError) as error:
                     raise json_files.invalid(where, error) from None
                 yield row, where
@@ -52,10 +52,10 @@ def table_rows(tables: Iterable[Any], before: str, number: int, after: str = "")
 
 
 def without_padding(name: str, value: Any) -> Any:
-    """Arrow gives each object the fields of all others, as nulls, which a chat template would write out.
+    """Removes the null fields that Arrow adds to messages, tools and template arguments.
 
-    They are removed from messages, tools and template arguments. Other columns keep theirs, so that a reward
-    function finds every field.
+    Arrow gives each object the fields of all the others, as nulls, and a chat template would render them.
+    Other columns keep their nulls, so that a reward function finds every field.
     """
     if isinstance(value, dict) and (
         value.keys() >= {"messages"} or any(x <= value.keys() for x in _CHAT_KEYS)

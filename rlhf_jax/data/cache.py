@@ -1,7 +1,8 @@
 """Caches large tokenised data sets on disk and memory-maps them. Small ones are kept in a list.
 
-A cache file holds the pickled examples, their offsets and the summary, the position of that footer, and a
-checksum. Its name is a hash of the data, the tokenizer, the settings and this code, so any change misses.
+A cache file holds the pickled examples, a footer with their offsets and the summary, the footer's position,
+and a checksum. The file name hashes the data, the tokenizer, the settings and this code, so a change to any
+of them is a cache miss.
 """
 
 import array
@@ -26,7 +27,7 @@ _INTACT = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own C
 
 
 def folder() -> Path:
-    """The library's cache folder. Everything in it can be regenerated."""
+    """Returns the library's cache folder. Everything in it can be regenerated."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rlhf_jax"
 
 

@@ -1,4 +1,4 @@
-"""The longest rows that a run's models can read, and the refusal of longer ones."""
+"""The context length of a run's models, and the check that each example fits it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,31 +6,31 @@ from dataclasses import dataclass
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Architecture
 
-# T5 has relative positions and so no limit of its own. Its attention takes memory in proportion to the square
-# of the length, so no device could train on this many tokens.
+# The limit for models such as T5, whose relative positions impose none. T5's attention memory is quadratic in
+# the length, so no device could train on this many tokens.
 WITHOUT_POSITION_LIMIT = 2**16
 
 
 @dataclass(frozen=True)
 class Context:
-    """The most tokens in a prompt, in a response, and in both together."""
+    """The maximum number of tokens in a prompt, in a response, and in both together."""
 
     prompt: int = WITHOUT_POSITION_LIMIT
     response: int = WITHOUT_POSITION_LIMIT
     total: int = 2 * WITHOUT_POSITION_LIMIT
-    new_tokens: int = 0  # how many may be generated after each prompt
-    response_field: str = "data.max_completion_length"  # the setting that would cut a response
+    new_tokens: int = 0  # the maximum number of tokens generated after each prompt
+    response_field: str = "data.max_completion_length"  # the setting that truncates responses
 
     @classmethod
     def of(cls, architectures: Iterable[Architecture]) -> "Context":
-        """The limits that hold for all the models of a run, such as a policy and its critic."""
+        """Returns the tightest limits among a run's models, such as a policy and its critic."""
         prompt, response, total = map(min, zip(*map(_limits, architectures), strict=True))
         return cls(prompt, response, total)
 
     def check(self, prompt: int, response: int) -> None:
-        """Refuses an example with these numbers of tokens, unless it fits."""
-        longer = max(response, self.new_tokens)
-        if prompt <= self.prompt and longer <= self.response and prompt + longer <= self.total:
+        """Raises `UserError` if a prompt and a response with these token counts do not fit."""
+        output = max(response, self.new_tokens)
+        if prompt <= self.prompt and output <= self.response and prompt + output <= self.total:
             return
         field, answer = self.response_field, f"a completion of {response:,}"
         if self.new_tokens > response:

@@ -1,9 +1,9 @@
-"""The normal form of a chat, which is all that templates and reward functions see.
+"""Converts chats to the normal form, the only one that chat templates and reward functions see.
 
-A message has a `role` and a text as its `content`. It may have `name`, `tool_call_id`, `reasoning_content`,
+A message has a `role` and a string `content`. It may have `name`, `tool_call_id`, `reasoning_content`,
 `weight`, and `tool_calls` as in Transformers: `{"type": "function", "function": {"name", "arguments"}}`, with
-the arguments as a dict. The messages of OpenAI, ShareGPT and LLaMA-Factory are converted,
-also from JSON text.
+the arguments as a dict. Messages in the OpenAI, ShareGPT and LLaMA-Factory formats are converted, whether
+given as objects or as JSON text.
 """
 
 import ast
@@ -26,10 +26,10 @@ _SHAREGPT_ROLES = {role: role for role in ROLES} | {
     "function_call": "assistant",
     "observation": "tool",
 }
-REASONING = ("reasoning_content", "thinking", "reasoning")  # all of which Transformers takes
+REASONING = ("reasoning_content", "thinking", "reasoning")  # Transformers accepts all three keys
 _TEXT_KEYS = ("name", "tool_call_id", "refusal", *REASONING)
 _KEYS = ("role", "content", "tool_calls", "function_call", "weight", *_TEXT_KEYS)
-# The key that holds the text of each type of part. LLaMA-Factory has it under `value` in all of them.
+# Maps each type of content part to the key that holds its text. LLaMA-Factory uses `value` for all types.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REPLY_PARTS = {"reasoning": "text", "thinking": "thinking", "tool_call": "value"}
 _SPEAKER = re.compile(
@@ -39,29 +39,29 @@ _SAID = re.compile(r"""["'](content|value|tool_calls|function_call)["']\s*:""")
 
 
 class Converted(dict):
-    """A message that was written in another form, which the data's fingerprint hashes."""
+    """A message converted from another format. The data fingerprint hashes the original, `given`."""
 
     given: Message
 
 
 class Finished(list):
-    """The start of a longer chat. If it ends in a reply, that reply is complete."""
+    """A prefix of a longer chat. If it ends in a reply, that reply is complete, and is not continued."""
 
 
-def is_chat(value: Any) -> TypeGuard[list]:
+def is_chat(value: object) -> TypeGuard[list]:
     if not isinstance(value, list) or not value:
         return False
     return all(isinstance(m, dict) and "role" in m and ("content" in m or "tool_calls" in m) for m in value)
 
 
 def is_begun(prompt: list[Message]) -> bool:
-    """Whether the prompt ends in a reply that is to be continued."""
+    """Returns True if the prompt ends in a partial reply (an assistant prefill) for the model to continue."""
     last = prompt[-1]
     return last["role"] == "assistant" and "tool_calls" not in last and not isinstance(prompt, Finished)
 
 
 def joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    """The chat that results. A begun reply and its continuation become one message."""
+    """Concatenates a prompt and a reply. A partial reply and its continuation become one message."""
     if not (is_begun(prompt) and reply[0]["role"] == "assistant"):
         return prompt + reply
     content = prompt[-1]["content"] + reply[0]["content"]
@@ -69,7 +69,7 @@ def joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
 
 
 def chat(value: Any, name: str, template: str = "") -> list[Message]:
-    """The messages of the column `name`. They may have further roles and keys that `template` defines."""
+    """Normalises the messages of column `name`. Extra roles and keys that `template` uses are allowed."""
     value = parsed(value, f"`{name}`")
     items = [value] if isinstance(value, dict) else value
     if not isinstance(items, list | tuple) or not items:
@@ -84,7 +84,7 @@ def chat(value: Any, name: str, template: str = "") -> list[Message]:
 
 
 def text_or_chat(value: Any, name: str, template: str = "") -> Any:
-    """`value` as a chat if it holds messages, perhaps as JSON text, and otherwise unchanged."""
+    """Returns `value` as a normalised chat if it holds messages, even as JSON text, else unchanged."""
     if not isinstance(value, str):
         items = value if isinstance(value, list | tuple) else [value]
         holds_messages = any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in items)
@@ -92,32 +92,35 @@ def text_or_chat(value: Any, name: str, template: str = "") -> Any:
     if not (re.match(r"""\s*(\[\s*)?\{\s*["']""", value) and _SPEAKER.search(value) and _SAID.search(value)):
         return value
     try:
-        found = parsed(value, f"`{name}` starts like a list of messages. It")
+        decoded = parsed(value, f"`{name}` starts like a list of messages. It")
     except UserError:
         if re.match(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", value):
             raise
         return value
-    return value if (messages := text_or_chat(found, name, template)) is found else messages
+    return value if (messages := text_or_chat(decoded, name, template)) is decoded else messages
 
 
 def tools(value: Any, name: str, *, bare: bool = False) -> list:
-    """Tool definitions. `bare` ones are wrapped as OpenAI's are. Transformers also takes Python functions."""
+    """Validates and returns a list of tool definitions, or of Python functions as Transformers accepts.
+
+    With `bare`, each definition is put in OpenAI's `{"type": "function", "function": ...}` wrapper.
+    """
     if not isinstance(value := parsed(value, f"`{name}`"), list):
         raise UserError(f"`{name}` must be a list of tool definitions, not {value!r:.40}.")
-    found = [parsed(tool, f"a tool in `{name}`") for tool in value]
-    if odd := [tool for tool in found if not (callable(tool) or tool_name(tool))]:
-        raise UserError(f"`{name}` has {odd[0]!r:.60}, which is not a tool definition with a `name`.")
-    return [{"type": "function", "function": x} if bare and "function" not in x else x for x in found]
+    definitions = [parsed(tool, f"a tool in `{name}`") for tool in value]
+    if invalid := [tool for tool in definitions if not (callable(tool) or tool_name(tool))]:
+        raise UserError(f"`{name}` has {invalid[0]!r:.60}, which is not a tool definition with a `name`.")
+    return [{"type": "function", "function": x} if bare and "function" not in x else x for x in definitions]
 
 
-def tool_name(tool: Any) -> str | None:
+def tool_name(tool: object) -> str | None:
     function = tool.get("function", tool) if isinstance(tool, dict) else None
     name = function.get("name") if isinstance(function, dict) else None
     return name if isinstance(name, str) else None
 
 
 def parsed(value: Any, what: str) -> Any:
-    """A text is read as JSON, or as the Python literal that pandas writes. Other values are unchanged."""
+    """Parses a string as JSON, or as the Python literal that pandas writes. Other values pass through."""
     if not isinstance(value, str):
         return value
     for parse in (json.loads, ast.literal_eval):
@@ -126,7 +129,7 @@ def parsed(value: Any, what: str) -> Any:
     raise UserError(f"{what} is {value!r:.40}, which is not valid JSON.")
 
 
-# The messages of these errors continue "message 2 of `prompt`".
+# `chat` prefixes the errors raised below with a subject, such as "message 2 of `prompt`".
 
 
 def _message(given: Any, template: str) -> Message:
@@ -190,8 +193,8 @@ def _check_keys(message: Message, template: str) -> None:
             raise UserError(f"has a `{key}` of {value!r:.40}, not a text.")
         if key in _KEYS or _reads(template, key):
             continue
-        if (meant := _resembled(key)) and meant not in message:
-            raise UserError(f"has the key `{key}`. Did you mean `{meant}`?")
+        if (suggestion := _resembled(key)) and suggestion not in message:
+            raise UserError(f"has the key `{key}`. Did you mean `{suggestion}`?")
         if value in ("", []):
             continue
         if key in ("audio", "image", "images"):
@@ -203,12 +206,12 @@ def _check_keys(message: Message, template: str) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _reads(template: str, key: Any) -> bool:
+def _reads(template: str, key: object) -> bool:
     return bool(re.search(rf"""\b(m|msg|message)(\.get\(|\.|\[)["']?{re.escape(f"{key}")}\b""", template))
 
 
 @functools.lru_cache(maxsize=256)
-def _resembled(key: Any) -> str | None:
+def _resembled(key: object) -> str | None:
     return next(iter(difflib.get_close_matches(f"{key}".lower(), _KEYS, 1, 0.8)), None)
 
 
@@ -224,24 +227,24 @@ def _role(role: Any, template: str) -> str:
 
 @functools.cache
 def _own_roles(template: str) -> set[str]:
-    """The roles that a template tests for. Other names for the assistant are left out, as never trained."""
+    """Returns the roles that a template tests for, except assistant aliases, which are never trained."""
     tests = re.findall(r"""role["'\]\s]*(?:==|!=|(?:not )?in)\s*(\[.*?\]|\(.*?\)|\S+)""", template)
     return set(re.findall(r"""["'](\w+)["']""", " ".join(tests))) - {"model", "gpt", "bot", "ai"}
 
 
-def _text(content: Any, role: str) -> str:
+def _text(content: object, role: str) -> str:
     if isinstance(content, str):
         return content
-    is_result = role not in ("system", "user", "assistant")  # a tool may return any JSON
-    if isinstance(content, list) and (not is_result or any(map(_is_part, content))):
+    is_tool_result = role not in ("system", "user", "assistant")  # a tool may return any JSON
+    if isinstance(content, list) and (not is_tool_result or any(map(_is_part, content))):
         return "".join(map(_part, content))
-    if is_result:
+    if is_tool_result:
         with contextlib.suppress(TypeError, ValueError):
             return json.dumps(content, ensure_ascii=False, allow_nan=False)
     raise UserError(f"has a `content` of {content!r:.40}, not a text or a list of text parts.")
 
 
-def _is_part(value: Any) -> bool:
+def _is_part(value: object) -> bool:
     kind = value.get("type") if isinstance(value, dict) else None
     return isinstance(kind, str) and bool(re.search("text|image|audio|^file$", kind))
 
@@ -253,7 +256,7 @@ def _take_parts(message: Message, *kinds: str) -> list[str]:
     return [_text_of_part(part, _REPLY_PARTS[part["type"]]) for part in parts]
 
 
-def _part(part: Any) -> str:
+def _part(part: object) -> str:
     if not isinstance(part, dict) or "type" not in part:
         raise UserError(f"has {part!r:.40} in its `content`, which is not a part with a `type`.")
     if (kind := str(part["type"])) in _REPLY_PARTS:
@@ -274,9 +277,11 @@ def _call(call: Any) -> dict[str, Any]:
     call = parsed(call, "has a tool call that")
     if not (name := tool_name(call)) or call.get("type") not in (None, "function"):
         raise UserError(f"has the tool call {call!r:.80}. It needs a `name`, and the `type` 'function'.")
-    given = call.get("function", call).get("arguments")
-    arguments = {} if given == "" else parsed(given, f"calls `{name}`. The text of its `arguments`")
+    raw_arguments = call.get("function", call).get("arguments")
+    arguments = (
+        {} if raw_arguments == "" else parsed(raw_arguments, f"calls `{name}`. The text of its `arguments`")
+    )
     if not isinstance(arguments, dict):
         raise UserError(f"calls `{name}` with `arguments` of {arguments!r:.40}, not an object.")
-    others = {k: v for k, v in call.items() if k not in ("name", "arguments") and v is not None}
-    return others | {"type": "function", "function": {"name": name, "arguments": arguments}}
+    other_fields = {k: v for k, v in call.items() if k not in ("name", "arguments") and v is not None}
+    return other_fields | {"type": "function", "function": {"name": name, "arguments": arguments}}

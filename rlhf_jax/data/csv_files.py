@@ -1,4 +1,4 @@
-"""Rows from CSV and TSV files as spreadsheets save them. The header determines the delimiter."""
+"""Reads rows from CSV and TSV files as spreadsheets save them. The delimiter is detected from the header."""
 
 import csv
 import functools
@@ -16,17 +16,18 @@ log = logging.getLogger("rlhf_jax")
 
 
 class _Quoting(UserError):
-    """Malformed quotes. A TSV file is then read again without quoting."""
+    """Raised for malformed quotes. A TSV file is then read again without quoting."""
 
 
 def rows(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[Row, str]]:
-    """Each row, with its location."""
+    """Yields each row, with its location."""
     csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_LINE))
-    start = itertools.islice(text_files.lines(path, encoding), tables.HEADER_WITHIN)
-    readings = (
-        {x: next(csv.reader([line], delimiter=x, skipinitialspace=True)) for x in ",;\t|"} for line in start
+    first_lines = itertools.islice(text_files.lines(path, encoding), tables.HEADER_WITHIN)
+    cells_by_delimiter = (
+        {x: next(csv.reader([line], delimiter=x, skipinitialspace=True)) for x in ",;\t|"}
+        for line in first_lines
     )
-    header = tables.find_header(readings, columns.known, str(path))
+    header = tables.find_header(cells_by_delimiter, columns.known, str(path))
     if len(header.names) == 1:
         header = header._replace(delimiter=_ONE_COLUMN)
     body = functools.partial(_body, path, encoding, header)
@@ -45,7 +46,7 @@ def rows(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[Row, str
 
 
 def _without_swallowed_rows(body: tables.Body, header: tables.Header) -> tables.Body:
-    """In a TSV file without quoting, two stray quotes would join the rows between them into one cell."""
+    """Yields the rows, but raises `_Quoting` if two stray quotes have merged TSV rows into one cell."""
     for cells, where in body:
         if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
             raise _Quoting(f"{where}: a quoted cell holds what looks like further rows. Check its quotes.")
@@ -53,12 +54,12 @@ def _without_swallowed_rows(body: tables.Body, header: tables.Header) -> tables.
 
 
 def _body(path: Path, encoding: str, header: tables.Header, quoted: bool = True) -> tables.Body:
-    """The rows below the header that are not blank."""
+    """Yields the non-blank rows below the header."""
     lines, width = (
         itertools.islice(text_files.lines(path, encoding), header.number - 1, None),
         len(header.names),
     )
-    spaced = next(lines).count(f"{header.delimiter} ") == width - 1 > 0  # as the header is
+    spaced = next(lines).count(f"{header.delimiter} ") == width - 1 > 0  # header is written as "a, b"
     reader = csv.reader(
         lines,
         strict=True,
@@ -66,8 +67,8 @@ def _body(path: Path, encoding: str, header: tables.Header, quoted: bool = True)
         skipinitialspace=spaced,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
     )
-    needed = max(i for i, name in enumerate(header.names, 1) if name)
-    usual = 0
+    min_cells = max(i for i, name in enumerate(header.names, 1) if name)
+    row_width = 0
     while True:
         where = f"{path}, line {header.number + reader.line_num + 1}"
         try:
@@ -80,8 +81,8 @@ def _body(path: Path, encoding: str, header: tables.Header, quoted: bool = True)
             return
         if not "".join(cells).strip():
             continue
-        usual = usual or max(len(cells), width)  # empty cells beyond the header must be in every row
-        if len(cells) < needed or "".join(cells[width:]).strip() or max(len(cells), width) != usual:
+        row_width = row_width or max(len(cells), width)  # extra empty cells must be in every row
+        if len(cells) < min_cells or "".join(cells[width:]).strip() or max(len(cells), width) != row_width:
             raise UserError(
                 f"{where}: {len(cells)} cell(s), but the header has {width}. Put quotes around a cell that "
                 f"holds {header.delimiter!r} or a line break, and remove notes below the table."

@@ -31,15 +31,15 @@ class DataSettings:
     test: str | None = setting(None, location=True)
     validation_fraction: float = setting(0.05, Range(lambda x: 0 < x < 1, "above 0 and below 1"))
     columns: tuple[str, ...] = ()
-    # These two may change on resume, because the data's fingerprint covers the rows that they lead to.
+    # These two may change on resume, because the data fingerprint already covers the resulting rows.
     text_columns: tuple[str, ...] = setting((), free=True)
     encoding: str = setting("utf-8", free=True)
     max_prompt_length: int | None = setting(None, POSITIVE)
     max_completion_length: int | None = setting(None, POSITIVE)
     truncation_side: str = setting("left", ("left", "right"))
     check_memory: bool = setting(True, free=True)
-    # Workdirs of the earlier releases resume only on the tokens that they had: chats cut like any text,
-    # BART's labels without `<s>`, and rows that are now dropped or refused.
+    # Tokenises as earlier releases did, which their workdirs need to resume: chats are truncated like plain
+    # text, BART's labels have no `<s>`, and some rows are kept that would otherwise be dropped or refused.
     legacy_tokens: bool = False
 
     def __post_init__(self) -> None:
@@ -48,9 +48,9 @@ class DataSettings:
 
 
 class DataCounts(TypedDict):
-    """What `summary.json` says of a data set."""
+    """The statistics of one data set in `summary.json`."""
 
-    examples: int  # that are used; a row may give several
+    examples: int  # the number of examples used; one row may give several
     prompts_cut: int
     completions_cut: int
     rows_dropped: dict[str, int]  # by reason
@@ -58,7 +58,7 @@ class DataCounts(TypedDict):
 
 
 class Datasets:
-    """Loads the splits named in `given`, from the rows given there or, where those are None, the config."""
+    """Loads the splits named in `given`. A split whose value is None is loaded as the config says."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Datasets:
     ) -> None:
         self._config, self.encoder, self._text_encoder, self._builtin = config, encoder, text_encoder, builtin
         self._encoders: dict[str, Encoder] = {}  # by the field that names the data
-        # What a run's record says of the splits that were given in Python.
+        # The name recorded for each split that was passed in Python: its path, or "<rows>".
         self.given = {split: _name_of(rows) for split, rows in given.items() if rows is not None}
         self.splits = self._read_splits(given) if given else {}
         self.others: dict[str, Examples] = {}  # the method's other data sets, by config field
@@ -84,11 +84,11 @@ class Datasets:
         return {f"data.{split}": examples for split, examples in self.splits.items()} | self.others
 
     def training_rows(self) -> Examples:
-        """The training split, loaded on demand in a mode that does not train."""
+        """Returns the training split, loading it on demand in a mode that does not train."""
         return self.splits.get("train") or self._read_splits({"train": None, "validation": None})["train"]
 
     def demonstrations(self, field: str, *, pretraining: bool = False) -> Examples:
-        """The data that a config field names. That of the pretraining mix has a limit of its own."""
+        """Loads the demonstrations that a config field names. Pretraining data has its own length limit."""
         return self._load(self._config[field], field, self._text_encoder(pretraining))
 
     def describe(self) -> Iterator[str]:
@@ -103,7 +103,7 @@ class Datasets:
             yield line
 
     def counts(self) -> dict[str, DataCounts]:
-        """By config field, for each data set that had rows cut or dropped, or that overlaps `data.train`."""
+        """Returns counts for each data set that had rows truncated or dropped, or overlaps `data.train`."""
         counts = {}
         for field, examples in self.by_field.items():
             entry = DataCounts(
@@ -129,9 +129,9 @@ class Datasets:
         if shards.are_paths(source):
             files = []
             for name in sorted(map(str, source)) if isinstance(source, set) else map(str, source):
-                if not (found := shards.find(name, split)):
+                if not (matches := shards.find(name, split)):
                     raise UserError(f"{field}: there is no file {name}. If these are prompts, give dicts.")
-                files += found
+                files += matches
             return read.from_files(files, field, columns, split, encoding)
         if not isinstance(source, str | os.PathLike):
             return read.from_rows(source, field)
@@ -148,13 +148,13 @@ class Datasets:
         )
 
     def _read_splits(self, given: Mapping[str, Any]) -> dict[str, Examples]:
-        """All splits are padded to the same widths, so that they share compiled programs."""
-        c, max_rows = self._config.data, self._config.evaluation.max_rows
-        sources = {split: c[split] or None for split in ("train", "validation", "test")}
+        """Loads the splits and pads them all to the same widths, so that they share compiled programs."""
+        data_config, max_rows = self._config.data, self._config.evaluation.max_rows
+        sources = {split: data_config[split] or None for split in ("train", "validation", "test")}
         sources |= {split: rows for split, rows in given.items() if rows is not None}
         check_separate(sources)
-        splitting = sources["validation"] is None and "validation" in given
-        wanted = {*given, "train"} if splitting else {*given}
+        holds_out_validation = sources["validation"] is None and "validation" in given
+        wanted = {*given, "train"} if holds_out_validation else {*given}
         if "train" in wanted and sources["train"] is None:
             builtin = ", ".join(self._builtin)
             raise UserError(f"data.train is not set. Give a file, a hub data set or one of: {builtin}.")
@@ -163,8 +163,8 @@ class Datasets:
             for split, source in sources.items()
             if split in wanted and source is not None
         }
-        if splitting:
-            splits["train"], splits["validation"] = splits["train"].split(c.validation_fraction)
+        if holds_out_validation:
+            splits["train"], splits["validation"] = splits["train"].split(data_config.validation_fraction)
         if max_rows and "validation" in splits:
             splits["validation"] = splits["validation"].first(max_rows)
         sizes = {name: max(getattr(x, name) for x in splits.values()) for name in ("width", "response_width")}
@@ -187,5 +187,5 @@ class Datasets:
         return examples
 
 
-def _name_of(source: Any) -> str:
+def _name_of(source: object) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "<rows>"

@@ -1,7 +1,7 @@
-"""What is hashed for the data's fingerprint and for the validation split.
+"""Hashes rows for the data fingerprint and for the validation split.
 
-A workdir resumes only if these stay the same from one version to the next. So they show a row as it was
-given, whatever its normal form.
+A workdir resumes only if these hashes stay the same across versions, so they use each row as the user gave it
+rather than its normal form.
 """
 
 import hashlib
@@ -16,10 +16,10 @@ _dumps = json.JSONEncoder(default=str, skipkeys=True).encode
 
 
 class RowDigests:
-    """For the examples of one row. They share their messages, so each message is serialised once."""
+    """Hashes the examples of one row. They share their messages, so each message is serialised only once."""
 
     def __init__(self, row: layouts.Row) -> None:
-        self._row, self._texts = row, dict[int, str]()  # by `id`
+        self._row, self._texts = row, dict[int, str]()  # JSON texts, cached by `id`
 
     def topic(self, example: Example) -> int:
         subject = self._json(example.subject or layouts.subject(self._row))
@@ -27,11 +27,11 @@ class RowDigests:
 
     def content(self, example: Example) -> bytes:
         row, tokens = example.row, [example.prompt, example.responses, example.trained]
-        if example.rewards is not None:  # the text of a NumPy array in the row is rounded and abridged
+        if example.rewards is not None:  # `str` of a NumPy array in the row would round and elide them
             tokens = [*tokens, example.rewards]
         answer = row.get("answer") if row.get("completion") is None else None
-        asked = answer is not None and row["prompt"] == f"{row.get('question')}\n"
-        if asked and not layouts.is_written(answer):  # hashed in the place of any other answer
+        is_question = answer is not None and row["prompt"] == f"{row.get('question')}\n"
+        if is_question and not layouts.is_written(answer):  # hash it as `completion`, like a text answer
             row = row | {"completion": str(answer)}
         if not isinstance(row["prompt"], list):
             return _dumps([sorted(row.items()), *tokens]).encode()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -24,19 +24,19 @@ Kind = Literal["prompts", "demonstrations", "pairs", "episodes", "labelled"]
 # (row, token counter, prompt limit) -> (the row with its `prompt`, whether the prompt was shortened to fit)
 Prepare = Callable[[Row, Callable[[str], int], int], tuple[Row, bool]]
 _Untruncated = tuple[Row, list[int], list[Tokens]]  # an example's row, prompt ids and responses
-ASSUMED_LENGTHS = 512, 256  # of a prompt and a response, in a plan that has neither data nor limits
+ASSUMED_LENGTHS = 512, 256  # (prompt, response) lengths to plan for when there are no data or limits
 _BAD_LABELS = ("no", "bad", "rejected", "undesirable", "incorrect", "wrong")
 
 
 class Dropped(UserError):
-    """This row cannot be used, for the reason given. It is counted, and the run continues."""
+    """Raised to skip a row, with the reason as its message. The row is counted, and the run continues."""
 
 
 class Example(NamedTuple):
     row: Row
     where: str
     prompt: list[int]
-    responses: list[list[int]]  # none, a demonstration, or the chosen and the rejected
+    responses: list[list[int]]  # empty, one demonstration, or the chosen and the rejected response
     trained: list[list[bool]]
     prompt_cut: int  # tokens lost to truncation
     response_cut: int  # the same, for the longest response
@@ -49,12 +49,12 @@ class Encoder:
     model: Pretrained
     kind: Kind
     prepare: Prepare
-    prompt_limit: int | None = None  # None cuts nothing
+    prompt_limit: int | None = None  # None disables truncation
     response_limit: int | None = None
     side: str = "left"
     context: Context = field(default_factory=Context)
     legacy: bool = False  # see `data.legacy_tokens`
-    abridges: bool = True  # whether the middle of a huge text may be left out of tokenising
+    abridges: bool = True  # whether tokenisation may skip the middle of a very long text
 
     @property
     def longest(self) -> tuple[int, int]:
@@ -64,11 +64,11 @@ class Encoder:
 
     @property
     def opening(self) -> list[int]:
-        """The ids that every response starts with."""
+        """The token ids that every response starts with, such as BART's `<s>`."""
         return [] if self.legacy else tokens.opening(self.model)
 
     def describe(self, index: np.ndarray, read: int) -> str:
-        """A one-line summary of the examples in `index` (an `Examples.index`), out of `read` in all."""
+        """Returns a one-line summary of the examples in `index` (an `Examples.index`), of `read` in all."""
         kind = "labelled completions" if self.kind == "labelled" else self.kind
         line = f"{len(index):,} {kind}" + (f" of the {read:,} read" if read > len(index) else "")
         if self.prompt_limit:
@@ -78,24 +78,24 @@ class Encoder:
         return f"{line}; the longest has {(index['prompt'] + index['response']).max():,} tokens"
 
     def __call__(self, row: Row, where: str) -> list[Example]:
-        """`row` has the standard columns. The task formats the prompt; any excess is truncated here."""
+        """Tokenises a row with the standard columns. `prepare` formats the prompt; excess is truncated."""
         row = layouts.as_prompt(row) if self.kind == "prompts" else row
         prepared, shortened = self.prepare(row, self._count, self.prompt_limit or sys.maxsize)
         examples, limit = [], self.response_limit
         for (columns, prompt, sides), rewards in self._with_rewards(prepared):
-            whole = length(prompt)
+            full_length = length(prompt)
             if shortened:
-                whole = self._count(self.prepare(row, len, sys.maxsize)[0]["prompt"])
+                full_length = self._count(self.prepare(row, len, sys.maxsize)[0]["prompt"])
             if self.prompt_limit and len(prompt) > self.prompt_limit:
                 columns, prompt = self._cut(columns, prompt, self.prompt_limit)
             responses = [x.response[:limit] if limit else x.response for x in sides]
             excess = max([0, *(length(x.response) - limit for x in sides if limit)])
-            cuts, trained = (whole - length(prompt), excess), [x.trained[:limit] for x in sides]
+            cuts, trained = (full_length - length(prompt), excess), [x.trained[:limit] for x in sides]
             examples.append(Example(columns, where, prompt, responses, trained, *cuts, rewards=rewards))
         return examples
 
     def _cut(self, row: Row, prompt: list[int], limit: int) -> tuple[Row, list[int]]:
-        """Cuts a prompt that is too long. The row keeps all of it, which is what rewards see."""
+        """Truncates a prompt's token ids. The row keeps the full prompt, which reward functions see."""
         if self.legacy or not is_chat(row["prompt"]):
             return row, tokens.truncate(self.model, prompt, limit, self.side)
         cutter = ChatCutter(partial(self._encode, options=tokens.template_options(row)), limit, self.side)
@@ -104,24 +104,26 @@ class Encoder:
         return row, kept.ids
 
     def _with_rewards(self, row: Row) -> list[tuple[_Untruncated, list[float] | None]]:
-        """The row's examples, each with its tokens' rewards if the row lists those."""
-        if self.kind != "episodes" or (given := action_rewards.listed(row)) is None:
+        """Returns the row's examples, each with its per-token rewards, or None if the row lists none."""
+        if self.kind != "episodes" or (rewards := action_rewards.listed(row)) is None:
             return [(x, None) for x in getattr(self, f"_{self.kind}")(row)]
-        found = replace(self, abridges=False)._episodes(row)  # so that the numbers of tokens are exact
-        sides = [side for _, _, (side,) in found]
+        episodes = replace(self, abridges=False)._episodes(row)  # so that token counts are exact
+        sides = [side for _, _, (side,) in episodes]
         if row.get("chosen") is not None and row.get("rejected") is not None:
             note("`reward` is not used, as the sides of a pair have the returns 1 and -1.")
         elif any(side.response for side in sides):  # a bare prompt has no actions
-            return list(zip(found, action_rewards.aligned(given, sides, self.response_limit), strict=True))
-        return [(x, None) for x in found]
+            return list(
+                zip(episodes, action_rewards.aligned(rewards, sides, self.response_limit), strict=True)
+            )
+        return [(x, None) for x in episodes]
 
     @property
     def _keep(self) -> int | None:
-        """A text with more tokens than this is either cut or refused."""
+        """The token count above which a text is always truncated or refused; None if `abridges` is off."""
         response = 0 if self.kind == "prompts" else self.response_limit or self.context.response
         return max(self.prompt_limit or self.context.prompt, response) if self.abridges else None
 
-    def _encode(self, prompt: Any, options: tokens.Options = None) -> list[int]:
+    def _encode(self, prompt: str | list, options: tokens.Options = None) -> list[int]:
         return tokens.encode(self.model, prompt, options, self._keep)
 
     def _count(self, prompt: str) -> int:
@@ -149,22 +151,23 @@ class Encoder:
             return [(row, (side := self._side(row, "completion")).prompt, [side])]
         prompt = [] if whole_chat else row["prompt"]
         rest = layouts.as_messages(row, "messages" if whole_chat else "completion")
-        if not (found := self._replies(row, prompt, rest, self._shared_limits)):
+        if not (replies := self._replies(row, prompt, rest, self._shared_limits)):
             if any(message["role"] == "assistant" and message.get("weight") == 0 for message in rest):
                 raise Dropped("its replies have a `weight` of 0")
             raise UserError("the chat has no assistant's reply, so none of its tokens would be trained.")
         messages = prompt + rest
-        starts = [prompt if x.turn == len(prompt) else layouts.start_of(messages, x.turn) for x in found]
+        starts = [prompt if x.turn == len(prompt) else layouts.start_of(messages, x.turn) for x in replies]
         return [
             (row | {"prompt": start, "completion": [messages[x.turn]]}, x.prompt, [x])
-            for start, x in zip(starts, found, strict=True)
+            for start, x in zip(starts, replies, strict=True)
         ]
 
     @property
     def _shared_limits(self) -> tokens.Limits:
-        """How long a chat's replies may go on in one sequence, whose later turns count as its completion.
+        """The token limits within which a chat's replies share one sequence.
 
-        Where only the prompt has a limit, it has to apply to those turns too, or it would never cut a chat.
+        The later turns of a sequence count as its completion. If only the prompt has a limit, that limit must
+        also apply to those turns, or it would never truncate a chat.
         """
         if self.response_limit:
             return tokens.Limits(response=self.response_limit)
@@ -189,7 +192,7 @@ class Encoder:
         return [(_with_reference(row), chosen.prompt, [chosen, rejected])]
 
     def _labelled(self, row: Row) -> list[_Untruncated]:
-        """Good or bad completions. A pair gives one of each, and a chat its last reply."""
+        """Returns completions labelled good or bad. A pair gives one of each, and a chat its last reply."""
         if row.get("chosen") is not None and row.get("rejected") is not None:
             [(row, prompt, (chosen, rejected))] = self._pairs(row)
             return [(row | {"label": True}, prompt, [chosen]), (row | {"label": False}, prompt, [rejected])]
@@ -200,7 +203,7 @@ class Encoder:
         return [(columns, (side := self._side(row, "completion")).prompt, [side])]
 
     def _episodes(self, row: Row) -> list[_Untruncated]:
-        """Demonstrations of any quality. A bare prompt has no response, and can only be sampled from."""
+        """Returns demonstrations of any quality. A bare prompt has no response, and is only for sampling."""
         if layouts.has_only(row, "input_ids"):
             return [self._token_ids(row)]
         if layouts.has_only(row, "dialogue"):
@@ -214,11 +217,11 @@ class Encoder:
         return self._demonstrations(row)
 
     def _token_ids(self, row: Row) -> _Untruncated:
-        """A pre-tokenised row. The first `prompt_length` ids (by default one) are the prompt."""
+        """Splits a pre-tokenised row. The first `prompt_length` ids (by default one) are the prompt."""
         ids, cut = row["input_ids"], 1 if row.get("prompt_length") is None else row["prompt_length"]
-        size = self.model.arch.vocab_size
-        if not (isinstance(ids, list) and ids and all(type(i) is int and 0 <= i < size for i in ids)):
-            raise UserError(f"`input_ids` must be a list of token ids below {size}, not {ids!r:.40}.")
+        vocab_size = self.model.arch.vocab_size
+        if not (isinstance(ids, list) and ids and all(type(i) is int and 0 <= i < vocab_size for i in ids)):
+            raise UserError(f"`input_ids` must be a list of token ids below {vocab_size}, not {ids!r:.40}.")
         if self.kind == "prompts" and row.get("prompt_length") is None and len(ids) > 1:
             raise UserError("the row has `input_ids`, but no `prompt_length` to say how many are its prompt.")
         if type(cut) is not int or not 0 < cut <= len(ids):
@@ -227,12 +230,12 @@ class Encoder:
         return row | {"prompt": self.model.tokenizer.decode(side.prompt)}, side.prompt, [side]
 
     def _dialogue(self, row: Row) -> list[_Untruncated]:
-        """Alternating prompts and replies, as in trlX. A seq2seq model gets one example per reply."""
+        """Tokenises alternating prompts and replies, as in trlX. Seq2seq gets one example per reply."""
         turns = row["dialogue"]
         is_texts = isinstance(turns, list) and all(isinstance(x, str) for x in turns)
         if not is_texts or not turns or len(turns) % 2:
             raise UserError("`dialogue` must be a list of alternating texts, from a prompt to a last reply.")
-        found = []
+        examples = []
         for start in range(1, len(turns), 2) if self.model.arch.encoder else [1]:
             rest = turns[start : start + 1] if self.model.arch.encoder else turns[start:]
             parts = [tokens.continuation(self.model, text, self._keep) for text in rest[:-1]]
@@ -241,15 +244,15 @@ class Encoder:
             trained = [i % 2 == 0 for i, part in enumerate(parts) for _ in part]
             side = Tokens(self._encode(text), response, trained, reply_lengths=tuple(map(len, parts[::2])))
             side = side.opened_with(self.opening)
-            found.append((row | {"prompt": text, "completion": rest[0]}, side.prompt, [side]))
-        return found
+            examples.append((row | {"prompt": text, "completion": rest[0]}, side.prompt, [side]))
+        return examples
 
     def _side(self, row: Row, name: str) -> Tokens:
         if is_chat(row["prompt"]):
-            found = self._replies(row, row["prompt"], layouts.as_messages(row, name), tokens.Limits())
-            if len(found) != 1:
+            replies = self._replies(row, row["prompt"], layouts.as_messages(row, name), tokens.Limits())
+            if len(replies) != 1:
                 raise Dropped(f"`{name}` is not one sequence of replies under the chat template")
-            return found[0]
+            return replies[0]
         prompt = self._encode(row["prompt"])
         if not isinstance(row[name], str):
             raise UserError(f"`prompt` is a text, so `{name}` must be one too, not {row[name]!r:.40}.")
@@ -258,13 +261,13 @@ class Encoder:
 
 
 def _with_reference(row: Row) -> Row:
-    """The chosen side of a pair is its reference answer, unless it has a `completion`."""
-    known = row.get("completion") is not None or row.get("chosen") is None
-    return row if known else row | {"completion": row["chosen"]}
+    """Returns the row with `chosen` as its `completion` (the reference answer), unless it already has one."""
+    unchanged = row.get("completion") is not None or row.get("chosen") is None
+    return row if unchanged else row | {"completion": row["chosen"]}
 
 
 def _check_label(row: Row) -> None:
-    """Other labels are classes, or the summary in CarperAI's TL;DR data."""
+    """Drops a row whose `label` is false. Other labels may be classes, or CarperAI's TL;DR summaries."""
     if (label := row.get("label")) is False:
         raise Dropped("its `label` is false")
     if isinstance(label, str) and label.strip().lower() in ("true", "false"):
@@ -288,8 +291,8 @@ def _require(row: Row, *names: str) -> None:
             raise UserError(
                 f"`answer` is {row['answer']!r:.40}, but must be a text or a number to be trained."
             )
-        found = [name for name, value in row.items() if value is not None]
+        filled = [name for name, value in row.items() if value is not None]
         raise UserError(
-            f"the row has no `{missing[0]}`; its columns are {found}. Fill it in, or name the column to use, "
-            f"as in data.columns = ('{missing[0]}=other',)."
+            f"the row has no `{missing[0]}`; its columns are {filled}. Fill it in, or name the column to "
+            f"use, as in data.columns = ('{missing[0]}=other',)."
         )

@@ -28,8 +28,8 @@ MAX_HOLDOUT = 1000  # prompts
 MAX_NOTES = 20
 log = logging.getLogger("rlhf_jax")
 
-# The in-memory record of each example. `place` is its row number, `topic` a hash of its subject and
-# `tokens` a hash of its ids.
+# The in-memory index entry of each example. `item` is its position in `Examples.items`, `place` its row
+# number, `topic` a hash of its subject (usually the prompt) and `tokens` a hash of its token ids.
 _FIELDS = ("item", "place", "topic", "tokens", "prompt", "response", "prompt_cut", "response_cut")
 INDEX = np.dtype([(name, np.int64) for name in _FIELDS])
 
@@ -44,29 +44,29 @@ class Batch(NamedTuple):
     rewards: Sequence[list[float] | None] = ()  # each example's `rewards`
 
     def columns(self, group: int) -> dict[str, Any]:
-        """The numeric columns, repeated for each response: [B, G]."""
+        """Returns the numeric columns, each repeated for every response: [B, G]."""
         return {name: np.repeat(x[:, None], group, 1) for name, x in self.numbers.items()}
 
 
 class Summary(NamedTuple):
-    """What one pass over the rows found."""
+    """The index and statistics collected in one pass over the rows."""
 
-    entries: np.ndarray  # of INDEX
+    entries: np.ndarray  # one per example, with dtype INDEX
     filled: dict[str, int]  # how many examples have a value in each column
     numeric: list[str]
     dropped: dict[int, tuple[str, str]]  # row number -> (location, reason)
     chat: bool
     digest: str
-    notes: dict[str, str]  # on what is not used, each with the first row that it applies to
+    notes: dict[str, str]  # warning about unused data -> location of the first row that it applies to
 
 
 @dataclass(frozen=True)
 class Examples:
     items: Sequence[Example]  # a list, or a memory-mapped file
     summary: Summary
-    width: int  # of every batch, so that a run compiles one shape
+    width: int  # the padded prompt length of every batch, so that a run compiles one shape
     response_width: int
-    context: Context  # which every example fits, though the two widths together may not
+    context: Context  # every example fits these limits, but `width + response_width` may exceed them
 
     @classmethod
     def of(cls, items: Sequence[Example], summary: Summary, context: Context) -> "Examples":
@@ -86,8 +86,8 @@ class Examples:
         return self.items[int(self.index["item"][i])]
 
     def batch(self, indices: Iterable[int]) -> Batch:
-        chosen = np.fromiter(indices, np.int32)
-        examples = [self[i] for i in chosen]
+        index_array = np.fromiter(indices, np.int32)
+        examples = [self[i] for i in index_array]
         rows = [dict.fromkeys(self.summary.filled) | example.row for example in examples]
         shape = (len(examples), len(examples[0].responses), self.response_width)
         prompt = pad([example.prompt for example in examples], self.width, left=True)
@@ -98,13 +98,13 @@ class Examples:
             sequences = sequences.replace(rows_fit=True)
         numeric = {name: np.array([row[name] for row in rows], np.float32) for name in self.summary.numeric}
         where, rewards = [x.where for x in examples], [x.rewards for x in examples]
-        return Batch(rows, where, chosen, sequences, numeric, rewards=rewards)
+        return Batch(rows, where, index_array, sequences, numeric, rewards=rewards)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.summary.digest.encode() + self.index["item"].tobytes()).hexdigest()[:16]
 
     def count_also_in(self, other: "Examples") -> int:
-        """How many of the rows have an example that is in `other` too, with the same prompt and tokens."""
+        """Counts the rows that have an example which is also in `other`, with the same prompt and tokens."""
         ours, theirs = (x.index["topic"] ^ x.index["tokens"] for x in (self, other))
         return len(np.unique(self.index["place"][np.isin(ours, theirs)]))
 
@@ -114,11 +114,11 @@ class Examples:
         return self._part(slice(count), dropped)
 
     def distinct(self) -> "Examples":
-        """The first example of each prompt."""
+        """Returns the data set with only the first example of each prompt."""
         return self._part(np.sort(np.unique(self.index["topic"], return_index=True)[1]), {})
 
     def split(self, fraction: float) -> tuple["Examples", "Examples"]:
-        """Training and validation rows, the same for any seed or method. A prompt's rows stay together."""
+        """Returns (training, validation), whatever the seed or method. A prompt's rows stay together."""
         topics = np.unique(self.index["topic"])
         if len(topics) < 2:
             raise UserError("data.train has one prompt, too few for a validation split. Set data.validation.")
@@ -132,23 +132,23 @@ class Examples:
 
 
 def scan(source: Source, columns: Columns, encoder: Encoder, keep: Callable[[Example], None]) -> Summary:
-    """Tokenises every row, and hands each example to `keep`."""
+    """Tokenises every row, passes each example to `keep`, and returns the summary."""
     entries, dropped, digest, chat = array.array("q"), {}, hashlib.sha256(), False
     filled: Counter[str] = Counter()
     numeric: Counter[str] = Counter()
     unseen, count, template = set(columns.renames), 0, templates.source(encoder.model)
-    noted: dict[str, str] = {}
-    labels: list[tuple[bool, str]] = []  # of each labelled completion, with its location
-    forms: dict[str, str] = {}  # the first row with each form of prompt
+    warnings: dict[str, str] = {}
+    labels: list[tuple[bool, str]] = []  # (label, location) of each labelled completion
+    forms: dict[str, str] = {}  # prompt format -> location of the first row that has it
     for place, (row, where) in enumerate(source.records()):
         unseen = unseen and unseen - set(map(layouts.plain_name, row))
-        found: list[str] = []
+        row_notes: list[str] = []
         try:
-            with notes.sent_to(found.append):
-                row = layouts.standard(given := columns(row), template)
+            with notes.sent_to(row_notes.append):
+                row = layouts.standard(raw_row := columns(row), template)
                 examples = encoder(row, where)
-            if not encoder.legacy and (wrong := [x for x in found if isinstance(x, notes.Misreading)]):
-                raise UserError(wrong[0])
+            if not encoder.legacy and (errors := [x for x in row_notes if isinstance(x, notes.Misreading)]):
+                raise UserError(errors[0])
             for x in examples:
                 encoder.context.check(length(x.prompt), max(map(length, x.responses), default=0))
         except Dropped as error:
@@ -158,10 +158,10 @@ def scan(source: Source, columns: Columns, encoder: Encoder, keep: Callable[[Exa
             raise UserError(f"{where}: {error}") from None
         except RecursionError:
             raise UserError(f"{where}: the row is nested too deeply.") from None
-        if (form := layouts.prompt_form(given, row)) not in forms:
-            found += [f"its prompt is {form}, but that of {x} is {other}." for other, x in forms.items()]
+        if (form := layouts.prompt_form(raw_row, row)) not in forms:
+            row_notes += [f"its prompt is {form}, but that of {x} is {other}." for other, x in forms.items()]
             forms[form] = where
-        noted |= {text: where for text in found if text not in noted and len(noted) < MAX_NOTES}
+        warnings |= {text: where for text in row_notes if text not in warnings and len(warnings) < MAX_NOTES}
         digests = RowDigests(row)
         for x in examples:
             topic = digests.topic(x)
@@ -187,18 +187,21 @@ def scan(source: Source, columns: Columns, encoder: Encoder, keep: Callable[[Exa
         raise UserError(f"Every row of {source.name} was dropped. The first is {where}: {why}.")
     if unseen:
         raise UserError(f"data.columns names `{min(unseen)}`, but {source.name} has no such column.")
-    everywhere = [name for name, found in numeric.items() if found == count]
-    return Summary(index, dict(filled), everywhere, dropped, chat, digest.hexdigest(), noted)
+    numeric_columns = [name for name, n in numeric.items() if n == count]
+    return Summary(index, dict(filled), numeric_columns, dropped, chat, digest.hexdigest(), warnings)
 
 
 def _cut_to_opposite_labels(index: np.ndarray, good: np.ndarray) -> np.ndarray:
-    """The examples that only a cut made both good and bad. Labels that disagree on a whole text are kept."""
+    """Returns the indices of examples that truncation made identical to one with the opposite label.
+
+    Untruncated examples with conflicting labels are kept.
+    """
     ids, cut = index["tokens"], (index["prompt_cut"] > 0) | (index["response_cut"] > 0)
     return np.flatnonzero(np.isin(ids, ids[good]) & np.isin(ids, ids[~good]) & np.isin(ids, ids[cut]))
 
 
 def batch_indices(count: int, batch_size: int, seed: int, step: int) -> list[int]:
-    """The row indices of a step (counted from 0). Each epoch is reshuffled, and a batch may span two."""
+    """Returns the row indices of a step (counted from 0). Epochs are reshuffled; a batch may span two."""
     places = range(step * batch_size, (step + 1) * batch_size)
     return [int(_shuffle(count, seed, place // count)[place % count]) for place in places]
 

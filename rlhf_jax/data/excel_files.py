@@ -1,4 +1,4 @@
-"""Rows from a sheet of an .xlsx workbook. Its cells become text, and are then read as those of a CSV file."""
+"""Reads rows from a sheet of an .xlsx workbook. Cells are converted to text, then parsed like CSV cells."""
 
 import contextlib
 import logging
@@ -22,18 +22,20 @@ Sheet = dict[int, dict[int, Any]]  # the filled cells, by row number and column 
 
 
 def rows(path: Path, columns: Columns, sheet: str | None, split: str) -> Iterator[tuple[Row, str]]:
-    """Each row of the given sheet; by default, of the only one, or the one named after the split."""
+    """Yields the rows of `sheet`, which defaults to the only sheet or the one named after the split."""
     sheet, cells = _load(path, sheet, split)
     if not cells:
         return iter(())
-    name, used = f"{path}:{sheet}", sorted({i for row in cells.values() for i in row})
-    grid = {number: [_text(row[i]) if i in row else "" for i in used] for number, row in cells.items()}
-    start = ({"": grid.get(number, [])} for number in range(1, tables.HEADER_WITHIN + 1))
-    header = tables.find_header(start, columns.known, name, "row")
-    texts = columns.texts_among(header.names)
-    for i, column in zip(used, header.names, strict=True):
+    name, used_columns = f"{path}:{sheet}", sorted({i for row in cells.values() for i in row})
+    grid = {
+        number: [_text(row[i]) if i in row else "" for i in used_columns] for number, row in cells.items()
+    }
+    first_rows = ({"": grid.get(number, [])} for number in range(1, tables.HEADER_WITHIN + 1))
+    header = tables.find_header(first_rows, columns.known, name, "row")
+    text_columns = columns.texts_among(header.names)
+    for i, column in zip(used_columns, header.names, strict=True):
         for number, row in cells.items():
-            if column in texts and number > header.number and i in row and not _is_as_shown(row[i]):
+            if column in text_columns and number > header.number and i in row and not _is_as_shown(row[i]):
                 raise UserError(
                     f"{name}, row {number}: `{column}` is stored as {_text(row[i])}, which is a date, an "
                     "error or a formatted number. Format the column as Text, and enter the cell again."
@@ -43,7 +45,7 @@ def rows(path: Path, columns: Columns, sheet: str | None, split: str) -> Iterato
 
 
 def sheet_title(path: Path, sheet: str | None, split: str) -> str:
-    """The title of the sheet that `rows` reads."""
+    """Returns the title of the sheet that `rows` reads."""
     with _opened(path) as (_, book):
         return _choose(_filled_sheets(book, path), path, sheet, split)
 
@@ -51,7 +53,7 @@ def sheet_title(path: Path, sheet: str | None, split: str) -> str:
 def _choose(titles: list[str], path: Path, sheet: str | None, split: str) -> str:
     if sheet:
         chosen = [title for title in titles if title.lower() == sheet.lower()]
-    elif len(titles) > 1:  # `train (2)` beside `train` would be left out, so it makes the choice unclear
+    elif len(titles) > 1:  # `train (2)` beside `train` is ambiguous, since one of them would go unread
         chosen = [title for title in titles if shards.split_of(title) == split]
         chosen = chosen if split in map(str.lower, chosen) else []
     else:
@@ -81,7 +83,7 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, "Workbook"]]:
             yield file, openpyxl.load_workbook(file, read_only=True)
     except UserError:
         raise
-    except Exception as error:  # it raises many kinds, for the archive, the XML and the values
+    except Exception as error:  # openpyxl raises many exception types, for the archive, XML and values
         raise UserError(f"{path} cannot be read as an .xlsx workbook: {error}") from None
 
 
@@ -115,7 +117,7 @@ def _filled_rows(sheet: Any, path: Path) -> Iterator[tuple[int, dict[int, Any]]]
                 f"{path}:{sheet.title}, row {number}: beyond the limit of {MAX_ROWS:,} rows and "
                 f"{MAX_COLUMNS:,} columns. Copy the table to a new sheet."
             )
-        # The type `str` is that of a formula whose result is an empty text.
+        # A formula whose result is an empty string has the value None and the data type `str`.
         if filled := {x.column: x for x in row if x.value is not None or x.data_type == "str"}:
             yield number, filled
 
@@ -131,7 +133,7 @@ def _text(cell: Any) -> str:
 
 
 def _is_as_shown(cell: Any) -> bool:
-    """A typed `1/2`, `50%` or `$5.00` is stored as a date or a bare number, and its text is lost."""
+    """Returns False if the typed text is lost, as when `1/2`, `50%` or `$5.00` becomes a date or number."""
     if cell.data_type != "n":
         return cell.data_type not in ("d", "e")
     plain = cell.number_format.lower() in ("general", "@") or (

@@ -1,4 +1,4 @@
-"""Rows from JSON Lines, or from a JSON document, whichever the file holds."""
+"""Reads rows from JSON Lines or from a JSON document, detecting which one the file holds."""
 
 import contextlib
 import io
@@ -20,7 +20,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def rows(path: Path, encoding: str) -> Iterator[tuple[Any, str]]:
-    """Each row, with its location."""
+    """Yields each row, with its location."""
     values = (_by_line if _is_json_lines(path, encoding) else _in_document)(path, encoding)
     first, second = next(values, None), next(values, None)
     if first and not second and (inner := _table(first[0])) is not None:
@@ -31,24 +31,26 @@ def rows(path: Path, encoding: str) -> Iterator[tuple[Any, str]]:
 
 
 def transposed(columns: Mapping[str, Any]) -> list[dict[str, Any]] | None:
-    """The rows of {name: [values]}; None unless the columns are lists of one length."""
+    """Converts {name: [values]} to rows. Returns None unless the columns are lists of equal length."""
     lists = [x.tolist() if hasattr(x, "tolist") else x for x in columns.values()]
     if not all(isinstance(x, list | tuple) for x in lists) or len({len(x) for x in lists}) != 1:
         return None
     return [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)]
 
 
-def _table(value: Any) -> list | None:
-    """The rows of a file's only object, if it is a whole table and not one row."""
+def _table(value: object) -> list | None:
+    """Returns the rows in a file's only JSON object if it is a whole table, or None if it is one row."""
     if not isinstance(value, dict) or any(isinstance(value.get(name), str) for name in TEXTS):
         return None
     if name := next((name for name in WRAPPERS if isinstance(value.get(name), list)), None):
         return value[name]
     if all(isinstance(x, dict) and all(map(str.isdecimal, x)) for x in value.values()):  # as pandas saves it
         value = {name: list(column.values()) for name, column in value.items()}
-    found = transposed(value)
-    is_chat = found and any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in found[0].values())
-    return None if is_chat else found
+    records = transposed(value)
+    is_chat = records and any(
+        isinstance(x, dict) and x.keys() & {"role", "from"} for x in records[0].values()
+    )
+    return None if is_chat else records
 
 
 def _is_json_lines(path: Path, encoding: str) -> bool:
@@ -67,7 +69,7 @@ def _by_line(path: Path, encoding: str) -> Iterator[tuple[Any, str]]:
 
 
 def _in_document(path: Path, encoding: str) -> Iterator[tuple[Any, str]]:
-    """The items of an array, or a sequence of concatenated JSON values."""
+    """Yields the items of a JSON array, or each of several concatenated JSON values."""
     if text_files.is_longer(path, encoding, MAX_DOCUMENT):
         raise UserError(f"{path} exceeds the limit of {MAX_DOCUMENT:,} characters. Save it as JSON Lines.")
     buffer = io.StringIO()

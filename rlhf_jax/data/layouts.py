@@ -23,8 +23,8 @@ TEXTS = (
     *("question", "answer", "subreddit", "title", "post", "summary"),
 )
 KNOWN = (*TEXTS, "label", "margin", "reward")
-_TURN_TEXTS = ("answers", "history", "passage", "rewrite")  # of question rewriting
-# These mean something only in some layouts. Elsewhere they are a reward's columns, and keep their spelling.
+_TURN_TEXTS = ("answers", "history", "passage", "rewrite")  # the text columns of the question rewriting task
+# Only some layouts use these columns. Elsewhere they are left for reward functions, with their names as is.
 _OPTIONAL = (
     *(
         "instruction",
@@ -45,7 +45,7 @@ _TURN = "\n\nAssistant:"
 
 
 def plain_name(name: str) -> str:
-    """` Gold Answer` -> `gold_answer`."""
+    """Normalises a column name: ` Gold Answer` becomes `gold_answer`."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
@@ -70,7 +70,7 @@ class Columns:
         self.text_columns = sorted(plain_name(str(name)) for name in text_columns)
 
     def texts_among(self, names: Sequence[str]) -> set[str]:
-        """The columns of a table with this header that hold text, even where a cell looks like a number."""
+        """Returns the columns among `names` that hold text, even where a cell looks like a number."""
         renamed = {name: plain_name(self.renames.get(name, name)) for name in names}
         texts = {*TEXTS, *_TURN_TEXTS, "instruction", "system", *self.text_columns}
         if self._joins_input:
@@ -94,12 +94,12 @@ class Columns:
 
 
 class _Joined(dict):
-    """A row whose `prompt` includes its `input`."""
+    """A row whose Alpaca `input` has already been appended to its `prompt`."""
 
 
 def standard(row: Row, template: str = "") -> Row:
-    """`template` is the source of the chat template, which may define further roles."""
-    optional = _optional(row)  # each layout removes those that it uses
+    """Adds the standard columns to a row. `template` is the chat template, which may define extra roles."""
+    optional = _optional(row)  # each layout pops the columns that it uses
     if isinstance(row, _Joined):
         optional.pop("input", None)
     for name in ("prompt", "completion", "chosen", "rejected"):
@@ -122,15 +122,15 @@ def standard(row: Row, template: str = "") -> Row:
 
 
 def subject(row: Row) -> Any:
-    """A value that is equal for rows with the same prompt."""
-    if found := row.get("prompt") or row.get("post") or row.get("text"):
-        return found
-    turns, ids, cut = (row.get(name) for name in ("dialogue", "input_ids", "prompt_length"))
-    return turns[0] if turns else ids and ids[:cut]
+    """Returns a grouping key that is equal for rows with the same prompt."""
+    if text := row.get("prompt") or row.get("post") or row.get("text"):
+        return text
+    turns, ids, prompt_length = (row.get(name) for name in ("dialogue", "input_ids", "prompt_length"))
+    return turns[0] if turns else ids and ids[:prompt_length]
 
 
 def prompt_form(given: Row, row: Row) -> str:
-    """How the row `given` got the prompt of its standard form `row`. A data set should have one way."""
+    """Describes the kind of prompt in `row`, the standard form of `given`. A data set should have one."""
     if isinstance(row.get("prompt"), list):
         return "a chat"
     implicit = isinstance(given.get("chosen"), str) and given["chosen"] != row["chosen"]
@@ -138,12 +138,12 @@ def prompt_form(given: Row, row: Row) -> str:
 
 
 def has_only(row: Row, name: str) -> bool:
-    """Whether the row has this column and no text column, which would take precedence."""
+    """Returns True if the row has this column and no text column, which would take precedence."""
     return row.get(name) is not None and all(row.get(text) is None for text in ("prompt", "text", "post"))
 
 
 def as_prompt(row: Row) -> Row:
-    """Plain text as a prompt: all of it, or a transcript up to its last reply."""
+    """Makes a prompt of the row's `text`: all of it, or a transcript up to its last reply."""
     text = row.get("text")
     if row.get("prompt") is not None or not isinstance(text, str):
         return row
@@ -152,40 +152,40 @@ def as_prompt(row: Row) -> Row:
 
 
 def _optional(row: Row) -> Row:
-    """The `_OPTIONAL` columns that have a value."""
+    """Returns the row's `_OPTIONAL` columns that have a value."""
     named = ((plain_name(name), value) for name, value in row.items() if name not in KNOWN)
     return {name: value for name, value in named if name in _OPTIONAL and value is not None}
 
 
 def _other_layout(row: Row, optional: Row, template: str) -> Row:
-    """ShareGPT, LLaMA-Factory's or OpenAI's preference pairs, or Alpaca."""
+    """Returns the standard columns of a ShareGPT or Alpaca row, or of a LLaMA-Factory or OpenAI pair."""
     if row.get("chosen_messages") is not None and row.get("chosen") is None:
         names = {side: f"{side}_messages" for side in ("chosen", "rejected")}
         return {side: conversations.chat(row.get(name), name, template) for side, name in names.items()}
     if "conversations" in optional:
-        found = {"messages": conversations.chat(optional.pop("conversations"), "conversations", template)}
+        columns = {"messages": conversations.chat(optional.pop("conversations"), "conversations", template)}
         if tools := optional.pop("tools", None):
-            found["tools"] = conversations.tools(tools, "tools", bare=True)
-        return found
+            columns["tools"] = conversations.tools(tools, "tools", bare=True)
+        return columns
     if "preferred_output" in optional:
-        given = parsed(optional.pop("input", None), "`input`")
-        if not isinstance(given, dict):
-            raise UserError(f"`input` is {given!r:.40}, but must be an object with `messages`.")
-        for name, value in given.items():
+        request = parsed(optional.pop("input", None), "`input`")
+        if not isinstance(request, dict):
+            raise UserError(f"`input` is {request!r:.40}, but must be an object with `messages`.")
+        for name, value in request.items():
             if name in ("tools", "functions"):
                 optional[name] = value
             elif name != "messages" and value not in (None, True):
                 note(f"`input.{name}` is not used.")
         sides = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
-        found = {
+        columns = {
             new: conversations.chat(optional.pop(old, None), old, template) for new, old in sides.items()
         }
-        return found | {"prompt": conversations.chat(given.get("messages"), "input.messages", template)}
+        return columns | {"prompt": conversations.chat(request.get("messages"), "input.messages", template)}
     return _alpaca(row, optional) if "instruction" in optional else {}
 
 
 def _alpaca(row: Row, optional: Row) -> Row:
-    """As LLaMA-Factory reads it: a chat, whose replies in `history` are trained too."""
+    """Converts an Alpaca row to a chat, as LLaMA-Factory does. The replies in `history` are trained too."""
     history = parsed(optional.pop("history", None) or [], "`history`")
     if not (isinstance(history, list) and all(isinstance(x, list | tuple) and len(x) == 2 for x in history)):
         raise UserError(f"`history` must be a list of [instruction, output] pairs, not {history!r:.40}.")
@@ -210,14 +210,14 @@ def _with_input(instruction: str, optional: Row) -> str:
     return "\n".join(filter(None, [instruction, _text(optional.pop("input", ""), "input")]))
 
 
-def _text(value: Any, name: str) -> str:
+def _text(value: object, name: str) -> str:
     if not isinstance(value, str):
         raise UserError(f"`{name}` has {value!r:.40}, which is not a text.")
     return value
 
 
 def _comparison(row: Row) -> Row:
-    """OpenAI's comparisons of two summaries, of a Reddit post or a news article."""
+    """Converts OpenAI's comparison of two summaries, of a Reddit post or a news article, to a pair."""
     if not isinstance(info := row.get("info"), dict) or "summaries" not in row:
         return {}
     try:
@@ -234,7 +234,7 @@ def _comparison(row: Row) -> Row:
 
 
 def _steps(row: Row) -> Row:
-    """TRL's stepwise supervision: the completion is desirable if all its steps are."""
+    """Converts TRL's stepwise supervision to one completion, which is desirable if all its steps are."""
     steps, labels = row.get("completions"), row.get("labels")
     if not (isinstance(steps, list) and isinstance(labels, list) and all(isinstance(x, str) for x in steps)):
         return {}
@@ -244,7 +244,10 @@ def _steps(row: Row) -> Row:
 
 
 def _question(row: Row) -> Row:
-    """An `answer` that is neither a text nor a number, such as a list of aliases, is only for rewards."""
+    """Makes `question` the prompt, and `answer` the completion if it is a text or a number.
+
+    Any other `answer`, such as a list of aliases, is only for reward functions.
+    """
     if row.get("prompt") is not None or not isinstance(row.get("question"), str):
         return {}
     answer = row.get("answer") if row.get("completion") is None else None
@@ -253,12 +256,12 @@ def _question(row: Row) -> Row:
     return {"prompt": f"{row['question']}\n"} | ({"completion": f"{answer}"} if is_written(answer) else {})
 
 
-def is_written(answer: Any) -> bool:
+def is_written(answer: object) -> bool:
     return isinstance(answer, str | int | float | Decimal) and not isinstance(answer, bool)
 
 
 def _chat(row: Row) -> Row:
-    """A whole chat, whose prompt is all before the last reply; or the prompt of a completion or a pair."""
+    """Splits `messages` at the last reply, or uses them as the prompt of the row's completion or pair."""
     if (messages := row.get("messages")) is None:
         return {}
     end = len(messages) - (messages[-1]["role"] == "assistant")
@@ -275,8 +278,8 @@ def _chat(row: Row) -> Row:
     return {"prompt": start_of(messages, end), "completion": messages[end:] or None}
 
 
-def _repeats(value: Any, messages: list[Message]) -> bool:
-    """Whether a text or a chat says nothing that `messages` lack."""
+def _repeats(value: object, messages: list[Message]) -> bool:
+    """Returns True if every text in `value`, a string or a chat, is also the content of one of `messages`."""
     texts = [message["content"] for message in value] if is_chat(value) else [value]
     known = {message["content"].strip() for message in messages}
     return all(isinstance(text, str) and text.strip() in known for text in texts)
@@ -291,12 +294,12 @@ def as_messages(row: Row, name: str) -> list[Message]:
 
 
 def start_of(messages: list[Message], end: int) -> list[Message]:
-    """The first messages of a chat, as the prompt of the next."""
+    """Returns the first `end` messages of a chat, as the prompt for the next message."""
     return Finished(messages[:end]) if end and messages[end - 1]["role"] == "assistant" else messages[:end]
 
 
 def _implicit_prompt(row: Row) -> Row:
-    """A pair whose sides both start with the prompt."""
+    """Extracts the prompt of a pair whose `chosen` and `rejected` both start with it."""
     prompt, chosen, rejected = (row.get(name) for name in ("prompt", "chosen", "rejected"))
     if is_chat(chosen) and is_chat(rejected) and (not is_chat(prompt) or chosen[: len(prompt)] == prompt):
         end = shared(chosen[:-1], rejected[:-1])
@@ -306,10 +309,10 @@ def _implicit_prompt(row: Row) -> Row:
             return {"prompt": [{"role": "user", "content": prompt}]}
         prompt = start_of(chosen, end)
     elif prompt is None and "post" not in row and isinstance(chosen, str) and isinstance(rejected, str):
-        start = chosen[: shared(chosen, rejected)]
-        if not (end := _last_turn(start)) and (empty := row.keys() & {"prompt", "question", "instruction"}):
+        prefix = chosen[: shared(chosen, rejected)]
+        if not (end := _last_turn(prefix)) and (empty := row.keys() & {"prompt", "question", "instruction"}):
             raise UserError(f"the pair's `{min(empty)}` is empty. Fill it in, or remove the row.")
-        end = end or len(re.match(r"(.*\S(?=\s))?", start, re.DOTALL)[0])  # type: ignore[index]
+        end = end or len(re.match(r"(.*\S(?=\s))?", prefix, re.DOTALL)[0])  # type: ignore[index]
         prompt = chosen[:end]
     else:
         return {}
@@ -319,13 +322,13 @@ def _implicit_prompt(row: Row) -> Row:
 
 
 def _system(row: Row, optional: Row) -> Row:
-    """The system message of a chat that has none. A prompt that is a text becomes the user's message."""
+    """Prepends the `system` column to a chat with no system message. A text prompt becomes a user message."""
     system, prompt = optional.get("system"), row.get("prompt")
     if isinstance(prompt, str) and isinstance(system, str) and system.strip():
         if not prompt.strip():
             raise UserError("the prompt is empty.")
-        asked = row["question"] if prompt == f"{row.get('question')}\n" else prompt
-        prompt = [{"role": "user", "content": asked}]
+        user_text = row["question"] if prompt == f"{row.get('question')}\n" else prompt
+        prompt = [{"role": "user", "content": user_text}]
     if system is None or not is_chat(prompt):
         return {}
     message = {"role": "system", "content": _text(system, "system")}
@@ -334,17 +337,17 @@ def _system(row: Row, optional: Row) -> Row:
             del optional["system"]
         return {}
     del optional["system"]
-    whole = {"messages": [message, *row["messages"]]} if row.get("messages") else {}
-    return whole | {"prompt": type(prompt)([message, *prompt])}
+    columns = {"messages": [message, *row["messages"]]} if row.get("messages") else {}
+    return columns | {"prompt": type(prompt)([message, *prompt])}
 
 
 def _tools(row: Row, optional: Row) -> Row:
-    """`functions` is OpenAI's older name for them."""
+    """Collects the row's tool definitions from `tools` and from `functions`, OpenAI's older name."""
     if not is_chat(row.get("prompt")):
         return {}
     given = [(name, value) for name in ("tools", "functions") if (value := optional.pop(name, None))]
-    found = [tool for name, x in given for tool in conversations.tools(x, name, bare=name == "functions")]
-    return {"tools": found} if given else {}
+    tools = [tool for name, x in given for tool in conversations.tools(x, name, bare=name == "functions")]
+    return {"tools": tools} if given else {}
 
 
 def _kto_tag(row: Row, optional: Row) -> Row:
@@ -356,14 +359,14 @@ def _kto_tag(row: Row, optional: Row) -> Row:
 
 
 def _refuse_media(row: Row) -> None:
-    """LLaMA-Factory lists a chat's images in a column, and marks their places in the text with `<image>`."""
+    """Refuses rows with media, which LLaMA-Factory lists in a column and marks in the text, as `<image>`."""
     for kind in ("image", "video", "audio"):
         if (row.get(kind) or row.get(f"{kind}s")) and f"<{kind}>" in str(row.get("prompt")):
             raise UserError(f"the prompt refers to the row's <{kind}>, but only text can be trained.")
 
 
 def _note_unused(row: Row, optional: Row) -> None:
-    if row.get("question") is not None:  # as in question rewriting, which reads it
+    if row.get("question") is not None:  # the question rewriting task reads `history`
         optional.pop("history", None)
     unused = optional | {name: row[name] for name in _UNUSED if row.get(name) is not None}
     if not isinstance(row.get("prompt"), list) and row.get("chat_template_kwargs"):
@@ -376,5 +379,5 @@ def _note_unused(row: Row, optional: Row) -> None:
 
 
 def _last_turn(text: str) -> int:
-    """Where the last reply of a `Human:` / `Assistant:` transcript starts; 0 in any other text."""
+    """Returns where the last reply of a `Human:` / `Assistant:` transcript starts, or 0 for other text."""
     return text.rindex(_TURN) + len(_TURN) if text.lstrip().startswith("Human:") and _TURN in text else 0

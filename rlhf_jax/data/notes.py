@@ -1,4 +1,4 @@
-"""Notes on data that is read but not used as its author may expect. Each becomes one warning."""
+"""Notes about data that is read but not used as its author may expect. Each is logged once, as a warning."""
 
 import contextlib
 import functools
@@ -18,11 +18,11 @@ _listener: ContextVar[Callable[[str], object]] = ContextVar("notes", default=_wa
 
 
 class Misreading(str):
-    """A note on a row that would most likely be trained wrongly. Such a row is refused in a data set."""
+    """A note that a row would probably be trained wrongly. In a data set, it becomes an error."""
 
 
 def note(text: str) -> None:
-    """`text` should be the same for every row with the same cause."""
+    """Reports a note. Rows with the same cause should use the same `text`, so that it is logged once."""
     _listener.get()(text)
 
 

@@ -1,4 +1,4 @@
-"""Finds what a chat template left out. Templates may trim a text, move its reasoning, and quote values."""
+"""Detects what a chat template omits, allowing for trimmed text, moved reasoning and quoted values."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from rlhf_jax.data.notes import note
 
 
 def in_reply(template: str, message: Message, reply: str) -> str | None:
-    """What the template does wrong if the text or the calls of a trained `message` are not in `reply`."""
+    """Describes the text or tool call of `message` that the rendered `reply` lacks, or returns None."""
     calls = message.get("tool_calls", [])
     if calls and "tool_calls" not in template:
         return "writes no tool calls"
@@ -51,8 +51,8 @@ def _written(value: str, text: str) -> bool:
     return any(form[1:-1] in text for form in quoted)
 
 
-def _values(value: Any) -> Iterator[str]:
-    """The keys, texts and numbers in a JSON value."""
+def _values(value: object) -> Iterator[str]:
+    """Yields the keys, strings and numbers in a JSON value, as strings."""
     if isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _values(item)

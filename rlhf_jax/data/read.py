@@ -15,7 +15,7 @@ from rlhf_jax.data.layouts import Columns, Row, plain_name
 from rlhf_jax.data.shards import Shard
 from rlhf_jax.errors import UserError
 
-# From these sizes on, a set is tokenised once into the cache and memory-mapped.
+# A data set of at least this size is tokenised once into the cache and memory-mapped.
 LARGE_FILE = 2**21  # bytes
 LARGE_ROWS = 10_000
 log = logging.getLogger("rlhf_jax")
@@ -41,7 +41,7 @@ class Source(NamedTuple):
 
 
 def from_rows(rows: Any, name: str) -> Source:
-    """Rows held in Python: dicts or bare prompts, a dict of columns, a DataFrame or a `datasets.Dataset`."""
+    """Wraps in-memory rows: dicts or bare prompts, a dict of columns, a DataFrame or a `datasets.Dataset`."""
     key = None
     if hasattr(rows, "_fingerprint") and len(rows) >= LARGE_ROWS:
         key = f"{name} {rows._fingerprint} {rows.column_names}"
@@ -70,7 +70,7 @@ def from_rows(rows: Any, name: str) -> Source:
 
 
 def from_hub(spec: str, default_split: str) -> Source:
-    """`OWNER/NAME[#CONFIG][@REVISION][:SPLIT]`, through the `datasets` library."""
+    """Loads `OWNER/NAME[#CONFIG][@REVISION][:SPLIT]` through the `datasets` library."""
     import datasets
 
     place, _, split = spec.partition(":")
@@ -80,9 +80,9 @@ def from_hub(spec: str, default_split: str) -> Source:
     try:
         rows = datasets.load_dataset(name, config or None, split=split, revision=revision or None)
         builder = datasets.load_dataset_builder(name, config or None, revision=revision or None)
-    except Exception as error:  # it raises many kinds, for the network, the name and the files
+    except Exception as error:  # `datasets` raises many exception types, for the network, name and files
         raise UserError(f"The data set {name}, split {split}, cannot be loaded: {error}") from error
-    # The library notices a missing shard only if the data set's card states the size of each split.
+    # `datasets` notices a missing shard only if the data set's card states the size of each split.
     for part, urls in (builder.config.data_files or {}).items():
         is_read = str(part) in re.findall(r"[\w.]+", split)  # a split may be written as `train[:100]+test`
         if is_read and (missing := next(shards.missing([Path(url) for url in urls]), None)):
@@ -98,7 +98,7 @@ def from_file(path: Path, columns: Columns | None = None, encoding: str = "utf-8
 
 
 def from_files(files: Sequence[Shard], name: str, columns: Columns, split: str, encoding: str) -> Source:
-    """The rows of each file in turn. `encoding` is that of text files without a byte-order mark."""
+    """Reads the files' rows in order. `encoding` applies to text files without a byte-order mark."""
     for path in (file.path for file in files):
         if not path.is_file():
             raise UserError(f"{path} is missing or not a regular file. Data is read more than once.")
@@ -112,7 +112,7 @@ def from_files(files: Sequence[Shard], name: str, columns: Columns, split: str, 
 
 
 def _rows(file: Shard, columns: Columns, split: str, encoding: str) -> Iterator[tuple[Any, str]]:
-    """The suffix gives the format. A file with an unknown one is read as JSON."""
+    """Reads a file in the format that its suffix names, or as JSON if the suffix is unknown."""
     path, suffix = file.path, shards.format_of(file.path)
     if suffix in (".parquet", ".arrow", ".feather"):
         return arrow_files.rows(path, "Parquet" if suffix == ".parquet" else "Arrow")
@@ -133,17 +133,19 @@ def _digest(path: Path) -> str:
 
 
 def _text(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[Row, str]]:
-    """One text per line, unless the `.txt` file holds JSON, or a table as spreadsheets export it."""
+    """Reads a `.txt` file as one text per line, unless it holds JSON or a spreadsheet's exported table."""
     lines = text_files.filled_lines(path, encoding)
-    start = list(itertools.islice(lines, 20))
-    if start and re.match(r'[\[\s]*\{\s*"', start[0][1]):
+    first_lines = list(itertools.islice(lines, 20))
+    if first_lines and re.match(r'[\[\s]*\{\s*"', first_lines[0][1]):
         return json_files.rows(path, encoding)
-    if start and _is_table([line[:10_000] for _, line in start], columns):
+    if first_lines and _is_table([line[:10_000] for _, line in first_lines], columns):
         log.warning(
-            f"{path} is read as a table, as its first line looks like a header: {start[0][1][:60]!r}."
+            f"{path} is read as a table, as its first line looks like a header: {first_lines[0][1][:60]!r}."
         )
         return csv_files.rows(path, encoding, columns)
-    return (({"text": line}, f"{path}, line {number}") for number, line in itertools.chain(start, lines))
+    return (
+        ({"text": line}, f"{path}, line {number}") for number, line in itertools.chain(first_lines, lines)
+    )
 
 
 def _is_table(start: list[str], columns: Columns) -> bool:
@@ -160,7 +162,7 @@ def _is_table(start: list[str], columns: Columns) -> bool:
     )
 
 
-def _as_row(row: Any, where: str) -> Row:
+def _as_row(row: object, where: str) -> Row:
     if isinstance(row, str):
         if row.endswith(shards.SUFFIXES) and os.path.isfile(row):
             raise UserError(f"{where} is the name of a file, {row}. Give a list of paths only, or of dicts.")
@@ -172,8 +174,8 @@ def _as_row(row: Any, where: str) -> Row:
     return row
 
 
-def _check(values: Iterable[Any], where: str, depth: int) -> None:
-    """Refuses what the tokenizer or the cache could not take."""
+def _check(values: Iterable[object], where: str, depth: int) -> None:
+    """Refuses values that the tokenizer or the cache cannot handle: invalid Unicode and deep nesting."""
     if depth > json_files.MAX_DEPTH:
         raise UserError(f"{where}: {json_files.TOO_DEEP}")
     for value in values:

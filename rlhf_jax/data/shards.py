@@ -1,4 +1,4 @@
-"""Finds the files that a path, a folder or a glob stands for, and refuses incomplete or mixed sets."""
+"""Resolves a path, a folder or a glob to data files, and refuses incomplete or mixed sets of files."""
 
 import fnmatch
 import functools
@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from rlhf_jax.errors import UserError
 
@@ -47,13 +47,13 @@ class Shard(NamedTuple):
 
 
 def format_of(path: Path) -> str:
-    """The suffix, apart from that of a compression."""
+    """Returns the file's suffix, ignoring a compression suffix such as `.gz`."""
     name = Path(path.name.lower())
     return (Path(name.stem) if name.suffix in COMPRESSIONS else name).suffix
 
 
-def are_paths(values: Any) -> bool:
-    """Whether this is a list of paths, and not one of bare prompts. Refuses one that could be either."""
+def are_paths(values: object) -> bool:
+    """Returns True if `values` is a list of paths, not of bare prompts. Raises if it could be either."""
     if not (isinstance(values, list | tuple | set) and values and all(map(_is_path, values))):
         return False
     if all(isinstance(x, str) and "/" not in x and not _has_suffix(x) for x in values):
@@ -68,7 +68,7 @@ def _has_suffix(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) or ".xlsx:" in name.lower()
 
 
-def _is_path(value: Any) -> bool:
+def _is_path(value: object) -> bool:
     if not isinstance(value, str) or not value.isprintable():
         return isinstance(value, os.PathLike)
     name = os.path.expanduser(value)
@@ -83,7 +83,7 @@ def _is_path(value: Any) -> bool:
 
 
 def find(name: str, split: str) -> list[Shard]:
-    """The files of `FILE`, `BOOK.xlsx:SHEET`, `FOLDER[:SPLIT]` or a glob. Empty if nothing is there."""
+    """Returns the files of `FILE`, `BOOK.xlsx:SHEET`, `FOLDER[:SPLIT]` or a glob; empty if there are none."""
     if os.path.exists(name := os.path.expanduser(name)):
         return _at(Path(name), split)
     place, _, part = name.rpartition(":")
@@ -95,7 +95,7 @@ def find(name: str, split: str) -> list[Shard]:
 
 
 def _matching(name: str, split: str) -> list[Shard]:
-    root = next((x for x in Path(name).parents if os.path.isdir(x)), Path())  # taken literally
+    root = next((x for x in Path(name).parents if os.path.isdir(x)), Path())  # not treated as a glob
     pattern = Path(name).relative_to(root)
     matches = _in_order(glob.glob(str(pattern), root_dir=root, recursive=True))
     parents = {parent for x in matches for parent in Path(x).parents}  # `**` matches a folder and its files
@@ -117,7 +117,7 @@ def _at(path: Path, split: str) -> list[Shard]:
 
 
 def _in_folder(folder: Path, split: str, required: bool = False) -> list[Shard]:
-    """The data files of one split. `required` says that the user wrote the split after the folder's name."""
+    """Returns a folder's data files for one split. `required` means that the user wrote `FOLDER:SPLIT`."""
     if (folder / "dataset_dict.json").is_file():  # `save_to_disk` wrote this
         splits = _listed(folder / "dataset_dict.json", "splits")
         if split not in splits:
@@ -155,7 +155,7 @@ def _saved_files(folder: Path) -> list[Path]:
 def _check_all_assigned(folder: Path, names: list[str], split: str) -> None:
     """Refuses a folder in which only some data files are named after a split, as the others would be lost."""
     chosen = [x for x in names if split_of(x) == split]
-    side_formats = {".json", ".txt"} - {format_of(Path(x)) for x in chosen}  # of statistics, notes and so on
+    side_formats = {".json", ".txt"} - {format_of(Path(x)) for x in chosen}  # for statistics, notes and so on
     unassigned = [x for x in names if not (split_of(x) or _SHARD.search(x))]
     if lost := [x for x in unassigned if format_of(Path(x)) not in side_formats]:
         raise UserError(
@@ -179,7 +179,7 @@ def _check_complete(paths: Sequence[Path], source: str, pattern: str = "*") -> N
 
 
 def missing(paths: Sequence[Path]) -> Iterator[Path]:
-    """Yields the absent shards that the others imply, by their stated total or a gap in their numbers."""
+    """Yields the paths of missing shards, inferred from a stated total or from a gap in the numbering."""
     series: dict[tuple[Path, str, int], dict[int, re.Match[str]]] = {}
     for path in paths:
         if counted := _COUNTED.fullmatch(path.name):
@@ -199,7 +199,7 @@ def missing(paths: Sequence[Path]) -> Iterator[Path]:
 
 
 def split_of(name: str) -> str | None:
-    """The split that a file or a sheet is named after, if any."""
+    """Returns the split that a file or a sheet is named after, if any."""
     if (shard := _SHARD.search(name)) and _SPLIT.match(shard[1]):
         return _SYNONYMS.get(shard[1], shard[1])
     words = [x[0] for x in _SPLIT.finditer(name.lower())]
@@ -207,7 +207,7 @@ def split_of(name: str) -> str | None:
 
 
 def _usual_split_of(name: str) -> str | None:
-    """As `split_of`, but a variant such as `train_sft` counts as `train`."""
+    """Like `split_of`, but a variant such as `train_sft` counts as `train`."""
     return split_of(split_of(name) or "")
 
 
@@ -224,7 +224,7 @@ def _listed(path: Path, key: str) -> list:
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
-    """`part-2` comes before `part-10`."""
+    """Sorts names in natural order, so that `part-2` comes before `part-10`."""
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda x: x[0].zfill(20), name), name))
 
 

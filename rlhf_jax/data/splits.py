@@ -1,4 +1,4 @@
-"""Refuses splits that share a file, unless the user plainly gave that file as both."""
+"""Refuses splits that share a file, unless the user explicitly gave that file for both."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ from rlhf_jax.errors import UserError
 
 
 def check_separate(sources: Mapping[str, object]) -> None:
-    """`sources` has what the user gave for each split, with the training split first."""
+    """Raises if two splits read one file by accident. `sources` maps splits to sources, training first."""
     files = {split: _files(source, split) for split, source in sources.items()}
     for first, second in itertools.combinations(files, 2):
         for path in sorted(files[first].keys() & files[second].keys()):
@@ -34,7 +34,7 @@ def check_separate(sources: Mapping[str, object]) -> None:
 
 
 def _files(source: object, split: str) -> dict[Path, Shard]:
-    """The local files of a source by their real paths. Rows in Python and hub data sets have none."""
+    """Returns a source's local files, keyed by real path. Rows in Python and hub data sets have none."""
     names = [str(source)] if isinstance(source, str | os.PathLike) else []
     if isinstance(source, list | tuple | set) and shards.are_paths(source):
         names = [str(name) for name in source]

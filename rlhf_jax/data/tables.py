@@ -1,4 +1,4 @@
-"""Rows from a grid of text cells, as in a CSV file or a spreadsheet.
+"""Reads rows from a grid of text cells, as in a CSV file or a spreadsheet.
 
 The header is the row with the most known column names. The cells are read twice, because all the cells of a
 column must have one type.
@@ -33,7 +33,7 @@ Parser = Callable[[str], object]  # returns None for a cell of another type
 
 class Header(NamedTuple):
     names: list[str]
-    number: int  # of its line or row
+    number: int  # the header's line or row number, counted from 1
     delimiter: str
 
 
@@ -42,14 +42,14 @@ class ColumnType:
     """Counts the cells of a column that each parser accepts, and keeps the first one that it rejects."""
 
     name: str
-    parsers: Sequence[Parser]  # none for a column that is always text
+    parsers: Sequence[Parser]  # empty for a column that is always text
     filled: int = 0
     texts: int = 0  # cells that are neither parsed nor placeholders
     codes: int = 0  # numbers with leading zeros
     widths: set[int] = field(default_factory=set)  # the lengths of the cells
     accepted: Counter[Parser] = field(default_factory=Counter)
     rejected: dict[Parser, tuple[str, str]] = field(default_factory=dict)  # a cell and its location
-    forms: dict[str, tuple[str, str]] = field(default_factory=dict)  # the first number in each form, likewise
+    forms: dict[str, tuple[str, str]] = field(default_factory=dict)  # number format -> first (cell, location)
 
     def add(self, cell: str, where: str) -> None:
         self.filled += 1
@@ -67,12 +67,13 @@ class ColumnType:
     def _form(self, cell: str) -> str:
         if not _GROUPED.fullmatch(cell):
             return "whole" if cell.lstrip("+-").isdecimal() else "decimal"
-        # Beside whole numbers, a decimal would have no trailing zero, and between semicolons no point.
+        # This may be a thousands separator: among integers, a decimal would have no trailing zero, and in a
+        # semicolon-delimited file it would use a comma.
         is_doubtful = cell.endswith("0") or ("." in cell and _decimal_comma in self.parsers)
         return "doubtful" if is_doubtful else "grouped"
 
     def parser(self) -> Parser:
-        """Refuses a column in which a few odd cells would turn the numbers or booleans into text."""
+        """Returns the column's parser. Raises if a few odd cells would turn numbers or booleans into text."""
         holds_codes = self.codes and (len(self.widths) == 1 or 2 * self.codes >= self.filled)
         if not self.parsers or holds_codes:
             return str
@@ -98,16 +99,16 @@ class ColumnType:
 def find_header(
     start: Iterable[dict[str, list[str]]], known: Collection[str], name: str, unit: str = "line"
 ) -> Header:
-    """`start` has the cells of each of the first lines, under each delimiter that the file may have."""
+    """Finds the header. For each of the first lines, `start` maps every candidate delimiter to the cells."""
     candidates, filled, seen = [], [], []
-    for number, readings in enumerate(start, 1):
-        seen.append(readings)
-        filled.append(all("".join(cells).strip() for cells in readings.values()))
-        for delimiter, cells in readings.items():
+    for number, cells_by_delimiter in enumerate(start, 1):
+        seen.append(cells_by_delimiter)
+        filled.append(all("".join(cells).strip() for cells in cells_by_delimiter.values()))
+        for delimiter, cells in cells_by_delimiter.items():
             names = [plain_name(cell.lstrip("#")) for cell in cells]
-            if found := len(set(names) & set(known)):
+            if known_count := len(set(names) & set(known)):
                 # A title such as "Summary" has one cell, so prefer a line with more.
-                rank = (found, sum(map(bool, names)) > 1, -number)
+                rank = (known_count, sum(map(bool, names)) > 1, -number)
                 candidates.append((rank, Header(names, number, delimiter)))
         if any({"prompt", "text", "messages"} & {*x.names} for _, x in candidates):
             break  # later lines are data, even if they look like a header
@@ -117,8 +118,10 @@ def find_header(
             f"{name}: none of the first {HEADER_WITHIN} {unit}s is a header with a known column, such as "
             "`prompt`. Add one, or name your columns in data.columns, as in `prompt=query`."
         )
-    if twice := [column for column, count in Counter(header.names).items() if column and count > 1]:
-        raise UserError(f"{name}, {unit} {header.number}: two columns are called `{twice[0]}`. Rename one.")
+    if duplicates := [column for column, count in Counter(header.names).items() if column and count > 1]:
+        raise UserError(
+            f"{name}, {unit} {header.number}: two columns are called `{duplicates[0]}`. Rename one."
+        )
     if above := sum(filled[: header.number - 1]):
         log.warning(
             f"{name}: the header is {unit} {header.number}; ignoring {above} {unit}(s) of text above it."
@@ -127,14 +130,14 @@ def find_header(
 
 
 def _is_within_table(header: Header, lines: list[list[str]], known: Collection[str]) -> bool:
-    """Whether the header is really a data row with one cell, such as "question", that is a known name."""
+    """Returns True if the header is really a data row, in which one cell is a known name like "question"."""
     above, width = lines[: header.number - 1], len(header.names)
     is_table = len(above) > 1 and width > 1 and all(len(cells) == width and all(cells) for cells in above)
     return is_table and "prompt" not in header.names and len({*header.names} & {*known}) == 1
 
 
 def column_types(header: Header, body: Body, columns: Columns) -> dict[int, ColumnType]:
-    """Surveys each column that has a name or a value. The keys are the columns' positions."""
+    """Collects type statistics for each column that has a name or a value, keyed by column position."""
     parsers = [_boolean, _number] + ([_decimal_comma] if header.delimiter == ";" else [])
     names = [name or f"column_{i}" for i, name in enumerate(header.names, 1)]
     texts = columns.texts_among(names)
@@ -147,7 +150,7 @@ def column_types(header: Header, body: Body, columns: Columns) -> dict[int, Colu
 
 
 def rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Iterator[tuple[Row, str]]:
-    """Each row, with its location."""
+    """Yields each row, with its location."""
     parsers = {i: column.parser() for i, column in types.items()}
     for cells, where in _data(header, body):
         row: Row = {}
@@ -156,7 +159,7 @@ def rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Iterator[t
             row[name] = parse(cell) if cell.strip() else None
             if _MESSAGES.match(cell) or (name in ("messages", "conversations") and _NESTED.match(cell)):
                 row[name] = _nested(cell, f"{where}: `{name}`")
-        for name in ("tools", "chat_template_kwargs"):  # beside a chat; otherwise they are the user's own
+        for name in ("tools", "chat_template_kwargs"):  # parsed only in a row that has a chat
             text = row.get(name)
             if isinstance(text, str) and _NESTED.match(text) and list in map(type, row.values()):
                 row[name] = _nested(text, f"{where}: `{name}`")
@@ -164,7 +167,7 @@ def rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Iterator[t
 
 
 def _data(header: Header, body: Body) -> Body:
-    """Skips the repeated headers of concatenated tables."""
+    """Yields the body's rows, skipping the repeated headers of concatenated tables."""
     for cells, where in body:
         if any(plain_name(cell) != name for cell, name in zip(cells, header.names, strict=False)):
             yield cells, where

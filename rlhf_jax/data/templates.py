@@ -1,4 +1,4 @@
-"""Chats as text: what a model's template writes for a prompt, and for each reply after it."""
+"""Renders chats as text with a model's chat template: the prompt, and each reply after it."""
 
 import contextlib
 import datetime
@@ -7,13 +7,16 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlhf_jax.data import conversations, omissions
 from rlhf_jax.data.conversations import Message
 from rlhf_jax.data.long_texts import shared
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # For a model that has no chat template of its own.
 PLAIN_TEMPLATE = (
@@ -26,17 +29,17 @@ PLAIN_TEMPLATE = (
 )
 # Some templates insert today's date. It is fixed, or a run could not be resumed on another day.
 TEMPLATE_DATE = datetime.date(2024, 7, 26)
-FEW_REPLIES = 4  # up to this many, every prefix of a chat is rendered in full
-_MARK = "\ue000"  # stands for a reply's text
+FEW_REPLIES = 4  # for a chat's first replies, up to this many, the whole prefix is always rendered
+_MARK = "\ue000"  # a placeholder for a reply's text
 _QUESTION, _MARKED = {"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}
 
 
 class NotLocal(Exception):
-    """What the template writes for a turn depends on distant ones, as when it numbers them."""
+    """Raised when a template's output for a turn depends on distant turns, as when it numbers them."""
 
 
 def named(name: str) -> str:
-    """The template that `model.chat_template` names."""
+    """Returns the source of the template that `model.chat_template` names."""
     path = Path(__file__).with_name("tools.jinja") if name == "tools" else Path(name).expanduser()
     try:
         return path.read_text("utf-8-sig")
@@ -47,13 +50,13 @@ def named(name: str) -> str:
 
 
 def source(model: Pretrained) -> str:
-    """The text of all the model's templates, which says what roles and keys a message may have."""
-    found = model.tokenizer.chat_template or PLAIN_TEMPLATE
-    return found if isinstance(found, str) else "".join(found.values())
+    """Returns the source of all the model's templates, which tells what roles and keys a message may have."""
+    templates = model.tokenizer.chat_template or PLAIN_TEMPLATE
+    return templates if isinstance(templates, str) else "".join(templates.values())
 
 
 class Template:
-    """A model's chat template, with one row's `tools` and other options. It takes chats in normal form."""
+    """A model's chat template, bound to one row's `tools` and other options. It takes normalised chats."""
 
     def __init__(self, model: Pretrained, options: Mapping[str, Any] | None = None) -> None:
         self.tokenizer, self.options, self.source = model.tokenizer, options or {}, PLAIN_TEMPLATE
@@ -71,19 +74,19 @@ class Template:
             )
 
     def prompt(self, messages: list[Message]) -> str:
-        """What generation sees: the generation prompt, or else a begun reply left open."""
+        """Renders a chat for generation, ending in the generation prompt or in a partial reply left open."""
         if not conversations.is_begun(messages):
             text = self.render(messages, generate=True)
         else:
             text = self.render(messages, continue_final_message=True)
             if len(messages) > 1 and not text.startswith(before := self.render(messages[:-1], generate=True)):
-                opening, begun = self._alone(), self._alone(messages[-1], continue_final_message=True)
-                text = before + begun[len(opening) :] if begun.startswith(opening) else text
+                opening, partial = self._alone(), self._alone(messages[-1], continue_final_message=True)
+                text = before + partial[len(opening) :] if partial.startswith(opening) else text
         omissions.note_in_prompt(self.source, messages, self.options, text)
         return text
 
     def turns(self, messages: list[Message], turns: list[int], local: bool) -> Iterator[tuple[str, str]]:
-        """The prompt and the reply of each of `turns`, which are indices of the assistant's messages."""
+        """Yields the prompt and reply texts for each of `turns`, the indices of assistant messages."""
         for turn, (before, after) in zip(turns, self._prefixes(messages, turns, local), strict=True):
             reply = after[len(before) :] if after.startswith(before) else self._reply(messages[turn])
             self._check(messages[turn], turn, reply)
@@ -92,7 +95,7 @@ class Template:
             yield before, reply
 
     def continuation(self, prompt: list[Message], message: Message) -> tuple[str, str]:
-        """The same for a `message` that continues the reply begun in `prompt`."""
+        """Returns the prompt and reply texts for a `message` that continues the partial reply in `prompt`."""
         before, whole = self.prompt(prompt), conversations.joined(prompt, [message])
         if (after := self.render(whole)).startswith(before):
             reply = after[len(before) :]
@@ -102,11 +105,11 @@ class Template:
         return before, reply
 
     def _prefixes(self, messages: list[Message], turns: list[int], local: bool) -> Iterator[tuple[str, str]]:
-        """The chat up to each turn with the generation prompt, and up to the end of that turn.
+        """Yields the chat rendered up to each turn, with the generation prompt, and up to that turn's end.
 
         Rendering every prefix takes quadratic time. So if `local`, the chat is rendered without its middle,
-        and the change at its end is applied to the text so far. That is compared with a full rendering at
-        turns 4, 8, 16, ... and at the last.
+        and the change at its end is applied to the text so far. The result is checked against a full
+        rendering at turns 4, 8, 16, ... and at the last, and a mismatch raises `NotLocal`.
         """
         after = ""
         for i, turn in enumerate(turns):
@@ -122,26 +125,27 @@ class Template:
             yield before, after
 
     def _extended(self, text: str, messages: list[Message], last: int, turn: int) -> tuple[str, str] | None:
-        """Both texts for `turn`, from the `text` that ends with the reply `last`."""
+        """Derives both `_prefixes` texts for `turn` from `text`, the chat rendered through reply `last`."""
 
         def latest(role: str, end: int) -> int:
             return next((i for i in range(end - 1, 0, -1) if messages[i]["role"] == role), 0)
 
-        # A user's message may change all since the previous one: reasoning goes, the system message moves.
-        asked = any(message["role"] == "user" for message in messages[last:turn])
-        start = latest("assistant", latest("user", last) if asked else last)
+        # A new user message may change everything since the previous one: the template may drop reasoning or
+        # move the system message.
+        has_user_message = any(message["role"] == "user" for message in messages[last:turn])
+        start = latest("assistant", latest("user", last) if has_user_message else last)
         first = next(i for i, message in enumerate(messages) if i and message["role"] == "assistant")
         head = messages[:first] if start else []
         try:
             old = self.render(head + messages[start : last + 1])
             before = _edited(text, old, self.render(head + messages[start:turn], generate=True))
             after = _edited(text, old, self.render(head + messages[start : turn + 1]))
-        except UserError:  # the full rendering decides
+        except UserError:  # fall back to the full rendering
             return None
         return (before, after) if before and after else None
 
     def _reply(self, message: Message) -> str:
-        """A reply that the template does not write after the prompt that generation sees."""
+        """Renders a reply separately, for when the rendered chat does not extend the generation prompt."""
         opening = self._alone()
         start = opening[: shared(opening, self._alone(_MARKED))]
         start = start if start == opening else re.sub(r"<[^<>]*\Z", "", start)  # not within a tag
@@ -163,7 +167,7 @@ class Template:
         return thought + re.sub(r"\A\s*(<think>\s*)?</think>\s*", "", text) if thought else text
 
     def _alone(self, *reply: Message, **more: Any) -> str:
-        """A chat of one question with no system message or tools, and the reply or the generation prompt."""
+        """Renders a dummy question with no system message or tools, then `reply` or the generation prompt."""
         return self.render([_QUESTION, *reply], generate=not reply, tools=None, **more)
 
     def _check(self, message: Message, index: int, reply: str) -> None:
@@ -173,9 +177,10 @@ class Template:
     def _as_expected(self, message: Message) -> Message:
         if "tool_calls" in message:
             return _with_text_arguments(message) if _takes_text(self.tokenizer, self.source) else message
-        given = message.given.get("content") if isinstance(message, conversations.Converted) else None
-        is_object = isinstance(given, dict) and "content is mapping" in self.source  # Llama 3 quotes a text
-        return message | {"content": given} if is_object else message
+        original = message.given.get("content") if isinstance(message, conversations.Converted) else None
+        # Llama 3's template quotes a string, so content that was given as an object is passed as one.
+        is_object = isinstance(original, dict) and "content is mapping" in self.source
+        return message | {"content": original} if is_object else message
 
     @contextlib.contextmanager
     def _refusals(self) -> Iterator[None]:
@@ -188,9 +193,9 @@ class Template:
 
 
 def _edited(text: str, old: str, new: str) -> str | None:
-    """`text` with its end changed as `old` changes into `new`. None unless it ends as `old` does."""
-    same = shared(old, new)
-    return text.removesuffix(old[same:]) + new[same:] if text.endswith(old[same:]) else None
+    """Applies the edit from `old` to `new` to the end of `text`. Returns None if `text` ends differently."""
+    common = shared(old, new)
+    return text.removesuffix(old[common:]) + new[common:] if text.endswith(old[common:]) else None
 
 
 @functools.cache
@@ -207,11 +212,11 @@ def _with_text_arguments(message: Message) -> Message:
 
 
 @functools.lru_cache(maxsize=8)
-def _takes_text(tokenizer: Any, template: str) -> bool:
-    """Whether a template writes a call properly only if its arguments are JSON text."""
+def _takes_text(tokenizer: "PreTrainedTokenizerBase", template: str) -> bool:
+    """Returns True if the template renders a tool call properly only when its arguments are a JSON string."""
     import jinja2
 
-    def writes(arguments: Any) -> bool:
+    def writes(arguments: dict[str, str] | str) -> bool:
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
         messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
         try:

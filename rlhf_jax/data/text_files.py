@@ -1,4 +1,4 @@
-"""The lines of a text file, with any line ending, compressed or not.
+"""Reads the lines of a text file, with any line ending, compressed or not.
 
 A byte-order mark determines the encoding. A file without one has the encoding that the caller gives.
 """
@@ -19,7 +19,8 @@ from typing import Any
 from rlhf_jax.errors import UserError
 
 MAX_LINE = 2**24  # characters
-MAX_EXPANSION, SMALL_EXPANSION = 200, 2**26  # times the compressed size; bytes that are always allowed
+# A file may expand to `MAX_EXPANSION` times its compressed size, or to `SMALL_EXPANSION` bytes if larger.
+MAX_EXPANSION, SMALL_EXPANSION = 200, 2**26
 SURROGATE = re.compile("[\ud800-\udfff]")
 NOT_UNICODE = "the text is not valid Unicode. Save the file as UTF-8."
 _BYTE_ORDER_MARKS = {
@@ -31,7 +32,7 @@ _BYTE_ORDER_MARKS = {
 }
 
 
-def _zstd(file: Any) -> Any:
+def _zstd(file: io.BufferedReader) -> io.BufferedReader:
     import pyarrow
 
     return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
@@ -79,7 +80,7 @@ def filled_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
 
 
 def is_longer(path: Path, encoding: str, characters: int) -> bool:
-    """Counts without keeping the text."""
+    """Returns True if the file has more than `characters` characters, without keeping it in memory."""
     with _opened(path) as (_, raw):
         text = _decoded(raw, encoding)
         while characters >= 0 and (part := text.read(2**18)):
@@ -104,8 +105,8 @@ def check_expansion(path: Path, compressed: int, expanded: int) -> None:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
-    """The file, and its decompressed bytes."""
+def _opened(path: Path) -> Iterator[tuple[io.BufferedReader, Any]]:
+    """Yields the open file and a stream of its decompressed bytes."""
     try:
         with path.open("rb") as file:
             raw = next((x(file) for magic, x in _DECOMPRESSORS.items() if re.match(magic, file.peek())), file)

@@ -1,8 +1,9 @@
-"""Queries and responses as passed to the Python API: texts, messages, or token ids with -1 for padding."""
+"""Converts the Python API's queries and responses: texts, messages, or token ids with -1 for padding."""
 
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlhf_jax.arrays.sequences import pad
 from rlhf_jax.data import conversations, templates
@@ -15,7 +16,7 @@ PAD = -1
 
 
 def query_ids(model: Pretrained, queries: Any) -> list[list[int]]:
-    """Each query's ids without padding."""
+    """Returns each query's token ids, without padding."""
     if isinstance(queries, str) or not len(queries):
         raise UserError("Give a list of one or more queries.")
     queries, rows = _listed(queries), []
@@ -30,7 +31,7 @@ def query_ids(model: Pretrained, queries: Any) -> list[list[int]]:
 
 
 def cut_query(model: Pretrained, query: object, ids: list[int], limit: int, side: str) -> list[int]:
-    """At most `limit` ids for a query whose whole `ids` are given. A chat is cut as in training."""
+    """Truncates a query's full `ids` to `limit` tokens. A chat is truncated as in training."""
     if len(ids) <= limit or not _is_chat(query):
         return truncate(model, ids, limit, side)
     messages = conversations.chat(query, "prompt", templates.source(model))
@@ -44,7 +45,7 @@ def cut_query(model: Pretrained, query: object, ids: list[int], limit: int, side
 def response_ids(
     model: Pretrained, responses: Any, queries: int, group: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Ids and mask, each [queries, group, length]. With no `responses`, the length is 0."""
+    """Returns ids and a mask, each [queries, group, length]. If `responses` is None, the length is 0."""
     if responses is None:
         responses = [[[]] * (1 if group is None else group)] * queries
     groups = [[_checked(model, response) for response in each] for each in _listed(responses)]
@@ -70,7 +71,7 @@ def _listed(rows: Any) -> Any:
     return rows.tolist() if hasattr(rows, "tolist") else rows
 
 
-def _checked(model: Pretrained, row: Any) -> list[int]:
+def _checked(model: Pretrained, row: ArrayLike) -> list[int]:
     ids, size = np.asarray(row), model.arch.vocab_size
     if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < PAD or ids.max() >= size)):
         raise UserError(

@@ -1,9 +1,10 @@
-"""Prompts and completions as token ids.
+"""Tokenises prompts and completions.
 
 The boundary rule: a prompt is tokenised alone, exactly as generation will see it, and its completion
 separately, as a continuation. No token ever spans the two.
 
-`keep` is the most tokens that the caller keeps of a text. A far longer text then comes back abridged.
+`keep` is the maximum number of tokens that the caller keeps of a text. For a far longer text, only the ids of
+both ends are returned, as a `long_texts.Abridged`.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 
 Options = Mapping[str, Any] | None
-# A chat's replies times its characters. Each reply may become an example, whose row holds the whole chat.
+# The limit on a chat's replies times its characters: each reply may become an example holding the whole chat.
 MAX_CHAT = 10**9
 
 
@@ -34,7 +35,7 @@ class Tokens(NamedTuple):
     reply_lengths: tuple[int, ...] = ()  # in a chat or dialogue, the number of tokens in each trained reply
 
     def opened_with(self, opening: list[int]) -> "Tokens":
-        """Puts the trained ids `opening` before the response, unless its text already starts with them."""
+        """Prepends the ids `opening` to the response as trained tokens, unless it already starts so."""
         if self.response[: len(opening)] == opening:
             return self
         lengths = self.reply_lengths and (len(opening) + self.reply_lengths[0], *self.reply_lengths[1:])
@@ -45,14 +46,14 @@ class Tokens(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """A reply shares the sequence of the one before it only within these numbers of tokens."""
+    """The token limits within which a reply shares a sequence with the previous reply."""
 
-    prompt: int = sys.maxsize  # in all that comes before the reply
-    response: int = sys.maxsize  # from the sequence's first reply to the end of this one
+    prompt: int = sys.maxsize  # tokens in everything before the reply
+    response: int = sys.maxsize  # tokens from the sequence's first reply to the end of this one
 
 
 def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
-    """TRL's columns for the chat template."""
+    """Returns the chat template's arguments from the row's `chat_template_kwargs` and `tools`, as in TRL."""
     options = conversations.parsed(row.get("chat_template_kwargs") or {}, "`chat_template_kwargs`")
     if not isinstance(options, dict):
         raise UserError("`chat_template_kwargs` must be an object.")
@@ -60,7 +61,7 @@ def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def encode(model: Pretrained, prompt: Any, options: Options = None, keep: int | None = None) -> list[int]:
-    """A string as it is, or a list of messages through the chat template. Either gets at most one BOS."""
+    """Tokenises a string as it is, or messages through the chat template. Either gets at most one BOS."""
     templated = not isinstance(prompt, str)
     text = chat_text(model, prompt, generate=True, options=options) if templated else prompt
     if not (ids := _prompt(model, text, templated, keep)):
@@ -68,7 +69,7 @@ def encode(model: Pretrained, prompt: Any, options: Options = None, keep: int | 
     return ids
 
 
-def chat_text(model: Pretrained, messages: Any, *, generate: bool, options: Options = None) -> str:
+def chat_text(model: Pretrained, messages: object, *, generate: bool, options: Options = None) -> str:
     if not isinstance(messages, list | tuple):
         raise UserError("`prompt` must be a string, or a list of messages with `role` and `content`.")
     template, messages = Template(model, options), _chat(model, messages, "prompt")
@@ -89,10 +90,10 @@ def truncate(model: Pretrained, ids: list[int], limit: int, side: str) -> list[i
 
 
 def opening(model: Pretrained) -> list[int]:
-    """The ids that an encoder-decoder writes before any text: BART's `<s>`, and none for T5.
+    """Returns the ids that an encoder-decoder generates before any text: BART's `<s>`, and none for T5.
 
-    Transformers' labels start with them, as its tokenizers add them to a target text too. A reward model
-    writes nothing, so it has none.
+    Transformers' labels start with these ids, because its tokenizers add them to target texts too. A reward
+    model generates nothing, so it has none.
     """
     return model.prompt_affixes[0] if model.arch.encoder and model.arch.lm_head else []
 
@@ -102,7 +103,7 @@ def continuation(model: Pretrained, text: str, keep: int | None = None) -> list[
 
 
 def completion(model: Pretrained, text: str, keep: int | None = None) -> list[int]:
-    """The ids of a completion, ending in one stop token. To an encoder, it is the second text of a pair."""
+    """Tokenises a completion, ending in one stop token, or for an encoder as the second text of a pair."""
     ids = continuation(model, text, keep)
     if model.arch.causal:
         return _with_stop(model, ids)
@@ -112,7 +113,7 @@ def completion(model: Pretrained, text: str, keep: int | None = None) -> list[in
 def response(
     model: Pretrained, prompt: Any, reply: Any, options: Options, keep: int | None = None
 ) -> list[int]:
-    """The ids of `reply` to `prompt`, tokenised as in training. Each is a text or a list of messages."""
+    """Tokenises `reply` to `prompt` as in training. Each is a string or a list of messages."""
     if not isinstance(prompt, list):
         return completion(model, reply, keep)
     reply = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
@@ -123,7 +124,7 @@ def response(
 
 
 def plain_text(model: Pretrained, text: str, keep: int | None = None) -> Tokens:
-    """Trains on every token of `text`. The prompt is BOS, or else EOS, which separates documents."""
+    """Tokenises `text` to train on every token. The prompt is BOS, or else EOS, which separates documents."""
     if model.arch.encoder:
         raise UserError(f"{model.name} is an encoder-decoder, so it needs a `prompt` and a `completion`.")
     start, ids = model.prompt_affixes[0], encode(model, text, keep=keep)
@@ -140,12 +141,12 @@ def replies(
     keep: int | None = None,
     begun: bool = False,
 ) -> list[Tokens]:
-    """The assistant's replies from message `start` on, each with its stop token, unless its `weight` is 0.
+    """Tokenises the assistant's replies from message `start` on, except those with a `weight` of 0.
 
-    A reply is what the template writes after the generation prompt, so the template needs no markers. Replies
-    share a sequence while each one's prompt begins with the tokens so far and they fit `limits`. Where a
-    template rewrites earlier turns, as reasoning templates do, each reply gets a sequence of its own.
-    If `begun`, message `start` continues the one before it.
+    A reply is what the template writes after the generation prompt, up to its stop token, so the template
+    needs no `{% generation %}` markers. Replies share a sequence while each one's prompt begins with the
+    tokens so far and they fit `limits`. Where a template rewrites earlier turns, as reasoning templates do,
+    each reply gets a sequence of its own. If `begun`, message `start` continues the reply before it.
     """
     if not model.arch.causal:
         raise UserError(
@@ -182,30 +183,30 @@ def replies(
 def _sequences(
     model: Pretrained, turns: list[int], texts: Iterable[tuple[str, str]], limits: Limits, keep: int | None
 ) -> list[Tokens]:
-    found: list[Tokens] = []
+    sequences: list[Tokens] = []
     prompt = long_texts.Growing(lambda text: _prompt(model, text, True, keep))
     reply: list[int] = []
     for turn, (text, reply_text) in zip(turns, texts, strict=True):
         if text[-20:].rstrip().endswith("<think>") and "</think>" not in reply_text:
             note("the generation prompt ends in <think>, which a reply does not close with </think>.")
-        start, end, unread = len(prompt.ids), len(prompt.ids) + len(reply), prompt.skipped
+        start, end, old_skipped = len(prompt.ids), len(prompt.ids) + len(reply), prompt.skipped
         follows = prompt.update(text) and prompt.ids[start:end] == reply and not model.arch.encoder
         reply = _reply(model, reply_text, keep)
-        added = len(prompt.ids) - end + prompt.skipped - unread + length(reply)
+        added = len(prompt.ids) - end + prompt.skipped - old_skipped + length(reply)
         follows = follows and len(prompt.ids) + prompt.skipped <= limits.prompt
-        if found and follows and len(found[-1].response) + added <= limits.response:
+        if sequences and follows and len(sequences[-1].response) + added <= limits.response:
             gap = prompt.ids[end:]
-            found[-1].response.extend(gap + reply)
-            found[-1].trained.extend([False] * len(gap) + [True] * len(reply))
-            found[-1] = found[-1]._replace(reply_lengths=(*found[-1].reply_lengths, len(reply)))
+            sequences[-1].response.extend(gap + reply)
+            sequences[-1].trained.extend([False] * len(gap) + [True] * len(reply))
+            sequences[-1] = sequences[-1]._replace(reply_lengths=(*sequences[-1].reply_lengths, len(reply)))
         else:
             ids = long_texts.abridged(prompt.ids, keep, prompt.skipped)
-            own = with_skipped(reply[:], skipped(reply))
-            found.append(Tokens(ids, own, [True] * len(reply), turn, (len(reply),)))
-    return found
+            reply_ids = with_skipped(reply[:], skipped(reply))
+            sequences.append(Tokens(ids, reply_ids, [True] * len(reply), turn, (len(reply),)))
+    return sequences
 
 
-def _chat(model: Pretrained, messages: Any, name: str) -> list[Message]:
+def _chat(model: Pretrained, messages: object, name: str) -> list[Message]:
     return conversations.chat(messages, name, templates.source(model))
 
 
@@ -214,7 +215,7 @@ def _prompt(model: Pretrained, text: str, templated: bool, keep: int | None) -> 
 
 
 def _reply(model: Pretrained, text: str, keep: int | None) -> list[int]:
-    """A reply's ids up to the template's stop token, without the white space that follows it."""
+    """Tokenises a reply through the template's stop token, without the whitespace that follows it."""
     ids = continuation(model, text.rstrip(), keep)
     return ids if ids and ids[-1] in model.stop_tokens else completion(model, text, keep)
 

@@ -1,4 +1,4 @@
-"""Shortens a chat to a limit by removing messages or their text, so that the template still writes it all."""
+"""Truncates a chat by removing messages or shortening their text, leaving the template's markup intact."""
 
 import re
 from collections.abc import Callable
@@ -19,19 +19,21 @@ class Prompt(NamedTuple):
 class ChatCutter:
     encode: Callable[[list[Message]], list[int]]
     limit: int  # in tokens
-    side: str | None  # on which a message's text may be cut; None keeps every text whole
+    side: str | None  # the side on which a message's text may be truncated; None keeps every text whole
 
     def __call__(self, messages: list[Message], length: int) -> Prompt | None:
-        """The most that fits of a prompt of `length` tokens, or None if no part of its last turn does.
+        """Shortens a prompt of `length` tokens to fit. Returns None if no part of its last turn fits.
 
-        The oldest turns go first. If the last turn alone is too long, its longest texts are cut.
+        The oldest turns are dropped first. If the last turn alone is too long, its longest texts are cut.
         """
-        asked = [i for i, message in enumerate(messages) if message["role"] == "user"]
-        question = asked[-1] if asked else -1
-        # A turn begins with a user's message. Within the last turn, each round of tool calls can go as well.
-        rounds = [i for i in range(question + 1, len(messages) - 1) if messages[i]["role"] == "assistant"]
-        starts = sorted({0, *asked, *rounds}, reverse=True)
-        pinned = sorted({*asked[-1:], *(i for i, x in enumerate(messages) if x["role"] in _INSTRUCTIONS)})
+        user_turns = [i for i, message in enumerate(messages) if message["role"] == "user"]
+        last_user = user_turns[-1] if user_turns else -1
+        # A turn begins with a user message. Within the last turn, rounds of tool calls can be dropped too.
+        rounds = [i for i in range(last_user + 1, len(messages) - 1) if messages[i]["role"] == "assistant"]
+        starts = sorted({0, *user_turns, *rounds}, reverse=True)
+        pinned = sorted(
+            {*user_turns[-1:], *(i for i, x in enumerate(messages) if x["role"] in _INSTRUCTIONS)}
+        )
 
         def newest(count: int) -> list[Message]:
             start = starts[count - 1]
@@ -44,7 +46,7 @@ class ChatCutter:
         return self._with_texts_cut(newest(1), characters, self.side)
 
     def _with_texts_cut(self, messages: list[Message], guess: int, side: str) -> Prompt | None:
-        """All texts get the same limit in characters. A reply that is to be continued stays whole."""
+        """Cuts all texts to one character limit that fits. System messages and a partial reply stay whole."""
         end = len(messages) - is_begun(messages)
         cuttable = {i for i in range(end) if messages[i]["role"] not in _INSTRUCTIONS}
 
@@ -57,7 +59,7 @@ class ChatCutter:
         return self._longest(cut_to, max((len(messages[i]["content"]) for i in cuttable), default=0), guess)
 
     def _longest(self, candidate: Callable[[int], list[Message]], most: int, guess: int) -> Prompt | None:
-        """The last of the ever longer candidates 1 to `most` that fits.
+        """Returns the longest of `candidate(1)` to `candidate(most)` that fits. They must grow in length.
 
         Each try renders and tokenises a chat, so the search widens from `guess` before it bisects.
         """
@@ -74,12 +76,12 @@ class ChatCutter:
 
 
 def _cut(text: str, size: int, side: str) -> str:
-    """At most `size` characters, without the rest of a word that the cut would split."""
+    """Truncates `text` to at most `size` characters, dropping any word that the cut would split."""
     if len(text) <= size:
         return text
     if side == "right":
         return _cut(text[: size + 1][::-1], size, "left")[::-1]
     kept = text[-size - 1 :]
-    # In a script without spaces the next one may be far away, and the cut is then between any characters.
+    # If no space is near, as in scripts written without spaces, cut between any two characters.
     partial_word = re.match(r"\S{0,32}\s+(?=\S)", kept)
     return kept[partial_word.end() if partial_word else 1 :]
