@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
+from jax.typing import DTypeLike
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf import model_card, portable, rounding, side_file, storage, vocabulary, weights
@@ -31,7 +32,7 @@ def export(
     lora_scale: float | None = None,
     config: Config | None = None,
     files: Mapping[str, Any] | None = None,
-    dtype: Any = jnp.float32,
+    dtype: DTypeLike = jnp.float32,
     shard_bytes: int = 5 * 10**9,
     provenance: Provenance | None = None,
 ) -> list[str]:
@@ -69,7 +70,7 @@ def export(
 
 
 def export_use(pretrained: Pretrained, arch: Architecture) -> Use:
-    """The kind of Transformers class that can represent the largest part of this model."""
+    """Chooses the kind of Transformers class that can represent the largest part of this model."""
     if arch.lm_head or not arch.head:
         return "lm" if arch.lm_head else "trunk"
     use: Use = "qa" if pretrained.use == "qa" else "classifier"
@@ -82,7 +83,7 @@ def export_use(pretrained: Pretrained, arch: Architecture) -> Use:
 
 
 def _leaves(params: Params, arch: Architecture, lora_scale: float | None) -> dict[str, Lazy]:
-    """The leaves to write, checked against `arch`. Each is merged and fetched only when it is read."""
+    """Checks `params` against `arch` and returns the leaves to write, which are merged and fetched lazily."""
     flat = flatten_dict(params, sep="/")
     if lora_scale is None and any(path.endswith("lora_a") for path in flat):
         raise UserError("These weights hold LoRA factors. Pass lora_scale, the model's alpha / rank.")
@@ -118,12 +119,12 @@ def _config(pretrained: Pretrained, arch: Architecture, use: Use, dtype: str) ->
 
 
 def generation_config(pretrained: Pretrained, provenance: Provenance | None) -> Config:
-    """The base's special ids, with the run's settings if there are any, and else with the base's."""
+    """Returns the base's special token ids with the run's generation settings, or else with the base's."""
     keys = ("bos_token_id", "pad_token_id")
     config = {key: pretrained.config[key] for key in keys if pretrained.config.get(key) is not None}
     config |= portable.without_private(pretrained.json("generation_config.json") or {})
-    config.pop("_from_model_config", None)  # or Transformers would rebuild it from config.json
-    config.pop("forced_bos_token_id", None)  # training and sampling here force no token
+    config.pop("_from_model_config", None)  # otherwise Transformers rebuilds the settings from config.json
+    config.pop("forced_bos_token_id", None)  # this library forces no BOS token in training or sampling
     learned = list(pretrained.learned_stop_tokens)
     if provenance and provenance.generation:
         config = {key: config[key] for key in keys if key in config} | dict(provenance.generation)

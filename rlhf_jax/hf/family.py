@@ -19,11 +19,11 @@ TINY = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "in
 class Stored:
     """A Hugging Face module that needs more than renaming to match our parameter tree."""
 
-    ours: tuple[str, ...]  # our modules; several if they are fused along the output axis
+    ours: tuple[str, ...]  # our module paths; several if they are fused along the output axis
     transposed: bool = False  # the stored weight is [in, out]
     interleaved: bool = False  # the fused modules alternate per attention head
-    buffer: bool = False  # stored as a bare [1, N] array, zero if absent; `ours` then names a leaf
-    bare: bool = False  # a tensor of this very name; `ours` then names a leaf too
+    buffer: bool = False  # stored as a bare [1, N] array, zero if absent; `ours` is then a leaf's path
+    bare: bool = False  # the name has no `.weight` or `.bias` suffix; `ours` is then a leaf's path
     only_if: Callable[[Architecture], bool] = lambda arch: True  # for a module whose name varies
 
 
@@ -35,15 +35,16 @@ Rows = Mapping[str, str | Stored]
 class Family:
     architecture: Callable[[Config, Use], Architecture]
     title: str  # the prefix of Transformers' class names
-    prefix: str  # of the trunk's tensors; a checkpoint of the bare trunk leaves it out
+    prefix: str  # starts the names of the trunk's tensors, except in a checkpoint of the trunk alone
     trunk: Rows
-    heads: Mapping[Use, Rows]  # by full module name, without adding `prefix`
+    heads: Mapping[Use, Rows]  # keyed by full module name; `prefix` is not added
     tiny: Config  # a `config.json` for small random weights
     lm_class: str = "ForCausalLM"  # the suffix of the language model's class name
     unused: str = "^$"  # a pattern for stored tensors to ignore
     renames: Mapping[str, str] = field(default_factory=dict)  # regex for an alternative name -> usual name
     token_copies: tuple[str, ...] = ()  # tensors tied to the token embeddings
-    spellings: Callable[[Config], Config] = lambda config: {}  # entries that an export adds to the config
+    # Returns entries that an export adds to `config.json`, so that Transformers 4 and 5 both read it.
+    spellings: Callable[[Config], Config] = lambda config: {}
     wrapper: str | None = None  # the `model_type` of a multimodal model that has this one as `text_config`
     unwrapped_lm: bool = False  # AutoModelForCausalLM loads only the text model from such a checkpoint
 
@@ -56,7 +57,7 @@ def require(config: Config, **supported: Any) -> None:
 
 
 def base_architecture(config: Config) -> Architecture:
-    """The sizes of a config that uses Transformers' standard key names; all else is at its default."""
+    """Builds an `Architecture` from the sizes under Transformers' standard keys, with defaults otherwise."""
     width, heads = config["hidden_size"], config["num_attention_heads"]
     return Architecture(
         vocab_size=config["vocab_size"],
@@ -71,7 +72,7 @@ def base_architecture(config: Config) -> Architecture:
 
 
 def layer_types(config: Config, default: Iterable[bool], kind: str = "sliding_attention") -> list[bool]:
-    """Whether each layer is of this kind, and not of full attention."""
+    """Returns, for each layer, True if its type is `kind` and False if it uses full attention."""
     if not (given := config.get("layer_types")):
         return list(default)
     if others := set(given) - {kind, "full_attention"}:
@@ -86,7 +87,7 @@ def label_count(config: Config) -> int:
 
 
 def labels(config: Config, count: int) -> Config:
-    """The entries that give a config `count` labels. Names are kept if there are that many."""
+    """Returns `id2label` and `label2id` for `count` labels, keeping the config's names if the count fits."""
     names = config.get("id2label") or {}
     names = names if len(names) == count else {str(i): f"LABEL_{i}" for i in range(count)}
     return {"id2label": names, "label2id": {name: int(i) for i, name in names.items()}}
@@ -97,5 +98,5 @@ def lm_head(use: Use, *, tied: bool) -> Literal["tied", "untied"] | None:
 
 
 def score_head(config: Config, use: Use) -> Head | None:
-    """The classifier that Transformers puts on a decoder: one matrix, read at the last token."""
+    """Returns the classifier head that Transformers puts on a decoder: one matrix, read at the last token."""
     return Head(label_count(config), bias=False) if use == "classifier" else None

@@ -33,7 +33,7 @@ class Files:
         return f"{self.name}@{self.revision}" if self.revision else self.name
 
     def path(self, file: str) -> Path | None:
-        """A file's local path, downloaded if need be; None if there is no such file."""
+        """Returns a file's local path, downloading it if needed, or None if there is no such file."""
         if tiny.is_tiny(self.name):
             return None
         if self.folder:
@@ -43,7 +43,7 @@ class Files:
         return self._found[file]
 
     def json(self, file: str) -> Any:
-        """The content of a JSON file; None if there is no such file."""
+        """Returns the parsed content of a JSON file, or None if there is no such file."""
         path = self.path(file)
         try:
             return json.loads(path.read_bytes()) if path else None
@@ -51,7 +51,7 @@ class Files:
             raise UserError(f"{path} is not valid JSON: {error}") from None
 
     def lacks(self, what: str, remedy: str) -> UserError:
-        """The error for a required file that is missing. In offline mode only the cache was searched."""
+        """Returns the error for a missing required file. In offline mode only the cache was searched."""
         if self.folder:
             return UserError(f"{self} has no {what}. {remedy}")
         if _offline():

@@ -1,4 +1,4 @@
-"""An export's `README.md`: a model card with the Hub's metadata, and the run that made the model."""
+"""Writes an export's `README.md`: a model card with Hub metadata and a summary of the training run."""
 
 import json
 import re
@@ -11,24 +11,24 @@ from rlhf_jax.hf.family import Use
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hf.storage import CARD, TAG, Writer, own_card
 
-Results = Mapping[str, Mapping[str, str]]  # column -> metric -> figure
+Results = Mapping[str, Mapping[str, str]]  # column -> metric -> formatted value
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """What an export says about the run that made it."""
+    """The details of a training run that are recorded in its export."""
 
     method: str
     step: int
     version: str | None  # of this library
-    config: Mapping[str, Any]  # by dotted name, with nothing private in it
-    results: Results  # of the checkpoint's float32 weights
-    other_model: str = "critic"  # what an export that is no language model is called
+    config: Mapping[str, Any]  # settings by dotted name, with private values removed
+    results: Results  # measured with the checkpoint's float32 weights
+    other_model: str = "critic"  # the card's name for an exported model that is not a language model
     generation: Mapping[str, Any] | None = None  # for `generation_config.json`; None keeps the base's
-    notices: Sequence[str] = ()  # where Transformers does not sample as the run did
+    notices: Sequence[str] = ()  # warnings about how sampling in Transformers differs from the run's
     base_fingerprint: str = ""  # of the model that the run started from
-    rounded_to: str | None = None  # the type of the exported weights, unless it is float32
-    rounded_results: Results | None = None  # of the weights in that type, if they were measured
+    rounded_to: str | None = None  # the dtype of the exported weights; None for float32
+    rounded_results: Results | None = None  # measured with the rounded weights; None if not evaluated
 
 
 def write(
@@ -39,7 +39,7 @@ def write(
     notices: list[str],
     adapter: bool = False,
 ) -> list[str]:
-    """Writes the card if there was a run. Returns the `notices`, with the run's own for a language model."""
+    """Writes the card if `run` is given. Returns `notices`, plus the run's notices for a language model."""
     if run is None:
         return notices
     kind = "policy" if use == "lm" else run.other_model
@@ -79,14 +79,14 @@ def _text(source: Pretrained, run: Provenance, kind: str, notices: list[str], ad
 
 
 def _hub_ancestor(source: Pretrained) -> str | None:
-    """The Hub accepts only its own names as `base_model`. An earlier export passes on the one it has."""
+    """Returns a Hub name for `base_model`, which cannot be a path. A local export supplies its card's."""
     if source.files.folder:
         return own_card(source.files.folder).get("base_model")
     return None if tiny.is_tiny(source.name) else source.files.name
 
 
 def _results(run: Provenance, adapter: bool) -> str:
-    """Only figures of the weights in this folder. An adapter is never rounded."""
+    """Formats only the results that apply to the exported weights. An adapter is never rounded."""
     if adapter or not run.rounded_to:
         return _table(run.results, "as the run measured them")
     if run.rounded_results is None:
@@ -106,9 +106,9 @@ def _table(columns: Results, how: str) -> str:
 
 
 def _escaped(words: str) -> str:
-    """As Markdown that shows these characters. An underscore after a letter or digit starts no emphasis."""
+    """Escapes Markdown syntax. An underscore after a letter or digit is kept, as it starts no emphasis."""
     return re.sub(r"[^\w /.,:'=@-]|(?<![^\W_])_", lambda found: f"&#{ord(found[0])};", words)
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

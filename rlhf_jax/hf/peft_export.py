@@ -30,7 +30,7 @@ def export_peft(
     files: dict[str, Any] | None = None,
     provenance: Provenance | None = None,
 ) -> list[str]:
-    """Writes the overlay `trained`, LoRA factors and perhaps a head, and returns notices for the user.
+    """Writes the overlay `trained` (LoRA factors and an optional head), and returns notices for the user.
 
     `arch`, `files` and `provenance` are as in `export`. With several processes, all of them must call this.
     """
@@ -41,14 +41,14 @@ def export_peft(
     config = {**pretrained.config, **labels({}, arch.head.outputs if arch.head else 1)}
     table = weights.table(family, use, family.architecture(config, use))
 
-    tensors, ranks, whole, transposed = {}, {}, set(), False
+    tensors, ranks, full_modules, transposed = {}, {}, set(), False
     wrapped = pretrained.is_wrapped and not (use == "lm" and family.unwrapped_lm)
     for name, tensor in table.items():
         name = name.replace(family.prefix, f"{family.prefix}language_model.", wrapped)
         module = name.removeprefix(family.prefix if use == "trunk" else "").rsplit(".", 1)[0]
         if tensor.leaves.keys() <= leaves.keys():
             tensors[name] = tensor.stack([leaves.pop(path) for path in tensor.leaves])
-            whole.add(module)
+            full_modules.add(module)
         elif factors := _factors(tensor, leaves):
             tensors[f"{module}.lora_A.weight"], tensors[f"{module}.lora_B.weight"] = factors
             ranks[module], transposed = len(factors[0]), tensor.transposed
@@ -56,7 +56,7 @@ def export_peft(
     rank, base = min(ranks.values()), pretrained.files
     wider = {module: r for module, r in ranks.items() if r != rank}
     # If task_type is set, PEFT expects that task's head among the tensors.
-    task = _TASKS[use] if use == "lm" or whole else None
+    task = _TASKS[use] if use == "lm" or full_modules else None
     if use == "lm" and arch.encoder:
         task = "SEQ_2_SEQ_LM"
     settings: dict[str, Any] = {
@@ -65,7 +65,7 @@ def export_peft(
         "base_model_name_or_path": _base_name(base, provenance),
         "revision": base.revision,
         "target_modules": list(ranks),
-        "modules_to_save": sorted(whole) or None,
+        "modules_to_save": sorted(full_modules) or None,
         "r": rank,
         "lora_alpha": lora_scale * rank,
         "rank_pattern": wider,
@@ -85,14 +85,14 @@ def export_peft(
 
 
 def _base_name(base: Files, run: Provenance | None) -> str:
-    """A run's export holds no local path. `Adapter` finds the folder again in the run's workdir."""
+    """Names the base. A run's export omits a local path, which `Adapter` later looks up in the workdir."""
     if not base.folder:
         return base.name
     return LOCAL_BASE + run.base_fingerprint if run else str(base.folder.resolve())
 
 
 def _factors(tensor: weights.Tensor, leaves: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
-    """LoRA's A and B for a Hugging Face matrix. For a fused one, the As stack and B is block-diagonal."""
+    """Returns LoRA's A and B for `tensor`. For a fused matrix, the As are stacked and B is block-diagonal."""
     modules = {path.removesuffix("weight"): leaf.shape[0] for path, leaf in tensor.leaves.items()}
     a = [leaves[module + "lora_a"] for module in modules if module + "lora_a" in leaves]
     if not a:

@@ -17,9 +17,9 @@ from rlhf_jax.hf.files import Files
 from rlhf_jax.hf.storage import Lazy
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-LOCAL_BASE = "local:"  # followed by its fingerprint, this names a run's base in place of a private path
+LOCAL_BASE = "local:"  # an export names a local base as this prefix plus a fingerprint, to hide its path
 
-# Options that are applied here, or that affect nothing but the saved tensors. Any other must be unset, so
+# Options that are implemented here, or that affect only the saved tensors. All others must be unset, so
 # that a new variant of LoRA is rejected instead of being merged as plain LoRA.
 _UNDERSTOOD = {
     *("peft_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "rank_pattern"),
@@ -48,7 +48,7 @@ class Adapter:
 
     @functools.cached_property
     def base(self) -> Files:
-        """As in Transformers, a whole model that is saved beside the adapter is its base."""
+        """The base model's files. As in Transformers, a full model saved beside the adapter is preferred."""
         if self.files.path("config.json") and storage.has_weights(self.files):
             return self.files
         if not (name := self.config.get("base_model_name_or_path")):
@@ -63,7 +63,7 @@ class Adapter:
             ) from None
 
     def _checked_base(self, name: str) -> Files:
-        # PEFT ignores the revision of a folder. Unsloth writes its own name there, which is no revision.
+        # PEFT ignores the revision of a folder. Unsloth sets `revision` to "unsloth", which is ignored too.
         revision = self.config.get("revision")
         base = Files(name, None if revision == "unsloth" or Path(name).expanduser().is_dir() else revision)
         if base.path(CONFIG):
@@ -75,9 +75,9 @@ class Adapter:
         return base
 
     def _base_of_run(self, name: str) -> str:
-        """The folder of the local model `name`, from the record of the workdir that holds this adapter."""
+        """Looks up the path of the local base `name` in the `config.json` of the enclosing workdir."""
         for workdir in self.files.folder.resolve().parents if self.files.folder else ():
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # not a run's record
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # not a run's config.json
                 run = json.loads((workdir / "config.json").read_bytes())
                 if LOCAL_BASE + run["fingerprints"]["model.name"] == name:
                     model = Path(run["config"]["model"]["name"]).expanduser()
@@ -88,11 +88,11 @@ class Adapter:
     @functools.cached_property
     def tensors(self) -> dict[str, Lazy]:
         stored = storage.open_weights(self.files, WEIGHTS, "adapter_model.bin")
-        found = {name.removeprefix(PREFIX).replace(".base_layer.", "."): x for name, x in stored.items()}
-        return weights.text_tensors(found)
+        renamed = {name.removeprefix(PREFIX).replace(".base_layer.", "."): x for name, x in stored.items()}
+        return weights.text_tensors(renamed)
 
     def amend(self, config: Config, family: Family) -> Config:
-        """The base's config with the labels, vocabulary size and tying that the adapter's tensors imply."""
+        """Updates the base's config with the labels, vocabulary size and tying that the adapter implies."""
         tensors = {weights.full_name(name, family): x for name, x in self.tensors.items()}
         changes: dict[str, Any] = {}
         for module, row in family.heads.get("classifier", {}).items():
@@ -115,7 +115,7 @@ class Adapter:
     def apply(
         self, base: Mapping[str, Lazy], family: Family, table: Mapping[str, weights.Tensor]
     ) -> dict[str, Lazy]:
-        """Whole tensors replace the base's, and each pair of factors is added to its matrix."""
+        """Merges the adapter into `base`: full tensors replace the base's, and LoRA updates are added."""
         merged, pairs = dict(base), {}
         for name, tensor in self.tensors.items():
             if match := re.fullmatch(r"(.+)\.lora_(embedding_)?[AB](\.weight)?", name):
@@ -126,7 +126,7 @@ class Adapter:
             target = weights.full_name(f"{module}.weight", family)
             if target not in merged:
                 raise UserError(f"the adapter changes {module}, which its base {self.base} lacks.")
-            # PEFT corrects `fan_in_fan_out` by each layer's type, so the family's table decides here too.
+            # PEFT overrides `fan_in_fan_out` by layer type, so the layout is taken from the family's table.
             transposed = "embedding_A" in names[0] or (target in table and table[target].transposed)
             merged[target] = self._add(merged[target], module, names, transposed)
         return merged
@@ -150,8 +150,8 @@ class Adapter:
 
         return Lazy(weight.shape, read)
 
-    def _setting(self, module: str, default: str, patterns: str) -> Any:
-        """The value of the first pattern that matches the end of the module's name."""
+    def _setting(self, module: str, default: str, patterns: str) -> float:
+        """Returns the value of the first pattern that matches the end of `module`, or else of `default`."""
         for pattern, value in (self.config.get(patterns) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value

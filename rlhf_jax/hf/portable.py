@@ -38,13 +38,13 @@ def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
     config = without_private(json.loads(path.read_bytes()))
-    # Transformers 4 has other names for the unnamed and the named extra tokens.
+    # Transformers 4 uses different keys for the list of extra tokens and for the named ones.
     config["additional_special_tokens"] = config.pop("extra_special_tokens", None) or []
     if named := config.pop("model_specific_special_tokens", None):
         config["extra_special_tokens"] = named
     if (backend := folder / "tokenizer.json").exists():
-        # Both versions have this class, which takes tokenizer.json as it is. A model's own class may be
-        # unknown to Transformers 4, or rebuild the pipeline there with other defaults.
+        # Both versions have PreTrainedTokenizerFast, which loads tokenizer.json unchanged. Transformers 4 may
+        # lack the model's own tokenizer class, or rebuild its pipeline with different defaults.
         pre_tokenizer = json.loads(backend.read_bytes())["pre_tokenizer"] or {}
         config |= {
             "tokenizer_class": "PreTrainedTokenizerFast",

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -23,9 +23,12 @@ from rlhf_jax.models.architecture import Architecture, Head, Params
 from rlhf_jax.models.initialise import shapes_of
 from rlhf_jax.models.layers import ACTIVATIONS
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 RUN_STOPS = "rlhf_jax_run_stop_tokens"  # in generation_config.json: which EOS ids are `learned_stop_tokens`
 _WRAPPERS = {family.wrapper: kind for kind, family in FAMILIES.items() if family.wrapper}
-_WRAPPER_KEYS = (  # entries of a multimodal config that hold for its text model
+_WRAPPER_KEYS = (  # entries of a multimodal config that also apply to its text model
     *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"),
     *("id2label", "num_labels", "quantization_config"),
 )
@@ -34,22 +37,22 @@ _ABILITIES = {"lm": "generate text", "classifier": "be a classifier", "qa": "ans
 
 @dataclass
 class Pretrained:
-    """A hub name, a folder, or `tiny-random:FAMILY` for small random weights with a byte tokenizer.
+    """A checkpoint, named by a hub name, a folder, or `tiny-random:FAMILY` for a small random model.
 
-    A hub name may end in `@revision`. A PEFT adapter stands for its base with the adapter merged.
+    A hub name may end in `@revision`. A PEFT adapter is loaded as its base model with the adapter merged in.
     """
 
     name: str
     use: Use = "lm"
     added_tokens: tuple[str, ...] = ()
-    type_markers: tuple[str, ...] = ()  # `token=type` each; saved in an export's config
-    teacher_stop_tokens: tuple[int, ...] = ()  # in distillation, where the teacher ends its replies
+    type_markers: tuple[str, ...] = ()  # entries of the form `token=type`; saved in an export's config
+    teacher_stop_tokens: tuple[int, ...] = ()  # in distillation, the ids that end the teacher's replies
 
-    # What the model is
+    # Config and architecture
 
     @functools.cached_property
     def config(self) -> Config:
-        """The raw `config.json`, which Transformers' config classes would alter."""
+        """The raw `config.json`, read directly because Transformers' config classes would alter it."""
         config = self._base_config
         if config.get("model_type") not in FAMILIES:
             kinds = ", ".join(sorted([*FAMILIES, *_WRAPPERS]))
@@ -98,7 +101,7 @@ class Pretrained:
         return config.get("model_type") in _WRAPPERS and isinstance(config.get("text_config"), dict)
 
     def shapes(self) -> Params:
-        """The tree that `load` returns, as `jax.ShapeDtypeStruct`s. It needs no weight files."""
+        """Returns the same tree as `load`, as `jax.ShapeDtypeStruct`s. No weight files are needed."""
         adapters = side_file.under(self._side, "adapter")
         extra = {path: jax.ShapeDtypeStruct(leaf.shape, np.float32) for path, leaf in adapters.items()}
         return unflatten_dict(flatten_dict(shapes_of(self.arch), sep="/") | extra, sep="/")
@@ -106,31 +109,31 @@ class Pretrained:
     # Text
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
         return self._tokenizer_and_new_ids[0]
 
     @property
     def new_ids(self) -> range:
-        """The ids of those `added_tokens` that the checkpoint did not have."""
+        """The ids of the `added_tokens` that were not already in the checkpoint's vocabulary."""
         return (self._tokenizer_and_new_ids[1] or range(0)) if self.added_tokens else range(0)
 
     @functools.cached_property
     def stop_tokens(self) -> tuple[int, ...]:
         """The checkpoint's own EOS ids. Every completion in training data ends with one of them."""
-        found = [self.tokenizer.eos_token_id]
+        eos_ids = [self.tokenizer.eos_token_id]
         for config in (self.json("generation_config.json") or {}, self.config):
             ids = config.get("eos_token_id")
-            found += [
+            eos_ids += [
                 i for i in (ids if isinstance(ids, list) else [ids]) if i not in config.get(RUN_STOPS, ())
             ]
-        return tuple(dict.fromkeys(i for i in found if i is not None and 0 <= i < self.arch.vocab_size))
+        return tuple(dict.fromkeys(i for i in eos_ids if i is not None and 0 <= i < self.arch.vocab_size))
 
     @property
     def learned_stop_tokens(self) -> tuple[int, ...]:
-        """The other ids with which training teaches this model to end a response.
+        """The ids, besides `stop_tokens`, with which training teaches this model to end a response.
 
-        They are the chat template's end of turn, the teacher's stop tokens, and those of the run that
-        exported the checkpoint. They are kept apart from `stop_tokens`, which data fingerprints depend on.
+        These are the chat template's end-of-turn token, the teacher's stop tokens, and the stop tokens of the
+        run that exported the checkpoint. They are separate because data fingerprints depend on `stop_tokens`.
         """
         ending = vocabulary.turn_ending(self.tokenizer)
         end_of_turn = [] if set(ending) & set(self.stop_tokens) else ending[:1]
@@ -140,13 +143,13 @@ class Pretrained:
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        """The stop strings in `generation_config.json`, as a run with stop strings exports them."""
+        """The stop strings in `generation_config.json`, which is where a run exports its stop strings."""
         strings = (self.json("generation_config.json") or {}).get("stop_strings") or ()
         return (strings,) if isinstance(strings, str) else tuple(strings)
 
     @functools.cached_property
     def tokenless(self) -> set[int]:
-        """The ids that stand for no token, as where an output layer is padded to a round size."""
+        """The ids that have no token, for example because the output layer is padded to a round size."""
         return set(range(self.arch.vocab_size)) - set(self.tokenizer.get_vocab().values())
 
     @functools.cached_property
@@ -165,9 +168,9 @@ class Pretrained:
         return 0 if self.arch.causal else self.tokenizer("a", "a").get("token_type_ids", [0])[-1]
 
     def encode_prompt(self, text: str, templated: bool = False) -> list[int]:
-        """A prompt's token ids, with `prompt_affixes` added unless the text already has them.
+        """Returns a prompt's token ids, with `prompt_affixes` added unless the text already has them.
 
-        `templated` says that a chat template wrote the text. A decoder-only model then gets nothing added.
+        Set `templated` if a chat template produced the text. Nothing is then added for a decoder-only model.
         """
         ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if templated and not self.arch.encoder:
@@ -177,7 +180,7 @@ class Pretrained:
         return ids if ids[len(ids) - len(suffix) :] == suffix else ids + suffix
 
     def encode_continuation(self, text: str) -> list[int]:
-        """The ids of a response. For a decoder it continues the prompt, so no leading space is added."""
+        """Encodes a response. A decoder-only model continues its prompt, so no leading space is added."""
         if self._line_break:
             ids = self.tokenizer.encode("\n" + text, add_special_tokens=False, verbose=False)
             if ids[: len(self._line_break)] == self._line_break:
@@ -197,7 +200,7 @@ class Pretrained:
     # Weights
 
     def load(self, like: Params | None = None) -> Params:
-        """The weights, sharded over the current mesh, in the dtypes of `like` or else in float32.
+        """Loads the weights, sharded over the current mesh, in the dtypes of `like` or else in float32.
 
         Tensors are read, cast and placed one at a time, so no device holds an uncast or unsharded copy.
         """
@@ -209,7 +212,7 @@ class Pretrained:
         return unflatten_dict(leaves, sep="/")
 
     def unrounded(self, params: Params) -> Params:
-        """The result of `load`, with each leaf that is not float32 replaced by the `Lazy` stored one."""
+        """Replaces each non-float32 leaf of `params`, from `load`, with a `Lazy` of its stored value."""
         flat = flatten_dict(params, sep="/")
         if not (rounded := [path for path, x in flat.items() if x.dtype != np.float32]):
             return params
@@ -234,26 +237,26 @@ class Pretrained:
         per_token = vocabulary.PER_TOKEN if new_ids else ()
         return {path: grown(x) if path in per_token else x for path, x in leaves.items()}
 
-    def fingerprint(self, params: Params, more: Any = None) -> str:
-        """Hashes loaded weights. Random ones are hashed by name, as their last bits vary by JAX version."""
+    def fingerprint(self, params: Params, more: object = None) -> str:
+        """Hashes loaded weights. Tiny random models are hashed by name, as low bits vary by JAX version."""
         return fingerprint({}, [self.name, more]) if tiny.is_tiny(self.name) else fingerprint(params, more)
 
     def guide(self) -> dict[str, np.ndarray]:
-        """`beta` and perhaps `forbidden`, if ILQL exported this model; else nothing."""
+        """Returns ILQL's guidance (`beta`, optionally `forbidden`), or {} if this is not an ILQL export."""
         return {path.rsplit("/")[-1]: x.read() for path, x in side_file.under(self._side, "guide").items()}
 
     @property
     def has_value_head(self) -> bool:
-        """Whether a critic's head was exported with this language model. ILQL's heads are not one."""
+        """Whether a critic's head was exported with this language model. ILQL's heads do not count."""
         return bool(side_file.under(self._side, "value_head")) and not side_file.under(self._side, "guide")
 
     def value_head(self) -> Params | None:
-        """The value head that was exported with a language model, if one was, with any Q heads."""
+        """Loads the value head and any Q heads exported with a language model; None if there are none."""
         head = {name: part for name, part in self.side("value_head").items() if name != "guide"}
         return sharding.place(head) or None
 
     def side(self, name: str) -> Params:
-        """One tree of the side file, on the host; empty if there is none."""
+        """Reads the subtree `name` of the side file to the host. The result is empty if it is absent."""
         leaves = {path: leaf.read() for path, leaf in self._side.items() if path.startswith(f"{name}/")}
         return unflatten_dict(leaves, sep="/").get(name, {})
 
@@ -268,7 +271,7 @@ class Pretrained:
         return peft_import.Adapter(self.files) if self.files.path(peft_import.CONFIG) else None
 
     def json(self, name: str) -> Any:
-        """One of the checkpoint's JSON files, or None if it has no such file."""
+        """Reads a JSON file from the checkpoint or its adapter's base. Returns None if it is absent."""
         return (self.files if self.files.path(name) else self._base).json(name)
 
     # Internals
@@ -319,7 +322,7 @@ class Pretrained:
         return dataclasses.replace(arch, head=side_file.head(self._side, head))
 
     @functools.cached_property
-    def _tokenizer_and_new_ids(self) -> tuple[Any, range]:
+    def _tokenizer_and_new_ids(self) -> tuple["PreTrainedTokenizerBase", range]:
         files = self.files if vocabulary.has_tokenizer(self.files) else self._base
         if tiny.is_tiny(files.name):
             arch = self._stored_arch
@@ -330,7 +333,7 @@ class Pretrained:
         return tokenizer, new_ids
 
     def _base_tensors(self) -> dict[str, Lazy]:
-        """The tensors under their stored names, before any adapter is merged."""
+        """Returns the tensors under their stored names, before any adapter is merged."""
         base = self._base
         if tiny.is_tiny(base.name):
             arch = self.family.architecture(self._base_config, self.use)

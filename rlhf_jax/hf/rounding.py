@@ -10,7 +10,7 @@ from rlhf_jax.models.architecture import Params
 
 
 def merged_leaf(flat: Params, path: str, lora_scale: float | None) -> np.ndarray:
-    """A leaf of a flattened tree, with its LoRA factors added. This runs on the host, to save memory."""
+    """Returns a leaf of a flattened tree with its LoRA update merged, on the host to save device memory."""
     module, name = path.rsplit("/", 1)
     if name == "weight" and f"{module}/lora_a" in flat and lora_scale is not None:
         weight, a, b = (storage.to_host(flat[f"{module}/{x}"]) for x in ("weight", "lora_a", "lora_b"))
@@ -19,7 +19,7 @@ def merged_leaf(flat: Params, path: str, lora_scale: float | None) -> np.ndarray
 
 
 def rounded(params: Params, dtype: str) -> Params:
-    """Each leaf keeps its type. Bottleneck adapters are exported in float32, so they are not rounded.
+    """Rounds each leaf to `dtype` and casts it back. Skips bottleneck adapters, which export in float32.
 
     Do not call this under `jax.jit`, where XLA may remove the pair of conversions.
     """
@@ -31,11 +31,11 @@ def rounded(params: Params, dtype: str) -> Params:
 
 
 def rounded_overlay(base: Params, trained: Params, lora_scale: float, dtype: str) -> Params:
-    """The overlay `trained`, rounded, with the merged matrix in place of each pair of LoRA factors."""
+    """Rounds the overlay `trained` to `dtype`, replacing each pair of LoRA factors with the merged matrix."""
     leaves = flatten_dict(trained, sep="/")
-    whole = flatten_dict(base, sep="/") | leaves
+    all_leaves = flatten_dict(base, sep="/") | leaves
     for module in [path.removesuffix("lora_a") for path in leaves if path.endswith("lora_a")]:
         del leaves[module + "lora_a"], leaves[module + "lora_b"]
-        matrix = merged_leaf(whole, module + "weight", lora_scale).astype(jnp.dtype(dtype))
+        matrix = merged_leaf(all_leaves, module + "weight", lora_scale).astype(jnp.dtype(dtype))
         leaves |= sharding.place({module + "weight": matrix})
     return rounded(unflatten_dict(leaves, sep="/"), dtype)

@@ -1,7 +1,7 @@
-"""The reward models of "The N+ Implementation Details of RLHF with PPO" (Huang et al. 2024).
+"""Loads the reward models of "The N+ Implementation Details of RLHF with PPO" (Huang et al. 2024).
 
-Their config nests the trunk's under `base_config`, the trunk is `lm_backbone`, and the reward is
-`scalar_head(hidden) - config.bias`. They are read as the trunk's classifier, with one label and a bias.
+The trunk's config is nested under `base_config`, its weights are under `lm_backbone`, and the reward is
+`scalar_head(hidden) - config.bias`. The model is loaded as a sequence classifier with one label and a bias.
 """
 
 import re

@@ -1,7 +1,8 @@
-"""An extra file in an export, for weights that Transformers cannot load. It uses our parameter paths.
+"""Reads and writes the side file, which holds the exported weights that Transformers cannot load.
 
-These are `head/...` for a bias or a head that the family lacks, `value_head/...` for a head on a language
-model, `reader/...` for a reader's own heads, and `.../adapter/...` for bottleneck adapters.
+Its keys are our parameter paths: `head/...` for a bias or a head that the family lacks, `value_head/...` for
+a head on a language model, `reader/...` for a QA reader's extra heads, and `.../adapter/...` for bottleneck
+adapters.
 """
 
 from collections.abc import Mapping
@@ -28,14 +29,14 @@ def as_value_head(leaves: Mapping[str, Lazy]) -> dict[str, Lazy]:
 
 
 def head(leaves: Mapping[str, Lazy], hf_head: Head | None) -> Head | None:
-    """The model's head, given the one that Transformers would build."""
+    """Returns the model's head: `hf_head`, which Transformers would build, amended by the side file."""
     if "head/score/weight" in leaves:
         return Head(leaves["head/score/weight"].shape[0], bias="head/score/bias" in leaves)
     return replace(hf_head, bias=True) if hf_head and "head/score/bias" in leaves else hf_head
 
 
 def write(writer: Writer, leaves: Mapping[str, Lazy]) -> list[str]:
-    """Writes the file if there is anything for it, and returns a notice for each kind of content."""
+    """Writes the side file unless `leaves` is empty, and returns a notice for each kind of weight in it."""
     if leaves:
         writer.tensors(NAME, leaves)
     guide = "ILQL's heads, so it samples without guidance"

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
 from rlhf_jax.arrays import hosts
@@ -40,7 +41,7 @@ def has_weights(files: Files) -> bool:
 
 
 def open_weights(files: Files, safe: str = _SAFE, pickled: str = _PICKLED) -> dict[str, Lazy]:
-    """The tensors of a single or sharded checkpoint, from safetensors if it has them."""
+    """Opens a single or sharded checkpoint and returns its tensors. Safetensors files are preferred."""
     for name, open_file in ((safe, open_safetensors), (pickled, _open_pickle)):
         if path := files.path(name):
             return open_file(path)
@@ -97,16 +98,16 @@ def _open_pickle(path: Path) -> dict[str, Lazy]:
 
 
 def to_host(x: Any) -> np.ndarray:
-    """A whole array in float32. With several processes, all of them must call this."""
+    """Fetches a whole array to the host as float32. With several processes, all of them must call this."""
     return np.asarray(x.read() if isinstance(x, Lazy) else hosts.fetch(x), np.float32)
 
 
-def _bytes(tensor: Lazy, dtype: Any) -> int:
+def _bytes(tensor: Lazy, dtype: DTypeLike) -> int:
     return math.prod(tensor.shape) * np.dtype(dtype).itemsize
 
 
 class Writer:
-    """Writes files into a folder. Every process calls the same methods, and the first one writes."""
+    """Writes files into a folder. Every process must call the same methods, but only the first writes."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.active = folder, hosts.leads()
@@ -115,8 +116,8 @@ class Writer:
         if self.active:
             (self.folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
-    def tensors(self, name: str, tensors: Mapping[str, Lazy], dtype: Any = np.float32) -> None:
-        """Writes a safetensors file one tensor at a time; the library's writer needs all in memory."""
+    def tensors(self, name: str, tensors: Mapping[str, Lazy], dtype: DTypeLike = np.float32) -> None:
+        """Writes a safetensors file tensor by tensor. The `safetensors` writer needs them all in memory."""
         header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         end, path, type_name = 0, self.folder / name, _TYPES[np.dtype(dtype).name]
         for key, tensor in tensors.items():
@@ -137,8 +138,8 @@ class Writer:
             array = np.ascontiguousarray(tensor.read(), dtype).reshape(tensor.shape)
             hosts.by_leader(functools.partial(append, array.reshape(-1).view(np.uint8)))
 
-    def weights(self, tensors: Mapping[str, Lazy], dtype: Any, shard_bytes: int) -> None:
-        """`model.safetensors`, or several files and their index."""
+    def weights(self, tensors: Mapping[str, Lazy], dtype: DTypeLike, shard_bytes: int) -> None:
+        """Writes `model.safetensors`, or shards and an index if the tensors exceed `shard_bytes`."""
         sizes = {name: _bytes(x, dtype) for name, x in tensors.items()}
         shards: list[dict[str, Lazy]] = []
         for name, tensor in tensors.items():
@@ -182,7 +183,7 @@ def replacing(folder: str | Path) -> Iterator[Writer]:
 
 
 def _replaceable(folder: Path) -> bool:
-    """Whether the folder is empty, or holds weights and only the kinds of file that an export writes."""
+    """Returns True if the folder is empty, or has weights and only the file types that an export writes."""
     entries, kinds = list(folder.iterdir()), (".safetensors", ".json", ".jinja", ".model", ".txt")
     has_weights = any(entry.suffix == ".safetensors" for entry in entries)
     names = ["additional_chat_templates", *[CARD] * bool(own_card(folder))]
@@ -191,11 +192,11 @@ def _replaceable(folder: Path) -> bool:
 
 
 def own_card(folder: Path) -> dict[str, Any]:
-    """The metadata of a model card that this library wrote; empty if the folder has none, or another's."""
+    """Returns the metadata of the folder's model card if this library wrote it, or else an empty dict."""
     from huggingface_hub import metadata_load
 
     try:
         metadata = metadata_load(folder / CARD) or {}
         return metadata if TAG in metadata["tags"] else {}
-    except Exception:  # the file, its YAML and its fields each raise their own kinds
+    except Exception:  # reading the file, parsing its YAML and looking up fields raise different types
         return {}

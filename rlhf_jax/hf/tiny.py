@@ -6,7 +6,7 @@ for the 256 bytes, tokens are written as numbers, with 0 for EOS.
 
 import functools
 import zlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -15,6 +15,9 @@ from rlhf_jax.hf.families import FAMILIES
 from rlhf_jax.hf.family import Config
 from rlhf_jax.models.architecture import Architecture, Params
 from rlhf_jax.models.initialise import random_params
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 PREFIX = "tiny-random:"
 EOS = 256  # after the 256 bytes
@@ -43,13 +46,13 @@ def config(name: str) -> Config:
 
 @functools.cache
 def weights(name: str, arch: Architecture) -> Params:
-    """Random weights on the host, which depend on nothing but the arguments."""
+    """Returns random weights on the host, determined entirely by the arguments."""
     init = jax.jit(random_params, static_argnums=0)
     return jax.device_get(init(arch, jax.random.key(zlib.crc32(name.encode()))))
 
 
-def tokenizer(*, add_eos: bool = False, size: int = 264) -> Any:
-    """`add_eos` ends each text with EOS, as the tokenizers of encoder-decoder models do."""
+def tokenizer(*, add_eos: bool = False, size: int = 264) -> "PreTrainedTokenizerBase":
+    """Builds the tokenizer. `add_eos` appends EOS to each text, as encoder-decoder tokenizers do."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 

@@ -1,7 +1,7 @@
-"""Tokenizers: loading them, the special tokens around a prompt, and adding tokens."""
+"""Loads tokenizers, finds the special tokens around a prompt, and adds new tokens."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,9 +9,12 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf.files import Files
 from rlhf_jax.models.architecture import Architecture
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
-_REPLY = "\ue000"  # stands for the text of a reply
-MARKERS = "token_type_markers"  # in an export's config.json
+_REPLY = "\ue000"  # a placeholder for the text of a reply
+MARKERS = "token_type_markers"  # a key in an export's config.json
 PER_TOKEN = ("embed/tokens/weight", "lm_head/weight", "lm_head/bias")  # the leaves with a row for each token
 
 
@@ -19,7 +22,7 @@ def has_tokenizer(files: Files) -> bool:
     return any(map(files.path, _FILES))
 
 
-def load_tokenizer(files: Files) -> Any:
+def load_tokenizer(files: Files) -> "PreTrainedTokenizerBase":
     if not has_tokenizer(files):
         raise files.lacks("tokenizer files", "Add them with `tokenizer.save_pretrained`.")
     from transformers import AutoTokenizer
@@ -31,23 +34,23 @@ def load_tokenizer(files: Files) -> Any:
         raise UserError(f"The tokenizer of {files} cannot be loaded: {error}") from None
 
 
-def affixes(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before and after a text."""
+def affixes(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:
+    """Returns the special ids that the tokenizer puts before and after a text."""
     text, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     start = next(i for i in range(len(whole) + 1) if whole[i : i + len(text)] == text)
     return whole[:start], whole[start + len(text) :]
 
 
-def second_affixes(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The ids that it puts before and after the second text of a pair, beyond the first one's."""
+def second_affixes(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:
+    """Returns the special ids around the second text of a pair, excluding those of the first text."""
     text = tokenizer.encode("a", add_special_tokens=False)
     rest = tokenizer.encode("a", "a")[len(tokenizer.encode("a")) :]
     start = next(i for i in range(len(rest) + 1) if rest[i : i + len(text)] == text)
     return rest[:start], rest[start + len(text) :]
 
 
-def turn_ending(tokenizer: Any) -> list[int]:
-    """The ids of the added tokens, such as `<|im_end|>`, that the chat template writes after a reply."""
+def turn_ending(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """Returns the ids of added tokens, such as `<|im_end|>`, that the chat template puts after a reply."""
     import jinja2
 
     if not tokenizer.chat_template:
@@ -55,14 +58,14 @@ def turn_ending(tokenizer: Any) -> list[int]:
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
     try:
         ending = tokenizer.apply_chat_template(chat, tokenize=False).partition(_REPLY)[2]
-    except (jinja2.TemplateError, TypeError, ValueError):  # reported with the row, if a chat is ever used
+    except (jinja2.TemplateError, TypeError, ValueError):  # reported later, if a data row uses the template
         return []
     added = {i for token, i in tokenizer.get_added_vocab().items() if token.strip()}
     return [i for i in tokenizer.encode(ending, add_special_tokens=False) if i in added]
 
 
-def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> range:
-    """Makes each string one token, and returns the new ids. A token that is there already keeps its id."""
+def add_tokens(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[str]) -> range:
+    """Adds each string as a single token and returns the new ids. An existing token keeps its id."""
     from tokenizers import AddedToken
 
     if isinstance(tokens, str) or not all(isinstance(token, str) and token for token in tokens):
@@ -72,11 +75,13 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> range:
     return range(before, len(tokenizer))
 
 
-def type_markers(tokenizer: Any, entries: Sequence[str], arch: Architecture) -> tuple[tuple[int, int], ...]:
-    """Entries `token=type` as pairs of ids."""
+def type_markers(
+    tokenizer: "PreTrainedTokenizerBase", entries: Sequence[str], arch: Architecture
+) -> tuple[tuple[int, int], ...]:
+    """Parses entries of the form `token=type` into (token id, type id) pairs."""
     if arch.token_types != "words":
         raise UserError("model.type_markers is set, but only GPT-2 reads token types. Set it to ().")
-    found = []
+    markers = []
     for entry in entries:
         token, _, kind = str(entry).rpartition("=")
         ids = tokenizer.encode(token, add_special_tokens=False)
@@ -85,12 +90,12 @@ def type_markers(tokenizer: Any, entries: Sequence[str], arch: Architecture) -> 
                 f"model.type_markers has {entry!r}. Each entry is one token and its type, as in `<bos>=1`. "
                 "A new token also goes in model.added_tokens."
             )
-        found.append((ids[0], int(kind)))
-    return tuple(found)
+        markers.append((ids[0], int(kind)))
+    return tuple(markers)
 
 
 def add_rows(table: np.ndarray, new: range) -> np.ndarray:
-    """Sets the rows of new tokens to the mean of the old tokens' rows. Unused rows are filled first.
+    """Sets the rows of new tokens to the mean of the old tokens' rows, growing the table if necessary.
 
     The mean is taken on the host, so that it is the same on any mesh.
     """

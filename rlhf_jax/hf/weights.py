@@ -18,7 +18,7 @@ from rlhf_jax.models.initialise import shapes_of
 
 @dataclass(frozen=True)
 class Tensor:
-    """A Hugging Face tensor: which of our leaves it holds, their shapes, and their layout in it."""
+    """Describes a Hugging Face tensor: which of our leaves it holds, their shapes, and their layout."""
 
     leaves: Mapping[str, jax.ShapeDtypeStruct]
     transposed: bool = False
@@ -52,7 +52,7 @@ class Tensor:
 
 
 def table(family: Family, use: Use, arch: Architecture) -> dict[str, Tensor]:
-    """Hugging Face's tensor names -> our leaves. It leaves out a head that the family has no names for."""
+    """Maps Hugging Face's tensor names to our leaves, omitting any head that the family has no names for."""
     leaves = flatten_dict(shapes_of(arch), sep="/")
     rows = {family.prefix + name: row for name, row in family.trunk.items()} | dict(family.heads.get(use, {}))
     tensors, layers = {}, max(arch.layers, arch.encoder.layers if arch.encoder else 0)
@@ -66,8 +66,8 @@ def table(family: Family, use: Use, arch: Architecture) -> dict[str, Tensor]:
                 if paths[0] not in leaves:
                     continue
                 groups = arch.heads if row.interleaved else 1
-                held = {path: leaves[path] for path in paths}
-                tensors[module.format(i=i) + kind] = Tensor(held, row.transposed, groups, row.buffer)
+                shapes = {path: leaves[path] for path in paths}
+                tensors[module.format(i=i) + kind] = Tensor(shapes, row.transposed, groups, row.buffer)
     named = {path for tensor in tensors.values() for path in tensor.leaves}
     unnamed = [path for path in leaves if path not in named and not path.startswith("head/")]
     assert not unnamed, f"The family's table has no row for {unnamed}."
@@ -75,7 +75,7 @@ def table(family: Family, use: Use, arch: Architecture) -> dict[str, Tensor]:
 
 
 def full_name(name: str, family: Family) -> str:
-    """A stored tensor name in the form that `table` uses."""
+    """Converts a stored tensor name to the form that `table` uses."""
     if family.wrapper:
         name = re.sub(r"^(model\.)?language_model\.", "", name)
     for pattern, replacement in family.renames.items():
@@ -85,25 +85,25 @@ def full_name(name: str, family: Family) -> str:
 
 
 def text_tensors(stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    """A multimodal checkpoint's tensors, without those for images."""
+    """Drops the vision tensors of a multimodal checkpoint."""
     others = r"^(model\.)?(vision_tower|multi_modal_projector|visual)\."
     return {name: x for name, x in stored.items() if not re.match(others, name)}
 
 
 def stack_experts(stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    """Joins the tensors `experts.0.X`, `experts.1.X` and so on into `experts.X`, which a table names."""
-    found, groups = {}, dict[str, dict[int, Lazy]]()
+    """Stacks the tensors `experts.0.X`, `experts.1.X`, ... into `experts.X`, the name that `table` uses."""
+    tensors, groups = {}, dict[str, dict[int, Lazy]]()
     for name, tensor in stored.items():
         if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
             groups.setdefault(match[1] + match[3], {})[int(match[2])] = tensor
         else:
-            found[name] = tensor
+            tensors[name] = tensor
     for name, group in groups.items():
         if sorted(group) != list(range(len(group))) or len({x.shape for x in group.values()}) > 1:
             raise UserError(f"an expert's part of {name} is missing, or has another shape than the rest.")
         parts = [group[i] for i in range(len(group))]
-        found[name] = Lazy((len(parts), *parts[0].shape), functools.partial(_stacked, parts))
-    return found
+        tensors[name] = Lazy((len(parts), *parts[0].shape), functools.partial(_stacked, parts))
+    return tensors
 
 
 def _stacked(parts: Sequence[Lazy]) -> np.ndarray:
@@ -111,18 +111,18 @@ def _stacked(parts: Sequence[Lazy]) -> np.ndarray:
 
 
 def unstack_experts(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    """Undoes `stack_experts`. A layer's three stacks stay in memory while their experts are read."""
-    whole = functools.lru_cache(3)(lambda name: tensors[name].read())
-    found = {name: x for name, x in tensors.items() if ".experts." not in name}
-    for name in (name for name in tensors if name not in found):
+    """Undoes `stack_experts`. A layer's three stacked tensors are cached while its experts are read."""
+    read_stack = functools.lru_cache(3)(lambda name: tensors[name].read())
+    unstacked = {name: x for name, x in tensors.items() if ".experts." not in name}
+    for name in (name for name in tensors if name not in unstacked):
         for i in range(tensors[name].shape[0]):
-            part = Lazy(tensors[name].shape[1:], lambda name=name, i=i: whole(name)[i])  # type: ignore[misc]
-            found[name.replace(".experts.", f".experts.{i}.")] = part
-    return found
+            part = Lazy(tensors[name].shape[1:], lambda name=name, i=i: read_stack(name)[i])  # type: ignore[misc]
+            unstacked[name.replace(".experts.", f".experts.{i}.")] = part
+    return unstacked
 
 
 def token_names(family: Family) -> tuple[str, list[str]]:
-    """The stored names of the token embeddings, and of the output matrix if the family can untie it."""
+    """Returns the stored names of the token embeddings, and of the output matrix if it can be untied."""
     module = next(name for name, row in family.trunk.items() if row == "embed/tokens")
     output = [f"{name}.weight" for name, row in family.heads.get("lm", {}).items() if row == "lm_head"]
     return f"{family.prefix}{module}.weight", output
@@ -131,7 +131,7 @@ def token_names(family: Family) -> tuple[str, list[str]]:
 def resolve_ties(
     stored: Mapping[str, Lazy], family: Family, arch: Architecture, config: Config
 ) -> dict[str, Lazy]:
-    """Keeps one of the tensors tied to the token embeddings; a checkpoint may store any of them.
+    """Keeps only one of the tensors tied to the token embeddings, since a checkpoint may store any of them.
 
     If `config` ties the output matrix but `arch` does not, a missing one is copied from the embeddings.
     """
@@ -159,7 +159,10 @@ def read(
     use: Use,
     given: Collection[str],
 ) -> dict[str, Lazy]:
-    """Our leaves, except those in `given`. Reading them keeps one stored tensor in memory at a time."""
+    """Validates `stored` and returns our leaves, except those in `given`.
+
+    Reading the leaves in order keeps one stored tensor in memory at a time.
+    """
     spare = [rows for other, rows in family.heads.items() if use == "trunk" or other == "lm"]
     spare_modules = {name for rows in spare for name in rows}
 
@@ -181,7 +184,7 @@ def read(
         if stored[name].shape != tensor.shape:
             raise UserError(f"{name} has shape {stored[name].shape}, but config.json implies {tensor.shape}.")
 
-    @functools.lru_cache(1)  # the leaves of a fused tensor follow each other
+    @functools.lru_cache(1)  # the leaves of a fused tensor are read consecutively
     def parts(name: str) -> dict[str, np.ndarray]:
         return needed[name].split(stored[name].read())
 

@@ -15,12 +15,13 @@ import jax
 
 from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.errors import UserError
+from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl.method import Best, State
-from rlhf_jax.workdir.folders import UNWRITABLE, is_remote, mend_glob, unwritable
+from rlhf_jax.workdir.folders import UNWRITABLE, AnyPath, is_remote, mend_glob, unwritable
 
 
-def steps(folder: Any) -> list[int]:
-    """Those of the finished checkpoints. An unfinished one has a suffix, or in a bucket lacks a marker."""
+def steps(folder: AnyPath) -> list[int]:
+    """Lists the steps of finished checkpoints. An unfinished one has a suffix or, in a bucket, no marker."""
     if is_remote(folder):
         import orbax.checkpoint as ocp
 
@@ -28,12 +29,12 @@ def steps(folder: Any) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
-def latest_step(folder: Any) -> int | None:
+def latest_step(folder: AnyPath) -> int | None:
     return max(steps(folder), default=None)
 
 
-def kept_step(workdir: Any, step: int | None) -> int:
-    """`step`, or the newest for None, if the run has that checkpoint."""
+def kept_step(workdir: AnyPath, step: int | None) -> int:
+    """Returns `step`, or the newest step if it is None. Raises if the run has no such checkpoint."""
     if not (kept := steps(workdir / "checkpoints")):
         raise UserError(f"{workdir} holds no checkpoint.")
     if step is not None and step not in kept:
@@ -44,29 +45,29 @@ def kept_step(workdir: Any, step: int | None) -> int:
     return kept[-1] if step is None else step
 
 
-def describe(folder: Any) -> str:
+def describe(folder: AnyPath) -> str:
     return f"The steps that exist are: {', '.join(map(str, steps(folder)))}."
 
 
-def best_step(folder: Any, latest: int) -> int:
-    """The best step as recorded in the checkpoint `latest`; 0 if the run does not select one."""
+def best_step(folder: AnyPath, latest: int) -> int:
+    """Returns the best step recorded in the checkpoint `latest`, or 0 if the run does not select one."""
     return int(restore(folder, latest, {"best": jax.eval_shape(Best.none)})["best"].step)
 
 
 class Checkpoints:
     """A context manager that saves checkpoints, and keeps the newest `keep`, the best and the `protected`.
 
-    An older one is deleted only once the newest has been opened and read from, and not at all if the user has
-    put a file in its folder.
+    An older checkpoint is deleted only after the newest has been read back successfully, and never if the
+    user has added a file to its folder.
     """
 
-    def __init__(self, folder: Any, keep: int, protected: Collection[int] = ()) -> None:
+    def __init__(self, folder: AnyPath, keep: int, protected: Collection[int] = ()) -> None:
         self._folder, self._keep, self._protected = folder, keep, protected
         self._unverified: int | None = None
         self._stack = contextlib.ExitStack()
 
     def save(self, state: State) -> None:
-        """Returns once the state is on the host, and writes it in the background."""
+        """Copies the state to the host and returns, while the checkpoint is written in the background."""
         import orbax.checkpoint as ocp
 
         self._settle()
@@ -81,7 +82,7 @@ class Checkpoints:
             self._manager.check_for_errors()
 
     def _settle(self) -> None:
-        """Waits for the last save, reads from it, and deletes the checkpoints that it replaces."""
+        """Waits for the last save, checks that it is readable, and deletes the checkpoints it replaces."""
         step, self._unverified = self._unverified, None
         with self._named_errors():
             self._manager.wait_until_finished()
@@ -111,7 +112,7 @@ class Checkpoints:
         self._stack.enter_context(_quietly())
         return self
 
-    def __exit__(self, failure: Any, *_: Any) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure and jax.process_count() > 1:  # reading needs every host, and the others may be gone
             self._unverified = None
         with self._stack, self._named_errors(), contextlib.closing(self._manager):
@@ -123,7 +124,7 @@ class Checkpoints:
             yield
         except UserError:
             raise
-        except Exception as error:  # Orbax and TensorStore raise many kinds, a bare Exception among them
+        except Exception as error:  # Orbax and TensorStore raise many types, including plain Exception
             cause = _cause(error)
             if cause in map(os.strerror, UNWRITABLE):
                 raise unwritable(self._folder, cause) from error
@@ -131,7 +132,7 @@ class Checkpoints:
             raise UserError(message) from error
 
 
-def restore(folder: Any, step: int, like: Any) -> Any:
+def restore(folder: AnyPath, step: int, like: Any) -> Any:
     """Loads the parts of a checkpoint that match the tree `like` onto the current mesh."""
     import orbax.checkpoint as ocp
 
@@ -141,13 +142,13 @@ def restore(folder: Any, step: int, like: Any) -> Any:
     return _read(folder, step, lambda checkpointer, path: checkpointer.restore(path, args=request))
 
 
-def shapes(folder: Any, step: int) -> dict[str, tuple[int, ...]]:
-    """Of each array in a checkpoint, by its path."""
+def shapes(folder: AnyPath, step: int) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each array in a checkpoint, keyed by its path."""
     tree = _read(folder, step, lambda checkpointer, path: checkpointer.metadata(path).item_metadata.tree)
     return {sharding.path_name(path): tuple(x.shape) for path, x in jax.tree.leaves_with_path(tree)}
 
 
-def _read(folder: Any, step: int, read: Callable[[Any, Any], Any]) -> Any:
+def _read(folder: AnyPath, step: int, read: Callable[[Any, Any], Any]) -> Any:
     import orbax.checkpoint as ocp
 
     with _quietly():
@@ -166,45 +167,45 @@ def _read(folder: Any, step: int, read: Callable[[Any, Any], Any]) -> Any:
     )
 
 
-def weights(folder: Any, step: int, trained: Any, carried: tuple[str, ...]) -> Any:
+def weights(folder: AnyPath, step: int, trained: Params, carried: tuple[str, ...]) -> Params:
     """Loads a checkpoint's `State.weights`. `trained` gives the shapes of its overlays."""
     carry = {"carry": dict.fromkeys(carried, trained["policy"])} if carried else {}
-    found = restore(folder, step, {"trained": trained} | carry)
-    for name in carried:  # Orbax leaves the shapes in place of what a checkpoint lacks
-        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(found["carry"][name])):
+    restored = restore(folder, step, {"trained": trained} | carry)
+    for name in carried:  # Orbax returns a ShapeDtypeStruct for each array that the checkpoint lacks
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(restored["carry"][name])):
             raise UserError(
                 f"The checkpoint {folder / str(step)} has no `{name}` copy of the policy, which these "
                 "settings sample with. Give the algorithm and the settings that it was trained with."
             )
-    return found["trained"] | found.get("carry", {})
+    return restored["trained"] | restored.get("carry", {})
 
 
-def _restore_index(path: Any) -> None:
-    """Joins the hosts' parts of a checkpoint that was saved without its index (see `mend_glob`)."""
+def _restore_index(path: AnyPath) -> None:
+    """Rebuilds a missing checkpoint index by merging the per-host stores (see `mend_glob` for the cause)."""
     import tensorstore as ts
 
     parts = sorted(path.glob("ocdbt.process_*"))
     if not parts or (path / "manifest.ocdbt").exists():
         return
 
-    context = ts.Context()  # only stores that share one can be joined
+    context = ts.Context()  # stores can be merged only if they share a context
 
-    def store(folder: Any) -> Any:
+    def store(folder: AnyPath) -> Any:
         spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
         return ts.KvStore.open(spec, context=context).result()
 
     with ts.Transaction(atomic=True) as transaction:
-        whole = store(path).with_transaction(transaction)
+        merged = store(path).with_transaction(transaction)
         for part in parts:
-            store(part).experimental_copy_range_to(whole).result()
+            store(part).experimental_copy_range_to(merged).result()
 
 
-def _absolute(folder: Any) -> Any:
+def _absolute(folder: AnyPath) -> AnyPath:
     return folder if is_remote(folder) else folder.resolve()  # resolving would turn a URL into a local path
 
 
 def _cause(error: BaseException) -> str:
-    """The operating system's message if there is one, without TensorStore's pages of detail."""
+    """Returns the root cause's message, preferring the OS error to TensorStore's pages of detail."""
     while error.__cause__:
         error = error.__cause__
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
@@ -215,7 +216,7 @@ def _cause(error: BaseException) -> str:
 
 @functools.cache
 def _hide_late_failures() -> None:
-    """After one array has failed, each read or write still in flight prints a traceback when it is freed."""
+    """Hides the tracebacks that pending reads and writes print when freed after another array has failed."""
     # Some of those messages name Orbax, and others have it only in their traceback.
     logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in logging.Formatter().format(record))
     hook = sys.unraisablehook
@@ -224,7 +225,7 @@ def _hide_late_failures() -> None:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Mutes the tracebacks that Orbax logs per failed array and from its thread. It raises the error too."""
+    """Mutes the tracebacks that Orbax logs per failed array and from its thread. Errors are still raised."""
     loggers, hook = [logging.getLogger(name) for name in ("absl", "asyncio")], threading.excepthook
 
     def hide(_: logging.LogRecord) -> bool:

@@ -65,7 +65,7 @@ class Display(logging.Handler):
 
     @contextlib.contextmanager
     def progress(self, start: int, steps: int) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
-        """Yields `advance(step, metrics)`: a bar in a terminal or notebook, otherwise one line per step."""
+        """Yields `advance(step, metrics)`, which updates a bar (terminal, notebook) or prints a line."""
         live = self.console.is_terminal or self.console.is_jupyter
         columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
         seconds: list[float] = []
@@ -87,8 +87,9 @@ class Display(logging.Handler):
     def samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
         rows = []
         for sample in samples:
+            # For a chat, show only the last message, which is the one being answered.
             prompt = sample["prompt"] if isinstance(sample["prompt"], str) else plain(sample["prompt"][-1:])
-            prompt = " ".join(prompt.split())  # of a chat, the message that is answered
+            prompt = " ".join(prompt.split())
             prompt = prompt if len(prompt) <= 160 else f"{prompt[:110]} ... {prompt[-45:]}"
             rows.append([prompt, sample["completion"].replace("\n", "\\n"), figure(sample, "reward")])
         self.table(f"Samples at step {step}", ["prompt", "completion", "reward"], rows)
@@ -99,9 +100,9 @@ class Display(logging.Handler):
         self.say(f"validation at step {step}:  {line}")
 
     def results(self, parts: Mapping[str, Mapping[str, Any]]) -> None:
-        """Tables of results, such as {"before": ..., "after": ...}, and of any under "baselines"."""
-        own = {name: x for name, x in parts.items() if name != "baselines"}
-        tables = {"Mean +/- standard error": own, "Trivial baselines, on validation": parts.get("baselines")}
+        """Prints a table of results such as {"before": ..., "after": ...}, and another of any "baselines"."""
+        main = {name: x for name, x in parts.items() if name != "baselines"}
+        tables = {"Mean +/- standard error": main, "Trivial baselines, on validation": parts.get("baselines")}
         for title, columns in tables.items():
             if columns:
                 names = metric_names(columns.values())
@@ -116,13 +117,13 @@ class Display(logging.Handler):
         self.console.print(table)
 
     def _text(self, text: str, style: str = "") -> Text:
-        """Also escapes what the terminal cannot encode, so that no sample can crash a run."""
+        """Escapes control characters and those the terminal cannot encode, so no sample can crash a run."""
         encoding = self.console.encoding
         return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
 
 
 def metric_names(results: Iterable[Iterable[str]]) -> list[str]:
-    """The distinct names in order, without the standard errors."""
+    """Returns the distinct metric names in order, without the standard errors."""
     return list(dict.fromkeys(name for names in results for name in names if not name.endswith("_stderr")))
 
 

@@ -1,6 +1,6 @@
-"""Puts an export into a workdir, and replaces only the files that an earlier export wrote there.
+"""Installs an export in a workdir, replacing only the files that an earlier export wrote there.
 
-`written.json` has the hash of each such file. Any other file is the user's, whether added or edited.
+`written.json`, the ledger, has the hash of each such file. Any added or edited file is treated as the user's.
 """
 
 import hashlib
@@ -26,13 +26,13 @@ log = logging.getLogger("rlhf_jax")
 
 
 class Entry(TypedDict):
-    current: bool  # False while it is being replaced, and once training has gone on
-    files: dict[str, str]  # hashes, by the path inside the workdir
-    previous: NotRequired[dict[str, str]]  # those of the export that is being replaced
+    current: bool  # False while the export is being replaced, and once training has continued past it
+    files: dict[str, str]  # path inside the workdir -> hash
+    previous: NotRequired[dict[str, str]]  # the same, for the export that is being replaced
 
 
 def ledger(workdir: AnyPath) -> dict[str, Entry]:
-    """The entry of each export, by its folder. Versions up to 0.2.0 kept none."""
+    """Returns the ledger entry of each export, keyed by folder name. Versions up to 0.2.0 wrote no ledger."""
     try:
         return dict(json.loads((workdir / LEDGER).read_bytes())["exports"])
     except (OSError, ValueError, KeyError, TypeError):
@@ -40,13 +40,13 @@ def ledger(workdir: AnyPath) -> dict[str, Entry]:
 
 
 def is_current(workdir: AnyPath) -> bool:
-    """Whether `export/` is complete, and was written after the last training step."""
+    """Returns True if `export/` is complete and was written after the last training step."""
     entry = ledger(workdir).get("export")
     return (workdir / "export" / "config.json").exists() and (entry is None or entry["current"])
 
 
 def outdate(workdir: AnyPath) -> None:
-    """Notes that training goes on, so that a run which is killed just before its export still writes it."""
+    """Marks the export as stale, so that a run killed just before its next export writes it on resume."""
     if (workdir / "export").exists():
         entry = ledger(workdir).get("export") or Entry(current=False, files={})
         entry["current"] = False
@@ -72,23 +72,23 @@ def _install(workdir: Workdir, draft: Path, name: str) -> None:
     weights = [
         f"{x}/{file.name}" for x in folders for file in (root / x).iterdir() if _WEIGHTS.fullmatch(file.name)
     ]
-    # The ledger may be someone else's, so it is believed only about files inside these folders.
+    # The ledger may come from someone else, so only its entries inside the export folders are trusted.
     recorded = [x for x in entry["files"] | entry.get("previous", {}) if _is_inside(x, folders)]
     present = {x: _hash(root / x) for x in {*new, *recorded, *weights} if (root / x).exists()}
-    ours = {
+    replaceable = {
         file: hashed
         for file, hashed in present.items()
         if hashed in (new.get(file), entry["files"].get(file), entry.get("previous", {}).get(file))
     }
-    in_the_way = sorted(x for x in present if x not in ours and (x in new or x in weights))
+    in_the_way = sorted(x for x in present if x not in replaceable and (x in new or x in weights))
 
     targets = {file: file for file in new}
-    if set(in_the_way) & set(weights):  # another model, which the new files would be mixed with
+    if set(in_the_way) & set(weights):  # a different model's weights must not be mixed with the new files
         _set_aside(root, in_the_way)
     else:
         for file in in_the_way:
             names = (f"{file}.new{n or ''}" for n in itertools.count())
-            targets[file] = next(x for x in names if x in ours or not (root / x).exists())
+            targets[file] = next(x for x in names if x in replaceable or not (root / x).exists())
             log.warning(
                 f"{root / file} is yours, so it stays, although it may describe earlier weights. This "
                 f"export's version is {root / targets[file]}.",
@@ -96,9 +96,9 @@ def _install(workdir: Workdir, draft: Path, name: str) -> None:
             )
 
     files = {targets[file]: hashed for file, hashed in new.items()}
-    _note(root, name, Entry(current=False, files=files, previous=ours))
-    # A folder loads only if it has its config, so that goes first and arrives last.
-    for file in ours:
+    _note(root, name, Entry(current=False, files=files, previous=replaceable))
+    # A folder loads only if it has a config, so configs are deleted before the move and moved in last.
+    for file in replaceable:
         if file not in files or (_is_config(file) and not is_remote(root)):
             (root / file).unlink()
     for file in sorted(new, key=lambda file: (_is_config(file), file.startswith(f"{name}/"))):

@@ -1,4 +1,4 @@
-"""An open workdir: locked against a second run, and written by one host.
+"""Opens a workdir, which is locked against a second run and written by one host.
 
 Orbax writes checkpoints directly to the workdir. All other files are written locally. A bucket does not
 support appending, so its files are kept in a scratch folder and uploaded whole. The other hosts also get a
@@ -25,7 +25,7 @@ from etils import epath
 from rlhf_jax.arrays import hosts
 from rlhf_jax.errors import UserError
 
-AnyPath = Path | epath.Path  # the latter in a bucket
+AnyPath = Path | epath.Path  # epath.Path for a workdir in a bucket
 
 # The files that a run reads when it resumes.
 RELOADED = (
@@ -55,8 +55,11 @@ def as_path(name: str | os.PathLike) -> Any:
     return path
 
 
-def holds_run(path: Any) -> bool:
-    """Whether it has a record. This is the first look at a workdir, so it names what prevents one."""
+def holds_run(path: Path | epath.Path) -> bool:
+    """Returns True if `path` has a run's `config.json`.
+
+    This is the first access to a workdir, so a missing storage package is reported here.
+    """
     try:
         return (path / "config.json").exists()
     except ImportError as error:
@@ -67,9 +70,9 @@ def holds_run(path: Any) -> bool:
 
 @functools.cache
 def mend_glob() -> None:
-    """`epath`, and so Orbax, reads the `[`, `*` and `?` in a folder's own path as a pattern.
+    """Patches `epath`'s glob, which treats `[`, `*` and `?` in the folder's own path as a pattern.
 
-    Orbax then finds none of the files that it has just written, and saves a checkpoint without its index.
+    Without the patch, Orbax finds none of the files that it has just written, and saves no checkpoint index.
     """
     owner: Any = next(cls for cls in type(epath.Path()).__mro__ if "glob" in vars(cls))
     original = owner.glob
@@ -77,11 +80,11 @@ def mend_glob() -> None:
     def literal(folder: Any, pattern: str) -> Iterator[Any]:
         if not (glob.has_magic(os.fspath(folder)) and folder.is_dir()):
             return original(folder, pattern)
-        found = [folder]
+        matches = [folder]
         for part in pattern.split("/"):
-            children = (x for parent in found if parent.is_dir() for x in parent.iterdir())
-            found = [x for x in children if fnmatch.fnmatchcase(x.name, part)]
-        return iter(found)
+            children = (x for parent in matches if parent.is_dir() for x in parent.iterdir())
+            matches = [x for x in children if fnmatch.fnmatchcase(x.name, part)]
+        return iter(matches)
 
     owner.glob = literal
 
@@ -93,7 +96,7 @@ def is_remote(name: str | os.PathLike) -> bool:
 @dataclass
 class Workdir:
     path: Any  # a `Path`, or an `epath.Path` in a bucket
-    files: Path  # where this process reads and writes all but the checkpoints
+    files: Path  # the local folder where this process reads and writes everything except checkpoints
     _sent: dict[Path, tuple[int, int]] = field(default_factory=dict)
 
     @property
@@ -102,14 +105,14 @@ class Workdir:
 
     def download(self) -> None:
         mend_glob()
-        for source in (found for pattern in RELOADED for found in self.path.glob(pattern)):
+        for source in (match for pattern in RELOADED for match in self.path.glob(pattern)):
             copy = self.files / source.relative_to(self.path)
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(source.read_bytes())
         self._sent = self._stamps()
 
     def publish(self) -> None:
-        """Uploads what has changed. The files of an export are replaced together."""
+        """Uploads changed files if the workdir is in a bucket. An export's files are replaced together."""
         if not (is_remote(self.path) and hosts.leads()):
             return
         stamps = self._stamps()
@@ -121,14 +124,15 @@ class Workdir:
         self._sent = stamps
 
     def _replace_export(self, names: list[Path]) -> None:
-        """A bucket cannot rename a folder atomically, so one of two places always holds a complete export.
+        """Replaces the export in a bucket, which cannot rename a folder atomically.
 
+        The new export is first uploaded to `SPARE`, so that one of the two places always has a complete copy.
         Configs are deleted first and uploaded last, so that a partial export never loads. The policy's config
         is the very first and last, so its presence shows that the critic and adapter are complete too.
         """
         names = sorted(names, key=lambda name: (name.name in CONFIGS, name.parts[0] == "export"))
 
-        def delete(root: Any) -> None:
+        def delete(root: Path | epath.Path) -> None:
             for name in reversed(names):
                 (root / name.as_posix()).unlink(missing_ok=True)
 
@@ -139,13 +143,13 @@ class Workdir:
         delete(spare)
         _remove_folder(spare)
 
-    def _upload(self, names: Iterable[Path], root: Any) -> None:
+    def _upload(self, names: Iterable[Path], root: Path | epath.Path) -> None:
         for name in names:
             (target := root / name.as_posix()).parent.mkdir(parents=True, exist_ok=True)
             epath.Path(self.files / name).copy(target, overwrite=True)
 
     def _stamps(self) -> dict[Path, tuple[int, int]]:
-        """Each file's modification time and size. Skips hidden files, and those that wandb uploads itself."""
+        """Returns each file's mtime and size. Skips hidden files and `wandb/`, which wandb uploads."""
         stamps = {}
         for path in filter(Path.is_file, self.files.rglob("*")):
             name = path.relative_to(self.files)
@@ -155,8 +159,8 @@ class Workdir:
         return stamps
 
 
-def _holds_export(root: Any) -> bool:
-    """An interrupted upload can leave a truncated file, so the config must also parse."""
+def _holds_export(root: Path | epath.Path) -> bool:
+    """Returns True if the export's config exists and parses. An interrupted upload can truncate it."""
     config = root / "export" / "config.json"
     try:
         return config.exists() and bool(json.loads(config.read_bytes()))
@@ -164,13 +168,13 @@ def _holds_export(root: Any) -> bool:
         return False
 
 
-def _remove_folder(folder: Any) -> None:
+def _remove_folder(folder: Path | epath.Path) -> None:
     if folder.exists():
         epath.Path(folder).rmtree()
 
 
 @contextlib.contextmanager
-def opened(path: Any, *, exclusive: bool = True) -> Iterator[Workdir]:
+def opened(path: Path | epath.Path, *, exclusive: bool = True) -> Iterator[Workdir]:
     """Creates the workdir if needed. A failure to write there is raised as a `UserError`."""
     with contextlib.ExitStack() as stack:
 
@@ -197,11 +201,11 @@ def opened(path: Any, *, exclusive: bool = True) -> Iterator[Workdir]:
         except BaseException:
             workdir.publish()  # no barrier, because the other hosts may never reach this point
             raise
-        # All hosts wait for the upload: soon after one exits, JAX ends the rest.
+        # All hosts wait for the upload, because JAX terminates the others soon after one exits.
         hosts.by_leader(workdir.publish)
 
 
-def _make(path: Any) -> None:
+def _make(path: Path | epath.Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except ImportError as error:
@@ -212,7 +216,7 @@ def _make(path: Any) -> None:
 
 
 @contextlib.contextmanager
-def _named_errors(path: Any) -> Iterator[None]:
+def _named_errors(path: Path | epath.Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -222,7 +226,7 @@ def _named_errors(path: Any) -> Iterator[None]:
         raise unwritable(path, error.strerror) from None
 
 
-def unwritable(path: Any, cause: str | None) -> UserError:
+def unwritable(path: Path | epath.Path, cause: str | None) -> UserError:
     return UserError(
         f"{path} cannot be written: {cause}. Its checkpoints are intact. Free some space, fix the "
         "permissions or copy it to another --workdir, and run again."
@@ -231,7 +235,7 @@ def unwritable(path: Any, cause: str | None) -> UserError:
 
 @contextlib.contextmanager
 def _lock(path: Path) -> Iterator[None]:
-    """The operating system releases this lock however the process ends, and children do not inherit it."""
+    """Locks the workdir. The OS releases the lock however the process ends; children do not inherit it."""
     taken = UserError(f"Another run is using {path}. Wait for it, stop it, or choose another --workdir.")
     if (key := path.resolve()) in _locked:
         raise taken

@@ -1,4 +1,4 @@
-"""`evaluations/`: a numbered folder for each `evaluate` or `generate`, so that none replaces another."""
+"""Keeps the results of each `evaluate` or `generate` call in a new numbered folder under `evaluations/`."""
 
 import contextlib
 import itertools
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_jax.arrays import hosts
-from rlhf_jax.workdir.folders import Workdir, mend_glob
+from rlhf_jax.workdir.folders import AnyPath, Workdir, mend_glob
 from rlhf_jax.workdir.logs import to_json
 from rlhf_jax.workdir.ownership import is_absent_or_ours
 
@@ -18,15 +18,16 @@ log = logging.getLogger("rlhf_jax")
 
 @contextlib.contextmanager
 def draft(workdir: Workdir) -> Iterator[Path]:
-    """An empty folder to write results to. These modes take no lock, so several may run at once."""
+    """Yields a temporary folder for results. These modes take no lock, so several may run at once."""
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=workdir.files) as folder:
         yield Path(folder)
 
 
-def add(workdir: Workdir, source: Path, names: Sequence[str], step: int, settings: dict[str, Any]) -> Any:
-    """Copies the files and folders `names` to a new folder, which it returns, and makes them the latest.
+def add(workdir: Workdir, source: Path, names: Sequence[str], step: int, settings: dict[str, Any]) -> AnyPath:
+    """Copies the files and folders `names` from `source` to a new numbered folder, which it returns.
 
-    The latest files replace only those that `evaluations/` has a copy of. Any other file is the user's.
+    The results are also moved to the top of the workdir. A file there is replaced only if `evaluations/` has
+    a copy of it; any other file is treated as the user's and kept.
     """
     root = workdir.path / "evaluations"
 
@@ -62,13 +63,13 @@ def add(workdir: Workdir, source: Path, names: Sequence[str], step: int, setting
     return root / hosts.by_leader(claim)
 
 
-def _copy(source: Any, names: Sequence[str], folder: Any) -> None:
+def _copy(source: AnyPath, names: Sequence[str], folder: AnyPath) -> None:
     for name in _files(source, names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes((source / name).read_bytes())
 
 
-def _files(root: Any, names: Sequence[str]) -> Iterator[str]:
+def _files(root: AnyPath, names: Sequence[str]) -> Iterator[str]:
     for name in names:
         if (root / name).is_dir():
             yield from (f"{name}/{x.name}" for x in (root / name).iterdir() if not x.is_dir())

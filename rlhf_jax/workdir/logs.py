@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from rlhf_jax.workdir.folders import AnyPath
 from rlhf_jax.workdir.trackers import Write
 
 PUBLISH_EVERY = 60  # seconds
@@ -20,8 +22,8 @@ PUBLISH_EVERY = 60  # seconds
 log = logging.getLogger("rlhf_jax")
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which a NaN or an infinity is null."""
+def to_json(value: object, indent: int | None = None) -> str:
+    """Serialises `value` as strict JSON, writing NaN and infinities as null."""
 
     def clean(x: Any) -> Any:
         if hasattr(x, "tolist"):
@@ -44,20 +46,20 @@ def write_atomically(path: Path, lines: Iterable[str]) -> None:
     draft.replace(path)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_atomically(path, [to_json(value, indent=2), "\n"])
 
 
-def mean(values: Any) -> float:
-    """The mean of the entries that are not NaN, which marks "does not apply"."""
+def mean(values: ArrayLike) -> float:
+    """Returns the mean, ignoring NaNs, which mark entries that do not apply."""
     values = np.asarray(values, np.float64)
     values = values[~np.isnan(values)]
     with np.errstate(invalid="ignore"):
         return float(values.mean()) if values.size else math.nan
 
 
-def read_lines(path: Any) -> Iterator[dict[str, Any]]:
-    """The objects of a JSON Lines file, if there is one. A crash may have truncated the last line."""
+def read_lines(path: AnyPath) -> Iterator[dict[str, Any]]:
+    """Yields the objects of a JSON Lines file, if it exists. A last line truncated by a crash is skipped."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -93,7 +95,7 @@ class Logs(contextlib.AbstractContextManager["Logs"]):
         self._pending = self._thread.submit(self._write, step, metrics, samples)
 
     def flush(self) -> None:
-        """Call it before a save, so that no checkpoint is ahead of the logs."""
+        """Finishes pending writes and uploads. Call before saving, so no checkpoint is ahead of the logs."""
         self._pending.result()
         self._publish()
 
@@ -108,7 +110,7 @@ class Logs(contextlib.AbstractContextManager["Logs"]):
                 self._publish()
             self._published = time.monotonic()
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         with self._thread:
             self._pending.result()
 
@@ -123,6 +125,6 @@ def _forget_after(path: Path, step: int) -> None:
                 if not line.endswith(b"\n") or json.loads(line)["step"] > step:
                     break
             except (ValueError, KeyError, TypeError):
-                pass  # keep lines that something else wrote
+                pass  # keep lines that this library did not write
             size += len(line)
         file.truncate(size)

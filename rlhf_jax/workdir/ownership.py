@@ -1,4 +1,4 @@
-"""Tells a run's files from the user's files of the same names, before anything is written."""
+"""Checks, before anything is written, that a run will not overwrite the user's files of the same names."""
 
 import json
 import os
@@ -9,10 +9,10 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.workdir import exports
 from rlhf_jax.workdir.folders import SPARE, AnyPath, is_remote
 
-# Training rewrites these. To `evaluations/`, `tensorboard/`, `wandb/` and `profile/` it only adds files.
+# Training overwrites these. It only adds files to `evaluations/`, `tensorboard/`, `wandb/` and `profile/`.
 _REWRITTEN = ("metrics.jsonl", "samples.jsonl", "summary.json", "before.npz", "report.html", SPARE)
 _REWRITTEN_IN = {"predictions": r"(validation|test)-\d+", "checkpoints": r"\d+(\.orbax.*)?"}
-# The keys by which the library knows its own files. The self-test's file is empty while it runs.
+# The JSON keys that identify a file as this library's. `selftest.json` is `{}` while the self-test runs.
 _KEYS = {
     "config.json": {"format", "config", "fingerprints"},
     exports.LEDGER: {"exports"},
@@ -24,7 +24,7 @@ _KEYS = {
 
 
 def is_absent_or_ours(path: AnyPath) -> bool:
-    """Whether there is no such file, or it has the contents that the library gives a file of that name."""
+    """Returns True if the file is absent, or has the JSON keys that this library writes under that name."""
     try:
         if not path.exists():
             return True
@@ -41,14 +41,14 @@ def refuse_users_file(path: AnyPath) -> None:
 
 
 def refuse_users_files(workdir: AnyPath) -> None:
-    """A run may begin in any folder, unless that already has files under the names that the run writes."""
+    """Raises if the folder has files that a run would overwrite and that no run wrote."""
     taken = [name for name in ("config.json", exports.LEDGER) if not is_absent_or_ours(workdir / name)]
     if taken or not (workdir / "config.json").exists():
         _refuse(workdir, [*taken, *_taken_names(workdir)])
 
 
 def refuse_users_export(workdir: AnyPath) -> None:
-    """Without a checkpoint, an export is either the user's model or all that is left of a run."""
+    """Raises if a workdir with no checkpoint has an export, which may be a model's only copy."""
     is_untrained = "export" in exports.ledger(workdir) and not (workdir / "config.json").exists()
     for folder in (workdir / f"export{suffix}" for suffix in exports.SUFFIXES):
         if folder.exists() and not is_untrained and (not folder.is_dir() or any(folder.iterdir())):
@@ -59,7 +59,7 @@ def refuse_users_export(workdir: AnyPath) -> None:
 
 
 def refuse_inputs_in_export(workdir: AnyPath, inputs: Mapping[str, str]) -> None:
-    """`inputs` are the models that the run reads, by field. It needs them again to resume."""
+    """Raises if the export would overwrite a model needed to resume. `inputs` maps fields to models."""
     written = (
         [] if is_remote(workdir) else [os.path.realpath(workdir / f"export{x}") for x in exports.SUFFIXES]
     )

@@ -18,7 +18,7 @@ Write = Callable[[int, Mapping[str, float], Sequence[Mapping[str, Any]]], None]
 def tensorboard(folder: Path, start: int) -> Iterator[Write]:
     from tensorboardX import SummaryWriter
 
-    def write(step: int, metrics: Mapping[str, float], _: Any) -> None:
+    def write(step: int, metrics: Mapping[str, float], _: object) -> None:
         for name, value in metrics.items():
             if math.isfinite(value):
                 writer.add_scalar(name, value, step)
@@ -35,7 +35,7 @@ def require_wandb() -> None:
 
 @contextlib.contextmanager
 def weights_and_biases(folder: Path, project: str, name: str, config: Mapping[str, Any]) -> Iterator[Write]:
-    """One wandb run per workdir, even across resumes. The account and mode come from wandb's settings."""
+    """Logs to one wandb run per workdir, even across resumes. wandb's settings give the account and mode."""
     import wandb
 
     if not (file := folder / "wandb_id").exists():

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa and DistilBERT: bidirectional encoders, used as rewards and readers."""
+"""BERT, RoBERTa and DistilBERT: bidirectional encoders, used as reward models and extractive QA readers."""
 
 import dataclasses
 

@@ -7,7 +7,7 @@ from rlhf_jax.hf.families.llama import LLAMA, llama
 from rlhf_jax.hf.family import Config, Use, layer_types, require
 from rlhf_jax.models.architecture import Architecture
 
-# Published configs leave out what is at Transformers' default.
+# Published configs omit the values that equal Transformers' defaults.
 _DEFAULTS: Config = {
     **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256},
     **{"sliding_window": 4096, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True},
@@ -17,7 +17,7 @@ _GEMMA3 = {"vocab_size": 262208, "max_position_embeddings": 131072}
 
 
 def _gemma(config: Config, use: Use, period: int) -> Architecture:
-    """Every `period`th layer has full attention."""
+    """Builds what Gemma 2 and 3 have in common. By default, every `period`th layer has full attention."""
     require(config, use_bidirectional_attention=False)
     config = {**_DEFAULTS, **config}
     base = dataclasses.replace(
@@ -47,7 +47,7 @@ def gemma3(config: Config, use: Use) -> Architecture:
 
 
 def _gemma3_rope(config: Config) -> tuple[Config, Config]:
-    """The rotary settings of the layers with full attention, and of those with a sliding window."""
+    """Returns the RoPE parameters of the full-attention layers and of the sliding-window layers."""
     theta, local_theta = config.get("rope_theta", 1e6), config.get("rope_local_base_freq", 1e4)
     full = rope.of_layer_type(config, "full_attention", theta, config.get("rope_scaling"))
     return full, rope.of_layer_type(config, "sliding_attention", local_theta, None)

@@ -13,9 +13,9 @@ def _rope(config: Config) -> Config:
 
 
 def _spellings(config: Config) -> Config:
-    found = _rope(config)
-    older = {"rotary_emb_base": found["rope_theta"], "rotary_pct": found["partial_rotary_factor"]}
-    return {**rope.both_spellings(found), **older}
+    rope_params = _rope(config)
+    older = {"rotary_emb_base": rope_params["rope_theta"], "rotary_pct": rope_params["partial_rotary_factor"]}
+    return {**rope.both_spellings(rope_params), **older}
 
 
 def architecture(config: Config, use: Use) -> Architecture:

@@ -23,7 +23,7 @@ def _sliding(config: Config) -> list[bool]:
 
 
 def _rope(config: Config) -> tuple[Config, Config]:
-    """The rotary settings of the layers with global attention, and of those with local attention."""
+    """Returns the RoPE parameters of the global-attention layers and of the local-attention layers."""
     theta, scaling = config.get("global_rope_theta", 16e4), config.get("rope_scaling")
     full = rope.of_layer_type(config, "full_attention", theta, scaling)
     local_theta = config.get("local_rope_theta", 1e4) or theta

@@ -1,4 +1,4 @@
-"""Rotary settings in `config.json`, which Transformers 4 and 5 spell differently."""
+"""Reads the RoPE settings in `config.json`, which Transformers 4 and 5 store under different keys."""
 
 import numpy as np
 
@@ -11,27 +11,27 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def parameters(config: Config, **defaults: float) -> Config:
-    """Transformers 5's `rope_parameters`, from either spelling and with its order of precedence."""
+    """Returns Transformers 5's `rope_parameters` from either format, with the same order of precedence."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if any(isinstance(value, dict) for value in given.values()):
         raise UserError("config.json sets rope_parameters for each kind of layer; only one set is supported.")
     outer = {key: config[key] for key in _TOP_LEVEL if config.get(key)}
-    found = {"rope_theta": 10000.0, "rope_type": given.get("type", "default"), **defaults, **outer, **given}
-    if found["rope_type"] == "yarn":
+    rope = {"rope_theta": 10000.0, "rope_type": given.get("type", "default"), **defaults, **outer, **given}
+    if rope["rope_type"] == "yarn":
         limit = config["max_position_embeddings"]
-        original = config.get(_ORIGINAL) or found.get(_ORIGINAL) or limit
-        found |= {_ORIGINAL: original, "factor": found.get("factor") or limit / original}
-    return found
+        original = config.get(_ORIGINAL) or rope.get(_ORIGINAL) or limit
+        rope |= {_ORIGINAL: original, "factor": rope.get("factor") or limit / original}
+    return rope
 
 
 def max_positions(config: Config) -> int:
-    """YaRN is usually added to a config whose `max_position_embeddings` stays the original one."""
+    """Returns the context length, including YaRN's extension, which `max_position_embeddings` often omits."""
     rope, limit = parameters(config), config["max_position_embeddings"]
     return max(limit, int(rope["factor"] * rope[_ORIGINAL])) if rope["rope_type"] == "yarn" else limit
 
 
 def of_layer_type(config: Config, kind: str, theta: float, scaling: Config | None) -> Config:
-    """For a family with settings for each kind of layer. `theta` and `scaling` are Transformers 4's."""
+    """Returns the RoPE parameters of one layer type. `theta` and `scaling` are the Transformers 4 values."""
     given = {**((config.get("rope_parameters") or {}).get(kind) or {}), **(scaling or {})}
     of_kind = {"rope_parameters": given, "max_position_embeddings": config["max_position_embeddings"]}
     return parameters(of_kind, rope_theta=theta)
@@ -57,7 +57,11 @@ def rotary(rope: Config, head_dim: int) -> Rotary:
 
 
 def _yarn(rope: Config, frequencies: np.ndarray) -> Rotary:
-    """Peng et al. (2024): blends by index, between frequencies that turn 32 times and once in the context."""
+    """Applies YaRN (Peng et al. 2024), which divides the low frequencies by `factor`.
+
+    The blend is linear in the index, from the frequency that turns `beta_fast` times in the original context
+    to the one that turns `beta_slow` times.
+    """
     count, factor = len(frequencies), rope["factor"]
     turns = np.array([rope.get("beta_fast") or 32, rope.get("beta_slow") or 1])
     low, high = count * np.log(rope[_ORIGINAL] / (2 * np.pi * turns)) / np.log(rope["rope_theta"])
@@ -65,14 +69,14 @@ def _yarn(rope: Config, frequencies: np.ndarray) -> Rotary:
         low, high = np.floor(low), np.ceil(high)
     low, high = max(low, 0), min(high, 2 * count - 1)
     slowed = np.clip((np.arange(count) - low) / (high - low or 1e-3), 0, 1)
-    growth, ours, all_dim = 0.1 * np.log(max(factor, 1)), rope.get("mscale"), rope.get("mscale_all_dim")
-    amplitude = (1 + ours * growth) / (1 + all_dim * growth) if ours and all_dim else 1 + growth
+    growth, mscale, all_dim = 0.1 * np.log(max(factor, 1)), rope.get("mscale"), rope.get("mscale_all_dim")
+    amplitude = (1 + mscale * growth) / (1 + all_dim * growth) if mscale and all_dim else 1 + growth
     blended = frequencies * (1 - slowed + slowed / factor)
     return Rotary(tuple(blended.tolist()), float(rope.get("attention_factor") or amplitude))
 
 
 def scaling(rope: Config) -> Config | None:
-    """Transformers 4's `rope_scaling`."""
+    """Converts RoPE parameters to Transformers 4's `rope_scaling`."""
     is_scaled = rope["rope_type"] != "default"
     return {key: value for key, value in rope.items() if key not in _TOP_LEVEL} if is_scaled else None
 
