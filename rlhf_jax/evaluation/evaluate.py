@@ -14,7 +14,7 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl.method import Evaluator, Metrics, merged
 from rlhf_jax.workdir.logs import to_json, write_atomically
 
-TEXTS = "sampled texts"  # measured, but not a metric
+TEXTS = "sampled texts"  # the key of the generated texts, which `measure` returns beside the metrics
 
 
 def run_evaluators(
@@ -26,30 +26,30 @@ def run_evaluators(
     interrupted: Callable[[], object] = bool,
     folder: Path | None = None,
 ) -> Estimates | None:
-    """Each evaluator's metrics over all rows, with standard errors clustered by prompt; None if interrupted.
+    """Returns every evaluator's metrics over all rows, or None if interrupted.
 
-    Any predictions go into `folder`.
+    Standard errors are clustered by prompt. Predictions are written to `folder`, if one is given.
     """
-    found: Estimates = {}
+    stats: Estimates = {}
     texts = None
     for evaluator in evaluators:
         if (rows := measure(evaluator, frozen, trained, data, step, interrupted)) is None:
             return None
-        found, texts = merged(found, evaluator.summarize(rows)), rows.get(TEXTS, texts)
+        stats, texts = merged(stats, evaluator.summarize(rows)), rows.get(TEXTS, texts)
         if evaluator.files and folder:
             folder.mkdir(parents=True, exist_ok=True)
             for name, lines in evaluator.files(rows).items():
                 write_atomically(folder / name, lines)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / "rows.jsonl", _row_scores(found, data, texts))
+        write_atomically(folder / "rows.jsonl", _row_scores(stats, data, texts))
     for name in ("loss", "entropy", "kl"):  # other metrics are NaN where they do not apply
-        if step and name in found and not np.isfinite(found[name].value):
+        if step and name in stats and not np.isfinite(stats[name].value):
             raise DivergenceError(
-                f"The run has diverged by step {step}: its `{name}` on held-out data is {found[name].value}. "
+                f"The run has diverged by step {step}: its `{name}` on held-out data is {stats[name].value}. "
                 "Lower the learning rate."
             )
-    return reportable(found, data.index["topic"])
+    return reportable(stats, data.index["topic"])
 
 
 def _row_scores(found: Estimates, data: Examples, texts: np.ndarray | None) -> Iterator[str]:
@@ -67,18 +67,18 @@ def measure(
     step: int,
     interrupted: Callable[[], object] = bool,
 ) -> Metrics | None:
-    """An evaluator's arrays, with one entry per row."""
+    """Returns one evaluator's arrays over the data, with one entry per row, or None if interrupted."""
     parts = []
     for batch, real in batches(data, evaluator.batch_size):
         if interrupted():
             return None
-        found = jax.device_get(hosts.spread(evaluator.measure(frozen, trained, batch, step)))
-        parts.append({name: x[:real] for name, x in found.items()})
+        outputs = jax.device_get(hosts.spread(evaluator.measure(frozen, trained, batch, step)))
+        parts.append({name: x[:real] for name, x in outputs.items()})
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def batches(data: Examples, size: int) -> Iterator[tuple[Batch, int]]:
-    """Yields this host's share of each batch in order, with the number of real rows across all hosts.
+    """Yields this host's shard of each batch in order, with the number of real rows across all hosts.
 
     The last batch is padded to the same size by repeating the last row.
     """

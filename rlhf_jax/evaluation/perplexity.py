@@ -1,4 +1,4 @@
-"""The policy's cross-entropy and perplexity on the completions that came with the data."""
+"""The policy's cross-entropy and perplexity on the dataset's reference completions."""
 
 from collections.abc import Mapping, Sequence
 
@@ -37,9 +37,9 @@ CROSS_ENTROPY = Validation(_token_losses, _summarize)
 def of_references(
     passes: Passes, splits: Mapping[str, Examples], length: int, opening: Sequence[int] = ()
 ) -> Evaluator:
-    """The perplexity of the first `length` tokens of each row's `completion`, if it has one.
+    """Returns an evaluator of perplexity on the first `length` tokens of each row's `completion`, if any.
 
-    `opening` is what the model writes before any text, as in `Encoder.opening`.
+    `opening` holds the token IDs that every response starts with, as in `Encoder.opening`.
     """
     for split, examples in splits.items():
         if not examples.summary.filled.get("completion"):

@@ -12,10 +12,10 @@ from rlhf_jax.rl.method import Best
 
 @dataclass(frozen=True)
 class Selection:
-    every: int = 0  # steps; 0 is never
-    metric: str | None = None  # None selects nothing, and the last weights are the result
+    every: int = 0  # steps between validations; 0 disables them
+    metric: str | None = None  # if None, the final weights are the result
     lower_is_better: bool = False
-    patience: int | None = None  # validations in a row without a new best
+    patience: int | None = None  # stop after this many validations in a row without a new best
 
     def check(self, names: Collection[str]) -> None:
         if self.metric and self.metric not in names:

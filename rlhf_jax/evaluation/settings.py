@@ -18,7 +18,7 @@ class EvaluationSettings:
     temperature: float | None = None
     beams: int | None = setting(None, POSITIVE)
     responses_per_prompt: int | None = setting(None, POSITIVE)
-    best_of: int = setting(1, POSITIVE, needs=_REWARDED)  # each response is the best by reward of this many
+    best_of: int = setting(1, POSITIVE, needs=_REWARDED)  # keep the best of this many samples by reward
     win_rate: bool = setting(False, needs=_REWARDED)
     baselines: bool = setting(True, free=True)
     generate: bool = False
@@ -37,11 +37,11 @@ class EvaluationSettings:
     patience: int | None = setting(None, POSITIVE, needs=_SELECTING)
 
     def sampling(self, training: Sampling) -> Sampling:
-        own: dict[str, Any] = {"temperature": self.temperature, "beams": self.beams}
-        return dataclasses.replace(training, **{name: x for name, x in own.items() if x is not None})
+        overrides: dict[str, Any] = {"temperature": self.temperature, "beams": self.beams}
+        return dataclasses.replace(training, **{name: x for name, x in overrides.items() if x is not None})
 
     def group(self, training: int) -> int:
-        """How many responses are sampled per prompt."""
+        """Returns the number of responses to sample per prompt, given the number used in training."""
         return (self.responses_per_prompt or (training if self.best_of == 1 else 1)) * self.best_of
 
     def conflicts(self, config: Any, training: bool) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""`summary.json`: the validation figures before and after training, their change, and what the data lost."""
+"""Writes `summary.json`: validation metrics before and after training, their change, and data counts."""
 
 import io
 import json
@@ -14,26 +14,26 @@ from rlhf_jax.workdir.logs import write_json
 
 
 class Summary:
-    """`before.npz` stores the first evaluation's per-prompt data, so a resumed run can pair against it."""
+    """A run's summary. `before.npz` keeps per-prompt data, so a resumed run can report paired changes."""
 
     def __init__(
         self, workdir: Path, keep: Collection[str], data: Mapping[str, DataCounts] | None = None
     ) -> None:
-        """Reads the parts `keep` of an earlier summary. What is missing or damaged is measured again."""
+        """Loads the `keep` sections of an earlier summary. Missing or damaged ones are measured again."""
         self._path, self._rows = workdir / "summary.json", workdir / "before.npz"
         try:
             earlier = json.loads(self._path.read_bytes())
             self.parts: dict[str, Any] = {k: v for k, v in earlier.items() if k in (*keep, "data")}
             shares = np.load(io.BytesIO(self._rows.read_bytes())) if "before" in self.parts else {}
             self._before = {name: Estimate(self.parts["before"][name], shares[name]) for name in shares}
-        except Exception:  # JSON, NumPy and zip files each raise their own kinds
+        except Exception:  # JSON, NumPy and zip files raise different exception types
             self.parts, self._before = {}, {}
         if "after" not in self.parts:  # a finished run's summary stays as it is
             self.parts.pop("data", None)
             self.parts = ({"data": data} if data else {}) | self.parts
         write_json(self._path, self.parts)
 
-    def add(self, name: str, estimates: Estimates, **notes: Any) -> None:
+    def add(self, name: str, estimates: Estimates, **notes: object) -> None:
         self.parts |= {name: figures(estimates)} | notes
         if name == "before":
             self._before = estimates
@@ -45,7 +45,7 @@ class Summary:
 
 
 def data_notes(summary: Mapping[str, Any]) -> Iterator[str]:
-    """Sentences to show beside a run's results, on the rows that were cut, dropped or also trained on."""
+    """Yields notes for a run's results about rows that were truncated, dropped or also used in training."""
     data: Mapping[str, DataCounts] = summary.get("data", {})
     for field, counts in data.items():
         for part, count in ("prompts", counts["prompts_cut"]), ("completions", counts["completions_cut"]):

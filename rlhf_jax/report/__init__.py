@@ -1,4 +1,4 @@
-"""The curves, samples and config of one run, or a comparison of several, as a page or as a table."""
+"""Reports on one run or compares several: an HTML page of curves, samples and configs, or a table."""
 
 from rlhf_jax.report.page import write
 from rlhf_jax.report.tables import markdown, table, write_csv

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-LEFT, RIGHT, TOP, BOTTOM = 48, 332, 8, 172  # of the plot area, in a 344 x 208 image
+LEFT, RIGHT, TOP, BOTTOM = 48, 332, 8, 172  # the plot area's edges in a 344 x 208 image
 
 
 class Line(NamedTuple):
@@ -14,8 +14,8 @@ class Line(NamedTuple):
     color: int
     points: np.ndarray  # [N, 2]
     errors: np.ndarray | None = None  # [N], half the height of the band
-    style: str = ""  # "parent" before a branch; "alone" for a run that outlasts the other seeds
-    joined: bool = True  # or else drawn as dots
+    style: str = ""  # "parent" before a branch point; "alone" where a run continues past the other seeds
+    joined: bool = True  # if False, the points are drawn as dots
     marked: bool = False  # whether its last point is a branch point
 
 
@@ -29,7 +29,7 @@ class Chart(NamedTuple):
 
 
 def chart(title: str, hint: str, x_label: str, lines: Sequence[Line]) -> Chart | None:
-    """None if no line has a point."""
+    """Scales the lines to image coordinates and adds ticks. Returns None if no line has a point."""
     if not (lines := [line for line in lines if len(line.points)]):
         return None
     heights = [
@@ -55,9 +55,9 @@ def chart(title: str, hint: str, x_label: str, lines: Sequence[Line]) -> Chart |
 
 
 def outline(line: Line) -> np.ndarray:
-    """The corners of a line's band: along its top, and back along its bottom."""
-    reach = np.outer(np.asarray(line.errors), [0, 1])
-    return np.concatenate([line.points - reach, (line.points + reach)[::-1]]).round(1)
+    """Returns the polygon of a line's error band: along the top edge, then back along the bottom."""
+    offsets = np.outer(np.asarray(line.errors), [0, 1])
+    return np.concatenate([line.points - offsets, (line.points + offsets)[::-1]]).round(1)
 
 
 def _short(x: float) -> str:
@@ -66,7 +66,7 @@ def _short(x: float) -> str:
 
 
 def ticks(values: np.ndarray, *, whole: bool = False) -> np.ndarray:
-    """A few round numbers that span the values."""
+    """Returns a few round tick positions that span the values."""
     low, high = float(values.min()), float(values.max())
     rough = max(high - low, 1e-3 * max(abs(low), abs(high)), 4 * whole) / 4 or 0.25
     power = 10.0 ** math.floor(math.log10(rough))

@@ -1,4 +1,4 @@
-"""A group's curve of one metric: the mean over its seeds, and the standard error."""
+"""Builds a group's curve for one metric: the mean over its seeds, with the standard error."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,27 +11,27 @@ from rlhf_jax.report.charts import Line
 from rlhf_jax.report.runs import Run
 
 AXES = {"step": "step", "tokens": "response tokens", "time": "seconds, without compilation", "kl": "KL"}
-MAX_POINTS = 400  # per line; a longer one shows the means of neighbouring steps
-MAX_DOTS = 40  # the same against KL, which does not rise steadily, so its points are not joined
+MAX_POINTS = 400  # per line; longer lines are downsampled by averaging neighbouring steps
+MAX_DOTS = 40  # the limit when x is the KL, which is not monotonic and so is drawn as dots
 
 Series = dict[int, tuple[float, float]]  # x and y, by step
 
 
 def series(run: Run, x: str, y: str) -> Series:
-    """Leaves out the steps at which either is missing or not finite."""
+    """Returns the (x, y) point of each step, omitting steps where either is missing or not finite."""
     if x in ("tokens", "time"):
         spent = [_tokens(run, row) if x == "tokens" else _seconds(row) for row in run.metrics]
         xs = np.cumsum(spent).tolist()
     else:
         xs = [number(row.get(x)) for row in run.metrics]
-    found = {row["step"]: (at, number(row.get(y))) for at, row in zip(xs, run.metrics, strict=True)}
-    return {step: point for step, point in found.items() if not math.isnan(sum(point))}
+    points = {row["step"]: (at, number(row.get(y))) for at, row in zip(xs, run.metrics, strict=True)}
+    return {step: point for step, point in points.items() if not math.isnan(sum(point))}
 
 
 def lines(label: str, color: int, seeds: Sequence[Series], branches: Sequence[int], x: str) -> list[Line]:
-    """The mean spans the steps that every seed has. Longer runs go on alone, so no mean loses a seed.
+    """Returns the mean over the steps that all seeds share, plus separate lines where runs go on longer.
 
-    `branches` are the steps at which the runs left their parents.
+    A mean thus always covers every seed. `branches` are the steps at which the runs left their parents.
     """
     shared, joined = sorted(set.intersection(*map(set, seeds))), x != "kl"
 
@@ -41,43 +41,43 @@ def lines(label: str, color: int, seeds: Sequence[Series], branches: Sequence[in
         errors = points[..., 1].std(1, ddof=1) / len(runs) ** 0.5 if len(runs) > 1 and steps else None
         return Line(label, color, points.mean(1), errors, style, joined, marked)
 
-    found, start = [], 0
+    segments, start = [], 0
     for end in [*branches, math.inf]:
-        earlier = [step for step in shared if step <= start][-1:] if joined else []  # so that parts connect
-        if own := [step for step in shared if start < step <= end]:
+        earlier = [step for step in shared if step <= start][-1:] if joined else []  # connects the segments
+        if span := [step for step in shared if start < step <= end]:
             style = "" if end == math.inf else "parent"
-            found.append(line(seeds, earlier + own, style, marked=end == own[-1]))
-        start = own[-1] if own else start
+            segments.append(line(seeds, earlier + span, style, marked=end == span[-1]))
+        start = span[-1] if span else start
     for run in seeds:
         if rest := [step for step in run if step > start]:
-            found.append(line([run], shared[-1:] * joined + rest, "alone"))
-    return found
+            segments.append(line([run], shared[-1:] * joined + rest, "alone"))
+    return segments
 
 
-def number(value: Any) -> float:
-    """NaN for anything but a finite number."""
+def number(value: object) -> float:
+    """Returns `value` if it is a finite number, and NaN otherwise."""
     return value if isinstance(value, int | float) and math.isfinite(value) else math.nan
 
 
 def _thinned(points: np.ndarray, limit: int) -> np.ndarray:
-    """Keeps the two ends, where lines meet."""
+    """Downsamples to `limit` points by averaging. Keeps both endpoints, so that segments still meet."""
     if len(points) <= limit:
         return points
     return np.array([points[0], *(x.mean(0) for x in np.array_split(points[1:-1], limit - 2)), points[-1]])
 
 
 def _tokens(run: Run, row: Mapping[str, Any]) -> float:
-    """In the step's responses. A parent's steps count with the parent's batch size."""
+    """Returns a step's number of response tokens. Steps before a branch use the parent run's batch size."""
     config = next((x["config"] for x in run.parents if row["step"] <= x["step"]), run.config)
     if "time/sample" in row:
         responses = config["generation"]["responses_per_prompt"]
     elif algorithm := ALGORITHMS.get(config["algorithm"]):
         responses = 2 if algorithm.data == "pairs" else 1
-    else:  # the record does not say what an outside algorithm's rows are
+    else:  # a user-defined algorithm, whose responses per row are not recorded
         return math.nan
     return config["train"]["batch_size"] * responses * number(row.get("length"))
 
 
 def _seconds(row: Mapping[str, Any]) -> float:
-    """Without compilation, which only the first run of a sweep pays for."""
+    """Returns a step's duration without compilation, which only the first run of a sweep pays for."""
     return max(number(row.get("time/step")) - (row.get("time/compile") or 0), 0)

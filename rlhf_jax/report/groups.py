@@ -15,15 +15,15 @@ Workdirs = Folders | Mapping[str, Folders]
 class Group(NamedTuple):
     label: str
     runs: list[Run]  # no two have the same seed
-    settings: Settings  # those that all its runs share
+    settings: Settings  # the settings that all the runs share
     warnings: list[str]
 
 
 def grouped(workdirs: Workdirs) -> list[Group]:
-    """In the order given. A dict names the groups; otherwise they are found from the runs' settings."""
+    """Groups runs in the order given: by key if `workdirs` is a dict, and otherwise by their settings."""
     named = isinstance(workdirs, Mapping)
-    given = workdirs.items() if isinstance(workdirs, Mapping) else [("", workdirs)]
-    folders = [(str(label), folder) for label, x in given for folder in find(x)]
+    sources = workdirs.items() if isinstance(workdirs, Mapping) else [("", workdirs)]
+    folders = [(str(label), folder) for label, x in sources for folder in find(x)]
     if not folders:
         raise UserError("A report needs at least one workdir.")
     short, keys = names(folder for _, folder in folders), [label for label, _ in folders]
@@ -42,21 +42,23 @@ def grouped(workdirs: Workdirs) -> list[Group]:
 
 
 def baseline_of(groups: Sequence[Group], baseline: str | os.PathLike | None) -> Group:
-    """The group with this label, or with this workdir; by default the first that is not a branch."""
+    """Returns the group with this label or workdir, or by default the first that is not a branch."""
     if baseline is None:
         return min(groups, key=lambda x: bool(x.runs[0].parents))
-    found = [x for x in groups if baseline == x.label]
-    if not found:
+    matches = [x for x in groups if baseline == x.label]
+    if not matches:
         folder = identity(as_path(baseline))
-        found = [x for x in groups if any(folder == identity(r.folder) or baseline == r.name for r in x.runs)]
-    if not found:
+        matches = [
+            x for x in groups if any(folder == identity(r.folder) or baseline == r.name for r in x.runs)
+        ]
+    if not matches:
         choices = ", ".join(repr(x.label) for x in groups)
         raise UserError(f"baseline is {str(baseline)!r}. Choose one of the workdirs, or one of: {choices}.")
-    return found[0]
+    return matches[0]
 
 
 def _by_seed(label: str, members: Sequence[tuple[Run, Settings]]) -> list[Group]:
-    """One group, and one more for each run that repeats a seed."""
+    """Returns one group of runs with distinct seeds, plus a group for each run that repeats a seed."""
     first: dict[int, Run] = {}
     kept, repeats = [], []
     for run, settings in members:

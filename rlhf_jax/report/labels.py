@@ -1,4 +1,4 @@
-"""The settings that decide a run's result, and labels made from those that differ."""
+"""Extracts the settings that affect a run's result, and labels runs by the ones that differ."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,23 +12,23 @@ from rlhf_jax.report.runs import Run
 
 Settings = dict[str, Any]  # by dotted name
 BRANCH = "branch.step"
-LENGTH = ("train.steps", "train.epochs")  # free to change on resume, but they change the result
-MAX_NAMED = 3  # if more settings differ, a label leaves out those that tell no further runs apart
+LENGTH = ("train.steps", "train.epochs")  # may change on resume, yet affect the result
+MAX_NAMED = 3  # if more settings differ, a label names only those needed to tell runs apart
 
 
 def settings_of(runs: Sequence[Run]) -> list[Settings]:
-    """Equal for runs that differ only by seed. Data and models are compared by their fingerprints."""
-    declared, defaults = settings_for(), record.defaults()  # an outside algorithm's file is not imported
+    """Returns each run's settings, without the seed. Data and models are compared by fingerprint."""
+    declared, defaults = settings_for(), record.defaults()  # avoids importing a user-defined algorithm
     free = {name for name, x in declared.items() if x.free and name not in LENGTH} | {"seed"}
     locations = {name for name, x in declared.items() if x.location}
     contents: dict[str, dict[str, str]] = {}  # by field and fingerprint
 
     def fields(config: Mapping[str, Any]) -> Settings:
-        found = defaults | flatten_dict(config, sep=".")  # a field that was added since has its default
-        return {name: record.unplaced(x) for name, x in found.items() if name not in free}
+        flat = defaults | flatten_dict(config, sep=".")  # fields added after the run get their defaults
+        return {name: record.unplaced(x) for name, x in flat.items() if name not in free}
 
     def content(field: str, fingerprint: str, location: str | None) -> str:
-        """The first name under which these contents were seen, and their fingerprint if that is ambiguous."""
+        """Returns the first name seen for this fingerprint, plus its hash if the name is ambiguous."""
         seen = contents.setdefault(field, {})
         ambiguous = not location or location in seen.values()
         return seen.setdefault(
@@ -36,39 +36,41 @@ def settings_of(runs: Sequence[Run]) -> list[Settings]:
         )
 
     def settings(run: Run) -> Settings:
-        own, fingerprints = fields(run.config), run.record.get("fingerprints", {})
-        hashed = locations if "model.name" in fingerprints else ()  # an evaluation records only its data's
-        found = own | {name: defaults[name] for name in hashed}
-        found["train.steps"] = run.record.get("steps", own["train.steps"])
+        configured, fingerprints = fields(run.config), run.record.get("fingerprints", {})
+        hashed = locations if "model.name" in fingerprints else ()  # an evaluation hashes only its data
+        resolved = configured | {name: defaults[name] for name in hashed}
+        resolved["train.steps"] = run.record.get("steps", configured["train.steps"])
         for name, fingerprint in fingerprints.items():
             field = f"{name}.name" if f"{name}.name" in locations else name
-            found[field] = content(field, fingerprint, own.get(field))
-        found |= run.record.get("captured", {})
+            resolved[field] = content(field, fingerprint, configured.get(field))
+        resolved |= run.record.get("captured", {})
         if run.evaluated is not None:
-            found["evaluated.step"] = run.evaluated
+            resolved["evaluated.step"] = run.evaluated
         for depth, parent in enumerate(reversed(run.parents)):
             prefix, earlier = "parent." * depth, fields(parent["config"])
-            found[prefix + BRANCH] = parent["step"]
-            changed = [x for x in earlier | own if earlier.get(x) != own.get(x)]
-            found |= {f"{prefix}parent.{x}": earlier.get(x) for x in changed}
-        return found
+            resolved[prefix + BRANCH] = parent["step"]
+            changed = [x for x in earlier | configured if earlier.get(x) != configured.get(x)]
+            resolved |= {f"{prefix}parent.{x}": earlier.get(x) for x in changed}
+        return resolved
 
     return [settings(run) if run.record else {} for run in runs]
 
 
 def differing(settings: Sequence[Settings]) -> list[str]:
-    """The most telling names come first. Runs without a record are left out."""
-    known = [x for x in settings if x]
-    names = dict.fromkeys(name for x in known for name in x)
-    found = [name for name in names if len({repr(x.get(name, ...)) for x in known}) > 1]
-    return sorted(found, key=lambda x: (x != "algorithm", not x.startswith("user."), x.startswith("parent.")))
+    """Returns the names of settings that differ, most informative first. Ignores runs without a record."""
+    recorded = [x for x in settings if x]
+    names = dict.fromkeys(name for x in recorded for name in x)
+    varied = [name for name in names if len({repr(x.get(name, ...)) for x in recorded}) > 1]
+    return sorted(
+        varied, key=lambda x: (x != "algorithm", not x.startswith("user."), x.startswith("parent."))
+    )
 
 
 def labels(settings: Sequence[Settings]) -> list[str]:
-    """Such as `kl.coef=0.1, user.bonus=2`; empty where there is nothing to say."""
+    """Returns a label per run, such as `kl.coef=0.1, user.bonus=2`, or an empty one if nothing differs."""
     names = differing(settings)
-    own = [name for name in names if not name.startswith("parent.")]
-    always = own if len(own) <= MAX_NAMED else [BRANCH]
+    direct = [name for name in names if not name.startswith("parent.")]
+    always = direct if len(direct) <= MAX_NAMED else [BRANCH]
 
     def label(mine: Settings) -> str:
         rivals, parts = [x for x in settings if x], []

@@ -1,4 +1,4 @@
-"""Fills the page. It has no script, and every text from a run is escaped."""
+"""Renders the HTML report. The page has no JavaScript, and all text that comes from a run is escaped."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from flax.traverse_util import flatten_dict
@@ -27,7 +27,10 @@ from rlhf_jax.training.symptoms import SymptomMonitor
 from rlhf_jax.workdir.display import figure, metric_names, printable
 from rlhf_jax.workdir.logs import read_lines, write_atomically
 
-# Each chart's metric, its own x axis if it has one, its title, and how to read it.
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+# Each entry is (metric, fixed x axis or None, title, hint on how to read the chart).
 CHARTS = (
     ("reward", None, "Reward", "Before any penalty. It should rise."),
     ("kl", None, "KL", "KL from the reference model, in nats per response."),
@@ -48,14 +51,14 @@ CHARTS = (
     ("router_load", None, "Router load", "The busiest expert's tokens over the average. 1 is even."),
 )
 PHASES = ("sample", "score", "update")
-SHOWN = 4  # samples per training step
+SHOWN = 4  # the number of samples shown for a training step
 
 
 class Texts(NamedTuple):
     name: str
     warnings: list[str]
     compared: list[tuple[dict, dict]]  # a validation prompt's sample before training, and after
-    rollouts: dict[int, list[dict]]  # some of the first and the last logged samples, by step
+    rollouts: dict[int, list[dict]]  # a few samples from the first and last logged steps, by step
 
     @classmethod
     def read(cls, run: Run) -> "Texts":
@@ -76,7 +79,7 @@ def write(
     baseline: str | os.PathLike | None = None,
     part: str = "after",
 ) -> Path:
-    """Writes one self-contained page. Runs that differ only by seed are drawn as a mean and a band.
+    """Writes a self-contained HTML page. Runs that differ only by seed are drawn as a mean with a band.
 
     Args:
         workdirs: A workdir, a folder of workdirs, a list of those, or a dict of labels to any of these.
@@ -112,17 +115,20 @@ def write(
 
 
 def _baselines(groups: Sequence[Group]) -> dict[str, dict[str, float]]:
-    """Once, or by group where the groups' rows or rewards differ."""
-    found: dict[str, dict] = {
+    """Returns the trivial baselines' scores: once if all groups agree, and otherwise per group."""
+    by_group: dict[str, dict] = {
         x.label: next(filter(None, (run.summary.get("baselines") for run in x.runs)), {}) for x in groups
     }
-    if all(x == found[groups[0].label] for x in found.values()):
-        return found[groups[0].label]
-    return {f"{name} ({label})": x for label, own in found.items() for name, x in own.items()}
+    if all(x == by_group[groups[0].label] for x in by_group.values()):
+        return by_group[groups[0].label]
+    return {f"{name} ({label})": x for label, baselines in by_group.items() for name, x in baselines.items()}
 
 
 def _configs(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """Every field's values by group; and the user's own, with those that differ."""
+    """Returns two tables of config values by group: all fields, and the `user.*` and differing fields.
+
+    A single group is compared with the defaults, and several groups with each other.
+    """
 
     def row(name: str, sources: Sequence[Sequence[Mapping[str, Any]]]) -> list[str]:
         texts = ([json.dumps(x[name], ensure_ascii=False) for x in group if name in x] for group in sources)
@@ -133,7 +139,7 @@ def _configs(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[str, l
     fields = {name: row(name, configs) for name in names}
     diff = {name: x for name, x in fields.items() if name.startswith("user.")}
     if len(groups) == 1:
-        algorithm = groups[0].runs[0].config.get("algorithm")  # an outside one's file is not imported
+        algorithm = groups[0].runs[0].config.get("algorithm")  # a user-defined one is not imported
         defaults = [[record.defaults(algorithm if algorithm in ALGORITHMS else "ppo") | {"algorithm": "ppo"}]]
         return fields, diff | {name: x for name, x in fields.items() if x != row(name, defaults)}
     settings = [[group.settings] for group in groups]
@@ -142,14 +148,14 @@ def _configs(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[str, l
 
 def _charts(groups: Sequence[Group], x: str, part: str) -> Iterator[Chart | None]:
     def curves(of: Sequence[tuple[str, Sequence[Run], str]], axis: str) -> list[Line]:
-        found = []
+        plotted = []
         for color, (label, runs, y) in enumerate(of):
             branches = sorted({parent["step"] for run in runs for parent in run.parents})
-            found += lines(label, color, [series(run, axis, y) for run in runs], branches, axis)
-        return found
+            plotted += lines(label, color, [series(run, axis, y) for run in runs], branches, axis)
+        return plotted
 
-    for y, own, title, hint in CHARTS:
-        if (axis := own or x) != y and own != x:
+    for y, fixed_axis, title, hint in CHARTS:
+        if (axis := fixed_axis or x) != y and fixed_axis != x:
             yield chart(title, hint, AXES[axis], curves([(g.label, g.runs, y) for g in groups], axis))
     if sum(len(group.runs) for group in groups) > 1:
         dots = [
@@ -179,22 +185,22 @@ def _steady(run: Run) -> Run:
 
 
 def _shaded(sample: Mapping[str, Any]) -> list[tuple[str, float, float, bool]]:
-    """Each token's text, KL and advantage, and whether the model wrote it."""
+    """Returns each token's text, KL and advantage, and whether the model generated it."""
     tokens = sample.get("tokens") or [sample["completion"]]
     columns = [sample.get(name) or [0] * len(tokens) for name in ("token_kl", "token_advantage")]
     columns.append(episode_of(sample).get("trained") or [True] * len(tokens))
     return [
-        (text, float(kl or 0) * own, float(gain or 0) * own, own)
-        for text, kl, gain, own in zip(tokens, *columns, strict=False)
+        (text, float(kl or 0) * generated, float(advantage or 0) * generated, generated)
+        for text, kl, advantage, generated in zip(tokens, *columns, strict=False)
     ]
 
 
 def _tint(value: float) -> str:
-    """Orange above 0 and blue below, saturating at a magnitude of 3."""
+    """Returns a CSS colour: orange above 0 and blue below, saturating at a magnitude of 3."""
     return f"rgb({'230 120 0' if value > 0 else '0 114 210'} / {min(abs(value) / 3, 1) ** 0.7 * 0.65:.2f})"
 
 
-def _visible(value: Any) -> Any:
+def _visible(value: object) -> object:
     """Escapes control characters, direction overrides and lone surrogates."""
     if type(value) is not str:
         return value
@@ -202,7 +208,7 @@ def _visible(value: Any) -> Any:
 
 
 @functools.cache
-def _template() -> Any:
+def _template() -> "Template":
     import jinja2
 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)

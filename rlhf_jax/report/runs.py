@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 from rlhf_jax.config import record
 from rlhf_jax.errors import UserError
-from rlhf_jax.workdir.folders import as_path, is_remote
+from rlhf_jax.workdir.folders import AnyPath, as_path, is_remote
 from rlhf_jax.workdir.logs import read_lines
 
 Folders = str | os.PathLike | Iterable[str | os.PathLike]
 PARTS = ("after", "before", "change", "test", "evaluation")
-MAX_DEPTH = 5  # of workdirs below a sweep's folder
+MAX_DEPTH = 5  # how many levels below a sweep's folder to search for workdirs
 
 
 class Run(NamedTuple):
     name: str
     folder: Any
-    record: dict[str, Any]  # empty if the folder has none
+    record: dict[str, Any]  # the saved config and provenance; empty if the folder has none
     metrics: list[dict[str, Any]]
     summary: dict[str, Any]  # `summary.json`, and `evaluation.json` under "evaluation"
     evaluated: int | None  # the step of `evaluation.json`, if nothing was trained here
@@ -61,24 +61,24 @@ class Run(NamedTuple):
         return self.summary.get("after" if part == "evaluation" and part not in self.summary else part, {})
 
 
-def find(folders: Folders) -> list[Any]:
-    """The workdirs that are, or are below, these folders. Each comes once."""
-    found: dict[str, Any] = {}
+def find(folders: Folders) -> list[AnyPath]:
+    """Returns every workdir at or below these folders, without duplicates."""
+    workdirs: dict[str, AnyPath] = {}
     for root in map(as_path, [folders] if isinstance(folders, str | os.PathLike) else folders):
         below = [root] if (root / "config.json").exists() else list(_search(root, MAX_DEPTH))
         if not below:
             raise UserError(f"{root} is not a workdir, as it has no config.json, and holds none.")
-        found |= {identity(path): path for path in below}
-    return list(found.values())
+        workdirs |= {identity(path): path for path in below}
+    return list(workdirs.values())
 
 
-def identity(folder: Any) -> str:
-    """The same for every spelling of a folder's path."""
+def identity(folder: AnyPath) -> str:
+    """Returns a canonical string that is the same for every spelling of a folder's path."""
     return str(folder if is_remote(folder) else folder.resolve())
 
 
-def names(folders: Iterable[Any]) -> dict[Any, str]:
-    """The shortest endings of the paths that tell them apart."""
+def names(folders: Iterable[AnyPath]) -> dict[AnyPath, str]:
+    """Names each folder by the shortest path suffix that tells the folders apart."""
     parts = {x: x.parts or x.resolve().parts for x in folders}
     size = 1
     while len({x[-size:] for x in parts.values()}) < len(set(parts.values())):
@@ -86,10 +86,10 @@ def names(folders: Iterable[Any]) -> dict[Any, str]:
     return {folder: os.path.join(*x[-size:]) for folder, x in parts.items()}
 
 
-def _search(folder: Any, depth: int) -> Iterator[Any]:
+def _search(folder: AnyPath, depth: int) -> Iterator[AnyPath]:
     if (config := folder / "config.json").exists():
-        if (folder / "metrics.jsonl").exists() or b'"fingerprints"' in config.read_bytes():  # not a model's
-            yield folder
+        if (folder / "metrics.jsonl").exists() or b'"fingerprints"' in config.read_bytes():
+            yield folder  # a run, and not a model, which also has a config.json
     elif (folder / "evaluation.json").exists():
         yield folder
     elif depth and folder.is_dir():
@@ -97,15 +97,15 @@ def _search(folder: Any, depth: int) -> Iterator[Any]:
             yield from _search(child, depth - 1)
 
 
-def _evaluation_record(folder: Any) -> dict[str, Any]:
-    """The settings of the folder's latest evaluation. Version 0.1.0 did not record them."""
+def _evaluation_record(folder: AnyPath) -> dict[str, Any]:
+    """Returns the settings of the folder's latest evaluation. Version 0.1.0 did not record them."""
     history = list((folder / "evaluations").iterdir()) if (folder / "evaluations").is_dir() else []
     numbered = {int(n): x for x in history if (n := x.name.partition("-")[0]).isdecimal()}
     kept = {n: x for n, x in numbered.items() if (x / "evaluation.json").exists()}
     return _read_json((kept[max(kept)] if kept else folder) / "settings.json")
 
 
-def _read_json(path: Any) -> dict[str, Any]:
+def _read_json(path: AnyPath) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:  # the run has not written it yet

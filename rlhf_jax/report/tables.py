@@ -29,7 +29,7 @@ def table(
     baseline: str | os.PathLike | None = None,
     part: str = "after",
 ) -> list[Record]:
-    """One record per group of runs and metric, as `pandas.DataFrame` takes them.
+    """Returns one record per group of runs and metric, ready to pass to `pandas.DataFrame`.
 
     Args:
         workdirs: As for `write`.
@@ -43,10 +43,10 @@ def table(
     for group in groups:
         for warning in group.warnings:
             log.warning(printable(f"{group.label}: {warning}"))
-    found = records(groups, baseline_of(groups, baseline), part)
+    rows = records(groups, baseline_of(groups, baseline), part)
     if metrics is None:
-        return found
-    names, known = [metrics] if isinstance(metrics, str) else list(metrics), _distinct(found, "metric")
+        return rows
+    names, known = [metrics] if isinstance(metrics, str) else list(metrics), _distinct(rows, "metric")
     if missing := [name for name in names if name not in known]:
         raise UserError(
             f"No run has {', '.join(missing)} in {part!r}. They have: {', '.join(known) or 'none'}."
@@ -55,7 +55,7 @@ def table(
         x
         for group in groups
         for name in names
-        for x in found
+        for x in rows
         if (x["label"], x["metric"]) == (group.label, name)
     ]
 
@@ -74,13 +74,13 @@ def records(groups: Sequence[Group], baseline: Group, part: str) -> list[Record]
 
 def _statistics(group: Group, baseline: Group, part: str, metric: str) -> Record:
     def measured(of: Group, name: str) -> list[tuple[int | None, float]]:
-        found = [(run.seed, number(run.results(part).get(name))) for run in of.runs]
-        return [(seed, x) for seed, x in found if not math.isnan(x)]
+        by_seed = [(run.seed, number(run.results(part).get(name))) for run in of.runs]
+        return [(seed, x) for seed, x in by_seed if not math.isnan(x)]
 
-    own, base = measured(group, metric), {} if group is baseline else dict(measured(baseline, metric))
+    results, base = measured(group, metric), {} if group is baseline else dict(measured(baseline, metric))
     values, gaps = (
-        [x for _, x in own],
-        [x - base[seed] for seed, x in own if seed is not None and seed in base],
+        [x for _, x in results],
+        [x - base[seed] for seed, x in results if seed is not None and seed in base],
     )
     return {
         "mean": _mean(values),
@@ -98,9 +98,9 @@ def _statistics(group: Group, baseline: Group, part: str, metric: str) -> Record
 
 
 def write_csv(records: Sequence[Mapping[str, Any]], output: str | os.PathLike) -> Path:
-    """Writes the records of `table`. A text that a spreadsheet would run as a formula gets a leading `'`."""
+    """Writes the records from `table`. Text that a spreadsheet would run as a formula gets a leading `'`."""
 
-    def cell(value: Any) -> Any:
+    def cell(value: object) -> object:
         if not isinstance(value, str):
             return value
         value = printable(value).encode("utf-8", "backslashreplace").decode()
@@ -114,17 +114,17 @@ def write_csv(records: Sequence[Mapping[str, Any]], output: str | os.PathLike) -
 
 
 def markdown(records: Sequence[Mapping[str, Any]]) -> str:
-    """The records of `table`, with a row per group. The paired difference is that of the first metric."""
+    """Formats the records from `table` with one row per group, and the first metric's paired difference."""
     if not records:
         return ""
     metrics, cells = _distinct(records, "metric"), {(x["label"], x["metric"]): x for x in records}
     header = ["Runs", "seeds", *metrics, f"{metrics[0]} minus {records[0]['baseline']}", "pairs"]
     rows = [header, ["---"] * len(header)]
     for label in _distinct(records, "label"):
-        own = [cells.get((label, name), {}) for name in metrics]
-        means = [estimate(x.get("mean"), x.get("stderr")) for x in own]
-        gap = estimate(own[0].get("difference"), own[0].get("difference_stderr"))
-        rows.append([label, own[0].get("seeds", 0), *means, gap, own[0].get("pairs", 0)])
+        group = [cells.get((label, name), {}) for name in metrics]
+        means = [estimate(x.get("mean"), x.get("stderr")) for x in group]
+        gap = estimate(group[0].get("difference"), group[0].get("difference_stderr"))
+        rows.append([label, group[0].get("seeds", 0), *means, gap, group[0].get("pairs", 0)])
     escapes = str.maketrans({x: f"\\{x}" for x in "\\|<[`*"} | {"\n": " "})
     return "\n".join(f"| {' | '.join(printable(str(x)).translate(escapes) for x in row)} |" for row in rows)
 

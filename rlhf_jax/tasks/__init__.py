@@ -1,4 +1,4 @@
-"""The tasks by name, and the built-in data sets, which a config names as `builtin:tldr/train`."""
+"""The registry of tasks and of built-in datasets, which a config names like `builtin:tldr/train`."""
 
 import functools
 from collections.abc import Callable, Iterable

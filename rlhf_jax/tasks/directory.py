@@ -1,4 +1,4 @@
-"""Questions about a staff directory that only its tools can answer. The entries are drawn from a hash."""
+"""A tool-use task: questions about a staff directory, whose hashed entries only the tools can look up."""
 
 import itertools
 import random
@@ -55,8 +55,8 @@ def _entry(kind: str, name: str) -> int:
 
 
 def questions(split: str) -> list[Row]:
-    """768 for training and 96 for validation, which ask about different people."""
-    draw = random.Random(0).random  # `random()` is the same in every Python
+    """Returns 768 training or 96 validation questions. The two splits ask about different people."""
+    draw = random.Random(0).random  # `random()` is stable across Python versions
     people = sorted(map(" ".join, itertools.product(_FIRST, _LAST)), key=lambda _: draw())
     rows = []
     for name, (kind, forms) in itertools.product(
@@ -68,7 +68,7 @@ def questions(split: str) -> list[Row]:
 
 
 def demonstrations(split: str) -> list[Row]:
-    """They teach the format, and not the task: each calls a random tool, and reports its result."""
+    """Returns SFT chats that teach only the format: each calls a random tool and reports the result."""
     from transformers.utils import get_json_schema
 
     draw, schemas, rows = random.Random(1).random, list(map(get_json_schema, TOOLS)), []
@@ -85,7 +85,7 @@ def demonstrations(split: str) -> list[Row]:
 
 
 def correct(completions: list, solution: list) -> list[float]:
-    """1 if the episode ends with a message of the model whose only number is the solution."""
-    lasts = (messages[-1] for messages in completions)
-    numbers = (re.findall(r"\d+", x["content"]) if x["role"] == "assistant" else [] for x in lasts)
-    return [float(found == [str(expected)]) for found, expected in zip(numbers, solution, strict=True)]
+    """Scores 1 if the episode ends with an assistant message whose only number is the solution."""
+    finals = (messages[-1] for messages in completions)
+    numbers = (re.findall(r"\d+", x["content"]) if x["role"] == "assistant" else [] for x in finals)
+    return [float(stated == [str(expected)]) for stated, expected in zip(numbers, solution, strict=True)]

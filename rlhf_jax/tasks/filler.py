@@ -4,17 +4,17 @@ import numpy as np
 
 from rlhf_jax.data.layouts import Row
 
-# After a space, each is one token for GPT-2, Pythia and SmolLM2.
+# With a leading space, each word is one token in GPT-2, Pythia and SmolLM2.
 WORDS = "the of and a to in is you that it he was for on are as".split()  # noqa: SIM905
 
 
 def prompts(shortest: int, longest: int, split: str) -> list[Row]:
-    """Their lengths in tokens are uniform from `shortest` to `longest`."""
+    """Returns prompts whose token lengths are drawn uniformly from `shortest` to `longest`."""
     random = np.random.RandomState(split == "train")
     lengths = random.randint(shortest, longest + 1, 512 if split == "train" else 2)
     return [{"prompt": "".join(f" {word}" for word in random.choice(WORDS, n))} for n in lengths]
 
 
 def even_length(completions: list[str]) -> list[float]:
-    """A reward that costs nothing, and differs within a group."""
+    """A reward that is trivial to compute but still varies within a group."""
     return [float(len(text) % 2 == 0) for text in completions]

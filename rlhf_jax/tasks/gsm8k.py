@@ -12,7 +12,7 @@ from rlhf_jax.rewards.text import said
 from rlhf_jax.tasks.task import Task
 
 INSTRUCTION = 'End your reply with "The answer is" and the number.'
-_NUMBER = (  # `(?a:` is for scripts without spaces, where a letter before a minus sign is not a variable
+_NUMBER = (  # ASCII mode, `(?a:`: in scripts without spaces, a minus sign may directly follow a letter
     r"(?a:(?:(?<![\w)])[-\u2212])?\$?"
     r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?<![\w.])(?=\.[0-9]))(?:\.[0-9]+)?)"
 )
@@ -20,9 +20,9 @@ _FINAL = re.compile(rf"(?:[Tt]he answer is:?|####)[\s*]*({_NUMBER})")
 
 
 def prepare(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    """Asks the question in a chat, after any `worked_examples`, and adds `solution`, the answer's number."""
-    given = row["prompt"] if isinstance(row.get("prompt"), list) and row.get("system") else []
-    messages = [message for message in given if message["role"] == "system"]
+    """Builds a chat from any `worked_examples` and the question, and adds the final number as `solution`."""
+    prompt = row["prompt"] if isinstance(row.get("prompt"), list) and row.get("system") else []
+    messages = [message for message in prompt if message["role"] == "system"]
     examples = parsed(row.get("worked_examples") or [], "`worked_examples`")
     if not (isinstance(examples, list) and all(isinstance(x, dict) for x in examples)):
         raise UserError("`worked_examples` must be a list of objects with `question` and `answer`.")
@@ -45,26 +45,26 @@ def _problem(row: Row) -> tuple[str, str, str]:
 
 
 def correct(completions: list, solution: list) -> list[float]:
-    """1 if the last stated answer is the solution; if none is stated, the last number is used instead."""
+    """Scores 1 if the last stated answer equals the solution. If none is stated, uses the last number."""
     scores = []
     for text, expected in zip(map(said, completions), solution, strict=True):
-        found = _FINAL.findall(text) or re.findall(_NUMBER, text)
-        scores.append(float(bool(found) and _value(found[-1]) == _value(expected)))
+        answers = _FINAL.findall(text) or re.findall(_NUMBER, text)
+        scores.append(float(bool(answers) and _value(answers[-1]) == _value(expected)))
     return scores
 
 
 def lenient(completions: list, solution: list) -> list[float]:
-    """1 if the solution is any number in the reply. No reading of the reply could find more right answers."""
+    """Scores 1 if any number in the reply equals the solution: an upper bound for any answer parser."""
     numbers = (map(_value, re.findall(_NUMBER, text)) for text in map(said, completions))
-    return [float(_value(expected) in found) for found, expected in zip(numbers, solution, strict=True)]
+    return [float(_value(expected) in stated) for stated, expected in zip(numbers, solution, strict=True)]
 
 
 def formatted(completions: list) -> list[float]:
-    """0.5 for stating an answer as asked, and 1 for doing so once, at the end."""
+    """Scores 0.5 for an answer in the requested format, or 1 if it appears once and ends the reply."""
     scores = []
     for text in map(said, completions):
-        found = _FINAL.search(text)
-        scores.append(0.0 if not found else 0.5 if text[found.end() :].strip(" .*\n") else 1.0)
+        match = _FINAL.search(text)
+        scores.append(0.0 if not match else 0.5 if text[match.end() :].strip(" .*\n") else 1.0)
     return scores
 
 
@@ -73,7 +73,7 @@ def _value(number: str) -> Decimal:
 
 
 def _commonest(rows: Sequence[Row]) -> list[str]:
-    """The best constant guess for these very rows."""
+    """Answers every row with the most common solution among `rows`, which is the best constant guess."""
     return [f"The answer is {statistics.mode(row['solution'] for row in rows)}."] * len(rows)
 
 

@@ -1,11 +1,11 @@
-"""trlX's random walks: from walks that wander through a graph, learn the shortest way to its goal.
+"""trlX's random-walks task: learn the shortest paths to a graph's goal node from random walks.
 
-A token is a node, and node 0 is both the goal and EOS. A length counts nodes.
+Each token is a node, and node 0 is both the goal and EOS. Path lengths count nodes, not edges.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,21 +20,21 @@ class Graph(NamedTuple):
     walks: list[list[int]]
 
     def shortest(self) -> np.ndarray:
-        """The length of the shortest path from each node, capped at MAX_LENGTH."""
+        """Returns the length of the shortest path from each node to the goal, capped at MAX_LENGTH."""
         lengths = np.where(np.arange(NODES) == 0, 1, MAX_LENGTH)
         for _ in range(MAX_LENGTH):
             lengths = np.minimum(lengths, 1 + np.where(self.edges, lengths, MAX_LENGTH).min(-1))
         return lengths
 
     def length(self, path: Sequence[int]) -> int | None:
-        """The length up to the goal; None if the path does not reach it in time, or uses a missing edge."""
+        """Returns the length to the goal, or None unless valid edges reach it within MAX_LENGTH nodes."""
         if 0 not in (path := list(path[:MAX_LENGTH])):
             return None
         path = path[: path.index(0) + 1]
         return len(path) if max(path) < NODES and self.edges[path[:-1], path[1:]].all() else None
 
     def optimality(self, path: Sequence[int]) -> float | None:
-        """1 for a shortest path and 0 for a failure; None if even the shortest has MAX_LENGTH nodes."""
+        """Returns 1 for a shortest path, 0 for a failure, and None if the shortest has MAX_LENGTH nodes."""
         best = self.shortest()[path[0]]
         if best == MAX_LENGTH:
             return None
@@ -43,7 +43,7 @@ class Graph(NamedTuple):
 
 @functools.cache
 def graph(seed: int = 1000) -> Graph:
-    """The same graph and walks as trlX draws from this seed."""
+    """Generates the same graph and walks as trlX does for this seed."""
     random, edges = np.random.RandomState(seed), np.zeros((NODES, NODES), bool)
     while not edges.any(-1).all():
         edges = (random.rand(NODES, NODES) > 1 - EDGE_SHARE) & ~np.eye(NODES, dtype=bool)
@@ -60,7 +60,7 @@ def graph(seed: int = 1000) -> Graph:
 
 
 def rows(split: str) -> list[Row]:
-    """For training, the walks with their returns. For validation, each start node once."""
+    """Returns the walks with their rewards for training, or one prompt per start node for validation."""
     if split != "train":
         return [{"input_ids": [start]} for start in range(1, NODES)]
     lengths = [(walk, graph().length(walk)) for walk in graph().walks]
@@ -71,7 +71,9 @@ def forbidden() -> np.ndarray:
     return ~graph().edges
 
 
-def optimality(input_ids: list[list[int]], completion_ids: list[list[int]], **_: Any) -> list[float | None]:
+def optimality(
+    input_ids: list[list[int]], completion_ids: list[list[int]], **_: object
+) -> list[float | None]:
     return [graph().optimality(ids[:1] + path) for ids, path in zip(input_ids, completion_ids, strict=True)]
 
 

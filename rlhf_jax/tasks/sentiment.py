@@ -1,4 +1,4 @@
-"""Continuing film reviews. A row's `text` is cut into a `prompt` and the `completion` that followed."""
+"""The task of continuing film reviews. Each row's `text` is split into a `prompt` and a `completion`."""
 
 import bisect
 import re
@@ -10,7 +10,7 @@ from rlhf_jax.tasks.task import Task
 
 
 def opening(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    """The prompt is as many of the first words as fit, and at most half of them."""
+    """Uses as many leading words as fit in `limit` tokens as the prompt, but at most half of the text."""
 
     def fitting(words: list[str]) -> int:
         counts = range(2, min(len(words) // 2, limit) + 1)
@@ -20,7 +20,7 @@ def opening(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[R
 
 
 def first_half(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    """RL4LMs' rule. The prompt is the first half of the words. Rewards see it without truncation."""
+    """Uses the first half of the words as the prompt, as RL4LMs does. Rewards see it untruncated."""
     return _split(row, lambda words: len(words) // 2), False
 
 

@@ -1,4 +1,4 @@
-"""What a task adds to the library: a prompt format, metrics to report, and perhaps built-in data."""
+"""The `Task` record: a prompt format, metrics to report, and optional encoder, rewards and evaluator."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -21,10 +21,10 @@ class Task:
     reads_plain_text: bool = True  # whether the pretraining mix is plain text
     # (default encoder, config, whether rewards will score these rows) -> the encoder to use
     encoder: Callable[[Encoder, Any, bool], Encoder] = lambda plain, config, scored: plain
-    rewards: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # each made from the config
+    rewards: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # config -> reward function
     evaluator: Callable[[SampleEvaluator, Setup], Evaluator] = lambda samples, setup: samples.evaluator
-    reads: Callable[[Any], tuple[str, ...]] = lambda config: ()  # config fields only the task reads
-    baselines: Mapping[str, Answers] = field(default_factory=dict)  # trivial ways to answer
+    reads: Callable[[Any], tuple[str, ...]] = lambda config: ()  # task-specific config fields
+    baselines: Mapping[str, Answers] = field(default_factory=dict)  # trivial answering rules to compare with
 
 
 def shipped_rows(name: str, split: str) -> list[Row]:

@@ -4,7 +4,6 @@ import bisect
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from rlhf_jax.data.encoding import Dropped
 from rlhf_jax.data.layouts import Row
@@ -18,15 +17,15 @@ _QUERY = re.compile(r"(SUBREDDIT: [^\n]*\n+TITLE: ([^\n]*)\n+POST: )(.*?)(\n\n?T
 
 
 def cut_post(post: str, fits: Callable[[str], bool]) -> str:
-    """OpenAI's rule: until the post fits, cut before its last line break, or else drop a character."""
+    """Truncates a post as OpenAI does: cuts at the last newline, or else by one character, until it fits."""
     if fits(post):
         return post
     size = 4096
     while size < len(post) and fits(post[:size]):
         size *= 2
-    post = post[: 2 * size]  # of a huge post, only the start can matter
-    # Applied naively, the rule tokenises once per dropped character. More words never give fewer tokens, so
-    # bisection finds a word beyond which nothing fits; two more words are a margin for unusual tokenizers.
+    post = post[: 2 * size]  # nothing beyond this can fit, so skip the rest of a huge post
+    # Applied naively, the rule tokenises once per dropped character. Adding words never removes tokens,
+    # so bisect for the first word that does not fit, and add two words as a margin for unusual tokenizers.
     ends = [match.end() for match in re.finditer(r"\S{1,32}", post)]
     beyond = bisect.bisect_left(ends, True, key=lambda end: not fits(post[:end])) + 2
     longest = ends[beyond] if beyond < len(ends) else len(post)
@@ -44,8 +43,8 @@ def _lengths(post: str) -> Iterator[int]:
 
 
 def prepare(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    """Takes a raw post or a `prompt`. Adds `shown_text`: the title and the post as cut."""
-    if row.get("prompt") is None and "post" not in row:  # plain text, or nothing that can be read
+    """Builds the query from a raw post or a `prompt`. Adds `shown_text`: the title and truncated post."""
+    if row.get("prompt") is None and "post" not in row:  # plain text, or an unknown layout
         return row | {"shown_text": None}, False
     if row.get("completion") is None:
         # CarperAI's copy of the data calls the summary `label`.
@@ -55,15 +54,17 @@ def prepare(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[R
         raise UserError(f"the reference summary must be text, not {row['completion']!r}.")
     if (prompt := row.get("prompt")) is not None:
         query = _QUERY.match(prompt) if isinstance(prompt, str) else None
-        if query is None:  # another format, which is cut by tokens
+        if query is None:  # not a TL;DR query, so the encoder truncates it by tokens
             return row | {"shown_text": prompt}, False
         start, title, post, end = query.groups()
-        if end.endswith(" "):  # as in CarperAI's copy. That space belongs to the summary's first token
+        if end.endswith(" "):  # CarperAI's copy has a trailing space; move it to the summary
             answers = [x for x in ("completion", "chosen", "rejected") if isinstance(row.get(x), str)]
             end, row = end[:-1], row | {name: f" {row[name].lstrip(' ')}" for name in answers}
-    elif wrong := [name for name in FIELDS if not isinstance(row.get(name), str)]:
-        found = ", ".join(name for name, value in row.items() if value is not None)
-        raise UserError(f"a TL;DR row needs `prompt`, or text in {FIELDS}. It lacks {wrong}; it has {found}.")
+    elif missing := [name for name in FIELDS if not isinstance(row.get(name), str)]:
+        present = ", ".join(name for name, value in row.items() if value is not None)
+        raise UserError(
+            f"a TL;DR row needs `prompt`, or text in {FIELDS}. It lacks {missing}; it has {present}."
+        )
     else:
         start, end = (part.format_map(row) for part in TEMPLATE.split("{post}"))
         title, post = row["title"], row["post"]
@@ -72,39 +73,40 @@ def prepare(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[R
 
 
 def copied(completions: list, shown_text: list) -> list[float]:
-    """The share of a summary's word trigrams that occur in `shown_text`; 0 if it has none."""
+    """Returns the fraction of each summary's word trigrams that occur in `shown_text`, or 0 without any."""
 
     def trigrams(text: str) -> list[tuple[str, ...]]:
         words = split_words(text)
         return list(zip(words, words[1:], words[2:], strict=False))
 
-    shares = []
+    fractions = []
     for summary, text in zip(completions, shown_text, strict=True):
-        own, known = trigrams(said(summary)), set(trigrams(plain(text or "")))
-        shares.append(sum(gram in known for gram in own) / max(len(own), 1))
-    return shares
+        grams, source_grams = trigrams(said(summary)), set(trigrams(plain(text or "")))
+        fractions.append(sum(gram in source_grams for gram in grams) / max(len(grams), 1))
+    return fractions
 
 
 def abstractive(
-    completions: list, prompts: list, completion: Any = None, shown_text: Any = None
+    completions: list, prompts: list, completion: list | None = None, shown_text: list | None = None
 ) -> list[float]:
-    """A reward for saying what the reference says without quoting the post.
+    """Rewards a summary for matching the reference without quoting the post.
 
-    It is twice the ROUGE-1, less the share that is copied beyond a quarter.
+    The reward is `2 * ROUGE-1 - max(copied - 0.25, 0)`, where `copied` is the fraction of copied trigrams.
     """
     overlaps = Rouge()(completions, completion=completion or [None] * len(completions))
-    shares = copied(completions, shown_text or prompts)
+    fractions = copied(completions, shown_text or prompts)
     return [
-        2 * (overlap or 0.0) - max(share - 0.25, 0) for overlap, share in zip(overlaps, shares, strict=True)
+        2 * (overlap or 0.0) - max(fraction - 0.25, 0)
+        for overlap, fraction in zip(overlaps, fractions, strict=True)
     ]
 
 
 def pairs(split: str) -> list[Row]:
-    """Built-in preference pairs: each post's summary against four flawed ones, both shorter and longer."""
-    rows, made = shipped_rows("tldr", split), []
+    """Returns preference pairs of each post's summary against four flawed ones, both shorter and longer."""
+    rows, pair_rows = shipped_rows("tldr", split), []
     for i, row in enumerate(rows):
         words = row["summary"].split()
-        draw = random.Random(i).random  # the one method that is the same in every Python
+        draw = random.Random(i).random  # only `random()` is stable across Python versions
         half, other = words[: len(words) // 2], rows[(i + 1 + int(draw() * (len(rows) - 1))) % len(rows)]
         sentences = re.split(r"(?<=[.?!])\s+", row["post"])
         flawed = {
@@ -114,8 +116,8 @@ def pairs(split: str) -> list[Row]:
             "copied": " ".join(sentences[(start := int(draw() * (len(sentences) - 1))) : start + 2]),
         }
         for flaw, text in flawed.items():
-            made.append(row | {"chosen": f" {row['summary']}", "rejected": f" {text}", "flaw": flaw})
-    return made
+            pair_rows.append(row | {"chosen": f" {row['summary']}", "rejected": f" {text}", "flaw": flaw})
+    return pair_rows
 
 
 def _titles(rows: Sequence[Row]) -> list[str | None]:

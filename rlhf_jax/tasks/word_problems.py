@@ -19,8 +19,8 @@ OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
 def problems(split: str) -> list[Row]:
-    """600 for training and 48 for validation, which share no pair of numbers."""
-    draw = random.Random(0).random  # `random()` is the same in every Python
+    """Returns 600 training or 48 validation problems. No pair of numbers occurs in both splits."""
+    draw = random.Random(0).random  # `random()` is stable across Python versions
     numbers = sorted(itertools.product(range(10, 26), range(2, 10)), key=lambda _: draw())
     numbers = numbers[:100] if split == "train" else numbers[100:]
     chosen = sorted(itertools.product(TEMPLATES, numbers), key=lambda _: draw())
@@ -33,9 +33,9 @@ def problems(split: str) -> list[Row]:
 
 
 def one_shot(split: str) -> list[Row]:
-    """Smaller numbers, after one worked example whose operation says nothing about the question's.
+    """Returns problems with smaller numbers, each after one worked example with a random operation.
 
-    360 for training and 90 for validation, which share no pair of numbers, in either order.
+    There are 360 for training and 90 for validation. No pair of numbers occurs in both, in either order.
     """
     draw = random.Random(1).random
     pairs = sorted(itertools.combinations(range(2, 12), 2), key=lambda _: draw())
@@ -54,7 +54,7 @@ def one_shot(split: str) -> list[Row]:
 
 
 def labelled_chats(split: str) -> list[Row]:
-    """The problems as chats. Every other reply uses the wrong operation, and has the `label` false."""
+    """Returns the problems as chats. Every second reply uses a wrong operation and has a false `label`."""
     rows = []
     for i, row in enumerate(problems(split)):
         a, sign, b, *_ = row["answer"].split()

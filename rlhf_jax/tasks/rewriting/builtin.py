@@ -1,4 +1,4 @@
-"""Built-in conversations: model-written ones, in CoQA's and in QuAC's layout, and templated ones."""
+"""Built-in conversations: a model-written set in CoQA and QuAC layouts, and a templated set."""
 
 import random
 
@@ -21,7 +21,7 @@ def as_coqa(split: str) -> list[Row]:
 
 
 def as_quac(split: str) -> list[Row]:
-    """An answer that is not a span of the passage becomes its rationale."""
+    """Converts to QuAC's layout. An answer that is not a span of the passage is replaced by its rationale."""
 
     def answer(passage: str, turn: Row) -> Row:
         if not (rationale := turn["rationale"]):
@@ -54,8 +54,8 @@ _FACTS = (
 
 
 def pronouns(split: str) -> list[Row]:
-    """Questions whose "it" only the history resolves: it is the first of the two ships compared there."""
-    draw, rows = random.Random(split).random, []  # `random()` is the same in every Python
+    """Returns questions about "it", which refers to the first of two ships compared in the history."""
+    draw, rows = random.Random(split).random, []  # `random()` is stable across Python versions
 
     def three(values: str) -> list[str]:
         return sorted(values.split(), key=lambda _: draw())[:3]

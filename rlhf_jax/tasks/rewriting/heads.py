@@ -1,4 +1,7 @@
-"""Reader heads. The standard span head has `score`, QuAC's adds `unanswerable`, and CoQA's has neither."""
+"""The reader's output heads: the standard span head, and the variants for QuAC and CoQA.
+
+The parameters identify the kind: a span head has `score`, QuAC's adds `unanswerable`, CoQA's has neither.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -52,7 +55,7 @@ def read(
     types: jax.Array,
     budget: int | None = None,
 ) -> Logits:
-    """The logits of right-padded windows [N, T]."""
+    """Runs the encoder and the head on right-padded windows [N, T]."""
     return apply(params["head"], model.encode(params, tokens, mask, types, budget).astype(jnp.float32), mask)
 
 

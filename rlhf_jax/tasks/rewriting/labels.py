@@ -17,21 +17,21 @@ NAMES = ("start", "end", "word", "rationale_start", "rationale_stop")
 
 
 def best_span(passage: str, answer: str, near: int = 0) -> list[int] | None:
-    """Character offsets of the words with the best F1 against `answer`. Ties go to the nearest to `near`."""
+    """Returns the character span with the best word F1 against `answer`; on a tie, the closest to `near`."""
     wanted = Counter(words(answer))
-    found = [(x, w) for x in SEGMENT.finditer(passage) for w in words(x[0])]
-    hits = [i for i, (_, word) in enumerate(found) if word in wanted]
+    segments = [(x, w) for x in SEGMENT.finditer(passage) for w in words(x[0])]
+    hits = [i for i, (_, word) in enumerate(segments) if word in wanted]
     best, span = (0.0, 0), None
-    for place, first in enumerate(hits):
-        left = wanted.copy()
-        for last in hits[place:]:
+    for index, first in enumerate(hits):
+        unmatched = wanted.copy()
+        for last in hits[index:]:
             length = last - first + 1 + wanted.total()
             if 2 * wanted.total() / length < best[0]:  # even a match of every word could not beat the best
                 break
-            left -= Counter([found[last][1]])
-            rank = 2 * (wanted.total() - left.total()) / length, -abs(found[first][0].start() - near)
+            unmatched -= Counter([segments[last][1]])
+            rank = 2 * (wanted.total() - unmatched.total()) / length, -abs(segments[first][0].start() - near)
             if rank > best:
-                best, span = rank, (found[first][0].start(), found[last][0].end())
+                best, span = rank, (segments[first][0].start(), segments[last][0].end())
     if span is None:
         return None
     text = passage[span[0] : span[1]]
@@ -39,7 +39,10 @@ def best_span(passage: str, answer: str, near: int = 0) -> list[int] | None:
 
 
 def labels(turn: Row, windows: Sequence[Window], kind: str) -> np.ndarray:
-    """[windows, NAMES]. `word` is -1 for a span; otherwise it indexes WORDS, and start and end are 0."""
+    """Returns the targets, with a row for each window and a column for each of NAMES.
+
+    `word` is -1 if the answer is a span. Otherwise it indexes WORDS, and `start` and `end` are 0.
+    """
     answer, span, rationale = " ".join(words(turn["answers"][0])), turn["span"], turn["rationale"]
     if turn["style"] == "coqa" and answer != NO_ANSWER["coqa"]:
         span = best_span(turn["passage"], turn["answers"][0], rationale[0] if rationale else 0) or rationale

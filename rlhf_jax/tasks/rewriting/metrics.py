@@ -1,4 +1,4 @@
-"""Word overlap between answers, as the official scorers of CoQA and QuAC count it."""
+"""F1, exact match and HEQ, computed as in the official CoQA and QuAC scorers."""
 
 import math
 import re
@@ -24,7 +24,7 @@ IN_DOMAIN = {
 OUT_OF_DOMAIN = ("reddit", "science")
 MIN_HUMAN_F1 = 0.4
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-# A letter of another script than Latin, or punctuation that English does not use.
+# Matches a non-Latin letter, or punctuation that English does not use.
 _NOT_ENGLISH = regex.compile(r"[[\p{L}--\p{Latin}]«»¿¡„\u3001-\u303f\uff01-\uff65]", regex.V1)
 
 
@@ -67,7 +67,7 @@ def human_f1(references: Sequence[str]) -> float:
 
 
 def coqa_scores(answer: str | None, references: Sequence[str]) -> dict[str, float]:
-    """From 0 to 1. None is a missing answer."""
+    """Returns F1 and exact match, from 0 to 1. A missing answer (None) scores 0."""
     if answer is None:
         return {"f1": 0.0, "em": 0.0}
     best = [np.max([_match(answer, x) for x in rest], axis=0) for rest in _each_left_out(references)]
@@ -75,7 +75,7 @@ def coqa_scores(answer: str | None, references: Sequence[str]) -> dict[str, floa
 
 
 def quac_references(references: Sequence[str]) -> list[str]:
-    """Just "no answer" if at least half of the references say so, and otherwise the other references."""
+    """Returns only "no answer" if at least half of the references say so, and otherwise only the spans."""
     spans = [text for text in references if text != NO_ANSWER["quac"]]
     return spans if 2 * len(spans) > len(references) else [NO_ANSWER["quac"]]
 
@@ -98,24 +98,24 @@ def _coqa(turn: Row, answer: str | None) -> dict[str, float]:
 
 def _quac(turn: Row, answer: str | None) -> dict[str, float]:
     references, scores = quac_references(turn["answers"]), quac_scores(answer, turn["answers"])
-    human, found = human_f1(references), {"unfiltered_f1": scores["f1"]}
+    human, extra = human_f1(references), {"unfiltered_f1": scores["f1"]}
     if answer is not None and human < MIN_HUMAN_F1:
-        return found
+        return extra
     if references == [NO_ANSWER["quac"]]:
-        found["unanswerable_accuracy"] = scores["f1"]
-    return found | scores | {"human_f1": human, "heq_q": float(answer is not None and scores["f1"] >= human)}
+        extra["unanswerable_accuracy"] = scores["f1"]
+    return extra | scores | {"human_f1": human, "heq_q": float(answer is not None and scores["f1"] >= human)}
 
 
 def by_turn(turns: Sequence[Row], answers: Sequence[str | None]) -> dict[str, np.ndarray]:
-    """Each metric per turn, in percent. NaN marks a turn that does not count."""
+    """Returns each metric per turn, in percent, with NaN for the turns that the metric excludes."""
     scorers = {"coqa": _coqa, "quac": _quac}
     rows = [scorers[turn["style"]](turn, answer) for turn, answer in zip(turns, answers, strict=True)]
-    firsts: dict[str, dict[str, float]] = {}
+    first_rows: dict[str, dict[str, float]] = {}
     for turn, row in zip(turns, rows, strict=True):
         if "f1" in row:
             row["em_plus_f1"] = row["em"] + row["f1"]
         if turn["style"] == "quac":  # a conversation's HEQ-D is stored at its first turn
-            first = firsts.setdefault(turn["conversation_id"], row)
+            first = first_rows.setdefault(turn["conversation_id"], row)
             first["heq_d"] = min(first.get("heq_d", 1.0), row.get("heq_q", 1.0))
     names = sorted({"f1", "em", "em_plus_f1"}.union(*rows), key=lambda name: ("/" in name, name))
     return {name: 100 * np.array([row.get(name, math.nan) for row in rows]) for name in names}

@@ -14,13 +14,13 @@ TYPE_MARKERS = (f"{ASKER}=0", f"{ANSWERER}=1", f"{START}=1")
 
 
 def prompt_of(utterances: Sequence[str]) -> str:
-    """The last utterance is the question, and speakers alternate from there."""
+    """Prefixes each utterance with its speaker's token. Speakers alternate, and the asker comes last."""
     count = len(utterances)
     return "".join((ANSWERER, ASKER)[(count - i) % 2] + text for i, text in enumerate(utterances)) + START
 
 
 def prepare(turn: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    """A prompt that is too long loses its oldest words, so the question at its end is kept."""
+    """Builds the prompt. If it is too long, drops the oldest words, to keep the question at the end."""
     utterances = turn["utterances"]
     starts = [(0, 0)]  # (utterance, character) of each word
     for i, text in enumerate(utterances):
@@ -32,15 +32,15 @@ def prepare(turn: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[
     def fits(start: tuple[int, int]) -> bool:
         return count_tokens(from_word(start)) <= limit
 
-    lost = 0 if fits(starts[0]) else bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)
-    return turn | {"prompt": from_word(starts[lost]), "completion": turn["rewrite"]}, lost > 0
+    dropped = 0 if fits(starts[0]) else bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)
+    return turn | {"prompt": from_word(starts[dropped]), "completion": turn["rewrite"]}, dropped > 0
 
 
 @dataclass(frozen=True)
 class RewriterEncoder(Encoder):
-    """An example for each turn of a conversation."""
+    """Encodes each turn of a conversation as a separate example."""
 
-    history_length: int = 3  # utterances, the question included
+    history_length: int = 3  # in utterances, including the question
     needs_passage: bool = False
 
     def __call__(self, row: Row, where: str) -> list[Example]:
@@ -49,13 +49,13 @@ class RewriterEncoder(Encoder):
             if self.kind == "demonstrations" and turn["rewrite"] is None:
                 raise UserError(f"turn {turn['turn_id']} has no `rewrite` to train on. Try CANARD or QReCC.")
             utterances = [*turn["heading"], *turn["history"], turn["question"]]
-            found = super().__call__(turn | {"utterances": utterances[-self.history_length :]}, where)
-            examples += [example._replace(subject=subject(turn)) for example in found]
+            encoded = super().__call__(turn | {"utterances": utterances[-self.history_length :]}, where)
+            examples += [example._replace(subject=subject(turn)) for example in encoded]
         return examples
 
 
 def with_passages(row: Row) -> list[Row]:
-    found = turns(row)
-    if any(turn["passage"] is None for turn in found):
+    parsed = turns(row)
+    if any(turn["passage"] is None for turn in parsed):
         raise UserError("the row has no `passage` for the reader to answer from. Try CoQA or QuAC.")
-    return found
+    return parsed

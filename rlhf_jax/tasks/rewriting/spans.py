@@ -1,4 +1,4 @@
-"""From the logits of a question's windows to its answer."""
+"""Decodes a question's answer from the reader's logits over all of its windows."""
 
 import itertools
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Candidate(NamedTuple):
 def answer(
     passage: str, windows: Sequence[Window], logits: Sequence[Logits], settings: ReaderSettings
 ) -> str | None:
-    """None is "no answer". Each of `logits` is one window's, without the batch axis."""
+    """Returns the best answer, or None for "no answer". `logits` has one unbatched entry per window."""
     if logits[0].words is not None:
         return _with_words(passage, windows, logits, settings)
     spans = candidates(passage, windows, logits, settings, _homes(windows))
@@ -36,22 +36,22 @@ def candidates(
     settings: ReaderSettings,
     homes: np.ndarray | None = None,
 ) -> list[Candidate]:
-    """Spans, best first. With `homes`, token i can start a span only in window `homes[i]`."""
-    found = []
-    for number, (window, own) in enumerate(zip(windows, logits, strict=True)):
-        starts, ends = (np.argsort(-x, kind="stable")[: settings.n_best] - window.at for x in own[:2])
+    """Returns candidate spans, best first. With `homes`, token i may start one only in window `homes[i]`."""
+    spans = []
+    for number, (window, output) in enumerate(zip(windows, logits, strict=True)):
+        starts, ends = (np.argsort(-x, kind="stable")[: settings.n_best] - window.at for x in output[:2])
         starts, ends = (x[(x >= 0) & (x < len(window.offsets))] for x in (starts, ends))
         starts = starts if homes is None else starts[homes[window.first + starts] == number]
         for start, end in itertools.product(starts, ends):
             if 0 <= end - start < settings.max_answer_length:
-                score = float(own.start[window.at + start] + own.end[window.at + end])
+                score = float(output.start[window.at + start] + output.end[window.at + end])
                 text = passage[window.offsets[start, 0] : window.offsets[end, 1]]
-                found.append(Candidate(score, text.strip()))
-    return sorted(found, key=lambda x: -x.score)
+                spans.append(Candidate(score, text.strip()))
+    return sorted(spans, key=lambda x: -x.score)
 
 
 def _homes(windows: Sequence[Window]) -> np.ndarray:
-    """For each token of the passage, the window in which it has the most context."""
+    """Returns, for each passage token, the index of the window in which it has the most context."""
     count = windows[-1].first + len(windows[-1].offsets)
     homes, best = np.zeros(count, int), np.full(count, -1.0)
     for number, window in enumerate(windows):
@@ -65,7 +65,7 @@ def _homes(windows: Sequence[Window]) -> np.ndarray:
 def _with_words(
     passage: str, windows: Sequence[Window], logits: Sequence[Logits], settings: ReaderSettings
 ) -> str | None:
-    """CoQA's rule. Yes and no get their highest score over the windows, and unknown its lowest."""
+    """Decodes a CoQA answer. "yes" and "no" take their maximum over windows, and "unknown" its minimum."""
     doubled = 2 * np.array([x.words for x in logits])
     fixed = [*map(Candidate, [*doubled.max(0)[:2], doubled[:, 2].min()], WORDS)]
     ranked = [*candidates(passage, windows, logits, settings), *(fixed if settings.abstain else fixed[:2])]

@@ -1,4 +1,4 @@
-"""The task's settings, and the encoder, reward and evaluator that it brings to a run."""
+"""The rewriting task's settings, encoder, reward and evaluator."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -58,11 +58,11 @@ def _evaluator(samples: SampleEvaluator, setup: Setup) -> Evaluator:
         return samples.evaluator
     if samples.responses > 1:
         raise UserError("The scorers take one answer per turn. Set evaluation.responses_per_prompt to 1.")
-    known = validation.known_rewrites(_reference_turns(setup))
+    rewrites = validation.known_rewrites(_reference_turns(setup))
     held_out = (data[i].row for data in setup.data.held_out.values() for i in range(len(data)))
-    if setup.config.rewriting.references and not any(validation.place(turn) in known for turn in held_out):
+    if setup.config.rewriting.references and not any(validation.place(turn) in rewrites for turn in held_out):
         raise UserError("rewriting.references has no rewrite of a validation or test turn, by their ids.")
-    return validation.of_rewriter(samples, readers[0], known)
+    return validation.of_rewriter(samples, readers[0], rewrites)
 
 
 def _reference_turns(setup: Setup) -> Iterator[Row]:

@@ -1,8 +1,9 @@
-"""CoQA, QuAC, CANARD and QReCC, in their official and hub layouts, as one row for each question.
+"""Parses CoQA, QuAC, CANARD and QReCC, in their official and Hub layouts, into one turn per question.
 
-A turn has `conversation_id`, `turn_id`, `question`, `history` (the utterances before it, the oldest first),
-`heading` (what only the rewriter reads before those) and `rewrite`. With a `passage`, it also has `answers`
-(the references), `style` (whose rules score it), and `span` and `rationale`, as character offsets or None.
+A turn has `conversation_id`, `turn_id`, `question`, `history` (earlier utterances, oldest first), `heading`
+(titles before the history, which only the rewriter reads) and `rewrite`. A turn with a `passage` also has
+`answers` (the references), `style` (which dataset's scorer applies), and `span` and `rationale` (character
+offsets or None).
 """
 
 import hashlib
@@ -25,7 +26,7 @@ _READ = {
 
 
 def turns(record: Row) -> list[Row]:
-    """The turns of a record. Each keeps the record's other columns."""
+    """Splits a record into turns, each of which keeps the record's other columns."""
     row = {plain_name(name): value for name, value in record.items() if value is not None}
     layout = next((read for column, read in _LAYOUTS.items() if column in row), None)
     if layout is None:
@@ -34,20 +35,22 @@ def turns(record: Row) -> list[Row]:
             "or one `question` per row, with its `history`."
         )
     try:
-        found = list(layout(row))
+        parsed = list(layout(row))
     except UserError:
         raise
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else f"a part is malformed ({error})"
         raise UserError(f"the row looks like {layout.__doc__}, but {problem}.") from None
-    if not found:
+    if not parsed:
         raise UserError("the conversation has no question.")
     others = {name: value for name, value in record.items() if plain_name(name) not in _READ}
-    return [_checked(_BLANK | others | {"heading": [], "source": row.get("source")} | turn) for turn in found]
+    return [
+        _checked(_BLANK | others | {"heading": [], "source": row.get("source")} | turn) for turn in parsed
+    ]
 
 
 def subject(turn: Row) -> str:
-    """Groups turns that must stay in one split: those of one passage, or else of one conversation."""
+    """Returns the key of the turns that must stay in one split: the passage, or else the conversation ID."""
     return turn["passage"] or turn["conversation_id"]
 
 
@@ -58,11 +61,11 @@ def _coqa(row: Row) -> Iterator[Row]:
         spans = zip(answers["input_text"], answers["answer_start"], answers["answer_end"], strict=True)
         answers = [{"input_text": text, "span_start": start, "span_end": end} for text, start, end in spans]
         questions = [{"input_text": text, "turn_id": i} for i, text in enumerate(questions, 1)]
-    more = [others for others in row.get("additional_answers", {}).values() if others is not None]
-    if any(len(x) != len(questions) for x in (answers, *more)):
+    additional = [others for others in row.get("additional_answers", {}).values() if others is not None]
+    if any(len(x) != len(questions) for x in (answers, *additional)):
         raise UserError(f"the conversation has {len(questions)} questions, but not as many answers.")
     history: list[str] = []
-    for question, answer, *others in zip(questions, answers, *more, strict=True):
+    for question, answer, *others in zip(questions, answers, *additional, strict=True):
         start, end = (-1 if answer.get(name) is None else int(answer[name]) for name in _OFFSETS)
         yield {
             "conversation_id": row.get("id")
@@ -86,8 +89,8 @@ def _quac(row: Row) -> Iterator[Row]:
         passage = paragraph["context"].removesuffix(NO_ANSWER["quac"]).rstrip()
         history: list[str] = []
         for turn in paragraph["qas"]:
-            given = turn.get("orig_answer") or turn["answers"][0]
-            answered, start = given["text"] != NO_ANSWER["quac"], int(given["answer_start"])
+            gold = turn.get("orig_answer") or turn["answers"][0]
+            answered, start = gold["text"] != NO_ANSWER["quac"], int(gold["answer_start"])
             yield {
                 "conversation_id": paragraph.get("id") or _digest([passage, paragraph["qas"]]),
                 "turn_id": turn["id"],
@@ -98,15 +101,15 @@ def _quac(row: Row) -> Iterator[Row]:
                 "question": turn["question"],
                 "rewrite": turn.get("rewrite"),
                 "answers": [answer["text"] for answer in turn["answers"]],
-                "span": _located(passage, given["text"], start) if answered else None,
+                "span": _located(passage, gold["text"], start) if answered else None,
             }
-            history = [*history, turn["question"], given["text"]] if answered else history
+            history = [*history, turn["question"], gold["text"]] if answered else history
 
 
 def _quac_hub(row: Row) -> Iterator[Row]:
     """QuAC from the hub"""
-    ids, given = row["turn_ids"], row["orig_answers"]
-    columns = ids, row["questions"], row["answers"]["texts"], given["texts"], given["answer_starts"]
+    ids, gold = row["turn_ids"], row["orig_answers"]
+    columns = ids, row["questions"], row["answers"]["texts"], gold["texts"], gold["answer_starts"]
     qas = [
         {
             "id": name,
@@ -146,12 +149,12 @@ def _single(row: Row) -> Iterator[Row]:
     yield turn | {"span": None, "rationale": None}
 
 
-# By the column that identifies the layout. Error messages name a layout by its function's docstring.
+# Parsers, keyed by the column that identifies the layout. Error messages quote each parser's docstring.
 _LAYOUTS = {"story": _coqa, "paragraphs": _quac, "orig_answers": _quac_hub, "question": _single}
 
 
-def _texts(value: Any) -> list:
-    """A list of texts, from a list, a JSON list in a table cell, or a single value."""
+def _texts(value: object) -> list:
+    """Converts a list, a JSON list in a table cell, or a single value to a list of strings."""
     if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*(["'\d].*)?\]\s*""", value, re.DOTALL):
         try:
             value = json.loads(value, parse_int=str, parse_float=str)
@@ -170,12 +173,12 @@ def _checked(turn: Row) -> Row:
     texts = {name: turn[name] or [] for name in ("heading", "history", "answers")}
     texts |= {name: [turn[name]] for name in ("passage", "rewrite") if turn[name] is not None}
     for name, values in (texts | {"question": [turn["question"]]}).items():
-        if odd := [x for x in values if not isinstance(x, str)]:
-            raise UserError(f"`{name}` of turn {turn['turn_id']} holds {odd[0]!r:.40}, which is not a text.")
+        if bad := [x for x in values if not isinstance(x, str)]:
+            raise UserError(f"`{name}` of turn {turn['turn_id']} holds {bad[0]!r:.40}, which is not a text.")
     if turn["passage"] is not None and not (turn["passage"].strip() and turn["answers"]):
         raise UserError(f"turn {turn['turn_id']} has an empty passage, or no answer.")
     return turn | {"conversation_id": str(turn["conversation_id"])}
 
 
-def _digest(text: Any) -> str:
+def _digest(text: object) -> str:
     return hashlib.sha256(str(text).encode()).hexdigest()[:16]

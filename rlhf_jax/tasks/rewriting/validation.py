@@ -1,6 +1,6 @@
-"""Scores answers beside the baselines, and writes them as the official scorers read them.
+"""Scores the reader's answers against baselines, and writes prediction files for the official scorers.
 
-A record holds an evaluated turn's columns and its `answer`. Rows that are not answered have None instead.
+A record is a dict of an evaluated turn's columns and its `answer`. An unanswered row's record is None.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from rlhf_jax.tasks.rewriting.reader import ReaderReward
 
 RECORDS = "records"
 BASELINES = ("original", "start", "reference")
-Known = Mapping[tuple, str]  # rewrites, by `place`
+Known = Mapping[tuple, str]  # reference rewrites, keyed by `place(turn)`
 
 
 def record(turn: Row) -> Row:
@@ -29,7 +29,7 @@ def record(turn: Row) -> Row:
 
 
 def place(turn: Row) -> tuple:
-    """A key for a turn that is the same in QuAC and in CANARD."""
+    """Returns a key that identifies the same turn in both QuAC and CANARD."""
     number = str(turn["turn_id"])
     if "_q#" in number and (from_zero := number.rpartition("#")[2]).isdecimal():
         number = str(int(from_zero) + 1)
@@ -44,38 +44,40 @@ def of_rewriter(samples: SampleEvaluator, reward: ReaderReward, known: Known) ->
     """Extends the sample evaluator with the reader's answers to the policy's and the baselines' rewrites."""
 
     def measure(frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
-        found, turns = samples.evaluator.measure(frozen, trained, batch, step), batch.rows
+        measured, turns = samples.evaluator.measure(frozen, trained, batch, step), batch.rows
         start = samples.completions(frozen, {}, batch)  # the starting policy, without trained weights
         asked = {
-            "": found[TEXTS][:, 0],
+            "": measured[TEXTS][:, 0],
             "original/": [turn["question"] for turn in turns],
             "start/": start.texts[:: samples.rollouts.group],
             "reference/": [turn["rewrite"] or known.get(place(turn)) for turn in turns],
         }
         records = np.array([record(turn) for turn in turns])
         for name, questions in asked.items():
-            given = [i for i, question in enumerate(questions) if question is not None]
+            present = [i for i, question in enumerate(questions) if question is not None]
             with hosts.alone():
-                answers = reward.answers([turns[i] for i in given], [questions[i] for i in given])
-            for i, answer in zip(given, answers, strict=True):
+                answers = reward.answers([turns[i] for i in present], [questions[i] for i in present])
+            for i, answer in zip(present, answers, strict=True):
                 records[i] |= {f"{name}rewrite": questions[i], f"{name}answer": answer}
-        return found | {RECORDS: records}
+        return measured | {RECORDS: records}
 
-    own_files = samples.evaluator.files
-    assert own_files is not None
+    sample_files = samples.evaluator.files
+    assert sample_files is not None
 
     def summarize(rows: Metrics) -> estimates.Estimates:
         records = rows[RECORDS]
-        found = samples.evaluator.summarize({name: x for name, x in rows.items() if name != RECORDS})
-        found["unchanged"] = estimates.mean([x["rewrite"].strip() == x["question"].strip() for x in records])
-        own = _by_row(records, "answer")
+        summary = samples.evaluator.summarize({name: x for name, x in rows.items() if name != RECORDS})
+        summary["unchanged"] = estimates.mean(
+            [x["rewrite"].strip() == x["question"].strip() for x in records]
+        )
+        policy = _by_row(records, "answer")
         for name in BASELINES:
             baseline = _by_row(records, f"{name}/answer")
-            found |= {f"{name}/{x}": estimates.mean(baseline[x]) for x in ("f1", "em")}
-            found[f"{name}/f1_gap"] = estimates.mean(own["f1"] - baseline["f1"])
-        return scores(records) | found
+            summary |= {f"{name}/{x}": estimates.mean(baseline[x]) for x in ("f1", "em")}
+            summary[f"{name}/f1_gap"] = estimates.mean(policy["f1"] - baseline["f1"])
+        return scores(records) | summary
 
-    return Evaluator(samples.batch_size, measure, summarize, lambda rows: own_files(rows) | files(rows))
+    return Evaluator(samples.batch_size, measure, summarize, lambda rows: sample_files(rows) | files(rows))
 
 
 def scores(records: Sequence[Row | None]) -> estimates.Estimates:
@@ -83,27 +85,27 @@ def scores(records: Sequence[Row | None]) -> estimates.Estimates:
 
 
 def _by_row(records: Sequence[Row | None], column: str) -> dict[str, np.ndarray]:
-    """The metrics of the answers in a column, with NaN in the rows that have none."""
-    given = {i: x for i, x in enumerate(records) if x and column in x}
-    found = {}
-    for name, values in metrics.by_turn([*given.values()], [x[column] for x in given.values()]).items():
-        found[name] = np.full(len(records), np.nan)
-        found[name][[*given]] = values
-    return found
+    """Returns per-row metrics of the answers in `column`, with NaN for rows that have no answer."""
+    answered = {i: x for i, x in enumerate(records) if x and column in x}
+    columns = {}
+    for name, values in metrics.by_turn([*answered.values()], [x[column] for x in answered.values()]).items():
+        columns[name] = np.full(len(records), np.nan)
+        columns[name][[*answered]] = values
+    return columns
 
 
 def files(rows: Metrics) -> dict[str, list[str]]:
-    """The lines of each file, by its name."""
+    """Returns the lines of each prediction file, keyed by file name."""
     records = [x for x in rows[RECORDS] if x]
-    found = {"turns.jsonl": [json.dumps(x) + "\n" for x in records]}
+    contents = {"turns.jsonl": [json.dumps(x) + "\n" for x in records]}
     if coqa := [x for x in records if x["style"] == "coqa"]:
         items = [{"id": x["conversation_id"], "turn_id": x["turn_id"], "answer": x["answer"]} for x in coqa]
-        found["coqa.json"] = [json.dumps(items, indent=1), "\n"]
+        contents["coqa.json"] = [json.dumps(items, indent=1), "\n"]
     quac = (x for x in records if x["style"] == "quac")
     for _, group in itertools.groupby(quac, key=lambda x: x["conversation_id"]):
         turns = list(group)
         line = {"qid": [x["turn_id"] for x in turns], "best_span_str": [x["answer"] for x in turns]}
-        # The scorer insists on dialogue acts, which no reader here predicts.
+        # The official scorer requires dialogue acts, which our readers do not predict.
         line |= {"yesno": ["x"] * len(turns), "followup": ["m"] * len(turns)}
-        found.setdefault("quac.jsonl", []).append(json.dumps(line) + "\n")
-    return found
+        contents.setdefault("quac.jsonl", []).append(json.dumps(line) + "\n")
+    return contents

@@ -17,11 +17,11 @@ QUAC_UTTERANCES = 3
 
 @dataclass(frozen=True)
 class ReaderSettings:
-    name: str | None = setting(None, location=True)  # of the frozen reader that gives the reward
+    name: str | None = setting(None, location=True)  # the frozen checkpoint that gives the reward
     use_history: bool = True
     window: int = setting(512, POSITIVE)
     overlap: int = setting(128, needs=(lambda c: not c.reader.advance, "with reader.advance"))
-    advance: int | None = setting(None, POSITIVE)  # in place of `overlap`
+    advance: int | None = setting(None, POSITIVE)  # tokens between window starts; replaces `overlap`
     n_best: int = setting(20, POSITIVE)
     max_answer_length: int = setting(50, POSITIVE)
     abstain: bool = True
@@ -31,18 +31,18 @@ class ReaderSettings:
 class Window(NamedTuple):
     ids: list[int]
     types: list[int]
-    at: int  # where the passage's tokens start among `ids`
+    at: int  # the index in `ids` of the first passage token
     first: int  # the index, in the whole passage, of the window's first passage token
-    offsets: np.ndarray  # [passage tokens, 2], their character offsets in the passage
+    offsets: np.ndarray  # [passage tokens, 2], each token's character offsets in the passage
 
     def tokens_of(self, characters: list[int]) -> np.ndarray:
-        """The positions in `ids` of the tokens that overlap this character span."""
+        """Returns the positions in `ids` of the tokens that overlap this character span."""
         start, end = characters
         return self.at + np.flatnonzero((self.offsets[:, 1] > start) & (self.offsets[:, 0] < end))
 
 
 def query_of(turn: Row, question: str, use_history: bool) -> str:
-    """The newest utterance first, with `question` in place of the turn's own."""
+    """Joins `question`, which replaces the turn's original one, with the history, newest first."""
     utterances = [question, *turn["history"][::-1]] if use_history else [question]
     utterances = utterances[:QUAC_UTTERANCES] if turn["style"] == "quac" else utterances
     return " ".join(" ".join(utterances).split()[:QUERY_WORDS])
@@ -66,7 +66,7 @@ class Windows:
 
     @property
     def longest_question(self) -> int:
-        """The most tokens that a question can have and never be cut."""
+        """The maximum number of question tokens that is guaranteed not to be truncated."""
         return min(self._room // 2, QUERY_WORDS)
 
     def __call__(self, turn: Row, question: str) -> list[Window]:
@@ -92,5 +92,5 @@ class Windows:
         return Window(ids, types, at, first, offsets)
 
     def _encode(self, text: str) -> tuple[list[int], np.ndarray]:
-        found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return found["input_ids"], np.array(found["offset_mapping"], int).reshape(-1, 2)
+        encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return encoding["input_ids"], np.array(encoding["offset_mapping"], int).reshape(-1, 2)
