@@ -80,5 +80,7 @@ def figures(estimates: Mapping[str, Estimate]) -> dict[str, float]:
     """Flattens estimates to {"reward": ..., "reward_stderr": ..., ...}."""
     flat: dict[str, float] = {}
     for name, estimate in estimates.items():
-        flat |= {name: estimate.value, f"{name}_stderr": estimate.stderr}
+        flat[name] = estimate.value
+        if not np.isnan(estimate.shares).all():  # a value logged for a whole batch has no standard error
+            flat[f"{name}_stderr"] = estimate.stderr
     return flat
