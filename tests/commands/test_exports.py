@@ -203,7 +203,7 @@ def test_a_checkpoints_generation_config_adds_stop_tokens_and_nothing_else(tmp_p
         path.write_text(json.dumps(json.loads(path.read_text()) | fields))
     with parts(**{"model.name": str(tmp_path / "export")}) as p:
         rows = p.data.batch(range(4))
-        batch, responses, metrics, _ = p.rollouts(
+        batch, responses, metrics, *_ = p.rollouts(
             p.frozen, p.state.trained, rows, rows.indices, jax.random.key(1), 0
         )
     assert p.rollouts.sampling.stop_tokens[:2] == (256, 255) and not p.rollouts.sampling.filtered

@@ -159,7 +159,10 @@ for n, (coef, seed) in enumerate(itertools.product([0.01, 0.1, 1.0], range(3))):
 
 
 @pytest.mark.slow
-def test_a_killed_sweep_repeats_no_run_compiles_nothing_and_keeps_its_memory(tmp_path):
+def test_a_killed_sweep_repeats_no_run_compiles_nothing_and_keeps_its_memory(tmp_path, monkeypatch):
+    # Otherwise whether a small program is cached depends on how long it took to compile.
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
     def sweep(*flags):
         done = subprocess.run([sys.executable, "-c", SWEEP, tmp_path, *flags], capture_output=True, text=True)
         assert done.returncode == (-9 if flags else 0), done.stderr

@@ -47,7 +47,7 @@ def update(scratch: Path) -> dict[str, Any]:
         "mesh.data": 1,
     }
     data = [{"prompt": "Once", "completion": "x" * (length - 1)}] * rows  # a token per byte, and then EOS
-    steps = metrics_of(scratch / "update", fields, data, until=4)
+    steps = metrics_of(scratch / "update", fields | {"train.steps": 5}, data, until=4)
     seconds = statistics.median(step["time/update"] for step in steps[1:])
     weights, flops = _multiplied_weights(name), product_flops(dtype)
     share = 6 * weights * rows * length / seconds / flops
