@@ -266,11 +266,11 @@ def test_prompts_of_several_forms_are_named(model, caplog):
 
 
 def test_notes_are_repeated_from_the_cache(model, caplog, monkeypatch):
-    source = read.from_rows([reply(content="r", train=False)], "rows")._replace(key="notes")
+    source = read.from_rows([reply(content="r", mood="calm")], "rows")._replace(key="notes")
     prepared(model, source)
     monkeypatch.setattr(cache, "scan", pytest.fail)
     prepared(model, source)
-    assert caplog.text.count("the key `train`") == 2
+    assert caplog.text.count("the key `mood`") == 2
 
 
 def test_queries_are_chats_in_any_form_but_not_bare_messages(model):
