@@ -17,22 +17,22 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from rlhf_jax import logprobs as of_logits
-from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.packing import TokenChunks
 from rlhf_jax.arrays.sequences import Sequences, pad
-from rlhf_jax.arrays.sharding import make_mesh
-from rlhf_jax.arrays.token_chunks import TokenChunks
 from rlhf_jax.data.token_rows import query_ids, response_ids
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.decoders import Steering
-from rlhf_jax.generation.layout import Layout
-from rlhf_jax.generation.respond import respond, sampling_for, texts_of
-from rlhf_jax.generation.rules import FORBIDDEN, GenerationSettings, Sampling
-from rlhf_jax.generation.sampler import Sampled, row_keys
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.parallel.sharding import make_mesh
+from rlhf_jax.sampling.decode import Sampled, row_keys
+from rlhf_jax.sampling.decoders import LogitsProcessor
+from rlhf_jax.sampling.layout import Layout
+from rlhf_jax.sampling.respond import respond, sampling_for, texts_of
+from rlhf_jax.sampling.rules import FORBIDDEN, GenerationSettings, Sampling
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -156,7 +156,7 @@ def sample(
     *,
     rows: jax.Array | None = None,
     microbatch_size: int | None = None,
-    steering: Steering | None = None,
+    steering: LogitsProcessor | None = None,
     layout: Layout = Layout(),  # noqa: B008
 ) -> Sampled:
     """Generates responses to `prompts`. The result has `sequences`, `logprobs`, `entropy` and `finished`.

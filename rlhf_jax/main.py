@@ -91,8 +91,8 @@ def _selftest(args: argparse.Namespace, flags: list[str]) -> int:
 def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
     """Why training stopped early, if it did."""
     # Slow to import, so not before --help.
-    from rlhf_jax.arrays import hosts
     from rlhf_jax.commands import dry_runs, modes, stages, train, workdirs
+    from rlhf_jax.parallel import hosts
 
     if args.devices is not None and args.mode != "plan":
         raise UserError("--devices is for --mode=plan. To train on fewer devices, set --config.mesh.data.")

@@ -13,25 +13,26 @@ import numpy as np
 from rlhf_jax import functional
 from rlhf_jax.algorithms.ilql_networks import GuidedNetworks
 from rlhf_jax.algorithms.nlpo import MaskedNetworks
-from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.data.token_rows import PAD, cut_query, query_ids, response_ids
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.episodes.settings import LIMITS, EnvironmentSettings
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.decoders import Steering
-from rlhf_jax.generation.layout import Layout
-from rlhf_jax.generation.respond import continuations, sampling_for, texts_of
-from rlhf_jax.generation.rules import Sampling
-from rlhf_jax.generation.sampler import Sampled
-from rlhf_jax.generation.turns import Sampler
 from rlhf_jax.logprobs import best_of_n_kl
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, Transcript, best_of, score
-from rlhf_jax.rl import Experience, Passes
+from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.networks import CriticSettings, ModelSettings, Networks
+from rlhf_jax.rl.passes import Passes
 from rlhf_jax.rl.roles import Forward, padded_prompts, params_of
+from rlhf_jax.sampling.decode import Sampled
+from rlhf_jax.sampling.decoders import LogitsProcessor
+from rlhf_jax.sampling.layout import Layout
+from rlhf_jax.sampling.respond import continuations, sampling_for, texts_of
+from rlhf_jax.sampling.rules import Sampling
+from rlhf_jax.sampling.turns import Sampler
 from rlhf_jax.settings import declared
 
 log = logging.getLogger("rlhf_jax")
@@ -311,7 +312,7 @@ class Policy:
         start: Sequences,
         key: jax.Array,
         sampling: Sampling,
-        guidance: Steering | None,
+        guidance: LogitsProcessor | None,
     ) -> Sampled:
         params = params_of(self.networks.roles, "policy", frozen, trained)
         sizes: dict[str, Any] = {"microbatch_size": Passes.sample_rows, "layout": self.layout}

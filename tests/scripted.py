@@ -7,16 +7,16 @@ from flax import struct
 
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.episodes.settings import EnvironmentSettings
-from rlhf_jax.generation.decoders import Steering
-from rlhf_jax.generation.respond import sampling_for
-from rlhf_jax.generation.sampler import Decoder
-from rlhf_jax.generation.turns import Sampler
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.sampling.decode import Decoder
+from rlhf_jax.sampling.decoders import LogitsProcessor
+from rlhf_jax.sampling.respond import sampling_for
+from rlhf_jax.sampling.turns import Sampler
 
 JUNK = 7  # what it would write in the slots of the environment's tokens
 
 
-class Script(Steering):
+class Script(LogitsProcessor):
     tokens: jax.Array  # [B, G, slots]
     size: int = struct.field(pytree_node=False)
 

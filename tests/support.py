@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 import rlhf_jax
-from rlhf_jax.arrays import sharding
 from rlhf_jax.commands.prepare import make_method, set_up
 from rlhf_jax.commands.session import session
+from rlhf_jax.parallel import sharding
 from rlhf_jax.training.update import gradients, init_state
 
 ROOT = Path(__file__).parents[1]

@@ -6,7 +6,10 @@ import jax
 
 from rlhf_jax import advantages, losses
 from rlhf_jax.arrays.masking import masked_mean
-from rlhf_jax.rl import Algorithm, Experience, KLPenalty, Metrics, Term, UpdateSettings, response_mean
+from rlhf_jax.rl.algorithm import Algorithm, UpdateSettings
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.kl_control import KLPenalty
+from rlhf_jax.rl.method import Metrics, Term, response_mean
 from rlhf_jax.rl.roles import Forward
 from rlhf_jax.settings import POSITIVE, setting
 

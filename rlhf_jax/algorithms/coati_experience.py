@@ -11,20 +11,22 @@ from rlhf_jax.algorithms import coati
 from rlhf_jax.algorithms.coati import CoatiSettings
 from rlhf_jax.arrays.microbatches import split_groups
 from rlhf_jax.arrays.sequences import Sequences, per_prompt
+from rlhf_jax.data.conversations import is_chat
 from rlhf_jax.data.examples import Batch
-from rlhf_jax.data.layouts import is_chat
 from rlhf_jax.data.token_rows import query_ids
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.respond import sampling_for
 from rlhf_jax.logprobs import k3
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rewards.neural import ClassifierReward
 from rlhf_jax.rewards.scoring import Reward
-from rlhf_jax.rl import Experience, KLPenalty, Passes
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.kl_control import KLPenalty
 from rlhf_jax.rl.makers import ExperienceMaker
 from rlhf_jax.rl.networks import CriticSettings, ModelSettings, Networks
+from rlhf_jax.rl.passes import Passes
 from rlhf_jax.rl.roles import padded_prompts
 from rlhf_jax.rl.rollouts import Rollouts
+from rlhf_jax.sampling.respond import sampling_for
 
 
 class DefaultExperienceMaker(ExperienceMaker):

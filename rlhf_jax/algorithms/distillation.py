@@ -10,10 +10,14 @@ import jax.numpy as jnp
 
 from rlhf_jax import losses
 from rlhf_jax.arrays.masking import masked_mean
-from rlhf_jax.generation.sampler import Sampled
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rl import Algorithm, Experience, Forward, Networks, Term, UpdateSettings
+from rlhf_jax.rl.algorithm import Algorithm, UpdateSettings
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.method import Term
+from rlhf_jax.rl.networks import Networks
+from rlhf_jax.rl.roles import Forward
 from rlhf_jax.rl.rollouts import Rollouts
+from rlhf_jax.sampling.decode import Sampled
 from rlhf_jax.settings import FRACTION, setting
 
 

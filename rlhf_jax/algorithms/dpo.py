@@ -10,8 +10,11 @@ from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.evaluation.baselines import accuracies
-from rlhf_jax.losses.preferences import DPO_KINDS, wins
-from rlhf_jax.rl import Algorithm, Experience, Forward, Metrics, Term, Validation, prompt_mean, with_reference
+from rlhf_jax.losses import DPO_KINDS, wins
+from rlhf_jax.rl.algorithm import Algorithm, Validation, with_reference
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.method import Metrics, Term, prompt_mean
+from rlhf_jax.rl.roles import Forward
 from rlhf_jax.settings import POSITIVE, Range, setting
 
 

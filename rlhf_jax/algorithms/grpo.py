@@ -8,9 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax import advantages, hooks, losses
-from rlhf_jax.generation.rules import never_stops
-from rlhf_jax.losses.groups import REDUCTIONS
-from rlhf_jax.rl import Algorithm, Experience, Forward, KLPenalty, Metrics, Term, UpdateSettings
+from rlhf_jax.losses import REDUCTIONS
+from rlhf_jax.rl.algorithm import Algorithm, UpdateSettings
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.kl_control import KLPenalty
+from rlhf_jax.rl.method import Metrics, Term
+from rlhf_jax.rl.roles import Forward
+from rlhf_jax.sampling.rules import never_stops
 from rlhf_jax.settings import POSITIVE, Idle, setting
 
 

@@ -14,21 +14,23 @@ import optax
 from rlhf_jax import advantages, losses
 from rlhf_jax.algorithms.ilql_networks import GuidedNetworks, q_heads_in
 from rlhf_jax.algorithms.moments import measured
-from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.coefficients import nonzero
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.data.examples import Batch, Examples
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.respond import continuations, text_of
-from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.hooks import guarded, resolve
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.overlays import overlay
+from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
-from rlhf_jax.rl import Algorithm, Experience, ModelSettings, Networks, Setup
+from rlhf_jax.rl.algorithm import Algorithm, Setup
+from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.method import Method, Metrics, Term, tree_where
+from rlhf_jax.rl.networks import ModelSettings, Networks
 from rlhf_jax.rl.offline import offline
 from rlhf_jax.rl.roles import TARGET
+from rlhf_jax.sampling.respond import continuations, text_of
+from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, Range, setting
 
 ROWS_PER_CALL = 256  # of a reward function, while returns are computed
@@ -124,7 +126,7 @@ class Returns:
     def __call__(self, rows: Batch) -> tuple[np.ndarray, np.ndarray]:
         """The standardised `scores` [B, 1] and `token_scores` [B, 1, R]."""
         mean, spread = self._moments
-        with hosts.together():
+        with hosts.synchronized_errors():
             scores, token_scores = (self.raw(rows) - mean) / spread, listed_rewards(rows) / spread
         return scores[:, None].astype(np.float32), token_scores[:, None].astype(np.float32)
 
@@ -133,9 +135,9 @@ class Returns:
         train = self.train()
         mine = np.array_split(np.arange(len(train)), jax.process_count())[jax.process_index()]
         parts = (mine[start : start + ROWS_PER_CALL] for start in range(0, len(mine), ROWS_PER_CALL))
-        with hosts.together():
+        with hosts.synchronized_errors():
             found = [self._totals(train.batch(part)) for part in parts]
-        returns, errors = np.hstack([part for of_host in hosts.gather(found) for part in of_host])
+        returns, errors = np.hstack([part for of_host in hosts.all_gather(found) for part in of_host])
         return moments(returns, errors.max())
 
     def _totals(self, batch: Batch) -> np.ndarray:

@@ -11,18 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.algorithms import moments
-from rlhf_jax.arrays.token_chunks import TokenChunks
+from rlhf_jax.arrays.packing import TokenChunks
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.decoders import Request, Steering, plain_decoder
-from rlhf_jax.generation.rules import FORBIDDEN
-from rlhf_jax.generation.sampler import Decoder
 from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.layers import Dense, HeadLayer, standardized
 from rlhf_jax.models.products import einsum
 from rlhf_jax.models.transformer import Transformer
-from rlhf_jax.rl import Networks
-from rlhf_jax.rl.networks import Say
+from rlhf_jax.rl.networks import Networks, Say
 from rlhf_jax.rl.roles import TARGET, Forward
+from rlhf_jax.sampling.decode import Decoder
+from rlhf_jax.sampling.decoders import LogitsProcessor, Request, plain_decoder
+from rlhf_jax.sampling.rules import FORBIDDEN
 
 
 def head_spec(outputs: int, width: int) -> Head:
@@ -100,7 +99,7 @@ def guided_logits(
     return jnp.where(allowed, logprobs + beta * (target_q.min(0) - values[..., None]), FORBIDDEN)
 
 
-class Guidance(Steering):
+class Guidance(LogitsProcessor):
     """ILQL's sampling. All of it is arrays, so another beta compiles nothing."""
 
     beta: jax.Array

@@ -16,23 +16,12 @@ from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.arrays.sequences import Budget, Sequences, per_prompt
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rl import (
-    Algorithm,
-    Collected,
-    Compile,
-    Experience,
-    Forward,
-    Method,
-    Metrics,
-    Setup,
-    State,
-    Term,
-    Validation,
-    response_mean,
-    with_reference,
-)
+from rlhf_jax.rl.algorithm import Algorithm, Setup, Validation, with_reference
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.method import Collected, Method, Metrics, State, Term, response_mean
 from rlhf_jax.rl.offline import offline
-from rlhf_jax.rl.roles import stems
+from rlhf_jax.rl.passes import Compile
+from rlhf_jax.rl.roles import Forward, stems
 from rlhf_jax.settings import POSITIVE, setting
 
 

@@ -9,12 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.sequences import pad
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rl import Collected, Compile, Experience, Forward, Method, Setup, State, Term
+from rlhf_jax.parallel import hosts
+from rlhf_jax.rl.algorithm import Setup
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.method import Collected, Method, State, Term
+from rlhf_jax.rl.passes import Compile
+from rlhf_jax.rl.roles import Forward
 from rlhf_jax.settings import POSITIVE, from_config, setting
 
 
@@ -51,7 +55,7 @@ def with_mixer(method: Method, setup: Setup) -> Method:
     def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
         length = settings.length_after(int(state.step) * method.epochs * method.minibatches)
         texts = [row.get(settings.column) for row in rows.rows]
-        with hosts.together():
+        with hosts.synchronized_errors():
             for text, where in zip(texts, rows.where, strict=True):
                 if not isinstance(text, str):
                     raise UserError(

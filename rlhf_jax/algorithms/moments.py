@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rl import Experience, Setup
+from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.rl.algorithm import Setup
+from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.roles import Forward
 
 ROWS = 64
@@ -40,7 +41,7 @@ def measured(
         over: dict[str, Any] = {"axis": range(mask.ndim), "dtype": jnp.float32, "where": mask[..., None]}
         return store(trained, {"input": {"mean": x.mean(**over), "std": x.std(**over) + 1e-3}})
 
-    batch = hosts.spread(Experience(rows.batch(hosts.share(indices)).sequences))
+    batch = hosts.to_global(Experience(rows.batch(hosts.local_slice(indices)).sequences))
     return sharding.create(measure, frozen, trained, batch)
 
 

@@ -14,17 +14,21 @@ import jax.numpy as jnp
 from flax import struct
 
 from rlhf_jax.algorithms.ppo import PPO
-from rlhf_jax.arrays.decoding_rows import Rows
+from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.decoders import Request, Steering, plain_decoder
-from rlhf_jax.generation.rules import top_k_mask, top_p_mask
-from rlhf_jax.generation.sampler import Decoder
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.transformer import Transformer
-from rlhf_jax.rl import Collected, Compile, Experience, Method, Networks, Setup, State
+from rlhf_jax.rl.algorithm import Setup
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.method import Collected, Method, State
+from rlhf_jax.rl.networks import Networks
 from rlhf_jax.rl.online import online
+from rlhf_jax.rl.passes import Compile
+from rlhf_jax.sampling.decode import Decoder
+from rlhf_jax.sampling.decoders import LogitsProcessor, Request, plain_decoder
+from rlhf_jax.sampling.rules import top_k_mask, top_p_mask
 from rlhf_jax.settings import FINITE, POSITIVE, declared, derived, from_config, setting
 
 
@@ -72,7 +76,7 @@ class NLPOSettings:
         return kept
 
 
-class Restriction(Steering):
+class Restriction(LogitsProcessor):
     """NLPO's sampling. The mask model's weights are an argument, so a refresh always reaches the sampler."""
 
     lagged: Params  # an earlier copy of the policy's overlay; empty if the rule is not learned
@@ -91,12 +95,12 @@ class Restriction(Steering):
             return policy._replace(allow=lambda state, logits, rows: rule(logits))
         masker = plain_decoder(model, self.lagged, request, lambda hidden, _: hidden)
 
-        def step(state: tuple, tokens: jax.Array, rows: Rows) -> tuple[jax.Array, tuple]:
+        def step(state: tuple, tokens: jax.Array, rows: DecodeBatch) -> tuple[jax.Array, tuple]:
             logits, cache = policy.step(state[0], tokens, rows)
             hidden, lagged_cache = masker.step(state[1], tokens, rows)
             return logits, (cache, lagged_cache, rows.computed.put(hidden))
 
-        def allow(state: tuple, logits: jax.Array, rows: Rows) -> jax.Array:
+        def allow(state: tuple, logits: jax.Array, rows: DecodeBatch) -> jax.Array:
             hidden, slots = rows.computed.take((state[2], rows.slots))
             # Ranked after the minimum length, or a set of stop tokens alone could leave nothing to say.
             return rule(sampling.forbid(model.logits(self.lagged, hidden), slots))

@@ -9,7 +9,10 @@ import jax.numpy as jnp
 
 from rlhf_jax import advantages, hooks, losses
 from rlhf_jax.arrays.masking import masked_mean, select
-from rlhf_jax.rl import Algorithm, Experience, KLPenalty, Metrics, Term, UpdateSettings, with_reference
+from rlhf_jax.rl.algorithm import Algorithm, UpdateSettings, with_reference
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.kl_control import KLPenalty
+from rlhf_jax.rl.method import Metrics, Term
 from rlhf_jax.rl.roles import Forward
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, setting
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from rlhf_jax.arrays import hosts
 from rlhf_jax.data.examples import batch_indices
-from rlhf_jax.rl import Experience, Setup
+from rlhf_jax.parallel import hosts
+from rlhf_jax.rl.algorithm import Setup
+from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.method import Method, Mix, Term
 from rlhf_jax.settings import BELOW_ONE, POSITIVE, setting
 
@@ -34,7 +35,7 @@ def with_pretraining(method: Method, setup: Setup) -> Method:
     def draw(step: int) -> Experience:
         numbers = range(step * updates, (step + 1) * updates)
         rows = (batch_indices(len(texts), settings.batch_size, setup.config.seed, n) for n in numbers)
-        batches = hosts.spread([texts.batch(hosts.share(part)).sequences for part in rows])
+        batches = hosts.to_global([texts.batch(hosts.local_slice(part)).sequences for part in rows])
         return Experience(jax.tree.map(lambda *parts: np.stack(parts), *batches))
 
     terms = {

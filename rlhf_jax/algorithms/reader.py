@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rlhf_jax.arrays import estimates, hosts
+from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import Sequences, pad
 from rlhf_jax.data.encoding import Encoder, Example
@@ -20,7 +20,9 @@ from rlhf_jax.data.examples import Batch
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Head, Params
-from rlhf_jax.rl import Algorithm, Compile, Experience, ModelSettings, Networks, Setup
+from rlhf_jax.parallel import hosts
+from rlhf_jax.rl.algorithm import Algorithm, Setup
+from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.method import (
     Collected,
     Evaluator,
@@ -31,8 +33,9 @@ from rlhf_jax.rl.method import (
     response_mean,
     with_user_terms,
 )
-from rlhf_jax.rl.networks import Say
+from rlhf_jax.rl.networks import ModelSettings, Networks, Say
 from rlhf_jax.rl.offline import summarize_terms
+from rlhf_jax.rl.passes import Compile
 from rlhf_jax.rl.roles import params_of
 from rlhf_jax.settings import setting
 from rlhf_jax.tasks.rewriting import heads, labels, validation

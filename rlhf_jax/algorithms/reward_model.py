@@ -17,12 +17,14 @@ from rlhf_jax.data.examples import Batch, Examples
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation import evaluate
 from rlhf_jax.evaluation.baselines import accuracies
-from rlhf_jax.losses.preferences import wins
+from rlhf_jax.losses import wins
 from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.layers import HeadLayer
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.rewards.neural import REWARD_FILE
-from rlhf_jax.rl import Algorithm, Experience, Method, Metrics, Setup, Term, Validation, prompt_mean
+from rlhf_jax.rl.algorithm import Algorithm, Setup, Validation
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.method import Method, Metrics, Term, prompt_mean
 from rlhf_jax.rl.networks import ModelSettings, Networks, Say
 from rlhf_jax.rl.offline import Validator, offline
 from rlhf_jax.rl.roles import Forward, params_of

@@ -1,7 +1,8 @@
 """Supervised fine-tuning: the cross-entropy of the tokens that the data marks as trained."""
 
 from rlhf_jax.evaluation.perplexity import CROSS_ENTROPY
-from rlhf_jax.rl import Algorithm, Term
+from rlhf_jax.rl.algorithm import Algorithm
+from rlhf_jax.rl.method import Term
 
 
 def terms(_: None) -> dict[str, Term]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.arrays.sequences import Budget, Sequences, per_prompt
-from rlhf_jax.arrays.sharding import ROWS, axis_size, constrain, constrain_rows
+from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain, constrain_rows
 
 
 def chunk_rows(tree: Any, limit: int) -> Any:

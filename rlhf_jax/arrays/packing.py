@@ -1,4 +1,4 @@
-"""Sequence packing, which keeps padding out of the matmuls.
+"""Sequence packing, which keeps padding out of the matmuls, and the two batch layouts built on it.
 
 Each device moves the real tokens of its rows to the front of a buffer, and unpacks them only for attention
 kernels that need padded rows. The buffer's size, called the budget, is a static shape. It is therefore
@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import DTypeLike
 
 from rlhf_jax.arrays.microbatches import cut_groups
 from rlhf_jax.arrays.sequences import Budget, Sequences
-from rlhf_jax.arrays.sharding import ROWS, axis_size, constrain
+from rlhf_jax.parallel import sharding
+from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain
 
 MIN_STEP = 128  # least gap between two budgets, in tokens; a smaller saving is not worth a compilation
 
@@ -132,3 +134,117 @@ def _rounded(need: int, padded: int, steps: int) -> int | None:
         step //= 2
     budget = math.ceil(need / step) * step
     return budget if budget + step // 2 <= padded else None
+
+
+CHUNKS = "logit_chunks"  # the loop's name in a compiled program and in a profile
+
+
+def map_tokens(fn: Callable[..., Any], *arrays: Any, chunk: int = 1024) -> Any:
+    """Applies a per-token `fn` to [B, G, R, ...] arrays, about `chunk` tokens per device at a time.
+
+    `fn` gets [B, C, ...] slices and returns a tree of [B, C, ...] arrays. Its intermediates, such as
+    logits, are recomputed in the backward pass instead of stored. B, the sharded axis, is never split.
+    """
+    rows, group, length = jax.tree.leaves(arrays)[0].shape[:3]
+    tokens = group * length
+    chunks = math.ceil(tokens / max(1, chunk * sharding.axis_size(sharding.ROWS) // rows))
+    size = math.ceil(tokens / chunks)
+
+    def cut(x: jax.Array) -> jax.Array:
+        x = x.reshape(rows, tokens, *x.shape[3:])
+        x = jnp.pad(x, [(0, 0), (0, chunks * size - tokens)] + [(0, 0)] * (x.ndim - 2), mode="edge")
+        return x.reshape(rows, chunks, size, *x.shape[2:]).swapaxes(0, 1)
+
+    def join(x: jax.Array) -> jax.Array:
+        x = x.swapaxes(0, 1).reshape(rows, chunks * size, *x.shape[3:])
+        return x[:, :tokens].reshape(rows, group, length, *x.shape[2:])
+
+    pieces = jax.tree.map(cut, arrays)
+    if chunks == 1:  # everything fits, so skip the recomputation
+        return jax.tree.map(lambda x: join(x[None]), fn(*jax.tree.map(lambda x: x[0], pieces)))
+    with jax.named_scope(CHUNKS):
+        return jax.tree.map(join, jax.lax.map(jax.checkpoint(lambda piece: fn(*piece)), pieces))
+
+
+class TokenChunks:
+    """Runs `map_tokens` on packed responses, which skips their padding."""
+
+    def __init__(self, sequences: Sequences, chunk: int) -> None:
+        live = live_slots(sequences.response_mask, sequences.response.shape[-1])
+        self._packing, self._chunk = Packing.of(live, sequences.budget.response), chunk
+
+    def bind(self, fn: Callable[..., jax.Array], weights: Any, dtype: DTypeLike | None = None) -> Callable:
+        """Binds `weights` in `fn(weights, chunk)`, so that they are all-gathered once for all chunks."""
+        if (devices := self._packing.devices) == 1:
+            return functools.partial(fn, weights)
+        return functools.partial(jax.vmap(fn), sharding.copy_per_device(weights, devices, dtype))
+
+    def map(self, fn: Callable[..., Any], *arrays: Any) -> Any:
+        outputs = map_tokens(fn, *jax.tree.map(self._packing.pack, arrays), chunk=self._chunk)
+        return jax.tree.map(self._packing.unpack, outputs)
+
+
+class Selection(NamedTuple):
+    """A subset of the [B, G] responses, gathered as [rows, 1]. If all of them fit, they stay [B, G]."""
+
+    packing: Packing
+
+    def take(self, tree: Any) -> Any:
+        """Gathers the selected responses from [B, G, ...] leaves. Unused rows are filled with 0."""
+        if self.packing.sources is None:
+            return tree
+        return jax.tree.map(lambda x: self.packing.pack(x[:, :, None]).reshape(-1, 1, *x.shape[2:]), tree)
+
+    def put(self, tree: Any) -> Any:
+        """Undoes `take`. Responses that were not selected are filled with 0."""
+        if (packing := self.packing).sources is None:
+            return tree
+        shape = packing.devices, 1, packing.size
+        return jax.tree.map(lambda x: packing.unpack(x.reshape(*shape, *x.shape[2:]))[:, :, 0], tree)
+
+
+class DecodeBatch(NamedTuple):
+    """The batch of one decoding step. Each response may be at a different slot (token index)."""
+
+    slots: jax.Array  # [B, G]
+    active: jax.Array  # [B, G], false if the response has stopped, or is waiting for a row
+    cached: Selection  # the response in each row of the cache
+    computed: Selection  # the responses that go through the matmuls in this step
+    shared_slot: Any = None  # set if all active responses are at this slot, which makes cache writes cheaper
+
+    @classmethod
+    def together(cls, slot: jax.Array | int, shape: tuple[int, ...]) -> "DecodeBatch":
+        """Builds a batch in which all B x G = `shape` responses are active and at the same slot."""
+        return cls.of(jnp.full(shape, slot), jnp.ones(shape, bool), None)._replace(shared_slot=slot)
+
+    @classmethod
+    def of(
+        cls, slots: jax.Array, live: jax.Array, slot_table: jax.Array | None, most: int | None = None
+    ) -> "DecodeBatch":
+        """Builds a batch from `refill`'s `slot_table`. `most` bounds the live responses on a device."""
+        packing = Packing.of(live[..., None], None)
+        if slot_table is not None:
+            _, responses, rows = slot_table.shape
+            sources = jnp.where(slot_table.any(1), slot_table.argmax(1), responses)
+            targets = jnp.where(slot_table.any(2), slot_table.argmax(2), rows)
+            packing = packing.replace(size=rows, sources=sources, targets=targets, fill=jnp.zeros(()))
+            live &= slot_table.any(2).reshape(live.shape)
+        computed = packing if most is None else Packing.of(live[..., None], most)
+        return cls(slots, live, Selection(packing), Selection(computed))
+
+
+def by_device(x: jax.Array) -> jax.Array:
+    """Reshapes [B, G] to [devices, responses per device]."""
+    return x.reshape(math.gcd(len(x), axis_size(ROWS)), -1)
+
+
+def refill(slot_table: jax.Array, live: jax.Array) -> jax.Array:
+    """Frees the cache rows of responses that are no longer `live`, and gives them to waiting ones in order.
+
+    `slot_table` is [devices, responses, rows], true where a response has a row. None changes device.
+    """
+    live = by_device(live)
+    slot_table &= live[..., None]
+    waiting, free = live & ~slot_table.any(2), ~slot_table.any(1)
+    in_turn = waiting.cumsum(1)[:, :, None] == free.cumsum(1)[:, None]
+    return slot_table | (in_turn & waiting[:, :, None] & free[:, None])

@@ -8,7 +8,7 @@ from rlhf_jax.commands.prepare import Run, measure_baselines
 from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.evaluation.summary import Summary
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rl import State
+from rlhf_jax.rl.method import State
 from rlhf_jax.training.stopping import Stop
 from rlhf_jax.workdir import checkpoints
 from rlhf_jax.workdir.display import Display

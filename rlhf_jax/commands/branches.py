@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import jax
 from ml_collections import ConfigDict
 
-from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.config import record
 from rlhf_jax.config.earlier import config_of, recorded
 from rlhf_jax.errors import UserError
-from rlhf_jax.rl import State
-from rlhf_jax.rl.method import Best
+from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.rl.method import Best, State
 from rlhf_jax.training.loop import Loop
 from rlhf_jax.workdir import checkpoints
 from rlhf_jax.workdir.folders import Workdir, as_path, holds_run, is_remote
@@ -62,7 +61,7 @@ class Parent(NamedTuple):
 
     def kept(self) -> "Parent":
         """The same with a step, which has a checkpoint."""
-        step = hosts.by_leader(lambda: checkpoints.kept_step(self.workdir, self.step))
+        step = hosts.on_main(lambda: checkpoints.kept_step(self.workdir, self.step))
         return self._replace(step=step)
 
 
@@ -121,7 +120,7 @@ class Branch:
             state = state.replace(carry=jax.tree.map_with_path(self._with_kl_coef, state.carry))
         same_rows = self.record["fingerprints"].get("data.validation") == fingerprints["data.validation"]
         comparable = same_rows and not any(name.startswith(_SELECTION) for name in self.changes)
-        best, kept = int(state.best.step), hosts.by_leader(lambda: checkpoints.steps(self._folder))
+        best, kept = int(state.best.step), hosts.on_main(lambda: checkpoints.steps(self._folder))
         if not (comparable and best > code_changed_at and best in kept):
             state = state.replace(best=sharding.create(Best.none))
         if self._loop.finished(state):
@@ -130,7 +129,7 @@ class Branch:
 
     def copy_into(self, workdir: Workdir, state: State) -> None:
         """The logs so far, and the checkpoints, so that the branch no longer needs its parent."""
-        with hosts.together():
+        with hosts.synchronized_errors():
             for name in ("metrics.jsonl", "samples.jsonl"):
                 rows = (x for x in read_lines(self._parent.workdir / name) if x.get("step", 0) <= self.step)
                 write_atomically(workdir.files / name, (to_json(row) + "\n" for row in rows))

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from rlhf_jax.arrays import hosts
 from rlhf_jax.commands import plan, workdirs
 from rlhf_jax.commands.prepare import prepare
 from rlhf_jax.commands.session import session
 from rlhf_jax.data.encoding import Example
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rl import Setup
+from rlhf_jax.parallel import hosts
+from rlhf_jax.rl.algorithm import Setup
 from rlhf_jax.workdir.display import Display
 
 ROWS = 3  # that are sampled and scored
@@ -106,7 +106,7 @@ def _samples(setup: Setup, display: Display, frozen: Params, trained: Params, st
     key, guidance = jax.random.key(setup.config.seed), setup.networks.steering(trained)
     rollout = rollouts(frozen, trained, batch, batch.indices, key, step, guidance)
     if setup.algorithm.online:
-        s = hosts.own(rollout.experience.sequences)
+        s = hosts.to_local(rollout.experience.sequences)
         response, trained_tokens = (
             x[0, 0][s.response_mask[0, 0]].tolist() for x in (s.response, s.action_mask)
         )

@@ -19,22 +19,24 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.arrays.microbatches import group_pieces
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.config.fields import algorithm_of
 from rlhf_jax.data.examples import Examples
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.layout import Layout
-from rlhf_jax.generation.respond import responses_per_row
-from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.models.architecture import Architecture, Params, Recurrence
 from rlhf_jax.models.kernels import PLAIN
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards import neural
 from rlhf_jax.rewards.neural import ModelReward
-from rlhf_jax.rl import Experience, Networks, Passes
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.networks import Networks
+from rlhf_jax.rl.passes import Passes
 from rlhf_jax.rl.roles import params_of
+from rlhf_jax.sampling.layout import Layout
+from rlhf_jax.sampling.respond import responses_per_row
+from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.training.optimizer import AdamW
 from rlhf_jax.training.update import learned
 
@@ -56,7 +58,7 @@ class Hardware(NamedTuple):
     def here(cls) -> "Hardware":
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
         capacity = limit or psutil.virtual_memory().total / jax.local_device_count()
-        return cls(min(hosts.gather(capacity)), jax.process_count())
+        return cls(min(hosts.all_gather(capacity)), jax.process_count())
 
 
 class Shape(NamedTuple):

@@ -33,7 +33,7 @@ from rlhf_jax.config.fields import algorithm_of
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rl import Setup
+from rlhf_jax.rl.algorithm import Setup
 from rlhf_jax.training.loop import MAX_WEIGHT
 from rlhf_jax.workdir import checkpoints, exports, folders, history
 from rlhf_jax.workdir.display import Display

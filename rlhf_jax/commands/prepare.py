@@ -32,20 +32,21 @@ from rlhf_jax.evaluation.perplexity import of_references
 from rlhf_jax.evaluation.samples import SampleEvaluator
 from rlhf_jax.evaluation.selection import Selection
 from rlhf_jax.evaluation.settings import EvaluationSettings
-from rlhf_jax.generation.respond import sampling_for
-from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.rewards.lengths import check_lengths
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.rewards.settings import check_columns, make_metrics, make_rewards
-from rlhf_jax.rl import Passes, Setup
+from rlhf_jax.rl.algorithm import Setup
 from rlhf_jax.rl.makers import with_maker
 from rlhf_jax.rl.method import Evaluator, Method, Term, response_mean, with_user_terms
 from rlhf_jax.rl.networks import CriticSettings, ModelSettings, Networks
 from rlhf_jax.rl.offline import offline
 from rlhf_jax.rl.online import online
+from rlhf_jax.rl.passes import Passes
 from rlhf_jax.rl.rollout_options import corrected
+from rlhf_jax.sampling.respond import sampling_for
+from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.settings import declared, from_config
 from rlhf_jax.tasks import BUILTIN, TASKS
 from rlhf_jax.training.loop import Loop, TrainSettings

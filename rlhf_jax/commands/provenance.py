@@ -10,16 +10,16 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.arrays import hosts
 from rlhf_jax.commands.public_config import public_config
 from rlhf_jax.commands.rounded_exports import Figures
 from rlhf_jax.config import record
 from rlhf_jax.config.fields import algorithm_of, settings_for
-from rlhf_jax.generation import interchange
-from rlhf_jax.generation.respond import sampling_for
-from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.hf.model_card import Provenance, Results
-from rlhf_jax.rl import Networks
+from rlhf_jax.parallel import hosts
+from rlhf_jax.rl.networks import Networks
+from rlhf_jax.sampling import interchange
+from rlhf_jax.sampling.respond import sampling_for
+from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.settings import declared
 from rlhf_jax.workdir.display import figure, metric_names
 from rlhf_jax.workdir.logs import read_lines
@@ -34,7 +34,7 @@ def described(
     """
     if not step:
         return networks
-    provenance = hosts.by_leader(lambda: _provenance(networks, config, files, step))
+    provenance = hosts.on_main(lambda: _provenance(networks, config, files, step))
     if (dtype := config.export.dtype) != "float32":
         results = None if rounded is None else _columns(rounded, step)
         provenance = dataclasses.replace(provenance, rounded_to=dtype, rounded_results=results)

@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 from ml_collections import ConfigDict
 
-from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.estimates import figures
 from rlhf_jax.commands.prepare import make_evaluators, make_method, set_up
 from rlhf_jax.config import captured, record
@@ -15,7 +14,8 @@ from rlhf_jax.config.fields import settings_for
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rl import Setup
+from rlhf_jax.parallel import hosts
+from rlhf_jax.rl.algorithm import Setup
 from rlhf_jax.rl.method import Evaluator
 from rlhf_jax.workdir.display import Display
 
@@ -60,7 +60,7 @@ def evaluate_rounded_later(
     try:
         record.require_credentials(config)
         setup = set_up(config, {"validation": None, "test": None})
-        _require_same_evaluation(setup, hosts.by_leader(lambda: record.read(workdir)))
+        _require_same_evaluation(setup, hosts.on_main(lambda: record.read(workdir)))
         evaluators = make_evaluators(setup, None if setup.algorithm.online else make_method(setup))
         frozen = setup.networks.frozen(bases, trained)
         return evaluate_rounded(setup, evaluators, frozen, trained, step, display)

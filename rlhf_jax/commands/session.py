@@ -14,13 +14,13 @@ from jax.experimental.compilation_cache import compilation_cache
 from ml_collections import ConfigDict
 
 from rlhf_jax import hooks
-from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.config import record
 from rlhf_jax.config.checks import check, without_effect
 from rlhf_jax.credentials import redact
 from rlhf_jax.data import cache
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.products import precision
+from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.training.stopping import safe_interrupts
 from rlhf_jax.training.timing import return_free_memory
 from rlhf_jax.workdir.display import Display
@@ -37,7 +37,7 @@ def session(config: ConfigDict, *, training: bool = True, runs_code: bool = True
     check(config, training=training)
     _check_hosts(config, training)
     gc.collect()  # JAX keeps an earlier run's weights in reference cycles
-    display = Display(quiet=config.log.quiet or not hosts.leads())
+    display = Display(quiet=config.log.quiet or not hosts.is_main())
     try:
         mesh = sharding.make_mesh(**config.mesh)
         with jax.set_mesh(mesh), precision(config.model.matmul_precision), display.showing_warnings():
@@ -80,11 +80,11 @@ def _cache_only_if_shared() -> None:
     folder = jax.config.values["jax_compilation_cache_dir"]
     wanted = bool(folder) and jax.config.values["jax_enable_compilation_cache"]
     enable(False)  # asking the other hosts compiles too
-    folders = hosts.gather(folder if wanted else "")
+    folders = hosts.all_gather(folder if wanted else "")
     remote = any(map(is_remote, folders))
-    if all(folders) and (len(set(folders)) == 1 if remote else hosts.all_see(Path(folder))):
+    if all(folders) and (len(set(folders)) == 1 if remote else hosts.is_shared(Path(folder))):
         enable(True)
-    elif wanted and hosts.leads():
+    elif wanted and hosts.is_main():
         log.warning(
             f"Compiled programs are not cached, as the hosts do not all share and use {folder}. "
             "Set JAX_COMPILATION_CACHE_DIR to a shared folder or a bucket."

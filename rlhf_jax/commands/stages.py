@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from rlhf_jax.arrays import hosts
 from rlhf_jax.commands import workdirs
 from rlhf_jax.config import captured, load_config, record
 from rlhf_jax.config.fields import settings_for
 from rlhf_jax.config.loading import complete, override
 from rlhf_jax.errors import UserError
+from rlhf_jax.parallel import hosts
 from rlhf_jax.workdir import exports
 from rlhf_jax.workdir.display import Display
 
@@ -28,7 +28,7 @@ def resolved(config: ConfigDict, train: Callable[[ConfigDict, Path], None] | Non
         name, spec = config[field], config[field].removeprefix(PREFIX)
         if train is None:
             raise UserError(f"{field} is {name}, which has not finished here. Run --config={spec} first.")
-        if jax.process_count() > 1 and not hosts.all_see(workdir.parent):
+        if jax.process_count() > 1 and not hosts.is_shared(workdir.parent):
             raise UserError(
                 f"{field} is {name}, which would train in {workdir.parent}, but the hosts do not share that "
                 f"folder. Run --config={spec} first, and give each host its export as {field}."

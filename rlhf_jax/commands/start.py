@@ -8,20 +8,19 @@ from typing import NamedTuple
 import jax
 from ml_collections import ConfigDict
 
-from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.arrays.coefficients import Jitted
 from rlhf_jax.commands import branches, workdirs
 from rlhf_jax.commands.branches import Branch, Parent
 from rlhf_jax.commands.prepare import Run
 from rlhf_jax.config import captured, record, trust
 from rlhf_jax.config.fields import flatten, settings_for
-from rlhf_jax.data.tokens import PLAIN_TEMPLATE
+from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models import kernels
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.neural import ModelReward
-from rlhf_jax.rl import State
-from rlhf_jax.rl.method import Best
+from rlhf_jax.rl.method import Best, State
 from rlhf_jax.training.update import init_state
 from rlhf_jax.workdir import checkpoints, exports
 from rlhf_jax.workdir.display import Display
@@ -47,8 +46,8 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
     code = captured.UserCode(config)
     code_now = code.fingerprints()  # first, as it learns the credentials that the record has to hide
     fingerprints = {name: examples.fingerprint() for name, examples in run.data.by_field.items()}
-    step = hosts.by_leader(lambda: checkpoints.latest_step(workdir.checkpoints))
-    hosts.by_leader(lambda: workdirs.protect_files(workdir.path, config))
+    step = hosts.on_main(lambda: checkpoints.latest_step(workdir.checkpoints))
+    hosts.on_main(lambda: workdirs.protect_files(workdir.path, config))
     known = (workdir.path / "config.json").exists()
     earlier, branch = record.read(workdir.path) if known else {}, None
     # Each is checked before the weights load, as far as that can tell, and again after.
@@ -70,7 +69,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
     for reward in run.rollouts.rewards if run.rollouts else ():
         if isinstance(reward.fn, ModelReward):
             fingerprints[f"reward.{reward.name}"] = reward.fn.fingerprint()
-    if any(other != fingerprints for other in hosts.gather(fingerprints)):
+    if any(other != fingerprints for other in hosts.all_gather(fingerprints)):
         raise UserError(
             "The hosts have different data or weights under the same names. Give each the same files."
         )
@@ -119,8 +118,8 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
             "measured again, and the best checkpoint is chosen among later steps."
         )
     trust.remember(current, flatten(config), settings_for(config.algorithm))
-    hosts.by_leader(lambda: exports.outdate(workdir.path))
-    with hosts.together():
+    hosts.on_main(lambda: exports.outdate(workdir.path))
+    with hosts.synchronized_errors():
         if changed and not branch:  # before the record, which no longer shows that these figures are stale
             write_json(workdir.files / "summary.json", {})
         write_json(workdir.files / "config.json", current)
@@ -155,7 +154,7 @@ def forget_state(code: captured.UserCode, current: dict, workdir: Workdir) -> No
 
 def _has_result(run: Run, workdir: Workdir) -> bool:
     needed = {"result", "after", *({"test"} & run.data.splits.keys())}
-    return needed <= hosts.by_leader(lambda: workdirs.summary(workdir.path)).keys()
+    return needed <= hosts.on_main(lambda: workdirs.summary(workdir.path)).keys()
 
 
 def _listed(changes: list[str]) -> str:

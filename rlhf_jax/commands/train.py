@@ -14,7 +14,6 @@ import jax
 from ml_collections import ConfigDict
 
 from rlhf_jax import report
-from rlhf_jax.arrays import hosts
 from rlhf_jax.commands import stages, workdirs
 from rlhf_jax.commands.arguments import with_arguments
 from rlhf_jax.commands.assessment import Assessment, weights_at
@@ -29,8 +28,9 @@ from rlhf_jax.config.defaults import is_set
 from rlhf_jax.credentials import without_credentials
 from rlhf_jax.evaluation.summary import data_notes
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts
 from rlhf_jax.policy import Policy
-from rlhf_jax.rl import State
+from rlhf_jax.rl.method import State
 from rlhf_jax.training.outputs import Outputs
 from rlhf_jax.training.stopping import Stop, exit_if_terminated, note_terminated
 from rlhf_jax.training.symptoms import SymptomMonitor, blew_up
@@ -128,13 +128,13 @@ def train(
             display.say(without_credentials(config.note), "bold")
         if config.log.wandb_project:
             trackers.require_wandb()
-        path = folders.as_path(workdir or hosts.by_leader(lambda: workdirs.new(config.task)))
+        path = folders.as_path(workdir or hosts.on_main(lambda: workdirs.new(config.task)))
         with folders.opened(path) as opened:
             return _noted(_train(run, opened, display, on_step, parent), path)
 
 
 def train_stage(stage: ConfigDict, folder: Path) -> None:
-    Display(quiet=stage.log.quiet or not hosts.leads()).say(
+    Display(quiet=stage.log.quiet or not hosts.is_main()).say(
         f"This run starts from an earlier stage, which trains first, in {folder}"
     )
     if (result := train(stage, folder)).stopped:
@@ -188,7 +188,7 @@ def _finished(run: Run, workdir: Workdir, display: Display, begun: Start) -> Res
     summary, state = workdirs.summary(workdir.files), begun.state
     step, offset = summary["result"]["step"], summary["result"]["offset"]
     trained = run.networks.shifted(weights_at(step, run, workdir, state), offset)
-    if not hosts.by_leader(lambda: exports.is_current(workdir.path)):
+    if not hosts.on_main(lambda: exports.is_current(workdir.path)):
         _export(run, workdir, display, begun.frozen, trained, summary)
     elif run.config.export.dtype != begun.record["config"]["export"]["dtype"]:
         log.warning(f"The export is unchanged. For one in {run.config.export.dtype}, add --mode=export.")
@@ -253,12 +253,12 @@ def _outputs(
             workdir.checkpoints, config.train.keep_checkpoints, record["kept_steps"]
         )
         stack.enter_context(saver)
-        with hosts.together():
+        with hosts.synchronized_errors():
             wanted = [trackers.tensorboard(workdir.files, first)] if c.tensorboard else []
             if c.wandb_project:
                 names = c.wandb_project, workdir.path.name
                 wanted.append(trackers.weights_and_biases(workdir.files, *names, record["config"]))
-            writers = [stack.enter_context(tracker) for tracker in wanted if hosts.leads()]
+            writers = [stack.enter_context(tracker) for tracker in wanted if hosts.is_main()]
             logs = stack.enter_context(Logs(workdir.files, first, writers, workdir.publish))
         monitor = SymptomMonitor(config.generation)
         for earlier in read_lines(workdir.files / "metrics.jsonl"):
@@ -275,7 +275,7 @@ def _outputs(
             config.evaluation.best_metric,
             on_step,
             on_save=on_save,
-            trace=workdir.files / "profile" if c.profile and hosts.leads() else None,
+            trace=workdir.files / "profile" if c.profile and hosts.is_main() else None,
         )
 
 
@@ -284,5 +284,5 @@ def _write_report(workdir: Workdir, unless_newer_than: float = 0) -> None:
     page = workdir.files / "report.html"
     with contextlib.suppress(OSError, ModuleNotFoundError):  # the self-test runs without Jinja
         fresh = page.exists() and 0 <= time.time() - page.stat().st_mtime < unless_newer_than
-        if hosts.leads() and not fresh:
+        if hosts.is_main() and not fresh:
             report.write({workdir.path.name: workdir.files}, page)

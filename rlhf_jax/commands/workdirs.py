@@ -12,15 +12,15 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.config import record
 from rlhf_jax.config.earlier import as_it_began
 from rlhf_jax.config.fields import algorithm_of, settings_for
 from rlhf_jax.config.loading import split_variant
-from rlhf_jax.data.tokens import PLAIN_TEMPLATE
+from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rl import Networks
+from rlhf_jax.parallel import sharding
+from rlhf_jax.rl.networks import Networks
 from rlhf_jax.workdir import checkpoints, exports, ownership
 from rlhf_jax.workdir.display import Display
 from rlhf_jax.workdir.folders import AnyPath, holds_run

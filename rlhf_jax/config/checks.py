@@ -11,8 +11,8 @@ from rlhf_jax.config.defaults import unset_fields
 from rlhf_jax.config.fields import algorithm_of, base_config, flatten, sections_for, settings_for
 from rlhf_jax.config.loading import complete
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.rl.algorithm import Algorithm
+from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.settings import from_config
 from rlhf_jax.tasks import TASKS
 

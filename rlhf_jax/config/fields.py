@@ -23,13 +23,13 @@ from rlhf_jax.data.datasets import DataSettings
 from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.settings import EvaluationSettings
-from rlhf_jax.generation.rules import GenerationSettings
 from rlhf_jax.rewards.settings import RewardSettings
 from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.rl.algorithm import Algorithm
 from rlhf_jax.rl.kl_control import KLPenalty
 from rlhf_jax.rl.networks import CriticSettings, ModelSettings, ReferenceSettings
 from rlhf_jax.rl.rollout_options import RolloutSettings
+from rlhf_jax.sampling.rules import GenerationSettings
 from rlhf_jax.settings import POSITIVE, Range, Setting, declared, setting
 from rlhf_jax.tasks import TASKS
 from rlhf_jax.tasks.rewriting.task import RewritingSettings

@@ -16,7 +16,7 @@ from rlhf_jax.data.encoding import Encoder
 from rlhf_jax.data.examples import Examples
 from rlhf_jax.data.layouts import Columns, Row
 from rlhf_jax.data.splits import check_separate
-from rlhf_jax.data.tokens import PLAIN_TEMPLATE
+from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import refuse_placeholder
 from rlhf_jax.settings import POSITIVE, Range, setting

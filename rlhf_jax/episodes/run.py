@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.sequences import Sequences, pad
 from rlhf_jax.credentials import redact
 from rlhf_jax.data import templates
@@ -23,11 +22,12 @@ from rlhf_jax.episodes.environments import Environments, name_in, reset
 from rlhf_jax.episodes.episode import Episode
 from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.rules import Sampling
-from rlhf_jax.generation.sampler import Sampled
-from rlhf_jax.generation.turns import Sampler
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.scoring import Completions, Reward, Transcript
+from rlhf_jax.sampling.decode import Sampled
+from rlhf_jax.sampling.rules import Sampling
+from rlhf_jax.sampling.turns import Sampler
 
 BUCKET = 64  # widths that depend on `reset` are rounded up to a multiple of this, to limit recompilation
 
@@ -80,9 +80,9 @@ class Episodes:
     ) -> tuple[Sampled, Completions]:
         """Runs `group` episodes for each of this host's rows. Prompts are padded to at least `width`."""
         rows, where = [x for x in rows for _ in range(group)], [x for x in where for _ in range(group)]
-        with hosts.together():
+        with hosts.synchronized_errors():
             episodes, prompts = self._started(rows, where, sampler.sampling.max_new_tokens)
-        by_host = hosts.gather((prompts, numbers))
+        by_host = hosts.all_gather((prompts, numbers))
         start = _shared([ids for host_prompts, _ in by_host for ids in host_prompts], group, width)
         partner = _Partner(episodes, where, self.settings.concurrency)
         try:
@@ -93,9 +93,9 @@ class Episodes:
         for episode in episodes:
             if episode.hung:
                 self.environments.discard(episode.environment)
-        starts = hosts.share(start.response_mask.sum(-1).ravel().tolist())
+        starts = hosts.local_slice(start.response_mask.sum(-1).ravel().tolist())
         transcripts = [x.transcript(at) for x, at in zip(episodes, starts, strict=True)]
-        finished = np.concatenate(hosts.gather([x.finished for x in episodes])).reshape(-1, group)
+        finished = np.concatenate(hosts.all_gather([x.finished for x in episodes])).reshape(-1, group)
         rows = [{**row, "prompt": x.prompt} for row, x in zip(rows, episodes, strict=True)]
         ids = [x.ids for x in episodes]
         completions = Completions(rows, where, list(map(self.chat.text, ids)), ids, transcripts=transcripts)
@@ -148,13 +148,13 @@ class _Partner:
 
     def answers(self) -> dict[int, list[int] | None]:
         local_answers = {}
-        with hosts.together():
+        with hosts.synchronized_errors():
             for number in sorted(self._pending):
                 try:
                     local_answers[number] = self._pending.pop(number)()
                 except UserError as error:
                     raise UserError(f"{self._own[number][1]}: {error}") from error.__cause__
-        return {number: ids for part in hosts.gather(local_answers) for number, ids in part.items()}
+        return {number: ids for part in hosts.all_gather(local_answers) for number, ids in part.items()}
 
 
 def _shared(prompts: list[list[int]], group: int, width: int) -> Sequences:

@@ -6,11 +6,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.estimates import Estimates, reportable
 from rlhf_jax.data.examples import Batch, Examples
 from rlhf_jax.errors import DivergenceError
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts
 from rlhf_jax.rl.method import Evaluator, Metrics, merged
 from rlhf_jax.workdir.logs import to_json, write_atomically
 
@@ -72,7 +72,7 @@ def measure(
     for batch, real in batches(data, evaluator.batch_size):
         if interrupted():
             return None
-        outputs = jax.device_get(hosts.spread(evaluator.measure(frozen, trained, batch, step)))
+        outputs = jax.device_get(hosts.to_global(evaluator.measure(frozen, trained, batch, step)))
         parts.append({name: x[:real] for name, x in outputs.items()})
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
@@ -85,4 +85,4 @@ def batches(data: Examples, size: int) -> Iterator[tuple[Batch, int]]:
     count, size = len(data), size + -size % jax.process_count()
     for start in range(0, count, size):
         rows = [min(i, count - 1) for i in range(start, start + size)]
-        yield data.batch(hosts.share(rows)), min(size, count - start)
+        yield data.batch(hosts.local_slice(rows)), min(size, count - start)

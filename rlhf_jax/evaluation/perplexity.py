@@ -9,8 +9,9 @@ from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import pad
 from rlhf_jax.data import tokens
+from rlhf_jax.data.conversations import is_chat
 from rlhf_jax.data.examples import Batch, Examples
-from rlhf_jax.data.layouts import Row, is_chat
+from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rewards.text import plain

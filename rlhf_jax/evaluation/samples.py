@@ -9,19 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from rlhf_jax.arrays import estimates, hosts
+from rlhf_jax.arrays import estimates
 from rlhf_jax.data.examples import Batch, Examples
 from rlhf_jax.evaluation.evaluate import TEXTS, batches
 from rlhf_jax.evaluation.settings import EvaluationSettings
-from rlhf_jax.generation.respond import with_tokens
 from rlhf_jax.logprobs import best_of_n_kl
-from rlhf_jax.losses.preferences import wins
+from rlhf_jax.losses import wins
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.lengths import can_score
 from rlhf_jax.rewards.scoring import Completions, Scores, best_of, score
 from rlhf_jax.rewards.text import plain
 from rlhf_jax.rl.method import Evaluator, Metrics, merged
 from rlhf_jax.rl.rollouts import Rollout, Rollouts
+from rlhf_jax.sampling.respond import with_tokens
 from rlhf_jax.workdir.logs import to_json
 
 # Keys of the arrays that `_measure` returns beside the metrics.
@@ -67,11 +68,11 @@ class SampleEvaluator:
         ranked = self.settings.best_of > 1
         for batch, real in batches(data, self.batch_size):
             c = self.completions(frozen, trained, batch)
-            with hosts.together():
+            with hosts.synchronized_errors():
                 rewards = self._rewards(c, 0).total if ranked else np.zeros(len(c.texts))
             samples = [c.sample(i) | ({"reward": x} if ranked else {}) for i, x in enumerate(rewards)]
             groups = [[samples[i] for i in chosen] for chosen in self._best(rewards)]
-            yield from [group for part in hosts.gather(groups) for group in part][:real]
+            yield from [group for part in hosts.all_gather(groups) for group in part][:real]
 
     def _measure(self, frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
         metrics = self._at(None, frozen, trained, batch, step)
@@ -92,7 +93,7 @@ class SampleEvaluator:
         shown = [with_tokens(x, tokenizer) if on else None for x, on in zip(samples, wanted, strict=True)]
         metrics[_SHOWN] = np.array(shown).reshape(len(batch.rows), -1)
         if self.settings.distinct:
-            mask, tokens = hosts.own((sequences.action_mask, sequences.response))
+            mask, tokens = hosts.to_local((sequences.action_mask, sequences.response))
             tokens, starts = np.where(mask, tokens, -1), mask.argmax(-1)[..., None]  # varies in episodes
             positions = starts + np.arange(self.rollouts.sampling.max_new_tokens)
             metrics[_TOKENS] = np.take_along_axis(tokens, positions, -1)
@@ -104,7 +105,7 @@ class SampleEvaluator:
                 metrics, {"kl_bound": np.full(chosen.shape, best_of_n_kl(self.settings.best_of))}
             )
         if self.settings.win_rate:
-            with hosts.together():
+            with hosts.synchronized_errors():
                 reference = self._reference_rewards(batch, step)[:, None]
             win_rate = np.where(
                 np.isnan(metrics["reward"] + reference), np.nan, wins(metrics["reward"], reference)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf_jax.generation.rules import Sampling
+from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.settings import POSITIVE, from_config, setting
 
 _SELECTING = (lambda c: c.evaluation.best_metric, "without evaluation.best_metric")

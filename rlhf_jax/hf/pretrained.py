@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf import peft_import, scalar_model, side_file, storage, tiny, vocabulary, weights
 from rlhf_jax.hf.families import FAMILIES
@@ -22,6 +21,7 @@ from rlhf_jax.hf.storage import Lazy
 from rlhf_jax.models.architecture import Architecture, Head, Params
 from rlhf_jax.models.initialise import shapes_of
 from rlhf_jax.models.layers import ACTIVATIONS
+from rlhf_jax.parallel import sharding
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.hf import storage
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import sharding
 
 
 def merged_leaf(flat: Params, path: str, lora_scale: float | None) -> np.ndarray:

@@ -15,9 +15,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
-from rlhf_jax.arrays import hosts
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.files import Files
+from rlhf_jax.parallel import hosts
 
 CARD, TAG = "README.md", "rlhf-jax"  # the tag marks the model cards that exports write
 _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
@@ -110,7 +110,7 @@ class Writer:
     """Writes files into a folder. Every process must call the same methods, but only the first writes."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.active = folder, hosts.leads()
+        self.folder, self.active = folder, hosts.is_main()
 
     def json(self, name: str, content: Mapping[str, Any]) -> None:
         if self.active:
@@ -133,10 +133,10 @@ class Writer:
             except OSError as error:
                 raise UserError(f"{path} cannot be written ({error.strerror}). Free some space.") from None
 
-        hosts.by_leader(functools.partial(append, len(text).to_bytes(8, "little") + text))
+        hosts.on_main(functools.partial(append, len(text).to_bytes(8, "little") + text))
         for tensor in tensors.values():
             array = np.ascontiguousarray(tensor.read(), dtype).reshape(tensor.shape)
-            hosts.by_leader(functools.partial(append, array.reshape(-1).view(np.uint8)))
+            hosts.on_main(functools.partial(append, array.reshape(-1).view(np.uint8)))
 
     def weights(self, tensors: Mapping[str, Lazy], dtype: DTypeLike, shard_bytes: int) -> None:
         """Writes `model.safetensors`, or shards and an index if the tensors exceed `shard_bytes`."""
@@ -179,7 +179,7 @@ def replacing(folder: str | Path) -> Iterator[Writer]:
     finally:
         if writer.active:
             shutil.rmtree(new, ignore_errors=True)
-    hosts.gather(None)  # no host continues before the folder exists
+    hosts.all_gather(None)  # no host continues before the folder exists
 
 
 def _replaceable(folder: Path) -> bool:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.models.positions import by_response
 from rlhf_jax.models.products import einsum
+from rlhf_jax.parallel import sharding
 
 Kernel = Callable[..., Any]
 MASKED = -1e30  # finite, so that a padding token, which may attend to nothing, gets no NaN

@@ -6,15 +6,15 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.arrays.decoding_rows import Rows
 from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.models.attention import MASKED, KeyValues, Partial, Span, on_each_device, partial, visible
 from rlhf_jax.models.products import einsum
 
 PAGE = 64  # slots per page of the KV cache
 
 
-def write(cache: KeyValues, new: KeyValues, rows: Rows) -> KeyValues:
+def write(cache: KeyValues, new: KeyValues, rows: DecodeBatch) -> KeyValues:
     """Writes each response's new keys and values at its current slot, in place."""
     write_at = jax.lax.dynamic_update_slice_in_dim
     if rows.shared_slot is not None:
@@ -24,7 +24,7 @@ def write(cache: KeyValues, new: KeyValues, rows: Rows) -> KeyValues:
     return jax.tree.map(lambda old, x: at_slot(old, x, slots), cache, new)
 
 
-def filled(rows: Rows) -> jax.Array:
+def filled(rows: DecodeBatch) -> jax.Array:
     """Returns the number of filled slots in each row of the cache, or 0 for an inactive row."""
     return rows.cached.take(select(rows.active, rows.slots + 1))
 

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.models.products import einsum, precision_for
+from rlhf_jax.parallel import sharding
 
 # `ragged_dot` has a real kernel only on TPUs. Elsewhere XLA multiplies every row by every expert. Up to this
 # many rows, that is cheap compared with reading the weights. Larger inputs are cut into tiles instead.

@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays import sharding
-from rlhf_jax.arrays.decoding_rows import Rows
 from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.errors import UserError
 from rlhf_jax.models import cached
 from rlhf_jax.models.architecture import Architecture, Relative
 from rlhf_jax.models.attention import Kernel, KeyValues, Span, attend, on_each_device
 from rlhf_jax.models.cudnn import cudnn, decode
 from rlhf_jax.models.positions import positions_of
+from rlhf_jax.parallel import sharding
 
 PLAIN = "plain"
 CHOICES = ("auto", PLAIN, "cudnn", "splash", "tiled")
@@ -139,7 +139,7 @@ def _trial(
             return [select(mask[..., None], y) for mask, y in zip(real, outputs, strict=True)]
 
         response_kv, prompt = KeyValues(*arrays[1:3]), KeyValues(*(x[:, :, :, ::-1] for x in arrays[4:]))
-        step_span = Span(slots[:, 4:5], slots, memory[:, ::-1], rows=Rows.together(4, (3, 2)))
+        step_span = Span(slots[:, 4:5], slots, memory[:, ::-1], rows=DecodeBatch.together(4, (3, 2)))
         results = [step(arrays[0][:, :, :, 4:5], response_kv, prompt, step_span, window=None)]
         for window in (None, 12) if windowed else (None,):
             outputs, vjp = jax.vjp(functools.partial(run, window=window), arrays)

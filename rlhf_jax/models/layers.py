@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
-from rlhf_jax.arrays.sharding import ROWS, constrain
 from rlhf_jax.models import cached, experts, recurrent, tiled
 from rlhf_jax.models.architecture import Architecture, Head, Learned, Rotary
 from rlhf_jax.models.attention import KeyValues, Span, attend
 from rlhf_jax.models.kernels import DECODING_KERNELS, KERNELS, PLAIN
 from rlhf_jax.models.positions import by_response, rotate
 from rlhf_jax.models.products import einsum, float32_product, per_row, product
+from rlhf_jax.parallel.sharding import ROWS, constrain
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.models.architecture import Relative, Rotary
+from rlhf_jax.parallel import sharding
 
 
 def positions_of(mask: jax.Array) -> jax.Array:

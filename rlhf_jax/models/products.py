@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from rlhf_jax.arrays import sharding
+from rlhf_jax.parallel import sharding
 
 
 def precision(name: str | None) -> contextlib.AbstractContextManager:

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from rlhf_jax.arrays.decoding_rows import Rows
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.arrays.sharding import ROWS, constrain
+from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.models.architecture import Recurrence
 from rlhf_jax.models.attention import Span, on_each_device
 from rlhf_jax.models.products import einsum
+from rlhf_jax.parallel.sharding import ROWS, constrain
 
 CHUNK = 64  # tokens per chunk. Only the states between chunks are stored for the backward pass
 
@@ -64,7 +64,7 @@ def _where(rows: jax.Array, yes: State, no: State) -> State:
     return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(rows, range(2, a.ndim)), a, b), yes, no)
 
 
-def _of_prompts(memory: Any, rows: Rows) -> State:
+def _of_prompts(memory: Any, rows: DecodeBatch) -> State:
     """Gathers the prompt's state for each row of the cache. A row and its prompt are on the same device."""
     if (packing := rows.cached.packing).sources is None:
         return memory

@@ -19,11 +19,9 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import struct
 
-from rlhf_jax.arrays.decoding_rows import Rows
 from rlhf_jax.arrays.masking import masked_mean, select
-from rlhf_jax.arrays.packing import Packing, live_slots
+from rlhf_jax.arrays.packing import DecodeBatch, Packing, live_slots
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.arrays.sharding import ROWS, constrain, gradients_together
 from rlhf_jax.errors import UserError
 from rlhf_jax.models import recurrent
 from rlhf_jax.models.architecture import Architecture, Params, Relative
@@ -33,10 +31,11 @@ from rlhf_jax.models.layers import Block, Embedder, HeadLayer, Memory, norm_of
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.positions import bucket, positions_of
 from rlhf_jax.models.products import float32_product
+from rlhf_jax.parallel.sharding import ROWS, constrain, gradients_together
 
 
 @struct.dataclass
-class Stem:
+class FrozenActivations:
     """The activations after the lowest `depth` blocks. Models that share those blocks can reuse them."""
 
     prompt: jax.Array  # [B, 1, P - 1, D], or the encoder's output [B, 1, P, D]
@@ -112,7 +111,9 @@ class Transformer:
 
     # Whole sequences
 
-    def stem(self, params: Params, sequences: Sequences, depth: int = 0, *, final_slot: bool = False) -> Stem:
+    def frozen_activations(
+        self, params: Params, sequences: Sequences, depth: int = 0, *, final_slot: bool = False
+    ) -> FrozenActivations:
         """Runs the encoder if there is one, the embeddings and the lowest `depth` blocks."""
         s, length = self.typed(sequences), sequences.response.shape[-1]
         if not s.rows_fit:
@@ -129,23 +130,30 @@ class Transformer:
         span = self._slot_span(s.prompt_mask, slots)
         prompt = self._read_prompt(params, s.prompt, s.prompt_mask, s.prompt_types, s.budget.prompt)
         response = self._embed(params, read(self._first_token(s.prompt), s.response), span.queries, types)
-        return self._advance(params, Stem(prompt, response, 0), s, depth)
+        return self._advance(params, FrozenActivations(prompt, response, 0), s, depth)
 
     def hidden(
-        self, params: Params, sequences: Sequences, stem: Stem | None = None, *, final_slot: bool = False
+        self,
+        params: Params,
+        sequences: Sequences,
+        stem: FrozenActivations | None = None,
+        *,
+        final_slot: bool = False,
     ) -> jax.Array:
         """Returns the final hidden states [B, G, R, D], resuming from the activations `stem` if given.
 
         `final_slot` adds slot R, so that a reward can be read after the last token of a full-length response.
         """
-        stem = stem or self.stem(params, sequences, final_slot=final_slot)
+        stem = stem or self.frozen_activations(params, sequences, final_slot=final_slot)
         return self.hidden_and_routed(params, sequences, stem)[0]
 
     def hidden_and_routed(
-        self, params: Params, sequences: Sequences, stem: Stem | None = None
+        self, params: Params, sequences: Sequences, stem: FrozenActivations | None = None
     ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        """Returns the result of `hidden`, and every MoE block's token counts per expert (`Stem.routed`)."""
-        top = self._advance(params, stem or self.stem(params, sequences), sequences, self.arch.layers)
+        """Returns the result of `hidden`, and every MoE block's token counts per expert (`routed`)."""
+        top = self._advance(
+            params, stem or self.frozen_activations(params, sequences), sequences, self.arch.layers
+        )
         return self._finish(params, top.response), top.routed
 
     def encode(
@@ -219,7 +227,12 @@ class Transformer:
         return cache, jnp.broadcast_to(self._first_token(prompt), (batch, group))
 
     def extend(
-        self, params: Params, cache: Cache, tokens: jax.Array, rows: Rows, types: jax.Array | None = None
+        self,
+        params: Params,
+        cache: Cache,
+        tokens: jax.Array,
+        rows: DecodeBatch,
+        types: jax.Array | None = None,
     ) -> tuple[jax.Array, Cache]:
         """Runs one decoding step on [B, G] tokens. Returns `rows.computed`'s hidden states and the cache."""
         slots, packing = rows.slots[..., None], rows.computed.packing
@@ -350,7 +363,7 @@ class Transformer:
     def _layers(
         self, params: Params, layers: range, x: jax.Array, span: Span, *states: list
     ) -> tuple[jax.Array, list, list[jax.Array]]:
-        """Runs the blocks in `layers`. Returns their output, their keys and values, and `Stem.routed`.
+        """Runs the blocks in `layers`. Returns their output, their keys and values, and `routed`.
 
         `states` are the prompt's KV cache and then the responses', if any. Each has one entry per layer.
         """
@@ -376,7 +389,9 @@ class Transformer:
         memory = Memory(self.arch, self.lora_scale)
         return prompt, [_run(memory, False, params[f"block_{i}"]["memory"], prompt, span) for i in layers]
 
-    def _advance(self, params: Params, stem: Stem, s: Sequences, depth: int) -> Stem:
+    def _advance(
+        self, params: Params, stem: FrozenActivations, s: Sequences, depth: int
+    ) -> FrozenActivations:
         if stem.depth == depth:
             return stem
         width, before = stem.response.shape[2], _own_span(self._memory_mask(s.prompt_mask), s.budget.prompt)
@@ -400,7 +415,7 @@ class Transformer:
         if slots < width:  # as in `Packing`, a budget that is too small gives NaN
             response = jnp.pad(response, ((0, 0), (0, 0), (0, width - slots), (0, 0)))
             response += jnp.where(s.response_mask[..., slots - 1].any(), jnp.nan, 0).astype(self.dtype)
-        return Stem(
+        return FrozenActivations(
             before.packing.unpack(prompt), response, depth, (*stem.routed, *lower_routed, *upper_routed)
         )
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rlhf_jax.arrays import hosts
+from rlhf_jax.parallel import hosts
 
 SLOW = 30.0  # seconds
 NOT_IN_TRL = ("continuations", "_transcripts")  # passed only to functions that declare them by name
@@ -23,7 +23,7 @@ def invoke(fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     parameters = inspect.signature(fn).parameters
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     keywords = {k: x for k, x in keywords.items() if k in parameters or (takes_any and k not in NOT_IN_TRL)}
-    with hosts.alone():  # each host scores its own rows, so a reward model is loaded on each
+    with hosts.local_mesh():  # each host scores its own rows, so a reward model is loaded on each
         result = fn(**keywords)
     return resolved(result)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from rlhf_jax.arrays import hosts, packing, sharding
+from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.masking import masked_mean
 from rlhf_jax.arrays.microbatches import map_groups
 from rlhf_jax.arrays.sequences import Sequences, pad
@@ -24,6 +24,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.text import column, plain, said
 
 # Marks a reward model that rlhf_jax trained, whose input must be tokenised as it was in training.
@@ -73,7 +74,7 @@ class ModelReward:
         compile_("reward", self.pool, self.model, params, np.zeros(shape, np.int32), np.zeros(shape, bool))
 
     def fingerprint(self) -> str:
-        with hosts.alone():
+        with hosts.local_mesh():
             return self.source.fingerprint(self.params)
 
     def tokenize(self, texts: list[str], side: str, *, special: bool = True) -> tuple[list[list[int]], int]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax.advantages import Moments, center_groups
-from rlhf_jax.generation.rules import never_stops
+from rlhf_jax.sampling.rules import never_stops
 from rlhf_jax.settings import FINITE, POSITIVE, setting
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.models.transformer import Stem
+from rlhf_jax.models.transformer import FrozenActivations
 
 UNSET: Any = None
 
@@ -29,7 +29,9 @@ class Experience(struct.PyTreeNode):
 
     sequences: Sequences
     columns: dict[str, jax.Array] = struct.field(default_factory=dict)  # [B, G]: the data's numeric columns
-    stems: dict[str, Stem] = struct.field(default_factory=dict)  # what each base's frozen blocks computed
+    stems: dict[str, FrozenActivations] = struct.field(
+        default_factory=dict
+    )  # what each base's frozen blocks computed
 
     # [B, G]
     scores: jax.Array = UNSET

@@ -10,10 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax import functional
-from rlhf_jax.arrays import sharding
 from rlhf_jax.data import templates
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.decoders import Steering
 from rlhf_jax.hf import rounding
 from rlhf_jax.hf.export import export as export_model
 from rlhf_jax.hf.model_card import Provenance
@@ -24,7 +22,9 @@ from rlhf_jax.models.architecture import Architecture, Head, Params, signature
 from rlhf_jax.models.layers import HeadLayer
 from rlhf_jax.models.overlays import frozen_depth, overlay, trainable
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.parallel import sharding
 from rlhf_jax.rl.roles import TARGET, Forward, Role, Roles, params_of
+from rlhf_jax.sampling.decoders import LogitsProcessor
 from rlhf_jax.settings import POSITIVE, setting
 
 Say = Callable[[str], None]  # shows a line to the user
@@ -151,7 +151,7 @@ class Networks:
         """The fields of the method's carry that `steering` reads, each a copy of the policy's overlay."""
         return ()
 
-    def steering(self, trained: Params, beta: float | None = None) -> Steering | None:
+    def steering(self, trained: Params, beta: float | None = None) -> LogitsProcessor | None:
         """What guides these networks' sampling, if anything does."""
         return None
 

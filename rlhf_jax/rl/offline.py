@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays import estimates, hosts
+from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.coefficients import Jitted
 from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts
 from rlhf_jax.rl.algorithm import Setup, Validation
 from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.method import Collected, Evaluator, Method, Metrics, State, Term, with_user_terms
@@ -39,7 +40,7 @@ def offline(setup: Setup, scores: RowScores | None = None) -> Method:
         return passes.map(functools.partial(measured, frozen, trained), batch)
 
     def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
-        batch = hosts.spread(_experience(rows, scores))
+        batch = hosts.to_global(_experience(rows, scores))
         if algorithm.measure:
             batch = prepare(frozen, state.trained, batch.replace(sequences=passes.packed(batch.sequences)))
         return Collected(batch, (), {"length": rows.sequences.action_mask.sum(-1)}, [])
@@ -86,9 +87,9 @@ class Validator:
         return Jitted(measure_batch, self.coefficients)
 
     def _measure_rows(self, frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
-        batch = hosts.spread(_experience(rows, self.scores))
+        batch = hosts.to_global(_experience(rows, self.scores))
         batch = batch.replace(sequences=self.passes.packed(batch.sequences))
-        return hosts.own(self.measure_batch(frozen, trained, batch))
+        return hosts.to_local(self.measure_batch(frozen, trained, batch))
 
 
 def mean_terms(terms: Mapping[str, Term]) -> Validation:

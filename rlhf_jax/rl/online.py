@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.advantages import Moments, fill_groups
-from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.coefficients import Jitted
 from rlhf_jax.arrays.masking import masked_mean, select
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.decoders import Steering
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.products import exact_in_float32
+from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.rl.algorithm import Algorithm, Setup
 from rlhf_jax.rl.experience import Experience
@@ -38,6 +37,7 @@ from rlhf_jax.rl.passes import Compile
 from rlhf_jax.rl.roles import Forward
 from rlhf_jax.rl.rollout_options import filter_reward, tied_groups, varies, with_filter_scores, without_ties
 from rlhf_jax.rl.rollouts import Rollout, annotate
+from rlhf_jax.sampling.decoders import LogitsProcessor
 from rlhf_jax.settings import from_config
 
 log = logging.getLogger("rlhf_jax")
@@ -100,7 +100,7 @@ def online(setup: Setup) -> Method:
         return batch, tree_where(all_finite(after), after, carry), metrics, own
 
     def collect(
-        frozen: Params, state: State, rows: Batch, key: jax.Array, steering: Steering | None = None
+        frozen: Params, state: State, rows: Batch, key: jax.Array, steering: LogitsProcessor | None = None
     ) -> Collected:
         numbers, step = np.arange(len(rows.rows)) + len(rows.rows) * jax.process_index(), int(state.step)
 
@@ -126,7 +126,7 @@ def online(setup: Setup) -> Method:
             )
         batch, carry, metrics, own = prepare(rollout.experience, state.carry)
         if algorithm.needs_reward:
-            gains = hosts.own(batch.advantages)
+            gains = hosts.to_local(batch.advantages)
             if replaced is not None:  # the samples are the first batch's, whose replaced groups do not train
                 gains = (gains.T * ~replaced[numbers]).T
             annotate(rollout.samples, "token_advantage", gains)
@@ -134,7 +134,7 @@ def online(setup: Setup) -> Method:
         return Collected(batch, carry, metrics, rollout.samples)
 
     def plan(
-        compile_: Compile, frozen: Params, state: State, rows: Batch, steering: Steering | None = None
+        compile_: Compile, frozen: Params, state: State, rows: Batch, steering: LogitsProcessor | None = None
     ) -> Experience:
         batch = rollouts.plan(compile_, frozen, state.trained, rows, steering)
         return compile_("measure", prepare, batch, state.carry)[0]

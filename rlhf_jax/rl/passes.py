@@ -8,12 +8,12 @@ from rlhf_jax import functional
 from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.microbatches import map_groups
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.generation.layout import Layout
-from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.networks import Networks
 from rlhf_jax.rl.roles import Forward
+from rlhf_jax.sampling.layout import Layout
+from rlhf_jax.sampling.rules import Sampling
 
 # (phase, jitted function, *arguments) -> the shapes of its results. A plan passes one, to see every program.
 Compile = Callable[..., Any]

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax import functional
-from rlhf_jax.arrays import sharding
 from rlhf_jax.arrays.sequences import Sequences, pad
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.overlays import overlay
-from rlhf_jax.models.transformer import Stem, Transformer
+from rlhf_jax.models.transformer import FrozenActivations, Transformer
+from rlhf_jax.parallel import sharding
 from rlhf_jax.rl.experience import Experience
+from rlhf_jax.sampling.rules import Sampling
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ def padded_prompts(roles: Roles, rows: Sequence[Sequence[int]], length: int) -> 
     return pad(rows, width if width + length <= limit else longest, left=True)
 
 
-def stems(roles: Roles, frozen: Params, sequences: Sequences) -> dict[str, Stem]:
+def stems(roles: Roles, frozen: Params, sequences: Sequences) -> dict[str, FrozenActivations]:
     """Runs each base's frozen lower blocks, once for all the roles on it."""
     by_base = {role.base: role for role in roles.values()}
     return {
-        base: role.model.stem(frozen[base], sequences, role.depth)
+        base: role.model.frozen_activations(frozen[base], sequences, role.depth)
         for base, role in by_base.items()
         if role.depth is not None
     }

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax import losses
-from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import Budget, per_prompt
 from rlhf_jax.errors import UserError
+from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.method import Term
@@ -77,7 +77,7 @@ def with_filter_scores(rollout: Rollout, name: str | None) -> Experience:
     """Returns a rollout's experience, in which the reward `name` decides which groups are tied."""
     if name is None:
         return rollout.experience
-    scores = hosts.spread(rollout.responses[f"reward/{name}"])
+    scores = hosts.to_global(rollout.responses[f"reward/{name}"])
     return rollout.experience.replace(extras=rollout.experience.extras | {_FILTER_SCORES: scores})
 
 

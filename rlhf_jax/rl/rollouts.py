@@ -12,18 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax import functional
-from rlhf_jax.arrays import hosts
 from rlhf_jax.arrays.masking import masked_mean, select
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.episodes.run import Episodes, counts
-from rlhf_jax.generation.decoders import Steering
-from rlhf_jax.generation.respond import continuations, texts_of
-from rlhf_jax.generation.rules import Sampling
-from rlhf_jax.generation.sampler import Sampled
-from rlhf_jax.generation.turns import Sampler
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.scoring import (
     Completions,
     Reward,
@@ -37,6 +32,11 @@ from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.method import merged
 from rlhf_jax.rl.passes import Compile, Passes
 from rlhf_jax.rl.roles import Forward, params_of, stems
+from rlhf_jax.sampling.decode import Sampled
+from rlhf_jax.sampling.decoders import LogitsProcessor
+from rlhf_jax.sampling.respond import continuations, texts_of
+from rlhf_jax.sampling.rules import Sampling
+from rlhf_jax.sampling.turns import Sampler
 
 
 class Rollout(NamedTuple):
@@ -86,7 +86,7 @@ class Rollouts:
         rows: np.ndarray,
         key: jax.Array,
         step: int,
-        steering: Steering | None = None,
+        steering: LogitsProcessor | None = None,
         *,
         from_sampler: bool = False,
     ) -> Rollout:
@@ -109,10 +109,12 @@ class Rollouts:
             "columns": batch.columns(self.group),
         }
         forced = batch.prefix and experience.sequences.response_mask & ~experience.mask
-        experience = experience.replace(**hosts.spread(scored), forced=forced)
+        experience = experience.replace(**hosts.to_global(scored), forced=forced)
         if guided:  # only the sampler knows that distribution, and k3 would need its whole support
             responses = {name: x for name, x in responses.items() if name not in ("entropy", "kl_k3")}
-        responses = merged({name: x.reshape(shape[:2]) for name, x in parts.items()}, hosts.own(responses))
+        responses = merged(
+            {name: x.reshape(shape[:2]) for name, x in parts.items()}, hosts.to_local(responses)
+        )
         if completions.transcripts:
             del responses["length"]
             responses = merged(responses, counts(completions.transcripts, shape[:2]))
@@ -130,7 +132,7 @@ class Rollouts:
         batch: Batch,
         rows: np.ndarray,
         key: jax.Array,
-        steering: Steering | None = None,
+        steering: LogitsProcessor | None = None,
     ) -> tuple[Sampled, Callable[[], Completions]]:
         """Single responses or whole episodes, and a function that gives their texts."""
         if self.episodes:
@@ -143,7 +145,7 @@ class Rollouts:
             sampled, found = self.episodes.run(sampler, batch.rows, batch.where, rows, key, self.group, width)
             return sampled, lambda: found
         sampled = self.generate(frozen, trained, batch, rows, key, steering)
-        tokens, mask = hosts.own((sampled.sequences.response, sampled.sequences.response_mask))
+        tokens, mask = hosts.to_local((sampled.sequences.response, sampled.sequences.response_mask))
         return sampled, functools.partial(self.completions, batch, tokens, mask)
 
     def generate(
@@ -153,11 +155,11 @@ class Rollouts:
         batch: Batch,
         rows: np.ndarray,
         key: jax.Array,
-        steering: Steering | None = None,
+        steering: LogitsProcessor | None = None,
     ) -> Sampled:
         s = batch.sequences
         start = Sequences.unanswered(s.prompt, s.prompt_mask, self.group, batch.prefix)
-        return self._sample(frozen, trained, *hosts.spread((start, rows)), key, steering)
+        return self._sample(frozen, trained, *hosts.to_global((start, rows)), key, steering)
 
     def measure(
         self, frozen: Params, trained: Params, sampled: Sampled, from_sampler: bool = False
@@ -168,7 +170,7 @@ class Rollouts:
 
     def score(self, completions: Completions, width: int, step: int) -> tuple[Scores, dict[str, np.ndarray]]:
         """The rewards, and every number to report per response. `width` is the responses' padded length."""
-        with hosts.together():
+        with hosts.synchronized_errors():
             scores = score(self.rewards, completions, width, self.trainer_state(step))
             every_step = [metric for metric in self.metrics if not metric.validation_only]
             reported = score(every_step, completions, width, self.trainer_state(step)).parts
@@ -181,7 +183,7 @@ class Rollouts:
     def validation_scores(self, completions: Completions, step: int) -> Scores:
         """Calls `evaluation.metrics`, which no training step does."""
         metrics = [metric for metric in self.metrics if metric.validation_only]
-        with hosts.together():
+        with hosts.synchronized_errors():
             return score(metrics, completions, completions.width, self.trainer_state(step))
 
     def trainer_state(self, step: int) -> TrainerState:
@@ -189,7 +191,12 @@ class Rollouts:
         return TrainerState(step, self.max_steps, step / self.steps_per_epoch, epochs)
 
     def plan(
-        self, compile_: Compile, frozen: Params, trained: Params, batch: Batch, steering: Steering | None
+        self,
+        compile_: Compile,
+        frozen: Params,
+        trained: Params,
+        batch: Batch,
+        steering: LogitsProcessor | None,
     ) -> Experience:
         """Compiles what a call would run, and gives the shapes of its experience."""
         s, key = batch.sequences, jax.eval_shape(jax.random.key, 0)
@@ -231,7 +238,7 @@ class Rollouts:
         start: Sequences,
         rows: jax.Array,
         key: jax.Array,
-        steering: Steering | None = None,
+        steering: LogitsProcessor | None = None,
     ) -> Sampled:
         networks = self.passes.networks
         params = params_of(networks.roles, "policy", frozen, trained)

@@ -13,11 +13,11 @@ import jax
 import numpy as np
 
 from rlhf_jax import functional
-from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.data.examples import Batch, Examples, batch_indices
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.evaluation.selection import Selection
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rl.method import Method, Metrics, State, merged
 from rlhf_jax.settings import POSITIVE, setting
 from rlhf_jax.training import timing
@@ -131,7 +131,7 @@ class Loop:
 
     def _rows(self, step: int) -> Batch:
         indices = batch_indices(len(self.data), self.settings.batch_size, self.seed, step)
-        return self.data.batch(hosts.share(indices))
+        return self.data.batch(hosts.local_slice(indices))
 
     def _step(
         self, update: Callable, schedule: Schedule, layout: State, frozen: Params, state: State, rows: Batch
@@ -139,7 +139,7 @@ class Loop:
         started, step = time.perf_counter(), int(state.step) + 1
         collect_key, update_key = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), step))
         batch, carry, collected, samples = self.method.collect(frozen, state, rows, collect_key)
-        metrics = _means(hosts.gather(jax.device_get(collected)))
+        metrics = _means(hosts.all_gather(jax.device_get(collected)))
 
         collected_at = time.perf_counter()
         mixed = self.method.mix.draw(step - 1) if self.method.mix else None

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlhf_jax.arrays import hosts
-from rlhf_jax.generation.respond import with_tokens
+from rlhf_jax.parallel import hosts
 from rlhf_jax.rl.method import Metrics, State
+from rlhf_jax.sampling.respond import with_tokens
 from rlhf_jax.training.symptoms import SymptomMonitor
 from rlhf_jax.workdir.checkpoints import Checkpoints
 from rlhf_jax.workdir.display import Display
@@ -38,19 +38,19 @@ class Outputs:
             self.display.validation(step, validation, self.best_metric)
         metrics = metrics | {f"validation/{name}": value for name, value in validation.items()}
         shown = [with_tokens(x, self.tokenizer) for x in samples] if self.shows_samples(step) else []
-        shown = [sample for part in hosts.gather(shown) for sample in part]
+        shown = [sample for part in hosts.all_gather(shown) for sample in part]
         if shown:
             self.display.samples(step, shown[:: max(len(shown) // 3, 1)][:3])
-        for warning in self.monitor.see({"step": step} | metrics) if hosts.leads() else ():
+        for warning in self.monitor.see({"step": step} | metrics) if hosts.is_main() else ():
             log.warning(warning, extra={"kind": warning})
-        with hosts.together():
+        with hosts.synchronized_errors():
             self.checkpoints.check()
             self.logs.write(step, metrics, shown)
-            if self.on_step and hosts.leads():
+            if self.on_step and hosts.is_main():
                 self.on_step({"step": step} | metrics, shown)
 
     def save(self, state: State) -> None:
-        with hosts.together():
+        with hosts.synchronized_errors():
             self.logs.flush()
         self.checkpoints.save(state)
         self.on_save()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from rlhf_jax.arrays import hosts
+from rlhf_jax.parallel import hosts
 
 _terminated: list[str] = []  # the workdir of a run that SIGTERM stopped
 
@@ -69,13 +69,13 @@ class Stop:
 
     @property
     def signal(self) -> str | None:
-        return next(filter(None, hosts.gather(self._signal)), None)
+        return next(filter(None, hosts.all_gather(self._signal)), None)
 
     @property
     def reason(self) -> str | None:
         """The signal's name, "time limit", or None."""
         late = self._deadline is not None and time.monotonic() >= self._deadline
-        return self.signal or ("time limit" if any(hosts.gather(late)) else None)
+        return self.signal or ("time limit" if any(hosts.all_gather(late)) else None)
 
     def __enter__(self) -> "Stop":
         if threading.current_thread() is threading.main_thread():  # only it may handle signals

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rlhf_jax.arrays import packing, sharding
+from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.coefficients import Jitted, nonzero
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.microbatches import balanced_chunks, deal_responses, group_pieces, split_groups
@@ -16,6 +16,7 @@ from rlhf_jax.arrays.packing import TokenCounts
 from rlhf_jax.arrays.sequences import Budget
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import sharding
 from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.method import Best, Method, Metrics, State, all_finite, token_mean, tree_where
 from rlhf_jax.rl.roles import TARGET

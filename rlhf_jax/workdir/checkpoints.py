@@ -13,9 +13,9 @@ from typing import Any
 
 import jax
 
-from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rl.method import Best, State
 from rlhf_jax.workdir.folders import UNWRITABLE, AnyPath, is_remote, mend_glob, unwritable
 
@@ -92,7 +92,7 @@ class Checkpoints:
         with self._named_errors():
             for old in sorted(self._manager.all_steps())[: -self._keep]:
                 is_kept = old == best or old in self._protected
-                if not is_kept and not hosts.by_leader(functools.partial(self._has_additions, old, step)):
+                if not is_kept and not hosts.on_main(functools.partial(self._has_additions, old, step)):
                     self._manager.delete(old)
 
     def _has_additions(self, old: int, newest: int) -> bool:
@@ -155,7 +155,7 @@ def _read(folder: AnyPath, step: int, read: Callable[[Any, Any], Any]) -> Any:
         try:
             path = _absolute(folder) / str(step) / "default"
             if not is_remote(path):
-                hosts.by_leader(functools.partial(_restore_index, path))
+                hosts.on_main(functools.partial(_restore_index, path))
             with ocp.PyTreeCheckpointer() as checkpointer:
                 return read(checkpointer, path)
         except Exception as error:

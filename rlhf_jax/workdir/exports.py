@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import NotRequired, TypedDict
 
-from rlhf_jax.arrays import hosts
+from rlhf_jax.parallel import hosts
 from rlhf_jax.workdir.folders import CONFIGS, AnyPath, Workdir, is_remote
 from rlhf_jax.workdir.logs import to_json, write_json
 
@@ -60,7 +60,7 @@ def write(workdir: Workdir, name: str, export: Callable[[Path, Say], None], say:
     try:
         draft.mkdir()
         export(draft / name, lambda text: say(text.replace(str(draft), str(workdir.path))))
-        hosts.by_leader(lambda: _install(workdir, draft, name))
+        hosts.on_main(lambda: _install(workdir, draft, name))
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -22,8 +22,8 @@ from typing import Any
 
 from etils import epath
 
-from rlhf_jax.arrays import hosts
 from rlhf_jax.errors import UserError
+from rlhf_jax.parallel import hosts
 
 AnyPath = Path | epath.Path  # epath.Path for a workdir in a bucket
 
@@ -113,7 +113,7 @@ class Workdir:
 
     def publish(self) -> None:
         """Uploads changed files if the workdir is in a bucket. An export's files are replaced together."""
-        if not (is_remote(self.path) and hosts.leads()):
+        if not (is_remote(self.path) and hosts.is_main()):
             return
         stamps = self._stamps()
         changed = [name for name, stamp in stamps.items() if self._sent.get(name) != stamp]
@@ -186,14 +186,14 @@ def opened(path: Path | epath.Path, *, exclusive: bool = True) -> Iterator[Workd
                     stack.enter_context(_lock(path))
 
         stack.enter_context(_named_errors(path))
-        hosts.by_leader(claim)
+        hosts.on_main(claim)
         workdir = Workdir(path, path)
-        with hosts.together():
+        with hosts.synchronized_errors():
             if not is_remote(path) and not path.exists():
                 raise UserError(
                     f"The workdir {path} is not shared by all hosts. Use one that is, or a bucket."
                 )
-            if is_remote(path) or not hosts.leads():
+            if is_remote(path) or not hosts.is_main():
                 workdir.files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlhf_jax-")))
                 workdir.download()
         try:
@@ -202,7 +202,7 @@ def opened(path: Path | epath.Path, *, exclusive: bool = True) -> Iterator[Workd
             workdir.publish()  # no barrier, because the other hosts may never reach this point
             raise
         # All hosts wait for the upload, because JAX terminates the others soon after one exits.
-        hosts.by_leader(workdir.publish)
+        hosts.on_main(workdir.publish)
 
 
 def _make(path: Path | epath.Path) -> None:

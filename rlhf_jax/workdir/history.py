@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlhf_jax.arrays import hosts
+from rlhf_jax.parallel import hosts
 from rlhf_jax.workdir.folders import AnyPath, Workdir, mend_glob
 from rlhf_jax.workdir.logs import to_json
 from rlhf_jax.workdir.ownership import is_absent_or_ours
@@ -60,7 +60,7 @@ def add(workdir: Workdir, source: Path, names: Sequence[str], step: int, setting
             log.warning(f"{workdir.path / name} is yours, so it stays. The new one is {folder / name}.")
         return folder.name
 
-    return root / hosts.by_leader(claim)
+    return root / hosts.on_main(claim)
 
 
 def _copy(source: AnyPath, names: Sequence[str], folder: AnyPath) -> None:

@@ -9,7 +9,8 @@ import pytest
 from support import ROOT
 
 from rlhf_jax import advantages
-from rlhf_jax.rl import Experience, KLPenalty
+from rlhf_jax.rl.experience import Experience
+from rlhf_jax.rl.kl_control import KLPenalty
 
 pytestmark = pytest.mark.slow
 task = types.SimpleNamespace(**runpy.run_path(ROOT / "experiments" / "optimality.py"))

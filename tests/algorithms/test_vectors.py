@@ -14,7 +14,7 @@ from rlhf_jax.algorithms import grpo, ppo, rloo
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import Sequences, pad
 from rlhf_jax.data.encoding import Dropped
-from rlhf_jax.losses.preferences import wins
+from rlhf_jax.losses import wins
 from rlhf_jax.rl import kl_control
 from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.method import Method

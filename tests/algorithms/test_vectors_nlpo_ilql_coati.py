@@ -15,9 +15,9 @@ from rlhf_jax.algorithms.ilql_networks import guided_logits
 from rlhf_jax.algorithms.nlpo import NLPOSettings
 from rlhf_jax.arrays.masking import masked_mean, select
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.generation.rules import FORBIDDEN, Sampling
 from rlhf_jax.rl.kl_control import KLPenalty
 from rlhf_jax.rl.roles import Forward, Role
+from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
 from rlhf_jax.tasks import randomwalks
 
 pytestmark = pytest.mark.vectors

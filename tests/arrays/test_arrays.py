@@ -12,8 +12,8 @@ from scipy import special, stats
 from rlhf_jax import advantages, logprobs, losses
 from rlhf_jax.arrays.masking import masked_mean
 from rlhf_jax.arrays.microbatches import group_pieces, map_groups
+from rlhf_jax.arrays.packing import map_tokens
 from rlhf_jax.arrays.sequences import Sequences, pad
-from rlhf_jax.arrays.token_chunks import map_tokens
 from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.training.optimizer import AdamW
 

@@ -23,11 +23,11 @@ from safetensors.numpy import load_file
 from support import PAIRS, PROMPTS, assert_close, assert_equal, letters, lines, small_config, timeless_metrics
 
 from rlhf_jax import UserError
-from rlhf_jax.arrays import hosts, sharding
 from rlhf_jax.commands import stages
 from rlhf_jax.commands.session import session
 from rlhf_jax.commands.train import train_stage
 from rlhf_jax.main import main
+from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.workdir import folders
 
 EPISODES = [{"prompt": x["prompt"], "completion": x["chosen"]} for x in PAIRS]
@@ -181,21 +181,23 @@ def check_upload(folder):
     waiting, left = folder / "waiting", folder / "left"
 
     def publish(_):
-        while hosts.leads() and not (waiting.exists() or left.exists()):
+        while hosts.is_main() and not (waiting.exists() or left.exists()):
             time.sleep(0.01)
-        assert not (hosts.leads() and left.exists())
+        assert not (hosts.is_main() and left.exists())
 
-    def gather(value, real=hosts.gather):
+    def gather(value, real=hosts.all_gather):
         waiting.touch()
         return real(value)
 
     with mock.patch.object(folders.Workdir, "publish", publish), contextlib.ExitStack() as stack:
         with folders.opened(folder / "run"):
-            stack.enter_context(mock.patch.object(hosts, "gather", gather))
+            stack.enter_context(mock.patch.object(hosts, "all_gather", gather))
         left.touch()
 
     with (
-        mock.patch.object(folders.Workdir, "publish", side_effect=OSError("lost") if hosts.leads() else None),
+        mock.patch.object(
+            folders.Workdir, "publish", side_effect=OSError("lost") if hosts.is_main() else None
+        ),
         pytest.raises((OSError, UserError), match="lost"),
         folders.opened(folder / "run"),
     ):
@@ -206,7 +208,7 @@ def check_compilation_cache(folder):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     for cache, enabled, used in (
         (folder / f"disk-{jax.process_index()}", True, False),
-        (folder / "one-declines", hosts.leads(), False),
+        (folder / "one-declines", hosts.is_main(), False),
         (folder / "shared", True, True),
     ):
         jax.config.update("jax_compilation_cache_dir", str(cache))
@@ -214,7 +216,7 @@ def check_compilation_cache(folder):
         compilation_cache.reset_cache()
         with session(get_config("ppo")):
             jax.jit(lambda x: x + 1)(1)
-            hosts.gather(None)
+            hosts.all_gather(None)
         assert any(cache.glob("*")) == used, cache
 
 
@@ -233,8 +235,8 @@ def check_spread(_):
 
     expected = jax.tree.map(lambda *parts: np.concatenate(parts), rows(0), rows(1))
     shuffled = sharding.mesh_of([jax.devices()[i] for i in (3, 0, 2, 1)])  # as a TPU's mesh may be
-    with jax.set_mesh(shuffled), mock.patch.object(hosts, "gather", wraps=hosts.gather) as gather:
-        found = hosts.spread(rows(jax.process_index()))
+    with jax.set_mesh(shuffled), mock.patch.object(hosts, "all_gather", wraps=hosts.all_gather) as gather:
+        found = hosts.to_global(rows(jax.process_index()))
         doubled = jax.jit(lambda x: sharding.constrain_rows(2 * x))(found["tokens"])
     np.testing.assert_equal(jax.device_get(found), expected)
     np.testing.assert_equal(hosts.fetch(doubled), 2 * expected["tokens"])

@@ -6,11 +6,11 @@ import re
 import jax
 import pytest
 
-from rlhf_jax.arrays.token_chunks import CHUNKS
+from rlhf_jax.arrays.packing import CHUNKS
 from rlhf_jax.commands.plan import hlo
-from rlhf_jax.generation import layout
-from rlhf_jax.generation.sampler import DECODE
 from rlhf_jax.main import main
+from rlhf_jax.sampling import layout
+from rlhf_jax.sampling.decode import DECODE
 
 pytestmark = pytest.mark.gpu_compiler
 VOCABULARY, WIDTH, LAYERS = 8192, 512, 2

@@ -13,15 +13,15 @@ import pytest
 from support import PROMPTS, ROOT, letters, lines, parts, small_config, train
 
 from rlhf_jax import UserError
-from rlhf_jax.arrays import sharding
 from rlhf_jax.commands.memory import HEADROOM, Hardware
 from rlhf_jax.commands.plan import hlo
 from rlhf_jax.commands.plan.compiling import compile_phases
 from rlhf_jax.commands.prepare import set_up
 from rlhf_jax.commands.session import session
-from rlhf_jax.generation.layout import Layout
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
+from rlhf_jax.parallel import sharding
+from rlhf_jax.sampling.layout import Layout
 
 GPU = jax.sharding.AbstractDevice("a GPU", None, "gpu")
 

@@ -9,8 +9,8 @@ from support import PAIRS, assert_close, grads_of, nudged, parts, small_config
 from rlhf_jax import UserError, train
 from rlhf_jax.algorithms.ilql import Returns
 from rlhf_jax.data import cache, read
-from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.sampling.rules import Sampling
 
 CHAT = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate("abcdef")]
 DIALOGUE = {"dialogue": ["a", "bc", "d", "e"]}

@@ -12,8 +12,8 @@ from rlhf_jax.data import cache, read, tokens
 from rlhf_jax.data.encoding import Dropped
 from rlhf_jax.data.examples import batch_indices
 from rlhf_jax.data.tokens import encode
-from rlhf_jax.generation.respond import continuations
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.sampling.respond import continuations
 from rlhf_jax.tasks import BUILTIN, gsm8k, tldr
 
 POST = {"subreddit": "a", "title": "{Title}", "post": "First line.\nSecond line.", "summary": "Short."}

@@ -15,12 +15,12 @@ from rlhf_jax import Feedback, UserError
 from rlhf_jax.episodes.environments import Environments
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.episodes.settings import EnvironmentSettings
-from rlhf_jax.generation import turns
-from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.rewards.scoring import Reward, TrainerState, score
 from rlhf_jax.rewards.text import Rouge
 from rlhf_jax.rl.networks import ModelSettings
+from rlhf_jax.sampling import turns
+from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.tasks import gsm8k
 
 SOURCE = ModelSettings("tiny-random:llama", chat_template="tools").source()  # a token per byte

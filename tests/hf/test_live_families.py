@@ -18,10 +18,8 @@ from model_cases import (
 )
 
 from rlhf_jax import functional
-from rlhf_jax.arrays import sharding
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import Budget, Sequences, pad
-from rlhf_jax.generation.rules import Sampling
 from rlhf_jax.hf import tiny
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.peft_export import export_peft
@@ -29,6 +27,8 @@ from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models import adapters, cached, experts, recurrent, tiled
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.parallel import sharding
+from rlhf_jax.sampling.rules import Sampling
 
 pytestmark = pytest.mark.hub
 GENERATORS = ["gemma2", "gemma3", "smollm3", "qwen3-yarn", "qwen3_5", "qwen3_moe"]

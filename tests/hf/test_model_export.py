@@ -17,12 +17,12 @@ from model_cases import (
 )
 from safetensors.numpy import load_file
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models import adapters
 from rlhf_jax.models.overlays import overlay
+from rlhf_jax.parallel import sharding
 
 
 @pytest.fixture

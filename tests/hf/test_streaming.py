@@ -9,9 +9,9 @@ import pytest
 from safetensors.numpy import load_file
 from support import assert_equal
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.parallel import sharding
 from rlhf_jax.rl.networks import ModelSettings, Networks
 
 

@@ -10,13 +10,12 @@ import pytest
 from support import assert_close, assert_equal, grads_of, nudged, parts
 
 from rlhf_jax import Policy, UserError
-from rlhf_jax.arrays import sharding
-from rlhf_jax.arrays.decoding_rows import Rows
-from rlhf_jax.arrays.packing import Packing
+from rlhf_jax.arrays.packing import DecodeBatch, Packing
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models import cached, cudnn, kernels, tiled
 from rlhf_jax.models.attention import KeyValues, Span, attend
 from rlhf_jax.models.positions import positions_of
+from rlhf_jax.parallel import sharding
 from rlhf_jax.rewards.neural import ClassifierReward, EmbeddingReward
 
 
@@ -117,7 +116,7 @@ def test_a_decoding_step_matches_plain_attention(name, precision, group, slot, w
     own, prompt, span = (
         KeyValues(*arrays[:2]),
         KeyValues(*arrays[2:]),
-        Span(slots[:, [slot]], slots, padded, rows=Rows.together(slot, (3, group))),
+        Span(slots[:, [slot]], slots, padded, rows=DecodeBatch.together(slot, (3, group))),
     )
     expected = attend(query, own, prompt, span, causal=True, window=window)
     flipped = KeyValues(*(x[:, :, :, ::-1] for x in prompt)), span._replace(memory=padded[:, ::-1])

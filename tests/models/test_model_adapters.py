@@ -15,12 +15,12 @@ from model_cases import (
     trained_overlay,
 )
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models import adapters
 from rlhf_jax.models.layers import Bottleneck
 from rlhf_jax.models.overlays import overlay
+from rlhf_jax.parallel import sharding
 
 LORA = functools.partial(adapters.lora, rank=2)
 BOTTLENECK = functools.partial(adapters.bottleneck, width=6)

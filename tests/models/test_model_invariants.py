@@ -21,10 +21,9 @@ from model_cases import (
     with_value_head,
 )
 
-from rlhf_jax.arrays import sharding
-from rlhf_jax.arrays.decoding_rows import Rows
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.microbatches import split_groups
+from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.arrays.sequences import Sequences, pad
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
@@ -33,6 +32,7 @@ from rlhf_jax.models import adapters
 from rlhf_jax.models.overlays import frozen_depth, overlay, trainable
 from rlhf_jax.models.products import per_row
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.parallel import sharding
 
 # Between them, these use every mechanism of a block. Gradients compile slowly, so they take fewer.
 GENERATORS = ["gpt2", "gpt_neox", "mistral", "qwen3", "flan-t5", "bart"]
@@ -74,7 +74,7 @@ def decoded_logits(model, params, sequences):
 
     def step(carry, following):
         cache, slot, tokens, kinds = carry
-        hidden, cache = model.extend(params, cache, tokens, Rows.together(slot, tokens.shape), kinds)
+        hidden, cache = model.extend(params, cache, tokens, DecodeBatch.together(slot, tokens.shape), kinds)
         return (cache, slot + 1, *following), model.logits(params, hidden)
 
     steps = jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), (sequences.response, sequences.response_types))
@@ -167,7 +167,7 @@ def test_resuming_from_a_stem_changes_nothing(name, load, batch):
 
     @quick_jit
     def resumed(params):
-        stem = model.stem(params, batch, 1, final_slot=True)
+        stem = model.frozen_activations(params, batch, 1, final_slot=True)
         above = {name: part for name, part in params.items() if name not in ("block_0", "encoder")}
         return model.logits(params, model.hidden(above, batch, stem))
 

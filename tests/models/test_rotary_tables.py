@@ -3,10 +3,10 @@
 import jax
 import pytest
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.parallel import sharding
 
 
 @pytest.mark.skipif(sharding.platform() != "cpu", reason="needs a CPU")

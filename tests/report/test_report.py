@@ -11,11 +11,11 @@ import pytest
 from support import PROMPTS, lines, train
 
 from rlhf_jax import UserError, report
-from rlhf_jax.generation.respond import with_tokens
 from rlhf_jax.hf import tiny
 from rlhf_jax.report import charts
 from rlhf_jax.report.__main__ import main
 from rlhf_jax.report.runs import Run
+from rlhf_jax.sampling.respond import with_tokens
 from rlhf_jax.training.symptoms import SymptomMonitor
 
 SCRIPT = "<script>document.title = 'ran'</script><img src=x.png>"

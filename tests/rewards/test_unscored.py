@@ -7,7 +7,7 @@ from support import assert_close, letters, lines, parts, train
 
 from rlhf_jax import UserError
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.rl import Experience
+from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.rollouts import Rollout, Rollouts
 
 

@@ -9,7 +9,7 @@ from rlhf_jax import UserError
 from rlhf_jax.advantages import Moments
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.losses.preferences import wins
+from rlhf_jax.losses import wins
 from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.training.symptoms import SymptomMonitor
 

@@ -7,7 +7,7 @@ from support import assert_close, grads_of, nudged, parts, small_config
 
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.commands.prepare import make_method, set_up
-from rlhf_jax.rl import Experience
+from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.rollout_options import without_ties
 
 

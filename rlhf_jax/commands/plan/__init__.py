@@ -8,7 +8,6 @@ import numpy as np
 from jax.sharding import AbstractDevice, AxisType, Mesh
 from ml_collections import ConfigDict
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.commands.memory import Hardware, Memory
 from rlhf_jax.commands.plan import hlo, targets
 from rlhf_jax.commands.plan.compiling import Compiled, compile_phases
@@ -16,8 +15,9 @@ from rlhf_jax.commands.plan.targets import CARDS, FRACTION, TPUS, Target
 from rlhf_jax.commands.prepare import set_up
 from rlhf_jax.config.checks import check, is_read
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation.sampler import DECODE
 from rlhf_jax.models import kernels, products
+from rlhf_jax.parallel import sharding
+from rlhf_jax.sampling.decode import DECODE
 from rlhf_jax.workdir import folders
 from rlhf_jax.workdir.display import Display
 from rlhf_jax.workdir.logs import write_json

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.generation.rules import FORBIDDEN
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.layers import Dense
 from rlhf_jax.models.products import einsum
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.sampling.rules import FORBIDDEN
 
 KINDS = ("span", "quac", "coqa")
 WORDS = ("yes", "no", "unknown")

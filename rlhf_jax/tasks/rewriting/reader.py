@@ -12,7 +12,6 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.arrays.sequences import pad
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
@@ -20,6 +19,7 @@ from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.parallel import sharding
 from rlhf_jax.rewards.neural import ModelReward, bucket
 from rlhf_jax.tasks.rewriting import heads, metrics, spans
 from rlhf_jax.tasks.rewriting.turns import NO_ANSWER

@@ -9,11 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from rlhf_jax.arrays import estimates, hosts
+from rlhf_jax.arrays import estimates
 from rlhf_jax.data.examples import Batch
 from rlhf_jax.data.layouts import Row
-from rlhf_jax.evaluation.samples import TEXTS, SampleEvaluator
+from rlhf_jax.evaluation.evaluate import TEXTS
+from rlhf_jax.evaluation.samples import SampleEvaluator
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts
 from rlhf_jax.rl.method import Evaluator, Metrics
 from rlhf_jax.tasks.rewriting import metrics
 from rlhf_jax.tasks.rewriting.reader import ReaderReward
@@ -55,7 +57,7 @@ def of_rewriter(samples: SampleEvaluator, reward: ReaderReward, known: Known) ->
         records = np.array([record(turn) for turn in turns])
         for name, questions in asked.items():
             present = [i for i, question in enumerate(questions) if question is not None]
-            with hosts.alone():
+            with hosts.local_mesh():
                 answers = reward.answers([turns[i] for i in present], [questions[i] for i in present])
             for i, answer in zip(present, answers, strict=True):
                 records[i] |= {f"{name}rewrite": questions[i], f"{name}answer": answer}

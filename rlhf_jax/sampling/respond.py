@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays.decoding_rows import by_device
 from rlhf_jax.arrays.microbatches import map_groups, map_rows
+from rlhf_jax.arrays.packing import by_device
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.errors import UserError
-from rlhf_jax.generation import beams
-from rlhf_jax.generation.decoders import Request, Steering, plain_decoder
-from rlhf_jax.generation.layout import Layout
-from rlhf_jax.generation.rules import Sampling
-from rlhf_jax.generation.sampler import Decoder, Sampled, sample
-from rlhf_jax.generation.stop_strings import StopStrings
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Cache, Transformer
+from rlhf_jax.sampling import beams
+from rlhf_jax.sampling.decode import Decoder, Sampled, sample
+from rlhf_jax.sampling.decoders import LogitsProcessor, Request, plain_decoder
+from rlhf_jax.sampling.layout import Layout
+from rlhf_jax.sampling.rules import Sampling
+from rlhf_jax.sampling.stop_strings import StopStrings
 from rlhf_jax.settings import declared
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def respond(
     keys: jax.Array,
     sampling: Sampling,
     limit: int = 64,
-    steering: Steering | None = None,
+    steering: LogitsProcessor | None = None,
     layout: Layout = Layout(),  # noqa: B008
 ) -> Sampled:
     """Generates responses that continue the forced prefixes in `start`. Call it under `jax.jit`.

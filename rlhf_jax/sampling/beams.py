@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.arrays.decoding_rows import Rows
 from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.generation.rules import FORBIDDEN, Sampling
-from rlhf_jax.generation.sampler import DECODE, Decoder, Sampled, prefixes
+from rlhf_jax.sampling.decode import DECODE, Decoder, Sampled, prefixes
+from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
 
 
 class Beams(NamedTuple):
@@ -47,7 +47,7 @@ def search(
 
     def step(loop: tuple) -> tuple:
         slot, searching, state, history, previous, live, ended = loop
-        logits, state = decoder.step(state, previous, Rows.together(slot, previous.shape))
+        logits, state = decoder.step(state, previous, DecodeBatch.together(slot, previous.shape))
         vocab, logprobs = logits.shape[-1], jax.nn.log_softmax(logits)
         next_scores = sampling.ban_repeats(
             sampling.forbid(sampling.penalize(logprobs, history), slot), history

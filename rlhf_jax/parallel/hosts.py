@@ -1,8 +1,8 @@
 """Communication between the processes of a multi-host run. With one process, these functions are no-ops.
 
 Python objects and NumPy arrays with one row per prompt hold only this host's rows. JAX arrays are global,
-and hold the rows of all hosts. `spread` converts local rows to global arrays, and `own` converts back.
-Every host must call these functions in the same order.
+and hold the rows of all hosts. `to_global` converts local rows to global arrays, and `to_local` converts
+back. Every host must call these functions in the same order.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.errors import UserError
+from rlhf_jax.parallel import sharding
 
 T = TypeVar("T")
 SHUTDOWN_TIMEOUT = 60  # seconds that a finished process waits for the others
@@ -84,18 +84,18 @@ def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     return list(range(first, first + per_task))
 
 
-def leads() -> bool:
+def is_main() -> bool:
     """Returns True on host 0, the only host that prints and writes files."""
     return jax.process_index() == 0
 
 
-def share(rows: Sequence[T]) -> Sequence[T]:
+def local_slice(rows: Sequence[T]) -> Sequence[T]:
     """Returns this host's slice of a batch, whose size must be a multiple of the number of hosts."""
     size = len(rows) // jax.process_count()
     return rows[size * jax.process_index() :][:size]
 
 
-def gather(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """All-gathers a picklable value. Returns one value per host, in host order."""
     if jax.process_count() == 1:
         return [value]
@@ -106,7 +106,7 @@ def gather(value: T) -> list[T]:
     return [pickle.loads(row.tobytes()) for row in padded]  # unpickling ignores the trailing padding
 
 
-def spread(tree: T) -> T:
+def to_global(tree: T) -> T:
     """Concatenates the rows of all hosts, and replicates the result on every host.
 
     Arrays are joined on the devices, and stay there. Dtypes that JAX cannot hold exactly, such as objects
@@ -124,10 +124,10 @@ def spread(tree: T) -> T:
             return np.concatenate(outlines)
         if all(isinstance(x, jax.ShapeDtypeStruct) for x in outlines) and len(set(outlines)) == 1:
             return _join_on_devices(rows)
-        return np.concatenate(gather(rows))  # the hosts' shapes or dtypes differ
+        return np.concatenate(all_gather(rows))  # the hosts' shapes or dtypes differ
 
     tree = jax.tree.map(np.asarray, tree)
-    return jax.tree.map(join, tree, *gather(jax.tree.map(outline, tree)))
+    return jax.tree.map(join, tree, *all_gather(jax.tree.map(outline, tree)))
 
 
 def _join_on_devices(rows: np.ndarray) -> jax.Array:
@@ -161,43 +161,43 @@ def fetch(tree: Any) -> Any:
     return jax.device_get(jax.tree.map(whole, tree))
 
 
-def own(tree: Any) -> Any:
+def to_local(tree: Any) -> Any:
     """Returns this host's rows of global arrays, as NumPy arrays."""
-    return jax.tree.map(share, fetch(tree))
+    return jax.tree.map(local_slice, fetch(tree))
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def synchronized_errors() -> Iterator[None]:
     """If the enclosed code fails on any host, raises an error on all of them, so that none waits forever."""
     try:
         yield
     except Exception as error:
-        gather(f"On host {jax.process_index()}: {error}")
+        all_gather(f"On host {jax.process_index()}: {error}")
         raise
-    if failures := [message for message in gather("") if message]:
+    if failures := [message for message in all_gather("") if message]:
         raise UserError(failures[0])
 
 
-def by_leader(fn: Callable[[], T]) -> T:
+def on_main(fn: Callable[[], T]) -> T:
     """Runs `fn` on host 0 only, and returns its result on every host."""
-    with together():
-        result: Any = fn() if leads() else None
-    return gather(result)[0]
+    with synchronized_errors():
+        result: Any = fn() if is_main() else None
+    return all_gather(result)[0]
 
 
-def all_see(folder: Path) -> bool:
+def is_shared(folder: Path) -> bool:
     """Returns True if `folder` is shared: a file that host 0 writes there appears on every host."""
     with contextlib.ExitStack() as stack:
         name = None
-        if leads():
+        if is_main():
             with contextlib.suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
                 name = Path(stack.enter_context(tempfile.NamedTemporaryFile(dir=folder)).name).name
-        name = gather(name)[0]
-        return all(gather(name is not None and os.path.exists(folder / name)))
+        name = all_gather(name)[0]
+        return all(all_gather(name is not None and os.path.exists(folder / name)))
 
 
-def alone() -> contextlib.AbstractContextManager:
+def local_mesh() -> contextlib.AbstractContextManager:
     """Returns a context whose mesh has only this host's devices, so that hosts can do different work."""
     if jax.process_count() == 1:
         return contextlib.nullcontext()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rlhf_jax.generation.rules import Sampling
+from rlhf_jax.sampling.rules import Sampling
 
 
 def for_transformers(s: Sampling) -> dict[str, Any]:

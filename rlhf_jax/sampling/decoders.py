@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from rlhf_jax.arrays.decoding_rows import Rows
+from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.generation import ngrams
-from rlhf_jax.generation.rules import Sampling
-from rlhf_jax.generation.sampler import Decoder
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Cache, Transformer
+from rlhf_jax.sampling import ngrams
+from rlhf_jax.sampling.decode import Decoder
+from rlhf_jax.sampling.rules import Sampling
 
 
 class Request(NamedTuple):
@@ -42,7 +42,7 @@ def plain_decoder(
     )
     types = None if start.prompt_types is None else start.prompt_types[:, -1:].repeat(group, axis=1)
 
-    def step(cache: Cache, tokens: jax.Array, rows: Rows) -> tuple[jax.Array, Cache]:
+    def step(cache: Cache, tokens: jax.Array, rows: DecodeBatch) -> tuple[jax.Array, Cache]:
         hidden, cache = model.extend(params, cache, tokens, rows, types)
         return read(hidden, rows.computed.take(tokens)) if read else model.logits(params, hidden), cache
 
@@ -50,10 +50,10 @@ def plain_decoder(
     return Decoder(step, cache, first, model.seen_tokens(prompt, mask), context=context, rows=cache_rows)
 
 
-class Steering(struct.PyTreeNode):
+class LogitsProcessor(struct.PyTreeNode):
     """An algorithm's custom logits processor. Its arrays are passed as arguments to the jitted sampler."""
 
-    def for_sampling(self, params: Params, convert: Callable[[Params], Params]) -> "Steering":
+    def for_sampling(self, params: Params, convert: Callable[[Params], Params]) -> "LogitsProcessor":
         """Returns a copy with its weights, if any, in the sampler's layout. `params` are the policy's."""
         return self
 

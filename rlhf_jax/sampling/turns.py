@@ -14,18 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays import hosts, sharding
-from rlhf_jax.arrays.decoding_rows import by_device
 from rlhf_jax.arrays.microbatches import cut_groups
+from rlhf_jax.arrays.packing import by_device
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.generation import sampler
-from rlhf_jax.generation.decoders import Request, Steering, plain_decoder
-from rlhf_jax.generation.layout import Layout
-from rlhf_jax.generation.respond import responses_per_row
-from rlhf_jax.generation.rules import Sampling
-from rlhf_jax.generation.sampler import Decoder, Given, Loop, Sampled
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.sampling import decode
+from rlhf_jax.sampling.decode import Decoder, Given, Loop, Sampled
+from rlhf_jax.sampling.decoders import LogitsProcessor, Request, plain_decoder
+from rlhf_jax.sampling.layout import Layout
+from rlhf_jax.sampling.respond import responses_per_row
+from rlhf_jax.sampling.rules import Sampling
 
 STEPS = 16  # decoding steps between checks for finished turns
 
@@ -48,7 +48,7 @@ class Sampler:
     params: Params
     sampling: Sampling
     limit: int
-    steering: Steering | None = None
+    steering: LogitsProcessor | None = None
     layout: Layout = Layout()  # noqa: RUF009
 
     def run(self, start: Sequences, rows: np.ndarray, key: jax.Array, partner: Partner) -> Sampled:
@@ -61,7 +61,7 @@ class Sampler:
         sampling = dataclasses.replace(self.sampling, max_new_tokens=opening + length)
         given = [np.pad(x, ((0, 0), (0, 0), (0, length))) for x in (start.response, start.response_mask)]
         tokens, forced = (x.reshape(batch * group, -1) for x in given)
-        keys = hosts.fetch(jax.random.key_data(sampler.row_keys(key, jnp.asarray(rows), group)))
+        keys = hosts.fetch(jax.random.key_data(decode.row_keys(key, jnp.asarray(rows), group)))
         keys, limits = keys.reshape(batch * group, -1), forced.sum(-1, dtype=np.int32) + length
 
         convert = functools.partial(self.layout.convert, self.model)
@@ -89,7 +89,7 @@ class Sampler:
                 parts.append(jax.tree.map(lambda x, real=real: x.reshape(-1, *x.shape[2:])[real], outputs))
                 del loop  # before the next cache is made
         joined = jax.tree.map(lambda *x: np.concatenate(x).reshape(batch, group, *x[0].shape[1:]), *parts)
-        return sampler.result(start, *joined)
+        return decode.result(start, *joined)
 
 
 def _converse(advance: Callable, loop: Loop, given: Any, numbers: np.ndarray, partner: Partner) -> Loop:
@@ -127,7 +127,7 @@ def _decoder(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _begin(model: Transformer, sampling: Sampling, limit: int, weights: tuple, prompts: Sequences) -> Loop:
-    return _pinned(sampler.begin(_decoder(model, sampling, limit, weights, prompts), sampling))
+    return _pinned(decode.begin(_decoder(model, sampling, limit, weights, prompts), sampling))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnames="loop")
@@ -150,8 +150,8 @@ def _advance(
         loop._replace(finished=loop.finished & ~resumed),
         jax.random.wrap_key_data(keys, impl=key_impl),
     )
-    loop = sampler.decode(decoder, loop, given, keys, sampling, STEPS)
-    return _pinned(loop), sampler.live(loop, given).any()
+    loop = decode.decode(decoder, loop, given, keys, sampling, STEPS)
+    return _pinned(loop), decode.live(loop, given).any()
 
 
 def _pinned(loop: Loop) -> Loop:

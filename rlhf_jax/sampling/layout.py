@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.arrays import sharding
 from rlhf_jax.models import adapters
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.layers import JOINED
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.parallel import sharding
 
 
 @dataclass(frozen=True)

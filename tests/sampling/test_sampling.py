@@ -8,14 +8,14 @@ from scipy import special, stats
 from support import assert_equal, nudged
 
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.generation.beams import search
-from rlhf_jax.generation.respond import respond, texts_of
-from rlhf_jax.generation.rules import Sampling, top_k_mask, top_p_mask
-from rlhf_jax.generation.sampler import Decoder, row_keys, sample
-from rlhf_jax.generation.stop_strings import MATCHED, START, StopStrings
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.logprobs import token_logprobs
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.sampling.beams import search
+from rlhf_jax.sampling.decode import Decoder, row_keys, sample
+from rlhf_jax.sampling.respond import respond, texts_of
+from rlhf_jax.sampling.rules import Sampling, top_k_mask, top_p_mask
+from rlhf_jax.sampling.stop_strings import MATCHED, START, StopStrings
 
 KEY = jax.random.key(0)
 PROBS = np.array([0.05, 0.4, 0.1, 0.25, 0.15, 0.03, 0.02])

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.generation import ngrams
-from rlhf_jax.generation.stop_strings import MATCHED, START, StopStrings
+from rlhf_jax.sampling import ngrams
+from rlhf_jax.sampling.stop_strings import MATCHED, START, StopStrings
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, derived, setting
 
 # The logit of a banned token. It is finite, so that a loss such as p * (log p - log q) avoids inf - inf.

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.arrays import sharding
-from rlhf_jax.arrays.decoding_rows import Rows, by_device, refill
 from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.packing import DecodeBatch, by_device, refill
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.generation.rules import FORBIDDEN, History, Sampling
 from rlhf_jax.logprobs import entropy, token_logprobs
+from rlhf_jax.parallel import sharding
+from rlhf_jax.sampling.rules import FORBIDDEN, History, Sampling
 
 DECODE = "decode"  # the loop's name in a compiled program and in a profile
 FEWEST_ROWS = 8  # fewer rows are no faster on a CPU, where reading the weights dominates
@@ -23,7 +23,7 @@ class Decoder(NamedTuple):
     """A source of next-token logits whose prompts are already prefilled."""
 
     # (state, tokens [B, G], rows) -> the logits of `rows.computed`, and the next state
-    step: Callable[[Any, jax.Array, Rows], tuple[jax.Array, Any]]
+    step: Callable[[Any, jax.Array, DecodeBatch], tuple[jax.Array, Any]]
     state: Any
     first: jax.Array  # [B, G], the tokens for the first step
     seen: jax.Array | None = None  # [B, V], the tokens before the response, for the repetition penalty
@@ -56,7 +56,9 @@ class Loop(NamedTuple):
     finished: jax.Array
     history: History
     previous: jax.Array
-    holds: jax.Array | None  # slot table from responses to KV cache rows; None if every response has a row
+    slot_table: (
+        jax.Array | None
+    )  # slot table from responses to KV cache rows; None if every response has a row
     state: Any
     written: Written
 
@@ -97,16 +99,16 @@ def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampli
 
 def begin(decoder: Decoder, sampling: Sampling) -> Loop:
     shape, (devices, responses) = decoder.first.shape, by_device(decoder.first).shape
-    holds = jnp.zeros((devices, responses, decoder.rows // devices), bool) if decoder.rows else None
+    slot_table = jnp.zeros((devices, responses, decoder.rows // devices), bool) if decoder.rows else None
     slots, zeros = jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, sampling.max_new_tokens), jnp.float32)
     allowed_bits = None
     if decoder.allow:
-        rows = Rows.of(slots, slots == 0, holds)
+        rows = DecodeBatch.of(slots, slots == 0, slot_table)
         vocabulary = jax.eval_shape(decoder.step, decoder.state, decoder.first, rows)[0].shape[-1]
         allowed_bits = jnp.zeros((*zeros.shape, math.ceil(vocabulary / 8)), jnp.uint8)
     empty = Written(zeros.astype(jnp.int32), zeros, zeros, allowed_bits)
     history = sampling.begin(shape, decoder.seen, decoder.context)
-    return Loop(jnp.int32(0), slots, slots > 0, history, decoder.first, holds, decoder.state, empty)
+    return Loop(jnp.int32(0), slots, slots > 0, history, decoder.first, slot_table, decoder.state, empty)
 
 
 def decode(
@@ -114,13 +116,19 @@ def decode(
 ) -> Loop:
     """Decodes until no response is `live`, or for at most `steps` steps."""
     length, impl, in_turns = sampling.max_new_tokens, jax.random.key_impl(keys), given.limits is not None
-    if given.limits is not None and loop.holds is not None:  # an episode keeps its cache row across turns
-        loop = loop._replace(holds=refill(loop.holds, given.limits > 0))
+    if (
+        given.limits is not None and loop.slot_table is not None
+    ):  # an episode keeps its cache row across turns
+        loop = loop._replace(slot_table=refill(loop.slot_table, given.limits > 0))
 
     def step(most: int | None, loop: Loop) -> Loop:
-        holds = loop.holds if loop.holds is None or in_turns else refill(loop.holds, live(loop, given))
-        rows = Rows.of(jnp.minimum(loop.slots, length - 1), live(loop, given), holds, most)
-        rows = rows._replace(shared_slot=loop.steps) if holds is None and not in_turns else rows
+        slot_table = (
+            loop.slot_table
+            if loop.slot_table is None or in_turns
+            else refill(loop.slot_table, live(loop, given))
+        )
+        rows = DecodeBatch.of(jnp.minimum(loop.slots, length - 1), live(loop, given), slot_table, most)
+        rows = rows._replace(shared_slot=loop.steps) if slot_table is None and not in_turns else rows
         logits, state = decoder.step(loop.state, loop.previous, rows)
         allow = decoder.allow and functools.partial(decoder.allow, state, rows=rows)
         key_data, *inputs = rows.computed.take((jax.random.key_data(keys), rows.slots, loop.history))
@@ -144,10 +152,14 @@ def decode(
         written = jax.tree.map(lambda x, new: record(x, at, new), loop.written, new)
         before = loop.finished, loop.history, loop.previous
         stopped, history, token = jax.tree.map(if_active, (stopped, history, token), before)
-        return Loop(loop.steps + 1, loop.slots + rows.active, stopped, history, token, holds, state, written)
+        return Loop(
+            loop.steps + 1, loop.slots + rows.active, stopped, history, token, slot_table, state, written
+        )
 
     last_step = None if steps is None else loop.steps + steps
-    sizes = _step_sizes(by_device(keys).shape[1] if loop.holds is None else loop.holds.shape[2], sampling)
+    sizes = _step_sizes(
+        by_device(keys).shape[1] if loop.slot_table is None else loop.slot_table.shape[2], sampling
+    )
     with jax.named_scope(DECODE):
         for most, fewer in zip(sizes, [*sizes[1:], 0], strict=True):
 
@@ -164,7 +176,7 @@ def live(loop: Loop, given: Given) -> jax.Array:
     if given.limits is None:
         return (loop.slots < given.forced.shape[-1]) & ~loop.finished
     going = (loop.slots < given.limits) & ~loop.finished
-    return going if loop.holds is None else going & loop.holds.any(2).reshape(going.shape)
+    return going if loop.slot_table is None else going & loop.slot_table.any(2).reshape(going.shape)
 
 
 def result(

@@ -1,0 +1,1 @@
+"""Devices and hosts: how arrays are sharded, and what the processes of a run exchange."""
