@@ -111,8 +111,7 @@ def shardings(tree: Any, mesh: jax.sharding.Mesh) -> Any:
 def sampling(model: Model, **settings: Any) -> Sampling:
     """Builds a `Sampling` from the fields of a config's `generation` section and the model's stop tokens."""
     rules = sampling_for(model.source, **settings)
-    if message := next(GenerationSettings(**vars(rules)).conflicts(None, training=False), None):
-        raise UserError(message)
+    GenerationSettings(**vars(rules))  # refuses values that contradict each other
     return rules
 
 

@@ -1,7 +1,8 @@
 """Declares settings. A frozen dataclass becomes a config section, with its types, defaults and checks.
 
-The class may also define `conflicts(self, config, training)`, which yields a message for each combination
-of values that cannot run, and `idle(self)`, which yields the names of fields that have no effect, and why.
+`__post_init__` raises a UserError for values of one section that contradict each other. Rules that span
+sections are in `config/checks.py`; a user's class yields their messages from `conflicts(self, config,
+training)`. A class may define `idle(self)`, which yields the names of fields that have no effect, and why.
 """
 
 import dataclasses
@@ -49,7 +50,7 @@ def setting(
     Args:
         default: Its type comes from the annotation.
         allowed: A range for a number, or the choices for a string.
-        needs: A test of the whole config, and the end of the error "NAME has no effect ..." if it fails.
+        needs: A test of the section's settings, and the end of the error "NAME has no effect ...".
         convert: Turns `(value, dotted name)` into what the dataclass holds, unless the value is None.
         free: It changes how a run is computed or shown but not its result, so it may change on resume.
         location: It names a model or a data set. Resuming compares the contents, so these may move.

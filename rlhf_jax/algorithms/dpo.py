@@ -25,7 +25,7 @@ class DPOSettings:
     label_smoothing: float = setting(
         0.0,
         Range(lambda x: 0 <= x < 0.5, "at least 0 and below 0.5"),
-        needs=(lambda c: c.dpo.loss == "robust", "unless dpo.loss is 'robust'"),
+        needs=(lambda s: s.loss == "robust", "unless dpo.loss is 'robust'"),
     )
 
 

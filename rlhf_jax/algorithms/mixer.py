@@ -1,7 +1,6 @@
 """MIXER (Ranzato et al. 2016) for any online method: a response's first tokens are given, and cloned."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,13 +29,6 @@ class MixerSettings:
     shrink_every: int = setting(12_000, POSITIVE)  # updates
     coef: float = 1.0
     column: str = "completion"
-
-    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
-        if self.length and not self.min_length <= self.length < config.generation.max_new_tokens:
-            yield (
-                f"mixer.length is {self.length}, but must be at least mixer.min_length = {self.min_length} "
-                f"and below generation.max_new_tokens = {config.generation.max_new_tokens}."
-            )
 
     def length_after(self, updates: int) -> int:
         return max(self.length - self.shrink_by * (updates // self.shrink_every), self.min_length)

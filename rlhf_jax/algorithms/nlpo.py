@@ -39,10 +39,10 @@ class NLPOSettings:
     mask_type: str = setting("learned_top_k", ("learned_top_k", "learned_top_p", "topk"))
     top_mask: float = setting(100.0, FINITE)  # k, where -1 is all, or p
     min_tokens_to_keep: int = setting(
-        100, needs=(lambda c: c.nlpo.mask_type == "learned_top_p", "unless nlpo.mask_type is 'learned_top_p'")
+        100, needs=(lambda s: s.mask_type == "learned_top_p", "unless nlpo.mask_type is 'learned_top_p'")
     )
     refresh_every: int = setting(
-        1000, POSITIVE, needs=(lambda c: c.nlpo.mask_type != "topk", "when nlpo.mask_type is 'topk'")
+        1000, POSITIVE, needs=(lambda s: s.mask_type != "topk", "when nlpo.mask_type is 'topk'")
     )
     mask_evaluation: bool = False  # validation, the other modes and the run's `Policy` use the mask too
     special_ids: tuple[int, ...] = derived(())  # always allowed

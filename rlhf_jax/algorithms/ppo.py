@@ -25,7 +25,7 @@ class PPOSettings(UpdateSettings):
     value_coef: float = 0.1
     entropy_coef: float = setting(0.0, FINITE)
     gamma: float = setting(
-        1.0, FRACTION, needs=(lambda c: c.ppo.advantage_estimator is None, "with ppo.advantage_estimator")
+        1.0, FRACTION, needs=(lambda s: s.advantage_estimator is None, "with ppo.advantage_estimator")
     )
     lam: float = setting(0.95, FRACTION)
     extra_slot: bool = False  # the score goes to the state after the last token, as in N+ and TRL

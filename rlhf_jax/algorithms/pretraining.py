@@ -13,14 +13,12 @@ from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.method import Method, Mix, Term
 from rlhf_jax.settings import BELOW_ONE, POSITIVE, setting
 
-_WITH_DATA = (lambda c: c.pretraining.data, "without pretraining.data")
+_WITH_DATA = (lambda s: s.data, "without pretraining.data")
 
 
 @dataclass(frozen=True)
 class PretrainingSettings:
-    data: str | None = setting(
-        None, location=True, needs=(lambda c: c.pretraining.coef, "while pretraining.coef is 0")
-    )
+    data: str | None = setting(None, location=True, needs=(lambda s: s.coef, "while pretraining.coef is 0"))
     coef: float = setting(0.0, BELOW_ONE, needs=_WITH_DATA)
     batch_size: int = setting(1, POSITIVE, needs=_WITH_DATA)
     max_length: int | None = setting(None, POSITIVE, needs=_WITH_DATA)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,12 +51,6 @@ RATIONALE_COEF = 5.0
 @dataclass(frozen=True)
 class ReaderTrainingSettings(ReaderSettings):
     heads: str = setting("span", KINDS, shapes_weights=True)
-
-    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
-        if config.task != "rewriting":
-            yield f"The reader belongs to the task 'rewriting', but the task is {config.task!r}."
-        if config.reader.name:
-            yield "reader.name is for the reward 'reader'; the reader to train is model.name."
 
 
 @dataclass(frozen=True)

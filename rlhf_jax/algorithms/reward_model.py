@@ -43,7 +43,7 @@ class RewardModelSettings:
     references: str | None = setting(
         None,
         location=True,
-        needs=(lambda c: c.reward_model.normalize_rows, "when reward_model.normalize_rows is 0"),
+        needs=(lambda s: s.normalize_rows, "when reward_model.normalize_rows is 0"),
     )
     normalize_rows: int = 1024
 

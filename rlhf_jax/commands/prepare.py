@@ -25,7 +25,7 @@ from rlhf_jax.data.datasets import Datasets
 from rlhf_jax.data.encoding import Encoder, Kind
 from rlhf_jax.episodes.encoder import EpisodeEncoder
 from rlhf_jax.episodes.run import Episodes
-from rlhf_jax.episodes.settings import EnvironmentSettings, in_episodes
+from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation import baselines
 from rlhf_jax.evaluation.perplexity import of_references
@@ -226,9 +226,9 @@ def sampling_settings(config: ConfigDict) -> dict[str, Any]:
 
 
 def _episodes(config: ConfigDict, source: Pretrained) -> Episodes | None:
-    if not in_episodes(config):
-        return None
     settings = from_config(EnvironmentSettings, config.environment)
+    if not settings.enabled:
+        return None
     return Episodes.of(
         source, settings, sampling_for(source, **sampling_settings(config)), config.data.max_prompt_length
     )

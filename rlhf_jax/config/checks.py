@@ -11,8 +11,9 @@ from rlhf_jax.config.defaults import unset_fields
 from rlhf_jax.config.fields import algorithm_of, base_config, flatten, sections_for, settings_for
 from rlhf_jax.config.loading import complete
 from rlhf_jax.errors import UserError
+from rlhf_jax.evaluation.settings import EvaluationSettings
 from rlhf_jax.rl.algorithm import Algorithm
-from rlhf_jax.sampling.rules import Sampling
+from rlhf_jax.sampling.rules import Sampling, never_stops
 from rlhf_jax.settings import from_config
 from rlhf_jax.tasks import TASKS
 
@@ -35,16 +36,26 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
     for name in changed:
         if not is_read(config, name):
             raise UserError(f"{name} is set, but the algorithm {algorithm.name!r} does not read it.")
+    sections: dict[str, Any] = {
+        name: from_config(cls, config[name]) for name, cls in sections_for(config.algorithm).items()
+    }
+    unmet = _unmet_needs(config)
     for name in changed:
-        if (needs := settings[name].needs) and not needs[0](config):
+        needs = settings[name].needs
+        if needs and not needs[0](sections[name.partition(".")[0]]):
             raise UserError(f"{name} has no effect {needs[1]}.")
-    sections: list[Any] = [
-        from_config(cls, config[name])
-        for name, cls in sections_for(config.algorithm).items()
-        if is_read(config, f"{name}.")
-    ]
-    conflicts = [_algorithm_conflicts(config, algorithm, training)]
-    conflicts += [x.conflicts(config, training) for x in sections if hasattr(x, "conflicts")]
+        if name in unmet:
+            raise UserError(f"{name} has no effect {unmet[name]}.")
+    conflicts = [_algorithm_conflicts(config, algorithm, training), _rewriting_conflicts(config, algorithm)]
+    if algorithm.generates:
+        conflicts.append(_generation_conflicts(config, sections["evaluation"], training))
+    if algorithm.online:
+        conflicts.append(_rollout_conflicts(config, sections["environment"].enabled, training))
+    if algorithm.critic:
+        conflicts.append(_critic_conflicts(config))
+    for name, section in sections.items():
+        if hasattr(section, "conflicts") and is_read(config, f"{name}."):
+            conflicts.append(section.conflicts(config, training))
     if message := next(itertools.chain(*conflicts), None):
         raise UserError(message)
 
@@ -109,3 +120,89 @@ def _algorithm_conflicts(c: ConfigDict, algorithm: Algorithm, training: bool) ->
             f"{algorithm.section}.minibatches = {minibatches} does not divide train.batch_size = {batch}. "
             f"Choose one of {divisors}."
         )
+
+
+def _unmet_needs(c: ConfigDict) -> dict[str, str]:
+    """The fields that another section leaves without effect, each with the end of its error message."""
+    unmet = {}
+    if not c.reward.functions and c.environment.factory is None:
+        unmet["evaluation.best_of"] = unmet["evaluation.win_rate"] = "without reward.functions"
+    if c.generation.beams == 1 and (c.evaluation.beams or 1) == 1:
+        unmet["generation.length_penalty"] = "without beams"
+    if c.task != "rewriting":
+        unmet["rewriting.history_length"] = "without a rewriter"
+    if "reader" not in c.reward.functions:
+        unmet["rewriting.references"] = unmet["rewriting.subtract_original"] = "without the reward 'reader'"
+    return unmet
+
+
+def _generation_conflicts(c: ConfigDict, evaluation: EvaluationSettings, training: bool) -> Iterator[str]:
+    if training and c.generation.responses_per_prompt > c.generation.beams > 1:
+        yield (
+            "Beam search gives at most as many responses as it has beams. Raise generation.beams, or "
+            "lower generation.responses_per_prompt."
+        )
+    sampling = evaluation.sampling(from_config(Sampling, c.generation))
+    if evaluation.group(c.generation.responses_per_prompt) > sampling.beams > 1:
+        yield (
+            "Beam search gives at most as many responses as it has beams. Raise generation.beams or "
+            "evaluation.beams, or lower responses_per_prompt in the same section."
+        )
+    if evaluation.best_of > 1 and sampling.beams == 1 and sampling.temperature < 0.05:
+        yield "evaluation.best_of needs samples that differ. Set evaluation.temperature to 0.05 or more."
+
+
+def _rollout_conflicts(c: ConfigDict, multi_turn: bool, training: bool) -> Iterator[str]:
+    group_size = c.generation.responses_per_prompt
+    single_turn_only = {
+        "mixer.length": c.mixer.length,
+        "evaluation.beams": (c.evaluation.beams or 1) > 1,
+        "evaluation.win_rate": c.evaluation.win_rate,
+    }
+    for name, used in single_turn_only.items():
+        if multi_turn and used:
+            yield f"{name} is for single turns. Unset it, or environment.tools and environment.factory."
+    if training and c.score.missing_eos_score is not None and never_stops(c.generation):
+        yield (
+            "generation.min_new_tokens lets no response stop, so score.missing_eos_score would leave "
+            "nothing to learn from. Lower the first, or unset the second."
+        )
+    if training and c.score.center_groups and group_size == 1:
+        yield (
+            "score.center_groups would make every score 0 with generation.responses_per_prompt = 1. "
+            "Sample several responses, or set it to false."
+        )
+    if c.kl.controller == "horizon" and 0.2 * c.train.batch_size * group_size >= c.kl.horizon:
+        yield (
+            f"kl.horizon = {c.kl.horizon} lets one rollout take the KL weight to 0 or below. Raise it "
+            "above a fifth of a rollout's responses."
+        )
+    if c.rollout.dynamic_batches > 1 and (group_size == 1 or c.mixer.length):
+        yield "rollout.dynamic_batches needs generation.responses_per_prompt above 1, and no MIXER."
+    if c.rollout.sampler_cap and c.train.experience_maker is not None:
+        yield "rollout.sampler_cap needs the sampler's log-probs, so it takes no train.experience_maker."
+    if c.mixer.length and not c.mixer.min_length <= c.mixer.length < c.generation.max_new_tokens:
+        yield (
+            f"mixer.length is {c.mixer.length}, but must be at least mixer.min_length = {c.mixer.min_length} "
+            f"and below generation.max_new_tokens = {c.generation.max_new_tokens}."
+        )
+
+
+def _critic_conflicts(c: ConfigDict) -> Iterator[str]:
+    if (c.critic.name or c.critic.from_reward) and c.critic.trunk == "shared":
+        yield "A critic that starts from a reward model needs critic.trunk = 'separate'."
+    if c.critic.from_reward and (c.critic.name or not c.reward.classifier.name):
+        yield (
+            "critic.from_reward starts the critic from reward.classifier.name. Set that, and unset "
+            "critic.name."
+        )
+
+
+def _rewriting_conflicts(c: ConfigDict, algorithm: Algorithm) -> Iterator[str]:
+    reader_rewards, reader_trains = "reader" in c.reward.functions, algorithm.section == "reader"
+    if (reader_rewards or reader_trains) and c.task != "rewriting":
+        yield f"The reader belongs to the task 'rewriting', but the task is {c.task!r}."
+    if reader_rewards and not c.reader.name:
+        yield "reward.functions has 'reader', so reader.name must name an extractive QA checkpoint."
+    if reader_trains and c.reader.name:
+        yield "reader.name is for the reward 'reader'; the reader to train is model.name."

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,15 +52,21 @@ class RewardSettings:
     classifier: ClassifierSettings = ClassifierSettings()
     rouge: RougeSettings = RougeSettings()
 
-    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
+    def __post_init__(self) -> None:
         if self.weights and len(self.weights) != len(self.functions):
-            yield f"reward.weights has {len(self.weights)} entries for {len(self.functions)} functions."
+            raise UserError(
+                f"reward.weights has {len(self.weights)} entries for {len(self.functions)} functions."
+            )
         if not all(type(w) in (int, float) and math.isfinite(w) for w in self.weights):
-            yield f"reward.weights is {self.weights}, but must hold finite numbers."
+            raise UserError(f"reward.weights is {self.weights}, but must hold finite numbers.")
         if "classifier" in self.functions and not self.classifier.name:
-            yield "reward.functions has 'classifier', so reward.classifier.name must name a classifier."
+            raise UserError(
+                "reward.functions has 'classifier', so reward.classifier.name must name a classifier."
+            )
         if self.classifier.name and "classifier" not in self.functions:
-            yield "reward.classifier.name is not used. Add 'classifier' to reward.functions, or unset it."
+            raise UserError(
+                "reward.classifier.name is not used. Add 'classifier' to reward.functions, or unset it."
+            )
 
 
 def make_rewards(config: ConfigDict, of_task: Mapping[str, Callable[[], Any]]) -> list[Reward]:

@@ -1,14 +1,11 @@
 """Penalises, clips, scales and centres a rollout's scores before they become per-token rewards."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from rlhf_jax.advantages import Moments, center_groups
-from rlhf_jax.sampling.rules import never_stops
 from rlhf_jax.settings import FINITE, POSITIVE, setting
 
 
@@ -20,22 +17,8 @@ class Shaping:
     missing_eos_penalty: float = 0.0  # subtracted from an unfinished response's score (TRL)
     clip: float | None = setting(None, POSITIVE)
     scale: str = setting("none", ("none", "running", "fixed"))  # the standard deviation to divide by
-    std: float = setting(
-        1.0, POSITIVE, needs=(lambda c: c.score.scale == "fixed", "unless score.scale is 'fixed'")
-    )
+    std: float = setting(1.0, POSITIVE, needs=(lambda s: s.scale == "fixed", "unless score.scale is 'fixed'"))
     center_groups: bool = False
-
-    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
-        if training and self.missing_eos_score is not None and never_stops(config.generation):
-            yield (
-                "generation.min_new_tokens lets no response stop, so score.missing_eos_score would leave "
-                "nothing to learn from. Lower the first, or unset the second."
-            )
-        if training and self.center_groups and config.generation.responses_per_prompt == 1:
-            yield (
-                "score.center_groups would make every score 0 with generation.responses_per_prompt = 1. "
-                "Sample several responses, or set it to false."
-            )
 
     def counted(self, scored: jax.Array, finished: jax.Array) -> jax.Array:
         """Returns a mask of the responses with a score. `missing_eos_score` gives unfinished ones a score."""

@@ -4,7 +4,7 @@ Both rules use the error e = clip(kl / target - 1, -0.2, 0.2). They read differe
 one does not suit the other.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from rlhf_jax import hooks
 from rlhf_jax.arrays.masking import masked_mean, select
+from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.rl.experience import Experience
 from rlhf_jax.settings import POSITIVE, setting
@@ -29,10 +30,10 @@ class KLPenalty:
     controller: str = setting("fixed", ("fixed", "horizon", "fixed_gain"))
     target: float | None = setting(None, POSITIVE)
     horizon: int = setting(
-        10_000, POSITIVE, needs=(lambda c: c.kl.controller == "horizon", "unless kl.controller is 'horizon'")
+        10_000, POSITIVE, needs=(lambda s: s.controller == "horizon", "unless kl.controller is 'horizon'")
     )
     importance_weighted: bool = setting(
-        False, needs=(lambda c: c.kl.coef > 0 or not c.kl.importance_weighted, "when kl.coef is 0")
+        False, needs=(lambda s: s.coef > 0 or not s.importance_weighted, "when kl.coef is 0")
     )
 
     def per_token(self, batch: Experience) -> jax.Array:
@@ -41,21 +42,17 @@ class KLPenalty:
             return jnp.zeros(batch.mask.shape)
         return select(batch.mask, self.estimator(batch.raw_logprobs, batch.ref_logprobs))
 
-    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
-        responses = config.train.batch_size * config.generation.responses_per_prompt
-        if self.controller == "horizon" and 0.2 * responses >= self.horizon:
-            yield (
-                f"kl.horizon = {self.horizon} lets one rollout take the KL weight to 0 or below. Raise it "
-                "above a fifth of a rollout's responses."
-            )
+    def __post_init__(self) -> None:
         if (self.controller == "fixed") != (self.target is None):
-            yield (
+            raise UserError(
                 f"kl.controller is {self.controller!r} and kl.target is {self.target}. 'horizon' needs a "
                 "target in nats per response (such as 6), 'fixed_gain' one in nats per token (such as 0.1), "
                 "and 'fixed' none."
             )
-        if self.target is not None and self.coef == 0:
-            yield "kl.coef is 0, which a controller can never move. Start it above 0, or unset kl.target."
+        if self.target is not None and isinstance(self.coef, int | float) and self.coef == 0:
+            raise UserError(
+                "kl.coef is 0, which a controller can never move. Start it above 0, or unset kl.target."
+            )
 
     def adapt(self, coef: jax.Array, kl: jax.Array, mask: jax.Array) -> jax.Array:
         """The next coefficient, given a rollout's k1 at each token, [B, G, R]."""

@@ -1,7 +1,7 @@
 """Plans the roles from checkpoints, makes their weights, and exports them."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -28,7 +28,7 @@ from rlhf_jax.sampling.decoders import LogitsProcessor
 from rlhf_jax.settings import POSITIVE, setting
 
 Say = Callable[[str], None]  # shows a line to the user
-_WITH_LORA = (lambda c: c.model.lora_rank, "without model.lora_rank")
+_WITH_LORA = (lambda s: s.lora_rank, "without model.lora_rank")
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ class ModelSettings:
     adapter_width: int | None = setting(None, POSITIVE)
     chat_template: str | None = None  # "tools" or a Jinja file, in place of the checkpoint's
 
-    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
+    def __post_init__(self) -> None:
         if not self.name:
-            yield "model.name is empty. Give a hub name or a folder."
+            raise UserError("model.name is empty. Give a hub name or a folder.")
         if self.lora_rank and self.adapter_width:
-            yield "Set model.lora_rank or model.adapter_width, not both."
+            raise UserError("Set model.lora_rank or model.adapter_width, not both.")
 
     @property
     def lora_scale(self) -> float:
@@ -98,17 +98,8 @@ class CriticSettings:
     new_head: bool = False  # even if model.name is an export with a value head
     zero_head: bool = setting(
         False,
-        needs=(lambda c: not (c.critic.name or c.critic.from_reward), "on a critic from a reward model"),
+        needs=(lambda s: not (s.name or s.from_reward), "on a critic from a reward model"),
     )
-
-    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
-        if (self.name or self.from_reward) and self.trunk == "shared":
-            yield "A critic that starts from a reward model needs critic.trunk = 'separate'."
-        if self.from_reward and (self.name or not config.reward.classifier.name):
-            yield (
-                "critic.from_reward starts the critic from reward.classifier.name. Set that, and unset "
-                "critic.name."
-            )
 
 
 @dataclass(frozen=True)

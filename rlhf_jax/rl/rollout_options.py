@@ -1,7 +1,7 @@
 """Two options of any online method: correcting for the sampler's rounding, and replacing tied groups."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,14 +30,8 @@ class RolloutSettings:
     sampler_cap: float | None = setting(None, Range(lambda x: x >= 1, "at least 1"))
     dynamic_batches: int = setting(1, POSITIVE)
     dynamic_reward: str | None = setting(
-        None, needs=(lambda c: c.rollout.dynamic_batches > 1, "unless rollout.dynamic_batches is above 1")
+        None, needs=(lambda s: s.dynamic_batches > 1, "unless rollout.dynamic_batches is above 1")
     )
-
-    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
-        if self.dynamic_batches > 1 and (config.generation.responses_per_prompt == 1 or config.mixer.length):
-            yield "rollout.dynamic_batches needs generation.responses_per_prompt above 1, and no MIXER."
-        if self.sampler_cap and config.train.experience_maker is not None:
-            yield "rollout.sampler_cap needs the sampler's log-probs, so it takes no train.experience_maker."
 
 
 def corrected(term: Term, cap: float) -> Term:

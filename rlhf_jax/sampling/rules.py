@@ -5,13 +5,13 @@ Top-k, top-p, the repetition penalty, the n-gram ban, greedy decoding and beam s
 so training on their samples is biased. NLPO instead makes top-k, top-p and the n-gram ban part of its mask.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from rlhf_jax.errors import UserError
 from rlhf_jax.sampling import ngrams
 from rlhf_jax.sampling.stop_strings import MATCHED, START, StopStrings
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, derived, setting
@@ -43,9 +43,7 @@ class Sampling:
     stop_strings: tuple[str, ...] = ()
     beams: int = setting(1, POSITIVE)  # above 1, use beam search instead of sampling
     # A finished beam's score is divided by its length to this power.
-    length_penalty: float = setting(
-        1.0, FINITE, needs=(lambda c: max(c.generation.beams, c.evaluation.beams or 1) > 1, "without beams")
-    )
+    length_penalty: float = setting(1.0, FINITE)
     no_repeat_ngram_size: int = 0  # 0 is off
     learned_stops: bool = True  # also stop at the checkpoint's `learned_stop_tokens` and `stop_strings`
     stop_matcher: StopStrings | None = derived()  # finds `stop_strings` in token ids
@@ -140,16 +138,13 @@ class Sampling:
 class GenerationSettings(Sampling):
     responses_per_prompt: int = setting(1, POSITIVE)
 
-    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
-        if training and self.responses_per_prompt > self.beams > 1:
-            yield (
-                "Beam search gives at most as many responses as it has beams. Raise generation.beams, or "
-                "lower generation.responses_per_prompt."
-            )
+    def __post_init__(self) -> None:
         if self.beams > 1 and (self.top_k or self.top_p < 1):
-            yield "generation.top_k and top_p have no effect with generation.beams above 1. Unset them."
+            raise UserError(
+                "generation.top_k and top_p have no effect with generation.beams above 1. Unset them."
+            )
         if self.min_new_tokens > self.max_new_tokens:
-            yield (
+            raise UserError(
                 f"generation.min_new_tokens = {self.min_new_tokens} exceeds generation.max_new_tokens = "
                 f"{self.max_new_tokens}."
             )

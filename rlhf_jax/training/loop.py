@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -57,9 +57,9 @@ class TrainSettings:
     loss_terms: Any = ()
     experience_maker: Any = None
 
-    def conflicts(self, config: object, training: bool) -> Iterator[str]:
+    def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
-            yield (
+            raise UserError(
                 f"train.steps is {self.steps} and train.epochs is {self.epochs}. Give the run's length in "
                 "one of them, and set the other to None."
             )

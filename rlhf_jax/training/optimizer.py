@@ -33,7 +33,7 @@ def custom_optimizer(spec: Any, field: str) -> optax.GradientTransformation:
 class AdamW:
     learning_rate: float = 3e-6
     critic_learning_rate: float | None = setting(
-        None, needs=(lambda c: c.optimizer.custom is None, "with optimizer.custom")
+        None, needs=(lambda s: s.custom is None, "with optimizer.custom")
     )
     schedule: str = setting("linear", SCHEDULES)
     warmup_steps: int = 0

@@ -26,15 +26,9 @@ def _uses_reader(config: Any) -> bool:
 
 @dataclass(frozen=True)
 class RewritingSettings:
-    history_length: int = setting(3, POSITIVE, needs=(lambda c: c.task == "rewriting", "without a rewriter"))
-    references: str | None = setting(None, needs=(_uses_reader, "without the reward 'reader'"))
-    subtract_original: bool = setting(False, needs=(_uses_reader, "without the reward 'reader'"))
-
-    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
-        if _uses_reader(config) and config.task != "rewriting":
-            yield f"The reader belongs to the task 'rewriting', but the task is {config.task!r}."
-        if _uses_reader(config) and not config.reader.name:
-            yield "reward.functions has 'reader', so reader.name must name an extractive QA checkpoint."
+    history_length: int = setting(3, POSITIVE)
+    references: str | None = None
+    subtract_original: bool = False
 
 
 def _encoder(plain: Encoder, config: Any, scored: bool) -> Encoder:

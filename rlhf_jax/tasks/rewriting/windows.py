@@ -20,7 +20,7 @@ class ReaderSettings:
     name: str | None = setting(None, location=True)  # the frozen checkpoint that gives the reward
     use_history: bool = True
     window: int = setting(512, POSITIVE)
-    overlap: int = setting(128, needs=(lambda c: not c.reader.advance, "with reader.advance"))
+    overlap: int = setting(128, needs=(lambda s: not s.advance, "with reader.advance"))
     advance: int | None = setting(None, POSITIVE)  # tokens between window starts; replaces `overlap`
     n_best: int = setting(20, POSITIVE)
     max_answer_length: int = setting(50, POSITIVE)
