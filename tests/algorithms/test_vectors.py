@@ -123,7 +123,8 @@ def test_the_trainers_own_step(case, check):
 @cases("adaptive_kl")
 def test_kl_controllers(case, check):
     h = case["hyperparameters"]
-    penalty = kl_control.KLPenalty(controller=h["variant"], target=h["target"], horizon=h.get("horizon"))
+    controller = h["variant"] if h["target"] else "fixed"  # which RL4LMs spells as no target
+    penalty = kl_control.KLPenalty(controller=controller, target=h["target"], horizon=h.get("horizon"))
     # Three live tokens and junk in the padding: `horizon` must read their sum, `fixed_gain` their mean.
     mask = jnp.broadcast_to(jnp.arange(4) < 3, (h.get("n_steps", 2) // 2, 2, 4))
     coefs = [jnp.asarray(h["init_kl_coef"])]
