@@ -1,8 +1,8 @@
-"""Sequence-level PPO on the task of `ppo_sentiment.py`. `docs/sentiment.md` has scores on real data.
+"""Sequence-level PPO learns to write positive film reviews. `docs/results.md` has the measured scores.
 
 python -m rlhf_jax.main --config=configs/coati_sentiment.py[:variant]
 
-(none)   laptop size
+(none)   laptop size: DistilGPT2 on the built-in reviews, scored by an SST-2 classifier
 full     RL4LMs' IMDB models, data and optimizer, with Coati's losses. Not yet run
 tiny     random weights and no download, as a smoke test
 """
@@ -13,26 +13,95 @@ from rlhf_jax.config import base_config, recipes
 
 
 def laptop() -> ConfigDict:
-    c = _from_ppo("")
+    c = base_config()
+    c.algorithm = "coati"
+    c.task = "sentiment"
+    c.note = recipes.laptop_note()
+
+    c.model.name = "distilbert/distilgpt2"
+    c.model.trained_blocks = 2
+    c.critic.zero_head = True
+
+    c.data.train = "builtin:reviews/train"
+    c.data.validation = "builtin:reviews/validation"
+    c.data.max_prompt_length = 8
+
+    c.generation.max_new_tokens = 12
+    c.generation.min_new_tokens = 12
+
+    c.reward.functions = ("classifier",)
+    c.reward.classifier.name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    c.reward.classifier.label = "positive"
     c.kl.coef = 0.4  # multiplies the mean KL per token, whereas PPO's multiplies the sum
+
+    c.coati.epochs = 1
+    c.coati.minibatches = 2
+
+    c.optimizer.learning_rate = 3e-4
+    c.optimizer.final_fraction = 0.25
+    c.optimizer.eps = 1e-5
+    c.train.steps = 40
+    c.train.batch_size = 32
+    c.train.checkpoint_every = 20
+
+    c.evaluation.max_rows = 256
+    c.evaluation.perplexity = True
+    c.evaluation.distinct = True
     return c
 
 
 def full() -> ConfigDict:
-    c = _from_ppo("full")
-    c.kl.update(controller="fixed", target=None)
+    c = base_config()
+    c.algorithm = "coati"
+    c.task = "sentiment_halves"
+
+    c.model.name = "lvwerra/gpt2-imdb"
+    c.critic.trunk = "separate"
+
+    c.data.train = "hub:stanfordnlp/imdb:train"
+    c.data.validation = "hub:stanfordnlp/imdb:test"
+    c.data.max_prompt_length = 64
+
+    c.generation.max_new_tokens = 48
+    c.generation.min_new_tokens = 48
+    c.generation.top_k = 50
+
+    c.reward.functions = ("classifier",)
+    c.reward.classifier.name = "lvwerra/distilbert-imdb"
+    c.reward.classifier.label = "1"
+    c.reward.classifier.truncate = True  # half of a long review is more than the classifier reads
+    c.kl.coef = 0.1
+    c.kl.controller = "fixed"
+
+    c.coati.epochs = 5
+    c.coati.minibatches = 27
+
+    c.optimizer.learning_rate = 1e-6
+    c.optimizer.schedule = "constant"
+    c.optimizer.weight_decay = 1e-6
+    c.optimizer.eps = 1e-8
+    c.optimizer.max_grad_norm = 0.5
+    c.train.steps = 50
+    # RL4LMs counts in tokens: 1,280 per rollout and 64 per minibatch, or about 27 responses and 1.
+    c.train.batch_size = 27
+    c.train.checkpoint_every = 10
+
+    c.evaluation.perplexity = True
+    c.evaluation.distinct = True
     return c
 
 
 def tiny() -> ConfigDict:
-    return _from_ppo("tiny")
-
-
-def _from_ppo(variant: str) -> ConfigDict:
-    c = recipes.sibling(__file__, "ppo_sentiment.py", variant)
-    c.algorithm = "coati"
-    c.coati.update(epochs=c.ppo.epochs, minibatches=c.ppo.minibatches)
-    c.ppo = base_config().ppo
+    c = recipes.smoke_test(laptop(), "tiny-random:gpt2")
+    c.model.trained_blocks = 1
+    c.data.max_prompt_length = 16
+    c.generation.max_new_tokens = 6
+    c.generation.min_new_tokens = 6
+    c.reward.classifier.name = "tiny-random:bert"
+    c.reward.classifier.label = None
+    c.kl.coef = 0.04
+    c.train.batch_size = 8
+    c.evaluation.max_rows = 16
     return c
 
 

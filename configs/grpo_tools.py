@@ -13,57 +13,102 @@ from ml_collections import ConfigDict
 from rlhf_jax.config import base_config, recipes
 
 
-def start() -> ConfigDict:
+def laptop() -> ConfigDict:
     c = base_config()
-    c.algorithm = "sft"
-    c.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", chat_template="tools", trained_blocks=14)
-    c.data.update(train="builtin:directory_calls/train", validation="builtin:directory_calls/validation")
-    c.optimizer.update(learning_rate=2e-4, eps=1e-5)
-    c.train.update(steps=12, batch_size=4)
-    c.evaluation.update(before=False, max_rows=16)
+    c.algorithm = "grpo"
+    c.note = recipes.laptop_note("grpo_tools.py:full")
+
+    c.model.name = "run:configs/grpo_tools.py:start"
+    c.model.trained_blocks = 14
+
+    c.data.train = "builtin:directory/train"
+    c.data.validation = "builtin:directory/validation"
+
+    c.generation.max_new_tokens = 64
+    c.generation.responses_per_prompt = 6
+    c.environment.tools = (
+        "rlhf_jax.tasks.directory:room",
+        "rlhf_jax.tasks.directory:phone",
+        "rlhf_jax.tasks.directory:pay",
+    )
+    c.environment.max_turns = 2
+
+    c.reward.functions = ("rlhf_jax.tasks.directory:correct",)
+    c.kl.coef = 0.0
+
+    c.optimizer.learning_rate = 5e-5
+    c.optimizer.schedule = "constant"
+    c.optimizer.eps = 1e-5
+    c.train.steps = 16
+    c.train.batch_size = 4
+    c.train.checkpoint_every = 8
+
+    c.evaluation.max_rows = 48
+    c.evaluation.responses_per_prompt = 1
     return c
 
 
-def laptop() -> ConfigDict:
-    c = _task()
-    c.note = recipes.laptop_note("grpo_tools.py:full")
-    c.model.update(name="run:configs/grpo_tools.py:start", trained_blocks=14)
-    c.generation.update(max_new_tokens=64, responses_per_prompt=6)
-    c.evaluation.max_rows = 48
-    c.optimizer.update(learning_rate=5e-5, schedule="constant", eps=1e-5)
-    c.train.update(steps=16, batch_size=4, checkpoint_every=8)
+def start() -> ConfigDict:
+    c = base_config()
+    c.algorithm = "sft"
+
+    c.model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    c.model.trained_blocks = 14
+    c.model.chat_template = "tools"
+
+    c.data.train = "builtin:directory_calls/train"
+    c.data.validation = "builtin:directory_calls/validation"
+
+    c.optimizer.learning_rate = 2e-4
+    c.optimizer.eps = 1e-5
+    c.train.steps = 12
+    c.train.batch_size = 4
+
+    c.evaluation.before = False
+    c.evaluation.max_rows = 16
     return c
 
 
 def full() -> ConfigDict:
-    c = recipes.for_accelerators(_task())
+    c = base_config()
+    c.algorithm = "grpo"
+
     c.model.name = "Qwen/Qwen2.5-1.5B-Instruct"
+    c.model.dtype = "bfloat16"
+    c.model.remat = True
+    c.mesh.fsdp = None  # shard the weights over all devices
+
+    c.data.train = "builtin:directory/train"
+    c.data.validation = "builtin:directory/validation"
+
     c.generation.max_new_tokens = 256
+    c.generation.responses_per_prompt = 8
+    c.environment.tools = (
+        "rlhf_jax.tasks.directory:room",
+        "rlhf_jax.tasks.directory:phone",
+        "rlhf_jax.tasks.directory:pay",
+    )
     c.environment.max_turns = 4
-    c.optimizer.update(learning_rate=1e-6, eps=1e-5)
-    c.train.update(steps=100, batch_size=32)
+
+    c.reward.functions = ("rlhf_jax.tasks.directory:correct",)
+    c.kl.coef = 0.0
+
+    c.optimizer.learning_rate = 1e-6
+    c.optimizer.eps = 1e-5
+    c.train.steps = 100
+    c.train.batch_size = 32
+
+    c.evaluation.responses_per_prompt = 1
     return c
 
 
 def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:llama,max_position_embeddings=1024")
-    c.model.update(chat_template="tools", trained_blocks=1)
+    c.model.trained_blocks = 1
+    c.model.chat_template = "tools"
     c.data.max_prompt_length = 1000
     c.generation.max_new_tokens = 8
     c.evaluation.max_rows = 6
-    return c
-
-
-def _task() -> ConfigDict:
-    c = base_config()
-    c.algorithm = "grpo"
-    c.data.update(train="builtin:directory/train", validation="builtin:directory/validation")
-    c.environment.tools = tuple(f"rlhf_jax.tasks.directory:{name}" for name in ("room", "phone", "pay"))
-    c.environment.max_turns = 2
-    c.generation.responses_per_prompt = 8
-    c.evaluation.responses_per_prompt = 1
-    c.reward.functions = ("rlhf_jax.tasks.directory:correct",)
-    c.kl.coef = 0.0
     return c
 
 

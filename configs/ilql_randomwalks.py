@@ -1,4 +1,4 @@
-"""ILQL finds shortest paths in a graph from random walks through it. `docs/ilql.md` has the measured scores.
+"""ILQL finds shortest paths in a graph from random walks through it. `docs/results.md` has the scores.
 
 python -m rlhf_jax.main --config=configs/ilql_randomwalks.py[:variant]
 
@@ -15,16 +15,34 @@ def laptop() -> ConfigDict:
     c = base_config()
     c.algorithm = "ilql"
     c.task = "randomwalks"
-    c.model.name = "tiny-random:gpt2,n_embd=144,n_head=12,n_positions=16,vocab_size=21"
-    c.data.update(train="builtin:randomwalks/train", validation="builtin:randomwalks/validation")
 
-    c.ilql.update(tau=0.8, sync_rate=0.1, beta=100.0, forbidden="rlhf_jax.tasks.randomwalks:forbidden")
+    c.model.name = "tiny-random:gpt2,n_embd=144,n_head=12,n_positions=16,vocab_size=21"
+
+    c.data.train = "builtin:randomwalks/train"
+    c.data.validation = "builtin:randomwalks/validation"
+
+    c.generation.max_new_tokens = 9
+    c.generation.top_k = 10
+
+    c.ilql.tau = 0.8
     c.ilql.gamma = 0.9  # path lengths are small next to a failure's -100, so discounting favours short paths
-    c.generation.update(max_new_tokens=9, top_k=10)
-    c.evaluation.update(responses_per_prompt=16, betas=(0.0, 1.0))
-    c.optimizer.update(learning_rate=1e-3, schedule="cosine", final_fraction=0.1, b2=0.95, weight_decay=1e-6)
+    c.ilql.sync_rate = 0.1
+    c.ilql.beta = 100.0
+    c.ilql.forbidden = "rlhf_jax.tasks.randomwalks:forbidden"
+
+    c.optimizer.learning_rate = 1e-3
+    c.optimizer.schedule = "cosine"
+    c.optimizer.final_fraction = 0.1
+    c.optimizer.weight_decay = 1e-6
+    c.optimizer.b2 = 0.95
     c.optimizer.eps = 1e-5
-    c.train.update(steps=500, batch_size=100, microbatch_size=100, checkpoint_every=250)
+    c.train.steps = 500
+    c.train.batch_size = 100
+    c.train.microbatch_size = 100
+    c.train.checkpoint_every = 250
+
+    c.evaluation.betas = (0.0, 1.0)
+    c.evaluation.responses_per_prompt = 16
     return c
 
 
@@ -32,8 +50,10 @@ def tiny() -> ConfigDict:
     c = laptop()
     c.note = "This is a smoke test: its scores mean nothing."
     c.model.name = "tiny-random:gpt2,vocab_size=21"
+    c.train.steps = 10
+    c.train.batch_size = 16
+    c.train.checkpoint_every = 5
     c.evaluation.responses_per_prompt = 2
-    c.train.update(steps=10, batch_size=16, checkpoint_every=5)
     return c
 
 

@@ -1,4 +1,4 @@
-"""KTO on chats whose last reply has a thumbs-up or thumbs-down `label`. See `docs/offline.md`.
+"""KTO on chats whose last reply has a thumbs-up or thumbs-down `label`. See `docs/algorithms.md`.
 
 python -m rlhf_jax.main --config=configs/kto_chat.py[:variant]
 
@@ -14,33 +14,55 @@ from rlhf_jax.config import base_config, recipes
 
 def laptop() -> ConfigDict:
     c = base_config()
-    c.note = recipes.laptop_note("kto_chat.py:full")
     c.algorithm = "kto"
-    c.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", trained_blocks=8)
-    c.data.update(train="builtin:labelled_chats/train", validation="builtin:labelled_chats/validation")
-    c.evaluation.update(before=False, max_rows=128)  # before training, every score is 0
-    c.optimizer.update(learning_rate=5e-5, eps=1e-5)
-    c.train.update(steps=72, batch_size=8)
+    c.note = recipes.laptop_note("kto_chat.py:full")
+
+    c.model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    c.model.trained_blocks = 8
+
+    c.data.train = "builtin:labelled_chats/train"
+    c.data.validation = "builtin:labelled_chats/validation"
+
+    c.optimizer.learning_rate = 5e-5
+    c.optimizer.eps = 1e-5
+    c.train.steps = 72
+    c.train.batch_size = 8
+
+    c.evaluation.before = False  # before training, every score is 0
+    c.evaluation.max_rows = 128
     return c
 
 
 def full() -> ConfigDict:
-    c = recipes.for_accelerators(base_config())
+    c = base_config()
     c.algorithm = "kto"
+
     c.model.name = "Qwen/Qwen2.5-1.5B-Instruct"
-    c.data.update(train="hub:trl-lib/kto-mix-14k:train", validation="hub:trl-lib/kto-mix-14k:test")
-    c.data.update(max_prompt_length=1024, max_completion_length=1024)
-    c.optimizer.update(learning_rate=1e-6, eps=1e-5)
-    c.train.update(epochs=1.0, batch_size=32, checkpoint_every=100)
+    c.model.dtype = "bfloat16"
+    c.model.remat = True
+    c.mesh.fsdp = None  # shard the weights over all devices
+
+    c.data.train = "hub:trl-lib/kto-mix-14k:train"
+    c.data.validation = "hub:trl-lib/kto-mix-14k:test"
+    c.data.max_prompt_length = 1024
+    c.data.max_completion_length = 1024
+
+    c.optimizer.learning_rate = 1e-6
+    c.optimizer.eps = 1e-5
+    c.train.epochs = 1.0
+    c.train.batch_size = 32
+    c.train.checkpoint_every = 100
     return c
 
 
 def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:llama")
     c.model.trained_blocks = 1
-    c.data.update(max_prompt_length=96, max_completion_length=64)
-    c.evaluation.update(before=True, max_rows=32)
+    c.data.max_prompt_length = 96
+    c.data.max_completion_length = 64
     c.optimizer.learning_rate = 3e-3
+    c.evaluation.before = True
+    c.evaluation.max_rows = 32
     return c
 
 

@@ -1,4 +1,4 @@
-"""Trains the CoQA reader. `docs/rewriting.md` describes it.
+"""Trains an extractive reader for CoQA. `docs/tasks.md` describes it.
 
 python -m rlhf_jax.main --config=configs/reader_coqa.py[:variant]
 
@@ -13,39 +13,58 @@ from rlhf_jax.config import base_config, recipes
 
 
 def laptop() -> ConfigDict:
-    c = _reader("distilbert/distilbert-base-cased-distilled-squad")
+    c = base_config()
+    c.algorithm = "reader"
+    c.task = "rewriting"
     c.note = recipes.laptop_note()
+
+    c.model.name = "distilbert/distilbert-base-cased-distilled-squad"
     c.model.trained_blocks = 2
-    c.data.update(train="builtin:conversations/train", validation="builtin:conversations/validation")
+
+    c.data.train = "builtin:conversations/train"
+    c.data.validation = "builtin:conversations/validation"
+
+    c.reader.heads = "coqa"
     c.reader.batch_size = 2
-    c.optimizer.update(learning_rate=2e-4, eps=1e-5)
-    c.train.update(steps=30, batch_size=8, microbatch_size=4)
+
+    c.optimizer.learning_rate = 2e-4
+    c.optimizer.eps = 1e-5
+    c.train.steps = 30
+    c.train.batch_size = 8
+    c.train.microbatch_size = 4
     return c
 
 
 def full() -> ConfigDict:
-    c = _reader("FacebookAI/roberta-base")
+    c = base_config()
+    c.algorithm = "reader"
+    c.task = "rewriting"
+
+    c.model.name = "FacebookAI/roberta-base"
+
     c.data.train = "hub:stanfordnlp/coqa:train"  # test on the official file, which has all the references
+
+    c.reader.heads = "coqa"
     c.reader.batch_size = 32
-    c.optimizer.update(learning_rate=3e-5, weight_decay=0.01, eps=1e-8, warmup_steps=1000)
-    c.train.update(epochs=10.0, batch_size=120, checkpoint_every=500)
-    c.evaluation.update(every_epochs=1.0, best_metric="f1")
+
+    c.optimizer.learning_rate = 3e-5
+    c.optimizer.warmup_steps = 1000
+    c.optimizer.weight_decay = 0.01
+    c.optimizer.eps = 1e-8
+    c.train.epochs = 10.0
+    c.train.batch_size = 120
+    c.train.checkpoint_every = 500
+
+    c.evaluation.every_epochs = 1.0
+    c.evaluation.best_metric = "f1"
     return c
 
 
 def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:bert")
     c.model.trained_blocks = None
-    c.evaluation.max_rows = 16
     c.optimizer.learning_rate = 3e-3
-    return c
-
-
-def _reader(name: str) -> ConfigDict:
-    c = base_config()
-    c.update(algorithm="reader", task="rewriting")
-    c.model.name = name
-    c.reader.heads = "coqa"
+    c.evaluation.max_rows = 16
     return c
 
 

@@ -1,4 +1,4 @@
-"""A reward model for TL;DR. `docs/tldr.md` has scores on human comparisons.
+"""A reward model for TL;DR. `docs/results.md` has the measured scores.
 
 python -m rlhf_jax.main --config=configs/reward_tldr.py[:variant]
 
@@ -15,19 +15,23 @@ from rlhf_jax.config import base_config, recipes
 
 def laptop() -> ConfigDict:
     c = base_config()
-    c.note = recipes.laptop_note("reward_tldr.py:full")
     c.algorithm = "reward_model"
     c.task = "tldr"
+    c.note = recipes.laptop_note("reward_tldr.py:full")
+
     c.model.name = "distilbert/distilgpt2"
     c.model.trained_blocks = 2
+
     c.data.train = "builtin:tldr_pairs/train"
     c.data.validation = "builtin:tldr_pairs/validation"
     c.data.max_prompt_length = 96
 
-    c.reward_model.zero_head = True  # a few hundred pairs cannot undo a random head
     c.reward_model.centering = 0.01
+    c.reward_model.zero_head = True  # a few hundred pairs cannot undo a random head
     c.reward_model.normalize_rows = 64
-    c.optimizer.update(learning_rate=3e-4, eps=1e-5)
+
+    c.optimizer.learning_rate = 3e-4
+    c.optimizer.eps = 1e-5
     c.train.steps = 40
     c.train.batch_size = 8
     return c
@@ -35,38 +39,51 @@ def laptop() -> ConfigDict:
 
 def encoder() -> ConfigDict:
     c = laptop()
-    c.model.update(name="cross-encoder/ms-marco-MiniLM-L6-v2", trained_blocks=0)
-    # Its own head's scores differ by about 3, and its last layer varies along little else.
-    c.reward_model.update(keep_head=False, standardize=True)
-    c.train.update(steps=None, epochs=1.0)
+    c.model.name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    c.model.trained_blocks = 0
+    # This model's own head gives scores that differ by about 3, and its features vary along little else.
+    c.reward_model.keep_head = False
+    c.reward_model.standardize = True
+    c.train.steps = None
+    c.train.epochs = 1.0
     return c
 
 
 def full() -> ConfigDict:
-    c = recipes.for_accelerators(base_config())
+    c = base_config()
     c.algorithm = "reward_model"
     c.task = "tldr"
+
     c.model.name = "run:configs/sft_tldr.py:full"
+    c.model.dtype = "bfloat16"
+    c.model.remat = True
+    c.mesh.fsdp = None  # shard the weights over all devices
+
     c.data.train = "hub:trl-lib/tldr-preference:train"
     c.data.validation = "hub:trl-lib/tldr-preference:validation"
-    c.reward_model.references = "hub:trl-lib/tldr:train"
-    c.data.update(max_prompt_length=512, max_completion_length=128)
-    c.evaluation.max_rows = 4096
+    c.data.max_prompt_length = 512
+    c.data.max_completion_length = 128
 
-    c.optimizer.update(learning_rate=3e-6, eps=1e-5)
+    c.reward_model.references = "hub:trl-lib/tldr:train"
+
+    c.optimizer.learning_rate = 3e-6
     c.optimizer.schedule = "cosine"
+    c.optimizer.eps = 1e-5
     c.train.epochs = 1.0
     c.train.batch_size = 64
     c.train.checkpoint_every = 200
+
+    c.evaluation.max_rows = 4096
     return c
 
 
 def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:gpt2")
     c.model.trained_blocks = 1
-    c.data.update(max_prompt_length=128, max_completion_length=48)
-    c.evaluation.max_rows = 32
+    c.data.max_prompt_length = 128
+    c.data.max_completion_length = 48
     c.optimizer.learning_rate = 3e-3
+    c.evaluation.max_rows = 32
     return c
 
 

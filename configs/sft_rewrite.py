@@ -1,4 +1,4 @@
-"""Supervised question rewriting. `docs/rewriting.md` has scores on real data.
+"""Supervised question rewriting. `docs/results.md` has the measured scores.
 
 python -m rlhf_jax.main --config=configs/sft_rewrite.py[:variant]
 
@@ -15,28 +15,57 @@ from rlhf_jax.tasks.rewriting.rewriter import TOKENS, TYPE_MARKERS
 
 
 def laptop() -> ConfigDict:
-    c = _rewriter("distilbert/distilgpt2")
+    c = base_config()
+    c.algorithm = "sft"
+    c.task = "rewriting"
     c.note = recipes.laptop_note("sft_rewrite.py:full")
-    c.data.update(train="builtin:conversations/train", validation="builtin:conversations/validation")
+
+    c.model.name = "distilbert/distilgpt2"
+    c.model.added_tokens = TOKENS
+    c.model.type_markers = TYPE_MARKERS
+
+    c.data.train = "builtin:conversations/train"
+    c.data.validation = "builtin:conversations/validation"
     c.data.max_prompt_length = 56
-    c.optimizer.update(learning_rate=2e-4, warmup_steps=4, eps=1e-5)
-    c.train.update(steps=40, batch_size=16)
+
+    c.optimizer.learning_rate = 2e-4
+    c.optimizer.warmup_steps = 4
+    c.optimizer.eps = 1e-5
+    c.train.steps = 40
+    c.train.batch_size = 16
     return c
 
 
 def t5() -> ConfigDict:
     c = laptop()
-    c.model.update(name="google/flan-t5-small", type_markers=())
+    c.model.name = "google/flan-t5-small"
+    c.model.type_markers = ()
     c.optimizer.learning_rate = 5e-4
     return c
 
 
 def full() -> ConfigDict:
-    c = _rewriter("openai-community/gpt2")
-    c.data.update(max_prompt_length=192, max_completion_length=64)
-    c.optimizer.update(learning_rate=3e-5, eps=1e-6, warmup_steps=500)
-    c.train.update(epochs=10.0, batch_size=64, checkpoint_every=500)
-    c.evaluation.update(every_epochs=1.0, best_metric="loss", patience=3)
+    c = base_config()
+    c.algorithm = "sft"
+    c.task = "rewriting"
+
+    c.model.name = "openai-community/gpt2"
+    c.model.added_tokens = TOKENS
+    c.model.type_markers = TYPE_MARKERS
+
+    c.data.max_prompt_length = 192
+    c.data.max_completion_length = 64
+
+    c.optimizer.learning_rate = 3e-5
+    c.optimizer.warmup_steps = 500
+    c.optimizer.eps = 1e-6
+    c.train.epochs = 10.0
+    c.train.batch_size = 64
+    c.train.checkpoint_every = 500
+
+    c.evaluation.every_epochs = 1.0
+    c.evaluation.best_metric = "loss"
+    c.evaluation.patience = 3
     return c
 
 
@@ -45,13 +74,6 @@ def tiny() -> ConfigDict:
     c.data.max_completion_length = 28
     c.optimizer.learning_rate = 3e-3
     c.train.batch_size = 8
-    return c
-
-
-def _rewriter(name: str) -> ConfigDict:
-    c = base_config()
-    c.update(algorithm="sft", task="rewriting")
-    c.model.update(name=name, added_tokens=TOKENS, type_markers=TYPE_MARKERS)
     return c
 
 

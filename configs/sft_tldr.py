@@ -1,4 +1,4 @@
-"""Supervised fine-tuning on TL;DR. `docs/tldr.md` describes the task.
+"""Supervised fine-tuning on TL;DR. `docs/tasks.md` describes the task.
 
 python -m rlhf_jax.main --config=configs/sft_tldr.py[:variant]
 
@@ -15,16 +15,19 @@ from rlhf_jax.config import base_config, recipes
 
 def laptop() -> ConfigDict:
     c = base_config()
-    c.note = recipes.laptop_note("sft_tldr.py:full")
     c.algorithm = "sft"
     c.task = "tldr"
+    c.note = recipes.laptop_note("sft_tldr.py:full")
+
     c.model.name = "distilbert/distilgpt2"
     c.model.trained_blocks = 2
+
     c.data.train = "builtin:tldr/train"
     c.data.validation = "builtin:tldr/validation"
     c.data.max_prompt_length = 96
 
-    c.optimizer.update(learning_rate=3e-4, eps=1e-5)
+    c.optimizer.learning_rate = 3e-4
+    c.optimizer.eps = 1e-5
     c.train.steps = 30
     c.train.batch_size = 8
     return c
@@ -32,28 +35,38 @@ def laptop() -> ConfigDict:
 
 def t5() -> ConfigDict:
     c = laptop()
-    c.model.update(name="google/flan-t5-small", trained_blocks=None)
+    c.model.name = "google/flan-t5-small"
+    c.model.trained_blocks = None
     c.data.max_prompt_length = 128
+    c.train.steps = None
+    c.train.epochs = 1.0  # more would memorise the references that PPO is rewarded for
     c.evaluation.before = False
-    c.train.update(steps=None, epochs=1.0)  # more would memorise the references that PPO is rewarded for
     return c
 
 
 def full() -> ConfigDict:
-    c = recipes.for_accelerators(base_config())
+    c = base_config()
     c.algorithm = "sft"
     c.task = "tldr"
+
     c.model.name = "EleutherAI/pythia-1b-deduped"
+    c.model.dtype = "bfloat16"
+    c.model.remat = True
+    c.mesh.fsdp = None  # shard the weights over all devices
+
     c.data.train = "hub:trl-lib/tldr:train"
     c.data.validation = "hub:trl-lib/tldr:validation"
-    c.data.update(max_prompt_length=512, max_completion_length=128)
-    c.evaluation.max_rows = 4096
+    c.data.max_prompt_length = 512
+    c.data.max_completion_length = 128
 
-    c.optimizer.update(learning_rate=3e-6, eps=1e-5)
+    c.optimizer.learning_rate = 3e-6
     c.optimizer.schedule = "cosine"
+    c.optimizer.eps = 1e-5
     c.train.epochs = 1.0
     c.train.batch_size = 128
     c.train.checkpoint_every = 200
+
+    c.evaluation.max_rows = 4096
     return c
 
 
@@ -61,8 +74,8 @@ def tiny() -> ConfigDict:
     c = recipes.smoke_test(laptop(), "tiny-random:gpt2")
     c.model.trained_blocks = 1
     c.data.max_prompt_length = 128
-    c.evaluation.max_rows = 32
     c.optimizer.learning_rate = 3e-3
+    c.evaluation.max_rows = 32
     return c
 
 
