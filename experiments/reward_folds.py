@@ -19,7 +19,7 @@ import numpy as np
 
 import rlhf_jax
 from rlhf_jax.arrays import estimates
-from rlhf_jax.data import read
+from rlhf_jax.data.sources import open_source
 
 Row = dict[str, Any]
 
@@ -31,7 +31,7 @@ def title(row: Row) -> str:
 
 
 def rows_in(files: list[Path]) -> list[Row]:
-    return [row for path in files for row, _ in read.from_file(path).records()]
+    return [row for path in files for row, _ in open_source(path).records()]
 
 
 def validated(args: argparse.Namespace, fold: int) -> list[Row] | None:

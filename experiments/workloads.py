@@ -16,8 +16,8 @@ from transformers import PreTrainedTokenizerFast
 
 from rlhf_jax import load_config
 from rlhf_jax.commands.prepare import set_up
-from rlhf_jax.data import read
-from rlhf_jax.data.examples import batch_indices
+from rlhf_jax.data.datasets import batch_indices
+from rlhf_jax.data.sources import open_source
 from rlhf_jax.hf import tiny
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.family import Use
@@ -110,7 +110,7 @@ def prepare(
             subprocess.run([sys.executable, "-m", "rlhf_jax.main", *reward], check=True)
         fields = fields | {"reward.classifier.name": str(folder / "reward" / "export")}
     elif name == "grpo_long" and args.problems:
-        rows = (row for row, _ in read.from_file(Path(args.problems)).records())
+        rows = (row for row, _ in open_source(Path(args.problems)).records())
         chats = ({"prompt": [{"role": "user", "content": row["question"]}]} for row in rows)
         (file := folder / "problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in chats))
         fields = fields | {"task": "prompts", "data.train": str(file), "data.validation": str(file)}

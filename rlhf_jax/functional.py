@@ -20,7 +20,7 @@ from rlhf_jax import logprobs as of_logits
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.packing import TokenChunks
 from rlhf_jax.arrays.sequences import Sequences, pad
-from rlhf_jax.data.token_rows import query_ids, response_ids
+from rlhf_jax.data.tokens import query_ids, response_ids
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained

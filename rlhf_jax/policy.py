@@ -15,7 +15,7 @@ from rlhf_jax.algorithms.ilql_networks import GuidedNetworks
 from rlhf_jax.algorithms.nlpo import MaskedNetworks
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.data.token_rows import PAD, cut_query, query_ids, response_ids
+from rlhf_jax.data.tokens import PAD, cut_query, query_ids, response_ids
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.episodes.settings import LIMITS, EnvironmentSettings
 from rlhf_jax.errors import UserError

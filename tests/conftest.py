@@ -55,7 +55,8 @@ def state_folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def data_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("rlhf_jax.data.cache.folder", lambda: tmp_path_factory.getbasetemp() / "cache")
+    folder = tmp_path_factory.getbasetemp() / "cache"
+    monkeypatch.setattr("rlhf_jax.data.datasets.cache_folder", lambda: folder)
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from rlhf_jax.algorithms.coati import CoatiSettings
 from rlhf_jax.arrays.microbatches import split_groups
 from rlhf_jax.arrays.sequences import Sequences, per_prompt
 from rlhf_jax.data.conversations import is_chat
-from rlhf_jax.data.examples import Batch
-from rlhf_jax.data.token_rows import query_ids
+from rlhf_jax.data.datasets import Batch
+from rlhf_jax.data.tokens import query_ids
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import k3
 from rlhf_jax.models.architecture import Params

@@ -16,7 +16,7 @@ from rlhf_jax.algorithms.ilql_networks import GuidedNetworks, q_heads_in
 from rlhf_jax.algorithms.moments import measured
 from rlhf_jax.arrays.coefficients import nonzero
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.data.examples import Batch, Examples
+from rlhf_jax.data.datasets import Batch, Examples
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import guarded, resolve
 from rlhf_jax.models.architecture import Params

@@ -14,7 +14,7 @@ from rlhf_jax.algorithms import dpo
 from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.arrays.sequences import Budget, Sequences, per_prompt
-from rlhf_jax.data.examples import Batch
+from rlhf_jax.data.datasets import Batch
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl.algorithm import Algorithm, Setup, Validation, with_reference
 from rlhf_jax.rl.experience import Experience

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.arrays.sequences import pad
-from rlhf_jax.data.examples import Batch
+from rlhf_jax.data.datasets import Batch
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts

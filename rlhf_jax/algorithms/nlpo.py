@@ -15,7 +15,7 @@ from flax import struct
 
 from rlhf_jax.algorithms.ppo import PPO
 from rlhf_jax.arrays.packing import DecodeBatch
-from rlhf_jax.data.examples import Batch
+from rlhf_jax.data.datasets import Batch
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.overlays import overlay

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from rlhf_jax.data.examples import batch_indices
+from rlhf_jax.data.datasets import batch_indices
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rl.algorithm import Setup
 from rlhf_jax.rl.experience import Experience
@@ -27,7 +27,8 @@ class PretrainingSettings:
 def with_pretraining(method: Method, setup: Setup) -> Method:
     """The policy's loss becomes (1 - coef) * its own + coef * the cross-entropy of fresh texts (Coati)."""
     settings, updates = setup.config.pretraining, method.epochs * method.minibatches
-    texts, coef = setup.data.demonstrations("pretraining.data", pretraining=True), settings.coef
+    texts = setup.data.demonstrations(settings.data, "pretraining.data", pretraining=True)
+    coef = settings.coef
     setup.data.others["pretraining.data"] = texts
 
     def draw(step: int) -> Experience:

@@ -15,8 +15,8 @@ import optax
 from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import Sequences, pad
+from rlhf_jax.data.datasets import Batch
 from rlhf_jax.data.encoding import Encoder, Example
-from rlhf_jax.data.examples import Batch
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Head, Params

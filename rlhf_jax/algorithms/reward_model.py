@@ -13,7 +13,7 @@ from rlhf_jax import losses
 from rlhf_jax.algorithms import moments
 from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.estimates import Estimates
-from rlhf_jax.data.examples import Batch, Examples
+from rlhf_jax.data.datasets import Batch, Examples
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation import evaluate
 from rlhf_jax.evaluation.baselines import accuracies
@@ -89,7 +89,8 @@ def references(setup: Setup) -> Examples:
     """The responses on which the model is to average 0: the first of each example."""
     data, settings = setup.data, setup.settings
     if REFERENCES not in data.others:
-        rows = data.demonstrations(REFERENCES) if settings.references else data.training_rows()
+        source = settings.references
+        rows = data.demonstrations(source, REFERENCES) if source else data.training_rows()
         data.others[REFERENCES] = rows.distinct().first(settings.normalize_rows)
     return data.others[REFERENCES]
 

@@ -13,8 +13,8 @@ from ml_collections import ConfigDict
 from rlhf_jax.commands import plan, workdirs
 from rlhf_jax.commands.prepare import prepare
 from rlhf_jax.commands.session import session
+from rlhf_jax.data.datasets import Batch
 from rlhf_jax.data.encoding import Example
-from rlhf_jax.data.examples import Batch
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rl.algorithm import Setup

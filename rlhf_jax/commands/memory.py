@@ -22,7 +22,7 @@ from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.arrays.microbatches import group_pieces
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.config.fields import algorithm_of
-from rlhf_jax.data.examples import Examples
+from rlhf_jax.data.datasets import Examples
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Architecture, Params, Recurrence
 from rlhf_jax.models.kernels import PLAIN

@@ -20,9 +20,8 @@ from rlhf_jax.commands.memory import Hardware, Memory, Shape
 from rlhf_jax.config.checks import is_read
 from rlhf_jax.config.fields import algorithm_of
 from rlhf_jax.config.loading import complete, override
-from rlhf_jax.data.context import Context
-from rlhf_jax.data.datasets import Datasets
-from rlhf_jax.data.encoding import Encoder, Kind
+from rlhf_jax.data.datasets import Datasets, DataSettings
+from rlhf_jax.data.encoding import Context, Encoder, Kind
 from rlhf_jax.episodes.encoder import EpisodeEncoder
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.episodes.settings import EnvironmentSettings
@@ -98,7 +97,8 @@ def set_up(
     if generating or _validates_by_sampling(config) or config.evaluation.perplexity:
         context = dataclasses.replace(context, new_tokens=generation.max_new_tokens)
     encoder = _encoder(config, networks.source, episodes, context, kind, scored=not generating)
-    data = Datasets(_with_seeds(config, splits), splits, encoder, text_encoder, BUILTIN)
+    data_settings = from_config(DataSettings, _with_seeds(config, splits).data)
+    data = Datasets(data_settings, splits, encoder, text_encoder, BUILTIN, config.evaluation.max_rows)
 
     samples, unscored = algorithm.online or generating, generating and config.evaluation.best_of == 1
     required = samples and (generating or algorithm.needs_reward) and config.environment.factory is None
@@ -200,8 +200,8 @@ def make_evaluators(setup: Setup, method: Method | None) -> list[Evaluator]:
     if _validates_by_sampling(config):
         found.append(TASKS[config.task].evaluator(sample_evaluator(setup), setup))
     if config.evaluation.perplexity:
-        length, opening = config.generation.max_new_tokens, setup.data.encoder.opening
-        found.append(of_references(setup.passes, held_out, length, opening))
+        length = config.generation.max_new_tokens
+        found.append(of_references(setup.passes, held_out, length, setup.data.encoder))
     return found
 
 

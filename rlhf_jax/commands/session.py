@@ -17,7 +17,7 @@ from rlhf_jax import hooks
 from rlhf_jax.config import record
 from rlhf_jax.config.checks import check, without_effect
 from rlhf_jax.credentials import redact
-from rlhf_jax.data import cache
+from rlhf_jax.data.datasets import cache_folder
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.products import precision
 from rlhf_jax.parallel import hosts, sharding
@@ -59,7 +59,7 @@ def session(config: ConfigDict, *, training: bool = True, runs_code: bool = True
 
 def _set_up_compilation_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache.folder() / "xla"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # a step also has many small programs
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # the run can do without

@@ -3,19 +3,21 @@
 A message has a `role` and a string `content`. It may have `name`, `tool_call_id`, `reasoning_content`,
 `weight`, and `tool_calls` as in Transformers: `{"type": "function", "function": {"name", "arguments"}}`, with
 the arguments as a dict. Messages in the OpenAI, ShareGPT and LLaMA-Factory formats are converted, whether
-given as objects or as JSON text.
+given as objects or as JSON text. Data that is read but not used is reported with `note`.
 """
 
 import ast
+import bisect
 import contextlib
 import difflib
 import functools
 import json
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeGuard
 
-from rlhf_jax.data.notes import Misreading, note
 from rlhf_jax.errors import UserError
 
 Message = dict[str, Any]
@@ -32,10 +34,35 @@ _KEYS = ("role", "content", "tool_calls", "function_call", "weight", *_TEXT_KEYS
 # Maps each type of content part to the key that holds its text. LLaMA-Factory uses `value` for all types.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REPLY_PARTS = {"reasoning": "text", "thinking": "thinking", "tool_call": "value"}
-_SPEAKER = re.compile(
+_ROLE_KEY = re.compile(
     r"""["'](role|from)["']\s*:\s*["'](system|user|assistant|human|gpt|function_call)["']"""
 )
-_SAID = re.compile(r"""["'](content|value|tool_calls|function_call)["']\s*:""")
+_CONTENT_KEY = re.compile(r"""["'](content|value|tool_calls|function_call)["']\s*:""")
+_notes: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+warn_once = functools.cache(logging.getLogger("rlhf_jax").warning)
+
+
+class Misreading(str):
+    """A note that a row would probably be trained wrongly. In a data set, it becomes an error."""
+
+
+def note(text: str) -> None:
+    """Reports data that is not used as its author may expect. Each distinct `text` is logged once."""
+    if (notes := _notes.get()) is None:
+        warn_once(f"In a prompt: {text}")
+    else:
+        notes.append(text)
+
+
+@contextlib.contextmanager
+def collected_notes() -> Iterator[list[str]]:
+    """Collects notes in a list instead of logging them, so that the caller can add the row's location."""
+    notes: list[str] = []
+    token = _notes.set(notes)
+    try:
+        yield notes
+    finally:
+        _notes.reset(token)
 
 
 class Converted(dict):
@@ -68,6 +95,18 @@ def joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
     return [*prompt[:-1], prompt[-1] | reply[0] | {"content": content}, *reply[1:]]
 
 
+def start_of(messages: list[Message], end: int) -> list[Message]:
+    """Returns the first `end` messages of a chat, as the prompt for the next message."""
+    return Finished(messages[:end]) if end and messages[end - 1]["role"] == "assistant" else messages[:end]
+
+
+def shared(a: Sequence, b: Sequence) -> int:
+    """Returns the length of the common prefix of two strings or lists."""
+    if b[: len(a)] == a:
+        return len(a)
+    return bisect.bisect_left(range(1, min(len(a), len(b)) + 1), True, key=lambda n: a[:n] != b[:n])
+
+
 def chat(value: Any, name: str, template: str = "") -> list[Message]:
     """Normalises the messages of column `name`. Extra roles and keys that `template` uses are allowed."""
     value = parsed(value, f"`{name}`")
@@ -89,7 +128,11 @@ def text_or_chat(value: Any, name: str, template: str = "") -> Any:
         items = value if isinstance(value, list | tuple) else [value]
         holds_messages = any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in items)
         return chat(value, name, template) if holds_messages else value
-    if not (re.match(r"""\s*(\[\s*)?\{\s*["']""", value) and _SPEAKER.search(value) and _SAID.search(value)):
+    if not (
+        re.match(r"""\s*(\[\s*)?\{\s*["']""", value)
+        and _ROLE_KEY.search(value)
+        and _CONTENT_KEY.search(value)
+    ):
         return value
     try:
         decoded = parsed(value, f"`{name}` starts like a list of messages. It")
@@ -129,6 +172,11 @@ def parsed(value: Any, what: str) -> Any:
     raise UserError(f"{what} is {value!r:.40}, which is not valid JSON.")
 
 
+def to_python(value: Any) -> Any:
+    """Converts a NumPy or pandas value to a Python list or number. Other values pass through."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 # `chat` prefixes the errors raised below with a subject, such as "message 2 of `prompt`".
 
 
@@ -136,7 +184,7 @@ def _message(given: Any, template: str) -> Message:
     if not isinstance(given, dict):
         raise UserError(f"is {given!r:.40}, not an object with `role` and `content`.")
     if any(hasattr(value, "tolist") for value in given.values()):  # pandas holds lists as arrays
-        given = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in given.items()}
+        given = {key: to_python(value) for key, value in given.items()}
     message = {key: value for key, value in given.items() if value is not None}
     if "from" in message and "role" not in message:
         message = _from_sharegpt(message)
@@ -191,9 +239,9 @@ def _check_keys(message: Message, template: str) -> None:
     for key, value in message.items():
         if key in _TEXT_KEYS and not isinstance(value, str):
             raise UserError(f"has a `{key}` of {value!r:.40}, not a text.")
-        if key in _KEYS or _reads(template, key):
+        if key in _KEYS or _template_reads(template, key):
             continue
-        if (suggestion := _resembled(key)) and suggestion not in message:
+        if (suggestion := _closest_key(key)) and suggestion not in message:
             raise UserError(f"has the key `{key}`. Did you mean `{suggestion}`?")
         if value in ("", []):
             continue
@@ -206,19 +254,19 @@ def _check_keys(message: Message, template: str) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _reads(template: str, key: object) -> bool:
+def _template_reads(template: str, key: object) -> bool:
     return bool(re.search(rf"""\b(m|msg|message)(\.get\(|\.|\[)["']?{re.escape(f"{key}")}\b""", template))
 
 
 @functools.lru_cache(maxsize=256)
-def _resembled(key: object) -> str | None:
+def _closest_key(key: object) -> str | None:
     return next(iter(difflib.get_close_matches(f"{key}".lower(), _KEYS, 1, 0.8)), None)
 
 
 def _role(role: Any, template: str) -> str:
     if role is None:
         raise UserError("has no `role`.")
-    if role in ROLES or (isinstance(role, str) and role in _own_roles(template)):
+    if role in ROLES or (isinstance(role, str) and role in _template_roles(template)):
         return role
     if role in ("developer", "function"):
         return "system" if role == "developer" else "tool"
@@ -226,7 +274,7 @@ def _role(role: Any, template: str) -> str:
 
 
 @functools.cache
-def _own_roles(template: str) -> set[str]:
+def _template_roles(template: str) -> set[str]:
     """Returns the roles that a template tests for, except assistant aliases, which are never trained."""
     tests = re.findall(r"""role["'\]\s]*(?:==|!=|(?:not )?in)\s*(\[.*?\]|\(.*?\)|\S+)""", template)
     return set(re.findall(r"""["'](\w+)["']""", " ".join(tests))) - {"model", "gpt", "bot", "ai"}

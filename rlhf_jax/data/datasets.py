@@ -1,26 +1,44 @@
-"""The training, validation and test sets of a run."""
+"""The tokenised data sets of a run: how they are loaded, cached, split and padded into batches."""
 
+import array
 import dataclasses
+import functools
+import hashlib
+import json
 import logging
+import math
+import mmap
+import numbers
 import os
-import re
+import pickle
+import tempfile
+import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
 
-from ml_collections import ConfigDict
+import numpy as np
 
-from rlhf_jax.data import cache, read, shards, text_files
-from rlhf_jax.data.encoding import Encoder
-from rlhf_jax.data.examples import Examples
+from rlhf_jax.arrays.sequences import Sequences, pad
+from rlhf_jax.data import layouts, templates
+from rlhf_jax.data.conversations import Converted, Misreading, collected_notes, is_chat
+from rlhf_jax.data.encoding import Context, Dropped, Encoder, Example
 from rlhf_jax.data.layouts import Columns, Row
-from rlhf_jax.data.splits import check_separate
-from rlhf_jax.data.templates import PLAIN_TEMPLATE
+from rlhf_jax.data.sources import Builtin, Source, check_separate, open_source
+from rlhf_jax.data.tokens import length
 from rlhf_jax.errors import UserError
-from rlhf_jax.hooks import refuse_placeholder
 from rlhf_jax.settings import POSITIVE, Range, setting
 
+MAX_HOLDOUT = 1000  # prompts
+MAX_NOTES = 20
+# The in-memory index entry of each example. `item` is its position in `Examples.items`, `place` its row
+# number, `topic` a hash of its subject (usually the prompt) and `tokens` a hash of its token ids.
+_FIELDS = ("item", "place", "topic", "tokens", "prompt", "response", "prompt_cut", "response_cut")
+INDEX = np.dtype([(name, np.int64) for name in _FIELDS])
+_INTACT = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own CRC-32
+_dumps = json.JSONEncoder(default=str, skipkeys=True).encode
 log = logging.getLogger("rlhf_jax")
 
 
@@ -44,7 +62,116 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         Columns(self.columns)  # refuses malformed entries
-        text_files.check_encoding(self.encoding)
+        try:
+            "".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise UserError(
+                f"data.encoding is {self.encoding!r}, which is not a text encoding that Python knows. "
+                "Examples are utf-8, cp1252, cp1251, gbk and shift_jis."
+            ) from None
+
+
+class Batch(NamedTuple):
+    rows: list[Row]  # every row has every column, None where the file had none
+    where: list[str]
+    indices: np.ndarray  # [B], into the data set
+    sequences: Sequences  # on the host; for bare prompts, G and R are 0
+    numbers: dict[str, np.ndarray]  # [B] each: the columns that hold a number in every row
+    prefix: tuple[np.ndarray, np.ndarray] | None = None  # [B, K] forced first tokens, and their mask
+    rewards: Sequence[list[float] | None] = ()  # each example's `rewards`
+
+    def columns(self, group: int) -> dict[str, Any]:
+        """Returns the numeric columns, each repeated for every response: [B, G]."""
+        return {name: np.repeat(x[:, None], group, 1) for name, x in self.numbers.items()}
+
+
+class Summary(NamedTuple):
+    """The index and statistics collected in one pass over the rows."""
+
+    entries: np.ndarray  # one per example, with dtype INDEX
+    filled: dict[str, int]  # how many examples have a value in each column
+    numeric: list[str]
+    dropped: dict[int, tuple[str, str]]  # row number -> (location, reason)
+    chat: bool
+    digest: str
+    notes: dict[str, str]  # warning about unused data -> location of the first row that it applies to
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A tokenised data set. Its parts, such as a validation split, share `items` and differ in `index`."""
+
+    items: Sequence[Example]  # a list, or a memory-mapped file
+    summary: Summary
+    width: int  # the padded prompt length of every batch, so that a run compiles one shape
+    response_width: int
+    context: Context  # every example fits these limits, but `width + response_width` may exceed them
+
+    @property
+    def index(self) -> np.ndarray:
+        return self.summary.entries
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, i: int) -> Example:
+        return self.items[int(self.index["item"][i])]
+
+    def batch(self, indices: Iterable[int]) -> Batch:
+        index_array = np.fromiter(indices, np.int32)
+        examples = [self[i] for i in index_array]
+        rows = [dict.fromkeys(self.summary.filled) | example.row for example in examples]
+        shape = (len(examples), len(examples[0].responses), self.response_width)
+        prompt = pad([example.prompt for example in examples], self.width, left=True)
+        response = pad([ids for example in examples for ids in example.responses], self.response_width)
+        trained, _ = pad([flags for example in examples for flags in example.trained], self.response_width)
+        sequences = Sequences(*prompt, *(x.reshape(shape) for x in (*response, trained > 0)))  # type: ignore[arg-type]
+        if self.width + self.response_width > self.context.total:
+            sequences = sequences.replace(rows_fit=True)
+        numeric = {name: np.array([row[name] for row in rows], np.float32) for name in self.summary.numeric}
+        where, rewards = [x.where for x in examples], [x.rewards for x in examples]
+        return Batch(rows, where, index_array, sequences, numeric, rewards=rewards)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.summary.digest.encode() + self.index["item"].tobytes()).hexdigest()[:16]
+
+    def count_also_in(self, other: "Examples") -> int:
+        """Counts the rows that have an example which is also in `other`, with the same prompt and tokens."""
+        ours, theirs = (x.index["topic"] ^ x.index["tokens"] for x in (self, other))
+        return len(np.unique(self.index["place"][np.isin(ours, theirs)]))
+
+    def first(self, count: int) -> "Examples":
+        last = self.index["place"][:count][-1] if count < len(self) else math.inf
+        dropped = {place: why for place, why in self.summary.dropped.items() if place < last}
+        return self._part(slice(count), dropped)
+
+    def distinct(self) -> "Examples":
+        """Returns the data set with only the first example of each prompt."""
+        return self._part(np.sort(np.unique(self.index["topic"], return_index=True)[1]), {})
+
+    def split(self, fraction: float) -> tuple["Examples", "Examples"]:
+        """Returns (training, validation), whatever the seed or method. A prompt's rows stay together."""
+        topics = np.unique(self.index["topic"])
+        if len(topics) < 2:
+            raise UserError("data.train has one prompt, too few for a validation split. Set data.validation.")
+        count = min(math.ceil(fraction * len(topics)), len(topics) - 1, MAX_HOLDOUT)
+        held = self.index["topic"] < topics[count]
+        return self._part(~held, self.summary.dropped), self._part(held, {})
+
+    def _part(self, which: np.ndarray | slice, dropped: dict[int, tuple[str, str]]) -> "Examples":
+        summary = self.summary._replace(entries=self.index[which], dropped=dropped)
+        return dataclasses.replace(self, summary=summary)
+
+
+def batch_indices(count: int, batch_size: int, seed: int, step: int) -> list[int]:
+    """Returns the row indices of a step (counted from 0). Epochs are reshuffled; a batch may span two."""
+    places = range(step * batch_size, (step + 1) * batch_size)
+    return [int(_shuffle(count, seed, place // count)[place % count]) for place in places]
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(count)  # this generator's stream never changes
 
 
 class DataCounts(TypedDict):
@@ -58,22 +185,27 @@ class DataCounts(TypedDict):
 
 
 class Datasets:
-    """Loads the splits named in `given`. A split whose value is None is loaded as the config says."""
+    """Loads the splits named in `given`. A split whose value is None is read from its field in `settings`.
+
+    `text_encoder(pretraining)` returns the encoder for `demonstrations`. `max_rows` caps the validation set.
+    """
 
     def __init__(
         self,
-        config: ConfigDict,
+        settings: DataSettings,
         given: Mapping[str, Any],
         encoder: Encoder,
         text_encoder: Callable[[bool], Encoder],
-        builtin: Mapping[str, Callable[[], Iterable[Row]]],
+        builtin: Builtin,
+        max_rows: int | None = None,
     ) -> None:
-        self._config, self.encoder, self._text_encoder, self._builtin = config, encoder, text_encoder, builtin
+        self.encoder, self._text_encoder = encoder, text_encoder
+        self._settings, self._builtin, self._max_rows = settings, builtin, max_rows
         self._encoders: dict[str, Encoder] = {}  # by the field that names the data
         # The name recorded for each split that was passed in Python: its path, or "<rows>".
         self.given = {split: _name_of(rows) for split, rows in given.items() if rows is not None}
         self.splits = self._read_splits(given) if given else {}
-        self.others: dict[str, Examples] = {}  # the method's other data sets, by config field
+        self.others: dict[str, Examples] = {}  # the method's other data sets, by the field that names them
 
     @property
     def held_out(self) -> dict[str, Examples]:
@@ -87,11 +219,12 @@ class Datasets:
         """Returns the training split, loading it on demand in a mode that does not train."""
         return self.splits.get("train") or self._read_splits({"train": None, "validation": None})["train"]
 
-    def demonstrations(self, field: str, *, pretraining: bool = False) -> Examples:
-        """Loads the demonstrations that a config field names. Pretraining data has its own length limit."""
-        return self._load(self._config[field], field, self._text_encoder(pretraining))
+    def demonstrations(self, source: object, field: str, *, pretraining: bool = False) -> Examples:
+        """Loads `source`, the value of the setting `field`. Pretraining data has its own length limit."""
+        return self._load(source, field, self._text_encoder(pretraining))
 
     def describe(self) -> Iterator[str]:
+        """Yields a one-line summary of each data set."""
         for field, examples in self.by_field.items():
             encoder, dropped = self._encoders.get(field, self.encoder), examples.summary.dropped.values()
             line = f"{field}: {encoder.describe(examples.index, len(examples.items))}"
@@ -121,36 +254,14 @@ class Datasets:
         held_out, train = self.held_out.get(field.removeprefix("data.")), self.splits.get("train")
         return held_out.count_also_in(train) if held_out and train else 0
 
-    def open(self, source: Any, field: str, columns: Columns | None = None) -> read.Source:
-        refuse_placeholder(source, field)
-        split = field.removeprefix("data.") if field.startswith("data.") else "train"
-        columns = columns or Columns((), self._config.data.text_columns)
-        encoding = self._config.data.encoding
-        if shards.are_paths(source):
-            files = []
-            for name in sorted(map(str, source)) if isinstance(source, set) else map(str, source):
-                if not (matches := shards.find(name, split)):
-                    raise UserError(f"{field}: there is no file {name}. If these are prompts, give dicts.")
-                files += matches
-            return read.from_files(files, field, columns, split, encoding)
-        if not isinstance(source, str | os.PathLike):
-            return read.from_rows(source, field)
-        if (name := str(source)) in self._builtin:
-            return read.from_rows(self._builtin[name](), name)
-        if not name.startswith("hub:") and (files := shards.find(name, split)):
-            return read.from_files(files, name, columns, split, encoding)
-        like_a_file = name.lower().endswith(shards.SUFFIXES) or os.path.exists(name.split("/")[0])
-        if name.startswith("hub:") or (re.match(r"[\w-]+/[\w.-]+($|[#@:])", name) and not like_a_file):
-            return read.from_hub(name.removeprefix("hub:"), split)
-        raise UserError(
-            f"{field}: there is no file {source}. A hub data set is `hub:OWNER/NAME[:SPLIT]`. "
-            f"Built-in sets: {', '.join(self._builtin)}."
-        )
+    def open(self, source: object, field: str, columns: Columns | None = None) -> Source:
+        """Returns the rows of `source`, the value of the setting `field`, without tokenising them."""
+        columns = columns or Columns((), self._settings.text_columns)
+        return open_source(source, field, columns, self._settings.encoding, self._builtin)
 
     def _read_splits(self, given: Mapping[str, Any]) -> dict[str, Examples]:
         """Loads the splits and pads them all to the same widths, so that they share compiled programs."""
-        data_config, max_rows = self._config.data, self._config.evaluation.max_rows
-        sources = {split: data_config[split] or None for split in ("train", "validation", "test")}
+        sources = {split: getattr(self._settings, split) or None for split in ("train", "validation", "test")}
         sources |= {split: rows for split, rows in given.items() if rows is not None}
         check_separate(sources)
         holds_out_validation = sources["validation"] is None and "validation" in given
@@ -164,18 +275,19 @@ class Datasets:
             if split in wanted and source is not None
         }
         if holds_out_validation:
-            splits["train"], splits["validation"] = splits["train"].split(data_config.validation_fraction)
-        if max_rows and "validation" in splits:
-            splits["validation"] = splits["validation"].first(max_rows)
+            splits["train"], splits["validation"] = splits["train"].split(self._settings.validation_fraction)
+        if self._max_rows and "validation" in splits:
+            splits["validation"] = splits["validation"].first(self._max_rows)
         sizes = {name: max(getattr(x, name) for x in splits.values()) for name in ("width", "response_width")}
         return {split: dataclasses.replace(splits[split], **sizes) for split in given if split in splits}
 
-    def _load(self, source: Any, field: str, encoder: Encoder) -> Examples:
+    def _load(self, source: object, field: str, encoder: Encoder) -> Examples:
         renamed = field.startswith("data.") and not (isinstance(source, str) and source in self._builtin)
-        columns = Columns(self._config.data.columns if renamed else (), self._config.data.text_columns)
+        columns = Columns(self._settings.columns if renamed else (), self._settings.text_columns)
         model = encoder.model
-        examples = cache.load(self.open(source, field, columns), columns, encoder)
-        self._encoders[field], summary = encoder, examples.summary
+        examples = load(self.open(source, field, columns), columns, encoder)
+        self._encoders[field] = encoder
+        summary = examples.summary
         if encoder.kind == "pairs" and summary.filled.get("margin") and "margin" not in summary.numeric:
             raise UserError(f"{field} has a `margin` in some rows only. Give every row one; 0 means none.")
         if encoder.kind == "episodes" and field == "data.train" and not examples.index["response"].all():
@@ -183,9 +295,245 @@ class Datasets:
             raise UserError(f"{where}: the row has a prompt but no completion to learn from.")
         if summary.chat and not model.tokenizer.chat_template:
             log.warning(f"{model.name} has no chat template, so it gets a plain `User:` / `Assistant:` one.")
-            model.tokenizer.chat_template = PLAIN_TEMPLATE  # so that the export includes it
+            model.tokenizer.chat_template = templates.PLAIN_TEMPLATE  # so that the export includes it
         return examples
 
 
 def _name_of(source: object) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "<rows>"
+
+
+# Tokenising a data set
+
+
+def load(source: Source, columns: Columns, encoder: Encoder) -> Examples:
+    """Tokenises a data set. A small one is kept in a list, and a large one is cached and memory-mapped."""
+    items: Sequence[Example]
+    if source.key is None:
+        items = []
+        summary = scan(source, columns, encoder, items.append)
+    else:
+        items = _cached(source, columns, encoder)
+        summary = items.summary
+    for text, where in summary.notes.items():
+        log.warning(f"{where} (the first such row): {text}")
+    width, response_width = (int(summary.entries[name].max()) for name in ("prompt", "response"))
+    return Examples(items, summary, width, response_width, encoder.context)
+
+
+def scan(source: Source, columns: Columns, encoder: Encoder, keep: Callable[[Example], None]) -> Summary:
+    """Tokenises every row, passes each example to `keep`, and returns the summary."""
+    template, tally = templates.source(encoder.model), _Tally(encoder)
+    unseen_columns = set(columns.renames)
+    for place, (given, where) in enumerate(source.records()):
+        if unseen_columns:
+            unseen_columns -= set(map(layouts.plain_name, given))
+        try:
+            with collected_notes() as notes:
+                renamed = columns(given)
+                row = layouts.standard(renamed, template)
+                examples = encoder(row, where)
+            if not encoder.legacy and (errors := [x for x in notes if isinstance(x, Misreading)]):
+                raise UserError(errors[0])
+            for example in examples:
+                encoder.context.check(length(example.prompt), max(map(length, example.responses), default=0))
+        except Dropped as error:
+            tally.dropped[place] = where, str(error)
+            continue
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        except RecursionError:
+            raise UserError(f"{where}: the row is nested too deeply.") from None
+        tally.add_notes(notes, layouts.prompt_form(renamed, row), where)
+        digests = _RowDigests(row)
+        for example in examples:
+            keep(example)
+            tally.add_example(example, place, digests)
+    summary = tally.summary()
+    if not len(summary.entries):
+        where, reason = summary.dropped[0]
+        raise UserError(f"Every row of {source.name} was dropped. The first is {where}: {reason}.")
+    if unseen_columns:
+        raise UserError(f"data.columns names `{min(unseen_columns)}`, but {source.name} has no such column.")
+    return summary
+
+
+class _Tally:
+    """Collects the `Summary` of a data set, row by row."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.dropped: dict[int, tuple[str, str]] = {}
+        self._entries, self._count = array.array("q"), 0
+        self._digest, self._has_chat = hashlib.sha256(), False
+        self._filled, self._numeric = Counter[str](), Counter[str]()
+        self._notes: dict[str, str] = {}
+        self._forms: dict[str, str] = {}  # prompt format -> location of the first row that has it
+        self._labels: list[tuple[bool, str]] = []  # the label and location of each labelled completion
+        self._checks_labels = encoder.kind == "labelled" and not encoder.legacy
+
+    def add_notes(self, notes: list[str], form: str, where: str) -> None:
+        if form not in self._forms:
+            for other, place in self._forms.items():
+                notes.append(f"its prompt is {form}, but that of {place} is {other}.")
+            self._forms[form] = where
+        if len(self._notes) < MAX_NOTES:
+            self._notes |= {text: where for text in notes if text not in self._notes}
+
+    def add_example(self, example: Example, place: int, digests: "_RowDigests") -> None:
+        hashes = digests.topic(example), hash((tuple(example.prompt), *map(tuple, example.responses)))
+        lengths = len(example.prompt), max(map(len, example.responses), default=0)
+        self._entries.extend(
+            (self._count, place, *hashes, *lengths, example.prompt_cut, example.response_cut)
+        )
+        self._count += 1
+        self._digest.update(digests.content(example))
+        self._has_chat |= is_chat(example.row["prompt"])
+        for name, value in example.row.items():
+            self._filled[name] += value is not None
+            self._numeric[name] += isinstance(value, numbers.Real)
+        if self._checks_labels:
+            self._labels.append((example.row["label"], example.where))
+
+    def summary(self) -> Summary:
+        index = np.frombuffer(self._entries, INDEX)
+        if self._labels:
+            index = self._without_opposite_labels(index)
+        numeric = [name for name, count in self._numeric.items() if count == self._count]
+        digest = self._digest.hexdigest()
+        return Summary(index, dict(self._filled), numeric, self.dropped, self._has_chat, digest, self._notes)
+
+    def _without_opposite_labels(self, index: np.ndarray) -> np.ndarray:
+        """Drops rows that truncation made identical to one with the opposite label. Uncut ones are kept."""
+        ids, good = index["tokens"], np.array([label for label, _ in self._labels])
+        cut = (index["prompt_cut"] > 0) | (index["response_cut"] > 0)
+        clashing = np.isin(ids, ids[good]) & np.isin(ids, ids[~good]) & np.isin(ids, ids[cut])
+        reason = "a limit gives it the same tokens as a row with the opposite label"
+        for i in np.flatnonzero(clashing):
+            self.dropped[int(index["place"][i])] = self._labels[i][1], reason
+        return index[~np.isin(index["place"], index["place"][clashing])]
+
+
+class _RowDigests:
+    """Hashes the examples of one row, for the data fingerprint and for the validation split.
+
+    A workdir resumes only if these hashes stay the same across versions, so they use each message as the user
+    gave it rather than its normal form. The examples share their messages, so each is serialised only once.
+    """
+
+    def __init__(self, row: Row) -> None:
+        self._row, self._texts = row, dict[int, str]()  # JSON texts, cached by `id`
+
+    def topic(self, example: Example) -> int:
+        subject = self._json(example.subject or layouts.subject(self._row))
+        return int.from_bytes(hashlib.sha256(subject.encode()).digest()[:7])
+
+    def content(self, example: Example) -> bytes:
+        row, tokens = example.row, [example.prompt, example.responses, example.trained]
+        if example.rewards is not None:  # `str` of a NumPy array in the row would round and elide them
+            tokens = [*tokens, example.rewards]
+        answer = row.get("answer") if row.get("completion") is None else None
+        is_question = answer is not None and row["prompt"] == f"{row.get('question')}\n"
+        if is_question and not layouts.is_text_or_number(
+            answer
+        ):  # hash it as `completion`, like a text answer
+            row = row | {"completion": str(answer)}
+        if not isinstance(row["prompt"], list):
+            return _dumps([sorted(row.items()), *tokens]).encode()
+        columns = ", ".join(f"[{_dumps(name)}, {self._json(value)}]" for name, value in sorted(row.items()))
+        return f"[[{columns}], {_dumps(tokens)[1:]}".encode()
+
+    def _json(self, value: Any) -> str:
+        if text := self._texts.get(id(value)):
+            return text
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            text = f"[{', '.join([self._texts.get(id(x)) or self._json(x) for x in value])}]"
+        else:
+            text = _dumps(value.given if isinstance(value, Converted) else value)
+        if isinstance(value, dict) or any(value is column for column in self._row.values()):
+            self._texts[id(value)] = text
+        return text
+
+
+# The cache
+
+
+def cache_folder() -> Path:
+    """Returns the library's cache folder. Everything in it can be regenerated."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rlhf_jax"
+
+
+def _cached(source: Source, columns: Columns, encoder: Encoder) -> "CachedExamples":
+    path = cache_folder() / "data" / _cache_name(source, columns, encoder)
+    try:
+        if not path.exists() or _checksum(path) != _INTACT:
+            _write_cache(path, source, columns, encoder)
+        return CachedExamples(path)
+    except UserError:
+        raise
+    except (OSError, ValueError, EOFError, pickle.UnpicklingError) as error:
+        raise UserError(
+            f"{source.name} cannot be cached in {path} ({error}). Delete that file, free disk space, or set "
+            "XDG_CACHE_HOME to another folder."
+        ) from None
+
+
+class CachedExamples(Sequence[Example]):
+    """A memory-mapped cache file.
+
+    It holds the pickled examples, a footer with their offsets and the summary, the footer's position in
+    8 bytes, and a checksum in 4.
+    """
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._offsets, self.summary = pickle.loads(self._bytes[int.from_bytes(self._bytes[-12:-4]) : -12])
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, i: Any) -> Any:
+        return pickle.loads(self._bytes[self._offsets[i] : self._offsets[i + 1]])
+
+
+def _write_cache(path: Path, source: Source, columns: Columns, encoder: Encoder) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft, offsets = Path(scratch) / "draft", array.array("q", [0])
+        with draft.open("wb") as file:
+
+            def append(example: Example) -> None:
+                offsets.append(offsets[-1] + file.write(pickle.dumps(example)))
+
+            summary = scan(source, columns, encoder, append)
+            pickle.dump((offsets, summary), file)
+            file.write(offsets[-1].to_bytes(8))
+            file.flush()
+            file.write(_checksum(draft).to_bytes(4, "little"))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while part := file.read(2**20):
+            checksum = zlib.crc32(part, checksum)
+    return checksum
+
+
+def _cache_name(source: Source, columns: Columns, encoder: Encoder) -> str:
+    """Hashes the data, the settings, the tokenizer and the library's code, so that any change is a miss."""
+    model, prepare = encoder.model, encoder.prepare
+    backend = getattr(model.tokenizer, "backend_tokenizer", None)
+    names = [field.name for field in dataclasses.fields(encoder) if field.name not in ("model", "prepare")]
+    parts = [
+        (source.key, columns.renames, prepare.__module__, prepare.__qualname__),
+        [getattr(encoder, name) for name in names],
+        backend.to_str() if backend else sorted(model.tokenizer.get_vocab().items()),
+        (model.tokenizer.chat_template, model.tokenizer.special_tokens_map, model.stop_tokens),
+        (model.prompt_affixes, encoder.opening, model.arch.vocab_size, model.arch.encoder is None),
+        [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))],
+    ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

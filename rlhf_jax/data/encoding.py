@@ -1,31 +1,35 @@
-"""Turns a row into the examples that a method needs: prompts, demonstrations, pairs and so on."""
+"""Turns a row into the examples that a method needs, such as prompts or pairs, within the length limits."""
 
 import math
+import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rlhf_jax.data import action_rewards, layouts, tokens
-from rlhf_jax.data.context import Context
-from rlhf_jax.data.conversations import is_begun, is_chat
+from rlhf_jax.data import layouts, tokens
+from rlhf_jax.data.conversations import Misreading, is_begun, is_chat, note, parsed, start_of, to_python
 from rlhf_jax.data.layouts import Row
-from rlhf_jax.data.long_texts import length
-from rlhf_jax.data.notes import Misreading, note
-from rlhf_jax.data.tokens import Tokens
-from rlhf_jax.data.truncation import ChatCutter
+from rlhf_jax.data.templates import ChatCutter
+from rlhf_jax.data.tokens import Tokens, length
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.models.architecture import Architecture
 
 Kind = Literal["prompts", "demonstrations", "pairs", "episodes", "labelled"]
 # (row, token counter, prompt limit) -> (the row with its `prompt`, whether the prompt was shortened to fit)
 Prepare = Callable[[Row, Callable[[str], int], int], tuple[Row, bool]]
 _Untruncated = tuple[Row, list[int], list[Tokens]]  # an example's row, prompt ids and responses
+
 ASSUMED_LENGTHS = 512, 256  # (prompt, response) lengths to plan for when there are no data or limits
+# The limit for models such as T5, whose relative positions impose none. T5's attention memory is quadratic in
+# the length, so no device could train on this many tokens.
+WITHOUT_POSITION_LIMIT = 2**16
 _BAD_LABELS = ("no", "bad", "rejected", "undesirable", "incorrect", "wrong")
+_MAX_REWARD = float(np.finfo(np.float32).max)
 
 
 class Dropped(UserError):
@@ -45,7 +49,52 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Context:
+    """The maximum number of tokens in a prompt, in a response, and in both together."""
+
+    prompt: int = WITHOUT_POSITION_LIMIT
+    response: int = WITHOUT_POSITION_LIMIT
+    total: int = 2 * WITHOUT_POSITION_LIMIT
+    new_tokens: int = 0  # the maximum number of tokens generated after each prompt
+    response_field: str = "data.max_completion_length"  # the setting that truncates responses
+
+    @classmethod
+    def of(cls, architectures: Iterable[Architecture]) -> "Context":
+        """Returns the tightest limits among a run's models, such as a policy and its critic."""
+        prompt, response, total = map(min, zip(*map(_limits, architectures), strict=True))
+        return cls(prompt, response, total)
+
+    def check(self, prompt: int, response: int) -> None:
+        """Raises `UserError` if a prompt and a response with these token counts do not fit."""
+        output = max(response, self.new_tokens)
+        if prompt <= self.prompt and output <= self.response and prompt + output <= self.total:
+            return
+        field, answer = self.response_field, f"a completion of {response:,}"
+        if self.new_tokens > response:
+            field, answer = "generation.max_new_tokens", f"generation.max_new_tokens = {self.new_tokens:,}"
+        if self.total < self.prompt + self.response:
+            room = f"{self.total:,} positions"
+        else:
+            room = f"{self.prompt:,} positions for a prompt and {self.response:,} for a response"
+        raise UserError(
+            f"a prompt of {prompt:,} tokens and {answer} do not fit the model's {room}. Shorten or remove "
+            "the row, or choose a model with a longer context. To have long rows cut, set "
+            f"data.max_prompt_length and {field} to lengths that fit."
+        )
+
+
+def _limits(arch: Architecture) -> tuple[int, int, int]:
+    positions = arch.max_positions or WITHOUT_POSITION_LIMIT
+    if arch.encoder is None:
+        return positions, positions, positions
+    prompt = arch.encoder.max_positions or WITHOUT_POSITION_LIMIT
+    return prompt, positions - 1, prompt + positions - 1  # the decoder's start token takes one position
+
+
+@dataclass(frozen=True)
 class Encoder:
+    """Tokenises rows as one `kind` of example. The method `_KIND` builds them before they are truncated."""
+
     model: Pretrained
     kind: Kind
     prepare: Prepare
@@ -64,8 +113,13 @@ class Encoder:
 
     @property
     def opening(self) -> list[int]:
-        """The token ids that every response starts with, such as BART's `<s>`."""
-        return [] if self.legacy else tokens.opening(self.model)
+        """The ids that an encoder-decoder generates before any text: BART's `<s>`, and none for T5.
+
+        Transformers' labels start with these ids, because its tokenizers add them to target texts too. A
+        reward model generates nothing, so it has none.
+        """
+        generates = self.model.arch.encoder and self.model.arch.lm_head
+        return self.model.prompt_affixes[0] if generates and not self.legacy else []
 
     def describe(self, index: np.ndarray, read: int) -> str:
         """Returns a one-line summary of the examples in `index` (an `Examples.index`), of `read` in all."""
@@ -89,10 +143,20 @@ class Encoder:
             if self.prompt_limit and len(prompt) > self.prompt_limit:
                 columns, prompt = self._cut(columns, prompt, self.prompt_limit)
             responses = [x.response[:limit] if limit else x.response for x in sides]
+            trained = [x.trained[:limit] for x in sides]
             excess = max([0, *(length(x.response) - limit for x in sides if limit)])
-            cuts, trained = (full_length - length(prompt), excess), [x.trained[:limit] for x in sides]
+            cuts = full_length - length(prompt), excess
             examples.append(Example(columns, where, prompt, responses, trained, *cuts, rewards=rewards))
         return examples
+
+    def reference_ids(self, row: Row) -> list[int]:
+        """Tokenises the `completion` of an example's row as in training, uncut. Returns [] if it has none."""
+        if (completion := row.get("completion")) is None:
+            return []
+        if not is_chat(row["prompt"]) and not isinstance(completion, str):
+            completion = "\n".join(str(message.get("content") or "") for message in completion)
+        ids = tokens.response(self.model, row["prompt"], completion, tokens.template_options(row))
+        return Tokens([], ids, []).opened_with(self.opening).response
 
     def _cut(self, row: Row, prompt: list[int], limit: int) -> tuple[Row, list[int]]:
         """Truncates a prompt's token ids. The row keeps the full prompt, which reward functions see."""
@@ -105,16 +169,17 @@ class Encoder:
 
     def _with_rewards(self, row: Row) -> list[tuple[_Untruncated, list[float] | None]]:
         """Returns the row's examples, each with its per-token rewards, or None if the row lists none."""
-        if self.kind != "episodes" or (rewards := action_rewards.listed(row)) is None:
+        rewards = to_python(row.get("reward")) if self.kind == "episodes" else None
+        if isinstance(rewards, str) and rewards.lstrip().startswith("["):  # as in a CSV file
+            rewards = parsed(rewards, "`reward`")
+        if not isinstance(rewards, list | tuple):
             return [(x, None) for x in getattr(self, f"_{self.kind}")(row)]
         episodes = replace(self, abridges=False)._episodes(row)  # so that token counts are exact
         sides = [side for _, _, (side,) in episodes]
-        if row.get("chosen") is not None and row.get("rejected") is not None:
+        if _is_pair(row):
             note("`reward` is not used, as the sides of a pair have the returns 1 and -1.")
         elif any(side.response for side in sides):  # a bare prompt has no actions
-            return list(
-                zip(episodes, action_rewards.aligned(rewards, sides, self.response_limit), strict=True)
-            )
+            return list(zip(episodes, _token_rewards(rewards, sides, self.response_limit), strict=True))
         return [(x, None) for x in episodes]
 
     @property
@@ -148,7 +213,8 @@ class Encoder:
         if self.kind == "demonstrations":  # an episode keeps a bad completion, with reward 0
             _check_label(row)
         if not is_chat(row["prompt"]) and not whole_chat:
-            return [(row, (side := self._side(row, "completion")).prompt, [side])]
+            side = self._side(row, "completion")
+            return [(row, side.prompt, [side])]
         prompt = [] if whole_chat else row["prompt"]
         rest = layouts.as_messages(row, "messages" if whole_chat else "completion")
         if not (replies := self._replies(row, prompt, rest, self._shared_limits)):
@@ -156,7 +222,7 @@ class Encoder:
                 raise Dropped("its replies have a `weight` of 0")
             raise UserError("the chat has no assistant's reply, so none of its tokens would be trained.")
         messages = prompt + rest
-        starts = [prompt if x.turn == len(prompt) else layouts.start_of(messages, x.turn) for x in replies]
+        starts = [prompt if x.turn == len(prompt) else start_of(messages, x.turn) for x in replies]
         return [
             (row | {"prompt": start, "completion": [messages[x.turn]]}, x.prompt, [x])
             for start, x in zip(starts, replies, strict=True)
@@ -193,14 +259,15 @@ class Encoder:
 
     def _labelled(self, row: Row) -> list[_Untruncated]:
         """Returns completions labelled good or bad. A pair gives one of each, and a chat its last reply."""
-        if row.get("chosen") is not None and row.get("rejected") is not None:
+        if _is_pair(row):
             [(row, prompt, (chosen, rejected))] = self._pairs(row)
             return [(row | {"label": True}, prompt, [chosen]), (row | {"label": False}, prompt, [rejected])]
         _require(row, "prompt", "completion", "label")
         if (label := row["label"]) not in (False, True):
             raise UserError(f"`label` is {label!r:.40}. Give true or 1 if it is good, and else false or 0.")
         columns = row | ({"label": True} if label else {"label": False, "completion": None})  # no reference
-        return [(columns, (side := self._side(row, "completion")).prompt, [side])]
+        side = self._side(row, "completion")
+        return [(columns, side.prompt, [side])]
 
     def _episodes(self, row: Row) -> list[_Untruncated]:
         """Returns demonstrations of any quality. A bare prompt has no response, and is only for sampling."""
@@ -208,7 +275,7 @@ class Encoder:
             return [self._token_ids(row)]
         if layouts.has_only(row, "dialogue"):
             return self._dialogue(row)
-        if row.get("chosen") is not None and row.get("rejected") is not None:
+        if _is_pair(row):
             [(row, prompt, (chosen, rejected))] = self._pairs(row)
             return [(row | {"reward": 1.0}, prompt, [chosen]), (row | {"reward": -1.0}, prompt, [rejected])]
         if all(row.get(name) is None for name in ("completion", "text", "messages")):
@@ -218,8 +285,8 @@ class Encoder:
 
     def _token_ids(self, row: Row) -> _Untruncated:
         """Splits a pre-tokenised row. The first `prompt_length` ids (by default one) are the prompt."""
-        ids, cut = row["input_ids"], 1 if row.get("prompt_length") is None else row["prompt_length"]
-        vocab_size = self.model.arch.vocab_size
+        ids, vocab_size = row["input_ids"], self.model.arch.vocab_size
+        cut = 1 if row.get("prompt_length") is None else row["prompt_length"]
         if not (isinstance(ids, list) and ids and all(type(i) is int and 0 <= i < vocab_size for i in ids)):
             raise UserError(f"`input_ids` must be a list of token ids below {vocab_size}, not {ids!r:.40}.")
         if self.kind == "prompts" and row.get("prompt_length") is None and len(ids) > 1:
@@ -248,6 +315,7 @@ class Encoder:
         return examples
 
     def _side(self, row: Row, name: str) -> Tokens:
+        """Tokenises the column `name` as one response to the row's prompt."""
         if is_chat(row["prompt"]):
             replies = self._replies(row, row["prompt"], layouts.as_messages(row, name), tokens.Limits())
             if len(replies) != 1:
@@ -258,6 +326,10 @@ class Encoder:
             raise UserError(f"`prompt` is a text, so `{name}` must be one too, not {row[name]!r:.40}.")
         ids = tokens.completion(self.model, row[name], self._keep)
         return Tokens(prompt, ids, [True] * len(ids)).opened_with(self.opening)
+
+
+def _is_pair(row: Row) -> bool:
+    return row.get("chosen") is not None and row.get("rejected") is not None
 
 
 def _with_reference(row: Row) -> Row:
@@ -296,3 +368,53 @@ def _require(row: Row, *names: str) -> None:
             f"the row has no `{missing[0]}`; its columns are {filled}. Fill it in, or name the column to "
             f"use, as in data.columns = ('{missing[0]}=other',)."
         )
+
+
+def _token_rewards(given: Sequence, sequences: Sequence[Tokens], limit: int | None) -> list[list[float]]:
+    """Aligns a row's list of rewards with the first `limit` response tokens of each of its sequences.
+
+    The row's layout determines what the list means; the list's length never does. A dialogue or chat has one
+    entry per reply: either a number, which goes to the reply's last token, or a list with one number per
+    token. Any other row has one number per token.
+
+    Values are not bootstrapped past the end of a sequence, so its last trained token also receives the row's
+    later rewards: those of truncated tokens and of the following sequences.
+    """
+    sizes = [size for sequence in sequences for size in sequence.reply_lengths]
+    rewards = _per_reply(given, sizes) if sizes else _per_token(given, len(sequences[0].response), "`reward`")
+    token_rewards, start = [], 0
+    for sequence in sequences:
+        kept, actions = np.zeros(len(sequence.trained[:limit])), np.flatnonzero(sequence.trained[:limit])
+        end = start + len(actions)
+        kept[actions] = rewards[start:end]
+        kept[actions[-1]] += math.fsum(rewards[end:])
+        token_rewards.append(kept.tolist())
+        start += sum(sequence.trained)
+    return token_rewards
+
+
+def _per_reply(given: Sequence, sizes: list[int]) -> list[float]:
+    if len(given) != len(sizes):
+        raise UserError(
+            f"`reward` has {len(given)} entries, but needs {len(sizes)}: one per trained reply. Each is a "
+            "number, or a list with one number per token of that reply."
+        )
+    rewards: list[float] = []
+    for i, (entry, size) in enumerate(zip(map(to_python, given), sizes, strict=True)):
+        if not size:
+            raise UserError(f"`reward[{i}]` is for an empty reply, which has no token to take it.")
+        entries = entry if isinstance(entry, list | tuple) else [0] * (size - 1) + [entry]
+        rewards += _per_token(entries, size, f"`reward[{i}]`")
+    return rewards
+
+
+def _per_token(given: Sequence[Any], size: int, name: str) -> list[float]:
+    if len(given) != size:
+        raise UserError(
+            f"{name} has {len(given)} entries, but needs {size}: one per trained token, before truncation "
+            "and including any EOS that ends the text."
+        )
+    for x in given:
+        if not (isinstance(x, numbers.Real) and abs(x) <= _MAX_REWARD):  # type: ignore[operator]
+            raise UserError(f"{name} holds {x!r:.40}, which is not a finite number.")
+    return [float(x) for x in given]

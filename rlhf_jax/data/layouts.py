@@ -11,10 +11,7 @@ from decimal import Decimal
 from typing import Any
 
 from rlhf_jax.data import conversations
-from rlhf_jax.data.conversations import Finished, Message, parsed
-from rlhf_jax.data.conversations import is_chat as is_chat
-from rlhf_jax.data.long_texts import shared
-from rlhf_jax.data.notes import Misreading, note
+from rlhf_jax.data.conversations import Message, Misreading, is_chat, note, parsed, shared, start_of
 from rlhf_jax.errors import UserError
 
 Row = dict[str, Any]
@@ -26,18 +23,9 @@ KNOWN = (*TEXTS, "label", "margin", "reward")
 _TURN_TEXTS = ("answers", "history", "passage", "rewrite")  # the text columns of the question rewriting task
 # Only some layouts use these columns. Elsewhere they are left for reward functions, with their names as is.
 _OPTIONAL = (
-    *(
-        "instruction",
-        "input",
-        "output",
-        "history",
-        "system",
-        "conversations",
-        "kto_tag",
-        "tools",
-        "functions",
-    ),
-    *("preferred_output", "non_preferred_output"),
+    *("instruction", "input", "output", "history", "system"),  # Alpaca
+    *("conversations", "tools", "kto_tag"),  # ShareGPT and LLaMA-Factory
+    *("functions", "preferred_output", "non_preferred_output"),  # OpenAI
 )
 _PROMPTS = ("prompt", "messages", "text", "question", "post", "input_ids", "dialogue")
 _UNUSED = ("image", "images", "videos", "audio", "audios", "weight", "tool_choice")
@@ -151,6 +139,19 @@ def as_prompt(row: Row) -> Row:
     return row | ({"prompt": text[:end], "completion": text[end:]} if end else {"prompt": text})
 
 
+def as_messages(row: Row, name: str) -> list[Message]:
+    """Returns the column `name` as a chat. A text becomes one reply of the assistant."""
+    if isinstance(row[name], str):
+        return [{"role": "assistant", "content": row[name]}]
+    if not is_chat(row[name]):
+        raise UserError(f"`{name}` must be a string, or a list of messages with `role` and `content`.")
+    return row[name]
+
+
+def is_text_or_number(answer: object) -> bool:
+    return isinstance(answer, str | int | float | Decimal) and not isinstance(answer, bool)
+
+
 def _optional(row: Row) -> Row:
     """Returns the row's `_OPTIONAL` columns that have a value."""
     named = ((plain_name(name), value) for name, value in row.items() if name not in KNOWN)
@@ -168,20 +169,23 @@ def _other_layout(row: Row, optional: Row, template: str) -> Row:
             columns["tools"] = conversations.tools(tools, "tools", bare=True)
         return columns
     if "preferred_output" in optional:
-        request = parsed(optional.pop("input", None), "`input`")
-        if not isinstance(request, dict):
-            raise UserError(f"`input` is {request!r:.40}, but must be an object with `messages`.")
-        for name, value in request.items():
-            if name in ("tools", "functions"):
-                optional[name] = value
-            elif name != "messages" and value not in (None, True):
-                note(f"`input.{name}` is not used.")
-        sides = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
-        columns = {
-            new: conversations.chat(optional.pop(old, None), old, template) for new, old in sides.items()
-        }
-        return columns | {"prompt": conversations.chat(request.get("messages"), "input.messages", template)}
+        return _openai_pair(optional, template)
     return _alpaca(row, optional) if "instruction" in optional else {}
+
+
+def _openai_pair(optional: Row, template: str) -> Row:
+    """Converts a row of OpenAI's preference format, whose `input` holds the messages and the tools."""
+    request = parsed(optional.pop("input", None), "`input`")
+    if not isinstance(request, dict):
+        raise UserError(f"`input` is {request!r:.40}, but must be an object with `messages`.")
+    for name, value in request.items():
+        if name in ("tools", "functions"):
+            optional[name] = value
+        elif name != "messages" and value not in (None, True):
+            note(f"`input.{name}` is not used.")
+    sides = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
+    columns = {new: conversations.chat(optional.pop(old, None), old, template) for new, old in sides.items()}
+    return columns | {"prompt": conversations.chat(request.get("messages"), "input.messages", template)}
 
 
 def _alpaca(row: Row, optional: Row) -> Row:
@@ -253,11 +257,8 @@ def _question(row: Row) -> Row:
     answer = row.get("answer") if row.get("completion") is None else None
     if isinstance(answer, float) and not math.isfinite(answer):
         raise UserError(f"`answer` is {answer}. Fill it in, or remove the row.")
-    return {"prompt": f"{row['question']}\n"} | ({"completion": f"{answer}"} if is_written(answer) else {})
-
-
-def is_written(answer: object) -> bool:
-    return isinstance(answer, str | int | float | Decimal) and not isinstance(answer, bool)
+    completion = {"completion": f"{answer}"} if is_text_or_number(answer) else {}
+    return {"prompt": f"{row['question']}\n"} | completion
 
 
 def _chat(row: Row) -> Row:
@@ -285,19 +286,6 @@ def _repeats(value: object, messages: list[Message]) -> bool:
     return all(isinstance(text, str) and text.strip() in known for text in texts)
 
 
-def as_messages(row: Row, name: str) -> list[Message]:
-    if isinstance(row[name], str):
-        return [{"role": "assistant", "content": row[name]}]
-    if not is_chat(row[name]):
-        raise UserError(f"`{name}` must be a string, or a list of messages with `role` and `content`.")
-    return row[name]
-
-
-def start_of(messages: list[Message], end: int) -> list[Message]:
-    """Returns the first `end` messages of a chat, as the prompt for the next message."""
-    return Finished(messages[:end]) if end and messages[end - 1]["role"] == "assistant" else messages[:end]
-
-
 def _implicit_prompt(row: Row) -> Row:
     """Extracts the prompt of a pair whose `chosen` and `rejected` both start with it."""
     prompt, chosen, rejected = (row.get(name) for name in ("prompt", "chosen", "rejected"))
@@ -312,7 +300,8 @@ def _implicit_prompt(row: Row) -> Row:
         prefix = chosen[: shared(chosen, rejected)]
         if not (end := _last_turn(prefix)) and (empty := row.keys() & {"prompt", "question", "instruction"}):
             raise UserError(f"the pair's `{min(empty)}` is empty. Fill it in, or remove the row.")
-        end = end or len(re.match(r"(.*\S(?=\s))?", prefix, re.DOTALL)[0])  # type: ignore[index]
+        if not end and (whole_words := re.match(r".*\S(?=\s)", prefix, re.DOTALL)):
+            end = whole_words.end()
         prompt = chosen[:end]
     else:
         return {}
@@ -345,9 +334,11 @@ def _tools(row: Row, optional: Row) -> Row:
     """Collects the row's tool definitions from `tools` and from `functions`, OpenAI's older name."""
     if not is_chat(row.get("prompt")):
         return {}
-    given = [(name, value) for name in ("tools", "functions") if (value := optional.pop(name, None))]
-    tools = [tool for name, x in given for tool in conversations.tools(x, name, bare=name == "functions")]
-    return {"tools": tools} if given else {}
+    columns: Row = {}
+    for name in ("tools", "functions"):
+        if value := optional.pop(name, None):
+            columns.setdefault("tools", []).extend(conversations.tools(value, name, bare=name == "functions"))
+    return columns
 
 
 def _kto_tag(row: Row, optional: Row) -> Row:

@@ -1,23 +1,38 @@
-"""Reads rows from a grid of text cells, as in a CSV file or a spreadsheet.
+"""Reads rows from tables of text cells: CSV and TSV files, sheets of .xlsx workbooks, and `.txt` files.
 
-The header is the row with the most known column names. The cells are read twice, because all the cells of a
-column must have one type.
+The header is the line with the most known column names, and it also decides the delimiter. The cells are read
+twice, because all the cells of a column must have one type.
 """
 
 import ast
+import contextlib
+import csv
+import functools
+import itertools
 import json
 import logging
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rlhf_jax.data.json_files import TOO_DEEP
+from rlhf_jax.data import files
+from rlhf_jax.data.files import TOO_DEEP, Rows
 from rlhf_jax.data.layouts import Columns, Row, plain_name
 from rlhf_jax.errors import UserError
 
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.cell import Cell
+    from openpyxl.worksheet.worksheet import Worksheet
+
 HEADER_WITHIN = 100  # lines
+MAX_WORKBOOK = 2**28  # bytes, unpacked; a sheet is read into memory
+MAX_ROWS, MAX_COLUMNS = 2**20, 2**10
+_ONE_COLUMN = "\x1f"  # a delimiter that never occurs: commas in a one-column file are often unquoted
 _MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 _NESTED = re.compile(r"""(\[\s*)?\{\s*['"]|\[\]$|\{\}$""")
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]+)?")  # 007 stays text
@@ -29,6 +44,10 @@ log = logging.getLogger("rlhf_jax")
 
 Body = Iterable[tuple[Sequence[str], str]]  # the cells of each row below the header, and its location
 Parser = Callable[[str], object]  # returns None for a cell of another type
+Sheet = dict[int, dict[int, "Cell"]]  # the filled cells, by row number and column number
+
+
+# The header, and the type of each column
 
 
 class Header(NamedTuple):
@@ -37,66 +56,7 @@ class Header(NamedTuple):
     delimiter: str
 
 
-@dataclass
-class ColumnType:
-    """Counts the cells of a column that each parser accepts, and keeps the first one that it rejects."""
-
-    name: str
-    parsers: Sequence[Parser]  # empty for a column that is always text
-    filled: int = 0
-    texts: int = 0  # cells that are neither parsed nor placeholders
-    codes: int = 0  # numbers with leading zeros
-    widths: set[int] = field(default_factory=set)  # the lengths of the cells
-    accepted: Counter[Parser] = field(default_factory=Counter)
-    rejected: dict[Parser, tuple[str, str]] = field(default_factory=dict)  # a cell and its location
-    forms: dict[str, tuple[str, str]] = field(default_factory=dict)  # number format -> first (cell, location)
-
-    def add(self, cell: str, where: str) -> None:
-        self.filled += 1
-        if not self.parsers:
-            return
-        self.codes += bool(_CODE.fullmatch(cell))
-        self.widths.add(len(cell.strip()))
-        accepting = [parse for parse in self.parsers if parse(cell) is not None]
-        self.accepted.update(accepting)
-        self.rejected |= {x: (cell, where) for x in self.parsers if x not in (*accepting, *self.rejected)}
-        self.texts += not (accepting or (len(cell) < 40 and _PLACEHOLDER.fullmatch(cell.strip())))
-        if accepting:
-            self.forms.setdefault(self._form(cell.strip()), (cell, where))
-
-    def _form(self, cell: str) -> str:
-        if not _GROUPED.fullmatch(cell):
-            return "whole" if cell.lstrip("+-").isdecimal() else "decimal"
-        # This may be a thousands separator: among integers, a decimal would have no trailing zero, and in a
-        # semicolon-delimited file it would use a comma.
-        is_doubtful = cell.endswith("0") or ("." in cell and _decimal_comma in self.parsers)
-        return "doubtful" if is_doubtful else "grouped"
-
-    def parser(self) -> Parser:
-        """Returns the column's parser. Raises if a few odd cells would turn numbers or booleans into text."""
-        holds_codes = self.codes and (len(self.widths) == 1 or 2 * self.codes >= self.filled)
-        if not self.parsers or holds_codes:
-            return str
-        best = max(self.parsers, key=lambda parse: self.accepted[parse])
-        if best not in self.rejected:
-            if self.forms.keys() - {"grouped"} == {"whole", "doubtful"}:
-                cell, where = self.forms["doubtful"]
-                raise UserError(
-                    f"{where}: `{self.name}` is {cell!r} among whole numbers, so it may mean thousands or a "
-                    "decimal. Remove the separator, or add a fourth decimal place."
-                )
-            return best
-        if self.accepted[best] <= self.texts:
-            return str
-        (cell, where), kind = self.rejected[best], "true or false" if best is _boolean else "a plain number"
-        raise UserError(
-            f"{where}: `{self.name}` is {cell!r:.40}, but is {kind} in {self.accepted[best]:,} of "
-            f"{self.filled:,} rows. Correct the cell or leave it empty. To read the whole column as text, "
-            f"add {self.name!r} to data.text_columns."
-        )
-
-
-def find_header(
+def _find_header(
     start: Iterable[dict[str, list[str]]], known: Collection[str], name: str, unit: str = "line"
 ) -> Header:
     """Finds the header. For each of the first lines, `start` maps every candidate delimiter to the cells."""
@@ -136,23 +96,84 @@ def _is_within_table(header: Header, lines: list[list[str]], known: Collection[s
     return is_table and "prompt" not in header.names and len({*header.names} & {*known}) == 1
 
 
-def column_types(header: Header, body: Body, columns: Columns) -> dict[int, ColumnType]:
+@dataclass
+class ColumnType:
+    """Counts the cells of a column that each parser accepts, and keeps the first one that it rejects."""
+
+    name: str
+    parsers: Sequence[Parser]  # empty for a column that is always text
+    filled: int = 0
+    texts: int = 0  # cells that are neither parsed nor placeholders
+    codes: int = 0  # numbers with leading zeros
+    widths: set[int] = field(default_factory=set)  # the lengths of the cells
+    accepted: Counter[Parser] = field(default_factory=Counter)
+    rejected: dict[Parser, tuple[str, str]] = field(default_factory=dict)  # a cell and its location
+    forms: dict[str, tuple[str, str]] = field(default_factory=dict)  # number format -> first (cell, location)
+
+    def add(self, cell: str, where: str) -> None:
+        self.filled += 1
+        if not self.parsers:
+            return
+        self.codes += bool(_CODE.fullmatch(cell))
+        self.widths.add(len(cell.strip()))
+        accepting = [parse for parse in self.parsers if parse(cell) is not None]
+        self.accepted.update(accepting)
+        self.rejected |= {x: (cell, where) for x in self.parsers if x not in (*accepting, *self.rejected)}
+        if accepting:
+            self.forms.setdefault(self._form(cell.strip()), (cell, where))
+        elif len(cell) >= 40 or not _PLACEHOLDER.fullmatch(cell.strip()):
+            self.texts += 1
+
+    def _form(self, cell: str) -> str:
+        if not _GROUPED.fullmatch(cell):
+            return "whole" if cell.lstrip("+-").isdecimal() else "decimal"
+        # This may be a thousands separator: among integers, a decimal would have no trailing zero, and in a
+        # semicolon-delimited file it would use a comma.
+        is_doubtful = cell.endswith("0") or ("." in cell and _decimal_comma in self.parsers)
+        return "doubtful" if is_doubtful else "grouped"
+
+    def parser(self) -> Parser:
+        """Returns the column's parser. Raises if a few odd cells would turn numbers or booleans into text."""
+        holds_codes = self.codes and (len(self.widths) == 1 or 2 * self.codes >= self.filled)
+        if not self.parsers or holds_codes:
+            return str
+        best = max(self.parsers, key=lambda parse: self.accepted[parse])
+        if best not in self.rejected:
+            if self.forms.keys() - {"grouped"} == {"whole", "doubtful"}:
+                cell, where = self.forms["doubtful"]
+                raise UserError(
+                    f"{where}: `{self.name}` is {cell!r} among whole numbers, so it may mean thousands or a "
+                    "decimal. Remove the separator, or add a fourth decimal place."
+                )
+            return best
+        if self.accepted[best] <= self.texts:
+            return str
+        cell, where = self.rejected[best]
+        kind = "true or false" if best is _boolean else "a plain number"
+        raise UserError(
+            f"{where}: `{self.name}` is {cell!r:.40}, but is {kind} in {self.accepted[best]:,} of "
+            f"{self.filled:,} rows. Correct the cell or leave it empty. To read the whole column as text, "
+            f"add {self.name!r} to data.text_columns."
+        )
+
+
+def _column_types(header: Header, body: Body, columns: Columns) -> dict[int, ColumnType]:
     """Collects type statistics for each column that has a name or a value, keyed by column position."""
     parsers = [_boolean, _number] + ([_decimal_comma] if header.delimiter == ";" else [])
     names = [name or f"column_{i}" for i, name in enumerate(header.names, 1)]
     texts = columns.texts_among(names)
     types = [ColumnType(name, () if name in texts else parsers) for name in names]
-    for cells, where in _data(header, body):
+    for cells, where in _without_repeated_headers(header, body):
         for column, cell in zip(types, cells, strict=False):
             if cell.strip():
                 column.add(cell, where)
     return {i: column for i, column in enumerate(types) if header.names[i] or column.filled}
 
 
-def rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Iterator[tuple[Row, str]]:
-    """Yields each row, with its location."""
+def _typed_rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Rows:
+    """Parses each cell as the type of its column. An empty cell becomes None."""
     parsers = {i: column.parser() for i, column in types.items()}
-    for cells, where in _data(header, body):
+    for cells, where in _without_repeated_headers(header, body):
         row: Row = {}
         for i, parse in parsers.items():
             name, cell = types[i].name, cells[i]
@@ -166,8 +187,8 @@ def rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Iterator[t
         yield row, where
 
 
-def _data(header: Header, body: Body) -> Body:
-    """Yields the body's rows, skipping the repeated headers of concatenated tables."""
+def _without_repeated_headers(header: Header, body: Body) -> Body:
+    """Skips the copies of the header that concatenated tables have."""
     for cells, where in body:
         if any(plain_name(cell) != name for cell, name in zip(cells, header.names, strict=False)):
             yield cells, where
@@ -197,3 +218,202 @@ def _nested(cell: str, where: str) -> Any:
         except (ValueError, SyntaxError, TypeError, MemoryError):
             continue
     raise UserError(f"{where} starts like a list or an object but is not valid JSON. Save it as JSON Lines.")
+
+
+# CSV, TSV and plain text
+
+
+class _QuotingError(UserError):
+    """Raised for malformed quotes. A TSV file is then read again without quoting."""
+
+
+def csv_rows(path: Path, encoding: str, columns: Columns) -> Rows:
+    """Reads a delimited file as spreadsheets save it."""
+    csv.field_size_limit(max(csv.field_size_limit(), files.MAX_LINE))
+    first_lines = itertools.islice(files.lines(path, encoding), HEADER_WITHIN)
+    header = _find_header(map(_split_by_each_delimiter, first_lines), columns.known, str(path))
+    if len(header.names) == 1:
+        header = header._replace(delimiter=_ONE_COLUMN)
+    body = functools.partial(_csv_body, path, encoding, header)
+    try:
+        types = _column_types(header, _without_swallowed_rows(body(), header), columns)
+    except _QuotingError as error:
+        if header.delimiter != "\t":
+            raise
+        try:  # many programs write TSV without quoting
+            types = _column_types(header, body(quoted=False), columns)
+            body = functools.partial(body, quoted=False)
+            log.warning(f"{path} is read without quoting, so its quotes are text. With quoting: {error}")
+        except UserError:
+            types = _column_types(header, body(), columns)
+    return _typed_rows(header, body(), types)
+
+
+def _split_by_each_delimiter(line: str) -> dict[str, list[str]]:
+    return {x: next(csv.reader([line], delimiter=x, skipinitialspace=True)) for x in ",;\t|"}
+
+
+def _without_swallowed_rows(body: Body, header: Header) -> Body:
+    """Yields the rows, but raises `_QuotingError` if two stray quotes have merged TSV rows into one cell."""
+    for cells, where in body:
+        if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            raise _QuotingError(
+                f"{where}: a quoted cell holds what looks like further rows. Check its quotes."
+            )
+        yield cells, where
+
+
+def _csv_body(path: Path, encoding: str, header: Header, quoted: bool = True) -> Body:
+    """Yields the non-blank rows below the header."""
+    lines = itertools.islice(files.lines(path, encoding), header.number - 1, None)
+    width = len(header.names)
+    spaced = next(lines).count(f"{header.delimiter} ") == width - 1 > 0  # header is written as "a, b"
+    reader = csv.reader(
+        lines,
+        strict=True,
+        delimiter=header.delimiter,
+        skipinitialspace=spaced,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )
+    min_cells = max(i for i, name in enumerate(header.names, 1) if name)
+    row_width = 0
+    while True:
+        where = f"{path}, line {header.number + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise _QuotingError(
+                f"{where}: not valid CSV ({error}). Check its quotes; double inner ones."
+            ) from None
+        if cells is None:
+            return
+        if not "".join(cells).strip():
+            continue
+        row_width = row_width or max(len(cells), width)  # extra empty cells must be in every row
+        if len(cells) < min_cells or "".join(cells[width:]).strip() or max(len(cells), width) != row_width:
+            raise UserError(
+                f"{where}: {len(cells)} cell(s), but the header has {width}. Put quotes around a cell that "
+                f"holds {header.delimiter!r} or a line break, and remove notes below the table."
+            )
+        yield cells + [""] * (width - len(cells)), where
+
+
+def txt_rows(path: Path, encoding: str, columns: Columns) -> Rows:
+    """Reads a `.txt` file as one text per line, unless it holds JSON or a spreadsheet's exported table."""
+    start = [line for _, line in itertools.islice(files.filled_lines(path, encoding), 20)]
+    if start and re.match(r'[\[\s]*\{\s*"', start[0]):
+        return files.json_rows(path, encoding)
+    if start and _is_table([line[:10_000] for line in start], columns):
+        log.warning(f"{path} is read as a table, as its first line looks like a header: {start[0][:60]!r}.")
+        return csv_rows(path, encoding, columns)
+    return (({"text": line}, f"{path}, line {i}") for i, line in files.filled_lines(path, encoding))
+
+
+def _is_table(start: list[str], columns: Columns) -> bool:
+    """Returns True if the first of the lines `start` is a header with several columns."""
+    cells = re.split("[\t,;]", start[0])
+    known = {plain_name(x.strip('" ')) for x in cells} & columns.known
+    if len(cells) < 2 or not known or max(len(x.split()) for x in cells) > 3:
+        return False
+    if len(known) > 1 or not (prose := re.search("[,;] ", start[0])):
+        return True
+    # This could be a sentence, such as "Question, please", so the other lines must have as many cells.
+    fits = [len(x) == len(cells) for x in csv.reader(start, delimiter=prose[0][0], skipinitialspace=True)][1:]
+    has_prompts = bool(known & {"prompt", "text", "messages", "question", *columns.renames})
+    return has_prompts and 2 * sum(fits) > len(fits)
+
+
+# Workbooks
+
+
+def sheet_titles(path: Path) -> list[str]:
+    """Returns the titles of the workbook's sheets that are not empty."""
+    with _workbook(path) as book:
+        return [sheet.title for sheet in book.worksheets if next(_filled_rows(sheet, path), None)]
+
+
+def sheet_rows(path: Path, title: str, columns: Columns) -> Rows:
+    """Reads one sheet. Its cells are converted to text, and then parsed like those of a CSV file."""
+    name, cells = f"{path}:{title}", _sheet_cells(path, title)
+    if not cells:
+        return iter(())
+    used_columns = sorted(set().union(*cells.values()))
+    grid = {}
+    for number, row in cells.items():
+        grid[number] = [_cell_text(row[i]) if i in row else "" for i in used_columns]
+    first_rows = ({"": grid.get(number, [])} for number in range(1, HEADER_WITHIN + 1))
+    header = _find_header(first_rows, columns.known, name, "row")
+    text_columns = columns.texts_among(header.names)
+    for i, column in zip(used_columns, header.names, strict=True):
+        for number, row in cells.items():
+            if column in text_columns and number > header.number and i in row and not _is_as_shown(row[i]):
+                raise UserError(
+                    f"{name}, row {number}: `{column}` is stored as {_cell_text(row[i])}, which is a date, "
+                    "an error or a formatted number. Format the column as Text, and enter the cell again."
+                )
+    body = [(x, f"{name}, row {i}") for i, x in grid.items() if i > header.number and "".join(x).strip()]
+    return _typed_rows(header, body, _column_types(header, body, columns))
+
+
+@contextlib.contextmanager
+def _workbook(path: Path, data_only: bool = False) -> Iterator["Workbook"]:
+    import openpyxl
+
+    try:
+        with path.open("rb") as file:
+            size = sum(part.file_size for part in zipfile.ZipFile(file).infolist())
+            files.check_expansion(path, path.stat().st_size, size)
+            if size > MAX_WORKBOOK:
+                raise UserError(f"{path} unpacks beyond the limit of {MAX_WORKBOOK:,} bytes. Save it as CSV.")
+            yield openpyxl.load_workbook(file, read_only=True, data_only=data_only)
+    except UserError:
+        raise
+    except Exception as error:  # openpyxl raises many exception types, for the archive, XML and values
+        raise UserError(f"{path} cannot be read as an .xlsx workbook: {error}") from None
+
+
+def _sheet_cells(path: Path, title: str) -> Sheet:
+    """Returns a sheet's filled cells, with each formula replaced by its stored result."""
+    with _workbook(path) as book:
+        cells = dict(_filled_rows(book[title], path))
+    if formulas := [x for row in cells.values() for x in row.values() if x.data_type == "f"]:
+        with _workbook(path, data_only=True) as book:
+            cells = dict(_filled_rows(book[title], path))
+        if lost := next((x for x in formulas if x.column not in cells.get(x.row, ())), None):
+            raise UserError(
+                f"{path}:{title}, cell {lost.coordinate} starts with `=`, but no result is stored. "
+                "Open and save the workbook in a spreadsheet program, or store the cell as text."
+            )
+    return cells
+
+
+def _filled_rows(sheet: "Worksheet", path: Path) -> Iterator[tuple[int, dict[int, "Cell"]]]:
+    sheet.reset_dimensions()  # the stated size may be wrong, and would cut or pad every row
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if number > MAX_ROWS or len(row) > MAX_COLUMNS:
+            raise UserError(
+                f"{path}:{sheet.title}, row {number}: beyond the limit of {MAX_ROWS:,} rows and "
+                f"{MAX_COLUMNS:,} columns. Copy the table to a new sheet."
+            )
+        # A formula whose result is an empty string has the value None and the data type `str`.
+        if filled := {x.column: x for x in row if x.value is not None or x.data_type == "str"}:
+            yield number, filled
+
+
+def _cell_text(cell: "Cell") -> str:
+    from openpyxl.utils.escape import unescape
+
+    if isinstance(value := cell.value, float):
+        return f"{value:.15g}"  # Excel's precision: it shows 0.1 + 0.2 as 0.3
+    if isinstance(value, bool):
+        return str(value).upper()
+    return "" if value is None else unescape(str(value)).replace("\r\n", "\n")
+
+
+def _is_as_shown(cell: "Cell") -> bool:
+    """Returns False if the typed text is lost, as when `1/2`, `50%` or `$5.00` becomes a date or number."""
+    if cell.data_type != "n":
+        return cell.data_type not in ("d", "e")
+    is_integer = cell.number_format == "0" and cell.value % 1 == 0
+    plain = is_integer or cell.number_format.lower() in ("general", "@")
+    return plain and "e" not in _cell_text(cell) and abs(cell.value) < 1e15

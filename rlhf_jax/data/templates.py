@@ -1,17 +1,17 @@
-"""Renders chats as text with a model's chat template: the prompt, and each reply after it."""
+"""Renders chats as text with a model's chat template, and shortens them without breaking its markup."""
 
 import contextlib
 import datetime
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rlhf_jax.data import conversations, omissions
-from rlhf_jax.data.conversations import Message
-from rlhf_jax.data.long_texts import shared
+from rlhf_jax.data import conversations
+from rlhf_jax.data.conversations import Message, is_begun, note, shared, tool_name
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 
@@ -32,6 +32,7 @@ TEMPLATE_DATE = datetime.date(2024, 7, 26)
 FEW_REPLIES = 4  # for a chat's first replies, up to this many, the whole prefix is always rendered
 _MARK = "\ue000"  # a placeholder for a reply's text
 _QUESTION, _MARKED = {"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}
+_INSTRUCTIONS = ("system", "developer")
 
 
 class NotLocal(Exception):
@@ -59,7 +60,8 @@ class Template:
     """A model's chat template, bound to one row's `tools` and other options. It takes normalised chats."""
 
     def __init__(self, model: Pretrained, options: Mapping[str, Any] | None = None) -> None:
-        self.tokenizer, self.options, self.source = model.tokenizer, options or {}, PLAIN_TEMPLATE
+        self.tokenizer, self.options = model.tokenizer, options or {}
+        self.source = PLAIN_TEMPLATE
         self.name = f"the chat template of {model.name}"
         if self.tokenizer.chat_template:
             with self._refusals():
@@ -75,23 +77,23 @@ class Template:
 
     def prompt(self, messages: list[Message]) -> str:
         """Renders a chat for generation, ending in the generation prompt or in a partial reply left open."""
-        if not conversations.is_begun(messages):
+        if not is_begun(messages):
             text = self.render(messages, generate=True)
         else:
             text = self.render(messages, continue_final_message=True)
             if len(messages) > 1 and not text.startswith(before := self.render(messages[:-1], generate=True)):
                 opening, partial = self._alone(), self._alone(messages[-1], continue_final_message=True)
                 text = before + partial[len(opening) :] if partial.startswith(opening) else text
-        omissions.note_in_prompt(self.source, messages, self.options, text)
+        self._note_omissions(messages, text)
         return text
 
     def turns(self, messages: list[Message], turns: list[int], local: bool) -> Iterator[tuple[str, str]]:
         """Yields the prompt and reply texts for each of `turns`, the indices of assistant messages."""
         for turn, (before, after) in zip(turns, self._prefixes(messages, turns, local), strict=True):
             reply = after[len(before) :] if after.startswith(before) else self._reply(messages[turn])
-            self._check(messages[turn], turn, reply)
+            self._check_reply(messages[turn], turn, reply)
             if turn == turns[-1]:
-                omissions.note_in_prompt(self.source, messages[:turn], self.options, before)
+                self._note_omissions(messages[:turn], before)
             yield before, reply
 
     def continuation(self, prompt: list[Message], message: Message) -> tuple[str, str]:
@@ -101,7 +103,7 @@ class Template:
             reply = after[len(before) :]
         else:
             reply = message["content"] + self._alone(message | _MARKED).partition(_MARK)[2]
-        self._check(message, len(prompt), reply)
+        self._check_reply(message, len(prompt), reply)
         return before, reply
 
     def _prefixes(self, messages: list[Message], turns: list[int], local: bool) -> Iterator[tuple[str, str]]:
@@ -155,9 +157,8 @@ class Template:
             thought, content = split.groups("")  # type: ignore[union-attr]
             if reasoning := message.get("reasoning_content"):
                 thought = f"{reasoning}\n</think>\n\n{thought}"
-            message = {k: v for k, v in message.items() if k not in conversations.REASONING} | {
-                "content": content
-            }
+            message = {k: v for k, v in message.items() if k not in conversations.REASONING}
+            message["content"] = content
         if not (text := self._alone(message)).startswith(start):
             raise UserError(
                 f"{self.name} starts a reply with {opening[-40:]!r}, but does not write that before "
@@ -170,11 +171,47 @@ class Template:
         """Renders a dummy question with no system message or tools, then `reply` or the generation prompt."""
         return self.render([_QUESTION, *reply], generate=not reply, tools=None, **more)
 
-    def _check(self, message: Message, index: int, reply: str) -> None:
-        if cause := omissions.in_reply(self.source, message, reply):
-            raise UserError(f"message {index + 1} cannot be trained, as {self.name} {cause}.")
+    def _check_reply(self, message: Message, index: int, reply: str) -> None:
+        """Refuses a message whose text or tool calls are missing from its rendering, `reply`."""
+        refusal = f"message {index + 1} cannot be trained, as {self.name}"
+        calls = message.get("tool_calls", [])
+        if calls and "tool_calls" not in self.source:
+            raise UserError(f"{refusal} writes no tool calls.")
+        for call in calls:
+            if not all(_appears_in(value, reply) for value in _leaves([*call["function"].values()])):
+                name = tool_name(call)
+                raise UserError(f"{refusal} leaves out the call of `{name}`, or some of its arguments.")
+        for part in re.split("</?think>", message["content"]):
+            if part.strip() not in reply:
+                place = " beside a tool call" if calls else ""
+                raise UserError(f"{refusal} leaves out its text {part.strip()!r:.40}{place}.")
+        for key in ("reasoning_content", "name"):
+            if message.get(key, "").strip() not in reply:
+                note(f"the chat template does not write the `{key}` of a reply, so it is not trained.")
+
+    def _note_omissions(self, messages: list[Message], prompt: str) -> None:
+        """Notes the options and the parts of `messages` that are missing from their rendering, `prompt`."""
+        for name in self.options:
+            if name not in self.source:
+                note(f"the chat template does not use `{name}`.")
+        names = filter(None, map(tool_name, self.options.get("tools") or []))
+        if "tools" in self.source and not all(_appears_in(name, prompt) for name in names):
+            note("the chat template leaves out some of the `tools`.")
+        for message in messages:
+            role, text = message["role"], message["content"]
+            if not _appears_in(text.rpartition("</think>")[2] if role == "assistant" else text, prompt):
+                note(
+                    f"the chat template leaves the text of a message with the role {role!r} out of the "
+                    "prompt."
+                )
+            if role == "user" and not _appears_in(message.get("name", ""), prompt):
+                note("the chat template does not write the `name` of a user.")
+            for call in message.get("tool_calls", []):
+                if "tool_calls" not in self.source or not _appears_in(call["function"]["name"], prompt):
+                    note("the chat template leaves tool calls out of the prompt.")
 
     def _as_expected(self, message: Message) -> Message:
+        """Returns the message with its content and tool arguments in the types that the template expects."""
         if "tool_calls" in message:
             return _with_text_arguments(message) if _takes_text(self.tokenizer, self.source) else message
         original = message.given.get("content") if isinstance(message, conversations.Converted) else None
@@ -226,3 +263,105 @@ def _takes_text(tokenizer: "PreTrainedTokenizerBase", template: str) -> bool:
         return "VALUE" in text and "{'key'" not in text  # and not as Python prints a dict
 
     return not writes({"key": "VALUE"}) and writes('{"key": "VALUE"}')
+
+
+def _appears_in(value: str, text: str) -> bool:
+    """Returns True if `text` holds `value`, which may have been trimmed, or escaped as in JSON or Python."""
+    if (value := value.strip()) in text:
+        return True
+    quoted = json.dumps(value, ensure_ascii=False), json.dumps(value), repr(value)
+    return any(form[1:-1] in text for form in quoted)
+
+
+def _leaves(value: object) -> Iterator[str]:
+    """Yields the keys, strings and numbers in a JSON value, as strings."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif type(value) in (str, int, float):
+        yield str(value)
+
+
+# Truncation
+
+
+class Prompt(NamedTuple):
+    messages: list[Message]
+    ids: list[int]
+
+
+@dataclass(frozen=True)
+class ChatCutter:
+    """Truncates a chat by removing messages or shortening their text."""
+
+    encode: Callable[[list[Message]], list[int]]
+    limit: int  # in tokens
+    side: str | None  # the side on which a message's text may be truncated; None keeps every text whole
+
+    def __call__(self, messages: list[Message], length: int) -> Prompt | None:
+        """Shortens a prompt of `length` tokens to fit. Returns None if no part of its last turn fits.
+
+        The oldest turns are dropped first. If the last turn alone is too long, its longest texts are cut.
+        """
+        user_turns = [i for i, message in enumerate(messages) if message["role"] == "user"]
+        last_user = user_turns[-1] if user_turns else -1
+        # A turn begins with a user message. Within the last turn, rounds of tool calls can be dropped too.
+        rounds = [i for i in range(last_user + 1, len(messages) - 1) if messages[i]["role"] == "assistant"]
+        starts = sorted({0, *user_turns, *rounds}, reverse=True)
+        pinned = [i for i, x in enumerate(messages) if i == last_user or x["role"] in _INSTRUCTIONS]
+
+        def newest(count: int) -> list[Message]:
+            start = starts[count - 1]
+            return type(messages)([messages[i] for i in pinned if i < start] + messages[start:])
+
+        share = self.limit / length
+        if (prompt := self._longest(newest, len(starts), round(share * len(starts)))) or not self.side:
+            return prompt
+        characters = int(share * sum(len(message["content"]) for message in messages))
+        return self._with_texts_cut(newest(1), characters, self.side)
+
+    def _with_texts_cut(self, messages: list[Message], guess: int, side: str) -> Prompt | None:
+        """Cuts all texts to one character limit that fits. System messages and a partial reply stay whole."""
+        end = len(messages) - is_begun(messages)
+        cuttable = {i for i in range(end) if messages[i]["role"] not in _INSTRUCTIONS}
+
+        def cut_to(size: int) -> list[Message]:
+            return type(messages)(
+                x | {"content": _cut(x["content"], size, side)} if i in cuttable else x
+                for i, x in enumerate(messages)
+            )
+
+        return self._longest(cut_to, max((len(messages[i]["content"]) for i in cuttable), default=0), guess)
+
+    def _longest(self, candidate: Callable[[int], list[Message]], most: int, guess: int) -> Prompt | None:
+        """Returns the longest of `candidate(1)` to `candidate(most)` that fits. They must grow in length.
+
+        Each try renders and tokenises a chat, so the search widens from `guess` before it bisects.
+        """
+        best = None
+        fitting, too_long = 0, most + 1
+        count, step = max(min(guess, most), 1), 1
+        while too_long - fitting > 1:
+            messages = candidate(count)
+            if len(ids := self.encode(messages)) <= self.limit:
+                best, fitting = Prompt(messages, ids), count
+                count += step
+            else:
+                too_long = count
+                count -= step
+            step *= 2
+            if not fitting < count < too_long:
+                count = (fitting + too_long) // 2
+        return best
+
+
+def _cut(text: str, size: int, side: str) -> str:
+    """Truncates `text` to at most `size` characters, dropping any word that the cut would split."""
+    if len(text) <= size:
+        return text
+    if side == "right":
+        return _cut(text[: size + 1][::-1], size, "left")[::-1]
+    kept = text[-size - 1 :]
+    # If no space is near, as in scripts written without spaces, cut between any two characters.
+    partial_word = re.match(r"\S{0,32}\s+(?=\S)", kept)
+    return kept[partial_word.end() if partial_word else 1 :]

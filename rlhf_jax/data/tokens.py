@@ -1,30 +1,39 @@
 """Tokenises prompts and completions.
 
-The boundary rule: a prompt is tokenised alone, exactly as generation will see it, and its completion
-separately, as a continuation. No token ever spans the two.
+A prompt is tokenised alone, exactly as generation will see it, and its completion separately, as a
+continuation. No token ever spans the two.
 
 `keep` is the maximum number of tokens that the caller keeps of a text. For a far longer text, only the ids of
-both ends are returned, as a `long_texts.Abridged`.
+both ends are returned, as an `Abridged` list.
 """
 
 import contextlib
 import itertools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from rlhf_jax.data import conversations, long_texts, templates
-from rlhf_jax.data.conversations import Message
-from rlhf_jax.data.long_texts import length, skipped, with_skipped
-from rlhf_jax.data.notes import note
-from rlhf_jax.data.templates import PLAIN_TEMPLATE as PLAIN_TEMPLATE
-from rlhf_jax.data.templates import Template
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rlhf_jax.arrays.sequences import pad
+from rlhf_jax.data import conversations, templates
+from rlhf_jax.data.conversations import Message, is_chat, note, shared, to_python
+from rlhf_jax.data.templates import ChatCutter, Template
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 
-Options = Mapping[str, Any] | None
+Options = Mapping[str, Any] | None  # the arguments of a chat template
+Tokenise = Callable[[str], list[int]]
+
+PAD = -1  # marks padding in the token ids that the Python API takes and returns
 # The limit on a chat's replies times its characters: each reply may become an example holding the whole chat.
 MAX_CHAT = 10**9
+MAX_WHOLE_TEXT = 2**16  # a text of up to this many characters is always tokenised whole
+_MARGIN = 1024  # spare tokens between the kept tokens and the skipped middle
+_PERIOD = 3 * 1024  # skipping a multiple of this keeps token boundaries in a run of digits or of one letter
+# The number of characters retokenised before a change, and how many of their tokens must match the old ones.
+_CONTEXT, _OVERLAP = 128, 8
 
 
 class Tokens(NamedTuple):
@@ -39,7 +48,7 @@ class Tokens(NamedTuple):
         if self.response[: len(opening)] == opening:
             return self
         lengths = self.reply_lengths and (len(opening) + self.reply_lengths[0], *self.reply_lengths[1:])
-        response = with_skipped(opening + self.response, skipped(self.response))
+        response = _with_skipped(opening + self.response, skipped(self.response))
         return self._replace(
             response=response, trained=[True] * len(opening) + self.trained, reply_lengths=lengths
         )
@@ -89,17 +98,8 @@ def truncate(model: Pretrained, ids: list[int], limit: int, side: str) -> list[i
     return ids[:start] + ids[start + excess :] if side == "left" else ids[: end - excess] + ids[end:]
 
 
-def opening(model: Pretrained) -> list[int]:
-    """Returns the ids that an encoder-decoder generates before any text: BART's `<s>`, and none for T5.
-
-    Transformers' labels start with these ids, because its tokenizers add them to target texts too. A reward
-    model generates nothing, so it has none.
-    """
-    return model.prompt_affixes[0] if model.arch.encoder and model.arch.lm_head else []
-
-
 def continuation(model: Pretrained, text: str, keep: int | None = None) -> list[int]:
-    return _in_vocabulary(model, long_texts.ends(model.encode_continuation, text, keep))
+    return _in_vocabulary(model, _tokenise_ends(model.encode_continuation, text, keep))
 
 
 def completion(model: Pretrained, text: str, keep: int | None = None) -> list[int]:
@@ -107,7 +107,7 @@ def completion(model: Pretrained, text: str, keep: int | None = None) -> list[in
     ids = continuation(model, text, keep)
     if model.arch.causal:
         return _with_stop(model, ids)
-    return with_skipped(model.second_affixes[0] + ids + model.second_affixes[1], skipped(ids))
+    return _with_skipped(model.second_affixes[0] + ids + model.second_affixes[1], skipped(ids))
 
 
 def response(
@@ -128,7 +128,7 @@ def plain_text(model: Pretrained, text: str, keep: int | None = None) -> Tokens:
     if model.arch.encoder:
         raise UserError(f"{model.name} is an encoder-decoder, so it needs a `prompt` and a `completion`.")
     start, ids = model.prompt_affixes[0], encode(model, text, keep=keep)
-    ids = _with_stop(model, with_skipped(ids[len(start) :], skipped(ids)))
+    ids = _with_stop(model, _with_skipped(ids[len(start) :], skipped(ids)))
     return Tokens(start or _eos(model), ids, [True] * len(ids))
 
 
@@ -163,7 +163,8 @@ def replies(
             f"the chat has {len(turns):,} replies and {size:,} characters. Their product may be at most "
             f"{MAX_CHAT:,}, so split the chat."
         )
-    template, first, rest = Template(model, options), [], turns
+    template = Template(model, options)
+    first, rest = [], turns
     if begun and messages[start]["role"] == "assistant":
         if start in turns:
             first = [template.continuation(messages[:start], messages[start])]
@@ -171,9 +172,8 @@ def replies(
         rest = [turn - 1 for turn in turns if turn > start]
 
     def sequences(local: bool) -> list[Tokens]:
-        return _sequences(
-            model, turns, itertools.chain(first, template.turns(messages, rest, local)), limits, keep
-        )
+        texts = itertools.chain(first, template.turns(messages, rest, local))
+        return _sequences(model, turns, texts, limits, keep)
 
     with contextlib.suppress(templates.NotLocal):
         return sequences(local=True)
@@ -183,13 +183,15 @@ def replies(
 def _sequences(
     model: Pretrained, turns: list[int], texts: Iterable[tuple[str, str]], limits: Limits, keep: int | None
 ) -> list[Tokens]:
+    """Tokenises each turn's prompt and reply, and appends the reply to the last sequence if it can."""
     sequences: list[Tokens] = []
-    prompt = long_texts.Growing(lambda text: _prompt(model, text, True, keep))
+    prompt = _GrowingText(lambda text: _prompt(model, text, True, keep))
     reply: list[int] = []
     for turn, (text, reply_text) in zip(turns, texts, strict=True):
         if text[-20:].rstrip().endswith("<think>") and "</think>" not in reply_text:
             note("the generation prompt ends in <think>, which a reply does not close with </think>.")
-        start, end, old_skipped = len(prompt.ids), len(prompt.ids) + len(reply), prompt.skipped
+        start, end = len(prompt.ids), len(prompt.ids) + len(reply)  # the place of the previous reply
+        old_skipped = prompt.skipped
         follows = prompt.update(text) and prompt.ids[start:end] == reply and not model.arch.encoder
         reply = _reply(model, reply_text, keep)
         added = len(prompt.ids) - end + prompt.skipped - old_skipped + length(reply)
@@ -200,8 +202,8 @@ def _sequences(
             sequences[-1].trained.extend([False] * len(gap) + [True] * len(reply))
             sequences[-1] = sequences[-1]._replace(reply_lengths=(*sequences[-1].reply_lengths, len(reply)))
         else:
-            ids = long_texts.abridged(prompt.ids, keep, prompt.skipped)
-            reply_ids = with_skipped(reply[:], skipped(reply))
+            ids = _abridged(prompt.ids, keep, prompt.skipped)
+            reply_ids = _with_skipped(reply[:], skipped(reply))
             sequences.append(Tokens(ids, reply_ids, [True] * len(reply), turn, (len(reply),)))
     return sequences
 
@@ -211,7 +213,7 @@ def _chat(model: Pretrained, messages: object, name: str) -> list[Message]:
 
 
 def _prompt(model: Pretrained, text: str, templated: bool, keep: int | None) -> list[int]:
-    return _in_vocabulary(model, long_texts.ends(lambda x: model.encode_prompt(x, templated), text, keep))
+    return _in_vocabulary(model, _tokenise_ends(lambda x: model.encode_prompt(x, templated), text, keep))
 
 
 def _reply(model: Pretrained, text: str, keep: int | None) -> list[int]:
@@ -221,7 +223,13 @@ def _reply(model: Pretrained, text: str, keep: int | None) -> list[int]:
 
 
 def _with_stop(model: Pretrained, ids: list[int]) -> list[int]:
-    return ids if ids and ids[-1] in model.stop_tokens else with_skipped(ids + _eos(model), skipped(ids))
+    return ids if ids and ids[-1] in model.stop_tokens else _with_skipped(ids + _eos(model), skipped(ids))
+
+
+def _in_vocabulary(model: Pretrained, ids: list[int]) -> list[int]:
+    if max(ids, default=0) >= model.arch.vocab_size:
+        raise UserError(f"token {max(ids)} is beyond the {model.arch.vocab_size} embeddings of {model.name}.")
+    return ids
 
 
 def _eos(model: Pretrained) -> list[int]:
@@ -230,7 +238,137 @@ def _eos(model: Pretrained) -> list[int]:
     return [model.stop_tokens[0]]
 
 
-def _in_vocabulary(model: Pretrained, ids: list[int]) -> list[int]:
-    if max(ids, default=0) >= model.arch.vocab_size:
-        raise UserError(f"token {max(ids)} is beyond the {model.arch.vocab_size} embeddings of {model.name}.")
+# The queries and responses of the Python API: texts, chats, or token ids
+
+
+def query_ids(model: Pretrained, queries: Any) -> list[list[int]]:
+    """Returns each query's token ids, without padding."""
+    if isinstance(queries, str) or not len(queries):
+        raise UserError("Give a list of one or more queries.")
+    queries = to_python(queries)
+    if isinstance(queries, dict) or any(isinstance(query, dict) for query in queries):
+        raise UserError("A message is not a query. Wrap the chat in a list, as in [[system, user]].")
+    rows = []
+    for query in queries:
+        query = _normalised(model, query)
+        ids = encode(model, query) if isinstance(query, str) or is_chat(query) else _checked_ids(model, query)
+        rows.append([i for i in ids if i != PAD])
+    if not all(rows):
+        raise UserError(f"Query {rows.index([])} has no tokens.")
+    return rows
+
+
+def cut_query(model: Pretrained, query: object, ids: list[int], limit: int, side: str) -> list[int]:
+    """Truncates a query's full `ids` to `limit` tokens. A chat is truncated as in training."""
+    if len(ids) <= limit or not is_chat(messages := _normalised(model, query)):
+        return truncate(model, ids, limit, side)
+    if kept := ChatCutter(lambda x: encode(model, x), limit, side)(messages, len(ids)):
+        return kept.ids
+    raise UserError(
+        f"A chat's system message and template alone exceed the limit of {limit} tokens. Raise it."
+    )
+
+
+def response_ids(
+    model: Pretrained, responses: Any, queries: int, group: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns ids and a mask, each [queries, group, length]. If `responses` is None, the length is 0."""
+    if responses is None:
+        responses = [[[]] * (1 if group is None else group)] * queries
+    groups = [[_checked_ids(model, response) for response in each] for each in to_python(responses)]
+    sizes = {len(each) for each in groups} | ({group} if group else set())
+    if len(groups) != queries or len(sizes) != 1 or 0 in sizes:
+        raise UserError(
+            f"{queries} queries need as many groups of responses, of one size above 0, but there are "
+            f"{len(groups)} of sizes {sorted(sizes)}."
+        )
+    tokens, mask = pad([response for each in groups for response in each])
+    mask &= tokens != PAD
+    if (mask[:, 1:] > mask[:, :-1]).any():
+        raise UserError("Padding (-1) may only come at the end of a response.")
+    shape = (queries, len(groups[0]), mask.shape[-1])
+    return (tokens * mask).reshape(shape), mask.reshape(shape)
+
+
+def _normalised(model: Pretrained, query: Any) -> Any:
+    """Converts messages in any format to a chat in normal form. A text or token ids pass through."""
+    holds_messages = isinstance(query, list | tuple) and query and isinstance(query[0], dict)
+    return _chat(model, query, "prompt") if holds_messages else query
+
+
+def _checked_ids(model: Pretrained, row: ArrayLike) -> list[int]:
+    ids, size = np.asarray(row), model.arch.vocab_size
+    if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < PAD or ids.max() >= size)):
+        raise UserError(
+            f"Expected a row of token ids below {size}, with -1 for padding, but found {row!r:.60}. "
+            "Queries are [batch, length] and responses [batch, responses, length]."
+        )
+    return ids.tolist()
+
+
+# Long texts, which take time in proportion to the part that is kept, or to the part that changed
+
+
+class Abridged(list):
+    """The first and last token ids of a text. `skipped` counts, or estimates, the ids between them."""
+
+    skipped: int
+
+
+def _with_skipped(ids: list[int], count: int) -> list[int]:
+    if count:
+        ids = Abridged(ids)
+        ids.skipped = count
     return ids
+
+
+def skipped(ids: list[int]) -> int:
+    return ids.skipped if isinstance(ids, Abridged) else 0
+
+
+def length(ids: list[int]) -> int:
+    """Returns the number of tokens in the whole text, including any that were skipped."""
+    return len(ids) + skipped(ids)
+
+
+def _abridged(ids: list[int], keep: int | None, missing: int) -> list[int]:
+    """Copies `ids`, keeping over `keep` from each end. `missing` ids were already skipped in the middle."""
+    if keep is None or len(ids) <= 2 * (end := keep + _MARGIN):
+        return _with_skipped(ids[:], missing)
+    return _with_skipped(ids[:end] + ids[-end:], missing + len(ids) - 2 * end)
+
+
+def _tokenise_ends(tokenise: Tokenise, text: str, keep: int | None) -> list[int]:
+    """Tokenises `text`. If it is very long, skips the middle and returns only the ids of both ends."""
+    size = 8 * ((keep or 0) + _MARGIN)
+    while keep is not None and len(text) > max(MAX_WHOLE_TEXT, 4 * size):
+        removed = (len(text) - 2 * size) // _PERIOD * _PERIOD
+        first, ids = len(tokenise(text[:size])), tokenise(text[:size] + text[size + removed :])
+        if min(first, len(ids) - first) > keep + 2 * _MARGIN:
+            return _abridged(ids, keep, round(removed * len(ids) / (len(text) - removed)))
+        size *= 4
+    return tokenise(text)
+
+
+class _GrowingText:
+    """Incrementally tokenises a text that changes only near its end, as a chat does from turn to turn."""
+
+    def __init__(self, tokenise: Tokenise) -> None:
+        self._tokenise, self._text = tokenise, ""
+        self.ids: list[int] = []
+        self.skipped = 0
+
+    def update(self, text: str) -> bool:
+        """Tokenises the new `text`. Returns True if the previous ids are a prefix of the new ones."""
+        previous, self._text = self._text, text
+        if (start := shared(previous, text) - _CONTEXT) > 0:
+            old, new = self._tokenise(previous[start:]), self._tokenise(text[start:])
+            common = shared(old, new)
+            tail = old[common - _OVERLAP :]
+            if common >= _OVERLAP and not skipped(old) and self.ids[-len(tail) :] == tail:
+                self.ids[-len(tail) :] = new[common - _OVERLAP :]
+                self.skipped += skipped(new)
+                return common == len(old)
+        old, new = self.ids, self._tokenise(text)
+        self.ids, self.skipped = list(new), skipped(new)
+        return new[: len(old)] == old

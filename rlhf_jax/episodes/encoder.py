@@ -7,12 +7,11 @@ from functools import partial
 from typing import Any
 
 from rlhf_jax.data import conversations, tokens
-from rlhf_jax.data.conversations import Message
+from rlhf_jax.data.conversations import Message, note
 from rlhf_jax.data.encoding import Dropped, Encoder, Example
 from rlhf_jax.data.layouts import Row
-from rlhf_jax.data.long_texts import length
-from rlhf_jax.data.notes import note
-from rlhf_jax.data.truncation import ChatCutter
+from rlhf_jax.data.templates import ChatCutter
+from rlhf_jax.data.tokens import length
 from rlhf_jax.episodes.environments import Name, name_in
 from rlhf_jax.errors import UserError
 

@@ -15,7 +15,7 @@ import numpy as np
 from rlhf_jax.arrays.sequences import Sequences, pad
 from rlhf_jax.credentials import redact
 from rlhf_jax.data import templates
-from rlhf_jax.data.long_texts import shared
+from rlhf_jax.data.conversations import shared
 from rlhf_jax.episodes.chat import Chat
 from rlhf_jax.episodes.encoder import options_of, prompt_of
 from rlhf_jax.episodes.environments import Environments, name_in, reset

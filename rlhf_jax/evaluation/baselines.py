@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.estimates import Estimates, reportable
-from rlhf_jax.data.examples import Examples
+from rlhf_jax.data.datasets import Examples
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.losses import wins
 from rlhf_jax.rewards.lengths import can_score

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from rlhf_jax.arrays.estimates import Estimates, reportable
-from rlhf_jax.data.examples import Batch, Examples
+from rlhf_jax.data.datasets import Batch, Examples
 from rlhf_jax.errors import DivergenceError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts

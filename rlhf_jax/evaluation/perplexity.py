@@ -1,6 +1,6 @@
 """The policy's cross-entropy and perplexity on the dataset's reference completions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -8,13 +8,10 @@ from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import pad
-from rlhf_jax.data import tokens
-from rlhf_jax.data.conversations import is_chat
-from rlhf_jax.data.examples import Batch, Examples
-from rlhf_jax.data.layouts import Row
+from rlhf_jax.data.datasets import Batch, Examples
+from rlhf_jax.data.encoding import Encoder
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.rewards.text import plain
 from rlhf_jax.rl.algorithm import Validation
 from rlhf_jax.rl.experience import Experience
 from rlhf_jax.rl.method import Evaluator, Metrics
@@ -35,27 +32,15 @@ def _summarize(rows: Metrics) -> Estimates:
 CROSS_ENTROPY = Validation(_token_losses, _summarize)
 
 
-def of_references(
-    passes: Passes, splits: Mapping[str, Examples], length: int, opening: Sequence[int] = ()
-) -> Evaluator:
-    """Returns an evaluator of perplexity on the first `length` tokens of each row's `completion`, if any.
-
-    `opening` holds the token IDs that every response starts with, as in `Encoder.opening`.
-    """
+def of_references(passes: Passes, splits: Mapping[str, Examples], length: int, encoder: Encoder) -> Evaluator:
+    """Returns an evaluator of perplexity on the first `length` tokens of each row's `completion`, if any."""
     for split, examples in splits.items():
         if not examples.summary.filled.get("completion"):
             raise UserError(f"evaluation.perplexity needs a `completion`, which data.{split} lacks.")
-    validator, model = Validator(passes, CROSS_ENTROPY).evaluator, passes.networks.source
-
-    def reference(row: Row) -> list[int]:
-        if (completion := row.get("completion")) is None:
-            return []
-        completion = completion if is_chat(row["prompt"]) else plain(completion)
-        ids = tokens.response(model, row["prompt"], completion, tokens.template_options(row))
-        return tokens.Tokens([], ids, []).opened_with(list(opening)).response
+    validator = Validator(passes, CROSS_ENTROPY).evaluator
 
     def measure(frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
-        ids = [reference(row)[:length] for row in batch.rows]
+        ids = [encoder.reference_ids(row)[:length] for row in batch.rows]
         response, mask = (np.expand_dims(x, 1) for x in pad(ids, length))
         sequences = batch.sequences.replace(response=response, response_mask=mask, action_mask=mask)
         return validator.measure(frozen, trained, batch._replace(sequences=sequences), step)

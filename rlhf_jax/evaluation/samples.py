@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from rlhf_jax.arrays import estimates
-from rlhf_jax.data.examples import Batch, Examples
+from rlhf_jax.data.datasets import Batch, Examples
 from rlhf_jax.evaluation.evaluate import TEXTS, batches
 from rlhf_jax.evaluation.settings import EvaluationSettings
 from rlhf_jax.logprobs import best_of_n_kl

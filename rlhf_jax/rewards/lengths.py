@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-from rlhf_jax.data.examples import Examples
+from rlhf_jax.data.datasets import Examples
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained

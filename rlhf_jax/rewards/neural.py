@@ -19,7 +19,7 @@ from rlhf_jax.data import conversations
 from rlhf_jax.data import tokens as encoding
 from rlhf_jax.data.conversations import Message
 from rlhf_jax.data.layouts import Row
-from rlhf_jax.data.truncation import ChatCutter
+from rlhf_jax.data.templates import ChatCutter
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Params

@@ -9,9 +9,8 @@ from ml_collections import ConfigDict
 
 from rlhf_jax.arrays.coefficients import UserValues, is_ours
 from rlhf_jax.arrays.estimates import Estimates
-from rlhf_jax.data.datasets import Datasets
+from rlhf_jax.data.datasets import Batch, Datasets
 from rlhf_jax.data.encoding import Encoder, Kind
-from rlhf_jax.data.examples import Batch
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl.experience import Experience

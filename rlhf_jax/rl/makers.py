@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from rlhf_jax.data.examples import Batch
+from rlhf_jax.data.datasets import Batch
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl.experience import Experience

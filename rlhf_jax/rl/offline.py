@@ -13,7 +13,7 @@ from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.coefficients import Jitted
 from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.data.examples import Batch
+from rlhf_jax.data.datasets import Batch
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rl.algorithm import Setup, Validation

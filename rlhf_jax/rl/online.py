@@ -12,7 +12,7 @@ import numpy as np
 from rlhf_jax.advantages import Moments, fill_groups
 from rlhf_jax.arrays.coefficients import Jitted
 from rlhf_jax.arrays.masking import masked_mean, select
-from rlhf_jax.data.examples import Batch
+from rlhf_jax.data.datasets import Batch
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params

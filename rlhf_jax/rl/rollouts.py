@@ -14,7 +14,7 @@ import numpy as np
 from rlhf_jax import functional
 from rlhf_jax.arrays.masking import masked_mean, select
 from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.data.examples import Batch
+from rlhf_jax.data.datasets import Batch
 from rlhf_jax.episodes.run import Episodes, counts
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params

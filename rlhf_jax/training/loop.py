@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from rlhf_jax import functional
-from rlhf_jax.data.examples import Batch, Examples, batch_indices
+from rlhf_jax.data.datasets import Batch, Examples, batch_indices
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.evaluation.selection import Selection
 from rlhf_jax.models.architecture import Params

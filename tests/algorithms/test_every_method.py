@@ -14,11 +14,12 @@ from rlhf_jax import Policy, load_config
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config.checks import check
 from rlhf_jax.config.loading import SHIPPED
+from rlhf_jax.data.encoding import Encoder
 from rlhf_jax.evaluation.perplexity import of_references
 from rlhf_jax.evaluation.samples import distinct
 from rlhf_jax.main import main
 from rlhf_jax.rl.offline import Validator
-from rlhf_jax.tasks import sentiment
+from rlhf_jax.tasks import TASKS, sentiment
 
 # Whatever a method carries from step to step has to move before the break and after it.
 SETTINGS = {
@@ -119,7 +120,8 @@ def test_a_chats_reference_is_measured_on_the_tokens_that_sft_trains(monkeypatch
     monkeypatch.setattr(Validator, "_measure_rows", lambda self, frozen, trained, rows, step: rows.sequences)
     with parts(rows, algorithm="sft") as p:
         batch = p.data.batch([0])
-        seen = of_references(p.rollouts.passes, {}, p.data.response_width).measure({}, {}, batch, 0)
+        encoder = Encoder(p.networks.source, "demonstrations", TASKS["prompts"].prepare)
+        seen = of_references(p.rollouts.passes, {}, p.data.response_width, encoder).measure({}, {}, batch, 0)
     assert seen.response.tolist() == batch.sequences.response.tolist() and seen.response_mask.all()
 
 

@@ -6,7 +6,7 @@
 import json
 from typing import NamedTuple
 
-from rlhf_jax.data import cache, read
+from rlhf_jax.data import datasets, sources
 from rlhf_jax.data.encoding import Encoder
 from rlhf_jax.data.layouts import Columns
 from rlhf_jax.tasks import TASKS
@@ -31,13 +31,13 @@ def chat(*texts, first=0):
 def prepared(
     model, rows, task="prompts", limit=100, side="left", kind="prompts", response=50, columns=(), **more
 ):
-    source = rows if isinstance(rows, read.Source) else read.from_rows(rows, "rows")
+    source = rows if isinstance(rows, sources.Source) else sources.from_rows(rows, "rows")
     encoder = Encoder(model, kind, TASKS[task].prepare, limit, response, side, **more)
-    return cache.load(source, Columns(columns), encoder)
+    return datasets.load(source, Columns(columns), encoder)
 
 
 def encoded(model, rows, kind):
-    """The ids and masks of rows or a `read.Source`, with limits that cut nothing."""
+    """The ids and masks of rows or a `sources.Source`, with limits that cut nothing."""
     data = prepared(model, rows, kind=kind, limit=5000, response=5000)
     return [(x.prompt, x.responses, x.trained) for x in data.items]
 

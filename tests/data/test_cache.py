@@ -3,7 +3,7 @@
 import pytest
 
 from rlhf_jax import UserError
-from rlhf_jax.data import cache, read
+from rlhf_jax.data import datasets, sources
 from rlhf_jax.data.encoding import Encoder
 from rlhf_jax.data.layouts import Columns
 from rlhf_jax.hf.pretrained import Pretrained
@@ -12,13 +12,13 @@ from rlhf_jax.tasks import TASKS
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    monkeypatch.setattr(read, "LARGE_FILE", 0)
-    monkeypatch.setattr(cache, "folder", lambda: tmp_path)
+    monkeypatch.setattr(sources, "LARGE_FILE", 0)
+    monkeypatch.setattr(datasets, "cache_folder", lambda: tmp_path)
     encoder = Encoder(Pretrained("tiny-random:gpt2"), "prompts", TASKS["prompts"].prepare, 20, 5, "left")
 
     def load(text):
         (tmp_path / "rows").write_text(text)
-        examples = cache.load(read.from_file(tmp_path / "rows"), Columns(), encoder)
+        examples = datasets.load(sources.open_source(tmp_path / "rows"), Columns(), encoder)
         return [examples[i].row["prompt"] for i in range(len(examples))]
 
     return load

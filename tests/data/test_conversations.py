@@ -9,8 +9,8 @@ import pytest
 from dialects import CHATML, KINDS, LAYOUTS, WITH_TOOLS, chat, encoded, prepared, sample, shown, written
 
 from rlhf_jax import UserError
-from rlhf_jax.data import cache, read
-from rlhf_jax.data.token_rows import query_ids
+from rlhf_jax.data import datasets, sources
+from rlhf_jax.data.tokens import query_ids
 from rlhf_jax.hf.pretrained import Pretrained
 
 SYSTEM = {"role": "system", "content": "s"}
@@ -266,9 +266,9 @@ def test_prompts_of_several_forms_are_named(model, caplog):
 
 
 def test_notes_are_repeated_from_the_cache(model, caplog, monkeypatch):
-    source = read.from_rows([reply(content="r", mood="calm")], "rows")._replace(key="notes")
+    source = sources.from_rows([reply(content="r", mood="calm")], "rows")._replace(key="notes")
     prepared(model, source)
-    monkeypatch.setattr(cache, "scan", pytest.fail)
+    monkeypatch.setattr(datasets, "scan", pytest.fail)
     prepared(model, source)
     assert caplog.text.count("the key `mood`") == 2
 

@@ -8,9 +8,9 @@ from dialects import CHATML, chat, prepared, shown
 from support import sentencepiece
 
 from rlhf_jax import UserError
-from rlhf_jax.data import cache, read, tokens
+from rlhf_jax.data import datasets, sources, tokens
+from rlhf_jax.data.datasets import batch_indices
 from rlhf_jax.data.encoding import Dropped
-from rlhf_jax.data.examples import batch_indices
 from rlhf_jax.data.tokens import encode
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.sampling.respond import continuations
@@ -181,13 +181,13 @@ def test_a_large_file_is_tokenised_once_and_mapped(model, tmp_path, monkeypatch)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def load(**settings):
-        return prepared(model, read.from_file(path), kind="demonstrations", **settings)
+        return prepared(model, sources.open_source(path), kind="demonstrations", **settings)
 
     small = load()
-    monkeypatch.setattr(read, "LARGE_FILE", 0)
-    assert isinstance(load().items, cache.Mapped) and load(response=3).response_width == 3
+    monkeypatch.setattr(sources, "LARGE_FILE", 0)
+    assert isinstance(load().items, datasets.CachedExamples) and load(response=3).response_width == 3
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "scan", pytest.fail)
+        patch.setattr(datasets, "scan", pytest.fail)
         large = load()
     assert [large[i] for i in range(9)] == small.items and large.fingerprint() == small.fingerprint()
     path.write_text(path.read_text().replace("p3", "q3"))

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from rlhf_jax import UserError
-from rlhf_jax.data import read, text_files
+from rlhf_jax.data import files, sources
 from rlhf_jax.data.layouts import Columns
 
 ROWS = [{"prompt": 'café\u2028 "bar"; a, b', "gold_n": 1.5}, {"prompt": "two\nlines", "gold_n": 2}]
@@ -36,7 +36,9 @@ def rows_of(source):
 def load(tmp_path):
     def load(name, data, *columns, encoding="utf-8", text_columns=()):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return rows_of(read.from_file(tmp_path / name, Columns(columns, text_columns), encoding))
+        return rows_of(
+            sources.open_source(tmp_path / name, "data.train", Columns(columns, text_columns), encoding)
+        )
 
     return load
 
@@ -99,13 +101,13 @@ def test_what_a_cell_becomes(load, caplog):
     [("cp1252", "Gruß"), ("cp1251", "река"), ("gbk", "河流"), ("shift_jis", "ソフト"), ("utf-16-le", "река")],
 )
 def test_a_file_without_a_byte_order_mark_has_the_given_encoding(load, encoding, word):
-    files = {
+    texts = {
         "a.csv": f"text\n{word}\n",
         "a.txt": f"{word}\n",
         "a.jsonl": f'{{"text": "{word}"}}\n',
         "a.json": f'[{{"text": "{word}"}}]',
     }
-    for name, text in files.items():
+    for name, text in texts.items():
         with pytest.raises(UserError, match=r"line \d: .* not valid utf-8.* data\.encoding"):
             load(name, text.encode(encoding))
         assert load(name, text.encode(encoding), encoding=encoding) == [{"text": word}]
@@ -167,7 +169,7 @@ def test_a_sentence_with_a_comma_is_not_a_header(load, lines):
         ("rows", b'{}\n{"prompt": "caf\xe9"}\n', "line 2: the text is not valid utf-8"),
         ("rows", b'{}\n{"prompt": "\\ud800"}\n', "line 2: the text is not valid Unicode"),
         ("rows", b"[" * 100_000, "line 1: a value is nested too deeply"),
-        ("rows", b"{}\n" + b" " * (text_files.MAX_LINE + 5), "line 2: longer than the limit"),
+        ("rows", b"{}\n" + b" " * (files.MAX_LINE + 5), "line 2: longer than the limit"),
         ("rows", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
         ("rows", b"\n", "holds no rows"),
         ("a.json", "[\n{},\n{}\n{}]", "line 4: not valid JSON"),
@@ -207,11 +209,11 @@ def test_tables_in_python_and_parquet(tmp_path):
 
     table = datasets.Dataset.from_list(ROWS)
     for rows in (iter(ROWS), COLUMNS, table, table.with_format("numpy"), table.to_pandas(), table.data.table):
-        assert rows_of(read.from_rows(rows, "rows")) == ROWS
+        assert rows_of(sources.from_rows(rows, "rows")) == ROWS
     table.to_parquet(tmp_path / "a.parquet")
-    assert rows_of(read.from_file(tmp_path / "a.parquet")) == ROWS
+    assert rows_of(sources.open_source(tmp_path / "a.parquet")) == ROWS
     with pytest.raises(UserError, match="the rows of one split"):
-        read.from_rows(datasets.DatasetDict(train=table), "rows")
+        sources.from_rows(datasets.DatasetDict(train=table), "rows")
 
 
 def test_a_data_set_is_read_through_the_datasets_library(tmp_path, monkeypatch):
@@ -224,9 +226,9 @@ def test_a_data_set_is_read_through_the_datasets_library(tmp_path, monkeypatch):
         card += f"- config_name: {name}\n  data_dir: {name}\n"
     (folder / "README.md").write_text(f"{card}---\n")
     for spec, default in ((f"{folder}#main:validation", "train"), (f"{folder}#main@v1", "validation")):
-        assert rows_of(read.from_hub(spec, default)) == ROWS
+        assert rows_of(sources.from_hub(spec, default)) == ROWS
     with pytest.raises(UserError, match="split test, cannot be loaded"):
-        read.from_hub(f"{folder}#main", "test")
+        sources.from_hub(f"{folder}#main", "test")
     (folder / "other" / "train-00001-of-00002.jsonl").write_text('{"prompt": "y"}')
     with pytest.raises(UserError, match="lacks the shard train-00000-of-00002"):
-        read.from_hub(f"{folder}#other", "train")
+        sources.from_hub(f"{folder}#other", "train")

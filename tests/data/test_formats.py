@@ -15,20 +15,14 @@ from formats import COMPRESS, WRITERS, columns, grid, jsonl, workbook
 from pyarrow import parquet
 
 from rlhf_jax import UserError
-from rlhf_jax.config import base_config
-from rlhf_jax.data import excel_files, json_files, read, text_files
-from rlhf_jax.data.datasets import Datasets
+from rlhf_jax.data import files, sources, tables
+from rlhf_jax.data.sources import open_source
 
-CONFIG = base_config("sft")
 PIECES = (*"\"',;|\n \\é雪🙂\u2028{[", ", ", "\n\n", "007", "1.50", "nan", "true", "tea")
 
 
-def source_of(given, field="data.train"):
-    return Datasets(CONFIG, {}, None, None, {}).open(given, field)
-
-
 def rows_of(given, field="data.train"):
-    return [record.row for record in source_of(given, field).records()]
+    return [record.row for record in open_source(given, field).records()]
 
 
 def prompts_of(given, field="data.train"):
@@ -124,7 +118,7 @@ def test_values_keep_their_types(tmp_path):
 def test_a_workbook_reads_as_it_is_shown(tmp_path, caplog):
     header, day = ["Question", "Answer", "Gold N", "Day"], datetime.datetime(2024, 1, 2, 3, 4)
     cells = [["Our quiz"], [], header, ["a_x000D_\nb", 42.0, 3, day], [], [True, 0.1 + 0.2, 0.5]]
-    records = list(source_of(workbook(tmp_path / "a.xlsx", empty=[], quiz=cells)).records())
+    records = list(open_source(workbook(tmp_path / "a.xlsx", empty=[], quiz=cells)).records())
     assert [record.row for record in records] == [
         {"question": "a\nb", "answer": "42", "gold_n": 3, "day": "2024-01-02 03:04:00"},
         {"question": "TRUE", "answer": "0.3", "gold_n": 0.5, "day": None},
@@ -312,11 +306,11 @@ def test_words_that_name_folders_are_not_guessed_at(tmp_path, monkeypatch):
 
 
 def test_large_shards_are_cached_by_the_content_of_each(tmp_path, monkeypatch):
-    monkeypatch.setattr(read, "LARGE_FILE", 30)
+    monkeypatch.setattr(sources, "LARGE_FILE", 30)
     save(tmp_path, "a.jsonl", "b.jsonl")
-    key = source_of(tmp_path).key
+    key = open_source(tmp_path).key
     (tmp_path / "b.jsonl").write_text(jsonl([{"prompt": "changed"}]))
-    assert key and key != source_of(tmp_path).key
+    assert key and key != open_source(tmp_path).key
 
 
 @pytest.mark.parametrize("suffix", COMPRESS)
@@ -326,7 +320,7 @@ def test_compressed_files_that_are_joined_cut_or_expand_too_much(tmp_path, monke
     assert prompts_of(path) == ["a", "a"]
     path.write_bytes(data + data[:-5])
     refused(path, "cannot be read")
-    monkeypatch.setattr(text_files, "SMALL_EXPANSION", 2**20)
+    monkeypatch.setattr(files, "SMALL_EXPANSION", 2**20)
     path.write_bytes(COMPRESS[suffix](b"\n" * 2**21))
     refused(path, "expands beyond the limit of 200 times")
 
@@ -335,13 +329,13 @@ def test_the_limits_on_whole_files(tmp_path, monkeypatch):
     for cell in ("XFD2", f"A{2**40}"):
         xml = f'<row r="{cell.lstrip("AXFD")}"><c r="{cell}"><v>1</v></c></row>'
         refused(with_rows_as_xml(tmp_path / "a.xlsx", xml), "limit of 1,048,576 rows and 1,024 columns")
-    monkeypatch.setattr(text_files, "SMALL_EXPANSION", 2**20)
+    monkeypatch.setattr(files, "SMALL_EXPANSION", 2**20)
     refused(with_rows_as_xml(tmp_path / "a.xlsx", " " * 2**22), "expands beyond the limit")
     parquet.write_table(pyarrow.table({"prompt": [" " * 2**22]}), tmp_path / "a.parquet", compression="zstd")
     refused(tmp_path / "a.parquet", "expands beyond the limit")
-    monkeypatch.setattr(excel_files, "MAX_WORKBOOK", 100)
+    monkeypatch.setattr(tables, "MAX_WORKBOOK", 100)
     refused(with_rows_as_xml(tmp_path / "a.xlsx", ""), "unpacks beyond the limit of 100 bytes")
-    monkeypatch.setattr(json_files, "MAX_DOCUMENT", 100)
+    monkeypatch.setattr(files, "MAX_DOCUMENT", 100)
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps(["é"] * 20).encode()))
     refused(tmp_path / "a.json.gz", "exceeds the limit of 100 characters")
 

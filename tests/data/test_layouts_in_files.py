@@ -6,8 +6,7 @@ import pytest
 from dialects import KINDS, LAYOUTS, WITH_TOOLS, encoded, sample, written
 from formats import WRITERS
 
-from rlhf_jax.config import base_config
-from rlhf_jax.data.datasets import Datasets
+from rlhf_jax.data.sources import open_source
 from rlhf_jax.hf.pretrained import Pretrained
 
 
@@ -22,8 +21,7 @@ def test_ids_and_masks_depend_on_neither_layout_nor_format(name, tmp_path):
                 continue
             (folder := tmp_path / kind / layout).mkdir(parents=True)
             path = WRITERS[name]([rows[layout] for rows in able], folder)
-            source = Datasets(base_config("sft"), {}, None, None, {}).open(path, "data.train")
             expected = encoded(model, [rows["messages"] for rows in able], kind)
-            assert encoded(model, source, kind) == expected, (kind, layout)
+            assert encoded(model, open_source(path), kind) == expected, (kind, layout)
             used.add(layout)
     assert used == LAYOUTS.keys()

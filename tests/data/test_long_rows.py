@@ -8,7 +8,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 from rlhf_jax import UserError
-from rlhf_jax.data import long_texts, templates
+from rlhf_jax.data import templates, tokens
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.tasks import BUILTIN
 
@@ -57,8 +57,8 @@ def texts(count, words=20):
 
 def without_shortcuts(monkeypatch):
     monkeypatch.setattr(templates, "FEW_REPLIES", 2**31)
-    for name in ("WHOLE", "_CONTEXT", "_MARGIN"):
-        monkeypatch.setattr(long_texts, name, 2**31)
+    for name in ("MAX_WHOLE_TEXT", "_CONTEXT", "_MARGIN"):
+        monkeypatch.setattr(tokens, name, 2**31)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 from formats import grid, jsonl, workbook
 
-from rlhf_jax.data import read
+from rlhf_jax.data import sources
 from rlhf_jax.main import main
 
 ROWS = [{"prompt": f"q{i}", "completion": " a"} for i in range(8)]
@@ -58,7 +58,7 @@ def test_separate_rows_and_rows_plainly_given_as_both_are_read(check, train, val
 
 
 def test_the_fields_for_text_files_apply_to_a_cached_file_too(check, tmp_path, monkeypatch):
-    monkeypatch.setattr(read, "LARGE_FILE", 0)
+    monkeypatch.setattr(sources, "LARGE_FILE", 0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "a.csv").write_bytes("prompt,completion,n\nя1,ok,1\nя2,ok,n/a\n".encode("cp1251"))
     status, output = check(train="a.csv", text_columns="n")

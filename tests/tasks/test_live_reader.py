@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlhf_jax.data.read import from_file
+from rlhf_jax.data.sources import open_source
 from rlhf_jax.tasks.rewriting import builtin
 from rlhf_jax.tasks.rewriting.reader import ReaderReward
 from rlhf_jax.tasks.rewriting.turns import NO_ANSWER, turns
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.hub
 
 def questions():
     if files := os.environ.get("RLHF_JAX_PASSAGES"):
-        records = [list(from_file(Path(name)).records())[:6] for name in files.split(",")]
+        records = [list(open_source(Path(name)).records())[:6] for name in files.split(",")]
         return [turn for part in records for row, _ in part for turn in turns(row)[:2]]
     stories = [turns(row) for row in builtin.as_quac("validation")[:12]]
     joined = "\n\n".join(story[0]["passage"] for story in stories)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.commands.memory import Memory
 from rlhf_jax.commands.prepare import SizedSetup, make_method
-from rlhf_jax.data.examples import Batch
+from rlhf_jax.data.datasets import Batch
 from rlhf_jax.parallel import sharding
 from rlhf_jax.training.update import init_state, jit_update
 

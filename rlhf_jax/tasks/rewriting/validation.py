@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from rlhf_jax.arrays import estimates
-from rlhf_jax.data.examples import Batch
+from rlhf_jax.data.datasets import Batch
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.evaluation.evaluate import TEXTS
 from rlhf_jax.evaluation.samples import SampleEvaluator
