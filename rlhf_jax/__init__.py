@@ -45,7 +45,7 @@ _HOMES = {
     "EmbeddingReward": "rewards.neural",
     "Experience": "rl.experience",
     "ExperienceMaker": "rl.makers",
-    "Feedback": "episodes.feedback",
+    "Feedback": "episodes.environments",
     "Policy": "policy",
     "ReplayBuffer": "algorithms.coati_experience",
     "Term": "rl.method",

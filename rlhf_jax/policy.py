@@ -16,8 +16,8 @@ from rlhf_jax.algorithms.nlpo import MaskedNetworks
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.data.tokens import PAD, cut_query, query_ids, response_ids
+from rlhf_jax.episodes.environments import LIMITS, EnvironmentSettings
 from rlhf_jax.episodes.run import Episodes
-from rlhf_jax.episodes.settings import LIMITS, EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import best_of_n_kl
 from rlhf_jax.models.architecture import Params

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.episodes.run import Episodes
-from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.sampling.decode import Decoder
 from rlhf_jax.sampling.decoders import LogitsProcessor

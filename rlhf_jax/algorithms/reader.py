@@ -38,12 +38,19 @@ from rlhf_jax.rl.offline import summarize_terms
 from rlhf_jax.rl.passes import Compile
 from rlhf_jax.rl.roles import params_of
 from rlhf_jax.settings import setting
-from rlhf_jax.tasks.rewriting import heads, labels, validation
-from rlhf_jax.tasks.rewriting.heads import KINDS
-from rlhf_jax.tasks.rewriting.reader import SIDE, Reader, opened, weights_of
-from rlhf_jax.tasks.rewriting.rewriter import with_passages
-from rlhf_jax.tasks.rewriting.turns import subject
-from rlhf_jax.tasks.rewriting.windows import ReaderSettings, Window, Windows
+from rlhf_jax.tasks.rewriting import metrics
+from rlhf_jax.tasks.rewriting import reader as qa
+from rlhf_jax.tasks.rewriting.reader import (
+    KINDS,
+    SIDE,
+    Reader,
+    ReaderSettings,
+    Window,
+    Windows,
+    load_reader,
+    open_reader,
+)
+from rlhf_jax.tasks.rewriting.turns import subject, with_passages
 
 RATIONALE_COEF = 5.0
 
@@ -85,7 +92,7 @@ def experience(windows: Sequence[Window], targets: np.ndarray, width: int) -> Ex
     rows: list[Any] = [x[:, None] for x in (tokens, mask, passage > 0, types)]
     nothing: Any = np.zeros((len(windows), 1), np.int32)
     sequences = Sequences(nothing, nothing > 0, *rows[:3], response_types=rows[3])  # type: ignore[misc]
-    columns: Any = dict(zip(labels.NAMES, targets.T[..., None], strict=True))
+    columns: Any = dict(zip(qa.LABEL_NAMES, targets.T[..., None], strict=True))
     return Experience(sequences, columns)
 
 
@@ -93,11 +100,11 @@ def terms(settings: ReaderTrainingSettings) -> dict[str, Term]:
     """CoQA: (start + end) / 2 + 5 rationale. QuAC: (start + end + unanswerable) / 3. `now` is `Logits`."""
 
     def boundary(name: str) -> Callable[[Any, Experience], jax.Array]:
-        def cross_entropy(now: heads.Logits, batch: Experience) -> jax.Array:
+        def cross_entropy(now: qa.Logits, batch: Experience) -> jax.Array:
             logits, target, word = getattr(now, name), batch.columns[name][:, 0], batch.columns["word"][:, 0]
             if now.words is not None:
                 logits = jnp.concatenate([now.words, logits], -1)
-                target = jnp.where(word < 0, target + len(heads.WORDS), word)
+                target = jnp.where(word < 0, target + len(qa.WORDS), word)
             return optax.softmax_cross_entropy_with_integer_labels(logits, target)[:, None]
 
         return cross_entropy
@@ -130,20 +137,19 @@ def build(setup: Setup) -> Method:
         s = batch.sequences
         tokens, mask, types = (x[:, 0] for x in (s.response, s.response_mask, s.response_types))  # type: ignore[index]
         params = params_of(roles, "reader", frozen, trained)
-        return heads.read(reader.model, params, tokens, mask, types, s.budget.response)
+        return qa.forward(reader.model, params, tokens, mask, types, s.budget.response)
 
     def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
         windows = [reader.windows(row, row["question"])[row["window"]] for row in rows.rows]
-        targets = [labels.labels(row, [window], kind) for row, window in zip(rows.rows, windows, strict=True)]
+        targets = [qa.labels(row, [window], kind) for row, window in zip(rows.rows, windows, strict=True)]
         batch = experience(windows, np.concatenate(targets), rows.sequences.prompt.shape[1])
         return Collected(batch, (), {}, [])
 
     def plan(compile_: Compile, frozen: Params, state: State, rows: Batch) -> Experience:
         count, width = rows.sequences.prompt.shape
-        reader.plan(compile_, "measure", params_of(roles, "reader", frozen, state.trained))
         ids, nothing = np.zeros((count, 1, width), np.int32), np.zeros((count, 1), np.int32)
         sequences = Sequences(nothing, nothing > 0, ids, ids > 0, ids > 0, response_types=ids)  # type: ignore[arg-type]
-        return Experience(sequences, dict.fromkeys(labels.NAMES, nothing))  # type: ignore[arg-type]
+        return Experience(sequences, dict.fromkeys(qa.LABEL_NAMES, nothing))  # type: ignore[arg-type]
 
     @jax.jit
     def sums(now: Any, batch: Experience) -> dict[str, tuple[jax.Array, jax.Array]]:
@@ -160,17 +166,17 @@ def build(setup: Setup) -> Method:
         found = {name: np.zeros((len(rows.rows), 2)) for name in chosen}
         records = np.full(len(rows.rows), None)
         for (i, turn), (answer, windows, logits) in zip(firsts.items(), read, strict=True):
-            records[i] = validation.record(turn) | {"answer": answer}
-            for window, own, target in zip(windows, logits, labels.labels(turn, windows, kind), strict=True):
+            records[i] = metrics.record(turn) | {"answer": answer}
+            for window, own, target in zip(windows, logits, qa.labels(turn, windows, kind), strict=True):
                 batch = experience([window], target[None], len(own.start))
                 for name, pair in jax.device_get(sums(jax.tree.map(lambda x: x[None], own), batch)).items():
                     found[name][i] += pair
-        return found | {validation.RECORDS: records}
+        return found | {metrics.RECORDS: records}
 
     def summarize(rows: Metrics) -> estimates.Estimates:
-        return summarize_terms(chosen, rows) | validation.scores(rows[validation.RECORDS])
+        return summarize_terms(chosen, rows) | metrics.summarize(rows[metrics.RECORDS])
 
-    evaluator = Evaluator(setup.passes.batch_size, measure, summarize, validation.files)
+    evaluator = Evaluator(setup.passes.batch_size, measure, summarize, metrics.prediction_files)
     return Method(lambda _: (), collect, plan, forward, terms(setup.settings), evaluator=evaluator)
 
 
@@ -183,8 +189,8 @@ class ReaderNetworks(Networks):
     @classmethod
     def of(cls, model: ModelSettings, settings: ReaderTrainingSettings) -> Networks:
         name, kind = model.name, settings.heads
-        source = opened(name, with_span_head=False)
-        if (stored := heads.kind_of(source.side(SIDE))) not in ("span", kind):
+        source = open_reader(name, with_span_head=False)
+        if (stored := qa.kind_of(source.side(SIDE))) not in ("span", kind):
             raise UserError(f"{name} has the heads {stored!r}. Set reader.heads to that.")
         classes = source.config.get("architectures") or []
         use: Any = "qa" if kind != "coqa" and any("ForQuestionAnswering" in x for x in classes) else "trunk"
@@ -195,10 +201,10 @@ class ReaderNetworks(Networks):
         return True
 
     def bases(self) -> Params:
-        return {"base": weights_of(self.source, self.loaded_shapes()["base"])}
+        return {"base": load_reader(self.source, self.loaded_shapes()["base"])}
 
     def initial(self, bases: Params, key: jax.Array) -> Params:
-        new_head = functools.partial(heads.new, self.kind, self.model.arch.width)
+        new_head = functools.partial(qa.init_head, self.kind, self.model.arch.width)
         return self.initial_with_head("reader", bases, key, new_head)
 
     def export(self, frozen: Params, trained: Params, folder: Path, say: Say, dtype: Any) -> None:
@@ -212,7 +218,7 @@ class ReaderNetworks(Networks):
 
 
 def preview(measured: Metrics, rows: Batch) -> tuple:
-    answers = [[x["question"], x["answer"], x["answers"][0]] for x in measured[validation.RECORDS] if x]
+    answers = [[x["question"], x["answer"], x["answers"][0]] for x in measured[metrics.RECORDS] if x]
     return "The answers so far", ["question", "answer", "reference"], answers
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from rlhf_jax import hooks
@@ -22,9 +23,9 @@ from rlhf_jax.config.fields import algorithm_of
 from rlhf_jax.config.loading import complete, override
 from rlhf_jax.data.datasets import Datasets, DataSettings
 from rlhf_jax.data.encoding import Context, Encoder, Kind
-from rlhf_jax.episodes.encoder import EpisodeEncoder
+from rlhf_jax.episodes.chat import EpisodeEncoder
+from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.episodes.run import Episodes
-from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation import baselines
 from rlhf_jax.evaluation.perplexity import of_references
@@ -32,10 +33,9 @@ from rlhf_jax.evaluation.samples import SampleEvaluator
 from rlhf_jax.evaluation.selection import Selection
 from rlhf_jax.evaluation.settings import EvaluationSettings
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.rewards.lengths import check_lengths
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.rewards.scoring import Reward
-from rlhf_jax.rewards.settings import check_columns, make_metrics, make_rewards
+from rlhf_jax.rewards.settings import RewardSettings, check_columns, check_lengths, make_metrics, make_rewards
 from rlhf_jax.rl.algorithm import Setup
 from rlhf_jax.rl.makers import with_maker
 from rlhf_jax.rl.method import Evaluator, Method, Term, response_mean, with_user_terms
@@ -128,7 +128,7 @@ def set_up(
             sampling_for(networks.source, **sampling_settings(config)),
             generation.responses_per_prompt,
             rewards,
-            make_metrics(config, TASKS[config.task].metrics) if splits else [],
+            make_metrics(config.evaluation.metrics, TASKS[config.task].metrics, user) if splits else [],
             optimizer.steps,
             with_reference=config.kl.coef > 0 and "kl." not in algorithm.ignores,
             measure_more=(lambda now, batch: measure(now, batch, settings)) if measure else None,
@@ -198,7 +198,8 @@ def make_evaluators(setup: Setup, method: Method | None) -> list[Evaluator]:
     if method and method.evaluator and has_loss:
         found.append(method.evaluator)
     if _validates_by_sampling(config):
-        found.append(TASKS[config.task].evaluator(sample_evaluator(setup), setup))
+        samples, rewards = sample_evaluator(setup), setup.rollouts.rewards
+        found.append(TASKS[config.task].evaluator(samples, rewards, setup.data, _task_settings(config)))
     if config.evaluation.perplexity:
         length = config.generation.max_new_tokens
         found.append(of_references(setup.passes, held_out, length, setup.data.encoder))
@@ -263,16 +264,32 @@ def _encoder(
         plain = EpisodeEncoder(**vars(plain), schemas=episodes.environments.schemas)
     if (algorithm := algorithm_of(config.algorithm)).encoder:
         return algorithm.encoder(plain, algorithm.settings_in(config))
-    return task.encoder(plain, config, scored)
+    return task.encoder(plain, config.reward.functions if scored else (), _task_settings(config))
+
+
+def _task_settings(config: ConfigDict) -> Any:
+    cls = TASKS[config.task].settings
+    return from_config(cls, config) if cls else None
 
 
 def _rewards(config: ConfigDict, data: Datasets, *, required: bool) -> list[Reward]:
     if required and not config.reward.functions:
         raise UserError("reward.functions is empty. Name at least one reward, such as `my_rewards.py:score`.")
-    of_task = {name: functools.partial(make, config) for name, make in TASKS[config.task].rewards.items()}
-    rewards = make_rewards(config, of_task)
+    dtype, makers = jnp.dtype(config.model.dtype), TASKS[config.task].rewards
+    rewards = make_rewards(
+        from_config(RewardSettings, config.reward),
+        {name: functools.partial(make, _task_settings(config), dtype) for name, make in makers.items()},
+        UserValues(config.user.to_dict()),
+        dtype=dtype,
+        attention=config.model.attention,
+        pack=config.train.pack_tokens,
+    )
+    options = {
+        "has_environment": config.environment.factory is not None,
+        "win_rate": config.evaluation.win_rate,
+    }
     for split, examples in data.splits.items() if rewards else ():
-        check_columns(config, rewards, split, examples.summary.filled)
+        check_columns(rewards, split, examples.summary.filled, **options)
     return rewards
 
 

@@ -76,7 +76,10 @@ def is_read(config: ConfigDict, name: str) -> bool:
     algorithm = algorithm_of(config.algorithm)
     if name.startswith(algorithm.ignores):
         return False
-    own = (*_particular(algorithm), *(x for task in TASKS.values() for x in task.reads(config)))
+    own = (
+        *_particular(algorithm),
+        *(x for task in TASKS.values() for x in task.reads(config.reward.functions)),
+    )
     return name.startswith(own) or not any(name.startswith(_particular(x)) for x in ALGORITHMS.values())
 
 

@@ -20,7 +20,7 @@ from rlhf_jax.config.defaults import Field, Section
 from rlhf_jax.config.suggestions import closest_field
 from rlhf_jax.config.user import Settings, UserSection
 from rlhf_jax.data.datasets import DataSettings
-from rlhf_jax.episodes.settings import EnvironmentSettings
+from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.settings import EvaluationSettings
 from rlhf_jax.rewards.settings import RewardSettings
@@ -32,7 +32,7 @@ from rlhf_jax.rl.rollout_options import RolloutSettings
 from rlhf_jax.sampling.rules import GenerationSettings
 from rlhf_jax.settings import POSITIVE, Range, Setting, declared, setting
 from rlhf_jax.tasks import TASKS
-from rlhf_jax.tasks.rewriting.task import RewritingSettings
+from rlhf_jax.tasks.rewriting.rewriter import RewritingSettings
 from rlhf_jax.training.loop import TrainSettings
 from rlhf_jax.training.optimizer import AdamW
 

@@ -1,27 +1,42 @@
 """Converts between an episode's messages and its token ids. Sampled tokens are never re-tokenised."""
 
 import functools
-import itertools
+import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from rlhf_jax.data.conversations import Message
-from rlhf_jax.data.templates import Template
+from rlhf_jax.data import conversations, tokens
+from rlhf_jax.data.conversations import Message, note
+from rlhf_jax.data.encoding import Dropped, Encoder, Example
+from rlhf_jax.data.layouts import Row
+from rlhf_jax.data.templates import ChatCutter, Template
+from rlhf_jax.data.tokens import length
+from rlhf_jax.episodes.environments import Name, environment_name
 from rlhf_jax.episodes.parsing import Parser, parser_for
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 
-_QUESTION, _MARK = {"role": "user", "content": "?"}, "\ue000"
+# Parts of dummy chats, which are rendered to see how a chat template behaves.
+_QUESTION = {"role": "user", "content": "?"}
+_MARK = "\ue000"
 _PROBE = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
 _SHIPPED = "Set model.chat_template = 'tools' for one that is shipped, and teach it to the model with SFT."
+_TOO_LONG = "its prompt and tools exceed data.max_prompt_length"
 
 
 class Chat:
+    """A model's chat template and tokenizer. Construction fails if the template cannot write episodes."""
+
     def __init__(self, source: Pretrained, stop_tokens: Collection[int], *, with_tools: bool) -> None:
-        self._source, self._tokenizer, self._stops = source, source.tokenizer, stop_tokens
+        self._source = source
+        self._tokenizer = source.tokenizer
+        self._stops = stop_tokens
         added = {i: x.content for i, x in self._tokenizer.added_tokens_decoder.items() if x.content.strip()}
-        self._added, self._special = _any_of(added.values()), _any_of(self._tokenizer.all_special_tokens)
+        self._added = _any_of(added.values())
+        self._special = _any_of(self._tokenizer.all_special_tokens)
         self._end_of_turn = _any_of(added[i] for i in stop_tokens if i in added)
         self._parse = self._parser() if with_tools else None
         self.after_turn([{"role": "tool", "name": "f", "content": "?"} if with_tools else _QUESTION], {}, 0)
@@ -31,7 +46,7 @@ class Chat:
         """True if the chat template renders a tool result that is a list."""
         result = {"role": "tool", "name": "f", "content": ["probe_result"]}
         try:
-            return "probe_result" in self.decoded(self.after_turn([result], {}, 0))
+            return "probe_result" in self.decode(self.after_turn([result], {}, 0))
         except UserError:
             return False
 
@@ -46,7 +61,7 @@ class Chat:
 
         first, *rest = pieces = self._pieces(render, addition, messages)
         ids = self._source.encode_prompt(first, templated=True)
-        return "".join(pieces), ids + [i for piece in rest for i in self._source.encode_continuation(piece)]
+        return "".join(pieces), ids + self._encode_pieces(rest)
 
     def after_turn(self, messages: list[Message], options: Mapping[str, Any], last: int) -> list[int]:
         """Returns the ids between two turns of the model: `messages`, and the template's tokens around them.
@@ -69,13 +84,11 @@ class Chat:
                 )
             return rest[end.end() if last in self._stops else end.start() :]
 
-        return [
-            i for piece in self._pieces(render, messages) for i in self._source.encode_continuation(piece)
-        ]
+        return self._encode_pieces(self._pieces(render, messages))
 
     def message(self, ids: list[int], prompt: str, schemas: list) -> tuple[Message, bool]:
         """Returns the turn as a message, and whether a call is malformed. As in TRL, it then stays text."""
-        text = self.decoded(ids[:-1] if ids[-1] in self._stops else ids)
+        text = self.decode(ids[:-1] if ids[-1] in self._stops else ids)
         message, malformed = {"role": "assistant", "content": text}, False
         try:
             message = self._parse(ids, prompt, schemas) if self._parse and schemas else message
@@ -83,18 +96,20 @@ class Chat:
             malformed = True
         return message | {"content": self._special.sub("", message["content"])}, malformed
 
-    def decoded(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    def decode(self, ids: list[int], *, skip_special: bool = False) -> str:
+        return self._tokenizer.decode(
+            ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
+        )
 
-    def text(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def _encode_pieces(self, pieces: list[str]) -> list[int]:
+        return [token for piece in pieces for token in self._source.encode_continuation(piece)]
 
     def _pieces(self, render: Callable[[Any], str], untrusted: object, more: object = None) -> list[str]:
         """Returns `render(untrusted)`, split inside every special token that `untrusted` spells out.
 
         Encoding the pieces separately keeps the text but avoids those tokens, so no output can forge a turn.
         """
-        taken = set(itertools.chain(*_texts([untrusted, more])))
+        taken = set(json.dumps([untrusted, more], ensure_ascii=False, default=str))
         mark = next(x for x in map(chr, range(0xF0000, 0x110000)) if x not in taken)
         inside = re.compile(f"(?={self._added.pattern})(.)", re.DOTALL)
 
@@ -134,8 +149,44 @@ def _any_of(texts: Iterable[str]) -> re.Pattern:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def _texts(value: object) -> list[str]:
-    items = [*value, *value.values()] if isinstance(value, dict) else value
-    if isinstance(items, list):
-        return [text for item in items for text in _texts(item)]
-    return [value] if isinstance(value, str) else []
+def prompt_of(row: Mapping[str, Any], template: str = "") -> list[Message]:
+    """Returns a row's prompt as messages. A missing prompt is an empty user message, for `reset` to fill."""
+    prompt = row.get("prompt") or ""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if conversations.is_begun(prompt := conversations.chat(prompt, "prompt", template)):
+        raise UserError("the prompt ends in a reply, but an episode starts with a new turn of the model.")
+    return prompt
+
+
+def options_of(row: Mapping[str, Any], schemas: Mapping[Name, list]) -> dict[str, Any]:
+    """Returns the chat template's options for a row, including its environment's tool schemas."""
+    tools = schemas[environment_name(row, schemas)]
+    return tokens.template_options({**row, "tools": tools})
+
+
+@dataclass(frozen=True)
+class EpisodeEncoder(Encoder):
+    """Encodes each prompt as a chat that includes its tools' schemas."""
+
+    schemas: Mapping[Name, list] = field(default_factory=dict)
+
+    def __call__(self, row: Row, where: str) -> list[Example]:
+        [example] = super().__call__(row, where)
+        if self.legacy and example.prompt_cut:  # the task shortened it
+            raise Dropped(_TOO_LONG)
+        # A row without a prompt is identified by all its columns, since `reset` receives them.
+        return [example if row.get("prompt") else example._replace(subject=json.dumps(row, default=str))]
+
+    def _cut(self, row: Row, prompt: list[int], limit: int) -> tuple[Row, list[int]]:
+        """Drops whole messages from the row, since episodes start from it. No message is cut in part."""
+        cutter = ChatCutter(partial(self._encode, options=options_of(row, self.schemas)), limit, side=None)
+        if self.legacy or (kept := cutter(row["prompt"], length(prompt))) is None:
+            raise Dropped(_TOO_LONG)
+        return row | {"prompt": kept.messages}, kept.ids
+
+    def _prompts(self, row: Row) -> list:
+        if row.get("tools"):
+            note("the column `tools` is not used: the model sees the schemas of the environment's tools.")
+        prompt = prompt_of(row, self.model.tokenizer.chat_template or "")
+        return [(row | {"prompt": prompt}, self._encode(prompt, options_of(row, self.schemas)), [])]

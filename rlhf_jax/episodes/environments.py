@@ -1,23 +1,72 @@
-"""Loads the user's tools and environments, and pools environment instances for reuse."""
+"""Defines what users plug into episodes, tools and environments, and loads and pools them."""
 
 import collections
 import inspect
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rlhf_jax import hooks
 from rlhf_jax.data import conversations
-from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.errors import UserError
-from rlhf_jax.rewards.calls import resolved
-from rlhf_jax.rewards.scoring import Reward
+from rlhf_jax.rewards.scoring import Reward, accepted_keywords, await_result
+from rlhf_jax.settings import POSITIVE, setting
 
 Name = str | None  # an environment's key in a dict of factories; None if there is no such dict
 _FACTORY = "environment.factory"
+LIMITS = ("max_turns", "max_result_length", "timeout", "concurrency")
 
 
-def name_in(row: Mapping[str, Any], names: Mapping[Name, Any]) -> Name:
+_IN_EPISODES = (lambda s: s.enabled, "without environment.tools or environment.factory")
+
+
+@dataclass(frozen=True)
+class EnvironmentSettings:
+    tools: tuple = ()
+    factory: Any = None  # one factory, or a dict of factories keyed by a row's `environment` column
+    max_turns: int | None = setting(None, POSITIVE, needs=_IN_EPISODES)  # counts only the model's turns
+    max_result_length: int = setting(20_000, POSITIVE, needs=_IN_EPISODES)  # characters
+    timeout: float = setting(60.0, POSITIVE, needs=_IN_EPISODES)  # seconds per call
+    # Number of threads for calls. With 0, calls run on the main thread.
+    concurrency: int = setting(256, needs=_IN_EPISODES, free=True)
+
+    @property
+    def enabled(self) -> bool:
+        """Whether responses are multi-turn episodes."""
+        return bool(self.tools) or self.factory is not None
+
+
+class ContractError(UserError):
+    """A tool returned an invalid result. This is not the model's fault, so it stops the run."""
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """A tool, or an environment that plays the user, may return this instead of a plain value."""
+
+    content: Any = None  # shown to the model; in a user reply, None ends the episode
+    reward: float = 0.0  # the reward for the turn being answered
+    done: bool = False  # ends the episode
+
+    def __post_init__(self) -> None:
+        try:
+            is_valid = math.isfinite(self.reward) and not isinstance(self.done, str)
+            bool(self.done)  # an array of several values raises
+        except (TypeError, ValueError, OverflowError):
+            is_valid = False
+        if not is_valid:
+            raise ContractError(
+                "Feedback needs a finite number as `reward` and a boolean as `done`, but got "
+                f"reward={self.reward!r:.40} and done={self.done!r:.40}."
+            )
+
+    def __str__(self) -> str:
+        return str(self.content)
+
+
+def environment_name(row: Mapping[str, Any], names: Mapping[Name, Any]) -> Name:
     """Returns the name of the environment that a row uses."""
     if None in names:
         return None
@@ -31,17 +80,19 @@ class Environments:
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         self._plain = [hooks.function(spec, "environment.tools") for spec in settings.tools]
-        given = settings.factory
-        given = given[0] if isinstance(given, tuple) and len(given) == 1 else given  # a config wraps a dict
-        given = hooks.resolve(given, _FACTORY)
-        specs = given if isinstance(given, Mapping) else {None: given}
-        self._factories: dict[Name, Callable] = {
-            name: (lambda: None) if given is None else hooks.guarded(hooks.function(spec, _FACTORY), _FACTORY)
-            for name, spec in specs.items()
-        }
+        factory = settings.factory
+        if isinstance(factory, tuple) and len(factory) == 1:  # a dict of factories is stored in a tuple
+            [factory] = factory
+        factory = hooks.resolve(factory, _FACTORY)
+        self._factories: dict[Name, Callable] = {None: lambda: None}
+        if factory is not None:
+            specs = factory if isinstance(factory, Mapping) else {None: factory}
+            self._factories = {
+                name: hooks.guarded(hooks.function(spec, _FACTORY), _FACTORY) for name, spec in specs.items()
+            }
         self._pool = {name: [make()] for name, make in self._factories.items()}
         first = {name: instances[0] for name, instances in self._pool.items()}
-        if not first or (given is not None and not all(hasattr(x, "reset") for x in first.values())):
+        if not first or (factory is not None and not all(hasattr(x, "reset") for x in first.values())):
             raise UserError(f"{_FACTORY} must make an object that has a method `reset`.")
         self.schemas = {name: list(map(_schema, self.tools(x).values())) for name, x in first.items()}
         classes = dict.fromkeys(type(x) for x in first.values() if hasattr(x, "get_reward"))
@@ -65,6 +116,7 @@ class Environments:
         return [next(unused[name]) for name in names]
 
     def discard(self, instance: object) -> None:
+        """Removes an instance from the pool, so that no later episode gets it."""
         self._pool = {name: [x for x in pool if x is not instance] for name, pool in self._pool.items()}
 
 
@@ -72,13 +124,9 @@ def reset(environment: Any, columns: Mapping[str, Any]) -> str:
     """Calls `environment.reset` with the columns it accepts, and returns the text to add to the prompt."""
     if environment is None:
         return ""
-    parameters = inspect.signature(environment.reset).parameters
-    takes_any = any(x.kind == x.VAR_KEYWORD for x in parameters.values())
 
-    def reset() -> Any:
-        return resolved(
-            environment.reset(**{k: x for k, x in columns.items() if takes_any or k in parameters})
-        )
+    def reset() -> object:  # error messages quote this name
+        return await_result(environment.reset(**accepted_keywords(environment.reset, columns)))
 
     return as_text(hooks.guarded(reset, _FACTORY)(), "reset") or ""
 
@@ -94,7 +142,7 @@ def as_text(result: object, method: str) -> str | None:
 
 def _reward_of(cls: Any) -> Callable:
     def get_reward(environments: list[Any]) -> list:
-        return [resolved(x.get_reward()) if type(x) is cls else None for x in environments]
+        return [await_result(x.get_reward()) if type(x) is cls else None for x in environments]
 
     get_reward.__module__ = cls.__module__  # so that it gets the slow-call warning for user code
     return get_reward

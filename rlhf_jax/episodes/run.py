@@ -1,11 +1,14 @@
-"""Runs a batch of episodes: resets the environments, and answers the sampler's turns on other threads."""
+"""Runs a batch of episodes: resets the environments, and answers the model's turns on other threads."""
 
 import copy
 import functools
+import inspect
+import json
 import logging
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent import futures
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -15,16 +18,23 @@ import numpy as np
 from rlhf_jax.arrays.sequences import Sequences, pad
 from rlhf_jax.credentials import redact
 from rlhf_jax.data import templates
-from rlhf_jax.data.conversations import shared
-from rlhf_jax.episodes.chat import Chat
-from rlhf_jax.episodes.encoder import options_of, prompt_of
-from rlhf_jax.episodes.environments import Environments, name_in, reset
-from rlhf_jax.episodes.episode import Episode
-from rlhf_jax.episodes.settings import EnvironmentSettings
+from rlhf_jax.data.conversations import Message
+from rlhf_jax.episodes.chat import Chat, options_of, prompt_of
+from rlhf_jax.episodes.environments import (
+    ContractError,
+    Environments,
+    EnvironmentSettings,
+    Feedback,
+    as_text,
+    environment_name,
+    reset,
+)
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.hooks import describe
 from rlhf_jax.parallel import hosts
-from rlhf_jax.rewards.scoring import Completions, Reward, Transcript
+from rlhf_jax.rewards.neural import common_prefix
+from rlhf_jax.rewards.scoring import Completions, Reward, Transcript, await_result
 from rlhf_jax.sampling.decode import Sampled
 from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.turns import Sampler
@@ -34,8 +44,158 @@ BUCKET = 64  # widths that depend on `reset` are rounded up to a multiple of thi
 log = logging.getLogger("rlhf_jax")
 
 
+@dataclass
+class Episode:
+    """One episode on the host: parses each model turn, runs its tool calls, and builds the reply."""
+
+    chat: Chat
+    settings: EnvironmentSettings
+    max_tokens: int
+    environment: Any
+    tools: Mapping[str, Callable]
+    options: Mapping[str, Any]  # for the chat template
+    prompt: list[Message]
+    context: str  # the text before the model's next turn
+
+    messages: list[Message] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    trained: list[bool] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    finished: bool = False
+    turns: int = 0
+    tool_calls: int = 0
+    tool_failures: int = 0
+    got_feedback: bool = False
+    hung: bool = False  # a call that timed out may still be changing the environment
+
+    def answer(self, ids: list[int], stopped: bool) -> list[int] | None:
+        """Processes a turn of the model, and returns the ids that follow it, or None if the episode ends."""
+        if not ids:  # the previous answer used up the token budget
+            return None
+        message, malformed = self.chat.message(ids, self.context, self.options.get("tools", []))
+        self._add([message], ids, trained=True)
+        self.turns += 1
+        self.tool_calls += malformed
+        self.tool_failures += malformed
+        calls, is_last = message.get("tool_calls"), self.turns == self.settings.max_turns
+        if not stopped or (calls and is_last):
+            return None
+        replies = self._results(calls) if calls else self._reply(message)
+        self.finished |= is_last
+        if self.finished:
+            self.messages += replies  # only the rewards see these, as the model has no further turn
+            return None
+        following = self.chat.after_turn(replies, self.options, ids[-1])
+        if len(self.ids) + len(following) > self.max_tokens:
+            return None
+        self._add(replies, following, trained=False)
+        self.context = self.chat.decode(following)
+        return following
+
+    def transcript(self, start: int) -> Transcript:
+        return Transcript(**{name: getattr(self, name) for name in Transcript._fields[:-1]}, start=start)
+
+    def _add(self, messages: list[Message], ids: list[int], *, trained: bool) -> None:
+        self.messages += messages
+        self.ids += ids
+        self.trained += [trained] * len(ids)
+        self.rewards += [0.0] * len(ids)
+
+    def _results(self, calls: list[dict[str, Any]]) -> list[Message]:
+        """Runs a turn's tool calls in order, and returns their results as tool messages."""
+        results = []
+        for call in calls:
+            self.tool_calls += 1
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            results.append({"role": "tool", "name": name, "content": self._call(name, arguments)})
+            if self.finished:
+                break
+        return results
+
+    def _call(self, name: str, arguments: object) -> str | list:
+        """Returns the tool's result or, if the call fails, an error message for the model."""
+        try:
+            if name not in self.tools:
+                raise ValueError(f"Tool {name} not found.")
+            if not isinstance(arguments, dict):
+                raise TypeError("The arguments must be an object.")
+            # A copy, so that a tool which changes its arguments does not change the transcript.
+            result = self._run(functools.partial(self.tools[name], **copy.deepcopy(arguments)))
+            content = self._content(result)
+            if (size := len(str(content))) > (limit := self.settings.max_result_length):
+                raise ValueError(f"The result has {size:,} characters, but the limit is {limit:,}.")
+        except ContractError as error:
+            raise UserError(redact(f"The tool `{name}` broke its contract. {error}")) from error
+        except (Exception, SystemExit) as error:
+            self.tool_failures += 1
+            known = name if name in self.tools else "an unknown tool"
+            log.warning(
+                f"A call of {known} failed ({redact(describe(error)):.300}). The model gets the error, and "
+                "`tool_failures` counts such calls.",
+                extra={"kind": f"tool {known} {type(error).__name__}"},
+            )
+            return str({"error": redact(str(error))[: self.settings.max_result_length]})
+        return content
+
+    def _content(self, result: object) -> str | list:
+        """Converts a result to text. As in TRL, a list stays a list, unless the template would drop it."""
+        if inspect.isgenerator(result) or inspect.isasyncgen(result) or inspect.isawaitable(result):
+            raise ContractError(f"It returned a {type(result).__name__}. Return the finished result.")
+        if isinstance(result, list | tuple) and any(isinstance(item, Feedback) for item in result):
+            raise ContractError("It returned a Feedback among other values. Return one Feedback alone.")
+        is_list = isinstance(result, list) and self.chat.writes_lists
+        try:
+            return json.loads(json.dumps(result, default=str)) if is_list else str(result)
+        except Exception as error:
+            raise ContractError(f"Its result cannot be written as text: {describe(error)}") from error
+
+    def _reply(self, message: Message) -> list[Message]:
+        """Returns a callable environment's user message. Unlike a tool error, an error here ends the run."""
+        reply = None
+        try:
+            if callable(self.environment) and not self.hung:
+                reply = self._run(functools.partial(self.environment, copy.deepcopy(message)))
+        except (Exception, SystemExit) as error:
+            problem = f"environment.factory: answering as the user raised {describe(error)}"
+            raise UserError(redact(problem)) from error
+        text = as_text(reply, "__call__")
+        self.finished |= text is None
+        return [] if text is None else [{"role": "user", "content": text}]
+
+    def _run(self, fn: Callable[[], Any]) -> Any:
+        """Calls `fn`, and applies any `Feedback`."""
+        if self.hung and self.environment is not None:
+            raise TimeoutError("An earlier call has not returned.")
+        result = self._in_time(fn) if self.settings.concurrency else await_result(fn())
+        if not isinstance(result, Feedback):
+            return result
+        self.got_feedback = True
+        self.rewards[-1] += float(result.reward)
+        self.finished |= bool(result.done)
+        return result.content
+
+    def _in_time(self, fn: Callable[[], Any]) -> Any:
+        """Calls `fn` on a new thread, with a timeout. A thread that hangs is abandoned."""
+        future: futures.Future = futures.Future()
+        timeout = self.settings.timeout
+
+        def work() -> None:
+            try:
+                future.set_result(await_result(fn(), timeout + 1))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=work, name="tool", daemon=True).start()
+        if not futures.wait([future], timeout).done:
+            self.hung = True
+            raise TimeoutError(f"There was no result after {timeout:g} seconds.")
+        return future.result()
+
+
 @dataclass(frozen=True)
 class Episodes:
+    """Runs episodes of one model with one set of tools and environments."""
+
     source: Pretrained
     settings: EnvironmentSettings
     environments: Environments
@@ -79,17 +239,18 @@ class Episodes:
         width: int = 0,
     ) -> tuple[Sampled, Completions]:
         """Runs `group` episodes for each of this host's rows. Prompts are padded to at least `width`."""
-        rows, where = [x for x in rows for _ in range(group)], [x for x in where for _ in range(group)]
+        rows = [row for row in rows for _ in range(group)]
+        where = [place for place in where for _ in range(group)]
         with hosts.synchronized_errors():
-            episodes, prompts = self._started(rows, where, sampler.sampling.max_new_tokens)
+            episodes, prompts = self._start(rows, where, sampler.sampling.max_new_tokens)
         by_host = hosts.all_gather((prompts, numbers))
-        start = _shared([ids for host_prompts, _ in by_host for ids in host_prompts], group, width)
-        partner = _Partner(episodes, where, self.settings.concurrency)
+        start = _split_prompts([ids for host_prompts, _ in by_host for ids in host_prompts], group, width)
+        responder = _Responder(episodes, where, self.settings.concurrency)
         try:
-            sampled = sampler.run(start, np.concatenate([x for _, x in by_host]), key, partner)
+            sampled = sampler.run(start, np.concatenate([x for _, x in by_host]), key, responder)
         finally:
-            if partner.threads:
-                partner.threads.shutdown(wait=False, cancel_futures=True)
+            if responder.threads:
+                responder.threads.shutdown(wait=False, cancel_futures=True)
         for episode in episodes:
             if episode.hung:
                 self.environments.discard(episode.environment)
@@ -98,18 +259,18 @@ class Episodes:
         finished = np.concatenate(hosts.all_gather([x.finished for x in episodes])).reshape(-1, group)
         rows = [{**row, "prompt": x.prompt} for row, x in zip(rows, episodes, strict=True)]
         ids = [x.ids for x in episodes]
-        completions = Completions(rows, where, list(map(self.chat.text, ids)), ids, transcripts=transcripts)
+        texts = [self.chat.decode(x.ids, skip_special=True) for x in episodes]
+        completions = Completions(rows, where, texts, ids, transcripts=transcripts)
         return sampled._replace(finished=jnp.asarray(finished)), completions
 
-    def _started(
+    def _start(
         self, rows: Sequence[Mapping[str, Any]], where: Sequence[str], max_tokens: int
     ) -> tuple[list[Episode], list]:
         """Resets the environments in order on this thread, and returns the episodes and their prompt ids."""
         episodes, prompts, schemas = [], [], self.environments.schemas
-        names = [name_in(row, schemas) for row in rows]
-        for row, place, name, instance in zip(
-            rows, where, names, self.environments.instances(names), strict=True
-        ):
+        names = [environment_name(row, schemas) for row in rows]
+        instances = self.environments.instances(names)
+        for row, place, name, instance in zip(rows, where, names, instances, strict=True):
             try:
                 messages, options = prompt_of(row, templates.source(self.source)), options_of(row, schemas)
                 columns = {k: x for k, x in row.items() if k != "environment" or name is None}
@@ -132,18 +293,19 @@ class Episodes:
         return episodes, prompts
 
 
-class _Partner:
+class _Responder:
     """Answers the turns of this host's episodes, and exchanges the answers with the other hosts."""
 
     def __init__(self, episodes: list[Episode], where: Sequence[str], concurrency: int) -> None:
         first = len(episodes) * jax.process_index()
-        self._own = dict(enumerate(zip(episodes, where, strict=True), first))
+        self._episodes = dict(enumerate(episodes, first))  # keyed by their number across all hosts
+        self._where = dict(enumerate(where, first))
         self._pending: dict[int, Callable[[], list[int] | None]] = {}
-        self.threads = ThreadPoolExecutor(concurrency, "episode") if concurrency else None
+        self.threads = futures.ThreadPoolExecutor(concurrency, "episode") if concurrency else None
 
     def submit(self, number: int, ids: list[int], stopped: bool) -> None:
-        if number in self._own:
-            answer = functools.partial(self._own[number][0].answer, ids, stopped)
+        if number in self._episodes:
+            answer = functools.partial(self._episodes[number].answer, ids, stopped)
             self._pending[number] = self.threads.submit(answer).result if self.threads else answer
 
     def answers(self) -> dict[int, list[int] | None]:
@@ -153,15 +315,15 @@ class _Partner:
                 try:
                     local_answers[number] = self._pending.pop(number)()
                 except UserError as error:
-                    raise UserError(f"{self._own[number][1]}: {error}") from error.__cause__
+                    raise UserError(f"{self._where[number]}: {error}") from error.__cause__
         return {number: ids for part in hosts.all_gather(local_answers) for number, ids in part.items()}
 
 
-def _shared(prompts: list[list[int]], group: int, width: int) -> Sequences:
+def _split_prompts(prompts: list[list[int]], group: int, width: int) -> Sequences:
     """Splits a group's prompts into a common prefix, computed once, and suffixes that open the responses."""
     groups = [prompts[i : i + group] for i in range(0, len(prompts), group)]
-    common = [x[0][: min(shared(x[0], other) for other in x)] for x in groups]
-    suffixes = [ids[len(start) :] for members, start in zip(groups, common, strict=True) for ids in members]
+    common = [common_prefix(members) for members in groups]
+    suffixes = [ids[len(common[i // group]) :] for i, ids in enumerate(prompts)]
     if not all(common):
         raise UserError("The prompts of a group must start with the same token. Use another chat template.")
 
@@ -192,8 +354,7 @@ def _turn_rewards(has_functions: bool, completions: list, _transcripts: Sequence
 
 def counts(transcripts: Sequence[Transcript], shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     """Returns per-episode metrics. `length` counts only the model's tokens."""
-    metrics = {
-        name: [getattr(x, name) for x in transcripts] for name in ("turns", "tool_calls", "tool_failures")
-    }
+    names = ("turns", "tool_calls", "tool_failures")
+    metrics = {name: [getattr(x, name) for x in transcripts] for name in names}
     metrics["length"] = [sum(x.trained) for x in transcripts]
     return {name: np.reshape(x, shape).astype(np.int32) for name, x in metrics.items()}

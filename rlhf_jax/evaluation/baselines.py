@@ -11,7 +11,7 @@ from rlhf_jax.arrays.estimates import Estimates, reportable
 from rlhf_jax.data.datasets import Examples
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.losses import wins
-from rlhf_jax.rewards.lengths import can_score
+from rlhf_jax.rewards.neural import can_score
 from rlhf_jax.rl.rollouts import Rollouts
 
 Answers = Callable[[Sequence[Row]], Sequence[str | None]]  # rows -> a completion or None for each

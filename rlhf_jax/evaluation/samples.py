@@ -17,7 +17,7 @@ from rlhf_jax.logprobs import best_of_n_kl
 from rlhf_jax.losses import wins
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
-from rlhf_jax.rewards.lengths import can_score
+from rlhf_jax.rewards.neural import can_score
 from rlhf_jax.rewards.scoring import Completions, Scores, best_of, score
 from rlhf_jax.rewards.text import plain
 from rlhf_jax.rl.method import Evaluator, Metrics, merged

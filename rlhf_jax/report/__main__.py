@@ -5,8 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.report.curves import AXES
-from rlhf_jax.report.page import write
+from rlhf_jax.report.page import AXES, write
 from rlhf_jax.report.runs import PARTS
 from rlhf_jax.report.tables import table, write_csv
 from rlhf_jax.workdir.display import printable

@@ -1,8 +1,12 @@
-"""Renders the HTML report. The page has no JavaScript, and all text that comes from a run is escaped."""
+"""Renders the HTML report. The page has no JavaScript, and all text that comes from a run is escaped.
+
+The charts are laid out here and drawn as SVG, because Matplotlib would add seconds to every checkpoint.
+"""
 
 import functools
 import itertools
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,16 +19,12 @@ from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config import record
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.summary import data_notes
-from rlhf_jax.report.charts import Chart, Line, chart, outline
-from rlhf_jax.report.curves import AXES, lines, number, series
-from rlhf_jax.report.groups import Group, Workdirs, baseline_of, grouped
-from rlhf_jax.report.labels import differing
-from rlhf_jax.report.runs import Run
-from rlhf_jax.report.tables import estimate, records
+from rlhf_jax.report.runs import Group, Run, Workdirs, baseline_of, differing, grouped, number
+from rlhf_jax.report.tables import estimate, records, visible
 from rlhf_jax.rewards.scoring import episode_of
 from rlhf_jax.rewards.text import plain
 from rlhf_jax.training.symptoms import SymptomMonitor
-from rlhf_jax.workdir.display import figure, metric_names, printable
+from rlhf_jax.workdir.display import figure, metric_names
 from rlhf_jax.workdir.logs import read_lines, write_atomically
 
 if TYPE_CHECKING:
@@ -32,29 +32,56 @@ if TYPE_CHECKING:
 
 # Each entry is (metric, fixed x axis or None, title, hint on how to read the chart).
 CHARTS = (
-    ("reward", None, "Reward", "Before any penalty. It should rise."),
-    ("kl", None, "KL", "KL from the reference model, in nats per response."),
-    ("reward", "kl", "Reward against KL", "Further up and to the left is better."),
-    ("entropy", None, "Entropy", "In nats per token. Near 0, the policy no longer explores."),
+    ("reward", None, "Reward", "This is the reward before any penalty. It should rise."),
+    ("kl", None, "KL", "The KL from the reference model is given in nats per response."),
+    ("reward", "kl", "Reward against KL", "Points that lie higher and further to the left are better."),
+    ("entropy", None, "Entropy", "The unit is nats per token. Near 0, the policy no longer explores."),
     ("clip_fraction", None, "Clip fraction", "Above about 0.3, the updates are too large."),
-    ("explained_variance", None, "Explained variance", "Of the critic: 1 is perfect, 0 is useless."),
-    ("length", None, "Length", "Tokens per response."),
-    ("turns", None, "Turns", "The model's, per episode."),
-    ("tool_calls", None, "Tool calls", "Per episode."),
-    ("tool_failures", None, "Tool failures", "Calls per episode that were malformed or gave an error."),
-    ("loss", None, "Loss", "It should fall in offline training. Online, the target keeps moving."),
-    ("accuracy", None, "Accuracy", "On the training pairs."),
-    ("validation/reward", None, "Validation reward", "On held-out prompts."),
-    ("validation/loss", None, "Validation loss", "On held-out rows."),
-    ("validation/score_gap", None, "Validation gap", "Good replies' implicit reward less bad ones'."),
-    ("validation/teacher_kl", None, "Validation KL to the teacher", "In nats per token."),
-    ("router_load", None, "Router load", "The busiest expert's tokens over the average. 1 is even."),
+    ("explained_variance", None, "Explained variance", "A perfect critic scores 1, and a useless one 0."),
+    ("length", None, "Length", "This is the mean number of tokens in a response."),
+    ("turns", None, "Turns", "This is the mean number of turns that the model takes in an episode."),
+    ("tool_calls", None, "Tool calls", "This is the mean number of tool calls in an episode."),
+    ("tool_failures", None, "Tool failures", "This many calls per episode were malformed or gave an error."),
+    ("loss", None, "Loss", "The loss should fall in offline training. Online, its target keeps moving."),
+    ("accuracy", None, "Accuracy", "This is the share of training pairs that the model ranks correctly."),
+    ("validation/reward", None, "Validation reward", "The reward is measured on held-out prompts."),
+    ("validation/loss", None, "Validation loss", "The loss is measured on held-out rows."),
+    ("validation/score_gap", None, "Validation gap", "Good replies lead bad ones by this implicit reward."),
+    ("validation/teacher_kl", None, "Validation KL to the teacher", "The unit is nats per token."),
+    ("router_load", None, "Router load", "The busiest expert gets this multiple of the average load."),
 )
 PHASES = ("sample", "score", "update")
 SHOWN = 4  # the number of samples shown for a training step
+LEFT, RIGHT, TOP, BOTTOM = 48, 332, 8, 172  # the plot area's edges in a 344 x 208 image
+AXES = {"step": "step", "tokens": "response tokens", "time": "seconds, without compilation", "kl": "KL"}
+MAX_POINTS = 400  # per line; longer lines are downsampled by averaging neighbouring steps
+MAX_DOTS = 40  # the limit when x is the KL, which is not monotonic and so is drawn as dots
+
+Series = dict[int, tuple[float, float]]  # x and y, by step
+
+
+class Line(NamedTuple):
+    label: str
+    color: int
+    points: np.ndarray  # [N, 2]
+    errors: np.ndarray | None = None  # [N], half the height of the band
+    style: str = ""  # "parent" before a branch point; "alone" where a run continues past the other seeds
+    joined: bool = True  # if False, the points are drawn as dots
+    marked: bool = False  # whether its last point is a branch point
+
+
+class Chart(NamedTuple):
+    title: str
+    hint: str
+    x_label: str
+    lines: list[Line]  # in image coordinates
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
 
 
 class Texts(NamedTuple):
+    """The warnings and samples that the page shows for one run."""
+
     name: str
     warnings: list[str]
     compared: list[tuple[dict, dict]]  # a validation prompt's sample before training, and after
@@ -90,22 +117,24 @@ def write(
     if x not in AXES:
         raise UserError(f"x is {x!r}. Choose one of: {', '.join(AXES)}.")
     groups = grouped(workdirs)
-    runs, base = [run for group in groups for run in group.runs], baseline_of(groups, baseline)
-    texts, (fields, diff) = [Texts.read(run) for run in runs if run.record], _configs(groups)
+    base = baseline_of(groups, baseline)
+    runs = [run for group in groups for run in group.runs]
+    texts = [Texts.read(run) for run in runs if run.record]
+    fields, diff = _configs(groups)
+    warnings = [warning for run in texts for warning in run.warnings]
+    parts = [part, "before"] if len(runs) == 1 else [part]
     page = _template().render(
         groups=groups,
         runs=runs,
         texts=texts,
-        warned={
-            text: [t.name for t in texts if text in t.warnings] for run in texts for text in run.warnings
-        },
+        warned={warning: [run.name for run in texts if warning in run.warnings] for warning in warnings},
         charts=list(filter(None, _charts(groups, x, part))),
         unplotted=[run.name for run in runs if run.metrics and not series(run, x, "step")],
         axis=AXES[x],
         part=part,
         baseline=base,
         records={(row["label"], row["metric"]): row for row in records(groups, base, part)},
-        metrics=metric_names(run.results(p) for run in runs for p in [part, *["before"] * (len(runs) == 1)]),
+        metrics=metric_names(run.results(p) for run in runs for p in parts),
         trivial=_baselines(groups),
         fields=fields,
         diff=diff,
@@ -161,14 +190,13 @@ def _charts(groups: Sequence[Group], x: str, part: str) -> Iterator[Chart | None
         dots = [
             Line(g.label, i, _outcomes(g, part), style="result", joined=False) for i, g in enumerate(groups)
         ]
-        yield chart(
-            "Result per run", "Held-out reward against KL, or best-of-n's bound on the KL.", "KL", dots
-        )
-    hint, steady = "Seconds, in steps without compilation.", [list(map(_steady, g.runs)) for g in groups]
+        hint = "Each dot is a run's held-out reward against its KL, or against best-of-n's bound on the KL."
+        yield chart("Result per run", hint, "KL", dots)
+    hint = "Times are in seconds. Steps that compiled a program are left out."
+    steady = [list(map(_steady, group.runs)) for group in groups]
     if len(groups) == 1:
-        yield chart(
-            "Time by phase", hint, "step", curves([(p, steady[0], f"time/{p}") for p in PHASES], "step")
-        )
+        phases = [(phase, steady[0], f"time/{phase}") for phase in PHASES]
+        yield chart("Time by phase", hint, "step", curves(phases, "step"))
     for phase in PHASES if len(groups) > 1 else ():
         timed = [(g.label, runs, f"time/{phase}") for g, runs in zip(groups, steady, strict=True)]
         yield chart(f"Time to {phase}", hint, "step", curves(timed, "step"))
@@ -200,19 +228,120 @@ def _tint(value: float) -> str:
     return f"rgb({'230 120 0' if value > 0 else '0 114 210'} / {min(abs(value) / 3, 1) ** 0.7 * 0.65:.2f})"
 
 
-def _visible(value: object) -> object:
-    """Escapes control characters, direction overrides and lone surrogates."""
-    if type(value) is not str:
-        return value
-    return printable(value).encode("utf-8", "backslashreplace").decode()
-
-
 @functools.cache
 def _template() -> "Template":
     import jinja2
 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_visible, trim_blocks=True)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    environment.finalize = lambda value: visible(value) if type(value) is str else value  # but not markup
     environment.globals |= {"figure": figure, "plain": plain, "shaded": _shaded, "tint": _tint}
     environment.globals |= {"estimate": estimate, "outline": outline, "metric_names": metric_names}
     return environment.get_template("page.html")
+
+
+def series(run: Run, x: str, y: str) -> Series:
+    """Returns the (x, y) point of each step, omitting steps where either is missing or not finite."""
+    if x in ("tokens", "time"):
+        spent = [_tokens(run, row) if x == "tokens" else _seconds(row) for row in run.metrics]
+        xs = np.cumsum(spent).tolist()
+    else:
+        xs = [number(row.get(x)) for row in run.metrics]
+    points = {row["step"]: (at, number(row.get(y))) for at, row in zip(xs, run.metrics, strict=True)}
+    return {step: point for step, point in points.items() if not math.isnan(sum(point))}
+
+
+def lines(label: str, color: int, seeds: Sequence[Series], branches: Sequence[int], x: str) -> list[Line]:
+    """Returns the mean over the steps that all seeds share, plus separate lines where runs go on longer.
+
+    A mean thus always covers every seed. `branches` are the steps at which the runs left their parents.
+    """
+    shared, joined = sorted(set.intersection(*map(set, seeds))), x != "kl"
+
+    def line(runs: Sequence[Series], steps: Sequence[int], style: str, *, marked: bool = False) -> Line:
+        points = np.array([[run[step] for run in runs] for step in steps]).reshape(len(steps), len(runs), 2)
+        points = _thinned(points, MAX_POINTS if joined else MAX_DOTS)
+        errors = points[..., 1].std(1, ddof=1) / len(runs) ** 0.5 if len(runs) > 1 and steps else None
+        return Line(label, color, points.mean(1), errors, style, joined, marked)
+
+    segments, start = [], 0
+    for end in [*branches, math.inf]:
+        earlier = [step for step in shared if step <= start][-1:] if joined else []  # connects the segments
+        if span := [step for step in shared if start < step <= end]:
+            style = "" if end == math.inf else "parent"
+            segments.append(line(seeds, earlier + span, style, marked=end == span[-1]))
+        start = span[-1] if span else start
+    for run in seeds:
+        if rest := [step for step in run if step > start]:
+            segments.append(line([run], shared[-1:] * joined + rest, "alone"))
+    return segments
+
+
+def _thinned(points: np.ndarray, limit: int) -> np.ndarray:
+    """Downsamples to `limit` points by averaging. Keeps both endpoints, so that segments still meet."""
+    if len(points) <= limit:
+        return points
+    return np.array([points[0], *(x.mean(0) for x in np.array_split(points[1:-1], limit - 2)), points[-1]])
+
+
+def _tokens(run: Run, row: Mapping[str, Any]) -> float:
+    """Returns a step's number of response tokens. Steps before a branch use the parent run's batch size."""
+    config = next((x["config"] for x in run.parents if row["step"] <= x["step"]), run.config)
+    if "time/sample" in row:
+        responses = config["generation"]["responses_per_prompt"]
+    elif algorithm := ALGORITHMS.get(config["algorithm"]):
+        responses = 2 if algorithm.data == "pairs" else 1
+    else:  # a user-defined algorithm, whose responses per row are not recorded
+        return math.nan
+    return config["train"]["batch_size"] * responses * number(row.get("length"))
+
+
+def _seconds(row: Mapping[str, Any]) -> float:
+    """Returns a step's duration without compilation, which only the first run of a sweep pays for."""
+    return max(number(row.get("time/step")) - (row.get("time/compile") or 0), 0)
+
+
+def chart(title: str, hint: str, x_label: str, lines: Sequence[Line]) -> Chart | None:
+    """Scales the lines to image coordinates and adds ticks. Returns None if no line has a point."""
+    if not (lines := [line for line in lines if len(line.points)]):
+        return None
+    heights = [
+        x.points[:, 1] + (0 if x.errors is None else sign * x.errors) for x in lines for sign in (-1, 1)
+    ]
+    xs = ticks(np.concatenate([x.points[:, 0] for x in lines]), whole=x_label == "step")
+    ys = ticks(np.concatenate(heights))
+
+    def placed(values: np.ndarray, axis: int) -> np.ndarray:
+        marks, ends = ((xs, (LEFT, RIGHT)), (ys, (BOTTOM, TOP)))[axis]
+        return np.interp(values, marks[[0, -1]], ends).round(1)
+
+    def labelled(marks: np.ndarray, axis: int) -> list[tuple[float, str]]:
+        return [(at, _short(x)) for at, x in zip(placed(marks, axis), marks, strict=True)]
+
+    def drawn(line: Line) -> Line:
+        errors = None if line.errors is None else (line.errors * (BOTTOM - TOP) / (ys[-1] - ys[0])).round(1)
+        points = np.stack([placed(line.points[:, axis], axis) for axis in (0, 1)], 1)
+        return line._replace(points=points, errors=errors)
+
+    return Chart(title, hint, x_label, list(map(drawn, lines)), labelled(xs, 0), labelled(ys, 1))
+
+
+def outline(line: Line) -> np.ndarray:
+    """Returns the polygon of a line's error band: along the top edge, then back along the bottom."""
+    offsets = np.outer(np.asarray(line.errors), [0, 1])
+    return np.concatenate([line.points - offsets, (line.points + offsets)[::-1]]).round(1)
+
+
+def _short(x: float) -> str:
+    unit, suffix = (1e6, "M") if 1e6 <= abs(x) < 1e12 else (1e3, "k") if 1e3 <= abs(x) < 1e6 else (1, "")
+    return f"{x / unit:.6g}{suffix}"
+
+
+def ticks(values: np.ndarray, *, whole: bool = False) -> np.ndarray:
+    """Returns a few round tick positions that span the values."""
+    low, high = float(values.min()), float(values.max())
+    rough = max(high - low, 1e-3 * max(abs(low), abs(high)), 4 * whole) / 4 or 0.25
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(n * power for n in (1, 2, 5, 10) if n * power >= rough * (1 - 1e-9))
+    first = math.floor(low / step)
+    return np.arange(first, max(math.ceil(high / step), first + 1) + 1) * step

@@ -1,39 +1,48 @@
-"""Finds workdirs, and reads what a report needs from them."""
+"""Finds and reads workdirs, groups the runs that differ only by seed, and labels each group."""
 
 import json
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from flax.traverse_util import flatten_dict
+
 from rlhf_jax.config import record
+from rlhf_jax.config.fields import settings_for
 from rlhf_jax.errors import UserError
 from rlhf_jax.workdir.folders import AnyPath, as_path, is_remote
 from rlhf_jax.workdir.logs import read_lines
 
 Folders = str | os.PathLike | Iterable[str | os.PathLike]
+Workdirs = Folders | Mapping[str, Folders]
+Settings = dict[str, Any]  # by dotted name
+
 PARTS = ("after", "before", "change", "test", "evaluation")
 MAX_DEPTH = 5  # how many levels below a sweep's folder to search for workdirs
+BRANCH = "branch.step"
+LENGTH = ("train.steps", "train.epochs")  # may change on resume, yet affect the result
+MAX_NAMED = 3  # if more settings differ, a label names only those needed to tell runs apart
 
 
 class Run(NamedTuple):
     name: str
-    folder: Any
+    folder: AnyPath
     record: dict[str, Any]  # the saved config and provenance; empty if the folder has none
     metrics: list[dict[str, Any]]
     summary: dict[str, Any]  # `summary.json`, and `evaluation.json` under "evaluation"
     evaluated: int | None  # the step of `evaluation.json`, if nothing was trained here
 
     @classmethod
-    def read(cls, name: str, folder: Any) -> "Run":
+    def read(cls, name: str, folder: AnyPath) -> "Run":
         saved = record.read(folder) if (folder / "config.json").exists() else _evaluation_record(folder)
         metrics = [row for row in read_lines(folder / "metrics.jsonl") if "step" in row]
         summary, evaluated = _read_json(folder / "summary.json"), None
         if evaluation := _read_json(folder / "evaluation.json"):
             figures = {k: x for k, x in evaluation.items() if k != "step" and isinstance(x, int | float)}
             if not (summary or metrics):
-                summary = {"after": figures} | {
-                    k: x for k, x in evaluation.items() if k in ("test", "baselines")
-                }
+                summary = {name: evaluation[name] for name in ("test", "baselines") if name in evaluation}
+                summary["after"] = figures
                 evaluated = evaluation.get("step", 0)
             summary["evaluation"] = figures
         return cls(name, folder, saved, metrics, summary, evaluated)
@@ -77,7 +86,7 @@ def identity(folder: AnyPath) -> str:
     return str(folder if is_remote(folder) else folder.resolve())
 
 
-def names(folders: Iterable[AnyPath]) -> dict[AnyPath, str]:
+def short_names(folders: Iterable[AnyPath]) -> dict[AnyPath, str]:
     """Names each folder by the shortest path suffix that tells the folders apart."""
     parts = {x: x.parts or x.resolve().parts for x in folders}
     size = 1
@@ -112,3 +121,147 @@ def _read_json(path: AnyPath) -> dict[str, Any]:
         return {}
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). Fix or delete it.") from None
+
+
+class Group(NamedTuple):
+    label: str
+    runs: list[Run]  # no two have the same seed
+    settings: Settings  # the settings that all the runs share
+    warnings: list[str]
+
+
+def grouped(workdirs: Workdirs) -> list[Group]:
+    """Groups runs in the order given: by key if `workdirs` is a dict, and otherwise by their settings."""
+    named = isinstance(workdirs, Mapping)
+    sources = workdirs.items() if isinstance(workdirs, Mapping) else [("", workdirs)]
+    folders = [(str(label), folder) for label, x in sources for folder in find(x)]
+    if not folders:
+        raise UserError("A report needs at least one workdir.")
+    short = short_names(folder for _, folder in folders)
+    keys = [label for label, _ in folders]
+    runs = [Run.read(key if named and keys.count(key) == 1 else short[x], x) for key, x in folders]
+    members: dict[str, list[tuple[Run, Settings]]] = {}
+    for label, run, settings in zip(keys, runs, settings_of(runs), strict=True):
+        key = label if named else repr(sorted(settings.items()) or run.folder)
+        members.setdefault(key, []).append((run, settings))
+    titles = list(members) if named else labels([x[0][1] for x in members.values()])
+    groups = [group for x in zip(titles, members.values(), strict=True) for group in _by_seed(*x)]
+    taken = [group.label for group in groups]
+    return [
+        x._replace(label=f"{x.label} ({x.runs[0].name})") if x.label in taken[:i] else x
+        for i, x in enumerate(groups)
+    ]
+
+
+def baseline_of(groups: Sequence[Group], baseline: str | os.PathLike | None) -> Group:
+    """Returns the group with this label or workdir, or by default the first that is not a branch."""
+    if baseline is None:
+        return min(groups, key=lambda x: bool(x.runs[0].parents))
+    for group in groups:
+        if group.label == baseline:
+            return group
+    folder = identity(as_path(baseline))
+    for group in groups:
+        if any(identity(run.folder) == folder or run.name == baseline for run in group.runs):
+            return group
+    choices = ", ".join(repr(group.label) for group in groups)
+    raise UserError(f"baseline is {str(baseline)!r}. Choose one of the workdirs, or one of: {choices}.")
+
+
+def _by_seed(label: str, members: Sequence[tuple[Run, Settings]]) -> list[Group]:
+    """Returns one group of runs with distinct seeds, plus a group for each run that repeats a seed."""
+    first: dict[int, Run] = {}
+    kept, repeats = [], []
+    for run, settings in members:
+        if run.seed is None or (twin := first.setdefault(run.seed, run)) is run:
+            kept.append((run, settings))
+        else:
+            warning = f"It has the same seed as {twin.name}, so it is shown apart and not as a further seed."
+            repeats.append(Group(f"{label} ({run.name})" if label else run.name, [run], settings, [warning]))
+    runs, mixed = [run for run, _ in kept], differing([settings for _, settings in kept])
+    warnings = [f"Its runs differ by more than their seed: {', '.join(mixed)}."] if mixed else []
+    if len(runs) > 1 and any(run.seed is None for run in runs):
+        warnings.append("Runs without a recorded seed are taken to be independent, and are not paired.")
+    if len({run.last_step for run in runs}) > 1:
+        ends = ", ".join(f"{run.name} at {run.last_step}" for run in runs)
+        warnings.append(f"Its runs end at different steps: {ends}.")
+    label = label or (runs[0].name if len(runs) == 1 else f"{runs[0].name} and other seeds")
+    return [Group(label, runs, {k: x for k, x in kept[0][1].items() if k not in mixed}, warnings), *repeats]
+
+
+def settings_of(runs: Sequence[Run]) -> list[Settings]:
+    """Returns each run's settings, without the seed. Data and models are compared by fingerprint."""
+    declared, defaults = settings_for(), record.defaults()  # avoids importing a user-defined algorithm
+    free = {name for name, x in declared.items() if x.free and name not in LENGTH} | {"seed"}
+    locations = {name for name, x in declared.items() if x.location}
+    contents: dict[str, dict[str, str]] = {}  # by field and fingerprint
+
+    def fields(config: Mapping[str, Any]) -> Settings:
+        flat = defaults | flatten_dict(config, sep=".")  # fields added after the run get their defaults
+        return {name: record.unplaced(x) for name, x in flat.items() if name not in free}
+
+    def content(field: str, fingerprint: str, location: str | None) -> str:
+        """Returns the first name seen for this fingerprint, plus its hash if the name is ambiguous."""
+        seen = contents.setdefault(field, {})
+        ambiguous = not location or location in seen.values()
+        name = f"{location or ''}#{fingerprint[:8]}" if ambiguous else str(location)
+        return seen.setdefault(fingerprint, name)
+
+    def settings(run: Run) -> Settings:
+        configured, fingerprints = fields(run.config), run.record.get("fingerprints", {})
+        hashed = locations if "model.name" in fingerprints else ()  # an evaluation hashes only its data
+        resolved = configured | {name: defaults[name] for name in hashed}
+        resolved["train.steps"] = run.record.get("steps", configured["train.steps"])
+        for name, fingerprint in fingerprints.items():
+            field = f"{name}.name" if f"{name}.name" in locations else name
+            resolved[field] = content(field, fingerprint, configured.get(field))
+        resolved |= run.record.get("captured", {})
+        if run.evaluated is not None:
+            resolved["evaluated.step"] = run.evaluated
+        for depth, parent in enumerate(reversed(run.parents)):
+            prefix, earlier = "parent." * depth, fields(parent["config"])
+            resolved[prefix + BRANCH] = parent["step"]
+            changed = [x for x in earlier | configured if earlier.get(x) != configured.get(x)]
+            resolved |= {f"{prefix}parent.{x}": earlier.get(x) for x in changed}
+        return resolved
+
+    return [settings(run) if run.record else {} for run in runs]
+
+
+def differing(settings: Sequence[Settings]) -> list[str]:
+    """Returns the names of settings that differ, most informative first. Ignores runs without a record."""
+    recorded = [x for x in settings if x]
+    names = dict.fromkeys(name for x in recorded for name in x)
+    varied = [name for name in names if len({repr(x.get(name, ...)) for x in recorded}) > 1]
+    return sorted(
+        varied, key=lambda x: (x != "algorithm", not x.startswith("user."), x.startswith("parent."))
+    )
+
+
+def labels(settings: Sequence[Settings]) -> list[str]:
+    """Returns a label per run, such as `kl.coef=0.1, user.bonus=2`, or an empty one if nothing differs."""
+    names = differing(settings)
+    direct = [name for name in names if not name.startswith("parent.")]
+    always = direct if len(direct) <= MAX_NAMED else [BRANCH]
+
+    def label(current: Settings) -> str:
+        rivals, parts = [x for x in settings if x], []
+        for name in names:
+            alike = [x for x in rivals if repr(x.get(name, ...)) == repr(current.get(name, ...))]
+            if name in current and (name in always or len(alike) < len(rivals)):
+                parts.append(
+                    f"from step {current[name]}" if name == BRANCH else f"{name}={as_text(current[name])}"
+                )
+            rivals = alike
+        return ", ".join(parts)
+
+    return list(map(label, settings))
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def number(value: object) -> float:
+    """Returns `value` if it is a finite number, and NaN otherwise."""
+    return value if isinstance(value, int | float) and math.isfinite(value) else math.nan

@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.report.curves import number
-from rlhf_jax.report.groups import Group, Workdirs, baseline_of, grouped
-from rlhf_jax.report.labels import differing, text
+from rlhf_jax.report.runs import Group, Workdirs, as_text, baseline_of, differing, grouped, number
 from rlhf_jax.workdir.display import figure, metric_names, printable
 from rlhf_jax.workdir.logs import write_atomically
 
@@ -51,13 +49,8 @@ def table(
         raise UserError(
             f"No run has {', '.join(missing)} in {part!r}. They have: {', '.join(known) or 'none'}."
         )
-    return [
-        x
-        for group in groups
-        for name in names
-        for x in rows
-        if (x["label"], x["metric"]) == (group.label, name)
-    ]
+    by_key = {(row["label"], row["metric"]): row for row in rows}
+    return [by_key[group.label, name] for group in groups for name in names]
 
 
 def records(groups: Sequence[Group], baseline: Group, part: str) -> list[Record]:
@@ -66,7 +59,7 @@ def records(groups: Sequence[Group], baseline: Group, part: str) -> list[Record]
     return [
         {"label": group.label, "metric": name}
         | _statistics(group, baseline, part, name)
-        | {x: text(value) if isinstance(value := group.settings.get(x), list) else value for x in varied}
+        | {x: as_text(value) if isinstance(value := group.settings.get(x), list) else value for x in varied}
         for group in groups
         for name in names
     ]
@@ -77,11 +70,10 @@ def _statistics(group: Group, baseline: Group, part: str, metric: str) -> Record
         by_seed = [(run.seed, number(run.results(part).get(name))) for run in of.runs]
         return [(seed, x) for seed, x in by_seed if not math.isnan(x)]
 
-    results, base = measured(group, metric), {} if group is baseline else dict(measured(baseline, metric))
-    values, gaps = (
-        [x for _, x in results],
-        [x - base[seed] for seed, x in results if seed is not None and seed in base],
-    )
+    results = measured(group, metric)
+    base = {} if group is baseline else dict(measured(baseline, metric))
+    values = [x for _, x in results]
+    gaps = [x - base[seed] for seed, x in results if seed is not None and seed in base]
     return {
         "mean": _mean(values),
         "stderr": _stderr(values),
@@ -103,7 +95,7 @@ def write_csv(records: Sequence[Mapping[str, Any]], output: str | os.PathLike) -
     def cell(value: object) -> object:
         if not isinstance(value, str):
             return value
-        value = printable(value).encode("utf-8", "backslashreplace").decode()
+        value = visible(value)
         return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
 
     columns, file = list(dict.fromkeys(name for x in records for name in x)), io.StringIO()
@@ -131,6 +123,11 @@ def markdown(records: Sequence[Mapping[str, Any]]) -> str:
 
 def estimate(value: float | None, stderr: float | None) -> str:
     return figure({"x": value, "x_stderr": stderr}, "x")
+
+
+def visible(text: str) -> str:
+    """Escapes control characters, direction overrides and lone surrogates."""
+    return printable(text).encode("utf-8", "backslashreplace").decode()
 
 
 def _distinct(records: Iterable[Mapping[str, Any]], column: str) -> list[str]:

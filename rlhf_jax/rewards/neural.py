@@ -1,10 +1,13 @@
 """Model-based rewards. Each model uses its own tokenizer, so its vocabulary may differ from the policy's."""
 
+import abc
 import functools
 import itertools
 import json
+import logging
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,28 +28,61 @@ from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.rewards.text import column, plain, said
 
 # Marks a reward model that rlhf_jax trained, whose input must be tokenised as it was in training.
 REWARD_FILE = "rlhf_jax_reward.json"
 ROWS = 8  # default batch size per device, used outside a run and on a CPU
-_SHORTER_RESPONSES = (
-    "A response is never cut. Lower generation.max_new_tokens, or use a model that reads more."
-)
 _STAND_IN = "."  # placeholder for a prompt or response, used to count the remaining tokens
 
 Text = str | list[Message]
 # A classifier's input: (prompt ids, response ids), or (the whole text's ids, []).
 Input = tuple[list[int], list[int]]
 
+log = logging.getLogger("rlhf_jax")
 
-class ModelReward:
+
+class ForwardPass(NamedTuple):
+    """One call of a jitted function, `fn(model, params, *args)`. Scoring runs it, and the plan lowers it."""
+
+    fn: Callable[..., Any]
+    args: tuple
+    indices: Sequence[int]  # which input each output row belongs to; any further rows are padding
+
+
+def padded_passes(
+    fn: Callable[..., Any], ids: Sequence[list[int]], types: Sequence[list[int]] | None, size: int, limit: int
+) -> list[ForwardPass]:
+    """Batches texts of similar length, `size` at a time, in a few shapes so as to limit recompilation."""
+    order = sorted(range(len(ids)), key=lambda i: len(ids[i]))
+    passes = []
+    for start in range(0, len(order), size):
+        indices = order[start : start + size]
+        rows = indices + indices[-1:] * (size - len(indices))
+        width = min(bucket(len(ids[indices[-1]])), limit)
+        args: tuple = pad([ids[i] for i in rows], width)  # the tokens and their mask
+        if types:
+            args += (pad([types[i] for i in rows], width)[0],)
+        passes.append(ForwardPass(fn, args, indices))
+    return passes
+
+
+def run_passes(model: Transformer, params: Params, passes: Sequence[ForwardPass]) -> list:
+    """Returns the output for each input, on the host and in the order of the inputs."""
+    batches = jax.device_get([x.fn(model, params, *x.args) for x in passes])
+    outputs = {}
+    for forward_pass, batch in zip(passes, batches, strict=True):
+        for row, index in enumerate(forward_pass.indices):
+            outputs[index] = jax.tree.map(operator.itemgetter(row), batch)
+    return [outputs[index] for index in sorted(outputs)]
+
+
+class ModelReward(abc.ABC):
     """A frozen model whose config is checked on construction and whose weights load on first use.
 
     It scores `rows` texts per device at a time. If `rows` is None, a run sets it to as many as fit.
     """
-
-    pool: Callable[..., jax.Array]  # (model, params, tokens, mask) -> an array with one row per text
 
     def __init__(
         self, source: Pretrained, dtype: DTypeLike, rows: int | None, attention: str = "auto"
@@ -56,6 +92,18 @@ class ModelReward:
         self.rows, self.has_fixed_rows = rows or ROWS, rows is not None
         self.limit = min(source.arch.max_positions or 2**31, source.tokenizer.model_max_length)
 
+    @abc.abstractmethod
+    def context(self, row: Row) -> str:
+        """Returns the text of a row that the model reads besides the response."""
+
+    @abc.abstractmethod
+    def length_problem(self, row: Row, response_length: int) -> str | None:
+        """Returns why a response of `response_length` reward-model tokens would not fit, or None."""
+
+    @abc.abstractmethod
+    def largest_pass(self, prompts: int, prompt: int, response: int, group: int) -> ForwardPass:
+        """Batches `prompts` x `group` dummy texts of these lengths, with the code that batches real ones."""
+
     @functools.cached_property
     def shapes(self) -> Params:
         return jax.eval_shape(self.model.cast, self.source.shapes())
@@ -64,61 +112,48 @@ class ModelReward:
     def params(self) -> Params:
         return self.source.load(self.shapes)
 
-    def lengths(self, prompt: int, response: int, group: int) -> tuple[int, int]:
-        """Returns the padded lengths of a group's shared prefix and of each suffix, for memory planning."""
-        return 0, min(bucket(prompt + response), self.limit)
-
-    def plan(self, compile_: Callable[..., Any], params: Params, prompts: int, *sizes: int) -> None:
-        """Compiles the largest program that would score these prompts. `sizes` are as in `lengths`."""
-        shape = self._batch_size(prompts * sizes[-1]), self.lengths(*sizes)[1]
-        compile_("reward", self.pool, self.model, params, np.zeros(shape, np.int32), np.zeros(shape, bool))
-
     def fingerprint(self) -> str:
         with hosts.local_mesh():
             return self.source.fingerprint(self.params)
 
-    def tokenize(self, texts: list[str], side: str, *, special: bool = True) -> tuple[list[list[int]], int]:
-        """Returns token ids truncated on `side`, keeping special tokens, and how many texts were cut."""
-        tokenizer, ids = self.source.tokenizer, self._whole_ids(texts, special=special)
-        if cut := sum(len(row) > self.limit for row in ids):
-            tokenizer.truncation_side = side
-            ids = tokenizer(
-                texts, add_special_tokens=special, truncation=True, max_length=self.limit
-            ).input_ids
-        return ids, cut
+    def plan(self, compile_: Callable[..., Any], params: Params, prompts: int, *sizes: int) -> None:
+        """Compiles the largest program that would score these prompts. `sizes` are as in `lengths`."""
+        fn, args, _ = self.largest_pass(prompts, *sizes)
+        compile_("reward", fn, self.model, params, *args)
 
-    def _whole_ids(self, texts: list[str], *, special: bool = True) -> list[list[int]]:
+    def lengths(self, prompt: int, response: int, group: int) -> tuple[int, int]:
+        """Returns the padded lengths of a group's shared prefix and of each suffix, for memory planning."""
+        batch = self.largest_pass(1, prompt, response, group).args[0]
+        if not isinstance(batch, Sequences):
+            return 0, batch.shape[1]
+        prefix, (_, sharing, suffix) = batch.prompt.shape[1], batch.response.shape
+        is_shared = sharing == group and self.model.arch.causal  # a bidirectional model reads whole texts
+        return (prefix, suffix) if is_shared else (0, prefix + suffix)
+
+    def _padded_passes(
+        self, fn: Callable[..., jax.Array], ids: list[list[int]], types: list[list[int]] | None = None
+    ) -> list[ForwardPass]:
+        """Caps the batch size at the next power of two, so that a few texts get little padding."""
+        devices = sharding.axis_size(sharding.ROWS)
+        enough = max(1 << ((len(ids) - 1) // devices).bit_length(), ROWS)
+        return padded_passes(fn, ids, types, devices * min(self.rows, enough), self.limit)
+
+    def _tokenize(self, texts: list[str], *, special: bool = True) -> list[list[int]]:
         return self.source.tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
+
+    def _tokenize_truncated(self, text: str, side: str) -> list[int]:
+        """Returns the ids of a text that is cut to the limit on `side`. Special tokens are kept."""
+        self.source.tokenizer.truncation_side = side
+        return self.source.tokenizer(text, truncation=True, max_length=self.limit)["input_ids"]
 
     def _too_long(self, what: str, length: int, advice: str) -> str | None:
         if length <= self.limit:
             return None
         return f"{self.source.name} reads {self.limit:,} tokens, but needs {length:,} for {what}. {advice}"
 
-    def _batch_size(self, texts: int) -> int:
-        """Returns the batch size, capped at the next power of two so that a few texts get little padding."""
-        devices = sharding.axis_size(sharding.ROWS)
-        return devices * min(self.rows, max(1 << ((texts - 1) // devices).bit_length(), ROWS))
-
-    def run(
-        self, fn: Callable[..., jax.Array], ids: Sequence[list[int]], *more: list[list[int]]
-    ) -> np.ndarray:
-        """Applies `fn` to batches sorted by length, padded to a few shapes to limit recompilation.
-
-        Each entry of `more` holds one number per token, and is passed to `fn` as an extra argument.
-        """
-        size = self._batch_size(len(ids))
-        order = sorted(range(len(ids)), key=lambda i: len(ids[i]))
-        results = []
-        for start in range(0, len(order), size):
-            chosen = order[start : start + size]
-            width = min(bucket(len(ids[chosen[-1]])), self.limit)
-            filler: list[list[int]] = [[]] * (size - len(chosen))
-            (tokens, mask), *others = (
-                pad([rows[i] for i in chosen] + filler, width) for rows in (ids, *more)
-            )
-            results.append(fn(self.model, self.params, tokens, mask, *(values for values, _ in others)))
-        return np.concatenate(jax.device_get(results))[np.argsort(order)]
+    def _response_too_long(self, length: int) -> str | None:
+        advice = "A response is never cut. Lower generation.max_new_tokens, or use a model that reads more."
+        return self._too_long("the response", length, advice)
 
 
 class EmbeddingReward(ModelReward):
@@ -157,13 +192,14 @@ class EmbeddingReward(ModelReward):
     ) -> list[float | None]:
         completions, targets = list(map(said, completions)), column(columns, self.column)
         texts = list(dict.fromkeys(plain(text) for text in [*completions, *targets] if text is not None))
-        ids, responses = self._whole_ids(texts), set(completions)
+        ids = self._tokenize(texts)
         cut = [i for i, row in enumerate(ids) if len(row) > self.limit]
         for i in cut:
-            if problem := self._problem(len(ids[i]), is_response=texts[i] in responses):
+            check = self._response_too_long if texts[i] in completions else self._column_too_long
+            if problem := check(len(ids[i])):
                 raise UserError(problem)
-            [ids[i]], _ = self.tokenize([texts[i]], "right")
-        vectors = self.run(self.pool, ids)
+            ids[i] = self._tokenize_truncated(texts[i], "right")
+        vectors = np.array(run_passes(self.model, self.params, self._padded_passes(self.pool, ids)))
         vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
         if log_metric:
             log_metric("embedding_texts_cut", len(cut))
@@ -178,13 +214,14 @@ class EmbeddingReward(ModelReward):
         return plain(target) if isinstance(target, str) or conversations.is_chat(target) else ""
 
     def length_problem(self, row: Row, response_length: int) -> str | None:
-        special_tokens, target = map(len, self._whole_ids(["", self.context(row)]))
-        problem = self._problem(special_tokens + response_length, is_response=True)
-        return problem or self._problem(target, is_response=False)
+        special_tokens, target = map(len, self._tokenize(["", self.context(row)]))
+        return self._response_too_long(special_tokens + response_length) or self._column_too_long(target)
 
-    def _problem(self, length: int, *, is_response: bool) -> str | None:
-        if is_response:
-            return self._too_long("the response", length, _SHORTER_RESPONSES)
+    def largest_pass(self, prompts: int, prompt: int, response: int, group: int) -> ForwardPass:
+        ids = [0] * min(prompt + response, self.limit)
+        return self._padded_passes(self.pool, [ids] * (prompts * group))[0]
+
+    def _column_too_long(self, length: int) -> str | None:
         advice = "To cut its end, set reward.embedding.truncate, or pass truncate=True."
         return None if self.truncate else self._too_long(f"`{self.column}`", length, advice)
 
@@ -215,7 +252,7 @@ class ClassifierReward(ModelReward):
         pack: bool = True,
     ) -> None:
         super().__init__(Pretrained(name, "classifier"), dtype, rows, attention)
-        self.pool, self.pack, self.truncate = _pooled_logits, pack, truncate
+        self.pack, self.truncate = pack, truncate
         self.as_trained = bool(self.source.json(REWARD_FILE) or self.source.arch.encoder)
         if self.as_trained:  # training was not bound by the tokenizer's `model_max_length`
             self.limit = self.source.arch.max_positions or 2**31
@@ -254,7 +291,13 @@ class ClassifierReward(ModelReward):
             if problem := self._problem(prompts[i], completions[i], options[i]):
                 raise UserError(problem)
             inputs[i] = self._shortened(prompts[i], completions[i], options[i])
-        logits = self._by_parts(inputs) if self.as_trained else self._by_text(prompts, inputs)
+        if self.model.arch.causal and not self.as_trained:
+            inputs = [(self._without_padding(ids), []) for ids, _ in inputs]
+        group = _group_size([start for start, _ in inputs] if self.as_trained else prompts)
+        passes = self._passes(inputs, group)
+        if self.pack and self.model.arch.causal:  # a decoder has one pass, whose padding can be skipped
+            passes = [x._replace(args=(packing.for_groups(*x.args), self.rows)) for x in passes]
+        logits = np.array(run_passes(self.model, self.params, passes))
         if log_metric:
             log_metric("classifier_texts_cut", len(cut))
         if self.output == "probability":
@@ -270,22 +313,11 @@ class ClassifierReward(ModelReward):
         response = _STAND_IN if isinstance(prompt, str) else [{"role": "assistant", "content": _STAND_IN}]
         return self._problem(prompt, response, options, response_length - 1)
 
-    def lengths(self, prompt: int, response: int, group: int) -> tuple[int, int]:
-        if not self.model.arch.causal or not self.with_prompt:
-            return super().lengths(prompt * self.with_prompt, response, group)
-        if group == 1 and not self.as_trained:  # a group of one shares its whole text
-            return super().lengths(prompt, response, group)[::-1]
-        rest = min(bucket(response), self.limit // 2)
-        return min(bucket(prompt), self.limit - rest), rest
-
-    def plan(self, compile_: Callable[..., Any], params: Params, prompts: int, *sizes: int) -> None:
-        if not self.model.arch.causal:
-            return super().plan(compile_, params, prompts, *sizes)
-        (shared, suffix), group = self.lengths(*sizes), sizes[-1]
-        if not shared:  # with no shared prefix, each text is treated as a separate prompt
-            prompts, group, shared, suffix = prompts * group, 1, suffix, 0
-        sequences = Sequences.blank(prompts, shared, group, suffix)
-        compile_("reward", last_logits, self.model, params, sequences, self.rows)
+    def largest_pass(self, prompts: int, prompt: int, response: int, group: int) -> ForwardPass:
+        response = min(response, self.limit - 1)
+        prompt = min(prompt, self._room_for_prompt(response)) if self.with_prompt else 0
+        inputs = [([0] * prompt, [i] * response) for i in range(group)]  # responses share no prefix
+        return self._passes(inputs * prompts, group)[0]
 
     def _encode(self, prompts: list, completions: list, options: list) -> list[Input]:
         """Tokenises the texts without truncation."""
@@ -294,27 +326,35 @@ class ClassifierReward(ModelReward):
             group = _group_size(list(zip(prompts, options, strict=True)))
             starts = [encoding.encode(source, prompts[i], options[i]) for i in range(0, len(prompts), group)]
             return [(starts[i // group], encoding.response(source, *row)) for i, row in enumerate(rows)]
-        templated = (
-            self.with_prompt and bool(source.tokenizer.chat_template) and not isinstance(prompts[0], str)
-        )
+        is_chat = not isinstance(prompts[0], str)
+        templated = is_chat and self.with_prompt and bool(source.tokenizer.chat_template)
         texts = [self._text(*row, templated) for row in rows]
-        return [(ids, []) for ids in self._whole_ids(texts, special=not templated)]
+        return [(ids, []) for ids in self._tokenize(texts, special=not templated)]
+
+    def _text(self, prompt: Any, completion: Any, options: dict, templated: bool) -> str:
+        if templated:
+            return encoding.chat_text(self.source, prompt + completion, generate=False, options=options)
+        return (plain(prompt + completion) if self.with_prompt else said(completion)) + self.end
 
     def _length(self, parts: Input, more_response: int = 0) -> int:
         """Returns the positions that an input needs. For an encoder-decoder, only the longer part counts."""
-        start, rest = len(parts[0]), len(parts[1]) + more_response
-        return max(start, rest + 1) if self.source.arch.encoder else start + rest
+        prompt, response = len(parts[0]), len(parts[1]) + more_response
+        return max(prompt, response + 1) if self.source.arch.encoder else prompt + response
+
+    def _room_for_prompt(self, response_length: int) -> int:
+        return self.limit if self.source.arch.encoder else self.limit - response_length
 
     def _problem(self, prompt: Text, completion: Text, options: dict, more_response: int = 0) -> str | None:
+        """Returns why the texts would not fit if the response had `more_response` more tokens, or None."""
+
         def length(prompt: Text) -> int:
             return self._length(self._encode([prompt], [completion], [options])[0], more_response)
 
-        if problem := self._too_long("the response", length(_shortest(prompt)), _SHORTER_RESPONSES):
+        problem = self._response_too_long(length(_shortest(prompt)))
+        if problem or self.truncate:
             return problem
         advice = "To cut the prompt, set reward.classifier.truncate, or pass truncate=True."
-        return (
-            None if self.truncate else self._too_long("the prompt and the response", length(prompt), advice)
-        )
+        return self._too_long("the prompt and the response", length(prompt), advice)
 
     def _shortened(self, prompt: Text, completion: Text, options: dict) -> Input:
         """Truncates the prompt of an input whose response is known to fit."""
@@ -330,67 +370,67 @@ class ClassifierReward(ModelReward):
             kept = ChatCutter(limited_ids, self.limit, "left")(prompt, len(limited_ids(prompt)))
             return encode(kept.messages if kept else _shortest(prompt))
         if not self.as_trained:
-            [ids], _ = self.tokenize([self._text(prompt, completion, options, templated=False)], "left")
-            return ids, []
+            return self._tokenize_truncated(self._text(prompt, completion, options, False), "left"), []
         start, rest = encode(prompt)
-        room = self.limit if self.source.arch.encoder else self.limit - len(rest)
-        return encoding.truncate(self.source, start, room, "left"), rest
+        return encoding.truncate(self.source, start, self._room_for_prompt(len(rest)), "left"), rest
 
-    def _by_parts(self, inputs: list[Input]) -> np.ndarray:
-        starts, rests = [start for start, _ in inputs], [rest for _, rest in inputs]
-        width, rest_width = (bucket(max(map(len, rows))) for rows in (starts, rests))
-        if self.source.arch.encoder:
-            width, rest_width = min(width, self.limit), min(rest_width, self.limit - 1)
-        elif width + rest_width > self.limit:  # there is no room to pad the two parts separately
-            joined = [start + rest for start, rest in inputs]
-            if self.model.arch.causal:
-                return self._causal(starts, joined)
-            types = [[0] * len(start) + [self.model.second_type] * len(rest) for start, rest in inputs]
-            return self.run(self.pool, joined, types)
-        group = _group_size(starts)
-        responses = [rests[i : i + group] for i in range(0, len(rests), group)]
-        return self._last_logits(
-            Sequences.from_lists(starts[::group], responses, prompt_length=width, response_length=rest_width)
-        )
-
-    def _by_text(self, prompts: list, inputs: list[Input]) -> np.ndarray:
-        ids = [row for row, _ in inputs]
-        if not self.model.arch.causal:
-            return self.run(self.pool, ids)
+    def _without_padding(self, ids: list[int]) -> list[int]:
+        """Drops trailing padding, because Transformers reads a decoder at the last token before it."""
         padding = None if self.end else self.source.config.get("pad_token_id")
-        for row in ids:  # Transformers reads the last token that is not padding
-            while len(row) > 1 and row[-1] == padding:
-                row.pop()
-        return self._causal(prompts, ids)
+        while len(ids) > 1 and ids[-1] == padding:
+            ids.pop()
+        return ids
 
-    def _text(self, prompt: Any, completion: Any, options: dict, templated: bool) -> str:
-        if templated:
-            return encoding.chat_text(self.source, prompt + completion, generate=False, options=options)
-        if not self.with_prompt:
-            return said(completion) + self.end
-        return (prompt + completion if isinstance(prompt, str) else plain(prompt + completion)) + self.end
+    def _passes(self, inputs: list[Input], group: int) -> list[ForwardPass]:
+        """Batches the inputs, of which each `group` adjacent ones have the same prompt."""
+        if self.as_trained:  # pad the prompt and the response separately, as in training, if there is room
+            prompts, responses = [start for start, _ in inputs[::group]], [rest for _, rest in inputs]
+            widths = _padded_width(prompts), _padded_width(responses)
+            if self.source.arch.encoder:
+                widths = min(widths[0], self.limit), min(widths[1], self.limit - 1)
+            if self.source.arch.encoder or sum(widths) <= self.limit:
+                return [self._shared_prefix_pass(prompts, responses, *widths)]
+        ids = [start + rest for start, rest in inputs]
+        if self.model.arch.causal:
+            return [self._decoder_pass([row or [self.source.tokenizer.eos_token_id] for row in ids], group)]
+        types = [[0] * len(start) + [self.model.second_type] * len(rest) for start, rest in inputs]
+        return self._padded_passes(_pooled_logits, ids, types if self.as_trained else None)
 
-    def _causal(self, prompts: list, ids: list[list[int]]) -> np.ndarray:
-        """Returns a decoder's class logits, computing each group's longest common prefix only once."""
-        ids = [row or [self.source.tokenizer.eos_token_id] for row in ids]
-        group = _group_size(prompts)
-        groups = [ids[start : start + group] for start in range(0, len(ids), group)]
-        shared = [_common_prefix(rows) for rows in groups]
-        rests = [[row[len(start) :] for row in rows] for start, rows in zip(shared, groups, strict=True)]
-        longest, rest = max(map(len, shared)), max(len(row) for rows in rests for row in rows)
-        rest_width = bucket(rest) if rest else 0
-        width = min(bucket(longest), self.limit - rest_width)
-        if not all(shared) or width < longest:  # nothing in common, or no room for the padding
-            return self._causal(list(range(len(ids))), ids)
-        sequences = Sequences.from_lists(shared, rests, prompt_length=width, response_length=rest_width)
-        return self._last_logits(sequences)
+    def _decoder_pass(self, ids: list[list[int]], group: int) -> ForwardPass:
+        """Batches a decoder's texts so that each group's longest common prefix is computed only once."""
+        prefixes = [common_prefix(ids[start : start + group]) for start in range(0, len(ids), group)]
+        suffixes = [row[len(prefixes[i // group]) :] for i, row in enumerate(ids)]
+        suffix_width = _padded_width(suffixes) if any(suffixes) else 0
+        width = min(_padded_width(prefixes), self.limit - suffix_width)
+        if not all(prefixes) or width < max(map(len, prefixes)):  # nothing in common, or no room to pad
+            return self._decoder_pass(ids, 1)
+        return self._shared_prefix_pass(prefixes, suffixes, width, suffix_width)
 
-    def _last_logits(self, sequences: Sequences) -> np.ndarray:
-        sequences = (
-            packing.for_groups(sequences, self.rows) if self.pack and self.model.arch.causal else sequences
-        )
-        logits = np.asarray(last_logits(self.model, self.params, sequences, self.rows))
-        return logits.reshape(-1, logits.shape[-1])
+    def _shared_prefix_pass(
+        self, prefixes: list[list[int]], suffixes: list[list[int]], width: int, suffix_width: int
+    ) -> ForwardPass:
+        shape = len(prefixes), len(suffixes) // len(prefixes), suffix_width
+        tokens, mask = (x.reshape(shape) for x in pad(suffixes, suffix_width))
+        sequences = Sequences(*pad(prefixes, width, left=True), tokens, mask, mask)  # type: ignore[arg-type]
+        return ForwardPass(_last_logits, (sequences, self.rows), range(len(suffixes)))
+
+
+def can_score(rewards: Sequence[Reward], row: Row, text: str, where: str) -> bool:
+    """True if a dataset text, which `max_new_tokens` does not bound, fits into every reward model."""
+    for reward in rewards:
+        model = reward.fn
+        if isinstance(model, ModelReward) and model.length_problem(row, count_tokens(model.source, [text])):
+            log.warning(
+                f"{where} (the first such row): its reference or baseline text is too long for "
+                f"`{reward.name}`, so it is left out of that comparison.",
+                extra={"kind": f"too long for {reward.name}"},
+            )
+            return False
+    return True
+
+
+def count_tokens(source: Pretrained, texts: list[str]) -> int:
+    return sum(len(source.encode_continuation(text)) for text in texts)
 
 
 def _shortest(prompt: Text) -> Text:
@@ -406,20 +446,23 @@ def _with_valid_calls(message: Message) -> Message:
         if "tool_calls" in message:
             conversations.chat([message], "completion")
     except UserError:
-        return {
-            "role": "assistant",
-            "content": (message.get("content") or "") + json.dumps(message["tool_calls"]),
-        }
+        text = (message.get("content") or "") + json.dumps(message["tool_calls"])
+        return {"role": "assistant", "content": text}
     return message
 
 
 def _group_size(prompts: list) -> int:
+    """Returns the largest size for which each group of adjacent prompts is one repeated prompt."""
     return int(np.gcd.reduce([len(list(run)) for _, run in itertools.groupby(prompts)]))
 
 
-def _common_prefix(rows: list[list[int]]) -> list[int]:
+def common_prefix(rows: list[list[int]]) -> list[int]:
     agreeing = itertools.takewhile(lambda tokens: len(set(tokens)) == 1, zip(*rows, strict=False))
     return [tokens[0] for tokens in agreeing]
+
+
+def _padded_width(rows: list[list[int]]) -> int:
+    return bucket(max(map(len, rows)))
 
 
 def bucket(length: int) -> int:
@@ -446,7 +489,8 @@ def _pooled_logits(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
-def last_logits(model: Transformer, params: Params, sequences: Sequences, limit: int) -> jax.Array:
-    """Returns a decoder's class logits after each response's last token, [B, G, labels]."""
+def _last_logits(model: Transformer, params: Params, sequences: Sequences, rows: int) -> jax.Array:
+    """Returns the class logits after each response's last token, [B x G, labels], `rows` at a time."""
     head = functools.partial(model.last_head, params)
-    return map_groups(head, sequences, sequences.response.shape[:2], limit)
+    logits = map_groups(head, sequences, sequences.response.shape[:2], rows)
+    return logits.reshape(-1, logits.shape[-1])

@@ -1,11 +1,15 @@
 """Calls reward functions as TRL does, checks what they return, and sums them."""
 
+import asyncio
 import contextlib
+import functools
 import inspect
 import logging
 import os
+import threading
+import time
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +17,7 @@ import numpy as np
 
 from rlhf_jax.credentials import redact
 from rlhf_jax.errors import UserError
-from rlhf_jax.rewards.calls import invoke, watched
+from rlhf_jax.parallel import hosts
 
 MAIN_KEYWORDS = ("prompts", "completions", "completion_ids")
 RESERVED = (*MAIN_KEYWORDS, "trainer_state", "log_extra", "log_metric", "continuations")
@@ -22,6 +26,10 @@ SAMPLE_FIELDS = (
     *("step", "prompt", "completion", "completion_ids", "reward"),
     *("tokens", "token_kl", "token_advantage"),
 )
+NOT_IN_TRL = ("continuations", "_transcripts")  # passed only to functions that declare them by name
+SLOW = 30.0  # seconds that a reward may take before a warning
+
+_longest_call: dict[str, float] = {}  # seconds, by reward name
 log = logging.getLogger("rlhf_jax")
 
 
@@ -61,6 +69,7 @@ class Completions:
     transcripts: Sequence[Transcript] | None = None  # if the completions are episodes
 
     def keywords(self, part: slice = slice(None)) -> dict[str, list]:
+        """Returns the arguments of a reward function, each a list with one entry per completion."""
         rows = self.rows[part]
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         prompts = columns.pop("prompt")
@@ -81,11 +90,9 @@ class Completions:
     @property
     def width(self) -> int:
         """The number of response positions that the longest completion occupies."""
-        return (
-            max(x.start + len(x.ids) for x in self.transcripts)
-            if self.transcripts
-            else max(map(len, self.ids))
-        )
+        if self.transcripts:
+            return max(x.start + len(x.ids) for x in self.transcripts)
+        return max(map(len, self.ids))
 
     def sample(self, i: int) -> dict[str, Any]:
         """Returns completion `i` as the record that the logs and `generations.jsonl` store."""
@@ -94,8 +101,9 @@ class Completions:
             "completion": self.texts[i],
             "completion_ids": self.ids[i],
         }
-        if x := self.transcripts and self.transcripts[i]:
-            record["episode"] = {"messages": x.messages, "trained": x.trained, "start": x.start}
+        if self.transcripts:
+            episode = self.transcripts[i]
+            record["episode"] = {name: getattr(episode, name) for name in ("messages", "trained", "start")}
         return record
 
     def token_slots(self, i: int) -> np.ndarray:
@@ -137,7 +145,7 @@ class Reward(NamedTuple):
     name: str
     fn: Callable[..., Any]
     weight: float = 1.0
-    user: Mapping[str, Any] | None = None  # `config.user`, passed to `fn` as `user` unless it is empty
+    user: Mapping[str, Any] | None = None  # the user's own settings, passed to `fn` unless they are empty
     validation_only: bool = False  # true for `evaluation.metrics`
 
 
@@ -183,38 +191,25 @@ def warn_if_unscored(scores: Scores, batch: Completions) -> None:
         )
 
 
-def missing_keywords(fn: Callable[..., Any], columns: Collection[str]) -> list[str]:
-    """Returns the required arguments of `fn` that data with these columns would not supply."""
-    given = {*RESERVED, *columns} - {"prompt"}
-    parameters = inspect.signature(fn).parameters.values()
-    named = (p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
-    return [p.name for p in named if p.default is p.empty and p.name not in given]
-
-
 def _call(reward: Reward, batch: Completions, services: dict[str, Any]) -> Sequence:
-    # Built-in rewards may be slow but never hang, so they get no slow-call warning.
-    builtin = str(getattr(reward.fn, "__module__", "")).startswith("rlhf_jax.")
+    """Returns the reward's value for each completion, and turns any failure into a UserError."""
     try:
-        with contextlib.nullcontext() if builtin else watched(reward.name, batch.where[0]):
-            values = invoke(reward.fn, batch.keywords() | services)
+        with _warn_if_slow(reward, batch.where[0]):
+            values = _invoke(reward.fn, batch.keywords() | services)
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         frame = next((x for x in reversed(frames) if "site-packages" not in x.filename), frames[-1])
-        place = (
-            ""
-            if frame.filename.startswith(os.path.dirname(__file__))
-            else f" ({frame.filename}, line {frame.lineno})"
-        )
+        is_ours = frame.filename.startswith(os.path.dirname(__file__))
+        location = "" if is_ours else f" ({frame.filename}, line {frame.lineno})"
         raise UserError(
-            f"Reward `{reward.name}` raised {type(error).__name__}: {redact(str(error))}{place}, "
-            f"{_find_culprit(reward, batch, services)}."
+            f"Reward `{reward.name}` raised {type(error).__name__}: {redact(str(error))}{location}, "
+            f"{_find_failing_row(reward, batch, services)}."
         ) from error
     if hasattr(values, "tolist"):  # NumPy, JAX, PyTorch, pandas
         values = values.tolist()
-    if not isinstance(values, list | tuple) or len(values) != len(batch.texts):
-        returned = (
-            f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
-        )
+    is_list = isinstance(values, list | tuple)
+    if not is_list or len(values) != len(batch.texts):
+        returned = f"{len(values)} values" if is_list else f"a {type(values).__name__}"
         raise UserError(
             f"Reward `{reward.name}` returned {returned} for {len(batch.texts)} completions (the batch that "
             f"starts at {batch.where[0]}). Return a list with one entry for each completion."
@@ -222,18 +217,25 @@ def _call(reward: Reward, batch: Completions, services: dict[str, Any]) -> Seque
     return values
 
 
-def _find_culprit(reward: Reward, batch: Completions, services: dict[str, Any]) -> str:
+def _invoke(fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    with hosts.local_mesh():  # each host scores its own rows, so a reward model is loaded on each
+        result = fn(**accepted_keywords(fn, keywords, by_name_only=NOT_IN_TRL))
+    return await_result(result)
+
+
+def _find_failing_row(reward: Reward, batch: Completions, services: dict[str, Any]) -> str:
     """Reruns a failed reward on one row at a time to find the row, which its exception does not name."""
     quiet = services | {"log_extra": lambda *_, **__: None}
     for i in range(len(batch.texts)):
         try:
-            invoke(reward.fn, batch.keywords(slice(i, i + 1)) | quiet)
+            _invoke(reward.fn, batch.keywords(slice(i, i + 1)) | quiet)
         except (Exception, SystemExit):
             return f"for {_row(batch, i)}"
     return f"for the batch that starts at {batch.where[0]}, though for no row alone"
 
 
 def _checked(value: object, reward: Reward, batch: Completions, i: int) -> np.ndarray:
+    """Returns the reward of completion `i` as a finite scalar, or as a vector with one entry per token."""
 
     def refusal(advice: str) -> UserError:
         return UserError(
@@ -254,3 +256,58 @@ def _checked(value: object, reward: Reward, batch: Completions, i: int) -> np.nd
 
 def _row(batch: Completions, i: int) -> str:
     return f"row {i} of the batch ({batch.where[i]}; completion {batch.texts[i][:80]!r})"
+
+
+@contextlib.contextmanager
+def _warn_if_slow(reward: Reward, where: str) -> Iterator[None]:
+    """Warns once a call has run for both `SLOW` seconds and three times the longest earlier call."""
+    name, started = reward.name, time.monotonic()
+    seconds = max(SLOW, 3 * _longest_call.get(name, 0))
+    message = f"Reward `{name}` has not returned after {seconds:.0f} s, on the batch that starts at {where}."
+    timer = threading.Timer(seconds, log.warning, [message], {"extra": {"kind": message}})
+    if not str(getattr(reward.fn, "__module__", "")).startswith("rlhf_jax."):  # built-in rewards never hang
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+    _longest_call[name] = max(time.monotonic() - started, _longest_call.get(name, 0))
+
+
+def accepted_keywords(
+    fn: Callable[..., Any], keywords: Mapping[str, Any], by_name_only: Collection[str] = ()
+) -> dict[str, Any]:
+    """Returns the keywords that `fn` accepts. Those in `by_name_only` are never passed to `**kwargs`."""
+    parameters = inspect.signature(fn).parameters
+    accepted = set(parameters)
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        accepted |= keywords.keys() - by_name_only
+    return {name: value for name, value in keywords.items() if name in accepted}
+
+
+def await_result(result: Any, timeout: float | None = None) -> Any:
+    """Returns `result`, awaiting it first if it is a coroutine."""
+    if not inspect.iscoroutine(result):
+        return result
+    future = asyncio.run_coroutine_threadsafe(result, _event_loop())
+    try:
+        return future.result(timeout)
+    finally:
+        future.cancel()  # after Ctrl-C or the timeout
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Returns the process-wide event loop, as semaphores and HTTP clients bind to the first loop they use.
+
+    The loop runs on a separate thread, because a notebook's main thread already runs one.
+    """
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        while True:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # the caller gets it through the future
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="rewards", daemon=True).start()
+    return loop

@@ -1,23 +1,27 @@
-"""The config's `reward` section, and the rewards and metrics that it names."""
+"""Builds a run's rewards and metrics from their settings, and checks that they can score its data."""
 
+import functools
+import heapq
+import inspect
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
-from ml_collections import ConfigDict
+from jax.typing import DTypeLike
 
-from rlhf_jax.arrays.coefficients import UserValues
+from rlhf_jax.data.datasets import Examples
 from rlhf_jax.errors import UserError
+from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hooks import function, name_of
-from rlhf_jax.rewards.neural import ClassifierReward, EmbeddingReward
-from rlhf_jax.rewards.scoring import MAIN_KEYWORDS, RESERVED, Reward, missing_keywords
-from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge
+from rlhf_jax.rewards.neural import ClassifierReward, EmbeddingReward, ModelReward, count_tokens
+from rlhf_jax.rewards.scoring import MAIN_KEYWORDS, RESERVED, Reward
+from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge, plain
 from rlhf_jax.settings import setting
 
 SAMPLE_METRICS = ("reward", "score", "kl", "kl_k3", "entropy", "length", "finished", "loss", "perplexity")
+CHECKED_ROWS = 256  # how many of each split's longest rows are tokenised before training
 
 log = logging.getLogger("rlhf_jax")
 
@@ -53,67 +57,110 @@ class RewardSettings:
     rouge: RougeSettings = RougeSettings()
 
     def __post_init__(self) -> None:
-        if self.weights and len(self.weights) != len(self.functions):
-            raise UserError(
-                f"reward.weights has {len(self.weights)} entries for {len(self.functions)} functions."
-            )
-        if not all(type(w) in (int, float) and math.isfinite(w) for w in self.weights):
-            raise UserError(f"reward.weights is {self.weights}, but must hold finite numbers.")
-        if "classifier" in self.functions and not self.classifier.name:
+        weights, functions = self.weights, self.functions
+        if weights and len(weights) != len(functions):
+            raise UserError(f"reward.weights has {len(weights)} entries for {len(functions)} functions.")
+        if not all(type(weight) in (int, float) and math.isfinite(weight) for weight in weights):
+            raise UserError(f"reward.weights is {weights}, but must hold finite numbers.")
+        if "classifier" in functions and not self.classifier.name:
             raise UserError(
                 "reward.functions has 'classifier', so reward.classifier.name must name a classifier."
             )
-        if self.classifier.name and "classifier" not in self.functions:
+        if self.classifier.name and "classifier" not in functions:
             raise UserError(
                 "reward.classifier.name is not used. Add 'classifier' to reward.functions, or unset it."
             )
 
 
-def make_rewards(config: ConfigDict, of_task: Mapping[str, Callable[[], Any]]) -> list[Reward]:
-    c, dtype = config.reward, jnp.dtype(config.model.dtype)
-    options: dict = {"dtype": dtype, "attention": "plain" if config.model.attention == "plain" else "auto"}
-    builtin: dict[str, Callable[[], Any]] = {
-        **of_task,
-        "embedding": lambda: EmbeddingReward(**c.embedding, **options),
-        "classifier": lambda: ClassifierReward(**c.classifier, **options, pack=config.train.pack_tokens),
+def make_rewards(
+    settings: RewardSettings,
+    task_rewards: Mapping[str, Callable[[], Callable]],
+    user: Mapping[str, Any],
+    *,
+    dtype: DTypeLike,
+    attention: str,
+    pack: bool,
+) -> list[Reward]:
+    """Builds the rewards in `settings.functions`. `dtype`, `attention` and `pack` are the policy's."""
+    options: dict = {"dtype": dtype, "attention": "plain" if attention == "plain" else "auto"}
+    builtin = {
+        **task_rewards,
+        **{kind: functools.partial(Rouge, kind, settings.rouge.column) for kind in ROUGE_KINDS},
+        "embedding": lambda: EmbeddingReward(**vars(settings.embedding), **options),
+        "classifier": lambda: ClassifierReward(**vars(settings.classifier), **options, pack=pack),
     }
-    builtin |= {kind: lambda kind=kind: Rouge(kind, c.rouge.column) for kind in ROUGE_KINDS}  # type: ignore[misc]
-    names = [name_of(spec) for spec in c.functions]
-    names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
-    entries = zip(names, c.functions, c.weights or [1.0] * len(names), strict=True)
-    user = UserValues(config.user.to_dict())
-    return [Reward(name, function(spec, "reward.functions", builtin), w, user) for name, spec, w in entries]
+    names = [name_of(spec) for spec in settings.functions]
+    rewards = []
+    for i, spec in enumerate(settings.functions):
+        name = names[i] if names.count(names[i]) == 1 else f"{names[i]}_{i}"
+        weight = settings.weights[i] if settings.weights else 1.0
+        rewards.append(Reward(name, function(spec, "reward.functions", builtin), weight, user))
+    return rewards
 
 
-def make_metrics(config: ConfigDict, of_task: Mapping[str, Callable]) -> list[Reward]:
-    """Returns the task's metrics and the user's validation-only ones. Both are called like rewards."""
-    user = UserValues(config.user.to_dict())
-    metrics = {name: Reward(name, fn, user=user) for name, fn in of_task.items()}
-    for spec in config.evaluation.metrics:
+def make_metrics(
+    functions: Sequence[str | Callable], task_metrics: Mapping[str, Callable], user: Mapping[str, Any]
+) -> list[Reward]:
+    """Returns the task's metrics, and `functions` as validation-only ones. Both are called like rewards."""
+    metrics = {name: Reward(name, fn, user=user) for name, fn in task_metrics.items()}
+    for spec in functions:
         if (name := name_of(spec)) in (*metrics, *SAMPLE_METRICS):
             raise UserError(f"evaluation.metrics has `{name}`, a name that is taken. Rename the function.")
         metrics[name] = Reward(name, function(spec, "evaluation.metrics"), user=user, validation_only=True)
     return list(metrics.values())
 
 
-def check_columns(config: ConfigDict, rewards: list[Reward], split: str, filled: Mapping[str, int]) -> None:
+def check_columns(
+    rewards: Sequence[Reward], split: str, filled: Mapping[str, int], *, has_environment: bool, win_rate: bool
+) -> None:
     """Rejects data that lacks a column the rewards need. `filled` counts the values in each column."""
-    extra_keywords = ["user"] * bool(config.user.to_dict()) + ["environments"] * (
-        config.environment.factory is not None
-    )
-    if taken := [name for name in filled if name in (*RESERVED, *extra_keywords)]:
+    keywords = set(RESERVED)
+    if any(reward.user for reward in rewards):
+        keywords.add("user")
+    if has_environment:
+        keywords.add("environments")
+    if taken := [name for name in filled if name in keywords]:
         raise UserError(
             f"data.{split} has a column `{taken[0]}`, a name that rewards are called with. "
             "Rename it in data.columns."
         )
+    columns = [name for name in filled if name != "prompt"]
     for reward in rewards:
         if isinstance(reward.fn, EmbeddingReward | Rouge) and not filled.get(reward.fn.column):
             field = f"reward.{'rouge' if isinstance(reward.fn, Rouge) else 'embedding'}.column"
             raise UserError(f"{field} is {reward.fn.column!r}, but data.{split} has no values in it.")
-        if missing := missing_keywords(reward.fn, [*filled, *extra_keywords]):
-            raise UserError(
-                f"Reward `{reward.name}` needs `{missing[0]}`, which is no column of data.{split}. It can "
-                f"take {', '.join(MAIN_KEYWORDS)}, {', '.join(name for name in filled if name != 'prompt')}."
-            )
-    if config.evaluation.win_rate and split != "train" and not filled.get("completion"):
+        for name, parameter in inspect.signature(reward.fn).parameters.items():
+            is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            if parameter.default is parameter.empty and not is_variadic and name not in (*keywords, *columns):
+                raise UserError(
+                    f"Reward `{reward.name}` needs `{name}`, which is no column of data.{split}. It can "
+                    f"take {', '.join(MAIN_KEYWORDS)}, {', '.join(columns)}."
+                )
+    if win_rate and split != "train" and not filled.get("completion"):
         log.warning(f"There is no win rate, as data.{split} has no `completion` to compare with.")
+
+
+def check_lengths(
+    rewards: Sequence[Reward], splits: Mapping[str, Examples], policy: Pretrained, max_new_tokens: int
+) -> None:
+    """Refuses a run in which a response of `max_new_tokens` would not fit into a reward model."""
+    for reward in rewards:
+        if not isinstance(model := reward.fn, ModelReward):
+            continue
+        for split, examples in splits.items():
+            if reward.validation_only and split == "train":
+                continue
+            longest = heapq.nlargest(
+                CHECKED_ROWS,
+                (examples[i] for i in range(len(examples))),
+                key=lambda example: len(model.context(example.row).encode(errors="replace")),
+            )
+            prompts = [plain(example.row["prompt"]) for example in longest]
+            # The two tokenizers may differ, so estimate the ratio of their token counts from the prompts.
+            ratio = count_tokens(model.source, prompts) / max(count_tokens(policy, prompts), 1)
+            for example in longest:
+                if problem := model.length_problem(example.row, math.ceil(max_new_tokens * max(ratio, 1))):
+                    raise UserError(
+                        f"{example.where}: `{reward.name}` could not score a response of "
+                        f"generation.max_new_tokens = {max_new_tokens} tokens. {problem}"
+                    )

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable, Iterable
 
 from rlhf_jax.data.layouts import Row
-from rlhf_jax.tasks import directory, filler, gsm8k, randomwalks, sentiment, tldr, word_problems
-from rlhf_jax.tasks.rewriting import builtin
-from rlhf_jax.tasks.rewriting import task as rewriting
+from rlhf_jax.tasks import directory, filler, gsm8k, randomwalks, sentiment, tldr
+from rlhf_jax.tasks.rewriting import rewriter, turns
 from rlhf_jax.tasks.task import Task, shipped_rows
 
 
@@ -23,19 +22,19 @@ TASKS: dict[str, Task] = {
     "sentiment": sentiment.TASK,
     "sentiment_halves": sentiment.HALVES,
     "randomwalks": randomwalks.TASK,
-    "rewriting": rewriting.TASK,
+    "rewriting": rewriter.TASK,
 }
 _SETS: dict[str, Callable[[str], Iterable[Row]]] = {
     "tldr": functools.partial(shipped_rows, "tldr"),
     "tldr_pairs": tldr.pairs,
-    "word_problems": word_problems.problems,
-    "one_shot_problems": word_problems.one_shot,
-    "labelled_chats": word_problems.labelled_chats,
+    "word_problems": gsm8k.problems,
+    "one_shot_problems": gsm8k.one_shot,
+    "labelled_chats": gsm8k.labelled_chats,
     "reviews": functools.partial(shipped_rows, "reviews"),
     "randomwalks": randomwalks.rows,
-    "conversations": builtin.as_coqa,
-    "conversations_quac": builtin.as_quac,
-    "pronouns": builtin.pronouns,
+    "conversations": turns.as_coqa,
+    "conversations_quac": turns.as_quac,
+    "pronouns": turns.pronouns,
     "directory": directory.questions,
     "directory_calls": directory.demonstrations,
     "seeds": lambda split: ({"seed": i} for i in (range(128, 8320) if split == "train" else range(128))),

@@ -1,9 +1,16 @@
-"""Arithmetic word problems in the layout of GSM8K (Cobbe et al. 2021), with answers checked by rule."""
+"""Arithmetic word problems in the layout of GSM8K (Cobbe et al. 2021), with answers checked by rule.
 
+The built-in problems are filled in from templates, and are far easier than GSM8K.
+"""
+
+import itertools
+import operator
+import random
 import re
 import statistics
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from typing import TypeVar
 
 from rlhf_jax.data.conversations import parsed
 from rlhf_jax.data.layouts import Row
@@ -11,6 +18,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.rewards.text import said
 from rlhf_jax.tasks.task import Task
 
+T = TypeVar("T")
 INSTRUCTION = 'End your reply with "The answer is" and the number.'
 _NUMBER = (  # ASCII mode, `(?a:`: in scripts without spaces, a minus sign may directly follow a letter
     r"(?a:(?:(?<![\w)])[-\u2212])?\$?"
@@ -78,3 +86,63 @@ def _commonest(rows: Sequence[Row]) -> list[str]:
 
 
 TASK = Task(prepare, {"lenient": lenient}, baselines={"commonest answer": _commonest})
+
+
+THINGS = ("apples", "pencils", "stamps", "marbles", "books", "coins", "shells", "tickets")
+TEMPLATES = (
+    ("A box holds {a} {things}, and {b} more are put in. How many {things} does it hold now?", "+"),
+    ("One shelf has {a} {things} and another has {b}. How many {things} are there in all?", "+"),
+    ("A shop had {a} {things} and sold {b}. How many {things} are left?", "-"),
+    ("One class has {a} {things} and another has {b}. How many more does the first have?", "-"),
+    ("There are {b} bags with {a} {things} in each. How many {things} are there?", "*"),
+    ("A club gets {a} {things} a day. How many {things} does it get in {b} days?", "*"),
+)
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+
+def problems(split: str) -> list[Row]:
+    """Returns 600 training or 48 validation problems. No pair of numbers occurs in both splits."""
+    draw = random.Random(0).random  # `random()` is stable across Python versions
+    numbers = sorted(itertools.product(range(10, 26), range(2, 10)), key=lambda _: draw())
+    numbers = numbers[:100] if split == "train" else numbers[100:]
+    chosen = sorted(itertools.product(TEMPLATES, numbers), key=lambda _: draw())
+    chosen = chosen if split == "train" else chosen[:48]
+    return [_fill(*template, a, b, draw) for template, (a, b) in chosen]
+
+
+def _fill(template: str, sign: str, a: int, b: int, draw: Callable[[], float]) -> Row:
+    result = OPERATIONS[sign](a, b)
+    question = template.format(a=a, b=b, things=_choice(THINGS, draw))
+    return {"question": question, "answer": f"{a} {sign} {b} = {result}\n#### {result}"}
+
+
+def _choice(options: Sequence[T], draw: Callable[[], float]) -> T:
+    return options[int(draw() * len(options))]
+
+
+def one_shot(split: str) -> list[Row]:
+    """Returns problems with smaller numbers, each after one worked example with a random operation.
+
+    There are 360 for training and 90 for validation. No pair of numbers occurs in both, in either order.
+    """
+    draw = random.Random(1).random
+    pairs = [(a, b) for b, a in itertools.combinations(range(2, 12), 2)]
+    pairs.sort(key=lambda _: draw())
+    seen, held_out = pairs[:30], pairs[30:]
+    rows = []
+    for template, pair in itertools.product(TEMPLATES, seen * 2 if split == "train" else held_out):
+        example = _fill(*_choice(TEMPLATES, draw), *_choice(seen, draw), draw)
+        rows.append(_fill(*template, *pair, draw) | {"worked_examples": [example]})
+    return sorted(rows, key=lambda _: draw())
+
+
+def labelled_chats(split: str) -> list[Row]:
+    """Returns the problems as chats. Every second reply uses a wrong operation and has a false `label`."""
+    rows = []
+    for i, row in enumerate(problems(split)):
+        a, sign, b, *_ = row["answer"].split()
+        used = [other for other in OPERATIONS if other != sign][i // 2 % 2] if i % 2 else sign
+        reply = f"The answer is {a} {used} {b} = {OPERATIONS[used](int(a), int(b))}."
+        messages = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": reply}]
+        rows.append({"messages": messages, "label": used == sign})
+    return rows

@@ -14,6 +14,7 @@ from rlhf_jax.tasks.task import Task, shipped_rows
 TEMPLATE = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
 FIELDS = ("subreddit", "title", "post")
 _QUERY = re.compile(r"(SUBREDDIT: [^\n]*\n+TITLE: ([^\n]*)\n+POST: )(.*?)(\n\n?TL;DR: ?)\Z", re.DOTALL)
+_SENTENCE_END = re.compile(r"(?<=[.?!\u061f\u0964])\s|(?<=[\u3002\uff01\uff1f])|\n")  # in several scripts
 
 
 def cut_post(post: str, fits: Callable[[str], bool]) -> str:
@@ -53,7 +54,7 @@ def prepare(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[R
     if not isinstance(row["completion"], str | list | None):
         raise UserError(f"the reference summary must be text, not {row['completion']!r}.")
     if (prompt := row.get("prompt")) is not None:
-        query = _QUERY.match(prompt) if isinstance(prompt, str) else None
+        query = _query(row)
         if query is None:  # not a TL;DR query, so the encoder truncates it by tokens
             return row | {"shown_text": prompt}, False
         start, title, post, end = query.groups()
@@ -125,15 +126,12 @@ def _titles(rows: Sequence[Row]) -> list[str | None]:
 
 
 def _first_sentences(rows: Sequence[Row]) -> list[str | None]:
-    posts = (
-        query and (row.get("post") or query[3]) for row, query in zip(rows, map(_query, rows), strict=True)
-    )
-    return [
-        " " + re.split(r"(?<=[.?!\u061f\u0964])\s|(?<=[\u3002\uff01\uff1f])|\n", post.strip(), maxsplit=1)[0]
-        if post
-        else None
-        for post in posts
-    ]
+    sentences = []
+    for row in rows:
+        query = _query(row)
+        post = query and (row.get("post") or query[3])
+        sentences.append(" " + _SENTENCE_END.split(post.strip(), maxsplit=1)[0] if post else None)
+    return sentences
 
 
 def _query(row: Row) -> re.Match | None:

@@ -11,10 +11,19 @@ from support import nudged
 from rlhf_jax import UserError
 from rlhf_jax.algorithms.reader import ReaderTrainingSettings, experience, terms
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.tasks.rewriting import heads, labels, metrics, spans
-from rlhf_jax.tasks.rewriting.heads import Logits
-from rlhf_jax.tasks.rewriting.reader import ReaderReward
-from rlhf_jax.tasks.rewriting.windows import ReaderSettings, Window, Windows
+from rlhf_jax.tasks.rewriting import metrics
+from rlhf_jax.tasks.rewriting.reader import (
+    Logits,
+    ReaderSettings,
+    Window,
+    Windows,
+    apply_head,
+    best_span,
+    decode_answer,
+    init_head,
+    labels,
+)
+from rlhf_jax.tasks.rewriting.rewriter import ReaderReward
 
 PASSAGE = "aa bb cc dd 2 two"
 WORDS = np.array([[0, 2], [3, 5], [6, 8], [9, 11], [12, 13], [14, 17]])
@@ -29,7 +38,7 @@ def answer(first, second, words=(None, None), **settings):
         Logits(*np.array([given.get(i, (-9, -9)) for i in range(6)], float).T, words=own)
         for given, own in zip((first, second), words, strict=True)
     ]
-    return spans.answer(PASSAGE, WINDOWS, logits, ReaderSettings(**settings))
+    return decode_answer(PASSAGE, WINDOWS, logits, ReaderSettings(**settings))
 
 
 def test_a_span_is_ordered_short_enough_and_inside_the_passage():
@@ -83,16 +92,16 @@ def test_the_labelled_span_has_the_best_f1_of_all():
         passage, said = ([draw.choice(["x", "y,", "z", "the", "w", "v."]) for _ in range(n)] for n in (12, 3))
         runs = [" ".join(passage[i:j]) for i, j in itertools.combinations(range(13), 2)]
         passage, said = " ".join(passage), " ".join([*said, "u"])
-        span = labels.best_span(passage, said) or [0, 0]
+        span = best_span(passage, said) or [0, 0]
         assert metrics.f1(passage[slice(*span)], said) == pytest.approx(
             max(metrics.f1(x, said) for x in runs)
         )
-    assert labels.best_span('A cat, and a "cat".', "the cat", near=12) == [14, 17]
+    assert best_span('A cat, and a "cat".', "the cat", near=12) == [14, 17]
 
 
 def test_a_window_that_lacks_the_span_has_no_answer():
     def of(kind, **turn):
-        return labels.labels(TURN | {"style": kind} | turn, WINDOWS, kind).tolist()
+        return labels(TURN | {"style": kind} | turn, WINDOWS, kind).tolist()
 
     assert of("quac", span=[3, 8]) == [[3, 4, -1, 3, 5], [0, 0, 2, 2, 3]]
     assert of("quac") == of("coqa", answers=["Unknown"]) == [[0, 0, 2, 0, 0]] * 2
@@ -102,11 +111,11 @@ def test_a_window_that_lacks_the_span_has_no_answer():
 
 @pytest.mark.parametrize("kind", ["coqa", "quac"])
 def test_heads_and_losses_against_numpy(kind):
-    head = nudged(heads.new(kind, 4, jax.random.key(0)), 0.5)
+    head = nudged(init_head(kind, 4, jax.random.key(0)), 0.5)
     hidden = np.random.default_rng(0).normal(size=(2, 8, 4))
     targets = np.array([[3, 4, -1, 2, 5], [0, 0, 2, 0, 0]])
     batch = experience(WINDOWS, targets, 8)
-    now = heads.apply(head, hidden, batch.sequences.response_mask[:, 0])
+    now = apply_head(head, hidden, batch.sequences.response_mask[:, 0])
     ours = sum(
         x.coef * (x.weights(batch) * x.fn(now, batch)).sum()
         for x in terms(ReaderTrainingSettings(heads=kind)).values()

@@ -12,9 +12,8 @@ import scripted
 from scripted import multiply, repeat
 
 from rlhf_jax import Feedback, UserError
-from rlhf_jax.episodes.environments import Environments
+from rlhf_jax.episodes.environments import Environments, EnvironmentSettings
 from rlhf_jax.episodes.run import Episodes
-from rlhf_jax.episodes.settings import EnvironmentSettings
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.rewards.scoring import Reward, TrainerState, score
 from rlhf_jax.rewards.text import Rouge

@@ -13,7 +13,7 @@ from scripted import multiply, repeat
 
 from rlhf_jax.episodes.chat import Chat
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.rewards.calls import _event_loop
+from rlhf_jax.rewards.scoring import _event_loop
 
 pytestmark = pytest.mark.hub
 LIMIT = 200

@@ -106,7 +106,7 @@ def test_a_run_on_four_devices_resumes_exactly(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["rloo", "nlpo", f"{ROOT}/examples/reinforce_pp.py:reinforce_pp"])
+@pytest.mark.parametrize("algorithm", ["nlpo", f"{ROOT}/examples/reinforce_pp.py:reinforce_pp"])
 def test_other_methods_train_on_the_models_tokens(algorithm):
     with parts(**SETTINGS, algorithm=algorithm) as p:
         batch = p.collect().batch

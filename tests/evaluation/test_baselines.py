@@ -7,7 +7,7 @@ from support import PAIRS, small_config, train
 
 import rlhf_jax
 from rlhf_jax.evaluation.baselines import accuracies
-from rlhf_jax.tasks import gsm8k, tldr, word_problems
+from rlhf_jax.tasks import gsm8k, tldr
 
 POSTS = [
     {"subreddit": "a", "title": "red fox", "post": "One two. Red fox ran.", "summary": "red fox ran far"},
@@ -70,7 +70,7 @@ def test_worked_examples_come_first_and_the_built_in_splits_share_no_numbers():
     def numbers(rows):
         return {frozenset(re.findall(r"\d+", x["question"])) for x in rows}
 
-    seen, held_out = map(word_problems.one_shot, ("train", "validation"))
+    seen, held_out = map(gsm8k.one_shot, ("train", "validation"))
     shown = [x["worked_examples"][0] for x in seen + held_out]
     assert (len(seen), len(held_out)) == (360, 90) and not numbers(seen + shown) & numbers(held_out)
     assert all(eval(x["answer"].split("\n")[0].replace("=", "==")) for x in seen + held_out + shown)

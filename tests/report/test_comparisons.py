@@ -11,9 +11,9 @@ from flax.traverse_util import unflatten_dict
 
 from rlhf_jax import UserError, report
 from rlhf_jax.config import record
-from rlhf_jax.report import curves
 from rlhf_jax.report.__main__ import main
-from rlhf_jax.report.groups import grouped
+from rlhf_jax.report.page import MAX_POINTS, lines, series
+from rlhf_jax.report.runs import grouped
 
 REWARDS = np.array([[0.5, 0.7, 0.4], [0.6, 0.9, 0.45], [0.1, 0.3, 0.8]])  # by coefficient and seed
 COEFS = (0.05, 0.1, 0.2)
@@ -52,7 +52,7 @@ def shape(workdirs):
 
 def drawn(workdirs, x="step", branches=()):
     (group,) = grouped(workdirs)
-    return curves.lines("", 0, [curves.series(r, x, "reward") for r in group.runs], branches, x)
+    return lines("", 0, [series(r, x, "reward") for r in group.runs], branches, x)
 
 
 def stderr(values, axis=None):
@@ -226,7 +226,7 @@ def test_a_branch_counts_its_parents_tokens_and_a_long_curve_keeps_the_branch_po
         ("parent", True, [2, 700]),
         ("", False, [700, 1000]),
     ]
-    assert len(second.points) == curves.MAX_POINTS
+    assert len(second.points) == MAX_POINTS
     assert drawn(folder, "tokens")[0].points[-1, 0] == 10 * (
         3 + 16 * sum(range(3, 701)) + 8 * sum(range(701, 1001))
     )

@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,8 +10,8 @@ from support import PROMPTS, lines, train
 
 from rlhf_jax import UserError, report
 from rlhf_jax.hf import tiny
-from rlhf_jax.report import charts
 from rlhf_jax.report.__main__ import main
+from rlhf_jax.report.page import Line, chart, ticks
 from rlhf_jax.report.runs import Run
 from rlhf_jax.sampling.respond import with_tokens
 from rlhf_jax.training.symptoms import SymptomMonitor
@@ -115,12 +113,12 @@ def test_damaged_logs_are_named(workdir, tmp_path, caplog):
 
 
 def test_a_chart_puts_points_where_its_ticks_say():
-    drawn = charts.chart("", "", "step", [charts.Line("", 0, np.array([[0, -0.1], [20, 0.3], [10, 0.0]]))])
-    xs, ys = ({text: at for at, text in ticks} for ticks in (drawn.x_ticks, drawn.y_ticks))
+    drawn = chart("", "", "step", [Line("", 0, np.array([[0, -0.1], [20, 0.3], [10, 0.0]]))])
+    xs, ys = ({text: at for at, text in axis} for axis in (drawn.x_ticks, drawn.y_ticks))
     expected = [[xs[x], ys[y]] for x, y in (("0", "-0.1"), ("20", "0.3"), ("10", "0"))]
     assert drawn.lines[0].points.tolist() == expected and ys["0.3"] < ys["0"]
     for values in ([0.0], [5.0, 5.0], [-1e-9, 1e-9], [1e30, -3]):
-        marks = charts.ticks(np.array(values))
+        marks = ticks(np.array(values))
         assert 2 <= len(marks) <= 7 and marks[0] <= min(values) and marks[-1] >= max(values)
 
 
@@ -162,21 +160,20 @@ def test_warnings_reach_the_terminal_and_the_report(tmp_path, capsys, caplog):
     assert warning in (tmp_path / "report.html").read_text()
 
 
-READ_WANDB = """
-import json, sys
-from wandb.proto.wandb_internal_pb2 import Record
-data, at, steps = open(sys.argv[1], "rb").read(), 7, []
-pending = b""
-while at + 7 <= len(data):  # blocks of 32 KiB, with records of a 7-byte header and their pieces
-    if 32768 - at % 32768 < 7:
-        at += 32768 - at % 32768
-    size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
-    pending, at = pending + data[at + 7 : at + 7 + size], at + 7 + size
-    if kind in (1, 4):
-        items, pending = Record.FromString(pending).history.item, b""
-        steps += [{x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in items}] * bool(items)
-print(json.dumps(steps))
-"""
+def wandb_history(path):
+    """Reads a run's file: blocks of 32 KiB, with records of a 7-byte header and their pieces."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, pending = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if 32768 - at % 32768 < 7:
+            at += 32768 - at % 32768
+        size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        pending, at = pending + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            items, pending = Record.FromString(pending).history.item, b""
+            if items:
+                yield {x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in items}
 
 
 @pytest.mark.slow
@@ -189,11 +186,7 @@ def test_weights_and_biases_gets_metrics_and_samples_offline(tmp_path, monkeypat
         folder = train(tmp_path / "run", **{"log.wandb_project": "test", "train.steps": steps}).workdir
     files = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
     assert [path.name for path in files] == [f"run-{(folder / 'wandb_id').read_text()}.wandb"] * 2
-    logged = [
-        row
-        for x in files
-        for row in json.loads(subprocess.check_output([sys.executable, "-c", READ_WANDB, x]))
-    ]
+    logged = [row for path in files for row in wandb_history(path)]
     assert [(x["step"], x["reward"]) for x in logged] == [
         (x["step"], x["reward"]) for x in lines(folder / "metrics.jsonl")
     ]

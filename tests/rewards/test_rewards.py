@@ -97,7 +97,7 @@ def test_every_call_shares_one_event_loop():
 
 
 def test_a_reward_that_hangs_is_named(monkeypatch, caplog):
-    monkeypatch.setattr("rlhf_jax.rewards.calls.SLOW", 0.01)
+    monkeypatch.setattr("rlhf_jax.rewards.scoring.SLOW", 0.01)
 
     def waits():
         while not caplog.text:
@@ -189,11 +189,22 @@ def test_a_classifier_scores_a_text_as_it_does_alone(family, position):
     np.testing.assert_allclose(reward(prompts, completions), special.expit(expected), atol=1e-4)
 
 
-def test_a_large_group_is_scored_in_chunks(monkeypatch):
-    limits, whole = [], ClassifierReward("tiny-random:gpt2", rows=2)
-    monkeypatch.setattr(neural, "last_logits", lambda *x: limits.append(x[-1]) or np.zeros((1, 16, 1)))
-    whole(["ab"] * 16, ["c", "d"] * 8)
-    assert limits == [2]
+@pytest.mark.parametrize(("family", "as_trained"), [("gpt2", False), ("bert", False), ("bert", True)])
+def test_the_plan_lowers_the_program_that_scoring_runs(monkeypatch, family, as_trained):
+    reward, ran, planned = ClassifierReward(f"tiny-random:{family}", rows=2), [], []
+    reward.as_trained, reward.params = as_trained, {}
+
+    def record(model, params, passes):
+        ran.append((passes[0].fn, jax.tree.map(np.shape, passes[0].args), passes[0].args[-1]))
+        return np.zeros((16, 1))
+
+    monkeypatch.setattr(neural, "run_passes", record)
+    reward(["p" * 40] * 16, ["c" * 70, "d" * 70] * 8)
+    reward.plan(lambda _, fn, model, params, *args: planned.append((fn, args)), {}, 1, 40, 70, 16)
+    [(fn, shapes, rows)], [(planned_fn, args)] = ran, planned
+    assert (planned_fn, jax.tree.map(np.shape, args)) == (fn, shapes)
+    assert np.all(rows == 2) if family == "gpt2" or as_trained else len(rows) == 2  # two texts at a time
+    assert reward.lengths(40, 70, 16) == ((64, 96) if family == "gpt2" else (0, 160 if as_trained else 128))
 
 
 @pytest.mark.hub

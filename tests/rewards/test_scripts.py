@@ -9,7 +9,8 @@ from rouge_score import rouge_scorer, tokenizers
 
 from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge
 from rlhf_jax.tasks import gsm8k, tldr
-from rlhf_jax.tasks.rewriting import labels, metrics
+from rlhf_jax.tasks.rewriting import metrics
+from rlhf_jax.tasks.rewriting.reader import best_span
 
 # Each pair has four words on either side, of which the first three are the same.
 PAIRS = [
@@ -44,6 +45,6 @@ def test_rouge_of_ascii_is_that_of_rouge_score():
 
 
 def test_answers_are_found_in_text_without_spaces():
-    assert labels.best_span("这条河向南流。", "向南") == [3, 5]
+    assert best_span("这条河向南流。", "向南") == [3, 5]
     replies = ["答案是-5。", "The answer is \N{MINUS SIGN}5.", "x-5"]
     assert gsm8k.correct(replies, ["-5"] * 3) == [1, 1, 0]

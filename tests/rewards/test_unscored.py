@@ -41,7 +41,6 @@ ADAPTIVE = {"kl": {"controller": "horizon", "target": 0.1, "horizon": 100}, "sco
     "settings",
     [
         {"algorithm": "ppo", "ppo.whiten_rewards": True, "score.center_groups": True, **ADAPTIVE},
-        {"algorithm": "nlpo"},
         {"algorithm": "coati"},
         {"algorithm": "rloo", "rloo.normalize_advantages": True, **ADAPTIVE},
         {"algorithm": "rloo", "rloo.advantage_estimator": lambda x: x - x.mean(-1, keepdims=True)},

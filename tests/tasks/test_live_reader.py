@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 from rlhf_jax.data.sources import open_source
-from rlhf_jax.tasks.rewriting import builtin
-from rlhf_jax.tasks.rewriting.reader import ReaderReward
-from rlhf_jax.tasks.rewriting.turns import NO_ANSWER, turns
-from rlhf_jax.tasks.rewriting.windows import ReaderSettings, query_of
+from rlhf_jax.tasks.rewriting.reader import ReaderSettings, query_of
+from rlhf_jax.tasks.rewriting.rewriter import ReaderReward
+from rlhf_jax.tasks.rewriting.turns import NO_ANSWER, as_quac, turns
 
 pytestmark = pytest.mark.hub
 
@@ -22,7 +21,7 @@ def questions():
     if files := os.environ.get("RLHF_JAX_PASSAGES"):
         records = [list(open_source(Path(name)).records())[:6] for name in files.split(",")]
         return [turn for part in records for row, _ in part for turn in turns(row)[:2]]
-    stories = [turns(row) for row in builtin.as_quac("validation")[:12]]
+    stories = [turns(row) for row in as_quac("validation")[:12]]
     joined = "\n\n".join(story[0]["passage"] for story in stories)
     return stories[0][:3] + [stories[i][0] | {"passage": joined} for i in (0, 5, 11)]
 

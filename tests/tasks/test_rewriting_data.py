@@ -14,9 +14,9 @@ from rlhf_jax.commands.prepare import make_method, set_up
 from rlhf_jax.commands.session import session
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
-from rlhf_jax.tasks.rewriting import metrics, rewriter, validation
+from rlhf_jax.tasks.rewriting import metrics, rewriter
+from rlhf_jax.tasks.rewriting.reader import query_of
 from rlhf_jax.tasks.rewriting.turns import turns
-from rlhf_jax.tasks.rewriting.windows import query_of
 
 STORY = "The mill is red. It grinds rye."
 COQA = {
@@ -166,7 +166,7 @@ def test_quac_leaves_unanswerable_turns_out_of_the_history(record):
     assert first["prompt"] == "<speaker1>Mill<speaker2>Use<speaker1>What is red?<bos>"
     assert (unanswerable["span"], unanswerable["answers"]) == (None, ["CANNOTANSWER"])
     assert (last["prompt"], last["passage"], last["span"]) == (LAST_PROMPT, STORY, [27, 30])
-    assert validation.known_rewrites(turns(CANARD))[validation.place(last)] == CANARD["Rewrite"]
+    assert rewriter.turn_key(last) == rewriter.turn_key(turns(CANARD)[0])
 
 
 @pytest.mark.parametrize("record", [CANARD, QRECC])

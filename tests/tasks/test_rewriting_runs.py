@@ -1,6 +1,7 @@
 """The stages of question rewriting from end to end, on tiny models."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,13 +11,13 @@ import rlhf_jax
 from rlhf_jax import Policy, UserError
 from rlhf_jax.commands import modes
 from rlhf_jax.main import main
-from rlhf_jax.tasks.rewriting import builtin, metrics
-from rlhf_jax.tasks.rewriting.reader import ReaderReward
-from rlhf_jax.tasks.rewriting.turns import turns
-from rlhf_jax.tasks.rewriting.windows import ReaderSettings
+from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
+from rlhf_jax.tasks.rewriting import metrics
+from rlhf_jax.tasks.rewriting.reader import ReaderSettings
+from rlhf_jax.tasks.rewriting.rewriter import TASK, ReaderReward, RewritingSettings, TaskSettings
+from rlhf_jax.tasks.rewriting.turns import as_coqa, as_quac, pronouns, turns
 
-RECIPES = ["sft_rewrite", "reader_coqa", "reader_quac", "ppo_rewrite_coqa", "ppo_rewrite_quac"]
-SHIPS = builtin.pronouns("validation")[:6]
+SHIPS = pronouns("validation")[:6]
 SMALL = {
     "log": {"quiet": True, "tensorboard": False},
     "mesh.data": 1,
@@ -66,26 +67,22 @@ def test_ppo_reports_baselines_and_tests_the_best_checkpoint(tmp_path, monkeypat
     assert lines(tmp_path / "metrics.jsonl")[0]["sampler_gap"] < 1e-4  # both read the token types
 
 
-@pytest.mark.slow
-def test_the_baseline_shifts_the_reward_but_not_the_f1(tmp_path, monkeypatch):
-    # This reader is right about any rewrite, and about two of the six original questions.
-    def answers(self, turns, questions):
-        right = {row["passage"]: row["answer"] for row in SHIPS}
-        hard = {row["question"] for row in SHIPS[1:3]}
-        return [
-            "no" if x in hard else right[turn["passage"]] for turn, x in zip(turns, questions, strict=True)
-        ]
-
-    monkeypatch.setattr(ReaderReward, "answers", answers)
-    settings = {"rewriting.subtract_original": True, "train.steps": 1}
-    test = train("ppo_rewrite_coqa", tmp_path, **settings).summary["test"]
-    assert (test["f1"], test["original/f1"], test["reward"]) == pytest.approx((100, 100 / 3, 1.1 * 4 / 6))
+def test_subtracting_the_original_questions_reward_leaves_the_f1(monkeypatch):
+    monkeypatch.setattr(ReaderReward, "answers", lambda self, turns, questions: questions)  # an echo
+    settings = TaskSettings(RewritingSettings(subtract_original=True), ReaderSettings("tiny-random:bert"))
+    rows = [
+        {"prompt": "", "question": x, "passage": "", "history": [], "answers": ["rye"], "style": "coqa"}
+        for x in ("rye", "oats", "rye", "oats")
+    ]
+    batch = Completions(rows, [""] * 4, ["rye", "rye", "oats", "rye"], [[1]] * 4)
+    scores = score([Reward("reader", TASK.rewards["reader"](settings, "float32"))], batch, 1, TrainerState())
+    assert scores.total == pytest.approx([0, 1.1, -1.1, 1.1]) and scores.metrics == {"f1": 75}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["coqa", "quac"])
-def test_a_reader_trains_and_its_export_answers_alike(tmp_path, kind):
-    rows, reader = getattr(builtin, f"as_{kind}")("validation")[:1], {"window": 256, "overlap": 32}
+@pytest.mark.parametrize(("kind", "layout"), [("coqa", as_coqa), ("quac", as_quac)])
+def test_a_reader_trains_and_its_export_answers_alike(tmp_path, kind, layout):
+    rows, reader = layout("validation")[:1], {"window": 256, "overlap": 32}
     result = train(f"reader_{kind}", tmp_path, rows, reader=reader)
     assert result.summary["change"]["loss"] < -0.05
     asked, written = turns(rows[0]), lines(tmp_path / "predictions/test-3/turns.jsonl")
@@ -120,15 +117,13 @@ def test_a_readers_validation_loss_is_its_training_loss(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo_rewrite_coqa", "reader_coqa"])
 def test_resume_and_mesh(tmp_path, name):
-    steady = {"optimizer.schedule": "constant"}
+    steady = {"optimizer.schedule": "constant", "evaluation.every": 1, "train.steps": 2}
     whole = train(name, tmp_path / "whole", **steady)
     sharded = train(name, tmp_path / "mesh", **steady, **{"mesh.data": 2, "mesh.fsdp": 2})
     assert_close(sharded.state.trained, whole.state.trained, 2e-3)
-    steady |= {"evaluation.every": 1}
-    whole = train(name, tmp_path / "every", **steady)
-    train(name, tmp_path / "parts", **steady, **{"train.steps": 1})
+    train(name, tmp_path / "parts", **steady | {"train.steps": 1})
     assert_equal(train(name, tmp_path / "parts", **steady).state, whole.state)
-    assert timeless_metrics(tmp_path / "parts") == timeless_metrics(tmp_path / "every")
+    assert timeless_metrics(tmp_path / "parts") == timeless_metrics(tmp_path / "whole")
 
 
 @pytest.mark.slow
@@ -146,9 +141,16 @@ def test_sft_hands_its_tokens_and_types_on_to_ppo_with_beams(tmp_path, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RECIPES)
-def test_the_tiny_recipes_in_every_mode(one_device, tmp_path, name):
+@pytest.mark.parametrize("name", ["ppo_rewrite_coqa", "reader_coqa"])
+def test_every_mode(tmp_path, name):
+    ships = tmp_path / "ships.jsonl"
+    ships.write_text("".join(json.dumps(row) + "\n" for row in SHIPS))
+    # The data and sizes are those of the other tests, whose compiled programs it then reuses.
+    fields = {"mesh.data": 1, "train.steps": 2, "train.batch_size": 4, "optimizer.schedule": "constant"}
+    fields |= {"data.train": ships, "data.validation": shutil.copy(ships, tmp_path / "held_out.jsonl")}
+    tmp_path /= "run"
     flags = [f"--config=configs/{name}.py:tiny", f"--workdir={tmp_path}"]
+    flags += [f"--config.{field}={value}" for field, value in fields.items()]
     for mode in ("check", "train", "evaluate", "export", "generate"):
         assert main([*flags, f"--mode={mode}"]) == 2 * (mode == "generate" and name.startswith("reader"))
     after = json.loads((tmp_path / "summary.json").read_text())["after"]

@@ -1,15 +1,21 @@
-"""F1, exact match and HEQ, computed as in the official CoQA and QuAC scorers."""
+"""F1, exact match and HEQ as the official CoQA and QuAC scorers compute them, and those scorers' input files.
 
+A record is a dict of an evaluated turn's columns and its `answer`. An unanswered row's record is None.
+"""
+
+import itertools
+import json
 import math
 import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import regex
 
+from rlhf_jax.arrays import estimates
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.rewards.text import SEGMENT
 from rlhf_jax.tasks.rewriting.turns import NO_ANSWER
@@ -22,7 +28,8 @@ IN_DOMAIN = {
     "wikipedia": "wikipedia",
 }
 OUT_OF_DOMAIN = ("reddit", "science")
-MIN_HUMAN_F1 = 0.4
+MIN_HUMAN_F1 = 0.4  # QuAC leaves out the turns on which its annotators agree less than this
+RECORDS = "records"  # the key of the records among an evaluator's metrics
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 # Matches a non-Latin letter, or punctuation that English does not use.
 _NOT_ENGLISH = regex.compile(r"[[\p{L}--\p{Latin}]«»¿¡„\u3001-\u303f\uff01-\uff65]", regex.V1)
@@ -119,3 +126,39 @@ def by_turn(turns: Sequence[Row], answers: Sequence[str | None]) -> dict[str, np
             first["heq_d"] = min(first.get("heq_d", 1.0), row.get("heq_q", 1.0))
     names = sorted({"f1", "em", "em_plus_f1"}.union(*rows), key=lambda name: ("/" in name, name))
     return {name: 100 * np.array([row.get(name, math.nan) for row in rows]) for name in names}
+
+
+def record(turn: Row) -> Row:
+    names = ("conversation_id", "turn_id", "style", "source", "question", "answers")
+    return {name: turn[name] for name in names}
+
+
+def summarize(records: Sequence[Row | None]) -> estimates.Estimates:
+    return {name: estimates.mean(x) for name, x in by_row(records, "answer").items()}
+
+
+def by_row(records: Sequence[Row | None], column: str) -> dict[str, np.ndarray]:
+    """Returns per-row metrics of the answers in `column`, with NaN for rows that have no answer."""
+    answered = {i: x for i, x in enumerate(records) if x and column in x}
+    columns = {}
+    for name, values in by_turn([*answered.values()], [x[column] for x in answered.values()]).items():
+        columns[name] = np.full(len(records), np.nan)
+        columns[name][[*answered]] = values
+    return columns
+
+
+def prediction_files(rows: Mapping[str, np.ndarray]) -> dict[str, list[str]]:
+    """Returns the lines of each prediction file, keyed by file name."""
+    records = [x for x in rows[RECORDS] if x]
+    contents = {"turns.jsonl": [json.dumps(x) + "\n" for x in records]}
+    if coqa := [x for x in records if x["style"] == "coqa"]:
+        items = [{"id": x["conversation_id"], "turn_id": x["turn_id"], "answer": x["answer"]} for x in coqa]
+        contents["coqa.json"] = [json.dumps(items, indent=1), "\n"]
+    quac = (x for x in records if x["style"] == "quac")
+    for _, group in itertools.groupby(quac, key=lambda x: x["conversation_id"]):
+        turns = list(group)
+        line = {"qid": [x["turn_id"] for x in turns], "best_span_str": [x["answer"] for x in turns]}
+        # The official scorer requires dialogue acts, which our readers do not predict.
+        line |= {"yesno": ["x"] * len(turns), "followup": ["m"] * len(turns)}
+        contents.setdefault("quac.jsonl", []).append(json.dumps(line) + "\n")
+    return contents

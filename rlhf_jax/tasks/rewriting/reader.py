@@ -1,159 +1,354 @@
-"""An extractive reader, and a reward for question rewriters that uses a frozen one."""
+"""An extractive reader: its input windows, its output heads, its training targets and its answers.
+
+There are three kinds of head, which their parameters identify. The standard span head has `score`, QuAC's
+adds `unanswerable`, and CoQA's has neither.
+"""
 
 import dataclasses
 import functools
-import hashlib
 import itertools
-import logging
+import string
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
-from rlhf_jax.arrays.sequences import pad
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.layers import Dense
 from rlhf_jax.models.overlays import overlay
+from rlhf_jax.models.products import einsum
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import sharding
-from rlhf_jax.rewards.neural import ModelReward, bucket
-from rlhf_jax.tasks.rewriting import heads, metrics, spans
+from rlhf_jax.rewards.neural import ForwardPass, bucket, padded_passes, run_passes
+from rlhf_jax.rewards.text import SEGMENT
+from rlhf_jax.sampling.rules import FORBIDDEN
+from rlhf_jax.settings import POSITIVE, setting
+from rlhf_jax.tasks.rewriting.metrics import words
 from rlhf_jax.tasks.rewriting.turns import NO_ANSWER
-from rlhf_jax.tasks.rewriting.windows import ReaderSettings, Window, Windows, query_of
 
-WRONG = -0.1  # the reward for an F1 of 0
-MAX_CACHED_ANSWERS = 2**18
+QUERY_WORDS = 100  # the most words of the question and history that the reader sees
+QUAC_UTTERANCES = 3  # the most utterances, including the question, that it sees in QuAC
+KINDS = ("span", "quac", "coqa")  # of head
+WORDS = ("yes", "no", "unknown")  # CoQA's answers that are not spans
+LABEL_NAMES = ("start", "end", "word", "rationale_start", "rationale_stop")
 SIDE = "reader"  # heads that Transformers lacks are stored under this key in an export's side file
+# The answers that may replace a CoQA answer of a single character.
+_SHORT = {*"one two three four five six seven eight nine ten eleven twelve true false".split()}  # noqa: SIM905
 
-log = logging.getLogger("rlhf_jax")
-_read = jax.jit(heads.read, static_argnums=0)
+
+@dataclass(frozen=True)
+class ReaderSettings:
+    name: str | None = setting(None, location=True)  # the frozen checkpoint that gives the reward
+    use_history: bool = True
+    window: int = setting(512, POSITIVE)
+    overlap: int = setting(128, needs=(lambda s: not s.advance, "with reader.advance"))
+    advance: int | None = setting(None, POSITIVE)  # tokens between window starts; replaces `overlap`
+    n_best: int = setting(20, POSITIVE)
+    max_answer_length: int = setting(50, POSITIVE)
+    abstain: bool = True
+    batch_size: int = setting(8, POSITIVE)
 
 
-def opened(name: str, *, with_span_head: bool) -> Pretrained:
+class Window(NamedTuple):
+    ids: list[int]
+    types: list[int]
+    at: int  # the index in `ids` of the first passage token
+    first: int  # the index, in the whole passage, of the window's first passage token
+    offsets: np.ndarray  # [passage tokens, 2], each token's character offsets in the passage
+
+    def tokens_of(self, characters: list[int]) -> np.ndarray:
+        """Returns the positions in `ids` of the tokens that overlap this character span."""
+        start, end = characters
+        return self.at + np.flatnonzero((self.offsets[:, 1] > start) & (self.offsets[:, 0] < end))
+
+
+def query_of(turn: Row, question: str, use_history: bool) -> str:
+    """Joins `question`, which replaces the turn's original one, with the history, newest first."""
+    utterances = [question, *turn["history"][::-1]] if use_history else [question]
+    utterances = utterances[:QUAC_UTTERANCES] if turn["style"] == "quac" else utterances
+    return " ".join(" ".join(utterances).split()[:QUERY_WORDS])
+
+
+class Windows:
+    """Pairs a query with each sliding window over a turn's passage."""
+
+    def __init__(self, source: Pretrained, settings: ReaderSettings) -> None:
+        self.settings, self._tokenizer = settings, source.tokenizer
+        if settings.window > (limit := source.arch.max_positions or settings.window):
+            raise UserError(f"reader.window is {settings.window}, but {source.name} has {limit} positions.")
+        pair = self._tokenizer("a", "b", return_token_type_ids=True)
+        # The pair template: special tokens, and one slot each for the query (0) and the passage (1).
+        self._layout = list(zip(pair.sequence_ids(), pair["input_ids"], pair["token_type_ids"], strict=True))
+        self._room = settings.window - pair.sequence_ids().count(None)
+        if self._room // 2 <= (0 if settings.advance else settings.overlap):
+            raise UserError(
+                f"reader.window = {settings.window} is too short for reader.overlap = {settings.overlap}: "
+                "a query may fill half of it. Raise the first, or lower the second."
+            )
+        self._passage = functools.lru_cache(256)(self._encode)
+
+    @property
+    def longest_question(self) -> int:
+        """The maximum number of question tokens that is guaranteed not to be truncated."""
+        return min(self._room // 2, QUERY_WORDS)
+
+    def __call__(self, turn: Row, question: str) -> list[Window]:
+        settings, (passage, offsets) = self.settings, self._passage(turn["passage"])
+        if not passage:
+            raise UserError(f"the passage {turn['passage']!r:.40} has no token that the reader knows.")
+        query = self._encode(query_of(turn, question, settings.use_history))[0][: self._room // 2]
+        room = self._room - len(query)
+        step = min(settings.advance, room) if settings.advance else room - settings.overlap
+        return [
+            self._window(query, passage[first : first + room], first, offsets[first : first + room])
+            for first in range(0, max(len(passage) - room, 0) + step, step)
+        ]
+
+    def _window(self, query: list[int], passage: list[int], first: int, offsets: np.ndarray) -> Window:
+        ids: list[int] = []
+        types: list[int] = []
+        for part, token, kind in self._layout:
+            if part == 1:
+                at = len(ids)
+            ids += [token] if part is None else (query, passage)[part]
+            types += [kind] * (len(ids) - len(types))
+        return Window(ids, types, at, first, offsets)
+
+    def _encode(self, text: str) -> tuple[list[int], np.ndarray]:
+        encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return encoding["input_ids"], np.array(encoding["offset_mapping"], int).reshape(-1, 2)
+
+
+class Logits(NamedTuple):
+    start: jax.Array  # [N, T]
+    end: jax.Array  # [N, T]
+    unanswerable: jax.Array | None = None  # [N], QuAC only
+    words: jax.Array | None = None  # [N, 3], for WORDS; CoQA only
+    rationale: jax.Array | None = None  # [N, T], CoQA only
+
+
+def kind_of(head: Params) -> str:
+    return "coqa" if "gate" in head else "quac" if "unanswerable" in head else "span"
+
+
+def init_head(kind: str, width: int, key: jax.Array) -> Params:
+    keys = iter(jax.random.split(key, 16))
+
+    def linear(inputs: int, outputs: int) -> Params:
+        return dict(Dense(outputs).init(next(keys), jnp.zeros(inputs))["params"])
+
+    def mlp(inputs: int, outputs: int) -> Params:
+        return {"pool": linear(inputs, width), "score": linear(width, outputs)}
+
+    if kind == "coqa":
+        by_token = {name: mlp(width, 1) for name in ("start", "end", "gate", "attend")}
+        pooled = {"pooler": linear(width, width), "yes_no": mlp(2 * width, 2), "unknown": mlp(2 * width, 1)}
+        return by_token | pooled
+    return {"score": linear(width, 2)} | ({"unanswerable": mlp(width, 1)} if kind == "quac" else {})
+
+
+def forward(
+    model: Transformer,
+    params: Params,
+    tokens: jax.Array,
+    mask: jax.Array,
+    types: jax.Array,
+    budget: int | None = None,
+) -> Logits:
+    """Runs the encoder and the head on right-padded windows [N, T]."""
+    hidden = model.encode(params, tokens, mask, types, budget).astype(jnp.float32)
+    return apply_head(params["head"], hidden, mask)
+
+
+_jit_forward = jax.jit(forward, static_argnums=0)
+
+
+def apply_head(head: Params, hidden: jax.Array, mask: jax.Array) -> Logits:
+    def linear(layer: Params, x: jax.Array) -> jax.Array:
+        return einsum("...i,oi->...o", x, layer["weight"]) + layer["bias"]
+
+    def mlp(name: str, x: jax.Array, activation: Callable = jax.nn.relu) -> jax.Array:
+        return linear(head[name]["score"], activation(linear(head[name]["pool"], x)))
+
+    def unpadded(logits: jax.Array) -> jax.Array:
+        return jnp.where(mask, logits, FORBIDDEN)
+
+    if "score" in head:
+        start, end = map(unpadded, jnp.moveaxis(linear(head["score"], hidden), -1, 0))
+        if "unanswerable" not in head:
+            return Logits(start, end)
+        return Logits(start, end, mlp("unanswerable", hidden[:, 0], jnp.tanh)[:, 0])
+
+    start, end, rationale = (mlp(name, hidden)[..., 0] for name in ("start", "end", "gate"))
+    gated = jax.nn.sigmoid(rationale)[..., None] * hidden
+    attention = jax.nn.softmax(unpadded(mlp("attend", gated)[..., 0]))
+    first = jnp.tanh(linear(head["pooler"], hidden[:, 0]))
+    pooled = jnp.concatenate([einsum("nt,ntd->nd", attention, gated), first], -1)
+    words = jnp.concatenate([mlp("yes_no", pooled), mlp("unknown", pooled)], -1)
+    return Logits(unpadded(start), unpadded(end), words=words, rationale=rationale)
+
+
+def best_span(passage: str, answer: str, near: int = 0) -> list[int] | None:
+    """Returns the character span with the best word F1 against `answer`; on a tie, the closest to `near`."""
+    wanted = Counter(words(answer))
+    segments = [(x, w) for x in SEGMENT.finditer(passage) for w in words(x[0])]
+    hits = [i for i, (_, word) in enumerate(segments) if word in wanted]
+    best, span = (0.0, 0), None
+    for index, first in enumerate(hits):
+        unmatched = wanted.copy()
+        for last in hits[index:]:
+            length = last - first + 1 + wanted.total()
+            if 2 * wanted.total() / length < best[0]:  # even a match of every word could not beat the best
+                break
+            unmatched -= Counter([segments[last][1]])
+            rank = 2 * (wanted.total() - unmatched.total()) / length, -abs(segments[first][0].start() - near)
+            if rank > best:
+                best, span = rank, (segments[first][0].start(), segments[last][0].end())
+    if span is None:
+        return None
+    text = passage[span[0] : span[1]]
+    return [span[1] - len(text.lstrip(string.punctuation)), span[0] + len(text.rstrip(string.punctuation))]
+
+
+def labels(turn: Row, windows: Sequence[Window], kind: str) -> np.ndarray:
+    """Returns the targets, with a row for each window and a column for each of LABEL_NAMES.
+
+    `word` is -1 if the answer is a span. Otherwise it indexes WORDS, and `start` and `end` are 0.
+    """
+    answer, span, rationale = " ".join(words(turn["answers"][0])), turn["span"], turn["rationale"]
+    if turn["style"] == "coqa" and answer != NO_ANSWER["coqa"]:
+        span = best_span(turn["passage"], turn["answers"][0], rationale[0] if rationale else 0) or rationale
+    rows = []
+    for window in windows:
+        evidence = window.tokens_of(rationale or span or [0, 0])
+        tokens = window.tokens_of(span or [0, 0])
+        if kind == "coqa" and turn["style"] == "coqa" and answer in WORDS[:2]:
+            target = [0, 0, WORDS.index(answer)]
+        elif span and len(tokens) and _contains(window, turn["passage"], span):
+            target = [tokens[0], tokens[-1], -1]
+        else:
+            target = [0, 0, WORDS.index("unknown")]
+        rows.append([*target, *((evidence[0], evidence[-1] + 1) if len(evidence) else (0, 0))])
+    return np.array(rows, np.int32)
+
+
+def _contains(window: Window, passage: str, span: list[int]) -> bool:
+    """Whether the window contains the whole span, ignoring white space."""
+    return not (passage[span[0] : window.offsets[0, 0]] + passage[window.offsets[-1, 1] : span[1]]).strip()
+
+
+class Candidate(NamedTuple):
+    score: float
+    text: str
+
+
+def decode_answer(
+    passage: str, windows: Sequence[Window], logits: Sequence[Logits], settings: ReaderSettings
+) -> str | None:
+    """Returns the best answer, or None for "no answer". `logits` has one unbatched entry per window."""
+    if logits[0].words is not None:
+        return _with_words(passage, windows, logits, settings)
+    spans = candidates(passage, windows, logits, settings, _homes(windows))
+    null = min(x.start[0] + x.end[0] for x in logits)
+    return None if not spans or (settings.abstain and null > spans[0].score) else spans[0].text
+
+
+def candidates(
+    passage: str,
+    windows: Sequence[Window],
+    logits: Sequence[Logits],
+    settings: ReaderSettings,
+    homes: np.ndarray | None = None,
+) -> list[Candidate]:
+    """Returns candidate spans, best first. With `homes`, token i may start one only in window `homes[i]`."""
+    spans = []
+    for number, (window, output) in enumerate(zip(windows, logits, strict=True)):
+        starts, ends = (np.argsort(-x, kind="stable")[: settings.n_best] - window.at for x in output[:2])
+        starts, ends = (x[(x >= 0) & (x < len(window.offsets))] for x in (starts, ends))
+        starts = starts if homes is None else starts[homes[window.first + starts] == number]
+        for start, end in itertools.product(starts, ends):
+            if 0 <= end - start < settings.max_answer_length:
+                score = float(output.start[window.at + start] + output.end[window.at + end])
+                text = passage[window.offsets[start, 0] : window.offsets[end, 1]]
+                spans.append(Candidate(score, text.strip()))
+    return sorted(spans, key=lambda x: -x.score)
+
+
+def _homes(windows: Sequence[Window]) -> np.ndarray:
+    """Returns, for each passage token, the index of the window in which it has the most context."""
+    count = windows[-1].first + len(windows[-1].offsets)
+    homes, best = np.zeros(count, int), np.full(count, -1.0)
+    for number, window in enumerate(windows):
+        before = np.arange(len(window.offsets))
+        context, tokens = np.minimum(before, before[::-1]) + 0.01 * len(before), window.first + before
+        homes[tokens[context > best[tokens]]] = number
+        best[tokens] = np.maximum(best[tokens], context)
+    return homes
+
+
+def _with_words(
+    passage: str, windows: Sequence[Window], logits: Sequence[Logits], settings: ReaderSettings
+) -> str | None:
+    """Decodes a CoQA answer. "yes" and "no" take their maximum over windows, and "unknown" its minimum."""
+    doubled = 2 * np.array([x.words for x in logits])
+    fixed = [*map(Candidate, [*doubled.max(0)[:2], doubled[:, 2].min()], WORDS)]
+    ranked = [*candidates(passage, windows, logits, settings), *(fixed if settings.abstain else fixed[:2])]
+    ranked = sorted(ranked, key=lambda x: -x.score)[: settings.n_best]
+    if len(ranked[0].text) < 2 and ranked[0].text.isascii():  # one Chinese character is a whole word
+        return next((x.text for x in ranked if " ".join(words(x.text)) in _SHORT), None)
+    return None if ranked[0] is fixed[2] else ranked[0].text
+
+
+def open_reader(name: str, *, with_span_head: bool) -> Pretrained:
     source = Pretrained(name, "trunk")
     if source.arch.causal:
         raise UserError(f"{name} reads from left to right. A reader is an encoder, such as BERT or RoBERTa.")
-    has_coqa_head = heads.kind_of(source.side(SIDE)) == "coqa"
+    has_coqa_head = kind_of(source.side(SIDE)) == "coqa"
     return dataclasses.replace(source, use="qa") if with_span_head and not has_coqa_head else source
 
 
-def weights_of(source: Pretrained, like: Params) -> Params:
+def load_reader(source: Pretrained, like: Params) -> Params:
+    """Loads the weights, with any heads from the export's side file."""
     stored = {"head": head} if (head := source.side(SIDE)) else {}
     return overlay(source.load(like), sharding.place(stored))
 
 
 class Reader:
+    """Answers questions about a passage, with the weights that each call is given."""
+
     def __init__(self, source: Pretrained, model: Transformer, settings: ReaderSettings) -> None:
-        self.model, self.settings, self.windows = model, settings, Windows(source, settings)
+        self.model = model
+        self.settings = settings
+        self.windows = Windows(source, settings)
 
-    def logits(self, params: Params, windows: Sequence[Window]) -> list[heads.Logits]:
-        """Returns each window's logits on the host. A window's padding does not depend on the others."""
+    def passes(self, windows: Sequence[Window]) -> list[ForwardPass]:
+        """Batches only windows of the same padded width, so that no answer depends on the other questions."""
         size = self.settings.batch_size * sharding.axis_size(sharding.ROWS)
-        logits: dict[int, heads.Logits] = {}
-        widths = np.array([min(bucket(len(window.ids)), self.settings.window) for window in windows])
-        for width in map(int, np.unique(widths)):
-            bucketed = np.flatnonzero(widths == width).tolist()
-            for part in (bucketed[start : start + size] for start in range(0, len(bucketed), size)):
-                filled = [windows[i] for i in part + part[-1:] * (size - len(part))]
-                tokens, mask = pad([window.ids for window in filled], width)
-                types, _ = pad([window.types for window in filled], width)
-                batch = jax.device_get(_read(self.model, params, tokens, mask, types))
-                logits |= {i: jax.tree.map(lambda x, row=row: x[row], batch) for row, i in enumerate(part)}
-        return [logits[i] for i in range(len(windows))]
-
-    def plan(self, compile_: Callable[..., Any], phase: str, params: Params) -> None:
-        shape = self.settings.batch_size * sharding.axis_size(sharding.ROWS), self.settings.window
-        compile_(phase, _read, self.model, params, *(np.zeros(shape, x) for x in (np.int32, bool, np.int32)))
+        widths = [min(bucket(len(window.ids)), self.settings.window) for window in windows]
+        passes = []
+        for width in set(widths):
+            chosen = [i for i in range(len(windows)) if widths[i] == width]
+            ids, types = [windows[i].ids for i in chosen], [windows[i].types for i in chosen]
+            for fn, args, rows in padded_passes(_jit_forward, ids, types, size, width):
+                passes.append(ForwardPass(fn, args, [chosen[row] for row in rows]))
+        return passes
 
     def read(
         self, params: Params, turns: Sequence[Row], questions: Sequence[str]
-    ) -> list[tuple[str, list[Window], list[heads.Logits]]]:
+    ) -> list[tuple[str, list[Window], list[Logits]]]:
         """Returns each question's answer, with the windows and logits that produced it."""
         windows = [self.windows(turn, question) for turn, question in zip(turns, questions, strict=True)]
-        logits, readings = iter(self.logits(params, [*itertools.chain(*windows)])), []
+        logits = iter(run_passes(self.model, params, self.passes([*itertools.chain(*windows)])))
+        readings = []
         for turn, turn_windows in zip(turns, windows, strict=True):
             turn_logits = [next(logits) for _ in turn_windows]
-            text = spans.answer(turn["passage"], turn_windows, turn_logits, self.settings)
+            text = decode_answer(turn["passage"], turn_windows, turn_logits, self.settings)
             readings.append((NO_ANSWER[turn["style"]] if text is None else text, turn_windows, turn_logits))
         return readings
-
-
-class ReaderReward(ModelReward):
-    """Rewards a rewritten question with the F1 of the reader's answer against the first reference answer.
-
-    With `subtract_original`, the reward that the original question would get is subtracted.
-    """
-
-    def __init__(
-        self, name: str, settings: ReaderSettings, dtype: DTypeLike, subtract_original: bool = False
-    ) -> None:
-        super().__init__(opened(name, with_span_head=True), dtype, settings.batch_size)
-        self.reader = Reader(self.source, self.model, settings)
-        self.subtract_original = subtract_original
-        self._cache: dict[bytes, str] = {}
-        if self.source.side(SIDE) and not settings.abstain:
-            log.warning(f"{name} has learnt when to give no answer, but reader.abstain is false.")
-
-    @functools.cached_property
-    def params(self) -> Params:
-        return weights_of(self.source, self.shapes)
-
-    def plan(self, compile_: Callable[..., Any], params: Params, *_: int) -> None:
-        self.reader.plan(compile_, "reward", params)
-
-    def lengths(self, prompt: int, response: int, group: int) -> tuple[int, int]:
-        return 0, self.reader.settings.window
-
-    def context(self, row: Row) -> str:
-        return ""  # nothing else must fit: the passage is windowed, and the history is truncated first
-
-    def length_problem(self, row: Row, response_length: int) -> str | None:
-        if response_length <= (limit := self.reader.windows.longest_question):
-            return None
-        return f"The reader reads {limit} tokens of a question. Lower generation.max_new_tokens."
-
-    def answers(self, turns: Sequence[Row], questions: Sequence[str]) -> list[str]:
-        """Returns the reader's answers, cached because the reader is frozen and slow and rewrites repeat."""
-        if len(self._cache) > MAX_CACHED_ANSWERS:
-            self._cache.clear()
-        keys = [self._key(turn, question) for turn, question in zip(turns, questions, strict=True)]
-        uncached = {key: i for i, key in enumerate(keys) if key not in self._cache}
-        asked = [questions[i] for i in uncached.values()]
-        readings = self.reader.read(self.params, [turns[i] for i in uncached.values()], asked)
-        self._cache |= {key: reading[0] for key, reading in zip(uncached, readings, strict=True)}
-        return [self._cache[key] for key in keys]
-
-    def __call__(
-        self,
-        completions: list[str],
-        question: list[str],
-        passage: list[str],
-        history: list[list[str]],
-        answers: list[list[str]],
-        style: list[str],
-        log_extra: Callable[[str, Sequence], None],
-        log_metric: Callable[..., None],
-    ) -> list[float]:
-        columns = zip(passage, history, style, strict=True)
-        turns = [{"passage": text, "history": earlier, "style": rules} for text, earlier, rules in columns]
-        predictions = self.answers(turns, completions)
-        scores = _f1(predictions, answers)
-        log_extra("question", question)
-        log_extra("answer", predictions)
-        log_metric("f1", 100 * np.mean(scores))
-        if not self.subtract_original:
-            return [score or WRONG for score in scores]
-        originals = _f1(self.answers(turns, question), answers)  # cached, so each is read only once
-        return [(score or WRONG) - (x or WRONG) for score, x in zip(scores, originals, strict=True)]
-
-    def _key(self, turn: Row, question: str) -> bytes:
-        query = query_of(turn, question, self.reader.settings.use_history)
-        return hashlib.sha256(repr([turn["style"], turn["passage"], query]).encode()).digest()
-
-
-def _f1(found: Sequence[str], answers: Sequence[list[str]]) -> list[float]:
-    return [metrics.f1(text, references[0]) for text, references in zip(found, answers, strict=True)]

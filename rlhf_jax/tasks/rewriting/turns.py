@@ -4,16 +4,20 @@ A turn has `conversation_id`, `turn_id`, `question`, `history` (earlier utteranc
 (titles before the history, which only the rewriter reads) and `rewrite`. A turn with a `passage` also has
 `answers` (the references), `style` (which dataset's scorer applies), and `span` and `rationale` (character
 offsets or None).
+
+The built-in conversations, which are in the same layouts, are at the end.
 """
 
 import hashlib
 import json
+import random
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from rlhf_jax.data.layouts import Row, plain_name
 from rlhf_jax.errors import UserError
+from rlhf_jax.tasks.task import shipped_rows
 
 NO_ANSWER = {"coqa": "unknown", "quac": "CANNOTANSWER"}
 _BLANK = dict.fromkeys(["passage", "answers", "style", "span", "rationale", "rewrite", "source"])
@@ -47,6 +51,14 @@ def turns(record: Row) -> list[Row]:
     return [
         _checked(_BLANK | others | {"heading": [], "source": row.get("source")} | turn) for turn in parsed
     ]
+
+
+def with_passages(record: Row) -> list[Row]:
+    """Splits a record into turns, and refuses it unless each has a passage."""
+    parsed = turns(record)
+    if any(turn["passage"] is None for turn in parsed):
+        raise UserError("the row has no `passage` for the reader to answer from. Try CoQA or QuAC.")
+    return parsed
 
 
 def subject(turn: Row) -> str:
@@ -182,3 +194,74 @@ def _checked(turn: Row) -> Row:
 
 def _digest(text: object) -> str:
     return hashlib.sha256(str(text).encode()).hexdigest()[:16]
+
+
+def as_coqa(split: str) -> list[Row]:
+    """Returns the built-in conversations, which a model wrote, in CoQA's layout."""
+
+    def conversation(name: str, row: Row) -> Row:
+        questions, answers = [], []
+        for i, turn in enumerate(row["turns"], 1):
+            start = row["passage"].index(turn["rationale"]) if turn["rationale"] else -1
+            end = start + len(turn["rationale"] or "")
+            questions.append({"turn_id": i, "input_text": turn["question"], "rewrite": turn["rewrite"]})
+            answers.append({"input_text": turn["answer"], "span_start": start, "span_end": end})
+        return {"id": name, "story": row["passage"], "questions": questions, "answers": answers}
+
+    return [conversation(f"{split}_{i}", row) for i, row in enumerate(shipped_rows("conversations", split))]
+
+
+def as_quac(split: str) -> list[Row]:
+    """Returns the built-in conversations in QuAC's layout, with the rationale where an answer is no span."""
+
+    def answer(passage: str, turn: Row) -> Row:
+        if not (rationale := turn["rationale"]):
+            return {"text": NO_ANSWER["quac"], "answer_start": -1}
+        text = turn["answer"] if turn["answer"] in rationale and turn["answer"] != "no" else rationale
+        return {"text": text, "answer_start": passage.index(rationale) + rationale.index(text)}
+
+    def paragraph(name: str, row: Row) -> Row:
+        qas = [
+            turn | {"id": f"{name}_q#{i}", "answers": [answer(row["passage"], turn)]}
+            for i, turn in enumerate(row["turns"])
+        ]
+        return {"id": name, "context": row["passage"], "qas": qas}
+
+    rows = shipped_rows("conversations", split)
+    return [{"paragraphs": [paragraph(f"{split}_{number}", row)]} for number, row in enumerate(rows)]
+
+
+_SHIPS = {
+    "train": "Heron Falcon Otter Comet Willow Badger Swift Pearl Raven Thistle Marlin Aurora Osprey Lark",
+    "validation": "Dolphin Meteor Sparrow Lantern Maple Panther Coral Eagle",
+}
+_COLOURS = "red blue green white black yellow"
+# A fact about a ship, the question that asks for it, and its possible values.
+_FACTS = (
+    ("was built in {}", "When was it built?", "1871 1884 1893 1902 1915 1926 1938 1947"),
+    ("carries {}", "What does it carry?", "timber coal wheat salt wool tea iron sugar"),
+    ("sails to {}", "Where does it sail to?", "Norway Spain Canada Brazil Egypt Japan Chile India"),
+)
+
+
+def pronouns(split: str) -> list[Row]:
+    """Returns questions about "it", which refers to the first of two ships compared in the history."""
+    draw, rows = random.Random(split).random, []  # `random()` is stable across Python versions
+
+    def three(values: str) -> list[str]:
+        return sorted(values.split(), key=lambda _: draw())[:3]
+
+    for number in range(512 if split == "train" else 128):
+        ships, colours, (fact, question, choices) = three(_SHIPS[split]), three(_COLOURS), _FACTS[number % 3]
+        values, meant = three(choices), int(3 * draw())
+        other, comparison = ships[meant - 1 - int(2 * draw())], three("faster larger heavier longer")[0]
+        described = zip(ships, colours, values, strict=True)
+        row = {
+            "passage": " ".join(f"The {ship} is {x} and {fact.format(y)}." for ship, x, y in described),
+            "history": [f"Is the {ships[meant]} {comparison} than the {other}?", "yes"],
+            "question": question,
+            "rewrite": question.replace(" it ", f" the {ships[meant]} "),
+            "answer": values[meant],
+        }
+        rows.append(row)
+    return rows
