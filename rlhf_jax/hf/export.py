@@ -1,26 +1,36 @@
-"""Writes a folder that Transformers loads."""
+"""Writes a folder that Transformers 4.57 and 5 load, and rounds weights as such an export does."""
 
 import functools
+import json
+import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 
+from rlhf_jax import credentials
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf import model_card, portable, rounding, side_file, storage, vocabulary, weights
+from rlhf_jax.hf import model_card, storage, vocabulary, weights
 from rlhf_jax.hf.family import Config, Use, labels
 from rlhf_jax.hf.model_card import Provenance
 from rlhf_jax.hf.pretrained import RUN_STOPS, Pretrained
-from rlhf_jax.hf.storage import Lazy
+from rlhf_jax.hf.storage import SIDE_FILE, Lazy, Writer, under
 from rlhf_jax.models.architecture import Architecture, Params
-from rlhf_jax.models.initialise import shapes_of
+from rlhf_jax.models.transformer import shapes_of
+from rlhf_jax.parallel import sharding
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _CLASSES = {"classifier": "ForSequenceClassification", "qa": "ForQuestionAnswering", "trunk": "Model"}
 _STALE = ("auto_map", "transformers_version", "num_labels", "_num_labels")
+_PRIVATE_KEY = re.compile(r"(^|_)(file|path|dir|secret)$|^(hub_)?token$")
+_ABSOLUTE_PATH = re.compile(r"(~|/[\w.-]+|[A-Za-z]:)[/\\]\w")
 
 
 def export(
@@ -58,9 +68,9 @@ def export(
         if use == "lm":
             writer.json("generation_config.json", generation_config(pretrained, provenance))
         if writer.active:
-            portable.save_tokenizer(pretrained.tokenizer, writer.folder)
+            save_tokenizer(pretrained.tokenizer, writer.folder)
         writer.weights(weights.unstack_experts(tensors), dtype, shard_bytes)
-        notices = side_file.write(writer, side)
+        notices = write_side_file(writer, side, arch)
         if pretrained.is_wrapped:
             notices.append("This is the text model alone, without its base's weights for images.")
         if arch.type_markers:
@@ -96,15 +106,34 @@ def _leaves(params: Params, arch: Architecture, lora_scale: float | None) -> dic
             "Pass the whole tree, overlay(base, trained), and its `arch`."
         )
 
-    read = functools.partial(rounding.merged_leaf, flat, lora_scale=lora_scale)
+    read = functools.partial(_merged_leaf, flat, lora_scale=lora_scale)
     kept = [path for path in flat if path in expected or {"head", "adapter", "reader"} & set(path.split("/"))]
-    leaves = {path: Lazy(flat[path].shape, functools.partial(read, path)) for path in kept}
-    return side_file.as_value_head(leaves) if arch.lm_head else leaves
+    return {path: Lazy(flat[path].shape, functools.partial(read, path)) for path in kept}
+
+
+def write_side_file(writer: Writer, leaves: Mapping[str, Lazy], arch: Architecture) -> list[str]:
+    """Writes the side file unless `leaves` is empty, and returns a notice for each kind of weight in it."""
+    if arch.lm_head:  # a head on a language model is its value head
+        leaves = {re.sub("^head/", "value_head/", path): leaf for path, leaf in leaves.items()}
+    if leaves:
+        writer.tensors(SIDE_FILE, leaves)
+    contents = {
+        "adapter": "the bottleneck adapters, so it computes the model without them",
+        "value_head": "the value head",
+        "reader": "the reader's own heads",
+        "head": "the head's bias, so its scores differ from ours by that constant",
+    }
+    if storage.has_algorithm_heads(leaves):
+        contents["value_head"] = "the algorithm's heads, so it samples without guidance"
+    if "head/score/weight" in leaves:
+        contents["head"] = "the head, so it loads only the trunk"
+    held = [text for kind, text in contents.items() if under(leaves, kind)]
+    return [f"Transformers ignores {SIDE_FILE}, which holds {text}." for text in held]
 
 
 def _config(pretrained: Pretrained, arch: Architecture, use: Use, dtype: str) -> Config:
     family, source = pretrained.family, pretrained.config
-    config = {key: value for key, value in portable.without_private(source).items() if key not in _STALE}
+    config = {key: value for key, value in without_private(source).items() if key not in _STALE}
     config |= family.spellings(source)
     config |= {"vocab_size": arch.vocab_size, "dtype": dtype, "torch_dtype": dtype}
     title = family.title.removesuffix("Text") if use == "lm" else family.title
@@ -122,7 +151,7 @@ def generation_config(pretrained: Pretrained, provenance: Provenance | None) -> 
     """Returns the base's special token ids with the run's generation settings, or else with the base's."""
     keys = ("bos_token_id", "pad_token_id")
     config = {key: pretrained.config[key] for key in keys if pretrained.config.get(key) is not None}
-    config |= portable.without_private(pretrained.json("generation_config.json") or {})
+    config |= without_private(pretrained.generation_config)
     config.pop("_from_model_config", None)  # otherwise Transformers rebuilds the settings from config.json
     config.pop("forced_bos_token_id", None)  # this library forces no BOS token in training or sampling
     learned = list(pretrained.learned_stop_tokens)
@@ -137,3 +166,80 @@ def generation_config(pretrained: Pretrained, provenance: Provenance | None) -> 
     if pretrained.arch.encoder:
         config["decoder_start_token_id"] = pretrained.arch.start_token
     return config
+
+
+def without_private(config: Mapping[str, object]) -> dict[str, object]:
+    """Drops the local paths and credentials that other tools leave in a checkpoint's JSON files."""
+
+    def is_private(key: str, value: object) -> bool:
+        if isinstance(value, list):
+            return not key.endswith("tokens") and any(is_private(key, item) for item in value)
+        if not isinstance(value, str):
+            return False
+        is_credential = credentials.names_credential(key) or credentials.has_known_form(value)
+        return is_credential or bool(_PRIVATE_KEY.search(key) or _ABSOLUTE_PATH.match(value))
+
+    return {
+        key: without_private(value) if isinstance(value, dict) and key != "id2label" else value
+        for key, value in config.items()
+        if not is_private(key, value)
+    }
+
+
+def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
+    """Saves the tokenizer without private paths, in a form that both Transformers 4 and 5 load."""
+    tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    config = without_private(json.loads(path.read_bytes()))
+    # Transformers 4 uses different keys for the list of extra tokens and for the named ones.
+    config["additional_special_tokens"] = config.pop("extra_special_tokens", None) or []
+    if named := config.pop("model_specific_special_tokens", None):
+        config["extra_special_tokens"] = named
+    if (backend := folder / "tokenizer.json").exists():
+        # Both versions have PreTrainedTokenizerFast, which loads tokenizer.json unchanged. Transformers 4 may
+        # lack the model's own tokenizer class, or rebuild its pipeline with different defaults.
+        pre_tokenizer = json.loads(backend.read_bytes())["pre_tokenizer"] or {}
+        config |= {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": tokenizer.model_input_names,
+            "padding_side": tokenizer.padding_side,
+        }
+        if "add_prefix_space" in pre_tokenizer:
+            config["add_prefix_space"] = pre_tokenizer["add_prefix_space"]
+    config.pop("auto_map", None)  # the code that it names is not exported
+    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    vocab_file = Path(getattr(tokenizer, "vocab_file", None) or "")
+    if vocab_file.suffix == ".model" and vocab_file.is_file():  # llama.cpp reads SentencePiece's own file
+        shutil.copyfile(vocab_file, folder / vocab_file.name)
+
+
+def _merged_leaf(flat: Params, path: str, lora_scale: float | None) -> np.ndarray:
+    """Returns a leaf of a flattened tree with its LoRA update merged, on the host to save device memory."""
+    module, name = path.rsplit("/", 1)
+    if name == "weight" and f"{module}/lora_a" in flat and lora_scale is not None:
+        weight, a, b = (storage.to_host(flat[f"{module}/{x}"]) for x in ("weight", "lora_a", "lora_b"))
+        return weight + np.float32(lora_scale) * (b @ a)
+    return storage.to_host(flat[path])
+
+
+def rounded(params: Params, dtype: str) -> Params:
+    """Rounds each leaf to `dtype` and casts it back. Skips bottleneck adapters, which export in float32.
+
+    Do not call this under `jax.jit`, where XLA may remove the pair of conversions.
+    """
+    return params | {
+        name: rounded(part, dtype) if isinstance(part, dict) else part.astype(dtype).astype(part.dtype)
+        for name, part in params.items()
+        if name != "adapter"
+    }
+
+
+def rounded_overlay(base: Params, trained: Params, lora_scale: float, dtype: str) -> Params:
+    """Rounds the overlay `trained` to `dtype`, replacing each pair of LoRA factors with the merged matrix."""
+    leaves = flatten_dict(trained, sep="/")
+    all_leaves = flatten_dict(base, sep="/") | leaves
+    for module in [path.removesuffix("lora_a") for path in leaves if path.endswith("lora_a")]:
+        del leaves[module + "lora_a"], leaves[module + "lora_b"]
+        matrix = _merged_leaf(all_leaves, module + "weight", lora_scale).astype(jnp.dtype(dtype))
+        leaves |= sharding.place({module + "weight": matrix})
+    return rounded(unflatten_dict(leaves, sep="/"), dtype)

@@ -13,6 +13,7 @@ Use = Literal["lm", "classifier", "qa", "trunk"]
 Config = Mapping[str, Any]
 # The sizes of `tiny-random` models, for the families that use Transformers' standard key names.
 TINY = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 64}
+QKV = ("block_{i}/attention/query", "block_{i}/attention/key", "block_{i}/attention/value")
 
 
 @dataclass(frozen=True)

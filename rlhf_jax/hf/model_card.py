@@ -9,7 +9,7 @@ from typing import Any
 from rlhf_jax.hf import tiny
 from rlhf_jax.hf.family import Use
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.hf.storage import CARD, TAG, Writer, own_card
+from rlhf_jax.hf.storage import CARD, TAG, Writer, exported_card
 
 Results = Mapping[str, Mapping[str, str]]  # column -> metric -> formatted value
 
@@ -59,14 +59,14 @@ def _text(source: Pretrained, run: Provenance, kind: str, notices: list[str], ad
         base_model=None if adapter and files.folder else _hub_ancestor(source),
         library_name="peft" if adapter else "transformers",
         pipeline_tag="text-generation" if kind == "policy" and not source.arch.encoder else None,
-        tags=[TAG, run.method, *["lora"] * adapter],
+        tags=[TAG, run.method, "lora"] if adapter else [TAG, run.method],
     )
     # No line of this JSON starts with a backtick, so no value can end the code block.
     fields = ",\n".join(f"  {_json(name)}: {_json(value)}" for name, value in run.config.items())
     library = f"{TAG} {run.version}" if run.version else TAG
     parts = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {kind.capitalize()}{' (LoRA adapter)' * adapter} trained with {_escaped(run.method)}",
+        f"# {kind.capitalize()}{' (LoRA adapter)' if adapter else ''} trained with {_escaped(run.method)}",
         f"This is step {run.step} of a run of {library} that started from {start}.",
         *map(_escaped, notices),
         "## Results",
@@ -81,7 +81,7 @@ def _text(source: Pretrained, run: Provenance, kind: str, notices: list[str], ad
 def _hub_ancestor(source: Pretrained) -> str | None:
     """Returns a Hub name for `base_model`, which cannot be a path. A local export supplies its card's."""
     if source.files.folder:
-        return own_card(source.files.folder).get("base_model")
+        return exported_card(source.files.folder).get("base_model")
     return None if tiny.is_tiny(source.name) else source.files.name
 
 
@@ -107,7 +107,7 @@ def _table(columns: Results, how: str) -> str:
 
 def _escaped(words: str) -> str:
     """Escapes Markdown syntax. An underscore after a letter or digit is kept, as it starts no emphasis."""
-    return re.sub(r"[^\w /.,:'=@-]|(?<![^\W_])_", lambda found: f"&#{ord(found[0])};", words)
+    return re.sub(r"[^\w /.,:'=@-]|(?<![^\W_])_", lambda match: f"&#{ord(match[0])};", words)
 
 
 def _json(value: object) -> str:

@@ -7,14 +7,13 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf import model_card, side_file, storage, weights
-from rlhf_jax.hf.export import export_use, generation_config
+from rlhf_jax.hf import model_card, storage, weights
+from rlhf_jax.hf.export import export_use, generation_config, write_side_file
 from rlhf_jax.hf.family import labels
-from rlhf_jax.hf.files import Files
 from rlhf_jax.hf.model_card import Provenance
 from rlhf_jax.hf.peft_import import CONFIG, LOCAL_BASE, PREFIX, WEIGHTS
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.hf.storage import Lazy
+from rlhf_jax.hf.storage import Files, Lazy
 from rlhf_jax.models.architecture import Architecture, Params
 
 _TASKS = {"lm": "CAUSAL_LM", "classifier": "SEQ_CLS", "qa": "QUESTION_ANS"}
@@ -41,10 +40,13 @@ def export_peft(
     config = {**pretrained.config, **labels({}, arch.head.outputs if arch.head else 1)}
     table = weights.table(family, use, family.architecture(config, use))
 
-    tensors, ranks, full_modules, transposed = {}, {}, set(), False
+    tensors, ranks = {}, {}
+    full_modules = set()  # saved whole, and not as LoRA factors
+    transposed = False
     wrapped = pretrained.is_wrapped and not (use == "lm" and family.unwrapped_lm)
     for name, tensor in table.items():
-        name = name.replace(family.prefix, f"{family.prefix}language_model.", wrapped)
+        if wrapped:
+            name = name.replace(family.prefix, f"{family.prefix}language_model.", 1)
         module = name.removeprefix(family.prefix if use == "trunk" else "").rsplit(".", 1)[0]
         if tensor.leaves.keys() <= leaves.keys():
             tensors[name] = tensor.stack([leaves.pop(path) for path in tensor.leaves])
@@ -80,7 +82,7 @@ def export_peft(
         if provenance and use == "lm":
             writer.json("generation_config.json", generation_config(pretrained, provenance))
         writer.tensors(WEIGHTS, {PREFIX + name: Lazy.of(array) for name, array in tensors.items()})
-        notices = side_file.write(writer, side_file.as_value_head(side) if arch.lm_head else side)
+        notices = write_side_file(writer, side, arch)
         return model_card.write(writer, pretrained, provenance, use, notices, adapter=True)
 
 

@@ -13,8 +13,7 @@ import numpy as np
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf import storage, tiny, weights
 from rlhf_jax.hf.family import Config, Family, labels
-from rlhf_jax.hf.files import Files
-from rlhf_jax.hf.storage import Lazy
+from rlhf_jax.hf.storage import Files, Lazy
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 LOCAL_BASE = "local:"  # an export names a local base as this prefix plus a fingerprint, to hide its path

@@ -12,15 +12,13 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf import peft_import, scalar_model, side_file, storage, tiny, vocabulary, weights
+from rlhf_jax.hf import peft_import, storage, tiny, vocabulary, weights
 from rlhf_jax.hf.families import FAMILIES
-from rlhf_jax.hf.family import Config, Family, Use
-from rlhf_jax.hf.files import Files
-from rlhf_jax.hf.fingerprints import fingerprint
-from rlhf_jax.hf.storage import Lazy
+from rlhf_jax.hf.family import Config, Family, Use, labels
+from rlhf_jax.hf.storage import SIDE_FILE, Files, Lazy, under
 from rlhf_jax.models.architecture import Architecture, Head, Params
-from rlhf_jax.models.initialise import shapes_of
 from rlhf_jax.models.layers import ACTIVATIONS
+from rlhf_jax.models.transformer import shapes_of
 from rlhf_jax.parallel import sharding
 
 if TYPE_CHECKING:
@@ -46,7 +44,8 @@ class Pretrained:
     use: Use = "lm"
     added_tokens: tuple[str, ...] = ()
     type_markers: tuple[str, ...] = ()  # entries of the form `token=type`; saved in an export's config
-    teacher_stop_tokens: tuple[int, ...] = ()  # in distillation, the ids that end the teacher's replies
+    extra_stop_tokens: tuple[int, ...] = ()  # further ids with which training teaches it to end a response
+    chat_template: str | None = None  # Jinja source that overrides the checkpoint's template
 
     # Config and architecture
 
@@ -66,8 +65,8 @@ class Pretrained:
         kind = self.config["model_type"]
         if self.use not in (*_ABILITIES, "trunk"):
             raise UserError(f"There is no use {self.use!r}. Choose 'lm', 'classifier', 'qa' or 'trunk'.")
-        has_own_head = self.use == "classifier" and "head/score/weight" in self._side
-        if self.use != "trunk" and self.use not in FAMILIES[kind].heads and not has_own_head:
+        has_side_head = self.use == "classifier" and "head/score/weight" in self._side
+        if self.use != "trunk" and self.use not in FAMILIES[kind].heads and not has_side_head:
             able = ", ".join(sorted(name for name, family in FAMILIES.items() if self.use in family.heads))
             raise UserError(
                 f"{self.name} is a {kind} model, which cannot {_ABILITIES[self.use]} here. These can: {able}."
@@ -102,7 +101,7 @@ class Pretrained:
 
     def shapes(self) -> Params:
         """Returns the same tree as `load`, as `jax.ShapeDtypeStruct`s. No weight files are needed."""
-        adapters = side_file.under(self._side, "adapter")
+        adapters = under(self._side, "adapter")
         extra = {path: jax.ShapeDtypeStruct(leaf.shape, np.float32) for path, leaf in adapters.items()}
         return unflatten_dict(flatten_dict(shapes_of(self.arch), sep="/") | extra, sep="/")
 
@@ -111,6 +110,11 @@ class Pretrained:
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         return self._tokenizer_and_new_ids[0]
+
+    def use_default_chat_template(self, template: str | None) -> None:
+        """Adopts `template` if the tokenizer has none. Exports and copies of this object then have it too."""
+        if not self.tokenizer.chat_template:
+            self.chat_template = self.tokenizer.chat_template = template
 
     @property
     def new_ids(self) -> range:
@@ -121,30 +125,29 @@ class Pretrained:
     def stop_tokens(self) -> tuple[int, ...]:
         """The checkpoint's own EOS ids. Every completion in training data ends with one of them."""
         eos_ids = [self.tokenizer.eos_token_id]
-        for config in (self.json("generation_config.json") or {}, self.config):
+        for config in (self.generation_config, self.config):
             ids = config.get("eos_token_id")
-            eos_ids += [
-                i for i in (ids if isinstance(ids, list) else [ids]) if i not in config.get(RUN_STOPS, ())
-            ]
+            ids = ids if isinstance(ids, list) else [ids]
+            eos_ids += [i for i in ids if i not in config.get(RUN_STOPS, ())]
         return tuple(dict.fromkeys(i for i in eos_ids if i is not None and 0 <= i < self.arch.vocab_size))
 
     @property
     def learned_stop_tokens(self) -> tuple[int, ...]:
         """The ids, besides `stop_tokens`, with which training teaches this model to end a response.
 
-        These are the chat template's end-of-turn token, the teacher's stop tokens, and the stop tokens of the
+        These are the chat template's end-of-turn token, `extra_stop_tokens`, and the stop tokens of the
         run that exported the checkpoint. They are separate because data fingerprints depend on `stop_tokens`.
         """
         ending = vocabulary.turn_ending(self.tokenizer)
         end_of_turn = [] if set(ending) & set(self.stop_tokens) else ending[:1]
-        inherited = (self.json("generation_config.json") or {}).get(RUN_STOPS, ())
-        ids = dict.fromkeys([*inherited, *end_of_turn, *self.teacher_stop_tokens])
+        inherited = self.generation_config.get(RUN_STOPS, ())
+        ids = dict.fromkeys([*inherited, *end_of_turn, *self.extra_stop_tokens])
         return tuple(i for i in ids if i not in self.stop_tokens and i < self.arch.vocab_size)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         """The stop strings in `generation_config.json`, which is where a run exports its stop strings."""
-        strings = (self.json("generation_config.json") or {}).get("stop_strings") or ()
+        strings = self.generation_config.get("stop_strings") or ()
         return (strings,) if isinstance(strings, str) else tuple(strings)
 
     @functools.cached_property
@@ -160,7 +163,7 @@ class Pretrained:
 
     @functools.cached_property
     def second_affixes(self) -> tuple[list[int], list[int]]:
-        return vocabulary.second_affixes(self.tokenizer)
+        return vocabulary.affixes(self.tokenizer, second=True)
 
     @property
     def second_type(self) -> int:
@@ -190,12 +193,10 @@ class Pretrained:
     @functools.cached_property
     def _line_break(self) -> list[int]:
         """The ids of a newline if a decoder's tokenizer adds a leading space (SentencePiece); else empty."""
+        if self.arch.encoder or not self.arch.causal:
+            return []
         first, second, line_break = (self.tokenizer.encode(x, add_special_tokens=False) for x in "ab\n")
-        return (
-            []
-            if self.arch.encoder or not self.arch.causal or self.tokenizer.decode(first + second) == "ab"
-            else line_break
-        )
+        return [] if self.tokenizer.decode(first + second) == "ab" else line_break
 
     # Weights
 
@@ -222,8 +223,8 @@ class Pretrained:
 
     def _leaves(self) -> dict[str, Lazy]:
         arch, family, new_ids = self._stored_arch, self.family, self.new_ids
-        head = side_file.under(self._side, "head") if arch.head else {}
-        side = side_file.under(self._side, "adapter") | head
+        head = under(self._side, "head") if arch.head else {}
+        side = under(self._side, "adapter") | head
         table = weights.table(family, self.use, arch)
         stored = {weights.full_name(name, family): tensor for name, tensor in self._base_tensors().items()}
         stored = weights.resolve_ties(stored, family, arch, self._base_config)
@@ -239,19 +240,22 @@ class Pretrained:
 
     def fingerprint(self, params: Params, more: object = None) -> str:
         """Hashes loaded weights. Tiny random models are hashed by name, as low bits vary by JAX version."""
-        return fingerprint({}, [self.name, more]) if tiny.is_tiny(self.name) else fingerprint(params, more)
-
-    def guide(self) -> dict[str, np.ndarray]:
-        """Returns ILQL's guidance (`beta`, optionally `forbidden`), or {} if this is not an ILQL export."""
-        return {path.rsplit("/")[-1]: x.read() for path, x in side_file.under(self._side, "guide").items()}
+        if tiny.is_tiny(self.name):
+            return weights.fingerprint({}, [self.name, more])
+        return weights.fingerprint(params, more)
 
     @property
     def has_value_head(self) -> bool:
-        """Whether a critic's head was exported with this language model. ILQL's heads do not count."""
-        return bool(side_file.under(self._side, "value_head")) and not side_file.under(self._side, "guide")
+        """Whether a plain scalar value head was exported with this language model."""
+        return bool(under(self._side, "value_head")) and not self.has_algorithm_heads
+
+    @property
+    def has_algorithm_heads(self) -> bool:
+        """Whether the exported value head has extra parts, which only the algorithm that wrote it can use."""
+        return storage.has_algorithm_heads(self._side)
 
     def value_head(self) -> Params | None:
-        """Loads the value head and any Q heads exported with a language model; None if there are none."""
+        """Loads the weights of the exported value head, with any extra heads in it; None if there is none."""
         head = {name: part for name, part in self.side("value_head").items() if name != "guide"}
         return sharding.place(head) or None
 
@@ -274,6 +278,10 @@ class Pretrained:
         """Reads a JSON file from the checkpoint or its adapter's base. Returns None if it is absent."""
         return (self.files if self.files.path(name) else self._base).json(name)
 
+    @property
+    def generation_config(self) -> Config:
+        return self.json("generation_config.json") or {}
+
     # Internals
 
     @property
@@ -291,6 +299,7 @@ class Pretrained:
 
     @property
     def _is_scalar_model(self) -> bool:
+        """Whether this is a reward model in the layout that `weights.scalar_model_tensors` reads."""
         return isinstance(self._file_config.get("base_config"), dict)
 
     @property
@@ -299,11 +308,14 @@ class Pretrained:
         if self.is_wrapped:
             outer = {key: config[key] for key in _WRAPPER_KEYS if config.get(key) is not None}
             return {**config["text_config"], **outer, "model_type": _WRAPPERS[config["model_type"]]}
-        return scalar_model.classifier_config(config) if self._is_scalar_model else config
+        return {**config["base_config"], **labels({}, 1)} if self._is_scalar_model else config
 
     @functools.cached_property
     def _side(self) -> dict[str, Lazy]:
-        return side_file.read(self._base) | (side_file.read(self.files) if self.adapter else {})
+        """The leaves of the side file. An adapter's are laid over its base's."""
+        paths = [files.path(SIDE_FILE) for files in (self._base, self.files)]
+        base, top = (storage.open_safetensors(path) if path else {} for path in paths)
+        return base | top
 
     @functools.cached_property
     def _stored_arch(self) -> Architecture:
@@ -319,7 +331,12 @@ class Pretrained:
         if self.use != "classifier":
             return arch
         head = Head(1) if self._is_scalar_model else arch.head
-        return dataclasses.replace(arch, head=side_file.head(self._side, head))
+        has_bias = "head/score/bias" in self._side
+        if weight := self._side.get("head/score/weight"):  # the family has no such head in Transformers
+            head = Head(weight.shape[0], bias=has_bias)
+        elif head and has_bias:
+            head = dataclasses.replace(head, bias=True)
+        return dataclasses.replace(arch, head=head)
 
     @functools.cached_property
     def _tokenizer_and_new_ids(self) -> tuple["PreTrainedTokenizerBase", range]:
@@ -329,6 +346,8 @@ class Pretrained:
             tokenizer = tiny.tokenizer(add_eos=arch.encoder is not None, size=arch.vocab_size)
         else:
             tokenizer = vocabulary.load_tokenizer(files)
+        if self.chat_template:
+            tokenizer.chat_template = self.chat_template
         new_ids = vocabulary.add_tokens(tokenizer, self.added_tokens) if self.added_tokens else range(0)
         return tokenizer, new_ids
 
@@ -341,7 +360,7 @@ class Pretrained:
             return {name: x.join(leaves) for name, x in weights.table(self.family, self.use, arch).items()}
         stored = storage.open_weights(base)
         stored = weights.text_tensors(stored) if self.is_wrapped else stored
-        return scalar_model.classifier_tensors(stored, self._file_config) if self._is_scalar_model else stored
+        return weights.scalar_model_tensors(stored, self._file_config) if self._is_scalar_model else stored
 
     @contextlib.contextmanager
     def _named_errors(self) -> Iterator[None]:

@@ -1,8 +1,9 @@
-"""Reads and writes files of named tensors, without knowing what the names mean."""
+"""Finds a checkpoint's files in a folder or on the hub, and reads and writes its files of named tensors."""
 
 import contextlib
 import functools
 import json
+import logging
 import math
 import pickle
 import shutil
@@ -16,13 +17,122 @@ from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf.files import Files
+from rlhf_jax.hf import tiny
 from rlhf_jax.parallel import hosts
 
 CARD, TAG = "README.md", "rlhf-jax"  # the tag marks the model cards that exports write
 _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 _QUANTISED = "Quantised weights are not supported; use a float32, bfloat16 or float16 checkpoint."
+
+# An export's side file holds the weights that Transformers cannot load, under our parameter paths:
+#   head/...         a bias, or a head that the family lacks
+#   value_head/...   a head on a language model. An algorithm's other arrays are under value_head/guide/
+#   reader/...       a QA reader's extra heads
+#   .../adapter/...  bottleneck adapters
+SIDE_FILE = "rlhf_jax.safetensors"
+
+
+class Files:
+    """A folder, a hub name or `name@revision`. `huggingface_hub` handles login and caching."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision = name, revision
+        path = Path(name).expanduser()
+        self.folder = path if name and path.is_dir() else None
+        self._downloaded: dict[str, Path | None] = {}
+        if self.folder and revision:
+            raise UserError(f"{name} is a folder, so it has no revision {revision!r}. Omit the revision.")
+        if not self.folder and path.name.startswith("export") and path.parent.name and path.parent.is_dir():
+            raise UserError(
+                f"{name} does not exist: the run in {path.parent} has not exported. Finish it, or use "
+                "--mode=export on it."
+            )
+        if not self.folder and "@" in name:
+            self.name, self.revision = name.split("@", 1)
+            if revision not in (None, self.revision):
+                raise UserError(f"{name} names another revision than {revision!r}. Give only one.")
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+    def path(self, file: str) -> Path | None:
+        """Returns a file's local path, downloading it if needed, or None if there is no such file."""
+        if tiny.is_tiny(self.name):
+            return None
+        if self.folder:
+            return self.folder / file if (self.folder / file).is_file() else None
+        if file not in self._downloaded:
+            self._downloaded[file] = self._download(file)
+        return self._downloaded[file]
+
+    def json(self, file: str) -> Any:
+        """Returns the parsed content of a JSON file, or None if there is no such file."""
+        path = self.path(file)
+        try:
+            return json.loads(path.read_bytes()) if path else None
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {error}") from None
+
+    def lacks(self, what: str, remedy: str) -> UserError:
+        """Returns the error for a missing required file. In offline mode only the cache was searched."""
+        if self.folder:
+            return UserError(f"{self} has no {what}. {remedy}")
+        if _offline():
+            return UserError(
+                f"{self} is not a folder, the cache has no {what} for it, and HF_HUB_OFFLINE is set. "
+                "Unset it to download the model."
+            )
+        return UserError(f"{self} is not a folder, and the hub has no {what} under that name. {remedy}")
+
+    def _download(self, file: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        logging.getLogger("huggingface_hub.utils._http").addFilter(_not_a_retry)
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError as error:
+            cause = error.__cause__
+            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                return None  # a mirror's 404, which lacks the hub's error header
+            # The hub did not answer. The cache also records which files are known not to exist.
+            if _offline() or try_to_load_from_cache(self.name, file, revision=self.revision) is not None:
+                return None
+            raise UserError(
+                f"{self} is not a folder, and {file} could not be fetched ({_reason(cause or error)}). Check "
+                "the name and the network, or set HF_HUB_OFFLINE=1 to use only what is in the cache."
+            ) from None
+        except errors.GatedRepoError:
+            raise UserError(f"{self} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None
+        except errors.RevisionNotFoundError:
+            raise UserError(f"{self.name} has no revision {self.revision!r}. See its hub page.") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise UserError(
+                f"{self.name!r} is neither a folder nor a model that the Hugging Face hub serves "
+                f"({_reason(error)}). Check the name and, for a private model, HF_TOKEN."
+            ) from None
+        except Exception as error:  # a broken transfer raises the HTTP client's own types
+            raise UserError(
+                f"{file} of {self} could not be fetched ({_reason(error)}). Check the network and the free "
+                "disk space, and try again."
+            ) from error
+
+
+def _not_a_retry(record: logging.LogRecord) -> bool:
+    """Drops the two lines that the hub client logs per retry. If all fail, our error gives the cause."""
+    return not any(words in record.getMessage() for words in ("thrown while requesting", "Retrying in"))
+
+
+def _offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+def _reason(error: BaseException) -> str:
+    return str(error).strip().split("\n")[0] or type(error).__name__
 
 
 class Lazy(NamedTuple):
@@ -34,6 +144,17 @@ class Lazy(NamedTuple):
     @classmethod
     def of(cls, array: np.ndarray) -> "Lazy":
         return cls(array.shape, lambda: array)
+
+
+def under(leaves: Mapping[str, Lazy], name: str) -> dict[str, Lazy]:
+    """Returns the leaves whose path has the component `name`."""
+    return {path: leaf for path, leaf in leaves.items() if name in path.split("/")}
+
+
+def has_algorithm_heads(side: Mapping[str, Lazy]) -> bool:
+    """Returns True if the value head in a side file has parts that a plain `HeadLayer` does not."""
+    parts = {path.split("/")[1] for path in under(side, "value_head")}
+    return not parts <= {"input", "pool", "norm", "score"}
 
 
 def has_weights(files: Files) -> bool:
@@ -143,7 +264,7 @@ class Writer:
         sizes = {name: _bytes(x, dtype) for name, x in tensors.items()}
         shards: list[dict[str, Lazy]] = []
         for name, tensor in tensors.items():
-            if not shards or sum(map(sizes.__getitem__, shards[-1])) + sizes[name] > shard_bytes:
+            if not shards or sum(sizes[other] for other in shards[-1]) + sizes[name] > shard_bytes:
                 shards.append({})
             shards[-1][name] = tensor
         if len(shards) == 1:
@@ -182,16 +303,7 @@ def replacing(folder: str | Path) -> Iterator[Writer]:
     hosts.all_gather(None)  # no host continues before the folder exists
 
 
-def _replaceable(folder: Path) -> bool:
-    """Returns True if the folder is empty, or has weights and only the file types that an export writes."""
-    entries, kinds = list(folder.iterdir()), (".safetensors", ".json", ".jinja", ".model", ".txt")
-    has_weights = any(entry.suffix == ".safetensors" for entry in entries)
-    names = ["additional_chat_templates", *[CARD] * bool(own_card(folder))]
-    known = all(entry.suffix in kinds or entry.name in names for entry in entries)
-    return not entries or (has_weights and known)
-
-
-def own_card(folder: Path) -> dict[str, Any]:
+def exported_card(folder: Path) -> dict[str, Any]:
     """Returns the metadata of the folder's model card if this library wrote it, or else an empty dict."""
     from huggingface_hub import metadata_load
 
@@ -200,3 +312,13 @@ def own_card(folder: Path) -> dict[str, Any]:
         return metadata if TAG in metadata["tags"] else {}
     except Exception:  # reading the file, parsing its YAML and looking up fields raise different types
         return {}
+
+
+def _replaceable(folder: Path) -> bool:
+    """Returns True if the folder is empty, or has weights and only the file types that an export writes."""
+    entries = list(folder.iterdir())
+    suffixes = (".safetensors", ".json", ".jinja", ".model", ".txt")
+    has_weights = any(entry.suffix == ".safetensors" for entry in entries)
+    names = ["additional_chat_templates", CARD] if exported_card(folder) else ["additional_chat_templates"]
+    known = all(entry.suffix in suffixes or entry.name in names for entry in entries)
+    return not entries or (has_weights and known)

@@ -14,7 +14,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf.families import FAMILIES
 from rlhf_jax.hf.family import Config
 from rlhf_jax.models.architecture import Architecture, Params
-from rlhf_jax.models.initialise import random_params
+from rlhf_jax.models.transformer import random_params
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf.files import Files
+from rlhf_jax.hf.storage import Files
 from rlhf_jax.models.architecture import Architecture
 
 if TYPE_CHECKING:
@@ -34,19 +34,13 @@ def load_tokenizer(files: Files) -> "PreTrainedTokenizerBase":
         raise UserError(f"The tokenizer of {files} cannot be loaded: {error}") from None
 
 
-def affixes(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:
-    """Returns the special ids that the tokenizer puts before and after a text."""
+def affixes(tokenizer: "PreTrainedTokenizerBase", *, second: bool = False) -> tuple[list[int], list[int]]:
+    """Returns the special ids that the tokenizer puts before and after a text, or a pair's `second` text."""
     text, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    if second:
+        whole = tokenizer.encode("a", "a")[len(whole) :]
     start = next(i for i in range(len(whole) + 1) if whole[i : i + len(text)] == text)
     return whole[:start], whole[start + len(text) :]
-
-
-def second_affixes(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:
-    """Returns the special ids around the second text of a pair, excluding those of the first text."""
-    text = tokenizer.encode("a", add_special_tokens=False)
-    rest = tokenizer.encode("a", "a")[len(tokenizer.encode("a")) :]
-    start = next(i for i in range(len(rest) + 1) if rest[i : i + len(text)] == text)
-    return rest[:start], rest[start + len(text) :]
 
 
 def turn_ending(tokenizer: "PreTrainedTokenizerBase") -> list[int]:

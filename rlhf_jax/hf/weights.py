@@ -1,9 +1,12 @@
-"""Converts between a checkpoint's tensors and our parameter tree, using the family's name table."""
+"""Converts between a checkpoint's tensors and our parameter tree, and fingerprints loaded weights."""
 
 import functools
+import hashlib
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,8 +15,8 @@ from flax.traverse_util import flatten_dict
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.family import Config, Family, Stored, Use
 from rlhf_jax.hf.storage import Lazy
-from rlhf_jax.models.architecture import Architecture
-from rlhf_jax.models.initialise import shapes_of
+from rlhf_jax.models.architecture import Architecture, Params
+from rlhf_jax.models.transformer import shapes_of
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ def table(family: Family, use: Use, arch: Architecture) -> dict[str, Tensor]:
     """Maps Hugging Face's tensor names to our leaves, omitting any head that the family has no names for."""
     leaves = flatten_dict(shapes_of(arch), sep="/")
     rows = {family.prefix + name: row for name, row in family.trunk.items()} | dict(family.heads.get(use, {}))
-    tensors, layers = {}, max(arch.layers, arch.encoder.layers if arch.encoder else 0)
+    tensors = {}
+    layers = max(arch.layers, arch.encoder.layers if arch.encoder else 0)
     for module, row in rows.items():
         row = row if isinstance(row, Stored) else Stored((row,))
         if not row.only_if(arch):
@@ -90,9 +94,22 @@ def text_tensors(stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
     return {name: x for name, x in stored.items() if not re.match(others, name)}
 
 
+def scalar_model_tensors(stored: Mapping[str, Lazy], config: Config) -> dict[str, Lazy]:
+    """Renames a reward model of Huang et al. 2024 ("The N+ Implementation Details") to a classifier.
+
+    Its trunk is under `lm_backbone`, and its reward is `scalar_head(hidden) - config.bias`.
+    """
+    tensors = {name.removeprefix("lm_backbone."): x for name, x in stored.items()}
+    tensors = {re.sub(r"^scalar_head\.", "score.", name): x for name, x in tensors.items()}
+    if "score.bias" in tensors:
+        tensors["score.bias"] = Lazy.of(tensors["score.bias"].read() - np.float32(config.get("bias", 0.0)))
+    return tensors
+
+
 def stack_experts(stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
     """Stacks the tensors `experts.0.X`, `experts.1.X`, ... into `experts.X`, the name that `table` uses."""
-    tensors, groups = {}, dict[str, dict[int, Lazy]]()
+    tensors = {}
+    groups: dict[str, dict[int, Lazy]] = {}
     for name, tensor in stored.items():
         if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
             groups.setdefault(match[1] + match[3], {})[int(match[2])] = tensor
@@ -135,14 +152,15 @@ def resolve_ties(
 
     If `config` ties the output matrix but `arch` does not, a missing one is copied from the embeddings.
     """
-    stored, (tokens, output) = dict(stored), token_names(family)
+    stored = dict(stored)
+    tokens, output = token_names(family)
     group = [tokens, *family.token_copies, *(output if arch.lm_head == "tied" else [])]
     present = {name: stored.pop(name) for name in group if name in stored}
     if not present:
         return stored
-    tied = arch.lm_head == "untied" and config.get(
-        "tie_word_embeddings", family.architecture(config, "lm").lm_head == "tied"
-    )
+    tied = False
+    if arch.lm_head == "untied":
+        tied = config.get("tie_word_embeddings", family.architecture(config, "lm").lm_head == "tied")
     (first, table), *copies = present.items()
     for name, copy in copies:
         if not np.array_equal(copy.read(), table.read(), equal_nan=True):
@@ -197,3 +215,29 @@ def read(
 
 def some(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def fingerprint(params: Params, more: object = None) -> str:
+    """Hashes weights and the JSON value `more`.
+
+    The checksums are integer sums, so the hash is the same on any mesh and for `Lazy` leaves.
+    """
+    leaves = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, Lazy))
+    sums = jax.device_get(_checksums([None if isinstance(x, Lazy) else x for x in leaves]))
+    sums = [_checksum(x.read()) if total is None else total for x, total in zip(leaves, sums, strict=True)]
+    text = json.dumps(more, sort_keys=True)
+    return hashlib.sha256(np.array(sums, np.uint32).tobytes() + text.encode()).hexdigest()[:16]
+
+
+def _checksum(x: Any) -> Any:
+    bits = x.astype(np.float32).view(np.uint32)
+    bits ^= bits >> 16
+    for axis, size in enumerate(x.shape):  # odd per-position factors, so that order affects the sum
+        factors = np.arange(size, dtype=np.uint32) * np.uint32(2 * 40503 ** (axis + 1) % 2**32) + 1
+        bits *= np.expand_dims(factors, [a for a in range(x.ndim) if a != axis])
+    return bits.sum(dtype=np.uint32)
+
+
+@jax.jit
+def _checksums(leaves: list) -> list:
+    return jax.tree.map(_checksum, leaves)

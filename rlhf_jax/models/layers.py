@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
+from jax.typing import DTypeLike
 
-from rlhf_jax.models import cached, experts, recurrent, tiled
-from rlhf_jax.models.architecture import Architecture, Head, Learned, Rotary
-from rlhf_jax.models.attention import KeyValues, Span, attend
-from rlhf_jax.models.kernels import DECODING_KERNELS, KERNELS, PLAIN
-from rlhf_jax.models.positions import by_response, rotate
-from rlhf_jax.models.products import einsum, float32_product, per_row, product
+from rlhf_jax.models import attention, recurrent
+from rlhf_jax.models.architecture import Architecture, Head, Learned
+from rlhf_jax.models.attention.plain import AttentionMetadata, KeyValues, by_response
+from rlhf_jax.models.matmul import apply_experts, einsum, float32_linear, linear, per_row
+from rlhf_jax.models.recurrent import State
 from rlhf_jax.parallel.sharding import ROWS, constrain
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -55,7 +55,7 @@ class Dense(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.param("weight", nn.initializers.normal(self.init_std), (self.features, x.shape[-1]))
         flat = x.reshape(-1, x.shape[-1])
-        y = product(flat, weight)
+        y = linear(flat, weight)
         if self.has_variable("params", "lora_a"):
             a, b = (self.variables["params"][name].astype(x.dtype) for name in ("lora_a", "lora_b"))
             y += einsum("nr,or->no", self.lora_scale * einsum("ni,ri->nr", flat, a), b)
@@ -99,10 +99,10 @@ class Weight(nn.Module):
         return self.param("weight", NORMAL, self.shape)
 
 
-class Table(nn.Module):
+class Embedding(nn.Module):
     rows: int
     width: int
-    dtype: Any
+    dtype: DTypeLike
     gathered: bool
 
     @nn.compact
@@ -117,14 +117,14 @@ class Table(nn.Module):
 
 class Embedder(nn.Module):
     arch: Architecture
-    dtype: Any
+    dtype: DTypeLike
     gathered: bool = False
 
     @nn.compact
     def __call__(self, tokens: jax.Array, positions: jax.Array, types: jax.Array | None = None) -> jax.Array:
         """Embeds [B, G, T] token ids at [B, T] or [B, G, T] positions. Returns [B, G, T, D]."""
         arch = self.arch
-        table = functools.partial(Table, width=arch.width, dtype=self.dtype, gathered=self.gathered)
+        table = functools.partial(Embedding, width=arch.width, dtype=self.dtype, gathered=self.gathered)
         words = table(arch.vocab_size, name="tokens")
         x = words(tokens) * arch.embed_scale
         if arch.token_types == "words":
@@ -142,98 +142,41 @@ class Layer(nn.Module):
 
     arch: Architecture
     lora_scale: float = 1.0
-    kernel: str = PLAIN
+    kernel: str = attention.PLAIN
 
     def dense(self, name: str, features: int, bias: bool, x: jax.Array) -> jax.Array:
         return Dense(features, bias, lora_scale=self.lora_scale, name=name)(x)
-
-    def project(self, name: str, x: jax.Array) -> jax.Array:
-        heads = self.arch.heads if name == "query" else self.arch.kv_heads
-        return self.dense(name, heads * self.arch.head_dim, self.arch.qkv_bias, x)
 
     def query_key_value(self, widths: Sequence[int], bias: bool, x: jax.Array) -> list[jax.Array]:
         if self.has_variable("params", "query_key_value"):
             return jnp.split(self.dense("query_key_value", sum(widths), bias, x), np.cumsum(widths)[:2], -1)
         return [self.dense(name, width, bias, x) for name, width in zip(QKV, widths, strict=True)]
 
-    def to_heads(self, y: jax.Array, span: Span) -> jax.Array:
-        """Unpacks tokens and splits them into heads, [B, G, heads, T, head_dim]."""
-        y, size = span.packing.unpack(y), self.arch.head_dim
-        y = y.reshape(*y.shape[:-1], y.shape[-1] // size, size)
-        return constrain(y.swapaxes(2, 3), ROWS, None, "tensor")
-
-    def from_heads(self, y: jax.Array, span: Span) -> jax.Array:
-        return span.packing.pack(jax.lax.collapse(y.swapaxes(2, 3), 3))
-
-    def out(self, y: jax.Array) -> jax.Array:
-        return self.dense("out", self.arch.width, self.arch.out_bias, y)
-
-    def scaled(self, query: jax.Array) -> jax.Array:
-        arch = self.arch
-        return query * (arch.query_scale or arch.head_dim**-0.5) if arch.scale_attention else query
-
-
-def prompt_first(
-    mix: Callable, inputs: Sequence[jax.Array], span: Span, memory: Any
-) -> tuple[jax.Array, Any]:
-    """Calls `mix(inputs, span, memory)`. Prompt tokens at the front run first, and supply the `memory`."""
-    if span.prompt is None:
-        return mix(inputs, span, memory)
-    prompt, response = zip(*(jnp.split(x, [span.prompt.packing.size], 2) for x in inputs), strict=True)
-    prompt_output, memory = mix(prompt, span.prompt, None)
-    y, state = mix(response, span._replace(prompt=None), memory)
-    return jnp.concatenate([prompt_output, y], 2), state
-
 
 class Attention(Layer):
     @nn.compact
     def __call__(
-        self, x: jax.Array, span: Span, memory: KeyValues | None, cache: KeyValues | None
+        self, x: jax.Array, metadata: AttentionMetadata, prompt_kv: KeyValues | None, cache: KeyValues | None
     ) -> tuple[jax.Array, KeyValues]:
         arch = self.arch
-        norms = [norm_of(arch, f"{name}_norm") for name in ("query", "key")] if arch.qk_norm else None
-
-        def mix(
-            qkv: Sequence[jax.Array], padded: Span, memory: KeyValues | None
-        ) -> tuple[jax.Array, KeyValues]:
-            in_tiles = self.kernel == "tiled" and cache is None and tiled.worthwhile(padded)
-            if padded.prompt is not None and not in_tiles:
-                return prompt_first(mix, qkv, padded, memory)
-            span = tiled.one_row(padded) if in_tiles else padded
-            query, key, value = (self.to_heads(y, span) for y in qkv)
-            if norms:
-                query, key = norms[0](query), norms[1](key)
-            if isinstance(arch.positions, Rotary) and arch.positions.frequencies:
-                query, key = (rotate(y, span.queries, arch.positions) for y in (query, key))
-            kv, span = KeyValues(key, value), span._replace(cap=arch.attention_cap)
-            if cache is not None:
-                kv = cached.write(cache, kv, span.rows)
-                y = DECODING_KERNELS[self.kernel](self.scaled(query), kv, memory, span, arch.window)
-            elif in_tiles:
-                y = tiled.tiled(self.scaled(query), kv, memory, span, arch.window)
-                # Later calls expect these keys and values as padded rows, with no prompt tokens in front.
-                packed = (self.from_heads(x, span)[:, :, -padded.packing.size :] for x in kv)
-                kv = KeyValues(*(self.to_heads(x, padded) for x in packed))
-            elif self.kernel in KERNELS and query.size:
-                y = KERNELS[self.kernel](self.scaled(query), kv, memory, span, arch.window)
-            else:
-                y = attend(self.scaled(query), kv, memory, span, causal=arch.causal, window=arch.window)
-            return self.from_heads(y, span), kv
-
+        norms = [norm_of(arch, "query_norm"), norm_of(arch, "key_norm")] if arch.qk_norm else []
         widths = [heads * arch.head_dim for heads in (arch.heads, arch.kv_heads, arch.kv_heads)]
-        y, kv = mix(self.query_key_value(widths, arch.qkv_bias, x), span, memory)
+        qkv = self.query_key_value(widths, arch.qkv_bias, x)
+        y, kv = attention.self_attention(
+            qkv, metadata, prompt_kv, cache=cache, arch=arch, kernel=self.kernel, qk_norms=norms
+        )
         if arch.gated_attention:
             y *= jax.nn.sigmoid(self.dense("gate", widths[0], arch.qkv_bias, x))
-        return self.out(y), kv
+        return self.dense("out", arch.width, arch.out_bias, y), kv
 
 
 class DeltaNet(Layer):
-    """Replaces attention. `memory` is the recurrent state after the prompt, and `cache` the response's."""
+    """Replaces attention. In place of KV caches, it takes the states after the prompt and the response."""
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, span: Span, memory: recurrent.State | None, cache: recurrent.State | None
-    ) -> tuple[jax.Array, recurrent.State]:
+        self, x: jax.Array, metadata: AttentionMetadata, prompt_state: State | None, cache: State | None
+    ) -> tuple[jax.Array, State]:
         arch, sizes = self.arch, self.arch.recurrence
         assert sizes is not None
         heads, value_width = sizes.value_heads, sizes.widths[2]
@@ -245,26 +188,31 @@ class DeltaNet(Layer):
             jax.nn.sigmoid(write),
         ]
         taps = Weight((sum(sizes.widths), 1, sizes.convolution), name="convolution")()[:, 0].T
-        mix = functools.partial(recurrent.mix, sizes, ACTIVATIONS[arch.activation], taps, cache)
-        y, state = prompt_first(mix, inputs, span, memory)
+        activation = ACTIVATIONS[arch.activation]
+        mix = functools.partial(recurrent.mix, cache=cache, sizes=sizes, activation=activation, taps=taps)
+        y, state = attention.prompt_first(mix, inputs, metadata, prompt_state)
         y = jax.lax.collapse(Norm("rms", arch.norm_eps, name="norm")(y), 3)
         y *= jax.nn.silu(self.dense("gate", value_width, False, x))
         return self.dense("out", arch.width, False, y), state
 
 
-class Memory(Layer):
+class EncoderKeyValues(Layer):
     """Projects the encoder's output to the keys and values of one block's cross-attention."""
 
     @nn.compact
-    def __call__(self, x: jax.Array, span: Span) -> KeyValues:
-        return KeyValues(*(self.to_heads(self.project(name, x), span) for name in ("key", "value")))
+    def __call__(self, x: jax.Array, metadata: AttentionMetadata) -> KeyValues:
+        arch = self.arch
+        kv = (self.dense(name, arch.kv_heads * arch.head_dim, arch.qkv_bias, x) for name in ("key", "value"))
+        return KeyValues(*(attention.split_heads(y, metadata, arch) for y in kv))
 
 
 class CrossAttention(Layer):
     @nn.compact
-    def __call__(self, x: jax.Array, span: Span, memory: KeyValues | None) -> jax.Array:
-        query = self.scaled(self.to_heads(self.project("query", x), span))
-        return self.out(self.from_heads(attend(query, None, memory, span, causal=False), span))
+    def __call__(self, x: jax.Array, metadata: AttentionMetadata, encoder_kv: KeyValues) -> jax.Array:
+        arch = self.arch
+        query = self.dense("query", arch.heads * arch.head_dim, arch.qkv_bias, x)
+        y = attention.cross_attention(query, encoder_kv, metadata, arch)
+        return self.dense("out", arch.width, arch.out_bias, y)
 
 
 class MLP(Layer):
@@ -281,24 +229,21 @@ class MLP(Layer):
         return self.dense("down", arch.width, arch.mlp_bias, constrain(y, ROWS, None, None, "tensor"))
 
 
-class Mixture(Layer):
+class MixtureOfExperts(Layer):
     """A mixture-of-experts layer, which replaces the MLP. Also returns the experts chosen for each token."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         arch, sizes = self.arch, self.arch.experts
         assert sizes is not None
-        scores = float32_product(
-            x.reshape(-1, arch.width), Weight((sizes.count, arch.width), name="router")()
-        )
+        router = Weight((sizes.count, arch.width), name="router")()
+        scores = float32_linear(x.reshape(-1, arch.width), router)
         scores = scores.reshape(*x.shape[:-1], sizes.count)
         probs, chosen = jax.lax.top_k(jax.nn.softmax(constrain(scores, ROWS)), sizes.per_token)
         probs = probs / probs.sum(-1, keepdims=True) if sizes.renormalize else probs
-        up_shape, down_shape = (sizes.count, sizes.width, arch.width), (sizes.count, arch.width, sizes.width)
-        weights = [
-            Weight(down_shape if name == "down" else up_shape, name=name)() for name in ("up", "gate", "down")
-        ]
-        return experts.apply(ACTIVATIONS[arch.activation], x, chosen, probs, weights), chosen
+        up, gate = (Weight((sizes.count, sizes.width, arch.width), name=name)() for name in ("up", "gate"))
+        down = Weight((sizes.count, arch.width, sizes.width), name="down")()
+        return apply_experts(ACTIVATIONS[arch.activation], x, chosen, probs, [up, gate, down]), chosen
 
 
 class Bottleneck(nn.Module):
@@ -315,40 +260,38 @@ class Bottleneck(nn.Module):
 
 
 class Block(Layer):
-    """A transformer block. `memory` holds the prompt's keys and values, and `cache` the response's so far.
+    """A transformer block. `prompt_kv` is the prompt's KV cache, and `cache` is the responses'.
 
     Returns the output, the keys and values (or recurrent state), and each token's experts (None without MoE).
     """
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, span: Span, memory: Any = None, cache: Any = None
+        self, x: jax.Array, metadata: AttentionMetadata, prompt_kv: Any = None, cache: Any = None
     ) -> tuple[jax.Array, Any, Any]:
         arch, scale, block_input = self.arch, self.lora_scale, x
 
-        def before(name: str, x: jax.Array) -> jax.Array:
+        def pre_norm(name: str, x: jax.Array) -> jax.Array:
             skipped = arch.post_norm or (name == "attention" and not arch.attention_norm)
             return x if skipped else norm_of(arch, f"{name}_norm")(x)
 
-        def added(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
+        def add_residual(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
             x += norm_of(arch, f"{name}_output_norm")(y) if arch.output_norms else y
             return constrain(norm_of(arch, f"{name}_norm")(x) if arch.post_norm else x, ROWS)
 
         kind, name = (DeltaNet, "recurrence") if arch.recurrence else (Attention, "attention")
         mixer = kind(arch, scale, self.kernel, name=name)
-        y, state = mixer(before("attention", x), span, None if arch.encoder else memory, cache)
-        x = added("attention", x, y)
+        y, state = mixer(pre_norm("attention", x), metadata, None if arch.encoder else prompt_kv, cache)
+        x = add_residual("attention", x, y)
         if arch.encoder:
-            x = added(
-                "cross",
-                x,
-                CrossAttention(arch, scale, name="cross_attention")(before("cross", x), span, memory),
-            )
-        y = before("mlp", block_input if arch.parallel_residual else x)
-        y, chosen = (
-            Mixture(arch, name="experts")(y) if arch.experts else (MLP(arch, scale, name="mlp")(y), None)
-        )
-        x = added("mlp", x, y)
+            cross_attention = CrossAttention(arch, scale, name="cross_attention")
+            x = add_residual("cross", x, cross_attention(pre_norm("cross", x), metadata, prompt_kv))
+        y = pre_norm("mlp", block_input if arch.parallel_residual else x)
+        if arch.experts:
+            y, chosen = MixtureOfExperts(arch, name="experts")(y)
+        else:
+            y, chosen = MLP(arch, scale, name="mlp")(y), None
+        x = add_residual("mlp", x, y)
         if self.has_variable("params", "adapter"):
             width = self.variables["params"]["adapter"]["narrow"]["weight"].shape[0]
             x = constrain(Bottleneck(arch, width, name="adapter")(x), ROWS)

@@ -15,8 +15,8 @@ from jax.typing import DTypeLike
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.models.architecture import Recurrence
-from rlhf_jax.models.attention import Span, on_each_device
-from rlhf_jax.models.products import einsum
+from rlhf_jax.models.attention.plain import AttentionMetadata, on_each_device
+from rlhf_jax.models.matmul import einsum
 from rlhf_jax.parallel.sharding import ROWS, constrain
 
 CHUNK = 64  # tokens per chunk. Only the states between chunks are stored for the backward pass
@@ -34,47 +34,49 @@ class State(NamedTuple):
 
 
 def mix(
+    inputs: Sequence[jax.Array],
+    metadata: AttentionMetadata,
+    prompt_state: State | None,
+    *,
+    cache: State | None,
     sizes: Recurrence,
     activation: Callable,
     taps: jax.Array,
-    cache: State | None,
-    inputs: Sequence[jax.Array],
-    span: Span,
-    memory: State | None,
 ) -> tuple[jax.Array, State]:
     """Runs the recurrence. Returns the packed output [..., value heads, value_dim] and the final state.
 
     `inputs` are three packed arrays: q, k and v concatenated, the log decay, and the write strength. If
     `cache` is given, this is one decoding step.
     """
-    rows = [span.packing.unpack(x) for x in inputs]
+    rows = [metadata.packing.unpack(x) for x in inputs]
     if cache is None:
-        shape, real = rows[0].shape[:2], span.keys[:, None, :, None] >= 0
-        start = memory or State.empty(sizes, shape, rows[0].dtype)
+        shape, real = rows[0].shape[:2], metadata.key_positions[:, None, :, None] >= 0
+        start = prompt_state or State.empty(sizes, shape, rows[0].dtype)
         start = jax.tree.map(lambda x: jnp.broadcast_to(x, (*shape, *x.shape[2:])), start)
         y, state = _run(sizes, activation, taps, start, *(select(real, x) for x in rows))
-        return span.packing.pack(y), state
-    rows, slots, active = span.rows.cached.take((rows, span.rows.slots, span.rows.active))
-    start = _where(slots == 0, _of_prompts(memory, span.rows), cache)
+        return metadata.packing.pack(y), state
+    batch = metadata.decode_batch
+    rows, slots, active = batch.cached.take((rows, batch.slots, batch.active))
+    start = _where(slots == 0, _prompt_states(prompt_state, batch), cache)
     y, state = _run(sizes, activation, taps, start, *rows)
-    return span.packing.pack(span.rows.cached.put(y)), _where(active, state, cache)
+    return metadata.packing.pack(batch.cached.put(y)), _where(active, state, cache)
 
 
 def _where(rows: jax.Array, yes: State, no: State) -> State:
     return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(rows, range(2, a.ndim)), a, b), yes, no)
 
 
-def _of_prompts(memory: Any, rows: DecodeBatch) -> State:
+def _prompt_states(prompt_state: Any, rows: DecodeBatch) -> State:
     """Gathers the prompt's state for each row of the cache. A row and its prompt are on the same device."""
     if (packing := rows.cached.packing).sources is None:
-        return memory
+        return prompt_state
 
     def taken(x: jax.Array) -> jax.Array:
         local = x.reshape(packing.devices, -1, *x.shape[1:])
         states = jax.vmap(lambda x, at: x.at[at].get(mode="clip"))(local, packing.sources // packing.shape[1])
         return jax.lax.collapse(states, 0, 2)
 
-    return jax.tree.map(taken, memory)
+    return jax.tree.map(taken, prompt_state)
 
 
 def _run(

@@ -2,8 +2,8 @@
 
 A response is computed in slots. Slot t reads the token before `response[t]`, so it predicts `response[t]` and
 holds the value of the state before that token. Slot 0 reads the prompt's last token. The rest of the prompt
-is computed once for all G responses, and its keys and values (`memory`) are what the slots attend to. With an
-encoder, slot 0 reads the start token, and the keys and values come from the encoder's output.
+is computed once for all G responses, and the slots attend to its KV cache. With an encoder, slot 0 reads the
+start token, and the keys and values come from the encoder's output.
 
 The tree is {"encoder", "embed", "block_0", ..., "final_norm", "lm_head", "head"}, minus what a model lacks.
 "encoder" is a tree of the same form, which shares the decoder's token embeddings.
@@ -11,11 +11,13 @@ The tree is {"encoder", "embed", "block_0", ..., "final_norm", "lm_head", "head"
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 from flax import struct
 
@@ -23,14 +25,13 @@ from rlhf_jax.arrays.masking import masked_mean, select
 from rlhf_jax.arrays.packing import DecodeBatch, Packing, live_slots
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.errors import UserError
-from rlhf_jax.models import recurrent
+from rlhf_jax.models import attention, recurrent
 from rlhf_jax.models.architecture import Architecture, Params, Relative
-from rlhf_jax.models.attention import KeyValues, Span, capped
-from rlhf_jax.models.kernels import PLAIN, choose
-from rlhf_jax.models.layers import Block, Embedder, HeadLayer, Memory, norm_of
+from rlhf_jax.models.attention import PLAIN
+from rlhf_jax.models.attention.plain import AttentionMetadata, KeyValues, capped, positions_of
+from rlhf_jax.models.layers import NORMAL, Block, Embedder, EncoderKeyValues, HeadLayer, norm_of
+from rlhf_jax.models.matmul import float32_linear
 from rlhf_jax.models.overlays import overlay
-from rlhf_jax.models.positions import bucket, positions_of
-from rlhf_jax.models.products import float32_product
 from rlhf_jax.parallel.sharding import ROWS, constrain, gradients_together
 
 
@@ -46,11 +47,11 @@ class FrozenActivations:
 
 @struct.dataclass
 class Cache:
-    """The KV cache for decoding. Decoding writes only the responses' part, `own`."""
+    """The KV cache for decoding, with `KeyValues` or a `recurrent.State` for each layer."""
 
-    memory: list[Any]  # the prompt's `KeyValues` or `recurrent.State` per layer, shared by its G responses
-    own: list[Any]  # the responses' cache per layer, [B, G, heads, slots, head_dim] or [rows, 1, ...]
-    span: Span  # attention metadata for all the slots
+    prompt: list  # shared by a prompt's G responses, and never written while decoding
+    responses: list  # [B, G, heads, slots, head_dim], or [rows, 1, ...] under continuous batching
+    metadata: AttentionMetadata  # for all the slots
 
 
 @functools.partial(jax.jit, static_argnames=("layer", "remat"))
@@ -60,10 +61,10 @@ def _run(layer: nn.Module, remat: bool, params: Params, *args: Any) -> Any:
     return apply({"params": params}, *args)
 
 
-def _own_span(mask: jax.Array, budget: int | None) -> Span:
+def _self_metadata(mask: jax.Array, budget: int | None) -> AttentionMetadata:
     """Returns the metadata for self-attention within [B, T] rows that have no separate prompt."""
     positions = positions_of(mask)
-    return Span(positions, positions, packing=Packing.of(mask[:, None], budget))
+    return AttentionMetadata(positions, positions, packing=Packing.of(mask[:, None], budget))
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,12 @@ class Transformer:
     dtype: Any = jnp.float32
     remat: bool = False
     lora_scale: float = 1.0  # alpha / rank; applies if the parameter tree has LoRA factors
-    attention: str = PLAIN  # the attention kernel, as returned by `choose`
+    attention: str = PLAIN  # the attention kernel, as returned by `attention.choose`
     gathered: bool = False  # True if no weight is sharded over the fsdp axis, as in the sampler
     second_type: int = 0  # an encoder's token type for the second text of a pair
 
     def fused(self, wanted: str) -> Self:
-        return dataclasses.replace(self, attention=choose(wanted, self.arch, self.dtype)[0])
+        return dataclasses.replace(self, attention=attention.choose(wanted, self.arch, self.dtype)[0])
 
     def cast(self, params: Params) -> Params:
         """Casts matrices to the compute dtype, which changes no output. Vectors and heads stay float32."""
@@ -127,34 +128,35 @@ class Transformer:
         types = None
         if s.prompt_types is not None and s.response_types is not None:
             types = read(s.prompt_types[:, -1:], s.response_types)
-        span = self._slot_span(s.prompt_mask, slots)
+        metadata = self._response_metadata(s.prompt_mask, slots)
         prompt = self._read_prompt(params, s.prompt, s.prompt_mask, s.prompt_types, s.budget.prompt)
-        response = self._embed(params, read(self._first_token(s.prompt), s.response), span.queries, types)
+        response = self._embed(
+            params, read(self._first_token(s.prompt), s.response), metadata.query_positions, types
+        )
         return self._advance(params, FrozenActivations(prompt, response, 0), s, depth)
 
     def hidden(
         self,
         params: Params,
         sequences: Sequences,
-        stem: FrozenActivations | None = None,
+        frozen: FrozenActivations | None = None,
         *,
         final_slot: bool = False,
     ) -> jax.Array:
-        """Returns the final hidden states [B, G, R, D], resuming from the activations `stem` if given.
+        """Returns the final hidden states [B, G, R, D], resuming from the activations `frozen` if given.
 
         `final_slot` adds slot R, so that a reward can be read after the last token of a full-length response.
         """
-        stem = stem or self.frozen_activations(params, sequences, final_slot=final_slot)
-        return self.hidden_and_routed(params, sequences, stem)[0]
+        frozen = frozen or self.frozen_activations(params, sequences, final_slot=final_slot)
+        return self.hidden_and_routed(params, sequences, frozen)[0]
 
     def hidden_and_routed(
-        self, params: Params, sequences: Sequences, stem: FrozenActivations | None = None
+        self, params: Params, sequences: Sequences, frozen: FrozenActivations | None = None
     ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         """Returns the result of `hidden`, and every MoE block's token counts per expert (`routed`)."""
-        top = self._advance(
-            params, stem or self.frozen_activations(params, sequences), sequences, self.arch.layers
-        )
-        return self._finish(params, top.response), top.routed
+        frozen = frozen or self.frozen_activations(params, sequences)
+        top = self._advance(params, frozen, sequences, self.arch.layers)
+        return self._final_norm(params, top.response), top.routed
 
     def encode(
         self,
@@ -183,9 +185,9 @@ class Transformer:
     ) -> jax.Array:
         positions, tokens = positions_of(mask), select(mask, tokens)
         x = self._embed(params, tokens[:, None], positions, None if types is None else types[:, None])
-        span = self._with_bias(params, _own_span(mask, budget))
-        x, *_ = self._layers(params, range(self.arch.layers), span.packing.pack(x), span)
-        return span.packing.unpack(self._finish(params, x))[:, 0]
+        metadata = self._with_bias(params, _self_metadata(mask, budget))
+        x, *_ = self._layers(params, range(self.arch.layers), metadata.packing.pack(x), metadata)
+        return metadata.packing.unpack(self._final_norm(params, x))[:, 0]
 
     # Decoding
 
@@ -205,25 +207,22 @@ class Transformer:
         """
         self.check_length(prompt.shape[-1], slots)
         arch, batch = self.arch, prompt.shape[0]
-        span = _own_span(self._memory_mask(mask), None)
-        x = span.packing.pack(self._read_prompt(params, prompt, mask, types, None))
-        _, memory = self._prompt_layers(params, range(arch.layers), x, span)
+        metadata = _self_metadata(self._cached_mask(mask), None)
+        x = metadata.packing.pack(self._read_prompt(params, prompt, mask, types, None))
+        _, prompt_kv = self._prompt_layers(params, range(arch.layers), x, metadata)
         shape = (rows, 1) if rows else (batch, group)
         empty = jnp.zeros((*shape, arch.kv_heads, slots, arch.head_dim), self.dtype)
         empty = constrain(empty, ROWS, None, "tensor")
-        span = self._slot_span(mask, slots)
-        if self.attention == "cudnn":  # cuDNN needs right padding, so reverse the left-padded prompt
-            memory = [
-                KeyValues(*(jnp.flip(y, 3) for y in x)) if isinstance(x, KeyValues) else x for x in memory
-            ]
-            span = span._replace(memory=jnp.flip(positions_of(self._memory_mask(mask)), 1))
-        response_cache = [
+        prompt_kv, metadata = attention.for_decoding(
+            self.attention, prompt_kv, self._response_metadata(mask, slots)
+        )
+        responses = [
             recurrent.State.empty(x.recurrence, shape, self.dtype)
             if x.recurrence
             else KeyValues(empty, empty)
             for x in arch.blocks
         ]
-        cache = Cache(memory, response_cache, span)
+        cache = Cache(prompt_kv, responses, metadata)
         return cache, jnp.broadcast_to(self._first_token(prompt), (batch, group))
 
     def extend(
@@ -236,14 +235,16 @@ class Transformer:
     ) -> tuple[jax.Array, Cache]:
         """Runs one decoding step on [B, G] tokens. Returns `rows.computed`'s hidden states and the cache."""
         slots, packing = rows.slots[..., None], rows.computed.packing
-        span = cache.span._replace(queries=cache.span.keys[:, None, :1] + slots, packing=packing, rows=rows)
-        x = self._embed(params, tokens[..., None], span.queries, None if types is None else types[..., None])
-        span = self._with_bias(params, span, slots)
-        x, response_cache, _ = self._layers(
-            params, range(self.arch.layers), packing.pack(x), span, cache.memory, cache.own
+        positions = cache.metadata.key_positions[:, None, :1] + slots
+        metadata = cache.metadata._replace(query_positions=positions, packing=packing, decode_batch=rows)
+        x = self._embed(params, tokens[..., None], positions, None if types is None else types[..., None])
+        metadata = self._with_bias(params, metadata, slots)
+        layers = range(self.arch.layers)
+        x, responses, _ = self._layers(
+            params, layers, packing.pack(x), metadata, cache.prompt, cache.responses
         )
-        hidden = self._finish(params, x).reshape(*rows.computed.take(tokens).shape, -1)
-        return hidden, Cache(cache.memory, response_cache, cache.span)
+        hidden = self._final_norm(params, x).reshape(*rows.computed.take(tokens).shape, -1)
+        return hidden, Cache(cache.prompt, responses, cache.metadata)
 
     def seen_tokens(self, prompt: jax.Array, mask: jax.Array) -> jax.Array:
         """Returns a [B, V] mask of the tokens in the decoder's prompt. An encoder's input is left out."""
@@ -267,7 +268,7 @@ class Transformer:
     def project(self, vocabulary: Params, hidden: jax.Array) -> jax.Array:
         """Computes the same as `logits`, without a sharding constraint on the result."""
         head, flat = vocabulary["lm_head"], hidden.reshape(-1, hidden.shape[-1])
-        logits = self.arch.logit_scale * float32_product(flat.astype(self.dtype), head["weight"])
+        logits = self.arch.logit_scale * float32_linear(flat.astype(self.dtype), head["weight"])
         logits = capped(logits + head["bias"] if self.arch.logit_bias else logits, self.arch.logit_cap)
         return logits.reshape(*hidden.shape[:-1], -1)
 
@@ -296,10 +297,11 @@ class Transformer:
             return masked_mean(hidden.astype(jnp.float32), mask[..., None], axis=1)
         return jnp.take_along_axis(hidden, mask.argmax(1)[:, None, None], axis=1)[:, 0]
 
-    # Parts
+    # Internals
 
     def _state_of_pairs(self, params: Params, s: Sequences) -> jax.Array:
-        (batch, group, length), width = s.response.shape, s.prompt.shape[1]
+        batch, group, length = s.response.shape
+        width = s.prompt.shape[1]
 
         def joined(prompt: jax.Array, response: jax.Array) -> jax.Array:
             return jnp.concatenate([prompt.repeat(group, axis=0), response.reshape(batch * group, length)], 1)
@@ -314,7 +316,8 @@ class Transformer:
     def _embed(
         self, params: Params, tokens: jax.Array, positions: jax.Array, types: jax.Array | None
     ) -> jax.Array:
-        embedder, positions = Embedder(self.arch, self.dtype, self.gathered), jnp.maximum(positions, 0)
+        embedder = Embedder(self.arch, self.dtype, self.gathered)
+        positions = jnp.maximum(positions, 0)
         return jnp.asarray(embedder.apply({"params": params["embed"]}, tokens, positions, types))
 
     def _read_prompt(
@@ -323,7 +326,8 @@ class Transformer:
         """Returns the prompt as the first block's input: its embeddings, or the encoder's output."""
         if self.arch.encoder:
             return self._run_encoder(self.arch.encoder, params, prompt, mask, budget)[:, None]
-        tokens, types = select(mask, prompt)[:, None, :-1], None if types is None else types[:, None, :-1]
+        tokens = select(mask, prompt)[:, None, :-1]
+        types = None if types is None else types[:, None, :-1]
         return self._embed(params, tokens, positions_of(mask[:, :-1]), types)
 
     def _run_encoder(
@@ -337,31 +341,32 @@ class Transformer:
         start = self.arch.start_token
         return prompt[:, -1:] if start is None else jnp.full_like(prompt[:, -1:], start)
 
-    def _memory_mask(self, prompt_mask: jax.Array) -> jax.Array:
+    def _cached_mask(self, prompt_mask: jax.Array) -> jax.Array:
         """Returns the mask of the cached prompt tokens. Without an encoder, the last goes to slot 0."""
         return prompt_mask if self.arch.encoder else prompt_mask[:, :-1]
 
-    def _slot_span(self, prompt_mask: jax.Array, slots: int) -> Span:
+    def _response_metadata(self, prompt_mask: jax.Array, slots: int) -> AttentionMetadata:
         """Returns the responses' attention metadata. The causal mask alone hides their right padding."""
-        memory_mask = self._memory_mask(prompt_mask)
-        prompt_lengths = memory_mask.sum(-1, keepdims=True)
-        positions = (jnp.zeros_like(prompt_lengths) if self.arch.encoder else prompt_lengths) + jnp.arange(
-            slots
-        )
-        return Span(positions, positions, positions_of(memory_mask))
+        cached_mask = self._cached_mask(prompt_mask)
+        prompt_lengths = cached_mask.sum(-1, keepdims=True)
+        start = jnp.zeros_like(prompt_lengths) if self.arch.encoder else prompt_lengths
+        positions = start + jnp.arange(slots)
+        return AttentionMetadata(positions, positions, positions_of(cached_mask))
 
-    def _with_bias(self, params: Params, span: Span, slots: jax.Array | None = None) -> Span:
-        """Adds any relative position bias to `span`. In decoding, `slots` gives each query's index."""
+    def _with_bias(
+        self, params: Params, metadata: AttentionMetadata, slots: jax.Array | None = None
+    ) -> AttentionMetadata:
+        """Adds any relative position bias to `metadata`. In decoding, `slots` gives each query's index."""
         if not isinstance(self.arch.positions, Relative):
-            return span
-        keys = jnp.arange(span.keys.shape[1])
+            return metadata
+        keys = jnp.arange(metadata.key_positions.shape[1])
         offsets = keys - (keys if slots is None else slots)[..., None]
-        buckets = bucket(offsets, self.arch.positions, causal=self.arch.causal)
+        buckets = relative_bucket(offsets, self.arch.positions, causal=self.arch.causal)
         table = jnp.asarray(params["embed"]["relative"]["weight"], self.dtype)
-        return span._replace(bias=jnp.moveaxis(table.astype(jnp.float32).T[:, buckets], 0, -3))
+        return metadata._replace(bias=jnp.moveaxis(table.astype(jnp.float32).T[:, buckets], 0, -3))
 
     def _layers(
-        self, params: Params, layers: range, x: jax.Array, span: Span, *states: list
+        self, params: Params, layers: range, x: jax.Array, metadata: AttentionMetadata, *states: list
     ) -> tuple[jax.Array, list, list[jax.Array]]:
         """Runs the blocks in `layers`. Returns their output, their keys and values, and `routed`.
 
@@ -371,55 +376,119 @@ class Transformer:
         for layer, *state in zip(layers, *states, strict=True):
             block = Block(self.arch.blocks[layer], self.lora_scale, self.attention)
             weights, x = gradients_together((params[f"block_{layer}"], x))
-            x, layer_kv, chosen = _run(block, self.remat, weights, x, span, *state)
+            x, layer_kv, chosen = _run(block, self.remat, weights, x, metadata, *state)
             keys_values.append(layer_kv)
-            if block.arch.experts and span.lengths is not None:
-                chosen = span.packing.unpack(chosen[:, :, -span.packing.size :])
-                live = jnp.arange(chosen.shape[2]) < span.lengths[..., None]
+            if block.arch.experts and metadata.lengths is not None:
+                chosen = metadata.packing.unpack(chosen[:, :, -metadata.packing.size :])
+                live = jnp.arange(chosen.shape[2]) < metadata.lengths[..., None]
                 hits = chosen[..., None] == jnp.arange(block.arch.experts.count)
                 routed.append((hits & live[..., None, None]).sum((2, 3)))
         return x, keys_values, routed
 
     def _prompt_layers(
-        self, params: Params, layers: range, prompt: jax.Array, span: Span
+        self, params: Params, layers: range, prompt: jax.Array, metadata: AttentionMetadata
     ) -> tuple[jax.Array, list]:
         """Runs `_layers` on a prompt. An encoder's output is only projected to cross-attention K and V."""
         if not self.arch.encoder:
-            return self._layers(params, layers, prompt, span)[:2]
-        memory = Memory(self.arch, self.lora_scale)
-        return prompt, [_run(memory, False, params[f"block_{i}"]["memory"], prompt, span) for i in layers]
+            return self._layers(params, layers, prompt, metadata)[:2]
+        project = EncoderKeyValues(self.arch, self.lora_scale)
+        return prompt, [
+            _run(project, False, params[f"block_{i}"]["memory"], prompt, metadata) for i in layers
+        ]
 
     def _advance(
-        self, params: Params, stem: FrozenActivations, s: Sequences, depth: int
+        self, params: Params, frozen: FrozenActivations, s: Sequences, depth: int
     ) -> FrozenActivations:
-        if stem.depth == depth:
-            return stem
-        width, before = stem.response.shape[2], _own_span(self._memory_mask(s.prompt_mask), s.budget.prompt)
+        """Continues the forward pass from `frozen` through the blocks below `depth`."""
+        if frozen.depth == depth:
+            return frozen
+        width = frozen.response.shape[2]
+        prompt_metadata = _self_metadata(self._cached_mask(s.prompt_mask), s.budget.prompt)
         slots = s.budget.slots or width
-        span = self._with_bias(params, self._slot_span(s.prompt_mask, slots))
+        metadata = self._with_bias(params, self._response_metadata(s.prompt_mask, slots))
         live = live_slots(s.response_mask, slots)
-        span = span._replace(lengths=live.sum(-1), packing=Packing.of(live, s.budget.response))
-        prompt, response = before.packing.pack(stem.prompt), span.packing.pack(stem.response[:, :, :slots])
+        metadata = metadata._replace(lengths=live.sum(-1), packing=Packing.of(live, s.budget.response))
+        prompt = prompt_metadata.packing.pack(frozen.prompt)
+        response = metadata.packing.pack(frozen.response[:, :, :slots])
         # Prompt and response share each matmul, except in the last block, which needs only the prompt's KV.
-        joint = stem.depth if self.arch.encoder else max(min(depth, self.arch.layers - 1), stem.depth)
+        joint = frozen.depth if self.arch.encoder else max(min(depth, self.arch.layers - 1), frozen.depth)
         both = jnp.concatenate([prompt, response], 2)
-        both, _, lower_routed = self._layers(
-            params, range(stem.depth, joint), both, span._replace(prompt=before)
-        )
-        prompt, response = jnp.split(both, [before.packing.size], 2)
-        prompt, memory = self._prompt_layers(params, range(joint, depth), prompt, before)
-        response, _, upper_routed = self._layers(params, range(joint, depth), response, span, memory)
-        response = span.packing.unpack(response)
-        if before.packing.fill is not None:  # a sliding window could hide the NaN of a budget overflow
-            response += before.packing.fill.astype(self.dtype)
+        joint_metadata = metadata._replace(prompt=prompt_metadata)
+        both, _, lower_routed = self._layers(params, range(frozen.depth, joint), both, joint_metadata)
+        prompt, response = jnp.split(both, [prompt_metadata.packing.size], 2)
+        prompt, prompt_kv = self._prompt_layers(params, range(joint, depth), prompt, prompt_metadata)
+        response, _, upper_routed = self._layers(params, range(joint, depth), response, metadata, prompt_kv)
+        response = metadata.packing.unpack(response)
+        if (
+            prompt_metadata.packing.fill is not None
+        ):  # a sliding window could hide the NaN of a budget overflow
+            response += prompt_metadata.packing.fill.astype(self.dtype)
         if slots < width:  # as in `Packing`, a budget that is too small gives NaN
             response = jnp.pad(response, ((0, 0), (0, 0), (0, width - slots), (0, 0)))
             response += jnp.where(s.response_mask[..., slots - 1].any(), jnp.nan, 0).astype(self.dtype)
-        return FrozenActivations(
-            before.packing.unpack(prompt), response, depth, (*stem.routed, *lower_routed, *upper_routed)
-        )
+        routed = (*frozen.routed, *lower_routed, *upper_routed)
+        return FrozenActivations(prompt_metadata.packing.unpack(prompt), response, depth, routed)
 
-    def _finish(self, params: Params, x: jax.Array) -> jax.Array:
+    def _final_norm(self, params: Params, x: jax.Array) -> jax.Array:
         if self.arch.post_norm:
             return x
         return jnp.asarray(norm_of(self.arch).apply({"params": params["final_norm"]}, x))
+
+
+def relative_bucket(offsets: jax.Array, relative: Relative, *, causal: bool) -> jax.Array:
+    """Maps offsets (key position - query position) to rows of the relative position bias table.
+
+    In each direction, half of the buckets hold one distance each, and the rest widen up to `max_distance`.
+    Bucket edges are computed on the host, because distances such as 16 lie exactly on an edge, where a
+    device's logarithm may round down.
+    """
+    count = relative.buckets if causal else relative.buckets // 2
+    exact, limit = count // 2, relative.max_distance
+    far = np.log(np.arange(exact, limit + 1) / exact) / math.log(limit / exact) * (count - exact)
+    of_distance = np.concatenate([np.arange(exact), np.minimum(exact + (far + 1e-9).astype(int), count - 1)])
+    buckets = jnp.asarray(of_distance)[jnp.minimum(jnp.abs(offsets), limit)]
+    return buckets if causal else buckets + count * (offsets > 0)
+
+
+def random_params(arch: Architecture, key: jax.Array) -> Params:
+    """Returns the parameter tree of `arch`, with random weights."""
+    keys = iter(jax.random.split(key, arch.layers + 5))
+    ids, x = jnp.zeros((1, 1), jnp.int32), jnp.zeros((1, 1, 1, arch.width))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def block(arch: Architecture, key: jax.Array) -> Params:
+        heads = jnp.zeros((1, 1, arch.kv_heads, 1, arch.head_dim))
+        metadata = AttentionMetadata(ids, ids, ids, packing=Packing.of(ids[None] == 0, None))
+        prompt_kv = None if arch.recurrence else KeyValues(heads, heads)
+        parts = dict(Block(arch).init(key, x, metadata, prompt_kv)["params"])
+        if arch.encoder:
+            parts["memory"] = EncoderKeyValues(arch).init(key, x, metadata)["params"]
+        return parts
+
+    params: Params = {"embed": Embedder(arch, jnp.float32).init(next(keys), ids[None], ids)["params"]}
+    params |= {f"block_{i}": block(block_arch, next(keys)) for i, block_arch in enumerate(arch.blocks)}
+    if not arch.post_norm:
+        params["final_norm"] = norm_of(arch).init(next(keys), x)["params"]
+    if isinstance(arch.positions, Relative):
+        params["embed"]["relative"] = {"weight": NORMAL(next(keys), (arch.positions.buckets, arch.heads))}
+    if arch.encoder:
+        params["encoder"] = random_params(arch.encoder, next(keys))
+        del params["encoder"]["embed"]["tokens"]
+    key = next(keys)
+    if arch.head:
+        params["head"] = HeadLayer(arch.head).init(key, x)["params"]
+    if arch.lm_head == "untied":
+        params["lm_head"] = {"weight": NORMAL(key, (arch.vocab_size, arch.width))}
+    if arch.lm_head and arch.logit_bias:
+        params.setdefault("lm_head", {})["bias"] = jnp.zeros(arch.vocab_size)
+    return params
+
+
+def shapes_of(arch: Architecture) -> Params:
+    return jax.tree.map(lambda leaf: leaf, _shapes(arch))  # a copy that the caller may change
+
+
+@functools.cache
+def _shapes(arch: Architecture) -> Params:
+    abstract = jax.eval_shape(lambda: random_params(arch, jax.random.key(0)))
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), abstract)

@@ -1,25 +1,27 @@
-"""BERT, RoBERTa and DistilBERT: bidirectional encoders, used as reward models and extractive QA readers."""
+"""BERT, RoBERTa, DistilBERT and ModernBERT: encoders, used as reward models and extractive QA readers."""
 
 import dataclasses
 
-from rlhf_jax.hf.family import TINY, Config, Family, Use, base_architecture, label_count, require
+from rlhf_jax.hf import family
+from rlhf_jax.hf.families import rope
+from rlhf_jax.hf.family import QKV, TINY, Config, Family, Stored, Use, require
 from rlhf_jax.models.architecture import Architecture, Head, Learned
 
 
-def _head(config: Config, use: Use, activation: str) -> Head | None:
-    return {"classifier": Head(label_count(config), activation=activation), "qa": Head(2)}.get(use)
+def _bert_head(config: Config, use: Use, activation: str) -> Head | None:
+    return {"classifier": Head(family.label_count(config), activation=activation), "qa": Head(2)}.get(use)
 
 
 def bert(config: Config, use: Use) -> Architecture:
     require(config, position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
     return dataclasses.replace(
-        base_architecture(config),
+        family.base_architecture(config),
         causal=False,
         norm_eps=config.get("layer_norm_eps", 1e-12),
         post_norm=True,
         activation=config.get("hidden_act", "gelu"),
         token_types=config.get("type_vocab_size", 2),
-        head=_head(config, use, "tanh"),
+        head=_bert_head(config, use, "tanh"),
     )
 
 
@@ -38,7 +40,7 @@ def distilbert(config: Config, use: Use) -> Architecture:
         "hidden_act": config.get("activation", "gelu"),
         "type_vocab_size": 0,
     }
-    return dataclasses.replace(bert({**config, **as_bert}, use), head=_head(config, use, "relu"))
+    return dataclasses.replace(bert({**config, **as_bert}, use), head=_bert_head(config, use, "relu"))
 
 
 _EMBEDDINGS = {
@@ -94,4 +96,76 @@ DISTILBERT = dataclasses.replace(
     },
     heads={"classifier": {"pre_classifier": "head/pool", "classifier": "head/score"}, "qa": _QA},
     tiny={"dim": 32, "n_heads": 4, "n_layers": 2, "hidden_dim": 64, "max_position_embeddings": 512},
+)
+
+
+def _sliding_layers(config: Config) -> list[bool]:
+    every = config.get("global_attn_every_n_layers", 3)
+    return family.layer_types(config, (i % every > 0 for i in range(config["num_hidden_layers"])))
+
+
+def _modernbert_rope(config: Config) -> tuple[Config, Config]:
+    """Returns the RoPE parameters of the global-attention layers and of the local-attention layers."""
+    theta, scaling = config.get("global_rope_theta", 16e4), config.get("rope_scaling")
+    full = rope.of_layer_type(config, "full_attention", theta, scaling)
+    local_theta = config.get("local_rope_theta", 1e4) or theta
+    return full, rope.of_layer_type(config, "sliding_attention", local_theta, scaling)
+
+
+def _modernbert_spellings(config: Config) -> Config:
+    (full, local), sliding = _modernbert_rope(config), _sliding_layers(config)
+    return {
+        "global_rope_theta": full["rope_theta"],
+        "local_rope_theta": local["rope_theta"],
+        "global_attn_every_n_layers": [*sliding, False].index(False, 1),
+    }
+
+
+def modernbert(config: Config, use: Use) -> Architecture:
+    require(config, norm_bias=False)
+    base, eps = family.base_architecture(config), config.get("norm_eps", 1e-5)
+    sliding = _sliding_layers(config)
+    full, local = (rope.rotary(x, base.head_dim) for x in _modernbert_rope(config))
+    activation, bias = config.get("classifier_activation", "gelu"), config.get("classifier_bias", False)
+    head = Head(family.label_count(config), activation=activation, layer_bias=bias, norm_eps=eps)
+    return dataclasses.replace(
+        base,
+        causal=False,
+        norm_eps=eps,
+        norm_bias=False,
+        embed_norm=True,
+        activation=config.get("hidden_activation", "gelu"),
+        gated_mlp=True,
+        qkv_bias=config.get("attention_bias", False),
+        out_bias=config.get("attention_bias", False),
+        mlp_bias=config.get("mlp_bias", False),
+        positions=full,
+        head=head if use == "classifier" else None,
+        mean_pooling=config.get("classifier_pooling") == "mean",
+    ).varying(
+        window=[config.get("local_attention", 128) // 2 + 1 if x else None for x in sliding],
+        positions=[local if x else full for x in sliding],
+        attention_norm=[i > 0 for i in range(base.layers)],
+    )
+
+
+MODERNBERT = Family(
+    modernbert,
+    title="ModernBert",
+    prefix="model.",
+    trunk={
+        "embeddings.tok_embeddings": "embed/tokens",
+        "embeddings.norm": "embed/norm",
+        "layers.{i}.attn_norm": "block_{i}/attention_norm",
+        "layers.{i}.attn.Wqkv": Stored(QKV),
+        "layers.{i}.attn.Wo": "block_{i}/attention/out",
+        "layers.{i}.mlp_norm": "block_{i}/mlp_norm",
+        "layers.{i}.mlp.Wi": Stored(("block_{i}/mlp/gate", "block_{i}/mlp/up")),
+        "layers.{i}.mlp.Wo": "block_{i}/mlp/down",
+        "final_norm": "final_norm",
+    },
+    heads={"classifier": {"head.dense": "head/pool", "head.norm": "head/norm", "classifier": "head/score"}},
+    tiny={**TINY, "max_position_embeddings": 512, "local_attention": 8, "pad_token_id": 0},
+    unused=r"^decoder\.",
+    spellings=_modernbert_spellings,
 )

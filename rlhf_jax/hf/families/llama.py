@@ -1,25 +1,16 @@
-"""Llama and SmolLM2, and the families that keep Llama's weight names: Mistral, Qwen2, Qwen3 and SmolLM3."""
+"""Llama and SmolLM2, and the decoders that reuse Llama's weight names: Mistral, Qwen, SmolLM3 and Gemma."""
 
 import dataclasses
 
+from rlhf_jax.hf import family
 from rlhf_jax.hf.families import rope
-from rlhf_jax.hf.family import (
-    TINY,
-    Config,
-    Family,
-    Use,
-    base_architecture,
-    layer_types,
-    lm_head,
-    require,
-    score_head,
-)
-from rlhf_jax.models.architecture import Architecture, Rotary
+from rlhf_jax.hf.family import TINY, Config, Family, Stored, Use, require
+from rlhf_jax.models.architecture import Architecture, Experts, Recurrence, Rotary
 
 
 def llama(config: Config, use: Use) -> Architecture:
     require(rope.parameters(config), partial_rotary_factor=1.0)
-    base = base_architecture(config)
+    base = family.base_architecture(config)
     head_dim = config.get("head_dim") or base.head_dim
     return dataclasses.replace(
         base,
@@ -34,8 +25,8 @@ def llama(config: Config, use: Use) -> Architecture:
         out_bias=config.get("attention_bias", False),
         mlp_bias=config.get("mlp_bias", False),
         positions=rope.rotary(rope.parameters(config), head_dim),
-        lm_head=lm_head(use, tied=config.get("tie_word_embeddings", False)),
-        head=score_head(config, use),
+        lm_head=family.lm_head(use, tied=config.get("tie_word_embeddings", False)),
+        head=family.score_head(config, use),
     )
 
 
@@ -61,7 +52,7 @@ def smollm3(config: Config, use: Use) -> Architecture:
     window = config.get("sliding_window") if config.get("use_sliding_window") else None
     return base.varying(
         positions=[base.positions if x else Rotary(()) for x in rotates],
-        window=[window if x else None for x in layer_types(config, (not x for x in rotates))],
+        window=[window if x else None for x in family.layer_types(config, (not x for x in rotates))],
     )
 
 
@@ -100,4 +91,166 @@ SMOLLM3 = dataclasses.replace(
     title="SmolLM3",
     tiny={**LLAMA.tiny, "no_rope_layer_interval": 2, "pad_token_id": 0},
     spellings=lambda config: LLAMA.spellings(_SMOLLM3_DEFAULTS | dict(config)),
+)
+
+
+def _expert_count(config: Config) -> int:
+    return config.get("num_local_experts") or config["num_experts"]  # Transformers 5 saves the first name
+
+
+def qwen3_moe(config: Config, use: Use) -> Architecture:
+    require(config, use_sliding_window=False)
+    base = dataclasses.replace(llama(config, use), qk_norm=True)
+    sizes = config["num_experts_per_tok"], config["moe_intermediate_size"]
+    experts = Experts(_expert_count(config), *sizes, config.get("norm_topk_prob", False))
+    dense, every = config.get("mlp_only_layers") or (), config.get("decoder_sparse_step", 1)
+    by_layer = [None if i in dense or (i + 1) % every else experts for i in range(base.layers)]
+    return base.varying(experts=by_layer)
+
+
+QWEN3_MOE = dataclasses.replace(
+    LLAMA,
+    architecture=qwen3_moe,
+    title="Qwen3Moe",
+    trunk={
+        **LLAMA.trunk,
+        "layers.{i}.mlp.gate": "block_{i}/experts/router",
+        **{f"layers.{{i}}.mlp.experts.{x}_proj": f"block_{{i}}/experts/{x}" for x in ("gate", "up", "down")},
+    },
+    tiny={**LLAMA.tiny, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    spellings=lambda config: {**LLAMA.spellings(config), "num_experts": _expert_count(config)},
+)
+
+
+_LINEAR_SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+
+
+def qwen3_5(config: Config, use: Use) -> Architecture:
+    """Reads the text model of Qwen3.5's dense sizes, in which most layers are recurrent."""
+    # A text token has the same position on all three axes of the multimodal rotary embedding.
+    unscaled = {**config, "rope_parameters": None, "rope_scaling": None, "partial_rotary_factor": None}
+    base = llama({"head_dim": 256, **unscaled}, use)
+    every = config.get("full_attention_interval", 4)
+    rotary = rope.rotary(rope.parameters(config, partial_rotary_factor=0.25), base.head_dim)
+    base = dataclasses.replace(
+        base,
+        norm_offset=1.0,
+        qk_norm=True,
+        gated_attention=True,
+        positions=rotary,
+        max_positions=rope.max_positions(config),
+    )
+    recurrence = Recurrence(*(config[f"linear_{name}"] for name in _LINEAR_SIZES))
+    linear = family.layer_types(config, ((i + 1) % every > 0 for i in range(base.layers)), "linear_attention")
+    return base.varying(recurrence=[recurrence if x else None for x in linear])
+
+
+_THEIRS, _OURS = "layers.{i}.linear_attn.", "block_{i}/recurrence/"
+QWEN3_5 = dataclasses.replace(
+    LLAMA,
+    architecture=qwen3_5,
+    title="Qwen3_5Text",
+    trunk={
+        **LLAMA.trunk,
+        "layers.{i}.self_attn.q_proj": Stored(
+            ("block_{i}/attention/query", "block_{i}/attention/gate"), interleaved=True
+        ),
+        _THEIRS + "in_proj_qkv": Stored(tuple(_OURS + name for name in ("query", "key", "value"))),
+        _THEIRS + "in_proj_z": _OURS + "gate",
+        _THEIRS + "in_proj_a": _OURS + "step",
+        _THEIRS + "in_proj_b": _OURS + "write",
+        _THEIRS + "conv1d": _OURS + "convolution",
+        _THEIRS + "A_log": Stored((_OURS + "log_rate",), bare=True),
+        _THEIRS + "dt_bias": Stored((_OURS + "step_bias",), bare=True),
+        _THEIRS + "norm": _OURS + "norm",
+        _THEIRS + "out_proj": _OURS + "out",
+    },
+    tiny={
+        **LLAMA.tiny,
+        **{f"linear_{name}": size for name, size in zip(_LINEAR_SIZES, (2, 4, 8, 8, 4), strict=True)},
+        "full_attention_interval": 2,
+    },
+    unused=r"^mtp\.",  # a head for speculative decoding
+    spellings=lambda config: {},
+    wrapper="qwen3_5",
+    unwrapped_lm=True,
+)
+
+
+# Gemma's published configs omit the values that equal Transformers' defaults.
+_GEMMA_DEFAULTS: Config = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+}
+_GEMMA2_DEFAULTS = {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0}
+_GEMMA3_DEFAULTS = {"vocab_size": 262208, "max_position_embeddings": 131072}
+
+
+def _gemma(config: Config, use: Use, period: int) -> Architecture:
+    """Builds what Gemma 2 and 3 have in common. By default, every `period`th layer has full attention."""
+    require(config, use_bidirectional_attention=False)
+    config = {**_GEMMA_DEFAULTS, **config}
+    base = dataclasses.replace(
+        llama(config, use),
+        norm_offset=1.0,
+        output_norms=True,
+        activation=config["hidden_activation"] or _GEMMA_DEFAULTS["hidden_activation"],
+        query_scale=config["query_pre_attn_scalar"] ** -0.5,
+        embed_scale=config["hidden_size"] ** 0.5,
+        logit_cap=config.get("final_logit_softcapping"),
+    )
+    sliding = family.layer_types(config, ((i + 1) % period > 0 for i in range(base.layers)))
+    return base.varying(window=[config["sliding_window"] if x else None for x in sliding])
+
+
+def gemma2(config: Config, use: Use) -> Architecture:
+    config = {**_GEMMA2_DEFAULTS, **config}
+    return dataclasses.replace(_gemma(config, use, 2), attention_cap=config["attn_logit_softcapping"])
+
+
+def gemma3(config: Config, use: Use) -> Architecture:
+    config = {**_GEMMA3_DEFAULTS, **config}
+    unscaled = {**config, "rope_parameters": None, "rope_scaling": None}
+    base = dataclasses.replace(_gemma(unscaled, use, config.get("sliding_window_pattern", 6)), qk_norm=True)
+    full, local = (rope.rotary(x, base.head_dim) for x in _gemma3_rope(config))
+    return base.varying(positions=[local if x.window else full for x in base.blocks])
+
+
+def _gemma3_rope(config: Config) -> tuple[Config, Config]:
+    """Returns the RoPE parameters of the full-attention layers and of the sliding-window layers."""
+    theta, local_theta = config.get("rope_theta", 1e6), config.get("rope_local_base_freq", 1e4)
+    full = rope.of_layer_type(config, "full_attention", theta, config.get("rope_scaling"))
+    return full, rope.of_layer_type(config, "sliding_attention", local_theta, None)
+
+
+def _gemma3_spellings(config: Config) -> Config:
+    full, local = _gemma3_rope({**_GEMMA3_DEFAULTS, **config})
+    thetas = {"rope_theta": full["rope_theta"], "rope_local_base_freq": local["rope_theta"]}
+    return {**thetas, "rope_scaling": rope.scaling(full)}
+
+
+GEMMA2 = dataclasses.replace(
+    LLAMA,
+    architecture=gemma2,
+    title="Gemma2",
+    trunk={
+        **LLAMA.trunk,
+        "layers.{i}.post_attention_layernorm": "block_{i}/attention_output_norm",
+        "layers.{i}.pre_feedforward_layernorm": "block_{i}/mlp_norm",
+        "layers.{i}.post_feedforward_layernorm": "block_{i}/mlp_output_norm",
+    },
+    tiny={**LLAMA.tiny, "sliding_window": 8, "query_pre_attn_scalar": 8},
+)
+GEMMA3 = dataclasses.replace(
+    GEMMA2,
+    architecture=gemma3,
+    title="Gemma3Text",
+    tiny={**GEMMA2.tiny, "sliding_window_pattern": 2},
+    spellings=_gemma3_spellings,
+    wrapper="gemma3",
 )

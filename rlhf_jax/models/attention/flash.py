@@ -1,0 +1,478 @@
+"""Three flash attention kernels (Dao et al. 2022): cuDNN for GPUs, splash for TPUs and tiled JAX for CPUs.
+
+They compute causal self-attention without a bias, in memory that grows linearly with length. They take the
+same arguments as `plain.attend`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.packing import Packing
+from rlhf_jax.models.attention import plain
+from rlhf_jax.models.attention.plain import (
+    MASKED,
+    AttentionMetadata,
+    KeyValues,
+    Partial,
+    Segments,
+    on_each_device,
+)
+from rlhf_jax.models.matmul import einsum
+
+CUDNN_BLOCK, SPLASH_BLOCK = 64, 128  # each kernel's lengths are padded to a multiple of its block
+TILE = 128  # queries or keys per tile. With fewer, the loop's overhead dominates
+NEVER = 2**30  # larger than any position or sequence id
+
+
+# cuDNN. Its helpers take [B, G, T, H, d]. It leaves padding undefined, so results and gradients are masked.
+
+
+def cudnn(
+    query: jax.Array,
+    kv: KeyValues,
+    prompt_kv: KeyValues | None,
+    metadata: AttentionMetadata,
+    window: int | None,
+) -> jax.Array:
+    """Computes the same as `attend`, through cuDNN, which skips the masked blocks.
+
+    cuDNN takes right-padded rows, and aligns its causal mask at their start. Responses to a shared prompt
+    therefore need two calls: one over their keys, and one in which all G of them read a single copy of the
+    prompt's keys. The two results are weighted by their shares of the softmax's denominator.
+    """
+    batch, group, _, length, _ = query.shape
+    real = metadata.key_positions >= 0
+    if (lengths := metadata.lengths) is None:
+        lengths = jnp.broadcast_to(real.sum(-1)[:, None], (batch, group))
+    if prompt_kv is None:
+        start = real.argmax(-1) if metadata.prompt_positions is None else None
+        return _sharded_call(functools.partial(_causal, window=window), [query, *kv], [lengths, start])
+    width, prompt_lengths = metadata.prompt_positions.shape[1], (metadata.prompt_positions >= 0).sum(-1)
+    if not window or window >= width + length:
+        return _sharded_call(_after_prompt, [query, *kv, *prompt_kv], [lengths, prompt_lengths])
+
+    # A sliding window cannot metadata two calls, so each response is appended to a temporary copy of its prompt.
+    prompt = [jnp.zeros_like(query, shape=(batch, 1, query.shape[2], width, query.shape[4])), *prompt_kv]
+    joined = [jnp.concatenate([x.repeat(group, 1), y], 3) for x, y in zip(prompt, [query, *kv], strict=True)]
+    extents = [prompt_lengths[:, None] + lengths, width - prompt_lengths]
+    return _sharded_call(functools.partial(_causal, window=window), joined, extents)[:, :, :, width:]
+
+
+def cudnn_decode(
+    query: jax.Array,
+    kv: KeyValues,
+    prompt_kv: KeyValues | None,
+    metadata: AttentionMetadata,
+    window: int | None,
+) -> jax.Array:
+    """Attends in a decoding step, reading only the filled part of the cache. `prompt_kv` is right-padded."""
+    if prompt_kv is None or (window and window < metadata.prompt_positions.shape[1] + kv.keys.shape[3]):
+        return plain.decode(query, kv, prompt_kv, metadata, window)
+
+    # Both cuDNN calls below are laid out so that the queries need no copy.
+    def over_cache(arrays: list[jax.Array], lengths: list[jax.Array]) -> list[jax.Array]:
+        """Attends to the responses' cache. Query heads that share a KV head act as tokens of one head."""
+        q, k, v = (jax.lax.collapse(x, 0, 2) for x in arrays)
+        shape = arrays[0].shape[:3]
+        q = q.reshape(len(q), k.shape[1], -1, q.shape[3])
+        y, lse = _cudnn_attention(q, k, v, jnp.full(len(q), q.shape[2]), lengths[0], qkv_layout="BNTH")
+        return [y.reshape(*shape, -1), lse.reshape(shape)]
+
+    def over_prompt(arrays: list[jax.Array], lengths: list[jax.Array]) -> list[jax.Array]:
+        q, *prompt = arrays
+        batch, group, heads = q.shape[:3]
+        prompt = [x[:, 0].swapaxes(1, 2) for x in prompt]
+        y, lse = _cudnn_attention(q[:, :, :, 0], *prompt, jnp.full(batch, group), lengths[0])
+        # A transpose would be a separate kernel, but a gather is fused into its consumer.
+        return [y, lse.reshape(batch, -1)[:, np.arange(heads * group).reshape(heads, group).T]]
+
+    rows, prompt_lengths = metadata.decode_batch, (metadata.prompt_positions >= 0).sum(-1)
+    cache_part = on_each_device(
+        over_cache, [rows.cached.take(query), *kv], [plain.cache_lengths(rows)], head_axis=2
+    )
+    prompt_part = on_each_device(over_prompt, [query, *prompt_kv], [prompt_lengths], head_axis=2)
+    return _merged(rows.cached.put(cache_part), prompt_part, prompt_lengths)[0][:, :, :, None]
+
+
+def _sharded_call(fn: Callable, arrays: list[jax.Array], lengths: list[Any]) -> jax.Array:
+    def on_device(arrays: list[jax.Array], lengths: list[Any]) -> jax.Array:
+        return fn(*(x.swapaxes(2, 3) for x in arrays), *lengths).swapaxes(2, 3)
+
+    return on_each_device(on_device, arrays, lengths, head_axis=2)
+
+
+def _causal(
+    q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, start: jax.Array | None, window: int | None
+) -> jax.Array:
+    """Runs causal self-attention. A row's `lengths` [B, G] real tokens begin at `start` [B], or else at 0."""
+    q, k, v = (_masked(lengths, x if start is None else _roll(x, -start)) for x in (q, k, v))
+    y = _masked(lengths, _cudnn_call(q, k, v, lengths, lengths, causal=True, window=window)[0])
+    return y if start is None else _roll(y, start)
+
+
+def _after_prompt(*operands: jax.Array) -> jax.Array:
+    q, k, v, prompt_keys, prompt_values, lengths, prompt_lengths = operands
+    # Every query sees the whole prompt, in any order, and reversing it moves its padding to the right.
+    prompt = [_masked(prompt_lengths[:, None], x[:, :, ::-1]) for x in (prompt_keys, prompt_values)]
+    response = [_masked(lengths, x) for x in (q, k, v)]
+    return _masked(lengths, _joint(response + prompt, lengths, prompt_lengths))
+
+
+def _parts(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Array) -> list[tuple]:
+    """Returns the arguments of the response call and the prompt call, which has one query row per group."""
+    q, k, v, *prompt = arrays
+    row = jax.lax.collapse(q, 1, 3)[:, None]
+    return [
+        (q, k, v, lengths, lengths, True),
+        (row, *prompt, jnp.full((len(q), 1), row.shape[2]), prompt_lengths[:, None], False),
+    ]
+
+
+@jax.custom_vjp
+def _joint(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Array) -> jax.Array:
+    return _joint_forward(arrays, lengths, prompt_lengths)[0]
+
+
+def _joint_forward(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Array) -> tuple:
+    response_part, prompt_part = (_cudnn_call(*x) for x in _parts(arrays, lengths, prompt_lengths))
+    prompt_part = [x.reshape(like.shape) for x, like in zip(prompt_part, response_part, strict=True)]
+    y, lse = _merged([_masked(lengths, x) for x in response_part], prompt_part, prompt_lengths)
+    return y, (arrays, lengths, prompt_lengths, y, lse)
+
+
+def _merged(response: list[jax.Array], prompt: list[jax.Array], prompt_lengths: jax.Array) -> list[jax.Array]:
+    """Combines the two calls' outputs and log-sum-exps into those over all the keys."""
+    prompt_lse = jnp.where(_has_keys(prompt_lengths, prompt[1]), prompt[1], MASKED)
+    y, lse = Partial(*response).merged(Partial(prompt[0], prompt_lse))
+    return [y.astype(response[0].dtype), lse]
+
+
+def _joint_backward(saved: tuple, gradient: jax.Array) -> tuple:
+    """Runs each call's backward pass with the joint output and log-sum-exp, and combines the gradients."""
+    arrays, lengths, prompt_lengths, y, lse = saved
+    response_args, prompt_args = _parts(arrays, lengths, prompt_lengths)
+    dq, dk, dv = _cudnn_call(*response_args, backward=(y, lse, gradient))
+    per_group = [jax.lax.collapse(x, 1, 3)[:, None] for x in (y, lse, gradient)]
+    prompt_dq, *prompt_grads = _cudnn_call(*prompt_args, backward=per_group)
+    dq += select(_has_keys(prompt_lengths, dq), prompt_dq.reshape(dq.shape))
+    return [dq, dk, dv, *prompt_grads], None, None
+
+
+_joint.defvjp(_joint_forward, _joint_backward)
+
+
+def _cudnn_call(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    query_lengths: jax.Array,
+    key_lengths: jax.Array,
+    causal: bool,
+    window: int | None = None,
+    *,
+    backward: Sequence[jax.Array] | None = None,
+) -> list[jax.Array]:
+    """Makes one cuDNN call. Returns the output and the log-sum-exp of the scores, [B, G, T, H].
+
+    If `backward` is (output, log-sum-exp, output gradient), returns the gradients of q, k and v instead.
+    """
+
+    def rows(x: jax.Array) -> jax.Array:
+        x = jax.lax.collapse(x, 0, 2)
+        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % CUDNN_BLOCK)] + [(0, 0)] * (x.ndim - 2))
+
+    def groups(x: jax.Array, like: jax.Array) -> jax.Array:
+        return x[:, : like.shape[2]].reshape(*like.shape[:3], *x.shape[2:])
+
+    def call(*qkv: jax.Array) -> Any:
+        return _cudnn_attention(*qkv, query_lengths, key_lengths, causal=causal, sliding_window_length=window)
+
+    if backward is None:
+        y, lse = call(*map(rows, (q, k, v)))
+        return [groups(y, q), groups(lse.swapaxes(1, 2), q)]
+
+    # The residuals that JAX saves are swapped for those in `backward`, so XLA drops this forward call.
+    (y, lse), vjp = jax.vjp(call, *map(rows, (q, k, v)))
+    result, joint_lse, gradient = map(rows, backward)
+    replacements = {id(y): result, id(lse): joint_lse.swapaxes(1, 2)}
+    vjp = jax.tree.map(lambda x: replacements.pop(id(x), x), vjp)
+    assert not replacements, "This version of JAX saves other arrays for cuDNN's backward pass."
+    return list(map(groups, vjp((gradient, jnp.zeros_like(lse))), (q, k, v)))
+
+
+def _cudnn_attention(*operands: jax.Array, causal: bool = False, **options: Any) -> Any:
+    """Takes q, k, v, query lengths and key lengths. Returns the output and the log-sum-exp [N, H, T]."""
+    # `jax.nn.dot_product_attention` wraps this, but rounds the log-sum-exp to bfloat16.
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    queries, keys = (jnp.maximum(x, 1).ravel().astype(jnp.int32) for x in operands[3:])
+    mask = MaskType.PADDING_CAUSAL if causal else MaskType.PADDING
+    q, k, v = operands[:3]
+    return dot_product_attention(
+        q, k, v, q_seqlen=queries, kv_seqlen=keys, mask_type=mask, return_residual=True, **options
+    )
+
+
+def _masked(lengths: jax.Array, x: jax.Array) -> jax.Array:
+    """Zeroes x [B, G, T, ...] and its gradient beyond each row's length."""
+    return select(jnp.expand_dims(jnp.arange(x.shape[2]) < lengths[..., None], range(3, x.ndim)), x)
+
+
+def _has_keys(prompt_lengths: jax.Array, like: jax.Array) -> jax.Array:
+    """Returns a mask that is false for one-token prompts, which have no cached keys."""
+    return jnp.expand_dims(prompt_lengths > 0, range(1, like.ndim))
+
+
+@jax.custom_vjp
+def _roll(x: jax.Array, shift: jax.Array) -> jax.Array:
+    """Rolls each row along T by its own `shift` [B]. The gradient rolls back, which needs no scatter."""
+    return jax.vmap(lambda row, n: row[:, (jnp.arange(row.shape[1]) - n) % row.shape[1]])(x, shift)
+
+
+_roll.defvjp(lambda x, shift: (_roll(x, shift), shift), lambda shift, g: (_roll(g, -shift), None))
+
+
+# Splash attention
+
+
+def splash(
+    query: jax.Array,
+    kv: KeyValues,
+    prompt_kv: KeyValues | None,
+    metadata: AttentionMetadata,
+    window: int | None,
+    *,
+    interpret: bool = False,
+) -> jax.Array:
+    """Runs splash attention on each group as one sequence: the prompt, then all of its responses.
+
+    A static mask hides the responses from each other, and the kernel skips the blocks that it covers. Segment
+    ids hide the padding.
+    """
+    from jax.experimental.pallas.ops.tpu import splash_attention as pallas
+
+    batch, group, heads, length, size = query.shape
+
+    def in_a_row(x: jax.Array) -> jax.Array:
+        return x.swapaxes(1, 2).reshape(batch, x.shape[2], -1, size)
+
+    q, (k, v) = in_a_row(query), map(in_a_row, kv)
+    real_queries, real_keys = (
+        jnp.tile(x >= 0, group) for x in (metadata.query_positions, metadata.key_positions)
+    )
+    response_id, index = np.divmod(np.arange(group * length, dtype=np.int32), length)
+    same_sequence, key_index = response_id[:, None] == response_id, index
+    if prompt_kv is not None:
+        k, v = (jnp.concatenate([x[:, 0], y], 2) for x, y in zip(prompt_kv, (k, v), strict=True))
+        real_keys, prompt_width = (
+            jnp.concatenate([metadata.prompt_positions >= 0, real_keys], 1),
+            metadata.prompt_positions.shape[1],
+        )
+        same_sequence = np.pad(same_sequence, ((0, 0), (prompt_width, 0)), constant_values=True)
+        key_index = np.concatenate([np.arange(-prompt_width, 0), index])
+    mask = same_sequence & (key_index <= index[:, None])
+    if window:  # the prompt is left-padded, so distances between indices equal those between positions
+        mask &= key_index > index[:, None] - window
+    mask = np.pad(mask, [(0, -n % SPLASH_BLOCK) for n in mask.shape])
+    mask[group * length :, 0] = True  # the kernel rejects a query whose keys are all masked
+    rows, columns = (next(n for n in (512, 256, SPLASH_BLOCK) if extent % n == 0) for extent in mask.shape)
+    blocks = pallas.BlockSizes(
+        rows, columns, block_q_dkv=rows, block_kv_dkv=columns, block_q_dq=rows, block_kv_dq=columns
+    )
+
+    def on_device(qkv: list[jax.Array], real: list[jax.Array]) -> jax.Array:
+        masks = pallas.MultiHeadMask([pallas.NumpyMask(mask)] * qkv[0].shape[1])
+        kernel = pallas.make_splash_mha_single_device(
+            masks, block_sizes=blocks, attn_logits_soft_cap=metadata.cap, interpret=interpret
+        )
+        return jax.vmap(kernel)(*qkv, pallas.SegmentIds(*(x.astype(jnp.int32) for x in real)))
+
+    padded = (
+        [_pad_for_splash(x, 2) for x in (q, k, v)],
+        [_pad_for_splash(x, 1) for x in (real_queries, real_keys)],
+    )
+    y = on_each_device(on_device, *padded, head_axis=1)[:, :, : group * length]
+    return y.reshape(batch, heads, group, length, size).swapaxes(1, 2)
+
+
+def _pad_for_splash(x: jax.Array, axis: int) -> jax.Array:
+    return jnp.pad(x, [(0, -size % SPLASH_BLOCK * (i == axis)) for i, size in enumerate(x.shape)])
+
+
+# Tiled attention. A device's packed tokens form one row.
+
+
+class Tiles(NamedTuple):
+    """Blocks of queries and of keys, and the pairs of blocks that are not fully masked."""
+
+    queries: Segments  # [query blocks, TILE x the query heads that share keys]
+    keys: Segments  # [key blocks, TILE]
+    pairs: jax.Array  # [max pairs, 2], the indices of a query block and a key block
+    needed: jax.Array  # how many pairs to visit
+
+
+def worth_tiling(metadata: AttentionMetadata) -> bool:
+    """Returns True if tiling beats plain attention. Prompts have less padding, so they must be longer."""
+    return metadata.key_positions.shape[1] > (2 * TILE if metadata.prompt_positions is None else TILE)
+
+
+def as_one_row(metadata: AttentionMetadata) -> AttentionMetadata:
+    """Returns the attention metadata for each device's packed tokens, prompts included, as a single row."""
+    parts = [_packed_segments(x) for x in (metadata.prompt, metadata) if x is not None]
+    segments = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *parts)
+    devices, size = segments.position.shape
+    packing = Packing((devices, 1, size), devices, size)
+    return AttentionMetadata(
+        segments.position, segments.position, metadata.prompt_positions, packing=packing, segments=segments
+    )
+
+
+def _packed_segments(metadata: AttentionMetadata) -> Segments:
+    batch, group, length = metadata.packing.shape
+    segments, real = _prompt_segments(metadata.key_positions), metadata.key_positions[:, None] >= 0
+    if metadata.prompt_positions is not None:
+        segments = segments._replace(sequence=batch + jnp.arange(batch * group).reshape(batch, group, 1))
+    if metadata.lengths is not None:
+        real &= jnp.arange(length) < metadata.lengths[..., None]
+    real = jnp.broadcast_to(real, metadata.packing.shape)
+    return Segments(*(metadata.packing.pack(jnp.where(real, x + 1, 0))[:, 0] - 1 for x in segments))
+
+
+def _prompt_segments(positions: jax.Array) -> Segments:
+    """Builds the `Segments` [B, 1, P] of prompts from their positions [B, P]."""
+    prompt_id = jnp.where(positions < 0, -1, jnp.arange(len(positions))[:, None])[:, None]
+    return Segments(positions[:, None], prompt_id, prompt_id)
+
+
+def tiled(
+    query: jax.Array,
+    kv: KeyValues,
+    prompt_kv: KeyValues | None,
+    metadata: AttentionMetadata,
+    window: int | None,
+) -> jax.Array:
+    """Runs flash attention in plain JAX, on metadata from `as_one_row`. `prompt_kv` has a row per prompt.
+
+    A loop visits only the tiles in which a query may attend to a key, and the backward pass recomputes their
+    scores. Tokens are a tile's last axis, as XLA's CPU backend does not vectorize one as short as head_dim.
+    """
+    arrays, segments = [query, *kv], [metadata.segments]
+    if prompt_kv is not None:
+        arrays, segments = (
+            [query, *prompt_kv, *kv],
+            [_prompt_segments(metadata.prompt_positions), metadata.segments],
+        )
+    on_device = functools.partial(_tiled_on_device, window=window, cap=metadata.cap)
+    return on_each_device(on_device, arrays, segments, head_axis=2)
+
+
+def _tiled_on_device(
+    arrays: list[jax.Array], segments: list[Segments], window: int | None, cap: float | None
+) -> jax.Array:
+    rows, _, heads, length, width = arrays[0].shape
+    kv_heads = arrays[1].shape[2]
+
+    def blocks(x: jax.Array, fill: int = 0) -> jax.Array:
+        x = jnp.pad(x, [(0, -len(x) % TILE)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
+        return x.reshape(-1, TILE, *x.shape[1:])
+
+    def tokens_last(x: jax.Array) -> jax.Array:
+        """Reshapes to [blocks, KV heads, d, tokens]. Query heads that share keys count as more tokens."""
+        x = blocks(x.swapaxes(2, 3).reshape(-1, kv_heads, x.shape[2] // kv_heads, width))
+        return jax.lax.collapse(x.transpose(0, 2, 4, 3, 1), 3)
+
+    segments = jax.tree.map(lambda x: blocks(x.ravel(), -1), segments)
+    queries, keys = segments[-1], jax.tree.map(lambda *x: jnp.concatenate(x), *segments)
+    q, k, v = (jnp.concatenate(list(map(tokens_last, x))) for x in (arrays[:1], arrays[1::2], arrays[2::2]))
+    repeated = Segments(*(jnp.tile(x, heads // kv_heads) for x in queries))
+    y = _tiled_attention(window, cap, q, k, v, Tiles(repeated, keys, *_visible_tiles(queries, keys, window)))
+    y = y.reshape(*y.shape[:3], -1, TILE).transpose(0, 4, 1, 3, 2).reshape(-1, heads, width)
+    return y[: rows * length].reshape(rows, 1, length, heads, width).swapaxes(2, 3)
+
+
+def _visible_tiles(queries: Segments, keys: Segments, window: int | None) -> tuple[jax.Array, jax.Array]:
+    """Returns the block pairs to visit and their count. Compares id ranges, so some may be fully masked."""
+
+    def lowest(x: jax.Array) -> jax.Array:
+        return jnp.where(x < 0, NEVER, x).min(-1)
+
+    def among_keys(x: jax.Array) -> jax.Array:
+        return (lowest(x)[:, None] <= keys.sequence.max(-1)) & (lowest(keys.sequence) <= x.max(-1)[:, None])
+
+    needed = among_keys(queries.sequence) | among_keys(queries.prompt)
+    needed = jnp.tril(needed, needed.shape[1] - len(needed))
+    if window:
+        needed &= lowest(queries.position)[:, None] - keys.position.max(-1) < window
+    return jnp.argwhere(needed, size=needed.size), needed.sum()
+
+
+def _tile_mask(tiles: Tiles, n: jax.Array, window: int | None) -> jax.Array:
+    """Returns the attention mask [keys, queries] of block pair n."""
+    query = Segments(*(x[tiles.pairs[n, 0]] for x in tiles.queries))
+    key = Segments(*(x[tiles.pairs[n, 1], :, None] for x in tiles.keys))
+    distance = query.position - key.position
+    seen = ((key.sequence == query.sequence) | (key.sequence == query.prompt)) & (distance >= 0)
+    return seen & (distance < window) if window else seen
+
+
+def _tile_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    return einsum("hik,hkj->hij", a, b.astype(a.dtype), jnp.float32)
+
+
+def _put(arrays: list[jax.Array], blocks: list[jax.Array], places: list[jax.Array]) -> list[jax.Array]:
+    return [jax.lax.dynamic_update_index_in_dim(*x, 0) for x in zip(arrays, blocks, places, strict=True)]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _tiled_attention(
+    window: int | None, cap: float | None, q: jax.Array, k: jax.Array, v: jax.Array, tiles: Tiles
+) -> jax.Array:
+    return _tiled_forward(window, cap, q, k, v, tiles)[0]
+
+
+def _tiled_forward(
+    window: int | None, cap: float | None, q: jax.Array, k: jax.Array, v: jax.Array, tiles: Tiles
+) -> tuple:
+    def add(n: jax.Array, accumulated: list[jax.Array]) -> list[jax.Array]:
+        i, j = tiles.pairs[n]
+        y, peak, mass = (x[i] for x in accumulated)
+        scores = plain.capped(_tile_matmul(key_rows[j], q[i]), cap)
+        scores = jnp.where(_tile_mask(tiles, n, window), scores, MASKED)
+        new_peak = jnp.maximum(peak, scores.max(1, keepdims=True))
+        p, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        y = rescale * y + _tile_matmul(v[j], p)
+        mass = rescale * mass + p.sum(1, keepdims=True)
+        return _put(accumulated, [y, new_peak, mass], [i] * 3)
+
+    key_rows, zeros = k.mT, jnp.zeros_like(q, jnp.float32)
+    start = [zeros, zeros[:, :, :1] + MASKED, zeros[:, :, :1] + 1]  # the 1 avoids 0 / 0 in unvisited blocks
+    y, peak, mass = jax.lax.fori_loop(0, tiles.needed, add, start)
+    y = (y / mass).astype(q.dtype)
+    return y, (q, k, v, tiles, y, peak + jnp.log(mass))
+
+
+def _tiled_backward(window: int | None, cap: float | None, saved: tuple, dy: jax.Array) -> tuple:
+    q, k, v, tiles, y, lse = saved
+    expected = (y.astype(jnp.float32) * dy).sum(2, keepdims=True)
+
+    def add(n: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+        i, j = tiles.pairs[n]
+        scores = plain.capped(_tile_matmul(key_rows[j], q[i]), cap)
+        p = jnp.exp(jnp.where(_tile_mask(tiles, n, window), scores - lse[i], MASKED))
+        ds = p * (_tile_matmul(value_rows[j], dy[i]) - expected[i])
+        ds = ds if cap is None else ds * (1 - (scores / cap) ** 2)
+        dq, dk, dv = _tile_matmul(k[j], ds), _tile_matmul(q[i], ds.mT), _tile_matmul(dy[i], p.mT)
+        return _put(sums, [sums[0][i] + dq, sums[1][j] + dk, sums[2][j] + dv], [i, j, j])
+
+    key_rows, value_rows = k.mT, v.mT  # outside the loop, as a CPU is slow with a transposed left operand
+    zeros = [jnp.zeros_like(x, jnp.float32) for x in (q, k, v)]
+    return *(x.astype(q.dtype) for x in jax.lax.fori_loop(0, tiles.needed, add, zeros)), None
+
+
+_tiled_attention.defvjp(_tiled_forward, _tiled_backward)

@@ -1,0 +1,245 @@
+"""Attention without a fused kernel, and the KV cache. Other kernels are checked against this one.
+
+Each of a prompt's G responses attends to its own tokens, and to one shared copy of the prompt's KV cache.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.packing import DecodeBatch
+from rlhf_jax.models.matmul import einsum
+from rlhf_jax.parallel import sharding
+
+MASKED = -1e30  # finite, so that a padding token, which may attend to nothing, gets no NaN
+PAGE = 64  # slots per page of the KV cache
+
+
+class KeyValues(NamedTuple):
+    """Keys and values, each [B, G, heads, S, head_dim]. For a prompt, G = 1."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+class Segments(NamedTuple):
+    """Per-token ids that give the attention mask of a row of many sequences. All are -1 at padding."""
+
+    position: jax.Array
+    sequence: jax.Array  # id of the token's sequence. Prompts precede responses, as in the packed row
+    prompt: jax.Array  # id of the token's prompt
+
+
+class AttentionMetadata(NamedTuple):
+    """The positions and layout of T queries and their keys. Padding has position -1 and is not counted."""
+
+    query_positions: jax.Array  # [B, T], or [B, G, 1] in a decoding step
+    key_positions: jax.Array  # [B, S], for the sequence's own keys
+    prompt_positions: Any = None  # [B, P], for the keys in the prompt's KV cache; None if there is no prompt
+    bias: jax.Array | None = None  # [H, T, S] or [B, G, H, 1, S], added to the scores of its own keys only
+    lengths: jax.Array | None = None  # [B, G]; if set, outputs beyond each response's length are unused
+    packing: Any = None  # the `Packing` of the query tokens, which are packed outside attention
+    prompt: "AttentionMetadata | None" = None  # set if the packed input starts with the prompt's tokens
+    decode_batch: Any = None  # the `DecodeBatch` of a decoding step
+    segments: Segments | None = None  # set if one row holds many sequences
+    cap: float | None = None  # soft cap on the scores. It is set inside the layer, so it is never traced
+
+
+class Partial(NamedTuple):
+    """The float32 result of attention over a subset of the keys."""
+
+    y: jax.Array  # [..., d]
+    lse: jax.Array  # [...], the log-sum-exp of the scores; `MASKED` if no key is visible
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Partial":
+        return cls(jnp.zeros(shape, jnp.float32), jnp.full(shape[:-1], MASKED, jnp.float32))
+
+    @classmethod
+    def of(cls, scores: jax.Array, mix: Callable[[jax.Array], jax.Array]) -> "Partial":
+        """Applies a softmax to `scores`. `mix` takes its weights and returns the weighted sum of values."""
+        peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - peak)
+        mass = weights.sum(-1, keepdims=True)
+        # Normalise before the bfloat16 matmul, or the gradient's two nearly cancelling terms are rounded.
+        return cls(mix(weights / mass).astype(jnp.float32), (peak + jnp.log(mass))[..., 0])
+
+    def merged(self, other: "Partial") -> "Partial":
+        """Combines two partial results into attention over both sets of keys."""
+        share = jax.nn.sigmoid(self.lse - other.lse)[..., None]
+        return Partial(share * self.y + (1 - share) * other.y, jnp.logaddexp(self.lse, other.lse))
+
+
+def positions_of(mask: jax.Array) -> jax.Array:
+    """Returns position ids for a [..., T] mask padded on either side. Padding gets -1 and is not counted."""
+    return jnp.where(mask, jnp.cumsum(mask, axis=-1) - 1, -1)
+
+
+def by_response(positions: jax.Array) -> jax.Array:
+    """Reshapes [B, T] positions, which a group shares, to [B, 1, T]. Leaves [B, G, T] unchanged."""
+    return positions[:, None] if positions.ndim == 2 else positions
+
+
+def visible(queries: jax.Array, keys: jax.Array, *, causal: bool, window: int | None) -> jax.Array:
+    """Returns the mask [B, 1 or G, T, S] for query positions [B, T] or [B, G, T] and key positions [B, S]."""
+    keys = keys[:, None, None]
+    distance = by_response(queries)[..., None] - keys
+    mask = jnp.broadcast_to(keys >= 0, distance.shape)
+    if causal:
+        mask &= distance >= 0
+    return mask & ((distance if causal else abs(distance)) < window) if window else mask
+
+
+def capped(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+def attend(
+    query: jax.Array,
+    kv: KeyValues | None,
+    prompt_kv: KeyValues | None,
+    metadata: AttentionMetadata,
+    window: int | None = None,
+    *,
+    causal: bool = True,
+) -> jax.Array:
+    """Computes softmax(q k) v over `kv` and `prompt_kv` jointly. Takes and returns [B, G, H, T, d]."""
+    if not query.size:
+        return query
+    mask_for = functools.partial(visible, metadata.query_positions, causal=causal, window=window)
+    parts = []
+    if kv is not None:
+        parts.append(
+            partial_attention(query, kv, mask_for(metadata.key_positions), metadata.bias, metadata.cap)
+        )
+    if prompt_kv is not None:
+        parts.append(
+            partial_attention(query, prompt_kv, mask_for(metadata.prompt_positions), None, metadata.cap)
+        )
+    return functools.reduce(Partial.merged, parts).y.astype(query.dtype)
+
+
+def partial_attention(
+    query: jax.Array, part: KeyValues, mask: jax.Array, bias: jax.Array | None, cap: float | None
+) -> Partial:
+    """Computes attention over one subset of the keys. `mask` is a mask from `visible`."""
+    batch, group, heads, length, size = query.shape
+    if part.keys.shape[1] < group:  # put a group's queries in one row, to avoid copying the prompt's KV
+        assert bias is None
+        row = query.swapaxes(1, 2).reshape(batch, 1, heads, -1, size)
+        mask = jnp.broadcast_to(mask, (batch, group, *mask.shape[2:])).reshape(batch, 1, group * length, -1)
+        output = partial_attention(row, part, mask, None, cap)
+        return Partial(*(x.reshape(batch, heads, group, length, *x.shape[4:]).swapaxes(1, 2) for x in output))
+    scores = _scores(query, part.keys, mask, bias, cap)
+    y, lse = Partial.of(scores, lambda p: einsum("bgkqs,bgksd->bgkqd", p.astype(query.dtype), part.values))
+    return Partial(y.reshape(query.shape), lse.reshape(query.shape[:-1]))
+
+
+def _scores(
+    query: jax.Array, keys: jax.Array, mask: jax.Array, bias: jax.Array | None, cap: float | None
+) -> jax.Array:
+    """Returns masked float32 attention scores, [B, G, KV heads, T x query heads per KV head, S]."""
+    q = query.reshape(*keys.shape[:3], -1, keys.shape[4])
+    if query.shape[3] == 1 and sharding.platform() == "cpu":
+        # As in `matmul.linear`, the few queries go on the right, which is the operand that is repacked.
+        logits = jax.lax.optimization_barrier(einsum("bgksd,bgkdq->bgksq", keys, q.mT, jnp.float32)).mT
+    else:
+        logits = einsum("bgkqd,bgksd->bgkqs", q, keys, jnp.float32)
+    by_head = logits.reshape(*query.shape[:-1], -1)
+    by_head = capped(by_head if bias is None else by_head + bias, cap)
+    return jnp.where(mask[:, :, None], by_head, MASKED).reshape(logits.shape)
+
+
+def on_each_device(fn: Callable, qkv: list[jax.Array], masks: list, head_axis: int) -> Any:
+    """Runs `fn(qkv, masks)` on each device's rows and heads, since XLA cannot partition a fused kernel."""
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return fn(qkv, masks)
+    heads = sharding.fit(qkv[1].shape, [sharding.ROWS, *[None] * (head_axis - 1), "tensor"])
+    rows = sharding.fit(qkv[1].shape, [sharding.ROWS])
+    return jax.shard_map(fn, in_specs=(heads, rows), out_specs=heads, check_vma=False)(qkv, masks)
+
+
+def write_cache(cache: KeyValues, new: KeyValues, rows: DecodeBatch) -> KeyValues:
+    """Writes each response's new keys and values at its current slot, in place."""
+    write_at = jax.lax.dynamic_update_slice_in_dim
+    if rows.shared_slot is not None:
+        return jax.tree.map(lambda old, x: write_at(old, x, rows.shared_slot, 3), cache, new)
+    new, slots = rows.cached.take((new, rows.slots))
+    at_slot = jax.vmap(jax.vmap(functools.partial(write_at, axis=1)))
+    return jax.tree.map(lambda old, x: at_slot(old, x, slots), cache, new)
+
+
+def cache_lengths(rows: DecodeBatch) -> jax.Array:
+    """Returns the number of filled slots in each row of the cache, or 0 for an inactive row."""
+    return rows.cached.take(select(rows.active, rows.slots + 1))
+
+
+def decode(
+    query: jax.Array,
+    cache: KeyValues,
+    prompt_kv: KeyValues | None,
+    metadata: AttentionMetadata,
+    window: int | None,
+    *,
+    paged: bool = False,
+) -> jax.Array:
+    """Computes a decoding step, in which each response attends to its row of the cache and to its prompt.
+
+    By default every slot is read, and the unfilled ones are masked. With `paged`, a long cache is read only
+    in the filled pages of unfinished responses.
+    """
+    rows, cap, slots = metadata.decode_batch, metadata.cap, cache.keys.shape[3]
+    queries = rows.cached.take(query)
+    if paged and slots > 2 * PAGE:
+        read = functools.partial(_read_pages, window=window, cap=cap, at_once=rows.computed.packing.size)
+        output = on_each_device(read, [queries, *cache], [cache_lengths(rows)], head_axis=2)
+    else:
+        mask = _cache_mask(jnp.arange(slots), cache_lengths(rows), window)
+        output = partial_attention(queries, cache, mask, rows.cached.take(metadata.bias), cap)
+    output = rows.cached.put(output)
+    if prompt_kv is not None:
+        mask = visible(metadata.query_positions, metadata.prompt_positions, causal=True, window=window)
+        output = output.merged(partial_attention(query, prompt_kv, mask, None, cap))
+    return output.y.astype(query.dtype)
+
+
+def _cache_mask(slots: jax.Array, lengths: jax.Array, window: int | None) -> jax.Array:
+    """Returns the attention mask [..., 1, S] for cache `slots` [..., S] and filled `lengths` [...]."""
+    age = lengths[..., None] - 1 - slots
+    return ((age >= 0) & (age < window) if window else age >= 0)[..., None, :]
+
+
+def _read_pages(
+    arrays: list[jax.Array], masks: list[jax.Array], window: int | None, cap: float | None, at_once: int
+) -> Partial:
+    """Numbers the filled pages of all the rows, and reads them `at_once` at a time."""
+    # The cache keeps its shape. Reshaped, XLA would write each new slot twice, into copies of the whole.
+    q, cache, lengths = jax.lax.collapse(arrays[0], 0, 2), arrays[1:], masks[0].ravel()
+    pages = (lengths + PAGE - 1) // PAGE
+    ends, last_start = pages.cumsum(), cache[0].shape[3] - PAGE
+
+    def add(chunk: jax.Array, accumulated: Partial) -> Partial:
+        page_ids = chunk * at_once + jnp.arange(at_once)
+        in_row = (ends - pages <= page_ids[:, None]) & (page_ids[:, None] < ends)  # [pages, rows]
+        row = in_row.argmax(1)
+        start = (page_ids - (ends - pages)[row]) * PAGE
+        begin = jnp.minimum(start, last_start)  # a row's last page may overlap the one before
+        slots = begin[:, None] + jnp.arange(PAGE)
+
+        def page(x: jax.Array, row: jax.Array, begin: jax.Array) -> jax.Array:
+            _, group, heads, _, size = x.shape
+            return jax.lax.dynamic_slice(x, (*divmod(row, group), 0, begin, 0), (1, 1, heads, PAGE, size))[0]
+
+        page_kv = KeyValues(*(jax.vmap(page, (None, 0, 0))(x, row, begin) for x in cache))
+        mask = _cache_mask(slots, lengths[row], window) & (slots >= start[:, None])[:, None]
+        y, lse = (x[:, 0] for x in partial_attention(q[row, None], page_kv, mask[:, None], None, cap))
+        shares = jnp.where(in_row.T[:, None, None], jnp.moveaxis(lse, 0, -1), MASKED)
+        by_row = Partial.of(shares, lambda weights: einsum("nhtp,phtd->nhtd", weights, y))
+        return by_row.merged(accumulated)
+
+    output = jax.lax.fori_loop(0, (ends[-1] + at_once - 1) // at_once, add, Partial.empty(q.shape))
+    return jax.tree.map(lambda x: x.reshape(*masks[0].shape, *x.shape[1:]), output)
