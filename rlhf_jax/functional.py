@@ -89,7 +89,7 @@ def load(
     model = Model(arch, compute_dtype(dtype), remat, source=source).fused(attention)
     if not value_head:
         return model, source.load()
-    if source.guide():
+    if source.has_algorithm_heads:
         raise UserError(f"{name} has ILQL's heads in place of a value head. Load it with `Policy`.")
     zeros = {"weight": np.zeros((1, arch.width), np.float32), "bias": np.zeros(1, np.float32)}
     return model, source.load() | sharding.place({"head": source.value_head() or {"score": zeros}})

@@ -123,9 +123,9 @@ class Policy:
         """
         networks = Networks.plan(ModelSettings(str(name), dtype), CriticSettings(name=critic and str(critic)))
         networks, source = networks.with_frozen("reference", reference).checked(), networks.source
-        own = {name: x for name, x in settings.items() if not (name == "beta" and source.guide())}
+        own = {name: x for name, x in settings.items() if not (name == "beta" and source.has_algorithm_heads)}
         sampling_for(source, **own)  # refuses a bad setting before the weights load
-        if nlpo is not None and source.guide():
+        if nlpo is not None and source.has_algorithm_heads:
             raise UserError(f"{name} samples with ILQL's guidance, so it cannot use NLPO's mask. Omit nlpo.")
         if nlpo is not None:
             networks = MaskedNetworks.of(networks, nlpo)
@@ -134,9 +134,9 @@ class Policy:
             for base, shapes in networks.shapes().items()
         }
         stored = source.value_head() or {}
-        if source.guide() and critic:
+        if source.has_algorithm_heads and critic:
             raise UserError(f"{name} is guided by its own V head, so it takes no critic.")
-        if source.guide():
+        if source.has_algorithm_heads:
             networks, trained = GuidedNetworks.opened(networks, stored)
         else:
             trained = {

@@ -7,7 +7,7 @@ import pytest
 from rlhf_jax import Algorithm, load_config
 from rlhf_jax.config import record
 from rlhf_jax.credentials import redact
-from rlhf_jax.hf.portable import without_private
+from rlhf_jax.hf.export import without_private
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,8 @@ def with_teacher(plain: Networks, config: Any) -> Networks:
     """The student stops where the teacher does, and takes the teacher's chat template if it has none."""
     networks = plain.with_frozen("teacher", config.teacher.name)
     student, teacher = networks.source, networks.sources["teacher"]
-    student.tokenizer.chat_template = student.tokenizer.chat_template or teacher.tokenizer.chat_template
-    student.teacher_stop_tokens = (*teacher.stop_tokens, *teacher.learned_stop_tokens)
+    student.use_default_chat_template(teacher.tokenizer.chat_template)
+    student.extra_stop_tokens = (*teacher.stop_tokens, *teacher.learned_stop_tokens)
     return networks
 
 

@@ -213,7 +213,7 @@ def build(setup: Setup) -> Method:
     method = dataclasses.replace(
         offline(setup, returns), after_update=functools.partial(sync, setup.settings)
     )
-    is_new = setup.settings.standardize and not setup.networks.source.guide()
+    is_new = setup.settings.standardize and not setup.networks.source.has_algorithm_heads
     return dataclasses.replace(method, initialize=functools.partial(standardized, setup) if is_new else None)
 
 

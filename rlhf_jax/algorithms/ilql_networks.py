@@ -15,7 +15,7 @@ from rlhf_jax.arrays.packing import TokenChunks
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.layers import Dense, HeadLayer, standardized
-from rlhf_jax.models.products import einsum
+from rlhf_jax.models.matmul import einsum
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.rl.networks import Networks, Say
 from rlhf_jax.rl.roles import TARGET, Forward
@@ -178,7 +178,7 @@ class GuidedNetworks(Networks):
     def of(cls, plain: Networks, width: int, heads: int, beta: Any = None, forbidden: Any = None) -> Self:
         """A `beta` or `forbidden` of None is the model's own, if ILQL exported it."""
         critic = dataclasses.replace(plain.roles["policy"].with_head(head_spec(1, width)), trunk="policy")
-        guide = plain.source.guide()
+        guide = plain.source.side("value_head").get("guide", {})
         if beta is None:
             beta = float(guide["beta"][0]) if guide else 1.0
         if forbidden is None and "forbidden" in guide:

@@ -138,8 +138,6 @@ class RewardNetworks(Networks):
         checkpoint = model.source()
         keeps = settings.keep_head and checkpoint.has_class_head
         source = dataclasses.replace(checkpoint, use="classifier" if keeps else "trunk")
-        if model.chat_template:  # the copy loads a tokenizer of its own
-            source.tokenizer.chat_template = checkpoint.tokenizer.chat_template
         if (head := source.arch.head) and head.outputs != 1:
             raise UserError(
                 f"model.name: {source.name} has {head.outputs} labels, not one reward. For a new head, set "

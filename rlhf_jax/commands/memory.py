@@ -25,7 +25,7 @@ from rlhf_jax.config.fields import algorithm_of
 from rlhf_jax.data.datasets import Examples
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Architecture, Params, Recurrence
-from rlhf_jax.models.kernels import PLAIN
+from rlhf_jax.models.attention import PLAIN
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards import neural

@@ -156,7 +156,7 @@ def plan_networks(config: ConfigDict) -> Networks:
             log.warning(
                 f"The critic starts afresh. To go on with that of {model.name}, set critic.name={beside}."
             )
-        if networks.source.guide():
+        if networks.source.has_algorithm_heads:
             log.warning(f"{model.name} has ILQL's heads, which only the algorithm 'ilql' uses.")
     for role, name in algorithm.frozen_roles(settings).items() if algorithm.frozen_roles else ():
         networks = networks.with_frozen(role, name)

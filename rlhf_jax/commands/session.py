@@ -19,7 +19,7 @@ from rlhf_jax.config.checks import check, without_effect
 from rlhf_jax.credentials import redact
 from rlhf_jax.data.datasets import cache_folder
 from rlhf_jax.errors import UserError
-from rlhf_jax.models.products import precision
+from rlhf_jax.models.matmul import precision
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.training.stopping import safe_interrupts
 from rlhf_jax.training.timing import return_free_memory

@@ -16,7 +16,7 @@ from rlhf_jax.config import captured, record, trust
 from rlhf_jax.config.fields import flatten, settings_for
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
-from rlhf_jax.models import kernels
+from rlhf_jax.models import attention
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.neural import ModelReward
@@ -55,7 +55,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
         branch, step = Branch(parent, config, run.loop, run.data.given), None
         branch.check({})
         if branch.record["plain_chat_template"]:
-            run.networks.source.tokenizer.chat_template = PLAIN_TEMPLATE
+            run.networks.source.use_default_chat_template(PLAIN_TEMPLATE)
     elif step is not None:
         so_far = record.make(config, steps, fingerprints, run.data.given)
         _refuse_changes(workdir, earlier, so_far, config, complete=False)
@@ -165,7 +165,7 @@ def _introduce(run: Run, workdir: Workdir, trained: Params, current: dict, displ
     c, devices = run.config.model, current["devices"]
     size, model = sum(x.size for x in jax.tree.leaves(trained)), run.networks.model
     display.say(f"Training {size:,} weights of {c.name} on {len(devices)} x {devices[0]}, in {workdir.path}")
-    kernel, reason = kernels.choose(c.attention, model.arch, model.dtype)
+    kernel, reason = attention.choose(c.attention, model.arch, model.dtype)
     display.say(
         f"Computing in {c.dtype}, in microbatches of up to {current['microbatch_size']} per device, "
         f"with {kernel} attention" + (f" ({reason})" if reason else "")

@@ -141,7 +141,7 @@ def weights(
 
     refuse_changes({})
     if earlier["plain_chat_template"]:
-        networks.sources["base"].tokenizer.chat_template = PLAIN_TEMPLATE
+        networks.sources["base"].use_default_chat_template(PLAIN_TEMPLATE)
     best = 0 if chosen else checkpoints.best_step(folder, step)
     if best <= max(earlier.get("code_changes", ()), default=0):  # it was chosen by other code
         best = 0

@@ -295,7 +295,7 @@ class Datasets:
             raise UserError(f"{where}: the row has a prompt but no completion to learn from.")
         if summary.chat and not model.tokenizer.chat_template:
             log.warning(f"{model.name} has no chat template, so it gets a plain `User:` / `Assistant:` one.")
-            model.tokenizer.chat_template = templates.PLAIN_TEMPLATE  # so that the export includes it
+            model.use_default_chat_template(templates.PLAIN_TEMPLATE)  # so that the export includes it
         return examples
 
 

@@ -95,7 +95,7 @@ def apply_experts(
 ) -> jax.Array:
     """Returns the sum of the `chosen` experts' outputs, weighted by `weights`.
 
-    x is [devices, 1, T, D], `chosen` and `weights` are [devices, 1, T, k], and `matrices` is [up, gate, down].
+    x is [devices, 1, T, D], `chosen` and `weights` are [devices, 1, T, k], and `matrices` is up, gate, down.
     No token is dropped, however uneven the routing. Experts are sharded over the tensor axis, whose devices
     hold the same tokens and sum their outputs.
     """

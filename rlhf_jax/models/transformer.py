@@ -80,6 +80,7 @@ class Transformer:
     second_type: int = 0  # an encoder's token type for the second text of a pair
 
     def fused(self, wanted: str) -> Self:
+        """Returns a copy with the attention kernel that the setting `wanted` gives on these devices."""
         return dataclasses.replace(self, attention=attention.choose(wanted, self.arch, self.dtype)[0])
 
     def cast(self, params: Params) -> Params:
@@ -121,18 +122,17 @@ class Transformer:
             self.check_length(s.prompt.shape[-1], length)
         slots = length + final_slot
 
-        def read(first: jax.Array, response: jax.Array) -> jax.Array:
+        def shifted(first: jax.Array, response: jax.Array) -> jax.Array:
             first = jnp.broadcast_to(first[:, None], (*response.shape[:2], 1))
             return jnp.concatenate([first, select(s.response_mask, response)], -1)[..., :slots]
 
         types = None
         if s.prompt_types is not None and s.response_types is not None:
-            types = read(s.prompt_types[:, -1:], s.response_types)
+            types = shifted(s.prompt_types[:, -1:], s.response_types)
         metadata = self._response_metadata(s.prompt_mask, slots)
         prompt = self._read_prompt(params, s.prompt, s.prompt_mask, s.prompt_types, s.budget.prompt)
-        response = self._embed(
-            params, read(self._first_token(s.prompt), s.response), metadata.query_positions, types
-        )
+        tokens = shifted(self._first_token(s.prompt), s.response)
+        response = self._embed(params, tokens, metadata.query_positions, types)
         return self._advance(params, FrozenActivations(prompt, response, 0), s, depth)
 
     def hidden(
@@ -213,16 +213,15 @@ class Transformer:
         shape = (rows, 1) if rows else (batch, group)
         empty = jnp.zeros((*shape, arch.kv_heads, slots, arch.head_dim), self.dtype)
         empty = constrain(empty, ROWS, None, "tensor")
-        prompt_kv, metadata = attention.for_decoding(
-            self.attention, prompt_kv, self._response_metadata(mask, slots)
-        )
-        responses = [
-            recurrent.State.empty(x.recurrence, shape, self.dtype)
-            if x.recurrence
-            else KeyValues(empty, empty)
-            for x in arch.blocks
-        ]
-        cache = Cache(prompt_kv, responses, metadata)
+        metadata = self._response_metadata(mask, slots)
+        prompt_kv, metadata = attention.for_decoding(self.attention, prompt_kv, metadata)
+
+        def empty_cache(block: Architecture) -> KeyValues | recurrent.State:
+            if block.recurrence:
+                return recurrent.State.empty(block.recurrence, shape, self.dtype)
+            return KeyValues(empty, empty)
+
+        cache = Cache(prompt_kv, [empty_cache(block) for block in arch.blocks], metadata)
         return cache, jnp.broadcast_to(self._first_token(prompt), (batch, group))
 
     def extend(
@@ -239,10 +238,8 @@ class Transformer:
         metadata = cache.metadata._replace(query_positions=positions, packing=packing, decode_batch=rows)
         x = self._embed(params, tokens[..., None], positions, None if types is None else types[..., None])
         metadata = self._with_bias(params, metadata, slots)
-        layers = range(self.arch.layers)
-        x, responses, _ = self._layers(
-            params, layers, packing.pack(x), metadata, cache.prompt, cache.responses
-        )
+        layers, x = range(self.arch.layers), packing.pack(x)
+        x, responses, _ = self._layers(params, layers, x, metadata, cache.prompt, cache.responses)
         hidden = self._final_norm(params, x).reshape(*rows.computed.take(tokens).shape, -1)
         return hidden, Cache(cache.prompt, responses, cache.metadata)
 
@@ -392,9 +389,8 @@ class Transformer:
         if not self.arch.encoder:
             return self._layers(params, layers, prompt, metadata)[:2]
         project = EncoderKeyValues(self.arch, self.lora_scale)
-        return prompt, [
-            _run(project, False, params[f"block_{i}"]["memory"], prompt, metadata) for i in layers
-        ]
+        weights = (params[f"block_{i}"]["memory"] for i in layers)
+        return prompt, [_run(project, False, x, prompt, metadata) for x in weights]
 
     def _advance(
         self, params: Params, frozen: FrozenActivations, s: Sequences, depth: int
@@ -419,9 +415,8 @@ class Transformer:
         prompt, prompt_kv = self._prompt_layers(params, range(joint, depth), prompt, prompt_metadata)
         response, _, upper_routed = self._layers(params, range(joint, depth), response, metadata, prompt_kv)
         response = metadata.packing.unpack(response)
-        if (
-            prompt_metadata.packing.fill is not None
-        ):  # a sliding window could hide the NaN of a budget overflow
+        if prompt_metadata.packing.fill is not None:
+            # A prompt over its budget gives NaN, which a sliding window could otherwise hide.
             response += prompt_metadata.packing.fill.astype(self.dtype)
         if slots < width:  # as in `Packing`, a budget that is too small gives NaN
             response = jnp.pad(response, ((0, 0), (0, 0), (0, width - slots), (0, 0)))

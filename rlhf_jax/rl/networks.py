@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from rlhf_jax import functional
 from rlhf_jax.data import templates
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf import rounding
 from rlhf_jax.hf.export import export as export_model
+from rlhf_jax.hf.export import rounded, rounded_overlay
 from rlhf_jax.hf.model_card import Provenance
 from rlhf_jax.hf.peft_export import export_peft
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.models import adapters, kernels
+from rlhf_jax.models import adapters
 from rlhf_jax.models.architecture import Architecture, Head, Params, signature
+from rlhf_jax.models.attention import CHOICES
 from rlhf_jax.models.layers import HeadLayer
 from rlhf_jax.models.overlays import frozen_depth, overlay, trainable
 from rlhf_jax.models.transformer import Transformer
@@ -39,7 +40,7 @@ class ModelSettings:
     dtype: str = setting("float32", functional.DTYPES)
     matmul_precision: str | None = setting(None, ("highest", "high", "default"), free=True)
     remat: bool = setting(False, free=True)
-    attention: str = setting("auto", kernels.CHOICES, free=True)
+    attention: str = setting("auto", CHOICES, free=True)
     added_tokens: tuple[str, ...] = ()  # if there are any, the token table trains too
     type_markers: tuple[str, ...] = ()
     trained_blocks: int | None = None
@@ -60,10 +61,8 @@ class ModelSettings:
         return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
 
     def source(self) -> Pretrained:
-        source = Pretrained(self.name, added_tokens=self.added_tokens, type_markers=self.type_markers)
-        if self.chat_template:
-            source.tokenizer.chat_template = templates.named(self.chat_template)
-        return source
+        template = templates.named(self.chat_template) if self.chat_template else None
+        return Pretrained(self.name, "lm", self.added_tokens, self.type_markers, chat_template=template)
 
     def role(self, source: Pretrained, base: str = "base") -> Role:
         model = Transformer(source.arch, functional.compute_dtype(self.dtype), self.remat, self.lora_scale)
@@ -164,7 +163,7 @@ class Networks:
         return next(iter(self.roles.values())).model
 
     def checked(self) -> "Networks":
-        """Refuses impossible adapters, and gives each role the kernel that `kernels.choose` finds for it."""
+        """Refuses impossible adapters, and gives each role the kernel that `attention.choose` picks."""
         jax.eval_shape(self.initial, self.shapes(), jax.random.key(0))
         roles = {
             name: dataclasses.replace(role, model=role.model.fused(self.settings.attention))
@@ -263,10 +262,10 @@ class Networks:
         scale = self.settings.lora_scale
         for name, role in self.roles.items():
             if name in trained and not role.trunk:
-                changed = rounding.rounded_overlay(stored[role.base], trained[name], scale, dtype)
+                changed = rounded_overlay(stored[role.base], trained[name], scale, dtype)
                 # The reference keeps the unrounded originals of the weights that training changed.
                 untouched = _without(frozen[role.base], changed)
-                frozen[role.base] = overlay(frozen[role.base], rounding.rounded(untouched, dtype))
+                frozen[role.base] = overlay(frozen[role.base], rounded(untouched, dtype))
                 trained[name] = changed
         return frozen, trained
 

@@ -16,7 +16,7 @@ from rlhf_jax.data.datasets import Batch
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.models.products import exact_in_float32
+from rlhf_jax.models.matmul import exact_in_float32
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.shaping import Shaping
 from rlhf_jax.rl.algorithm import Algorithm, Setup

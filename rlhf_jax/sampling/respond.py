@@ -121,7 +121,7 @@ def responses_per_row(sampling: Sampling, prompt_length: int, group: int) -> int
 
 
 def _reorder_cache(cache: Cache, order: jax.Array) -> Cache:
-    return Cache(cache.memory, beams.take(cache.own, order), cache.span)
+    return Cache(cache.prompt, beams.take(cache.responses, order), cache.metadata)
 
 
 def texts_of(

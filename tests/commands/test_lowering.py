@@ -14,7 +14,7 @@ from support import PROMPTS, small_config
 from rlhf_jax.commands.memory import Hardware
 from rlhf_jax.commands.plan.compiling import blank_rows
 from rlhf_jax.commands.prepare import make_method, set_up
-from rlhf_jax.models.products import precision
+from rlhf_jax.models.matmul import precision
 from rlhf_jax.parallel import sharding
 from rlhf_jax.training.update import init_state, make_update
 

@@ -57,7 +57,7 @@ def test_the_plan_counts_the_bytes_that_a_device_holds():
         held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves((p.state, p.frozen)))
         model, s = p.networks.roles["policy"].model, p.data.batch(range(4)).sequences
         cache = jax.jit(lambda base: model.prefill(base, s.prompt, s.prompt_mask, 2, 6)[0])(p.frozen["base"])
-        cached = sum(x.nbytes for x in jax.tree.leaves((cache.memory, cache.own))) // 8
+        cached = sum(x.nbytes for x in jax.tree.leaves((cache.prompt, cache.responses))) // 8
     with sharding.abstract_mesh((2, 2, 2)):
         memory = memory_of(p.config)
         assert memory.sample(Layout(tensor=2), 64).cache == cached

@@ -10,7 +10,8 @@ import pytest
 
 from rlhf_jax.commands.selftest import checks, timings
 from rlhf_jax.main import main
-from rlhf_jax.models import attention, kernels
+from rlhf_jax.models import attention
+from rlhf_jax.models.attention import plain
 
 ONE_LAYER = ",num_hidden_layers=1"  # compiles sooner
 
@@ -53,12 +54,12 @@ def test_the_selftest_passes(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_a_wrong_attention_mask_fails_the_selftest(selftest, monkeypatch, retraced):
-    visible = attention.visible
+    visible = plain.visible
 
     def one_too_wide(*args, window, **kwargs):
         return visible(*args, window=window and window + 1, **kwargs)
 
-    monkeypatch.setattr(attention, "visible", one_too_wide)
+    monkeypatch.setattr(plain, "visible", one_too_wide)
     status, report = selftest([checks.plain_attention])
     assert status == 1 and report["checks"]["plain_attention"]["passed"] is False
 
@@ -68,13 +69,12 @@ def test_a_wrong_attention_mask_fails_the_selftest(selftest, monkeypatch, retrac
 def test_the_selftest_judges_a_fused_kernel(selftest, monkeypatch, sound):
     def kernel(query, *args):
         """Its output is right either way, but an unsound one gives the query no gradient."""
-        *arrays, window = args
         query = query if sound else jax.lax.stop_gradient(query)
-        return attention.attend(query, *arrays, causal=True, window=window)
+        return plain.attend(query, *args)
 
     name = f"kernel_{sound}"  # a name of its own, since traces are cached by name
-    monkeypatch.setitem(kernels.KERNELS, name, kernel)
-    monkeypatch.setattr(kernels, "choose", lambda *_: (name, ""))
+    monkeypatch.setitem(attention.KERNELS, name, kernel)
+    monkeypatch.setattr(attention, "choose", lambda *_: (name, ""))
     for case in ("CAUSAL", "WINDOWED"):
         monkeypatch.setattr(checks, case, "tiny-random:mistral" + ONE_LAYER)
     status, report = selftest([checks.fused_attention])
@@ -85,7 +85,7 @@ def test_the_selftest_judges_a_fused_kernel(selftest, monkeypatch, sound):
 @pytest.mark.parametrize(("capable", "verdict"), [(True, False), (False, None)])
 def test_plain_attention_is_a_failure_only_where_a_kernel_should_run(selftest, monkeypatch, capable, verdict):
     monkeypatch.setattr(checks, "has_bfloat16", lambda _: capable)
-    monkeypatch.setattr(kernels, "choose", lambda *_: ("plain", "cudnn does not run here"))
+    monkeypatch.setattr(attention, "choose", lambda *_: ("plain", "cudnn does not run here"))
     status, report = selftest([checks.fused_attention])
     result = report["checks"]["fused_attention"]
     assert status == capable and result["passed"] is verdict and "does not run here" in result["message"]

@@ -8,8 +8,8 @@ from huggingface_hub import constants, errors
 from model_cases import case_checkpoint
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf.files import Files
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.hf.storage import Files
 
 MAIN, OLDER = "a" * 40, "b" * 40
 

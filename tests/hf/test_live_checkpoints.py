@@ -6,7 +6,7 @@ from model_cases import assert_close, our_outputs
 
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Relative
-from rlhf_jax.models.positions import bucket
+from rlhf_jax.models.transformer import relative_bucket
 
 pytestmark = pytest.mark.hub
 
@@ -53,4 +53,4 @@ def test_distances_fall_in_the_buckets_of_transformers(relative, causal):
     theirs = T5Attention._relative_position_bucket(
         torch.tensor(offsets), not causal, relative.buckets, relative.max_distance
     )
-    np.testing.assert_array_equal(bucket(offsets, relative, causal=causal), theirs)
+    np.testing.assert_array_equal(relative_bucket(offsets, relative, causal=causal), theirs)

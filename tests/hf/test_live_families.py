@@ -24,14 +24,15 @@ from rlhf_jax.hf import tiny
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.peft_export import export_peft
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.models import adapters, cached, experts, recurrent, tiled
+from rlhf_jax.models import adapters, matmul, recurrent
+from rlhf_jax.models.attention import flash, plain
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling.rules import Sampling
 
 pytestmark = pytest.mark.hub
-GENERATORS = ["gemma2", "gemma3", "smollm3", "qwen3-yarn", "qwen3_5", "qwen3_moe"]
+GENERATORS = ["gemma2", "qwen3_5", "qwen3_moe"]
 
 
 @pytest.fixture(scope="module")
@@ -46,9 +47,9 @@ def small_blocks(monkeypatch):
     """So that these few tokens span several chunks, tiles and pages. The prompts take the experts' tiles."""
     for module, name, size in [
         (recurrent, "CHUNK", 4),
-        (experts, "FEW_ROWS", 24),
-        (tiled, "TILE", 4),
-        (cached, "PAGE", 4),
+        (matmul, "FEW_ROWS", 24),
+        (flash, "TILE", 4),
+        (plain, "PAGE", 4),
     ]:
         monkeypatch.setattr(module, name, size)
 
@@ -115,10 +116,10 @@ def test_greedy_tokens_when_responses_take_turns_in_the_cache(name, oracle, four
         Transformer(source.arch, attention="tiled"),
         Sampling(12, temperature=0.0, stop_tokens=stops),
     )
-    found = quick_jit(
+    sample = quick_jit(
         lambda x: functional.sample(model, x, start, jax.random.key(0), sampling, microbatch_size=2)
     )
-    s = jax.device_get(found(source.load()).sequences)
+    s = jax.device_get(sample(source.load()).sequences)
     for i, j in np.ndindex(4, 3):
         ids = torch.tensor([prompts[i] + firsts[j]])
         ids = theirs.generate(

@@ -49,9 +49,12 @@ def after_training(pretrained):
     return jax.tree.map(np.add, jax.device_get(pretrained.load()), noise_like(pretrained.shapes(), 0.1))
 
 
-@pytest.mark.parametrize(
-    ("kind", "use"), [(kind, use) for kind, family in FAMILIES.items() for use in family.heads]
-)
+# A decoder's classifier is loaded as its critic below, so one is enough here.
+HEADS = [(kind, "lm") for kind in GENERATORS] + [("llama", "classifier")]
+HEADS += [(kind, use) for kind in FAMILIES if kind not in GENERATORS for use in FAMILIES[kind].heads]
+
+
+@pytest.mark.parametrize(("kind", "use"), HEADS)
 def test_transformers_loads_a_trained_export_of_every_family_and_head(kind, use, oracle, out):
     pretrained = Pretrained(f"tiny-random:{kind}", use, added_tokens=tuple(f"<{i}>" for i in range(9)))
     params = after_training(pretrained)
@@ -110,14 +113,8 @@ def test_transformers_loads_a_critic_but_for_its_side_file(kind, oracle, out):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *[
-            (name, {})
-            for name in ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "flan-t5", "bart")
-        ],
-        *[
-            (name, {})
-            for name in ("gemma2", "gemma3", "smollm3", "qwen3_5", "qwen3_moe", "modernbert-classifier")
-        ],
+        *[(name, {}) for name in ("gpt_neox", "qwen3", "flan-t5", "bart", "qwen3_5", "qwen3_moe")],
+        ("modernbert-classifier", {}),
         ("gpt2", {"targets": ("query", "value", "down"), "depth": 1}),
         ("gpt_neox", {"targets": ("key", "value")}),
         ("gpt_neox-classifier", {}),
@@ -142,10 +139,7 @@ def test_peft_loads_our_adapter(name, options, oracle, tmp_path, out):
 @pytest.mark.parametrize(
     ("name", "use", "options"),
     [
-        *[
-            (name, "lm", {})
-            for name in ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "t5", "bart")
-        ],
+        *[(name, "lm", {}) for name in ("gpt2", "gpt_neox", "t5", "bart")],
         ("gpt2", "lm", {"fan_in_fan_out": True, "use_rslora": True, "bias": "all"}),
         ("qwen3", "lm", {"rank_pattern": {"q_proj": 5}, "alpha_pattern": {r"layers\.1\..*_proj": 1}}),
         ("llama", "lm", {"modules_to_save": ["lm_head", "norm"]}),

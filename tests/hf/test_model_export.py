@@ -1,5 +1,6 @@
 """Exports, checked against the tensors that Transformers saves and by loading them again."""
 
+import dataclasses
 import json
 
 import jax
@@ -39,7 +40,11 @@ def read_json(path):
     return json.loads(path.read_text())
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "bert-trunk"])
+# These add no weight layout and no config entry to those of the other cases.
+ALIKE = {"bert-trunk", "gpt2", "gpt2-classifier", "llama-classifier", "qwen3", "qwen3_moe-classifier"}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ALIKE])
 def test_an_untrained_export_holds_the_tensors_that_were_loaded(name, tmp_path, out):
     pretrained = exportable(tmp_path / "base", name)
     assert export(pretrained, pretrained.load(), out) == []
@@ -48,26 +53,44 @@ def test_an_untrained_export_holds_the_tensors_that_were_loaded(name, tmp_path, 
 
 
 @pytest.mark.parametrize("name", ["llama3", "gpt_neox"])
-@pytest.mark.parametrize(
-    "dropped", [("rope_parameters",), ("rope_theta", "rope_scaling", "rotary_pct", "rotary_emb_base")]
-)
-def test_either_spelling_of_rotary_settings_suffices(name, dropped, tmp_path, out):
+def test_either_spelling_of_rotary_settings_suffices(name, tmp_path, out):
     pretrained = exportable(tmp_path / "base", name)
     export(pretrained, pretrained.load(), out)
-    config = {key: value for key, value in read_json(out / "config.json").items() if key not in dropped}
-    (out / "config.json").write_text(json.dumps(config))
-    assert Pretrained(str(out)).arch == pretrained.arch
+    both = read_json(out / "config.json")
+    for dropped in [("rope_parameters",), ("rope_theta", "rope_scaling", "rotary_pct", "rotary_emb_base")]:
+        (out / "config.json").write_text(json.dumps({k: v for k, v in both.items() if k not in dropped}))
+        assert Pretrained(str(out)).arch == pretrained.arch
 
 
 def test_tokenizer_chat_template_and_generation_config(llama, tmp_path, out):
     theirs = {"eos_token_id": [3, 4], "top_k": 7, "forced_bos_token_id": 0}  # training forces no token
     (tmp_path / "base/generation_config.json").write_text(json.dumps(theirs))
-    llama.tokenizer.chat_template = "{{ messages[0].content }}!"
+    llama.use_default_chat_template("{{ messages[0].content }}!")
     export(llama, llama.load(), out)
     expected = {"bos_token_id": 0, "eos_token_id": [3, 4, 0], "top_k": 7}
     assert read_json(out / "generation_config.json") == expected
     chat = [{"role": "user", "content": "hi"}]
     assert Pretrained(str(out)).tokenizer.apply_chat_template(chat, tokenize=False) == "hi!"
+
+
+def test_a_default_chat_template_yields_to_any_other_and_survives_a_copy():
+    plain = Pretrained("tiny-random:llama")
+    overridden = dataclasses.replace(plain, chat_template="given")
+    for source, expected in ((plain, "default"), (overridden, "given")):
+        source.use_default_chat_template("default")
+        assert source.tokenizer.chat_template == expected
+        assert dataclasses.replace(source, use="trunk").tokenizer.chat_template == expected
+
+
+def test_an_algorithms_heads_are_not_taken_for_a_plain_value_head(llama, out):
+    _, params = with_value_head(llama.arch, llama.load())
+    heads = params["head"] | {"q_0": params["head"]}
+    params["head"] = heads | {"guide": {"beta": np.ones(1, np.float32)}}
+    assert "the algorithm's heads" in export(llama, params, out)[0]
+    reloaded = Pretrained(str(out))
+    assert reloaded.has_algorithm_heads and not reloaded.has_value_head
+    assert_same_tree(reloaded.side("value_head"), params["head"])
+    assert_same_tree(reloaded.value_head(), heads)
 
 
 def test_sharded_weights_become_several_bfloat16_files(llama, out):
@@ -96,6 +119,7 @@ def test_adapters_come_back_always_and_a_value_head_when_asked(llama, out):
     reloaded = Pretrained(str(out))
     assert_same_tree(reloaded.load(), policy)
     assert_same_tree(reloaded.value_head(), both["head"])
+    assert reloaded.has_value_head and not reloaded.has_algorithm_heads
     assert jax.tree.structure(reloaded.shapes()) == jax.tree.structure(policy)
     with pytest.raises(UserError, match="A head is never made up"):
         Pretrained(str(out), "classifier").load()
@@ -136,7 +160,7 @@ def test_a_failed_export_leaves_the_last_one_and_a_finished_one_replaces_it(llam
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("rlhf_jax.hf.side_file.write", disk_full)
+        patch.setattr("rlhf_jax.hf.export.write_side_file", disk_full)
         with pytest.raises(OSError, match="No space"):
             export(llama, second, out)
     kept = Pretrained(str(out))

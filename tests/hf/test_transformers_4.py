@@ -10,8 +10,7 @@ import pytest
 from model_cases import CASES, assert_close, exportable, recording
 from support import ROOT
 
-from rlhf_jax.hf import portable
-from rlhf_jax.hf.export import export
+from rlhf_jax.hf.export import export, save_tokenizer
 from rlhf_jax.hf.pretrained import Pretrained
 
 pytestmark = pytest.mark.hub
@@ -40,7 +39,7 @@ def test_every_family_and_tokenizer_gives_the_same_in_transformers_4(tmp_path):
         assert_close(outputs(name, models[name]), recording()[name]["outputs"])
     for name in TOKENIZERS:
         source, folder = Pretrained(name, "trunk", added_tokens=("<sep>",)), tmp_path / Path(name).name
-        portable.save_tokenizer(source.tokenizer, folder)
+        save_tokenizer(source.tokenizer, folder)
         (folder / "config.json").write_text(json.dumps(source.config))
         tokenizers[name], expected[name] = str(folder), tokenized(source.tokenizer)
         assert tokenized(transformers.AutoTokenizer.from_pretrained(folder)) == expected[name]

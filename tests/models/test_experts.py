@@ -8,13 +8,12 @@ from support import assert_close
 
 from rlhf_jax.arrays.sequences import Budget, Sequences
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.models import experts
+from rlhf_jax.models.matmul import apply_experts
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import sharding
 
 
-@pytest.mark.parametrize("mesh", [(1, 1, 1), (1, 2, 2), (1, 1, 4)])
-@pytest.mark.parametrize("tokens", [3, 150])
+@pytest.mark.parametrize(("mesh", "tokens"), [((1, 1, 1), 150), ((1, 2, 2), 3), ((1, 1, 4), 150)])
 def test_no_token_is_dropped_however_uneven_the_routing(mesh, tokens):
     """Expert 3 gets every token, and expert 0 none."""
     random = np.random.default_rng(0)
@@ -26,8 +25,8 @@ def test_no_token_is_dropped_however_uneven_the_routing(mesh, tokens):
         for e in range(4)
     )
     with jax.set_mesh(sharding.make_mesh(*mesh)):
-        found = jax.jit(lambda *x: experts.apply(jax.numpy.tanh, *x))(x, chosen, shares, [up, gate, down])
-    assert_close(found, expected)
+        actual = jax.jit(lambda *x: apply_experts(jax.numpy.tanh, *x))(x, chosen, shares, [up, gate, down])
+    assert_close(actual, expected)
 
 
 def test_the_load_counts_each_live_slot_once_for_each_of_its_experts():

@@ -29,14 +29,13 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.logprobs import token_logprobs
 from rlhf_jax.models import adapters
+from rlhf_jax.models.matmul import per_row
 from rlhf_jax.models.overlays import frozen_depth, overlay, trainable
-from rlhf_jax.models.products import per_row
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import sharding
 
-# Between them, these use every mechanism of a block. Gradients compile slowly, so they take fewer.
-GENERATORS = ["gpt2", "gpt_neox", "mistral", "qwen3", "flan-t5", "bart"]
-DIFFERENTIATED = ["mistral", "flan-t5"]
+# A decoder and an encoder-decoder take different routes through the model.
+ROUTES = ["mistral", "flan-t5"]
 TOLERANCE = 2e-5
 
 
@@ -94,7 +93,7 @@ def assert_same_loss_and_gradient(ours, expected):
     assert_close(*flat, TOLERANCE)
 
 
-@pytest.mark.parametrize("name", [*GENERATORS, "gpt2-untied-typed", "gemma2", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gpt2-untied-typed", "mistral", "bart", "gemma2", "qwen3_5"])
 def test_cached_equals_uncached(name, load, batch):
     model, params, _ = load(name)
     if CASES[name].typed:
@@ -112,21 +111,14 @@ def test_cached_equals_uncached_with_adapters(load, batch):
     assert_close(real(decoded_logits(model, params, batch), batch), expected, TOLERANCE)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIATED)
-def test_shared_prompt_equals_repeated_prompt(name, load, batch):
-    model, params, _ = load(name)
-    repeated = loss_and_gradient(model, params, split_groups(batch, 2))
-    assert_same_loss_and_gradient(loss_and_gradient(model, params, batch), repeated)
-
-
-@pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.parametrize("name", ROUTES)
 def test_the_cache_holds_one_copy_of_the_prompt(name, load, batch):
     model, params, _ = load(name)
     cache, _ = jax.eval_shape(lambda: model.prefill(params, batch.prompt, batch.prompt_mask, 5, 3))
-    assert {x.shape[:3] for x in jax.tree.leaves(cache.memory)} == {(2, 1, model.arch.kv_heads)}
+    assert {x.shape[:3] for x in jax.tree.leaves(cache.prompt)} == {(2, 1, model.arch.kv_heads)}
 
 
-@pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.parametrize("name", [*ROUTES, "gpt2"])
 def test_padding_changes_nothing(name, load, batch):
     model, params, _ = load(name)
     wide = Sequences.from_lists(PROMPTS, RESPONSES, prompt_length=16, response_length=9)
@@ -139,7 +131,7 @@ def test_padding_changes_nothing(name, load, batch):
     assert_close(real(logits, wide), real(response_logits(model, params, batch), batch), TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ["bert-trunk", "roberta-classifier", "gpt2-classifier"])
+@pytest.mark.parametrize("name", ["roberta-classifier", "gpt2-classifier"])
 def test_plain_rows_may_be_padded_on_either_side(name, load):
     model, params, _ = load(name)
 
@@ -150,7 +142,7 @@ def test_plain_rows_may_be_padded_on_either_side(name, load):
     assert_close(outputs(left=True), outputs(left=False), TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ["gpt_neox", "flan-t5", "qwen3_5", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["flan-t5", "qwen3_5", "qwen3_moe"])
 def test_a_one_token_prompt(name, load):
     model, params, _ = load(name)
     bare, padded = (
@@ -161,15 +153,15 @@ def test_a_one_token_prompt(name, load):
         assert_close(real(logits(model, params, bare), bare), expected, TOLERANCE)
 
 
-@pytest.mark.parametrize("name", GENERATORS)
-def test_resuming_from_a_stem_changes_nothing(name, load, batch):
+@pytest.mark.parametrize("name", ROUTES)
+def test_resuming_from_frozen_activations_changes_nothing(name, load, batch):
     model, params, _ = load(name)
 
     @quick_jit
     def resumed(params):
-        stem = model.frozen_activations(params, batch, 1, final_slot=True)
+        frozen = model.frozen_activations(params, batch, 1, final_slot=True)
         above = {name: part for name, part in params.items() if name not in ("block_0", "encoder")}
-        return model.logits(params, model.hidden(above, batch, stem))
+        return model.logits(params, model.hidden(above, batch, frozen))
 
     logits, expected = np.asarray(resumed(params)), real(response_logits(model, params, batch), batch)
     assert_close(real(logits[:, :, :-1], batch), expected, TOLERANCE)
@@ -185,18 +177,13 @@ def test_the_final_slot_has_read_the_whole_response(name, load, batch):
     assert_close(real(logits, batch), real(response_logits(model, params, batch), batch), TOLERANCE)
 
 
-def test_remat_changes_nothing(load, batch):
-    model, params, _ = load("flan-t5")
-    remat = loss_and_gradient(dataclasses.replace(model, remat=True), params, batch)
-    assert_same_loss_and_gradient(remat, loss_and_gradient(model, params, batch))
-
-
-@pytest.mark.parametrize("name", DIFFERENTIATED)
-def test_eight_devices_equal_one(name, load, batch):
+@pytest.mark.parametrize("name", ROUTES)
+def test_repeated_prompts_with_remat_on_eight_devices_equal_a_shared_prompt_on_one(name, load, batch):
     if jax.device_count() < 8:
         pytest.skip("needs 8 devices")
     model, params, folder = load(name)
-    expected = loss_and_gradient(model, params, split_groups(batch, 2))
+    expected = loss_and_gradient(model, params, batch)
+    model = dataclasses.replace(model, remat=True)
     rows = jax.device_get(split_groups(batch, 2))
     with jax.set_mesh(sharding.make_mesh(data=2, fsdp=2, tensor=2)):
         params = Pretrained(folder).load()

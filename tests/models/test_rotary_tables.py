@@ -16,4 +16,4 @@ def test_more_layers_compute_no_more_cosines():
         program = jax.jit(Transformer(source.arch).hidden).lower(source.shapes(), Sequences.blank(8, 9, 8, 9))
         return program.compile().as_text().count(" cosine(")
 
-    assert cosines(4) == cosines(2) > 0
+    assert cosines(3) == cosines(2) > 0

@@ -10,7 +10,7 @@ from support import assert_close
 
 from rlhf_jax import functional as F
 from rlhf_jax.arrays.sequences import Budget, Sequences
-from rlhf_jax.models import tiled
+from rlhf_jax.models.attention import flash
 
 PROMPTS = [list(range(3, 3 + n)) for n in (11, 1, 6)]
 RESPONSES = [[list(range(40, 40 + n)) for n in group] for group in ((14, 0), (3, 9), (1, 12))]
@@ -20,7 +20,7 @@ NEEDED = Budget(prompt=15, response=45)  # a prompt's last token counts with eac
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiled, "TILE", 4)
+    monkeypatch.setattr(flash, "TILE", 4)
 
 
 @pytest.mark.parametrize(
@@ -34,8 +34,8 @@ def test_only_tiles_with_visible_keys_are_visited(window, expected):
     """Blocks: two prompts, two for the first one's response, one for the second one's, and padding."""
     positions = np.array([0, 0, 4, 8, 4, -9])[:, None] + np.arange(4)
     numbers = (np.repeat(np.array(x)[:, None], 4, 1) for x in ([0, 1, 2, 2, 3, -1], [0, 1, 0, 0, 1, -1]))
-    tokens = tiled.Tokens(*map(jnp.asarray, (np.maximum(positions, -1), *numbers)))
-    pairs, needed = tiled._pairs(tokens, tokens, window)
+    tokens = flash.Segments(*map(jnp.asarray, (np.maximum(positions, -1), *numbers)))
+    pairs, needed = flash._visible_tiles(tokens, tokens, window)
     assert pairs[:needed].tolist() == expected
 
 

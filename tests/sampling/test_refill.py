@@ -16,7 +16,6 @@ from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.packing import refill
 from rlhf_jax.arrays.sequences import Budget, Sequences
 from rlhf_jax.commands.plan import hlo
-from rlhf_jax.models import cached, tiled
 from rlhf_jax.sampling.decode import DECODE, Decoder, row_keys, sample
 
 KEY = jax.random.key(0)
@@ -27,8 +26,8 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(cached, "PAGE", 24)
-    monkeypatch.setattr(tiled, "TILE", 32)
+    monkeypatch.setattr("rlhf_jax.models.attention.plain.PAGE", 24)
+    monkeypatch.setattr("rlhf_jax.models.attention.flash.TILE", 32)
 
 
 def sampled(model, params, rules, rows):

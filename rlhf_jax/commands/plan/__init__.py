@@ -15,7 +15,7 @@ from rlhf_jax.commands.plan.targets import CARDS, FRACTION, TPUS, Target
 from rlhf_jax.commands.prepare import set_up
 from rlhf_jax.config.checks import check, is_read
 from rlhf_jax.errors import UserError
-from rlhf_jax.models import kernels, products
+from rlhf_jax.models import attention, matmul
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling.decode import DECODE
 from rlhf_jax.workdir import folders
@@ -83,7 +83,7 @@ def _estimated(
         kind, capacity = TPUS[tpu]
         device, hardware = AbstractDevice(kind, None, "tpu"), Hardware(capacity, hosts)
     elif devices is not None and sharding.platform() == "cpu":
-        hardware = Hardware(np.inf, hosts, fused=config.model.attention != kernels.PLAIN)
+        hardware = Hardware(np.inf, hosts, fused=config.model.attention != attention.PLAIN)
     with sharding.abstract_mesh(shape, device), display.showing_warnings():
         memory = set_up(config, splits, hardware=hardware).memory
         show(memory, display)
@@ -101,14 +101,14 @@ def _compiled(
     with (
         target.as_driver(),
         sharding.abstract_mesh(shape, mesh.abstract_mesh.abstract_device),
-        products.precision(config.model.matmul_precision),
+        matmul.precision(config.model.matmul_precision),
     ):
         # A user's loss term may read the data's columns, and the pretraining mix is made from its texts.
         if not splits and (config.train.loss_terms or config.pretraining.data):
             splits = {"train": None}
         setup = set_up(config, splits, hardware=Hardware(target.capacity, hosts))
         memory, model = setup.memory, setup.networks.model
-        kernel, reason = kernels.choose(config.model.attention, model.arch, model.dtype)
+        kernel, reason = attention.choose(config.model.attention, model.arch, model.dtype)
         reason = reason and f" ({reason})"
         display.say(f"For {target.count} x {target.card.name}, with {kernel} attention{reason}")
         show(memory, display)

@@ -13,7 +13,7 @@ from rlhf_jax.commands.selftest import reference
 from rlhf_jax.commands.selftest.runs import has_bfloat16, metrics_of
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.models import kernels
+from rlhf_jax.models import attention
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.transformer import Transformer
 
@@ -57,7 +57,7 @@ def fused_attention(_: Path) -> Result:
     errors = []
     for name in (CAUSAL, WINDOWED):
         arch, params = _model(name)
-        kernel, reason = kernels.choose("auto", arch, jnp.bfloat16)
+        kernel, reason = attention.choose("auto", arch, jnp.bfloat16)
         if kernel == "plain":  # a failure on a device that should have a kernel
             passed = False if has_bfloat16(jax.devices()[0]) else None
             return {"passed": passed, "message": f"Training uses plain attention: {reason}."}

@@ -53,7 +53,8 @@ def self_attention(
     if prompt_kv is not None and not prompt_kv.keys.size:  # a one-token prompt has no cached keys
         prompt_kv = None
 
-    layout = (flash.as_one_row(metadata) if in_tiles else metadata)._replace(cap=arch.attention_cap)
+    layout = flash.as_one_row(metadata) if in_tiles else metadata
+    layout = layout._replace(window=arch.window, cap=arch.attention_cap)
     query, key, value = (split_heads(x, layout, arch) for x in qkv)
     if qk_norms:
         query, key = qk_norms[0](query), qk_norms[1](key)
@@ -69,7 +70,7 @@ def self_attention(
         run = flash.tiled
     elif kernel in KERNELS and query.size:
         run = KERNELS[kernel]
-    y = run(_scaled(query, arch), kv, prompt_kv, layout, arch.window)
+    y = run(_scaled(query, arch), kv, prompt_kv, layout)
 
     if in_tiles:  # later calls expect the keys and values as padded rows, with no prompt tokens in front
         packed = (_merge_heads(x, layout)[:, :, -metadata.packing.size :] for x in kv)
@@ -185,15 +186,15 @@ def _trial(
 
         def run(arrays: list[jax.Array], window: int | None) -> list[jax.Array]:
             response_kv, prompt = KeyValues(*arrays[1:3]), KeyValues(*arrays[4:])
-            outputs = [fn(arrays[0], response_kv, prompt, layouts[0], window=window)]
-            outputs += [fn(arrays[3], prompt, None, layouts[1], window=window)]
+            outputs = [fn(arrays[0], response_kv, prompt, layouts[0]._replace(window=window))]
+            outputs += [fn(arrays[3], prompt, None, layouts[1]._replace(window=window))]
             return [select(mask[..., None], y) for mask, y in zip(real, outputs, strict=True)]
 
         response_kv, prompt = KeyValues(*arrays[1:3]), KeyValues(*(x[:, :, :, ::-1] for x in arrays[4:]))
         step_layout = AttentionMetadata(
             slots[:, 4:5], slots, positions[:, ::-1], decode_batch=DecodeBatch.together(4, (3, 2))
         )
-        results = [step(arrays[0][:, :, :, 4:5], response_kv, prompt, step_layout, window=None)]
+        results = [step(arrays[0][:, :, :, 4:5], response_kv, prompt, step_layout)]
         for window in (None, 12) if windowed else (None,):
             outputs, vjp = jax.vjp(functools.partial(run, window=window), arrays)
             results += outputs + vjp(arrays[::3])[0]

@@ -15,14 +15,7 @@ import numpy as np
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.packing import Packing
 from rlhf_jax.models.attention import plain
-from rlhf_jax.models.attention.plain import (
-    MASKED,
-    AttentionMetadata,
-    KeyValues,
-    Partial,
-    Segments,
-    on_each_device,
-)
+from rlhf_jax.models.attention.plain import MASKED, AttentionMetadata, KeyValues, Partial, Segments
 from rlhf_jax.models.matmul import einsum
 
 CUDNN_BLOCK, SPLASH_BLOCK = 64, 128  # each kernel's lengths are padded to a multiple of its block
@@ -30,15 +23,11 @@ TILE = 128  # queries or keys per tile. With fewer, the loop's overhead dominate
 NEVER = 2**30  # larger than any position or sequence id
 
 
-# cuDNN. Its helpers take [B, G, T, H, d]. It leaves padding undefined, so results and gradients are masked.
+# cuDNN. The helpers take [B, G, T, H, d], and mask results and gradients, as cuDNN leaves padding undefined.
 
 
 def cudnn(
-    query: jax.Array,
-    kv: KeyValues,
-    prompt_kv: KeyValues | None,
-    metadata: AttentionMetadata,
-    window: int | None,
+    query: jax.Array, kv: KeyValues, prompt_kv: KeyValues | None, metadata: AttentionMetadata
 ) -> jax.Array:
     """Computes the same as `attend`, through cuDNN, which skips the masked blocks.
 
@@ -47,7 +36,7 @@ def cudnn(
     prompt's keys. The two results are weighted by their shares of the softmax's denominator.
     """
     batch, group, _, length, _ = query.shape
-    real = metadata.key_positions >= 0
+    real, window = metadata.key_positions >= 0, metadata.window
     if (lengths := metadata.lengths) is None:
         lengths = jnp.broadcast_to(real.sum(-1)[:, None], (batch, group))
     if prompt_kv is None:
@@ -57,7 +46,7 @@ def cudnn(
     if not window or window >= width + length:
         return _sharded_call(_after_prompt, [query, *kv, *prompt_kv], [lengths, prompt_lengths])
 
-    # A sliding window cannot metadata two calls, so each response is appended to a temporary copy of its prompt.
+    # A sliding window cannot span two calls, so each response is appended to a temporary copy of its prompt.
     prompt = [jnp.zeros_like(query, shape=(batch, 1, query.shape[2], width, query.shape[4])), *prompt_kv]
     joined = [jnp.concatenate([x.repeat(group, 1), y], 3) for x, y in zip(prompt, [query, *kv], strict=True)]
     extents = [prompt_lengths[:, None] + lengths, width - prompt_lengths]
@@ -65,15 +54,12 @@ def cudnn(
 
 
 def cudnn_decode(
-    query: jax.Array,
-    kv: KeyValues,
-    prompt_kv: KeyValues | None,
-    metadata: AttentionMetadata,
-    window: int | None,
+    query: jax.Array, kv: KeyValues, prompt_kv: KeyValues | None, metadata: AttentionMetadata
 ) -> jax.Array:
     """Attends in a decoding step, reading only the filled part of the cache. `prompt_kv` is right-padded."""
+    window = metadata.window
     if prompt_kv is None or (window and window < metadata.prompt_positions.shape[1] + kv.keys.shape[3]):
-        return plain.decode(query, kv, prompt_kv, metadata, window)
+        return plain.decode(query, kv, prompt_kv, metadata)
 
     # Both cuDNN calls below are laid out so that the queries need no copy.
     def over_cache(arrays: list[jax.Array], lengths: list[jax.Array]) -> list[jax.Array]:
@@ -93,10 +79,9 @@ def cudnn_decode(
         return [y, lse.reshape(batch, -1)[:, np.arange(heads * group).reshape(heads, group).T]]
 
     rows, prompt_lengths = metadata.decode_batch, (metadata.prompt_positions >= 0).sum(-1)
-    cache_part = on_each_device(
-        over_cache, [rows.cached.take(query), *kv], [plain.cache_lengths(rows)], head_axis=2
-    )
-    prompt_part = on_each_device(over_prompt, [query, *prompt_kv], [prompt_lengths], head_axis=2)
+    cached = [rows.cached.take(query), *kv]
+    cache_part = plain.on_each_device(over_cache, cached, [plain.cache_lengths(rows)], head_axis=2)
+    prompt_part = plain.on_each_device(over_prompt, [query, *prompt_kv], [prompt_lengths], head_axis=2)
     return _merged(rows.cached.put(cache_part), prompt_part, prompt_lengths)[0][:, :, :, None]
 
 
@@ -104,7 +89,7 @@ def _sharded_call(fn: Callable, arrays: list[jax.Array], lengths: list[Any]) -> 
     def on_device(arrays: list[jax.Array], lengths: list[Any]) -> jax.Array:
         return fn(*(x.swapaxes(2, 3) for x in arrays), *lengths).swapaxes(2, 3)
 
-    return on_each_device(on_device, arrays, lengths, head_axis=2)
+    return plain.on_each_device(on_device, arrays, lengths, head_axis=2)
 
 
 def _causal(
@@ -246,7 +231,6 @@ def splash(
     kv: KeyValues,
     prompt_kv: KeyValues | None,
     metadata: AttentionMetadata,
-    window: int | None,
     *,
     interpret: bool = False,
 ) -> jax.Array:
@@ -263,22 +247,19 @@ def splash(
         return x.swapaxes(1, 2).reshape(batch, x.shape[2], -1, size)
 
     q, (k, v) = in_a_row(query), map(in_a_row, kv)
-    real_queries, real_keys = (
-        jnp.tile(x >= 0, group) for x in (metadata.query_positions, metadata.key_positions)
-    )
+    real_queries = jnp.tile(metadata.query_positions >= 0, group)
+    real_keys = jnp.tile(metadata.key_positions >= 0, group)
     response_id, index = np.divmod(np.arange(group * length, dtype=np.int32), length)
     same_sequence, key_index = response_id[:, None] == response_id, index
     if prompt_kv is not None:
         k, v = (jnp.concatenate([x[:, 0], y], 2) for x, y in zip(prompt_kv, (k, v), strict=True))
-        real_keys, prompt_width = (
-            jnp.concatenate([metadata.prompt_positions >= 0, real_keys], 1),
-            metadata.prompt_positions.shape[1],
-        )
+        real_keys = jnp.concatenate([metadata.prompt_positions >= 0, real_keys], 1)
+        prompt_width = metadata.prompt_positions.shape[1]
         same_sequence = np.pad(same_sequence, ((0, 0), (prompt_width, 0)), constant_values=True)
         key_index = np.concatenate([np.arange(-prompt_width, 0), index])
     mask = same_sequence & (key_index <= index[:, None])
-    if window:  # the prompt is left-padded, so distances between indices equal those between positions
-        mask &= key_index > index[:, None] - window
+    if metadata.window:  # the prompt is left-padded, so indices are as far apart as positions
+        mask &= key_index > index[:, None] - metadata.window
     mask = np.pad(mask, [(0, -n % SPLASH_BLOCK) for n in mask.shape])
     mask[group * length :, 0] = True  # the kernel rejects a query whose keys are all masked
     rows, columns = (next(n for n in (512, 256, SPLASH_BLOCK) if extent % n == 0) for extent in mask.shape)
@@ -293,11 +274,9 @@ def splash(
         )
         return jax.vmap(kernel)(*qkv, pallas.SegmentIds(*(x.astype(jnp.int32) for x in real)))
 
-    padded = (
-        [_pad_for_splash(x, 2) for x in (q, k, v)],
-        [_pad_for_splash(x, 1) for x in (real_queries, real_keys)],
-    )
-    y = on_each_device(on_device, *padded, head_axis=1)[:, :, : group * length]
+    qkv = [_pad_for_splash(x, 2) for x in (q, k, v)]
+    real = [_pad_for_splash(x, 1) for x in (real_queries, real_keys)]
+    y = plain.on_each_device(on_device, qkv, real, head_axis=1)[:, :, : group * length]
     return y.reshape(batch, heads, group, length, size).swapaxes(1, 2)
 
 
@@ -351,11 +330,7 @@ def _prompt_segments(positions: jax.Array) -> Segments:
 
 
 def tiled(
-    query: jax.Array,
-    kv: KeyValues,
-    prompt_kv: KeyValues | None,
-    metadata: AttentionMetadata,
-    window: int | None,
+    query: jax.Array, kv: KeyValues, prompt_kv: KeyValues | None, metadata: AttentionMetadata
 ) -> jax.Array:
     """Runs flash attention in plain JAX, on metadata from `as_one_row`. `prompt_kv` has a row per prompt.
 
@@ -364,12 +339,10 @@ def tiled(
     """
     arrays, segments = [query, *kv], [metadata.segments]
     if prompt_kv is not None:
-        arrays, segments = (
-            [query, *prompt_kv, *kv],
-            [_prompt_segments(metadata.prompt_positions), metadata.segments],
-        )
-    on_device = functools.partial(_tiled_on_device, window=window, cap=metadata.cap)
-    return on_each_device(on_device, arrays, segments, head_axis=2)
+        arrays = [query, *prompt_kv, *kv]
+        segments = [_prompt_segments(metadata.prompt_positions), metadata.segments]
+    on_device = functools.partial(_tiled_on_device, window=metadata.window, cap=metadata.cap)
+    return plain.on_each_device(on_device, arrays, segments, head_axis=2)
 
 
 def _tiled_on_device(
@@ -417,8 +390,8 @@ def _tile_mask(tiles: Tiles, n: jax.Array, window: int | None) -> jax.Array:
     query = Segments(*(x[tiles.pairs[n, 0]] for x in tiles.queries))
     key = Segments(*(x[tiles.pairs[n, 1], :, None] for x in tiles.keys))
     distance = query.position - key.position
-    seen = ((key.sequence == query.sequence) | (key.sequence == query.prompt)) & (distance >= 0)
-    return seen & (distance < window) if window else seen
+    mask = ((key.sequence == query.sequence) | (key.sequence == query.prompt)) & (distance >= 0)
+    return mask & (distance < window) if window else mask
 
 
 def _tile_matmul(a: jax.Array, b: jax.Array) -> jax.Array:

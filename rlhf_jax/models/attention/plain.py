@@ -46,7 +46,9 @@ class AttentionMetadata(NamedTuple):
     prompt: "AttentionMetadata | None" = None  # set if the packed input starts with the prompt's tokens
     decode_batch: Any = None  # the `DecodeBatch` of a decoding step
     segments: Segments | None = None  # set if one row holds many sequences
-    cap: float | None = None  # soft cap on the scores. It is set inside the layer, so it is never traced
+    # These two are set inside the layer, so they are never traced.
+    window: int | None = None  # sliding window: a token attends only to tokens at a smaller distance
+    cap: float | None = None  # soft cap on the scores
 
 
 class Partial(NamedTuple):
@@ -103,36 +105,31 @@ def attend(
     kv: KeyValues | None,
     prompt_kv: KeyValues | None,
     metadata: AttentionMetadata,
-    window: int | None = None,
     *,
     causal: bool = True,
 ) -> jax.Array:
     """Computes softmax(q k) v over `kv` and `prompt_kv` jointly. Takes and returns [B, G, H, T, d]."""
     if not query.size:
         return query
-    mask_for = functools.partial(visible, metadata.query_positions, causal=causal, window=window)
+    mask_for = functools.partial(visible, metadata.query_positions, causal=causal, window=metadata.window)
     parts = []
     if kv is not None:
-        parts.append(
-            partial_attention(query, kv, mask_for(metadata.key_positions), metadata.bias, metadata.cap)
-        )
+        parts.append(_attend_to(query, kv, mask_for(metadata.key_positions), metadata.cap, metadata.bias))
     if prompt_kv is not None:
-        parts.append(
-            partial_attention(query, prompt_kv, mask_for(metadata.prompt_positions), None, metadata.cap)
-        )
+        parts.append(_attend_to(query, prompt_kv, mask_for(metadata.prompt_positions), metadata.cap))
     return functools.reduce(Partial.merged, parts).y.astype(query.dtype)
 
 
-def partial_attention(
-    query: jax.Array, part: KeyValues, mask: jax.Array, bias: jax.Array | None, cap: float | None
+def _attend_to(
+    query: jax.Array, part: KeyValues, mask: jax.Array, cap: float | None, bias: jax.Array | None = None
 ) -> Partial:
-    """Computes attention over one subset of the keys. `mask` is a mask from `visible`."""
+    """Computes attention over one subset of the keys. `mask` comes from `visible`."""
     batch, group, heads, length, size = query.shape
     if part.keys.shape[1] < group:  # put a group's queries in one row, to avoid copying the prompt's KV
         assert bias is None
         row = query.swapaxes(1, 2).reshape(batch, 1, heads, -1, size)
         mask = jnp.broadcast_to(mask, (batch, group, *mask.shape[2:])).reshape(batch, 1, group * length, -1)
-        output = partial_attention(row, part, mask, None, cap)
+        output = _attend_to(row, part, mask, cap)
         return Partial(*(x.reshape(batch, heads, group, length, *x.shape[4:]).swapaxes(1, 2) for x in output))
     scores = _scores(query, part.keys, mask, bias, cap)
     y, lse = Partial.of(scores, lambda p: einsum("bgkqs,bgksd->bgkqd", p.astype(query.dtype), part.values))
@@ -183,7 +180,6 @@ def decode(
     cache: KeyValues,
     prompt_kv: KeyValues | None,
     metadata: AttentionMetadata,
-    window: int | None,
     *,
     paged: bool = False,
 ) -> jax.Array:
@@ -192,18 +188,19 @@ def decode(
     By default every slot is read, and the unfilled ones are masked. With `paged`, a long cache is read only
     in the filled pages of unfinished responses.
     """
-    rows, cap, slots = metadata.decode_batch, metadata.cap, cache.keys.shape[3]
+    rows, window, cap = metadata.decode_batch, metadata.window, metadata.cap
+    slots = cache.keys.shape[3]
     queries = rows.cached.take(query)
     if paged and slots > 2 * PAGE:
         read = functools.partial(_read_pages, window=window, cap=cap, at_once=rows.computed.packing.size)
         output = on_each_device(read, [queries, *cache], [cache_lengths(rows)], head_axis=2)
     else:
         mask = _cache_mask(jnp.arange(slots), cache_lengths(rows), window)
-        output = partial_attention(queries, cache, mask, rows.cached.take(metadata.bias), cap)
+        output = _attend_to(queries, cache, mask, cap, rows.cached.take(metadata.bias))
     output = rows.cached.put(output)
     if prompt_kv is not None:
         mask = visible(metadata.query_positions, metadata.prompt_positions, causal=True, window=window)
-        output = output.merged(partial_attention(query, prompt_kv, mask, None, cap))
+        output = output.merged(_attend_to(query, prompt_kv, mask, cap))
     return output.y.astype(query.dtype)
 
 
@@ -236,7 +233,7 @@ def _read_pages(
 
         page_kv = KeyValues(*(jax.vmap(page, (None, 0, 0))(x, row, begin) for x in cache))
         mask = _cache_mask(slots, lengths[row], window) & (slots >= start[:, None])[:, None]
-        y, lse = (x[:, 0] for x in partial_attention(q[row, None], page_kv, mask[:, None], None, cap))
+        y, lse = (x[:, 0] for x in _attend_to(q[row, None], page_kv, mask[:, None], cap))
         shares = jnp.where(in_row.T[:, None, None], jnp.moveaxis(lse, 0, -1), MASKED)
         by_row = Partial.of(shares, lambda weights: einsum("nhtp,phtd->nhtd", weights, y))
         return by_row.merged(accumulated)

@@ -22,8 +22,8 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.layers import Dense
+from rlhf_jax.models.matmul import einsum
 from rlhf_jax.models.overlays import overlay
-from rlhf_jax.models.products import einsum
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import sharding
 from rlhf_jax.rewards.neural import ForwardPass, bucket, padded_passes, run_passes
