@@ -1,10 +1,24 @@
-"""Times rlhf_jax and the installed peers in turn, on the same rows. `docs/performance.md` has the results.
+"""Times rlhf_jax and the installed peers in turn, on the same rows. `docs/results.md` has the results.
 
     python experiments/benchmark.py --trl_ppo=ENV1/bin/python --trl=ENV2/bin/python --tunix=ENV3/bin/python
     python experiments/benchmark.py --sizes=pythia_1b
 
 Each peer needs an environment of its own. Without TRL, a plain loop in Transformers stands in.
-`--sizes` is for one accelerator: it needs no download, and ends within ten minutes.
+`--posts`, `--pairs` and `--problems` name the files of TL;DR posts, comparisons and GSM8K problems.
+
+All systems get the same batches in the same order. A time is the median of the steps after the first, leaving
+out those in which rlhf_jax compiled, so the medians may cover different batches; tokens per second corrects
+for that. A prompt's tokens count once for each of its responses. In `grpo_long`, each system draws its own
+samples, so only response tokens count. Memory is the process's peak before any save. "Of peak FLOPs" is the
+least arithmetic that the step needs, divided by its time and by the device's matmul rate.
+
+TRL runs without dropout, gradient checkpointing, saving or sample logging, in microbatches of 8. Its PPO
+takes two optimizer steps where ours takes four, because it accumulates across minibatches.
+
+`--sizes` is for one accelerator: it needs no download, and ends within ten minutes. It compares with a
+PyTorch loop that uses autocast and fused AdamW, without `torch.compile`, on random weights and rows of equal
+length. Pythia-1B's weights, gradients and optimizer state take 16 GB, so use `--sizes=gpt2` on a small card.
+Neither size has been run on a GPU or TPU.
 """
 
 import argparse

@@ -113,7 +113,7 @@ def run(method: str, value: Any, args: argparse.Namespace, seed: int) -> Path | 
 
 
 def draw(curves: Curves, path: Path) -> None:
-    """The README's figure."""
+    """Draws the figure in `docs/results.md`."""
 
     def point(workdirs: list[Path]) -> np.ndarray:
         """The KL, the reward and its standard error over prompts, each as a mean over seeds."""

@@ -1,4 +1,4 @@
-"""Plans full-size runs for the tables in `docs/scaling.md`. It needs no weights, download or accelerator.
+"""Plans full-size runs for the table in `docs/results.md`. It needs no weights, download or accelerator.
 
 python experiments/memory_plans.py                              all rows; the GPU rows need `jax[cuda12]`
 python experiments/memory_plans.py ppo Pythia-1B LoRA v5e:8     one row

@@ -2,7 +2,38 @@
 
     python experiments/optimality.py [--methods ppo dpo] [--seeds 0 1 2] [--plot=FILE]
 
-The targets are NumPy, and share no code with the library. `docs/optimality.md` states them.
+The task has two prompts and four tokens, one of which is EOS. A response has one to three tokens. The
+reference is a random one-block GPT-2, the reward r is ln 2 for each token that matches the prompt's wanted
+response, and the KL weight beta is 0.5. `docs/results.md` has the results.
+
+The targets are computed in NumPy, and share no code with the library. Below, y is a response, s a prompt with
+the start of a response, a the next token, and ref the reference.
+
+PPO, RLOO and DPO maximise the mean reward minus beta times the KL. DPO gets pairs in exact Bradley-Terry
+proportions. The optimum, and the values that PPO's critic should learn, are:
+
+    p(y) ∝ ref(y) exp(r(y) / beta)          V(s) = beta log E_ref[exp(r / beta) | s]
+
+NLPO reaches the same optimum among the responses that its mask allows, and its KL is measured among those.
+The mask is the reference's top three tokens and EOS, and is never refreshed.
+
+Sequence-level PPO penalises the mean KL per token, so the KL counts for less in a longer response. With the
+k1 estimator, and the critic's V as the constant that makes p sum to 1:
+
+    p(y) = ref(y) exp(length(y) (r(y) - V) / kl.coef)
+
+GRPO has k3 in the loss, where its gradient is that of KL(ref, p) at each state, and it divides rewards by
+their group's standard deviation. Both move its target. With A(y) the expected advantage of y in a group of
+four, and w(y) = 1 for `dapo` or 1 / length(y) for `grpo`, it converges where this is the same for every a:
+
+    E_p[w (A + beta (ref(a|s) / p(a|s) - 1)) | s, a]
+
+ILQL has no KL to the reference. With mu the data's distribution and r standardised, it converges to:
+
+    Q(s, a) = (r at the last token, else gamma V(s a)) - cql_coef / 2 (softmax(Q(s))[a] / mu(a|s) - 1)
+    V(s)    = the tau-expectile of Q(s, a) under mu
+    p(a|s)  ∝ mu(a|s) exp(ilql.beta Q(s, a))
+
 An array is [prompts, responses], or [prompts, responses, LENGTH] with an entry for each token.
 """
 

@@ -25,6 +25,10 @@ def snippets(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def with_a_tiny_model(text):
+    return text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny-random:llama")
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "page", [x for x in PAGES if snippets(x, "python") and x != WEEK], ids=lambda x: x.name
@@ -33,7 +37,7 @@ def test_the_python_snippets_run(one_device, tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "snippet"}
     for code in snippets(page, "python"):
-        exec(compile(code, str(page), "exec"), names)
+        exec(compile(with_a_tiny_model(code), str(page), "exec"), names)
 
 
 def test_the_commands_name_real_configs_flags_and_scripts(monkeypatch):
@@ -59,7 +63,7 @@ def test_the_commands_name_real_configs_flags_and_scripts(monkeypatch):
 @pytest.mark.slow
 def test_the_week_runs_as_written(one_device, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    text = WEEK.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny-random:llama")
+    text = with_a_tiny_model(WEEK.read_text())
     for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         (tmp_path / name).write_text(content)
     for program, *words in map(shlex.split, "".join(snippets(WEEK, "sh")).splitlines()):

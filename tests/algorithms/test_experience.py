@@ -122,7 +122,7 @@ def test_the_pretraining_mix_is_a_convex_sum_on_fresh_texts(tmp_path, algorithm)
 
 @pytest.mark.slow
 def test_the_loop_in_the_manual_learns(capsys):
-    page = (ROOT / "docs" / "experience.md").read_text()
+    page = (ROOT / "docs" / "api.md").read_text().partition("## Experience")[2]
     code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     assert len([line for line in code.splitlines() if line]) <= 30
     exec(code, {})

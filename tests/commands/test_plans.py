@@ -198,7 +198,7 @@ def in_a_process(*arguments, **environment):
 @pytest.mark.slow
 def test_the_manual_has_todays_estimates():
     row = in_a_process("memory_plans.py", "ppo", "Pythia-1B", "all", "v5e:8")
-    assert row.count("|") == 11 and row in (ROOT / "docs" / "scaling.md").read_text()
+    assert row.count("|") == 11 and row in (ROOT / "docs" / "results.md").read_text()
 
 
 ON_64_DEVICES = """

@@ -170,7 +170,8 @@ def test_an_error_in_a_config_file_names_its_line(tmp_path):
 
 def test_the_manual_lists_exactly_the_fields():
     page = (ROOT / "docs" / "configuration.md").read_text()
-    assert set(re.findall(r"^\| `([a-z][\w.]*)` \|", page, re.MULTILINE)) == set(flatten(base_config()))
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE))
+    assert sorted(re.findall(r"`([\w.]+)`", first_cells)) == sorted(flatten(base_config()))
 
 
 def test_every_public_name_exists():
