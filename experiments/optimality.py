@@ -52,7 +52,7 @@ from matplotlib.figure import Figure
 import rlhf_jax
 from rlhf_jax import Policy, functional
 from rlhf_jax.config import base_config
-from rlhf_jax.config.loading import override
+from rlhf_jax.config.fields import override
 from rlhf_jax.workdir import checkpoints
 
 VOCABULARY, LENGTH, EOS = 4, 3, 0

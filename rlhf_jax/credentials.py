@@ -8,9 +8,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 HIDDEN = "[hidden]"
 _CERTAIN_NAME = re.compile(
@@ -60,7 +58,7 @@ def is_credential(name: str, value: str) -> bool:
 
 
 def _is_surely_credential(name: str, value: str) -> bool:
-    """The stricter test, for where hiding an ordinary value would change a result."""
+    """A stricter `is_credential`, for where hiding an ordinary value would change a result."""
     is_clear = names_credential(name) or has_known_form(value) or _KEY_LIKE.search(value)
     return is_credential(name, value) and bool(is_clear)
 
@@ -76,25 +74,25 @@ def for_fingerprint(text: str, name: str = "") -> str:
     return _without(_exported(), _scrubbed(text, name, _is_surely_credential, lambda _: HIDDEN))
 
 
-def for_record(value: T, name: str = "") -> T:
-    """A user's value as a file may hold it. Whatever looks like a random key is hidden too."""
+def for_record(value: Any, name: str = "") -> Any:
+    """Returns a user's value as a file may hold it. Whatever looks like a random key is hidden too."""
     if isinstance(value, Mapping):
-        return {key: for_record(item, f"{name}.{key}") for key, item in value.items()}  # type: ignore[return-value]
+        return {key: for_record(item, f"{name}.{key}") for key, item in value.items()}
     if isinstance(value, list):
-        return [for_record(item, name) for item in value]  # type: ignore[return-value]
+        return [for_record(item, name) for item in value]
     if isinstance(value, int) and value >= 1000 and names_credential(name):  # such as a PIN
-        return HIDDEN  # type: ignore[return-value]
+        return HIDDEN
     if not isinstance(value, str):
         return value
     text = without_credentials(value, name)
     if re.match(r"https?://", text):
-        return _RANDOM.sub(HIDDEN, text)  # type: ignore[return-value]
+        return _RANDOM.sub(HIDDEN, text)
     is_random = re.fullmatch(r"[\w+=-]+", text) and _RANDOM.search(text)
-    return HIDDEN if is_random and not _ORDINARY_NAME.search(_words(name)) else text  # type: ignore[return-value]
+    return HIDDEN if is_random and not _ORDINARY_NAME.search(_words(name)) else text
 
 
 def redact(text: str) -> str:
-    """A message without credentials, or any value in a URL's query. The model may be trained on the rest."""
+    """Hides credentials and URL query values in a message. It keeps the rest, which a model may read."""
     text = _without(_recognised | _exported(), _scrubbed(text, "", _is_surely_credential, lambda _: HIDDEN))
     return _URL_WITH_QUERY.sub(lambda url: _QUERY.sub(rf"\1={HIDDEN}", url[0]), text)
 

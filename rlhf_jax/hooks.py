@@ -32,7 +32,7 @@ def importing_once() -> Iterator[None]:
 
 
 def resolve(spec: Any, field: str) -> Any:
-    """The object that `spec` names. Anything but a string is already that object."""
+    """Returns the object that `spec` names. Anything but a string is already that object."""
     if not isinstance(spec, str):
         return spec
     refuse_placeholder(spec, field)
@@ -63,16 +63,16 @@ def refuse_placeholder(value: Any, field: str) -> None:
 
 
 def takes_user(fn: Callable, user: Mapping[str, Any] | None) -> bool:
-    """Whether to give it `config.user`. An argument `user` keeps its default only if that has no values."""
+    """Whether to pass `user=` to the function. If there are no user values, a default is left to apply."""
     try:
-        found = inspect.signature(fn).parameters.get("user")
+        parameter = inspect.signature(fn).parameters.get("user")
     except ValueError:  # some built-in functions have no signature
         return False
-    return found is not None and (bool(user) or found.default is found.empty)
+    return parameter is not None and (bool(user) or parameter.default is parameter.empty)
 
 
 def name_of(spec: Any) -> str:
-    """A short name for logs and errors."""
+    """Returns a short name for logs and errors."""
     if isinstance(spec, str):
         return spec.rpartition(":")[2]
     if isinstance(spec, functools.partial):
@@ -81,7 +81,7 @@ def name_of(spec: Any) -> str:
 
 
 def named_arguments(partial: functools.partial) -> dict[str, object]:
-    """A partial's arguments by name. A positional one whose name is unknown has its index instead."""
+    """Returns a partial's arguments by name, or by index if a positional one's name is unknown."""
     names: list[str] = []
     with contextlib.suppress(ValueError, TypeError):  # some built-in functions have no signature
         parameters = inspect.signature(partial.func).parameters.values()
@@ -110,7 +110,7 @@ def import_file(path: Path) -> ModuleType:
 
 
 def module_file(name: str) -> str | None:
-    """The file of a module, or of its top-level package, if there is one. Nothing is imported."""
+    """Returns the file of a module, or of its top-level package, if there is one. Nothing is imported."""
     _search_current_folder()
     try:
         spec = importlib.util.find_spec(name.partition(".")[0])
@@ -122,7 +122,7 @@ def module_file(name: str) -> str | None:
 
 
 def _search_current_folder() -> None:
-    """`python -m` looks for modules there, and a console script should too."""
+    """Lets the console script import from the current folder, as `python -m` does."""
     if "" not in sys.path:
         sys.path.append("")
 
@@ -136,14 +136,14 @@ def _import_module(name: str) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
-    """An exception in a user's code, with the last line of theirs that it passed."""
+    """Describes an exception in a user's code, with the last line of theirs in its traceback."""
     frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if "site-packages" not in f.filename]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames and frames[-1].line else ""
     return f"{type(error).__name__}: {redact(str(error))}{place}"
 
 
 def function(spec: Any, field: str, builtin: Mapping[str, Callable[[], Any]] | None = None) -> Any:
-    """A callable, given as itself, as `place:name`, or by the name of a built-in one."""
+    """Returns a callable that is given as itself, as `place:name`, or by the name of a built-in one."""
     if builtin and isinstance(spec, str) and ":" not in spec and not is_placeholder(spec):
         if spec not in builtin:
             raise UserError(
@@ -151,14 +151,14 @@ def function(spec: Any, field: str, builtin: Mapping[str, Callable[[], Any]] | N
                 "`module:function` or `file.py:function`."
             )
         return builtin[spec]()
-    found = resolve(spec, field)
-    if not callable(found):
-        raise UserError(f"{field} needs a function, but {spec!r} is a {type(found).__name__}.")
-    return found
+    fn = resolve(spec, field)
+    if not callable(fn):
+        raise UserError(f"{field} needs a function, but {spec!r} is a {type(fn).__name__}.")
+    return fn
 
 
 def guarded(fn: Callable, field: str) -> Callable:
-    """A user's function, whose exception names the field and the line."""
+    """Wraps a user's function, so that an exception becomes a UserError with the field and the line."""
 
     def call(*args: Any) -> Any:
         try:
@@ -172,16 +172,16 @@ def guarded(fn: Callable, field: str) -> Callable:
 
 
 def array_function(spec: Any, field: str, results: int = 1, builtin: Any = None) -> Callable:
-    """A function that returns this many arrays, each shaped like its first argument."""
+    """Wraps a user's function that must return `results` arrays, each shaped like its first argument."""
     fn = guarded(function(spec, field, builtin), field)
 
     def call(*args: Any) -> Any:
-        found = fn(*args)
-        shapes = [jnp.shape(x) for x in (found if isinstance(found, tuple | list) else [found])]
+        outputs = fn(*args)
+        shapes = [jnp.shape(x) for x in (outputs if isinstance(outputs, tuple | list) else [outputs])]
         if shapes != [args[0].shape] * results:
             raise UserError(
                 f"{field} must return {results} array(s) of shape {args[0].shape}, but gave {shapes}."
             )
-        return found
+        return outputs
 
     return call

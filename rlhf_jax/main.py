@@ -1,7 +1,10 @@
 """The command: `python -m rlhf_jax.main --config=configs/NAME.py[:variant] [--config.a.b=value ...]`."""
 
 import argparse
+import ast
+import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -9,11 +12,15 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from rlhf_jax.config.earlier import load_config, recorded
-from rlhf_jax.config.fields import unknown_field
-from rlhf_jax.config.loading import SHIPPED, override, parse
+from rlhf_jax.config.fields import TYPE_NAMES, closest_field, flatten, override, settings_for, unknown_field
+from rlhf_jax.config.recipes import load_config, recorded, shipped_recipes
 from rlhf_jax.credentials import redact
 from rlhf_jax.errors import DivergenceError, UserError
+from rlhf_jax.parallel import hosts
+from rlhf_jax.training.stopping import safe_interrupts
+from rlhf_jax.workdir.artifacts import refuse_users_file
+from rlhf_jax.workdir.folders import AnyPath, as_path, holds_run
+from rlhf_jax.workdir.logs import printable
 
 MODES = ("train", "check", "plan", "evaluate", "generate", "export", "selftest")
 
@@ -28,13 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (args.config or flags or args.workdir or args.start_from or args.mode == "selftest"):
         parser.error("give a --config, an algorithm with its model and data, or the --workdir of a run")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that PyTorch is missing
-    from rlhf_jax.training.stopping import safe_interrupts
-    from rlhf_jax.workdir.display import printable
-
+    is_program = argv is None  # a caller that passes arguments keeps its process as it is, and gets a status
+    if is_program:
+        _hide_abandoned_io()
     try:
         if args.mode == "selftest":
             return _selftest(args, flags)
-        with safe_interrupts(may_exit=argv is None):  # a caller that passes arguments wants a status back
+        with safe_interrupts(may_exit=is_program):
             stopped = _run(args, flags)
     except (UserError, DivergenceError) as error:
         print(f"Error: {printable(redact(str(error)))}", file=sys.stderr)
@@ -42,6 +49,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         stopped = "SIGINT"
     return 128 + signal.Signals[stopped] if stopped in ("SIGINT", "SIGTERM") else 0
+
+
+def _hide_abandoned_io() -> None:
+    """Keeps a failed checkpoint to one line. Orbax abandons the other arrays, and each reports that later."""
+    logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in logging.Formatter().format(record))
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda args: str(args.exc_value) == "Event loop is closed" or report(args)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,8 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         "       %(prog)s --workdir=DIR [--mode=MODE] [--step=N] [--config.section.field=value ...]\n"
         "       %(prog)s --from=WORKDIR[@STEP] [--config.section.field=value ...] [--workdir=DIR]\n"
         "       %(prog)s --mode=selftest [--workdir=DIR]",
-        epilog="Shipped configs: "
-        + ", ".join(f"configs/{path.name}" for path in sorted(SHIPPED.glob("*.py"))),
+        epilog=f"Shipped configs: {shipped_recipes()}",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -73,26 +86,21 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _selftest(args: argparse.Namespace, flags: list[str]) -> int:
-    given = [
-        f"--{name.removeprefix('start_')}"
-        for name, x in vars(args).items()
-        if x != _parser().get_default(name)
-    ]
+    from rlhf_jax.commands import selftest
+
+    defaults = vars(_parser().parse_args([]))
+    given = [f"--{name.removeprefix('start_')}" for name, x in vars(args).items() if x != defaults[name]]
     if unused := [flag for flag in given + flags if flag not in ("--mode", "--workdir")]:
         raise UserError(f"--mode=selftest takes only --workdir, not {unused[0]}.")
-    from rlhf_jax.commands import selftest
-    from rlhf_jax.workdir.folders import as_path
-    from rlhf_jax.workdir.ownership import refuse_users_file
-
-    refuse_users_file((folder := as_path(args.workdir or ".")) / "selftest.json")
+    folder = as_path(args.workdir or ".")
+    refuse_users_file(folder / "selftest.json")
     return 0 if selftest.run(folder) else 1
 
 
 def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
-    """Why training stopped early, if it did."""
+    """Runs the mode, and returns the reason if training stopped early."""
     # Slow to import, so not before --help.
     from rlhf_jax.commands import dry_runs, modes, stages, train, workdirs
-    from rlhf_jax.parallel import hosts
 
     if args.devices is not None and args.mode != "plan":
         raise UserError("--devices is for --mode=plan. To train on fewer devices, set --config.mesh.data.")
@@ -108,8 +116,6 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
         hosts.connect(args.coordinator, args.processes, args.process_id)
     config, workdir = _config_and_workdir(args, flags + ["--config.log.profile"] * args.profile)
     if args.mode == "train":
-        if not any(flag.partition("=")[0] == "--config.train.keep_checkpoints" for flag in flags):
-            workdirs.keep_checkpoints(config, workdir)  # the recipe's number may be below an earlier flag's
         return train.train(config, workdir, start_from=args.start_from).stopped
     if args.mode == "plan":
         dry_runs.plan(
@@ -134,21 +140,19 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
     return None
 
 
-def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[ConfigDict, Any]:
+def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[ConfigDict, AnyPath]:
     """Without a --config, the flags apply to the config of the workdir or parent, or to the defaults."""
     from rlhf_jax.commands import branches, workdirs
-    from rlhf_jax.workdir.folders import as_path, holds_run
 
     parent = branches.Parent.parse(args.start_from) if args.start_from else None
-    named = [flag.partition("=")[2] for flag in flags if flag.startswith("--config.algorithm=")][-1:]
-    names_model = any(flag.partition("=")[0] == "--config.model.name" for flag in flags)
+    texts = dict(flag.partition("=")[::2] for flag in flags)
 
-    def configured(workdir: Any) -> ConfigDict:
+    def configured(workdir: AnyPath | None) -> ConfigDict:
         is_new = not (parent or (workdir and holds_run(workdir)))
-        if args.config or (is_new and (workdir is None or names_model)):
-            return _apply_flags(load_config(args.config), [*flags])
+        if args.config or (is_new and (workdir is None or "--config.model.name" in texts)):
+            return _apply_flags(load_config(args.config), flags)
         read = parent.config if parent else recorded
-        return _apply_flags(read(workdir, named[0] if named else None, args.trust_code), [*flags])
+        return _apply_flags(read(workdir, texts.get("--config.algorithm"), args.trust_code), flags)
 
     if args.workdir:
         return configured(workdir := as_path(args.workdir)), workdir
@@ -159,25 +163,74 @@ def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[Con
     return config if args.config else configured(workdir), workdir
 
 
-def _apply_flags(config: ConfigDict, flags: list[str]) -> ConfigDict:
+def _apply_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
     """Reads `--config.a.b=3`, `--config.a.b 3`, `--config.flag` and `--noconfig.flag`."""
-    texts: dict[str, tuple[str, bool]] = {}  # and whether the flag came without a value
-    while flags:
-        flag, given, text = flags.pop(0).partition("=")
+    texts: dict[str, str | bool] = {}  # a flag without a value is a boolean
+    remaining = list(flags)
+    while remaining:
+        flag, equals, text = remaining.pop(0).partition("=")
         prefix, _, name = flag.partition(".")
-        if prefix not in ("--config", "--noconfig") or (prefix == "--noconfig" and given):
-            hint = unknown_field(flag.lstrip("-").replace("-", "_"), config.algorithm).partition(". ")[2]
-            raise UserError(f"{flag} is not a flag. A field is set as --config.section.field=value. {hint}")
-        if not given and prefix == "--config" and flags and not flags[0].startswith("--"):
-            given, text = " ", flags.pop(0)
-        texts[name] = text if given else str(prefix == "--config"), not given
-    if "algorithm" in texts and not texts["algorithm"][1]:  # first, as it may bring a section of its own
-        override(config, {"algorithm": texts["algorithm"][0]})
-    values = {name: parse(config, name, text) for name, (text, _) in texts.items()}
-    for name, (_, bare) in texts.items():
-        if bare and not isinstance(values[name], bool):
+        if prefix == "--config" and equals:
+            texts[name] = text
+        elif prefix == "--config" and remaining and not remaining[0].startswith("--"):
+            texts[name] = remaining.pop(0)
+        elif prefix in ("--config", "--noconfig") and not equals:
+            texts[name] = prefix == "--config"
+        else:
+            closest = closest_field(flag.lstrip("-").replace("-", "_"), config.algorithm)
+            hint = f" Did you mean {closest}?" if closest else ""
+            raise UserError(f"{flag} is not a flag. A field is set as --config.section.field=value.{hint}")
+    if isinstance(texts.get("algorithm"), str):  # first, as it may bring a section of its own
+        override(config, {"algorithm": texts["algorithm"]})
+    values = {name: _parse(config, name, str(text)) for name, text in texts.items()}
+    for name, value in values.items():
+        if isinstance(texts[name], bool) and not isinstance(value, bool):
             raise UserError(f"--config.{name} needs a value: --config.{name}=VALUE.")
     return override(config, values)
+
+
+def _parse(config: ConfigDict, name: str, text: str) -> Any:
+    """Converts a flag's text to its field's type. What does not parse is left for `override` to refuse."""
+    if name.startswith("user."):
+        return _user_value(config, name, text)
+    settings = settings_for(config.algorithm)
+    if name not in settings:
+        raise UserError(unknown_field(name, config.algorithm))
+    kind = settings[name].kind
+    if text == "None" or (text.lower() in ("none", "null", "") and kind not in (str, object)):
+        return None
+    try:
+        if kind is bool:
+            return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+        if kind in (int, float):
+            return kind(text)
+    except (KeyError, ValueError):
+        return text
+    if kind is not tuple and name != "train.loss_terms":
+        return text
+    value = _literal(text)
+    if name == "generation.stop_strings" and not isinstance(value, tuple | list):
+        # One string, commas and spaces included, in which a shell's `\n` is a line break.
+        return re.sub(r"\\[nt]", lambda match: {"n": "\n", "t": "\t"}[match[0][1]], text)
+    return tuple(_literal(item.strip()) for item in text.split(",")) if value is text else value
+
+
+def _user_value(config: ConfigDict, name: str, text: str) -> Any:
+    """A field that holds a text or a number keeps its kind. Otherwise the text is read as Python reads it."""
+    old = flatten(config).get(name)
+    value = {"true": True, "false": False, "none": None}.get(text.lower(), _literal(text))
+    if isinstance(old, str) and text != "None":
+        return text
+    if isinstance(old, int | float) and not (value is None or isinstance(value, int | float)):
+        raise UserError(f"{name} takes {TYPE_NAMES[type(old)]}, not {text!r}.")
+    return float(value) if isinstance(old, float) and type(value) is int else value
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
 
 
 if __name__ == "__main__":

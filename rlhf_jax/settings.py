@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rlhf_jax.errors import UserError
 
-__all__ = ["FINITE", "FRACTION", "POSITIVE", "Range", "setting"]
+__all__ = ["FINITE", "FRACTION", "POSITIVE", "Range", "section", "setting"]
 
 T = TypeVar("T")
 Idle = Iterator[tuple[Collection[str], str]]
@@ -44,6 +44,7 @@ def setting(
     free: bool = False,
     location: bool = False,
     shapes_weights: bool = False,
+    static: bool = False,
 ) -> Any:
     """A dataclass field with more than a default. A plain `name: float = 1.0` is `setting(1.0)`.
 
@@ -55,10 +56,16 @@ def setting(
         free: It changes how a run is computed or shown but not its result, so it may change on resume.
         location: It names a model or a data set. Resuming compares the contents, so these may move.
         shapes_weights: A checkpoint's weights fit only the value that they were trained with.
+        static: The float stays a Python number inside jitted functions, and is never traced.
     """
-    options = {"allowed": allowed, "needs": needs, "convert": convert}
-    options |= {"free": free, "location": location, "shapes_weights": shapes_weights}  # type: ignore[dict-item]
-    return dataclasses.field(default=default, metadata=options)
+    rules = {"allowed": allowed, "needs": needs, "convert": convert}
+    flags = {"free": free, "location": location, "shapes_weights": shapes_weights, "static": static}
+    return dataclasses.field(default=default, metadata={**rules, **flags})
+
+
+def section(name: str, default: Any) -> Any:
+    """A dataclass field that holds the top-level section `name`, which the class of `default` declares."""
+    return dataclasses.field(default=default, metadata={"section": name})
 
 
 def derived(default: Any = None) -> Any:
@@ -68,6 +75,8 @@ def derived(default: Any = None) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """The declaration of one field: its default, its type, and the arguments of `setting`."""
+
     default: Any
     kind: type  # bool, int, float, str, tuple or object
     optional: bool
@@ -77,6 +86,7 @@ class Setting:
     free: bool = False
     location: bool = False
     shapes_weights: bool = False
+    static: bool = False
 
     def check(self, name: str, value: Any) -> None:
         if not isinstance(self.allowed, Range):
@@ -88,15 +98,15 @@ class Setting:
 
 @functools.cache
 def declared(cls: Any) -> dict[str, Setting]:
-    """The settings of a dataclass by name. Those of a nested dataclass have dotted names."""
-    found: dict[str, Setting] = {}
+    """Returns a dataclass's settings by name. Those of a nested dataclass have dotted names."""
+    settings: dict[str, Setting] = {}
     hints = typing.get_type_hints(cls)
     for field in _fields(cls):
         hint, default = hints[field.name], field.default
         if default is dataclasses.MISSING:
             raise UserError(f"{cls.__name__}.{field.name} needs a default: a number, string, tuple or None.")
         if dataclasses.is_dataclass(default):
-            found |= {f"{field.name}.{name}": x for name, x in declared(type(default)).items()}  # type: ignore[arg-type]
+            settings |= {f"{field.name}.{name}": x for name, x in declared(type(default)).items()}  # type: ignore[arg-type]
             continue
         is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
         members = typing.get_args(hint) if is_union else (hint,)
@@ -104,22 +114,48 @@ def declared(cls: Any) -> dict[str, Setting]:
         kind = kinds[0] if len(kinds) == 1 and kinds[0] in (bool, int, float, str, tuple) else object
         optional = default is None or kind is object or type(None) in members
         default = float(default) if kind is float and default is not None else default
-        found[field.name] = Setting(default, kind, optional, **field.metadata)
-    return found
+        settings[field.name] = Setting(default, kind, optional, **field.metadata)
+    return settings
 
 
-def from_config(cls: type[T], section: Any, name: str | None = None, /, **more: Any) -> T:
-    """The dataclass with a config section's values. They are converted if the section's `name` is given."""
-    values = {}
+def sections_of(cls: Any) -> dict[str, type]:
+    """Returns the class of each top-level section that the dataclass holds in a `section` field."""
+    sections: dict[str, type] = {}
+    for field in _section_fields(cls):
+        sections |= {field.metadata["section"]: type(field.default), **sections_of(field.default)}
+    return sections
+
+
+def from_config(
+    cls: type[T], values: Any, name: str | None = None, /, sections: Any = None, **more: Any
+) -> T:
+    """Builds the dataclass from the values of one section.
+
+    Args:
+        name: The section's name. If it is given, the values are converted, which imports users' functions.
+        sections: Maps the name of every section to its values. Without it, `section` fields keep defaults.
+        more: Fields that are `derived`, or that take the place of the section's.
+    """
+    arguments = {}
     for field in _fields(cls):
-        value, convert = section[field.name], field.metadata.get("convert")
+        value, convert = values[field.name], field.metadata.get("convert")
         if dataclasses.is_dataclass(field.default):
             value = from_config(type(field.default), value, name and f"{name}.{field.name}")
         elif name and convert and value is not None:
             value = convert(value, f"{name}.{field.name}")
-        values[field.name] = value
-    return cls(**values | more)
+        arguments[field.name] = value
+    if sections is not None:
+        for field in _section_fields(cls):
+            other = field.metadata["section"]
+            arguments[field.name] = from_config(
+                type(field.default), sections[other], name and other, sections
+            )
+    return cls(**arguments | more)
 
 
 def _fields(cls: Any) -> list[dataclasses.Field]:
-    return [field for field in dataclasses.fields(cls) if "derived" not in field.metadata]
+    return [field for field in dataclasses.fields(cls) if not field.metadata.keys() & {"derived", "section"}]
+
+
+def _section_fields(cls: Any) -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(cls) if "section" in field.metadata]

@@ -12,8 +12,7 @@ from pathlib import Path
 import rlhf_jax
 from rlhf_jax import main
 from rlhf_jax.config import base_config, record
-from rlhf_jax.config.fields import flatten
-from rlhf_jax.config.loading import SHIPPED
+from rlhf_jax.config.fields import SHIPPED, flatten
 from rlhf_jax.tasks import BUILTIN, TASKS
 
 

@@ -67,7 +67,7 @@ def small_config(algorithm="ppo", **overrides):
         config = rlhf_jax.load_config(
             "configs/rloo_tldr.py:tiny", **SMALL, algorithm=algorithm, rloo={"minibatches": 1}
         )
-    return rlhf_jax.config.loading.override(config, overrides)
+    return rlhf_jax.config.fields.override(config, overrides)
 
 
 def sentencepiece():

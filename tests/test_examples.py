@@ -32,7 +32,7 @@ def reinforce(devices=1, **overrides):
     config = small_config("grpo", mesh={"data": 1, "fsdp": devices}, model={"trained_blocks": None})
     settings = {"reinforce_pp": {"group_baseline": True}, "optimizer.learning_rate": 1e-2, "kl.coef": 0.01}
     settings |= {"train": {"steps": 30, "batch_size": 16, "checkpoint_every": 10}, "algorithm": REINFORCE}
-    return rlhf_jax.config.loading.override(config, settings | overrides)
+    return rlhf_jax.config.fields.override(config, settings | overrides)
 
 
 def run(workdir, devices=1, on_step=None):

@@ -119,7 +119,7 @@ def test_an_install_runs_in_an_empty_folder(tmp_path, source):
     subprocess.run([*pip, "install", "--no-deps", "--target", target, package], check=True)
     (empty := tmp_path / "empty").mkdir()
     options = {"cwd": empty, "env": os.environ | {"PYTHONPATH": str(target), "JAX_NUM_CPU_DEVICES": "1"}}
-    where = "from rlhf_jax.config.loading import SHIPPED; print(SHIPPED)"
+    where = "from rlhf_jax.config.fields import SHIPPED; print(SHIPPED)"
     assert str(target) in subprocess.check_output([sys.executable, "-c", where], text=True, **options)
     subprocess.run(
         [sys.executable, "-m", "rlhf_jax.main", "--config=configs/ppo_tldr.py:tiny"], check=True, **options

@@ -11,7 +11,7 @@ from support import ROOT
 
 from rlhf_jax.config import load_config, record
 from rlhf_jax.config.checks import is_read
-from rlhf_jax.config.defaults import is_set
+from rlhf_jax.config.fields import unset_fields
 
 COMMITS = {"release_1": "e1b2f50", "release_2": "d4bd5ae"}
 RELEASES = {name: json.loads((ROOT / "tests" / "stored" / f"{name}.json").read_text()) for name in COMMITS}
@@ -73,7 +73,7 @@ def test_a_recipe_states_the_values_that_it_was_tuned_with(name):
     old, _ = released_values(RELEASES["release_2"], name)
     config = load_config(f"configs/{name}")
     # Recipes leave out the limits that their own data does not need.
-    idle = [x for x in ("data.max_prompt_length", "data.max_completion_length") if not is_set(config, x)]
+    idle = [x for x in ("data.max_prompt_length", "data.max_completion_length") if x in unset_fields(config)]
     idle += ["pretraining.max_length"] * (not config.pretraining.data)
     idle += ["train.steps"] * bool(old["train.epochs"]) + ["kl.importance_weighted"] * (old["kl.coef"] == 0)
     idle += ["generation.max_new_tokens"] * (

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from ml_collections import ConfigDict
 
-from rlhf_jax.config.fields import algorithm_of
-from rlhf_jax.config.loading import complete, override, without_stock_validation
+from rlhf_jax.config.fields import algorithm_of, complete, override, without_stock_validation
 from rlhf_jax.errors import UserError
 
 SPLITS = {"train_data": "train", "validation_data": "validation", "test_data": "test"}

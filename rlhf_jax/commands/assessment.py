@@ -11,8 +11,8 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl.method import State
 from rlhf_jax.training.stopping import Stop
 from rlhf_jax.workdir import checkpoints
-from rlhf_jax.workdir.display import Display
 from rlhf_jax.workdir.folders import Workdir
+from rlhf_jax.workdir.logs import Display
 
 
 def weights_at(step: int, run: Run, workdir: Workdir, state: State) -> Params:

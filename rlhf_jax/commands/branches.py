@@ -8,7 +8,7 @@ import jax
 from ml_collections import ConfigDict
 
 from rlhf_jax.config import record
-from rlhf_jax.config.earlier import config_of, recorded
+from rlhf_jax.config.recipes import config_of, recorded
 from rlhf_jax.errors import UserError
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rl.method import Best, State

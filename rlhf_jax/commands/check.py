@@ -18,7 +18,7 @@ from rlhf_jax.data.encoding import Example
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rl.algorithm import Setup
-from rlhf_jax.workdir.display import Display
+from rlhf_jax.workdir.logs import Display
 
 ROWS = 3  # that are sampled and scored
 OPEN, CLOSE = "[[", "]]"

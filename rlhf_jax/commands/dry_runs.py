@@ -11,8 +11,8 @@ from rlhf_jax.commands.arguments import with_arguments
 from rlhf_jax.commands.branches import Parent
 from rlhf_jax.commands.check import check as show_run
 from rlhf_jax.commands.plan import plan as plan_memory
+from rlhf_jax.workdir.artifacts import refuse_users_file
 from rlhf_jax.workdir.folders import AnyPath, as_path, holds_run
-from rlhf_jax.workdir.ownership import refuse_users_file
 
 Location = str | os.PathLike | None
 

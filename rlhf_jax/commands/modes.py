@@ -27,17 +27,17 @@ from rlhf_jax.commands.prepare import (
 from rlhf_jax.commands.provenance import described
 from rlhf_jax.commands.rounded_exports import evaluate_rounded_later
 from rlhf_jax.commands.session import session
-from rlhf_jax.config import captured, record
-from rlhf_jax.config.earlier import recorded
-from rlhf_jax.config.fields import algorithm_of
+from rlhf_jax.config import record
+from rlhf_jax.config.fields import algorithm_of, flatten
+from rlhf_jax.config.recipes import recorded
+from rlhf_jax.config.user_code import UserCode
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.rl.algorithm import Setup
 from rlhf_jax.training.loop import MAX_WEIGHT
-from rlhf_jax.workdir import checkpoints, exports, folders, history
-from rlhf_jax.workdir.display import Display
-from rlhf_jax.workdir.logs import to_json, write_atomically, write_json
+from rlhf_jax.workdir import artifacts, checkpoints, folders
+from rlhf_jax.workdir.logs import Display, to_json, write_atomically, write_json
 
 log = logging.getLogger("rlhf_jax")
 
@@ -106,7 +106,7 @@ def evaluate_in(
             trained = setup.networks.shifted(trained, _offset(config, workdir, frozen, trained, step, setup))
             earlier = record.read(workdir)
             _warn_of_other_rows(settings, earlier, config)
-            if changed := captured.UserCode(config).changes_since(earlier.get("captured", {})):
+            if changed := UserCode(flatten(config)).changes_since(earlier):
                 log.warning(f"These figures are not comparable with the run's own, as {changed[0]}.")
         for split, rows in setup.data.held_out.items():
             folder = draft / predictions[split] if draft else None
@@ -119,7 +119,9 @@ def evaluate_in(
         results = {"step": step} | results.pop("validation") | results
         if opened and draft:
             write_json(draft / "evaluation.json", results)
-            kept = history.add(opened, draft, ["evaluation.json", *predictions.values()], step, settings)
+            kept = artifacts.add_evaluation(
+                opened, draft, ["evaluation.json", *predictions.values()], step, settings
+            )
             display.say(f"Wrote {kept / 'evaluation.json'}, beside the scores of each row.")
     return results
 
@@ -146,7 +148,7 @@ def generate(config: ConfigDict, workdir: Path, step: int | None = None) -> None
             settings = _settings(setup)
             frozen, trained, step = _start(setup, workdir, display, step)
             write_atomically(draft / "generations.jsonl", lines(frozen, trained))
-            kept = history.add(opened, draft, ["generations.jsonl"], step, settings)
+            kept = artifacts.add_evaluation(opened, draft, ["generations.jsonl"], step, settings)
         display.say(f"Wrote {kept / 'generations.jsonl'}.")
 
 
@@ -168,14 +170,14 @@ def export(config: ConfigDict, workdir: Path, step: int | None = None) -> None:
                 write = functools.partial(networks.export, bases, trained, dtype=dtype)
             else:  # an untrained head or adapter is not worth a file
                 write = functools.partial(networks.write, networks.source, bases["base"], dtype=dtype)
-            exports.write(opened, name, write, display.say)
+            artifacts.write_export(opened, name, write, display.say)
 
 
 @contextlib.contextmanager
 def _drafting(workdir: Path, step: int | None) -> Iterator[tuple[folders.Workdir, Path]]:
     if step is not None:
         checkpoints.kept_step(workdir, step)  # before a mistyped workdir is made
-    with folders.opened(workdir, exclusive=False) as opened, history.draft(opened) as draft:
+    with folders.opened(workdir, exclusive=False) as opened, artifacts.evaluation_draft(opened) as draft:
         yield opened, draft
 
 
@@ -206,7 +208,7 @@ def _start(
 
 def _settings(setup: Setup) -> dict[str, Any]:
     fingerprints = {f"data.{split}": rows.fingerprint() for split, rows in setup.data.held_out.items()}
-    code = {"captured": captured.UserCode(setup.config).fingerprints()}  # first, as it learns credentials
+    code = {"captured": UserCode(flatten(setup.config)).fingerprints()}  # first, as it learns credentials
     return record.make(setup.config, setup.config.train.steps, fingerprints, setup.data.given) | code
 
 

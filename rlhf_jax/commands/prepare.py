@@ -19,8 +19,7 @@ from rlhf_jax.arrays.coefficients import UserValues
 from rlhf_jax.arrays.estimates import Estimates, figures
 from rlhf_jax.commands.memory import Hardware, Memory, Shape
 from rlhf_jax.config.checks import is_read
-from rlhf_jax.config.fields import algorithm_of
-from rlhf_jax.config.loading import complete, override
+from rlhf_jax.config.fields import algorithm_of, complete, override
 from rlhf_jax.data.datasets import Datasets, DataSettings
 from rlhf_jax.data.encoding import Context, Encoder, Kind
 from rlhf_jax.episodes.chat import EpisodeEncoder

@@ -21,8 +21,7 @@ from rlhf_jax.sampling import interchange
 from rlhf_jax.sampling.respond import sampling_for
 from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.settings import declared
-from rlhf_jax.workdir.display import figure, metric_names
-from rlhf_jax.workdir.logs import read_lines
+from rlhf_jax.workdir.logs import figure, metric_names, read_lines
 
 
 def described(

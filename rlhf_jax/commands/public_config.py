@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 
 from rlhf_jax import credentials
-from rlhf_jax.config.trust import FUNCTION_LISTS
+from rlhf_jax.config.user_code import FUNCTION_LISTS
 from rlhf_jax.hf import tiny
 from rlhf_jax.settings import Range, Setting
 

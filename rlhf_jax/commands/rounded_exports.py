@@ -9,15 +9,16 @@ from ml_collections import ConfigDict
 
 from rlhf_jax.arrays.estimates import figures
 from rlhf_jax.commands.prepare import make_evaluators, make_method, set_up
-from rlhf_jax.config import captured, record
-from rlhf_jax.config.fields import settings_for
+from rlhf_jax.config import record
+from rlhf_jax.config.fields import flatten
+from rlhf_jax.config.user_code import UserCode
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rl.algorithm import Setup
 from rlhf_jax.rl.method import Evaluator
-from rlhf_jax.workdir.display import Display
+from rlhf_jax.workdir.logs import Display
 
 Figures = dict[str, dict[str, float]]  # "before", "after" or "test", as in a summary -> metric -> value
 
@@ -71,14 +72,9 @@ def evaluate_rounded_later(
 
 def _require_same_evaluation(setup: Setup, ran: dict) -> None:
     """The card gives the run's settings, so its figures must be measured under those."""
-    config, settings = setup.config, settings_for(setup.config.algorithm)
+    config = setup.config
     fingerprints = {f"data.{split}": rows.fingerprint() for split, rows in setup.data.held_out.items()}
     current = record.make(config, ran["steps"], fingerprints, setup.data.given)
-    changes = [
-        text
-        for name, text in record.changes(ran, current, config).items()
-        if not (settings[name].free or settings[name].location)
-    ]
-    changes += captured.UserCode(config).changes_since(ran.get("captured", {}))
-    if changes := changes + record.other_contents(ran["fingerprints"], fingerprints, fingerprints):
+    changes = record.differences(ran, current, config, complete=False)
+    if changes := changes + UserCode(flatten(config)).changes_since(ran):
         raise UserError(f"{'; '.join(changes)}.")

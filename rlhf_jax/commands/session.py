@@ -23,8 +23,8 @@ from rlhf_jax.models.matmul import precision
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.training.stopping import safe_interrupts
 from rlhf_jax.training.timing import return_free_memory
-from rlhf_jax.workdir.display import Display
 from rlhf_jax.workdir.folders import is_remote
+from rlhf_jax.workdir.logs import Display
 
 log = logging.getLogger("rlhf_jax")
 

@@ -8,13 +8,13 @@ import jax
 from ml_collections import ConfigDict
 
 from rlhf_jax.commands import workdirs
-from rlhf_jax.config import captured, load_config, record
-from rlhf_jax.config.fields import settings_for
-from rlhf_jax.config.loading import complete, override
+from rlhf_jax.config import load_config, record
+from rlhf_jax.config.fields import flatten, override, settings_for
+from rlhf_jax.config.user_code import UserCode
 from rlhf_jax.errors import UserError
 from rlhf_jax.parallel import hosts
-from rlhf_jax.workdir import exports
-from rlhf_jax.workdir.display import Display
+from rlhf_jax.workdir import artifacts
+from rlhf_jax.workdir.logs import Display
 
 PREFIX = "run:"
 MAX_DEPTH = 8
@@ -22,7 +22,7 @@ Missing = Callable[[ConfigDict, str, ConfigDict, Path], Any]  # (config, field, 
 
 
 def resolved(config: ConfigDict, train: Callable[[ConfigDict, Path], None] | None = None) -> ConfigDict:
-    """A copy that names the exports. `train(config, workdir)` runs a stage that has none yet."""
+    """Names the exports, in place. `train(config, workdir)` runs a stage that has none yet."""
 
     def trained(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> Path:
         name, spec = config[field], config[field].removeprefix(PREFIX)
@@ -55,7 +55,6 @@ def with_stand_ins(config: ConfigDict, *, tell: bool = False) -> ConfigDict:
 
 
 def _replaced(config: ConfigDict, missing: Missing, depth: int = 0) -> ConfigDict:
-    config = complete(config)
     for field in [name for name, x in settings_for(config.algorithm).items() if x.location]:
         if not (name := config[field] or "").startswith(PREFIX):
             continue
@@ -75,10 +74,10 @@ def _replaced(config: ConfigDict, missing: Missing, depth: int = 0) -> ConfigDic
 
 def _finished(stage: ConfigDict, workdir: Path) -> bool:
     """A shortened trial run has the same workdir, and is extended. A result of other code is not reused."""
-    if not (workdirs.result(workdir) and exports.is_current(workdir)):
+    if not (workdirs.result(workdir) and artifacts.export_is_current(workdir)):
         return False
     ran = record.read(workdir)
-    if captured.UserCode(stage).changes_since(ran.get("captured", {})):
+    if UserCode(flatten(stage)).changes_since(ran):
         return False
     if stage.train.epochs:
         return (ran["config"]["train"]["epochs"] or 0) >= stage.train.epochs

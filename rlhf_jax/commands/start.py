@@ -12,8 +12,9 @@ from rlhf_jax.arrays.coefficients import Jitted
 from rlhf_jax.commands import branches, workdirs
 from rlhf_jax.commands.branches import Branch, Parent
 from rlhf_jax.commands.prepare import Run
-from rlhf_jax.config import captured, record, trust
-from rlhf_jax.config.fields import flatten, settings_for
+from rlhf_jax.config import record
+from rlhf_jax.config.fields import flatten
+from rlhf_jax.config.user_code import UserCode
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models import attention
@@ -22,10 +23,9 @@ from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.rl.method import Best, State
 from rlhf_jax.training.update import init_state
-from rlhf_jax.workdir import checkpoints, exports
-from rlhf_jax.workdir.display import Display
+from rlhf_jax.workdir import artifacts, checkpoints
 from rlhf_jax.workdir.folders import Workdir
-from rlhf_jax.workdir.logs import write_json
+from rlhf_jax.workdir.logs import Display, write_json
 
 _SIZING = ("data.max_", "generation.", "train.batch_size", "train.microbatch_size", "model.", "mesh.")
 
@@ -37,13 +37,13 @@ class Start(NamedTuple):
     untrained: Params  # the overlays before any training
     state: State
     record: dict  # as in `config.json`
-    code: captured.UserCode
+    code: UserCode
     finished: bool  # whether the workdir already has this run's result, so that nothing is to be written
 
 
 def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = None) -> Start:
     config, steps = run.config, run.loop.steps
-    code = captured.UserCode(config)
+    code = UserCode(flatten(config))
     code_now = code.fingerprints()  # first, as it learns the credentials that the record has to hide
     fingerprints = {name: examples.fingerprint() for name, examples in run.data.by_field.items()}
     step = hosts.on_main(lambda: checkpoints.latest_step(workdir.checkpoints))
@@ -60,7 +60,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
         so_far = record.make(config, steps, fingerprints, run.data.given)
         _refuse_changes(workdir, earlier, so_far, config, complete=False)
     earlier = branch.record if branch else {} if step is None else earlier
-    changed = code.changes_since(earlier.get("captured", {}))
+    changed = code.changes_since(earlier)
     for line in run.data.describe():
         display.say(line)
 
@@ -103,9 +103,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
                     f"the new code, choose another --workdir or move this one away{more}."
                 )
             display.say(f"This run has finished. To start afresh, choose another --workdir{more}.")
-            trust.remember(
-                record.read_as_written(workdir.path), flatten(config), settings_for(config.algorithm)
-            )
+            code.trust(record.read_as_written(workdir.path))
             return Start(frozen, trained, state, earlier, code, finished=True)
         if 0 < int(state.best.step) <= max(changes, default=0):
             # It can no longer be compared, but it may still be the better model, so it is not deleted.
@@ -117,8 +115,8 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = 
             f"Your code differs from that of the first {first} step(s): {_listed(changed)}. `before` is "
             "measured again, and the best checkpoint is chosen among later steps."
         )
-    trust.remember(current, flatten(config), settings_for(config.algorithm))
-    hosts.on_main(lambda: exports.outdate(workdir.path))
+    code.trust(current)
+    hosts.on_main(lambda: artifacts.outdate_export(workdir.path))
     with hosts.synchronized_errors():
         if changed and not branch:  # before the record, which no longer shows that these figures are stale
             write_json(workdir.files / "summary.json", {})
@@ -143,7 +141,7 @@ def _record(run: Run, fingerprints: dict[str, str], earlier: dict, branch: Branc
     return current | ({"parents": parents} if parents else {})
 
 
-def forget_state(code: captured.UserCode, current: dict, workdir: Workdir) -> None:
+def forget_state(code: UserCode, current: dict, workdir: Workdir) -> None:
     """Removes from the record each captured value that changes as the run goes, such as a counter."""
     now = code.fingerprints()
     if (kept := {k: x for k, x in current["captured"].items() if now.get(k) == x}) != current["captured"]:

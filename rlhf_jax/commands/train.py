@@ -24,7 +24,6 @@ from rlhf_jax.commands.rounded_exports import evaluate_rounded
 from rlhf_jax.commands.session import session
 from rlhf_jax.commands.start import Start, forget_state, start
 from rlhf_jax.config.checks import check
-from rlhf_jax.config.defaults import is_set
 from rlhf_jax.credentials import without_credentials
 from rlhf_jax.evaluation.summary import data_notes
 from rlhf_jax.models.architecture import Params
@@ -34,10 +33,9 @@ from rlhf_jax.rl.method import State
 from rlhf_jax.training.outputs import Outputs
 from rlhf_jax.training.stopping import Stop, exit_if_terminated, note_terminated
 from rlhf_jax.training.symptoms import SymptomMonitor, blew_up
-from rlhf_jax.workdir import checkpoints, exports, folders, trackers
-from rlhf_jax.workdir.display import Display
+from rlhf_jax.workdir import artifacts, checkpoints, folders
 from rlhf_jax.workdir.folders import Workdir
-from rlhf_jax.workdir.logs import Logs, read_lines
+from rlhf_jax.workdir.logs import Display, Logs, read_lines, require_wandb, tensorboard, weights_and_biases
 
 REPORT_EVERY = 120  # seconds at least, while training: writing it reads all the logs
 
@@ -114,8 +112,7 @@ def train(
     config, splits = with_arguments(config, arguments)
     parent = None if start_from is None else Parent.parse(start_from)
     config = workdirs.continued(config, workdir and folders.as_path(workdir), parent and parent.workdir)
-    if not is_set(config, "train.keep_checkpoints"):
-        workdirs.keep_checkpoints(config, workdir and folders.as_path(workdir))
+    workdirs.keep_checkpoints(config, workdir and folders.as_path(workdir))
     check(config)  # before an earlier stage trains
 
     try:
@@ -127,7 +124,7 @@ def train(
         if config.note:
             display.say(without_credentials(config.note), "bold")
         if config.log.wandb_project:
-            trackers.require_wandb()
+            require_wandb()
         path = folders.as_path(workdir or hosts.on_main(lambda: workdirs.new(config.task)))
         with folders.opened(path) as opened:
             return _noted(_train(run, opened, display, on_step, parent), path)
@@ -188,7 +185,7 @@ def _finished(run: Run, workdir: Workdir, display: Display, begun: Start) -> Res
     summary, state = workdirs.summary(workdir.files), begun.state
     step, offset = summary["result"]["step"], summary["result"]["offset"]
     trained = run.networks.shifted(weights_at(step, run, workdir, state), offset)
-    if not hosts.on_main(lambda: exports.is_current(workdir.path)):
+    if not hosts.on_main(lambda: artifacts.export_is_current(workdir.path)):
         _export(run, workdir, display, begun.frozen, trained, summary)
     elif run.config.export.dtype != begun.record["config"]["export"]["dtype"]:
         log.warning(f"The export is unchanged. For one in {run.config.export.dtype}, add --mode=export.")
@@ -214,7 +211,7 @@ def _export(
     bases = run.networks.unrounded(frozen)
     networks = described(run.networks, run.config, workdir.files, step, rounded)
     export = functools.partial(networks.export, bases, trained, dtype=run.config.export.dtype)
-    exports.write(workdir, "export", export, display.say)
+    artifacts.write_export(workdir, "export", export, display.say)
 
 
 def _conclude(run: Run, workdir: Workdir, display: Display, last: int, summary: dict[str, Any]) -> None:
@@ -254,10 +251,10 @@ def _outputs(
         )
         stack.enter_context(saver)
         with hosts.synchronized_errors():
-            wanted = [trackers.tensorboard(workdir.files, first)] if c.tensorboard else []
+            wanted = [tensorboard(workdir.files, first)] if c.tensorboard else []
             if c.wandb_project:
                 names = c.wandb_project, workdir.path.name
-                wanted.append(trackers.weights_and_biases(workdir.files, *names, record["config"]))
+                wanted.append(weights_and_biases(workdir.files, *names, record["config"]))
             writers = [stack.enter_context(tracker) for tracker in wanted if hosts.is_main()]
             logs = stack.enter_context(Logs(workdir.files, first, writers, workdir.publish))
         monitor = SymptomMonitor(config.generation)

@@ -13,17 +13,16 @@ import jax
 from ml_collections import ConfigDict
 
 from rlhf_jax.config import record
-from rlhf_jax.config.earlier import as_it_began
-from rlhf_jax.config.fields import algorithm_of, settings_for
-from rlhf_jax.config.loading import split_variant
+from rlhf_jax.config.fields import algorithm_of, complete, field_objects, settings_for
+from rlhf_jax.config.recipes import split_variant
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import sharding
 from rlhf_jax.rl.networks import Networks
-from rlhf_jax.workdir import checkpoints, exports, ownership
-from rlhf_jax.workdir.display import Display
+from rlhf_jax.workdir import artifacts, checkpoints
 from rlhf_jax.workdir.folders import AnyPath, holds_run
+from rlhf_jax.workdir.logs import Display
 
 log = logging.getLogger("rlhf_jax")
 
@@ -34,16 +33,17 @@ def default(spec: str | None, config: ConfigDict) -> Path:
     own = Path("runs") / f"{'_'.join(filter(None, [Path(file).stem, variant]))}-{record.identity(config)}"
     for path in () if _has_checkpoint(own) else _siblings(own):  # it may have begun with older defaults
         with contextlib.suppress(UserError):
-            if path.name.endswith(record.identity(as_it_began(config, record.read(path)))):
+            as_it_began = record.restore_defaults(complete(config), record.read(path))
+            if path.name.endswith(record.identity(as_it_began)):
                 return path
     return own
 
 
 def continued(config: ConfigDict, *workdirs: Any) -> ConfigDict:
-    """`config`, with the defaults that the first of these runs to have a checkpoint began with."""
+    """Gives `config`, in place, the defaults that the first of these runs to have a checkpoint began with."""
     for workdir in filter(None, workdirs):
         if holds_run(workdir) and _has_checkpoint(workdir):
-            return as_it_began(config, record.read(workdir))
+            return record.restore_defaults(config, record.read(workdir))
     return config
 
 
@@ -79,7 +79,12 @@ def result(workdir: AnyPath) -> dict[str, Any]:
 
 
 def keep_checkpoints(config: ConfigDict, workdir: AnyPath | None) -> None:
-    """Raises `train.keep_checkpoints` to the number that the run in `workdir` was told to keep."""
+    """Raises `train.keep_checkpoints` to the number that the run in `workdir` was told to keep.
+
+    Only a value from a flag or from Python may be lower, and not one from a recipe.
+    """
+    if field_objects(config)["train.keep_checkpoints"].is_override:
+        return
     if workdir and holds_run(workdir) and _has_checkpoint(workdir):
         recorded = record.read(workdir)["config"]["train"]["keep_checkpoints"]
         config.train.keep_checkpoints = max(config.train.keep_checkpoints, recorded)
@@ -89,7 +94,7 @@ def protect_files(workdir: AnyPath, config: ConfigDict) -> None:
     """Refuses to train where that would replace the user's files, or what is left of a finished run."""
     if (workdir / "config.json").exists():
         record.read(workdir)  # says what is wrong with it
-    ownership.refuse_users_files(workdir)
+    artifacts.refuse_users_files(workdir)
     protect_export(workdir, config)
     if result(workdir) and not _has_checkpoint(workdir):
         raise UserError(
@@ -98,12 +103,12 @@ def protect_files(workdir: AnyPath, config: ConfigDict) -> None:
 
 
 def protect_export(workdir: AnyPath, config: ConfigDict) -> None:
-    ownership.refuse_users_file(workdir / exports.LEDGER)
+    artifacts.refuse_users_file(workdir / artifacts.LEDGER)
     if not _has_checkpoint(workdir):
-        ownership.refuse_users_export(workdir)
+        artifacts.refuse_users_export(workdir)
     locations = [name for name, setting in settings_for(config.algorithm).items() if setting.location]
     inputs = {name: config[name] for name in locations if isinstance(config[name], str)}
-    ownership.refuse_inputs_in_export(workdir, inputs)
+    artifacts.refuse_inputs_in_export(workdir, inputs)
 
 
 def refuse_mistyped(workdir: AnyPath) -> None:
@@ -164,6 +169,6 @@ def _has_checkpoint(workdir: Path) -> bool:
 
 
 def _same_model(earlier: Mapping, config: ConfigDict, resolve: Callable[[ConfigDict], ConfigDict]) -> bool:
-    config = resolve(as_it_began(config, earlier))
+    config = resolve(record.restore_defaults(complete(config), earlier))
     named = earlier["config"]["model"]["name"] == config.model.name
     return named and not record.network_differences(earlier, config, {})

@@ -7,9 +7,15 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.config.defaults import unset_fields
-from rlhf_jax.config.fields import algorithm_of, base_config, flatten, sections_for, settings_for
-from rlhf_jax.config.loading import complete
+from rlhf_jax.config.fields import (
+    algorithm_of,
+    algorithm_sections,
+    flatten,
+    sections_for,
+    settings_for,
+    unset_fields,
+)
+from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.settings import EvaluationSettings
 from rlhf_jax.rl.algorithm import Algorithm
@@ -28,18 +34,15 @@ _CRITIC = ("critic.", "optimizer.critic_learning_rate")
 
 
 def check(config: ConfigDict, *, training: bool = True) -> None:
+    """Raises a UserError for the first value, or combination of values, that cannot run."""
     algorithm, settings = algorithm_of(config.algorithm), settings_for(config.algorithm)
-    values = flatten(complete(config))
-    for name, value in values.items():
+    for name, value in flatten(config).items():
         settings[name].check(name, value)
     changed = _changed(config)
     for name in changed:
         if not is_read(config, name):
             raise UserError(f"{name} is set, but the algorithm {algorithm.name!r} does not read it.")
-    sections: dict[str, Any] = {
-        name: from_config(cls, config[name]) for name, cls in sections_for(config.algorithm).items()
-    }
-    unmet = _unmet_needs(config)
+    sections, unmet = _sections(config), _unmet_needs(config)
     for name in changed:
         needs = settings[name].needs
         if needs and not needs[0](sections[name.partition(".")[0]]):
@@ -48,9 +51,9 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
             raise UserError(f"{name} has no effect {unmet[name]}.")
     conflicts = [_algorithm_conflicts(config, algorithm, training), _rewriting_conflicts(config, algorithm)]
     if algorithm.generates:
-        conflicts.append(_generation_conflicts(config, sections["evaluation"], training))
+        conflicts.append(_generation_conflicts(config, training))
     if algorithm.online:
-        conflicts.append(_rollout_conflicts(config, sections["environment"].enabled, training))
+        conflicts.append(_rollout_conflicts(config, training))
     if algorithm.critic:
         conflicts.append(_critic_conflicts(config))
     for name, section in sections.items():
@@ -61,13 +64,12 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
 
 
 def without_effect(config: ConfigDict) -> Iterator[str]:
-    """Warnings, rather than errors: a recipe may have set the field that a user's own choice makes idle."""
+    """Yields warnings about idle fields. They are not errors, as a recipe may have set the field."""
     changed = _changed(config)
-    for section, cls in sections_for(config.algorithm).items():
-        if hasattr(cls, "idle") and is_read(config, f"{section}."):
-            found: Any = from_config(cls, config[section])
-            for names, reason in found.idle():
-                if idle := [f"{section}.{name}" for name in names if f"{section}.{name}" in changed]:
+    for prefix, section in _sections(config).items():
+        if hasattr(section, "idle") and is_read(config, f"{prefix}."):
+            for names, reason in section.idle():
+                if idle := [f"{prefix}.{name}" for name in names if f"{prefix}.{name}" in changed]:
                     yield f"{', '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect {reason}."
 
 
@@ -76,30 +78,45 @@ def is_read(config: ConfigDict, name: str) -> bool:
     algorithm = algorithm_of(config.algorithm)
     if name.startswith(algorithm.ignores):
         return False
-    own = (
-        *_particular(algorithm),
-        *(x for task in TASKS.values() for x in task.reads(config.reward.functions)),
-    )
-    return name.startswith(own) or not any(name.startswith(_particular(x)) for x in ALGORITHMS.values())
+    if any(name.startswith(task.reads(config.reward.functions)) for task in TASKS.values()):
+        return True
+    is_particular = any(name.startswith(_particular(other)) for other in ALGORITHMS.values())
+    return not is_particular or name.startswith(_particular(algorithm))
 
 
 def _particular(algorithm: Algorithm) -> tuple[str, ...]:
-    """The fields that it reads, of those that not every algorithm does."""
-    found = [*algorithm.reads, *(f"{name}." for name in algorithm.sections)]
-    found += _GENERATING * algorithm.generates + _ONLINE * algorithm.online + _CRITIC * algorithm.critic
-    found += ["evaluation.generate"] * (algorithm.generates and not algorithm.online)
-    return (*found, *["data.max_completion_length"] * (algorithm.data != "prompts"))
+    """Returns the prefixes of the fields that this algorithm reads and some others do not."""
+    prefixes = [*algorithm.reads, *(f"{name}." for name in algorithm_sections(algorithm))]
+    if algorithm.generates:
+        prefixes += _GENERATING
+    if algorithm.online:
+        prefixes += _ONLINE
+    elif algorithm.generates:
+        prefixes.append("evaluation.generate")
+    if algorithm.critic:
+        prefixes += _CRITIC
+    if algorithm.data != "prompts":
+        prefixes.append("data.max_completion_length")
+    return tuple(prefixes)
+
+
+def _sections(config: ConfigDict) -> dict[str, Any]:
+    """Builds the settings of each section, which checks the rules within it."""
+    classes = sections_for(config.algorithm)
+    return {name: from_config(cls, config[name], sections=config) for name, cls in classes.items()}
 
 
 def _changed(config: ConfigDict) -> list[str]:
-    """The fields that were set to something other than their defaults."""
-    defaults, unset = flatten(base_config(config.algorithm)), unset_fields(config)
-    return [
-        name
-        for name, value in flatten(config).items()
-        if name in defaults and name not in unset and value is not defaults[name]
-        if defaults[name] is None or value != defaults[name]
-    ]
+    """Returns the fields that were set to something other than the algorithm's default."""
+    defaults = {name: x.default for name, x in settings_for(config.algorithm).items()}
+    defaults.update(algorithm_of(config.algorithm).defaults)
+    unset = unset_fields(config)
+
+    def is_default(name: str) -> bool:
+        value, default = config[name], defaults[name]
+        return value is default or (default is not None and value == default)  # a value may be an array
+
+    return [name for name in defaults if name not in unset and not is_default(name)]
 
 
 def _algorithm_conflicts(c: ConfigDict, algorithm: Algorithm, training: bool) -> Iterator[str]:
@@ -139,12 +156,13 @@ def _unmet_needs(c: ConfigDict) -> dict[str, str]:
     return unmet
 
 
-def _generation_conflicts(c: ConfigDict, evaluation: EvaluationSettings, training: bool) -> Iterator[str]:
+def _generation_conflicts(c: ConfigDict, training: bool) -> Iterator[str]:
     if training and c.generation.responses_per_prompt > c.generation.beams > 1:
         yield (
             "Beam search gives at most as many responses as it has beams. Raise generation.beams, or "
             "lower generation.responses_per_prompt."
         )
+    evaluation = from_config(EvaluationSettings, c.evaluation)
     sampling = evaluation.sampling(from_config(Sampling, c.generation))
     if evaluation.group(c.generation.responses_per_prompt) > sampling.beams > 1:
         yield (
@@ -155,8 +173,9 @@ def _generation_conflicts(c: ConfigDict, evaluation: EvaluationSettings, trainin
         yield "evaluation.best_of needs samples that differ. Set evaluation.temperature to 0.05 or more."
 
 
-def _rollout_conflicts(c: ConfigDict, multi_turn: bool, training: bool) -> Iterator[str]:
+def _rollout_conflicts(c: ConfigDict, training: bool) -> Iterator[str]:
     group_size = c.generation.responses_per_prompt
+    multi_turn = from_config(EnvironmentSettings, c.environment).enabled
     single_turn_only = {
         "mixer.length": c.mixer.length,
         "evaluation.beams": (c.evaluation.beams or 1) > 1,

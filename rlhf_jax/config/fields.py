@@ -1,24 +1,27 @@
-"""Assembles the config from the settings classes, each of which stands beside the code that reads it.
+"""The config: its sections, their defaults, and how a field is overridden.
 
-`docs/configuration.md` says what each field means.
+Each section comes from a settings class, which stands beside the code that reads it. `docs/configuration.md`
+says what each field means. `config.user` takes any name, and is recorded and compared like the other fields.
 """
 
+import difflib
 import functools
-from collections.abc import Mapping
+import logging
+import math
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from rlhf_jax import hooks
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.algorithms.mixer import MixerSettings
 from rlhf_jax.algorithms.pretraining import PretrainingSettings
-from rlhf_jax.config.defaults import Field, Section
-from rlhf_jax.config.suggestions import closest_field
-from rlhf_jax.config.user import Settings, UserSection
 from rlhf_jax.data.datasets import DataSettings
 from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.errors import UserError
@@ -30,15 +33,84 @@ from rlhf_jax.rl.kl_control import KLPenalty
 from rlhf_jax.rl.networks import CriticSettings, ModelSettings, ReferenceSettings
 from rlhf_jax.rl.rollout_options import RolloutSettings
 from rlhf_jax.sampling.rules import GenerationSettings
-from rlhf_jax.settings import POSITIVE, Range, Setting, declared, setting
+from rlhf_jax.settings import FINITE, POSITIVE, Range, Setting, declared, sections_of, setting
 from rlhf_jax.tasks import TASKS
 from rlhf_jax.tasks.rewriting.rewriter import RewritingSettings
 from rlhf_jax.training.loop import TrainSettings
 from rlhf_jax.training.optimizer import AdamW
 
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the recipes inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 ADAPTER_RATE = 10  # the default learning rate of an adapter, as a multiple of that of all weights
-# A field in steps, the same in epochs, and the value that turns the first off.
+# Each entry is a field in steps, the same field in epochs, and the value that turns the first off.
 TWO_UNITS = ("train.steps", "train.epochs", None), ("evaluation.every", "evaluation.every_epochs", 0)
+TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+MAX_USER_DEPTH = 8
+# The names in TRL, PEFT and Transformers, each with ours. `{}` stands for the algorithm's section.
+# Where there are several, the first that exists is suggested.
+OTHER_NAMES = {
+    "adam_beta1": "optimizer.b1",
+    "adam_beta2": "optimizer.b2",
+    "adam_epsilon": "optimizer.eps",
+    "beta": "{}.beta kl.coef",
+    "bf16": "model.dtype",
+    "center_rewards_coefficient": "reward_model.centering",
+    "chat_template_path": "model.chat_template",
+    "cliprange": "{}.clip",
+    "cliprange_value": "{}.value_clip",
+    "dataset_name": "data.train",
+    "environment_factory": "environment.factory",
+    "epsilon": "{}.clip optimizer.eps",
+    "epsilon_high": "grpo.clip_high",
+    "eval_dataset": "data.validation",
+    "eval_steps": "evaluation.every",
+    "gradient_accumulation_steps": "train.batch_size",
+    "gradient_checkpointing": "model.remat",
+    "greater_is_better": "evaluation.lower_is_better",
+    "importance_sampling_level": "grpo.sequence_ratio",
+    "kl_coef": "kl.coef",
+    "lora_r": "model.lora_rank",
+    "loss_type": "{}.loss {}.reduction",
+    "lr": "optimizer.learning_rate",
+    "lr_scheduler_type": "optimizer.schedule",
+    "mask_truncated_completions": "grpo.mask_unfinished",
+    "max_length": "data.max_prompt_length",
+    "max_steps": "train.steps",
+    "max_tool_calling_iterations": "environment.max_turns",
+    "metric_for_best_model": "evaluation.best_metric",
+    "model_name_or_path": "model.name",
+    "num_beams": "generation.beams",
+    "num_generations": "generation.responses_per_prompt",
+    "num_generations_eval": "evaluation.responses_per_prompt",
+    "num_iterations": "{}.epochs",
+    "num_mini_batches": "{}.minibatches",
+    "num_ppo_epochs": "ppo.epochs",
+    "num_train_epochs": "train.epochs",
+    "output_dir": "--workdir",
+    "peft_config": "model.lora_rank",
+    "per_device_train_batch_size": "train.batch_size",
+    "r": "model.lora_rank",
+    "ref_model": "reference.name",
+    "report_to": "log.wandb_project",
+    "response_length": "generation.max_new_tokens",
+    "reward_funcs": "reward.functions",
+    "reward_weights": "reward.weights",
+    "save_steps": "train.checkpoint_every",
+    "save_total_limit": "train.keep_checkpoints",
+    "scale_rewards": "grpo.scale",
+    "target_modules": "model.lora_targets",
+    "teacher_model": "teacher.name",
+    "teacher_model_name_or_path": "teacher.name",
+    "train_dataset": "data.train",
+    "use_bias_correction_kl": "kl.importance_weighted",
+    "vf_coef": "{}.value_coef",
+    "warmup_ratio": "optimizer.warmup_steps",
+}
+# Where several sections have a field of the same name, these are the likeliest.
+_COMMON_SECTIONS = ("train", "generation", "model", "optimizer", "data")
+
+log = logging.getLogger("rlhf_jax")
 
 
 @dataclass(frozen=True)
@@ -70,6 +142,11 @@ class TopLevel:
     note: str = setting("", free=True)
 
 
+def algorithm_sections(algorithm: Algorithm) -> dict[str, type]:
+    """Returns the class of each section that belongs to this algorithm."""
+    return algorithm.sections | (sections_of(algorithm.settings) if algorithm.settings else {})
+
+
 SECTIONS: dict[str, type] = {
     "model": ModelSettings,
     "reference": ReferenceSettings,
@@ -90,11 +167,76 @@ SECTIONS: dict[str, type] = {
     "export": ExportSettings,
     "log": LogSettings,
     "mesh": MeshSettings,
-} | {name: cls for algorithm in ALGORITHMS.values() for name, cls in algorithm.sections.items()}
+}
+for _algorithm in ALGORITHMS.values():
+    SECTIONS |= algorithm_sections(_algorithm)
+
+
+class Field(FieldReference):
+    """A field whose value is `default()` until something is assigned, so that it follows the algorithm."""
+
+    def __init__(self, default: Callable[[], object], kind: type) -> None:
+        super().__init__(None, field_type=kind)
+        self.default = default
+        self.is_set = False
+        self.is_override = False  # it was set after the recipe or the workdir's record was loaded
+        self.recorded: tuple[object, ...] = ()  # if it holds a value, that was the default when the run began
+
+    def get(self) -> object:
+        return super().get() if self.is_set else self.default()
+
+    def set(self, value: object, type_safe: bool = True) -> None:
+        super().set(value, type_safe)
+        self.is_set = self.is_override = True
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__.update(state)  # the base class restores only its own attributes in a copy
+
+
+class Section(ConfigDict):
+    """A ConfigDict that answers an assignment to an unknown field with one line."""
+
+    @classmethod
+    def of(cls, fields: Mapping[str, object], explain: Callable[[str], str], prefix: str = "") -> "Section":
+        """Converts nested dicts. `explain` gives the error message for an unknown dotted name."""
+        section = cls()
+        for name, value in fields.items():
+            section[name] = cls.of(value, explain, f"{prefix}{name}.") if isinstance(value, dict) else value
+        section.__dict__["_naming"] = explain, prefix
+        return section
+
+    def __setitem__(self, key: str, value: object) -> None:
+        if self.is_locked and key not in self and "_naming" in vars(self):
+            explain, prefix = vars(self)["_naming"]
+            raise UserError(explain(prefix + key))
+        super().__setitem__(key, value)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        self.__dict__.update(state)
+
+
+class UserSection(ConfigDict):
+    """A ConfigDict that takes new names and other types, even inside a locked config."""
+
+    def __init__(self, values: Any = None, *_: Any, **__: Any) -> None:
+        super().__init__(values, type_safe=False)
+
+    def lock(self) -> "UserSection":
+        return self
+
+
+class Declarations(dict[str, Setting]):
+    """The declaration of each field, by its dotted name. Every name under `user` has one."""
+
+    def __missing__(self, name: str) -> Setting:
+        if not name.startswith("user."):
+            raise KeyError(name)
+        return Setting(None, object, optional=True, allowed=FINITE)
 
 
 def algorithm_of(spec: Any) -> Algorithm:
-    """The record that a config's `algorithm` stands for."""
+    """Returns the `Algorithm` that the field `algorithm` names or holds."""
     if isinstance(spec, str) and ":" not in spec and not hooks.is_placeholder(spec):
         if spec not in ALGORITHMS:
             raise UserError(
@@ -104,12 +246,14 @@ def algorithm_of(spec: Any) -> Algorithm:
         return ALGORITHMS[spec]
     file = Path(spec.rpartition(":")[0]).expanduser() if isinstance(spec, str) else None
     if file and file.is_file():
-        found = _imported(spec, file.resolve(), file.read_bytes())
+        algorithm = _imported(spec, file.resolve(), file.read_bytes())
     else:
-        found = hooks.resolve(spec, "algorithm")
-    if not isinstance(found, Algorithm):
-        raise UserError(f"algorithm needs an rlhf_jax.Algorithm, but {spec!r} is a {type(found).__name__}.")
-    return found
+        algorithm = hooks.resolve(spec, "algorithm")
+    if not isinstance(algorithm, Algorithm):
+        raise UserError(
+            f"algorithm needs an rlhf_jax.Algorithm, but {spec!r} is a {type(algorithm).__name__}."
+        )
+    return algorithm
 
 
 @functools.lru_cache(maxsize=16)
@@ -119,25 +263,64 @@ def _imported(spec: str, path: Path, source: bytes) -> Any:
 
 
 def sections_for(algorithm: Any) -> dict[str, type]:
-    """Every config has the shipped algorithms' sections. An outside algorithm adds its own."""
-    own = algorithm_of(algorithm).sections
-    for name, cls in own.items():
-        if SECTIONS.get(name, cls) is not cls or name in (*declared(TopLevel), "user"):
-            raise UserError(f"The config already has `{name}`. Give the algorithm another name.")
-    return SECTIONS | own
+    """Returns the class of each section: those of every shipped algorithm, and those of this one.
+
+    An outside algorithm may share a section if its class has the same fields, types and defaults.
+    """
+
+    def signature(cls: type) -> dict[str, tuple]:
+        return {name: (x.kind, x.optional, x.default) for name, x in declared(cls).items()}
+
+    added = algorithm_sections(algorithm_of(algorithm))
+    for name, cls in added.items():
+        existing = SECTIONS.get(name, cls)
+        clashes = existing is not cls and signature(existing) != signature(cls)
+        if clashes or name in (*declared(TopLevel), "user"):
+            raise UserError(
+                f"The config already has `{name}`. Give the algorithm another name, or to share the "
+                "section, declare the same fields with the same types and defaults."
+            )
+    return SECTIONS | added
 
 
 def settings_for(algorithm: Any = "ppo") -> dict[str, Setting]:
-    """Every field's declaration, by its dotted name."""
-    found = Settings(declared(TopLevel))
+    """Returns the declaration of every field, by its dotted name."""
+    settings = Declarations(declared(TopLevel))
     for section, cls in sections_for(algorithm).items():
-        found |= {f"{section}.{name}": x for name, x in declared(cls).items()}
-    return found
+        settings |= {f"{section}.{name}": x for name, x in declared(cls).items()}
+    return settings
+
+
+def is_users_field(name: str) -> bool:
+    """Whether a dotted name lies in `config.user`, or in the section of an outside algorithm."""
+    return "." in name and name.partition(".")[0] not in SECTIONS
+
+
+def flatten(config: ConfigDict) -> dict[str, Any]:
+    """Every value by its dotted name."""
+    return flatten_dict(config.to_dict(), sep=".")
+
+
+def field_objects(config: ConfigDict, prefix: str = "") -> dict[str, Field]:
+    """Returns each `Field` by its dotted name. `config.user` and a plain ConfigDict have none."""
+    fields: dict[str, Field] = {}
+    for key, value in config.items(preserve_field_references=True):
+        if isinstance(value, ConfigDict):
+            fields |= field_objects(value, f"{prefix}{key}.")
+        elif isinstance(value, Field):
+            fields[prefix + key] = value
+    return fields
+
+
+def unset_fields(config: ConfigDict) -> dict[str, Field]:
+    """Returns the fields to which neither a recipe nor the user has assigned a value."""
+    return {name: field for name, field in field_objects(config).items() if not field.is_set}
 
 
 def base_config(algorithm: Any = "ppo") -> ConfigDict:
     """Every field at the algorithm's default. A field that is not set follows a later change of algorithm."""
-    settings, fields = settings_for(algorithm), dict[str, Field]()
+    settings = settings_for(algorithm)
+    fields: dict[str, Field] = {}
     for name, declaration in settings.items():
         default = functools.partial(_default, fields, name, declaration.default)
         fields[name] = Field(default, declaration.kind)
@@ -169,17 +352,151 @@ def _explain(fields: Mapping[str, Field], name: str) -> str:
 
 
 def unknown_field(name: str, algorithm: object) -> str:
-    """The error message for a field that does not exist."""
-    record = algorithm_of(algorithm)
-    near = closest_field(name, settings_for(algorithm), record.section, record.online)
-    return f"There is no config field {name}." + (f" Did you mean {near}?" if near else "")
+    """Returns the error message for a field that does not exist."""
+    closest = closest_field(name, algorithm)
+    return f"There is no config field {name}." + (f" Did you mean {closest}?" if closest else "")
 
 
-def is_users_field(name: str) -> bool:
-    """Whether a dotted name lies in `config.user`, or in the section of an outside algorithm."""
-    return "." in name and name.partition(".")[0] not in SECTIONS
+def closest_field(name: str, spec: object) -> str | None:
+    """Guesses which field an unknown name means, in a config whose algorithm is `spec`."""
+    algorithm, known = algorithm_of(spec), settings_for(spec)
+    given_section, _, key = name.rpartition(".")
+    if key == "max_completion_length" and algorithm.online:
+        return "generation.max_new_tokens"
+    section = given_section if given_section in ALGORITHMS else algorithm.section
+    candidates = [
+        *OTHER_NAMES.get(key, "").replace("{}", section).split(),
+        *(f"{x}.{key}" for x in (*_COMMON_SECTIONS, section)),
+        f"{name}.name",
+        *difflib.get_close_matches(name, known, 1, 0.8),
+        *(field for field in known if field.endswith(f".{key}")),
+        *difflib.get_close_matches(name, known, 1),
+    ]
+    return next((field for field in candidates if field in known or field.startswith("--")), None)
 
 
-def flatten(config: ConfigDict) -> dict[str, Any]:
-    """Every value by its dotted name."""
-    return flatten_dict(config.to_dict(), sep=".")
+def complete(config: ConfigDict) -> ConfigDict:
+    """Returns a copy with every field. Missing fields get their defaults, and unknown ones are refused.
+
+    A config passes through here once, where the user hands it over. Later steps change that copy in place.
+    """
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"A config is a ConfigDict, as `load_config` returns, not a {type(config).__name__}.")
+    copy, unset = base_config(config.get("algorithm", "ppo")), unset_fields(config)
+    values = dict(_dotted(config, settings_for(copy.algorithm)))
+    override(copy, {name: value for name, value in values.items() if name not in unset})
+    originals = field_objects(config)
+    for name, field in field_objects(copy).items():
+        if name in originals:
+            field.recorded = originals[name].recorded
+            field.is_override = originals[name].is_override
+    return copy
+
+
+def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
+    """Sets fields in place. A length or an interval in steps replaces one in epochs, and the reverse."""
+    if values.get("algorithm", config.algorithm) is not config.algorithm:
+        _switch_algorithm(config, values["algorithm"])
+    settings = settings_for(config.algorithm)
+    values = dict(_dotted(values, settings))
+    for steps, epochs, off in TWO_UNITS:
+        if values.get(steps) is not None:
+            values.setdefault(epochs, None)
+        if values.get(epochs) is not None:
+            values.setdefault(steps, off)
+    if "data.train" in values and "data.validation" not in values:
+        without_stock_validation(config, values["data.train"])
+    user_names = list(flatten(config.user))
+    for name, value in values.items():
+        if name.startswith("user."):
+            _warn_of_misspelling(name.removeprefix("user."), user_names)
+            _set_user_field(config, name, value)
+        elif name in settings:
+            section, _, key = name.rpartition(".")
+            (config[section] if section else config)[key] = _typed(value, name, settings[name])
+        else:
+            raise UserError(unknown_field(name, config.algorithm))
+    return config
+
+
+def _dotted(values: Any, known: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value of nested mappings with its dotted name. A `known` field may hold a mapping."""
+    for key, value in values.items():
+        if isinstance(value, ConfigDict | Mapping) and prefix + key not in known:
+            yield from _dotted(value, known, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _typed(value: Any, name: str, declaration: Setting) -> Any:
+    """Converts a value to the type of its field, or refuses it."""
+    kind = declaration.kind
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, ConfigDict | Mapping) and kind is object:
+        value = (dict(value.items()),)  # a bare dict would become a section
+    elif kind is tuple and not isinstance(value, tuple):
+        value = tuple(value) if isinstance(value, list) else () if value is None else (value,)
+    elif type(value) is int and (kind is float or name == "reward.classifier.label"):
+        value = kind(value)
+    if value is None:
+        fits = declaration.optional
+    else:
+        fits = isinstance(value, kind) and not (kind is int and isinstance(value, bool))
+    if not fits:
+        raise UserError(f"{name} takes {TYPE_NAMES.get(kind, kind.__name__)}, not {value!r}.")
+    return value
+
+
+def _switch_algorithm(config: ConfigDict, algorithm: Any) -> None:
+    """Sets the algorithm, adds its sections, and removes those of the outside algorithm that it replaces."""
+    new, unset = base_config(algorithm), unset_fields(config)
+    with config.unlocked():
+        for section in [name for name in config if name not in new]:
+            if any(f"{section}.{name}" not in unset for name in flatten(config[section])):
+                raise UserError(
+                    f"`{section}` has settings, but the algorithm {algorithm!r} does not read them."
+                )
+            del config[section]
+        config.update({name: new[name] for name in new if name not in config})
+    config.lock().algorithm = algorithm
+
+
+def without_stock_validation(config: ConfigDict, train: Any) -> None:
+    """Unsets a recipe's built-in or hub validation set and references when its training data is replaced."""
+    if not (isinstance(train, str) and (train == config.data.train or train.startswith("builtin:"))):
+        for section, name in ((config.data, "validation"), (config.reward_model, "references")):
+            if (section[name] or "").startswith(("builtin:", "hub:")):
+                section[name] = None
+
+
+def _warn_of_misspelling(name: str, existing: list[str]) -> None:
+    """`config.user` takes any name, so a misspelt one would silently leave the intended value as it was."""
+    if name not in existing and (closest := difflib.get_close_matches(name, existing, 1, 0.8)):
+        log.warning(f"user.{name} is a new field. Did you mean user.{closest[0]}?")
+
+
+def _set_user_field(config: ConfigDict, name: str, value: Any) -> None:
+    *parents, key = name.split(".")
+    if len(parents) > MAX_USER_DEPTH or not all(map(str.isidentifier, [*parents, key])):
+        raise UserError(f"{name} cannot be a field. Use up to {MAX_USER_DEPTH} Python names, joined by dots.")
+    for parent in parents:
+        if parent not in config:
+            config[parent] = UserSection()
+        if not isinstance(config := config[parent], ConfigDict):
+            raise UserError(f"{name} cannot be set, as `{parent}` is a value and not a section.")
+    with config.ignore_type():
+        config[key] = _recordable(value, name)
+
+
+def _recordable(value: Any, name: str, depth: int = 0) -> Any:
+    """Refuses a value that `config.json` would not give back unchanged."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, tuple | list) and depth < MAX_USER_DEPTH:
+        return tuple(_recordable(item, name, depth + 1) for item in value)
+    if value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    kind = "a dict inside a list" if isinstance(value, Mapping) else f"{value!r:.40}"
+    raise UserError(f"{name} takes a finite number, a text, a boolean, None or a list of those, not {kind}.")

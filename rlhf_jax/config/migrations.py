@@ -8,7 +8,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from rlhf_jax.config.fields import settings_for
 
 FORMAT = 2
-FORMAT_1_TEXT = "<unmasked text"  # marks the hash of a text that the user's code held
+_FORMAT_1_TEXT = "<unmasked text"  # marks the hash of a text that the user's code held
 
 # Format 1 had one set of defaults for all algorithms. These differ from today's, or name what it always did.
 _FORMAT_1_DEFAULTS = {
@@ -25,17 +25,24 @@ _FORMAT_1_DEFAULTS = {
 
 
 def format_1_defaults(algorithm: object = "ppo") -> dict[str, object]:
-    """Every field's value in a format 1 run that did not set it, as JSON holds it."""
+    """Returns every field's value in a format 1 run that did not set it, as JSON holds it."""
     declared = {name: x.default for name, x in settings_for(algorithm).items()}
     return {name: list(x) if isinstance(x, tuple) else x for name, x in declared.items()} | _FORMAT_1_DEFAULTS
 
 
 def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The record in the current format."""
+    """Returns the record in the current format."""
     if record["format"] == FORMAT:
         return dict(record)
     parents = {"parents": [_from_format_1(x) for x in record["parents"]]} if "parents" in record else {}
     return _from_format_1(record) | parents | {"format": FORMAT}
+
+
+def is_same_fingerprint(recorded: str, current: str) -> bool:
+    """Format 1 hashed a text with its credential or folder, so a text that is now masked counts as equal."""
+    if recorded.startswith(_FORMAT_1_TEXT):
+        return current.startswith("<masked") or recorded.replace(_FORMAT_1_TEXT, "<text") == current
+    return recorded == current
 
 
 def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,5 +64,5 @@ def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:
         fields["train.steps"] = None
     kept = {name: value for name, value in record.items() if name != "recipe"}
     if "captured" in kept:
-        kept["captured"] = {name: x.replace("<text", FORMAT_1_TEXT) for name, x in kept["captured"].items()}
+        kept["captured"] = {name: x.replace("<text", _FORMAT_1_TEXT) for name, x in kept["captured"].items()}
     return kept | {"config": unflatten_dict(fields, sep="."), "set": were_set}

@@ -1,11 +1,134 @@
-"""What the recipes in `configs/` have in common. `file` is the recipe's `__file__`."""
+"""Loads a config from a recipe or from a run's record, and holds what the recipes in `configs/` share.
 
-from collections.abc import Callable
+In the functions that recipes call, `file` is the recipe's `__file__`.
+"""
+
+import glob
+import inspect
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
-from rlhf_jax.config.loading import SHIPPED, load_recipe, variant_of
+from rlhf_jax import hooks
+from rlhf_jax.config import record, user_code
+from rlhf_jax.config.fields import SHIPPED, base_config, complete, field_objects, override, settings_for
+from rlhf_jax.errors import UserError
+from rlhf_jax.workdir.folders import AnyPath, as_path, holds_run, is_remote
+
+
+def load_config(
+    path: str | os.PathLike | None = None, *, trust_code: bool = False, **overrides: Any
+) -> ConfigDict:
+    """Loads a recipe (`FILE.py` or `FILE.py:variant`), a workdir's config, or with no path the defaults.
+
+    A recipe's `get_config` returns a ConfigDict. `configs/NAME.py` is the shipped recipe unless that file
+    exists. An override is a top-level field, a dict for a section, or a dotted name: `algorithm="sft"`,
+    `train={"steps": 3}`, `**{"train.steps": 3}`. `trust_code` lets a workdir that this user did not
+    begin import the code that it names.
+    """
+    if path is None:
+        return override(base_config(overrides.get("algorithm", "ppo")), overrides)
+    if is_remote(path) or Path(path).expanduser().is_dir():
+        return override(recorded(as_path(path), overrides.get("algorithm"), trust_code), overrides)
+    return override(_load_recipe(path), overrides)
+
+
+def _load_recipe(path: str | os.PathLike) -> ConfigDict:
+    name, variant = split_variant(path)
+    file = Path(name).expanduser()
+    if not file.is_file() and file.parent == Path("configs"):
+        file = SHIPPED / file.name
+    if not file.is_file():
+        raise UserError(f"The config {name} does not exist. These are shipped: {shipped_recipes()}.")
+    get_config = getattr(hooks.import_file(file), "get_config", None)
+    if get_config is None:
+        raise UserError(f"{name} defines no get_config().")
+    if variant and not inspect.signature(get_config).parameters:
+        raise UserError(f"{name} has no variants, so there is no {variant!r}.")
+    try:
+        config = get_config(variant) if variant else get_config()
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{name}: get_config raised {hooks.describe(error)}") from error
+    return _loaded(complete(config))
+
+
+def _loaded(config: ConfigDict) -> ConfigDict:
+    """Marks the values so far as those of the recipe or record, so that later ones count as overrides."""
+    for field in field_objects(config).values():
+        field.is_override = False
+    return config
+
+
+def shipped_recipes() -> str:
+    return ", ".join(f"configs/{path.name}" for path in sorted(SHIPPED.glob("*.py")))
+
+
+def split_variant(spec: str | os.PathLike) -> tuple[str, str]:
+    """Splits `FILE.py:variant` into its two parts. The file's path may have colons too."""
+    file, suffix, variant = os.fspath(spec).partition(".py:")
+    if suffix or Path(file).expanduser().is_file():
+        return file + suffix[:-1], variant
+    return file.partition(":")[::2]
+
+
+def recorded(workdir: AnyPath, algorithm: Any = None, trust_code: bool = False) -> ConfigDict:
+    """Returns a run's config. A Python object has become a `<placeholder>`, which is refused on use."""
+    if not holds_run(workdir):
+        raise UserError(f"{workdir} holds no run, as it has no config.json. To start one, give a --config.")
+    return config_of(record.read_as_written(workdir), workdir, algorithm, trust_code)
+
+
+def config_of(
+    saved: Mapping[str, Any], workdir: AnyPath, algorithm: Any = None, trust_code: bool = False
+) -> ConfigDict:
+    """Returns the config in `saved`, which is the record in `workdir` or one of that record's parents."""
+    here, began = Path.cwd(), Path(saved.get("directory", "")).resolve()
+    enclosing = () if is_remote(workdir) else workdir.resolve().parents
+    project_was_copied_here = here in enclosing and began not in enclosing
+    folders = [here, began] if project_was_copied_here else [began, here]
+
+    values = flatten_dict(saved["config"], sep=".")
+    values["algorithm"] = algorithm or _relocated(values["algorithm"], folders, is_path=False)
+    if not (algorithm or trust_code):  # first, as the algorithm is imported for its fields
+        user_code.require_trust(saved, "algorithm", values["algorithm"], settings_for()["algorithm"])
+    settings = settings_for(values["algorithm"])
+    for name in values.keys() & settings.keys() - {"algorithm"}:
+        values[name] = _relocated(values[name], folders, settings[name].location)
+        if not trust_code:
+            user_code.require_trust(saved, name, values[name], settings[name])
+    were_set = {name: x for name, x in values.items() if name in saved["set"] or name not in settings}
+    config = override(base_config(values["algorithm"]), were_set)
+    return _loaded(record.restore_defaults(config, saved))
+
+
+def _relocated(value: Any, folders: list[Path], is_path: bool) -> Any:
+    """Resolves each relative path in a value against the first of `folders` that has it."""
+    if isinstance(value, list):
+        return [_relocated(item, folders, is_path) for item in value]
+    if isinstance(value, dict):
+        return {name: _relocated(item, folders, is_path) for name, item in value.items()}
+    if not (isinstance(value, str) and (is_path or ".py:" in value)):
+        return value
+    if not value or os.path.isabs(value) or value.startswith(("builtin:", "hub:")):
+        return value
+    file = value.rpartition(":")[0] or value
+    for folder in folders:
+        if any(os.path.exists(folder / x) for x in (value, file)) or glob.glob(value, root_dir=folder):
+            return value if folder == Path.cwd() else str(folder / value)
+    return value
+
+
+def variant_of(name: str, variants: Mapping[str, Callable[[], ConfigDict]], variant: str) -> ConfigDict:
+    """Calls the function for `variant`, or says which variants the recipe `name` has."""
+    if variant not in variants:
+        raise UserError(f"{name} has no variant {variant!r}. It has: {', '.join(filter(None, variants))}.")
+    return variants[variant]()
 
 
 def variants(file: str, default: Callable[[], ConfigDict], *others: Callable[[], ConfigDict]) -> Callable:
@@ -17,7 +140,7 @@ def variants(file: str, default: Callable[[], ConfigDict], *others: Callable[[],
 def sibling(file: str, name: str, variant: str) -> ConfigDict:
     """Loads the recipe `name` from the folder of `file`, or else the shipped one."""
     beside = Path(file).with_name(name)
-    return load_recipe(f"{beside if beside.is_file() else SHIPPED / name}:{variant}")
+    return _load_recipe(f"{beside if beside.is_file() else SHIPPED / name}:{variant}")
 
 
 def laptop_note(full: str = "") -> str:

@@ -1,4 +1,8 @@
-"""A workdir's `config.json`, and the rule for what may differ when a run resumes."""
+"""A run's record, `config.json`, and the answer to "is this the same run?".
+
+`identity` names a run's default workdir. `differences` says whether it may resume, `network_differences`
+whether its weights fit, and `UserCode.changes_since` whether the user's code is the same.
+"""
 
 import contextlib
 import functools
@@ -20,22 +24,32 @@ from ml_collections import ConfigDict
 
 from rlhf_jax import credentials
 from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.config.defaults import unset_fields
-from rlhf_jax.config.fields import algorithm_of, base_config, flatten, is_users_field, settings_for
+from rlhf_jax.config.fields import (
+    algorithm_of,
+    base_config,
+    flatten,
+    is_users_field,
+    settings_for,
+    unset_fields,
+)
 from rlhf_jax.config.migrations import FORMAT, format_1_defaults, upgraded
+from rlhf_jax.config.user_code import named_code
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import is_placeholder, name_of, named_arguments
 from rlhf_jax.rl.algorithm import Algorithm
 from rlhf_jax.rl.method import Term
+from rlhf_jax.workdir.folders import AnyPath
 
 PACKAGES = ("rlhf-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
+_NETWORKS = ("model.", "critic.")
 
 
 def make(
     config: ConfigDict, steps: int, fingerprints: Mapping[str, str], given: Mapping[str, str]
 ) -> dict[str, Any]:
-    """`given` names the data splits that were given in Python, in place of the config's."""
-    data, unset = {f"data.{split}": name for split, name in given.items()}, unset_fields(config)
+    """Returns a run's record. `given` names the data splits that were given as Python objects."""
+    data = {f"data.{split}": name for split, name in given.items()}
+    unset = unset_fields(config)
     values = fields(config) | data
     return {
         "format": FORMAT,
@@ -49,8 +63,8 @@ def make(
     }
 
 
-def read(workdir: Path) -> dict[str, Any]:
-    """The record, without the credentials that an earlier version may have written to it."""
+def read(workdir: AnyPath) -> dict[str, Any]:
+    """Returns the record, without the credentials that an earlier version may have written to it."""
 
     def cleaned(run: Mapping[str, Any]) -> dict[str, Any]:
         values = _without_credentials(flatten_dict(run["config"], sep="."))
@@ -60,7 +74,7 @@ def read(workdir: Path) -> dict[str, Any]:
     return record | ({"parents": list(map(cleaned, record["parents"]))} if "parents" in record else {})
 
 
-def read_as_written(workdir: Path) -> dict[str, Any]:
+def read_as_written(workdir: AnyPath) -> dict[str, Any]:
     path = workdir / "config.json"
     try:
         record = json.loads(path.read_bytes())
@@ -74,6 +88,18 @@ def read_as_written(workdir: Path) -> dict[str, Any]:
     if not isinstance(record.get("config"), dict):
         raise UserError(f"{path} is not the record of a run, as it has no config. Choose another --workdir.")
     return upgraded(record)
+
+
+def restore_defaults(config: ConfigDict, earlier: Mapping[str, Any]) -> ConfigDict:
+    """Gives the unset fields, in place, the defaults that the run with the record `earlier` began with."""
+    values = flatten_dict(earlier["config"], sep=".")
+    settings = settings_for(config.algorithm)
+    for name, field in unset_fields(config).items():
+        if any(named_code(name, values.get(name), settings[name])):  # no default ever named code
+            continue
+        if name in values and name not in earlier["set"]:
+            field.recorded = (tuple(values[name]) if isinstance(values[name], list) else values[name],)
+    return config
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
@@ -95,38 +121,44 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], config: ConfigDict) 
 def differences(
     old: Mapping[str, Any], new: Mapping[str, Any], config: ConfigDict, *, complete: bool
 ) -> list[str]:
-    """Why the run in the record `old` cannot continue as `new`, the record of `config`.
+    """Says why the run with the record `old` cannot continue as `new`, the record of `config`.
 
-    Until `complete`, `new` may lack fingerprints.
+    Unless `complete` is true, only the fingerprints that `new` has so far are compared.
     """
-    settings = settings_for(config.algorithm)
-    found = [
-        text
-        for name, text in changes(old, new, config).items()
-        if not (settings[name].free or settings[name].location)
-    ]
+    reasons = list(_fixed_changes(old, new, config).values())
     was, now = old["fingerprints"], new["fingerprints"]
-    found += other_contents(was, now, was | now if complete else now)
+    reasons += other_contents(was, now, was | now if complete else now)
     if new["steps"] < old["steps"]:
-        found.append(f"train.steps was {old['steps']} and is now {new['steps']}; it may only rise")
-    return found
+        reasons.append(f"train.steps was {old['steps']} and is now {new['steps']}; it may only rise")
+    return reasons
 
 
 def network_differences(
     old: Mapping[str, Any], config: ConfigDict, fingerprints: Mapping[str, str]
 ) -> list[str]:
-    """Why the weights of the run recorded in `old` would not fit the networks of `config`."""
-    settings, new = settings_for(config.algorithm), {"config": unflatten_dict(fields(config), sep=".")}
+    """Says why the weights of the run with the record `old` would not fit the networks of `config`."""
+    settings = settings_for(config.algorithm)
     algorithms = algorithm_of(config.algorithm), ALGORITHMS.get(old["config"]["algorithm"])
-    starts = ("model.", "critic.", *["algorithm"] * any(x and x.networks for x in algorithms))
-    found = [
-        text
+
+    def shapes_weights(name: str) -> bool:
+        if name == "algorithm":
+            return any(algorithm and algorithm.networks for algorithm in algorithms)
+        return (name.startswith(_NETWORKS) and name != "model.dtype") or settings[name].shapes_weights
+
+    changed = _fixed_changes(old, {"config": unflatten_dict(fields(config), sep=".")}, config)
+    reasons = [text for name, text in changed.items() if shapes_weights(name)]
+    networks = [name for name in fingerprints if name.startswith(_NETWORKS)]
+    return reasons + other_contents(old["fingerprints"], fingerprints, networks)
+
+
+def _fixed_changes(old: Mapping[str, Any], new: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
+    """Returns the changes that make another run. A model or data set is compared by its contents instead."""
+    settings = settings_for(config.algorithm)
+    return {
+        name: text
         for name, text in changes(old, new, config).items()
-        if (name.startswith(starts) and name != "model.dtype") or settings[name].shapes_weights
         if not (settings[name].free or settings[name].location)
-    ]
-    own = [name for name in fingerprints if name.startswith(("model.", "critic."))]
-    return found + other_contents(old["fingerprints"], fingerprints, own)
+    }
 
 
 def other_contents(was: Mapping[str, str], now: Mapping[str, str], names: Iterable[str]) -> list[str]:
@@ -138,7 +170,7 @@ def other_contents(was: Mapping[str, str], now: Mapping[str, str], names: Iterab
 
 
 def identity(config: ConfigDict) -> str:
-    """Six characters that differ between configs that could not resume each other by their fields alone."""
+    """Returns six characters that differ between configs whose fields keep them from sharing a run."""
     # The baseline never changes, so that a stored run keeps its name.
     usual, settings = format_1_defaults(config.algorithm), settings_for(config.algorithm)
     fixed = {
@@ -152,7 +184,7 @@ def defaults(algorithm: Any = "ppo") -> dict[str, Any]:
 
 
 def fields(config: ConfigDict) -> dict[str, Any]:
-    """The config as a record holds it: by dotted name, in JSON's types, and without credentials."""
+    """Returns the config as a record holds it: by dotted name, in JSON's types, and without credentials."""
     values = {name: _plain(value) for name, value in flatten(config).items()}
     _without_credentials(values)  # learns each credential, so that it is also hidden in an earlier field
     return _without_credentials(values)
@@ -190,7 +222,7 @@ def _without_credentials(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON holds it. Code is recorded by its name here, and `captured.py` fingerprints it."""
+    """Converts a value to JSON's types. Code is recorded by its name here, and `UserCode` fingerprints it."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, optax.GradientTransformation):
@@ -214,7 +246,7 @@ def _plain(value: Any) -> Any:
 
 
 def unplaced(value: Any) -> Any:
-    """`folder/file.py:function` without its folder."""
+    """Removes the folder from each `folder/file.py:function`, as the user's files may move."""
     if isinstance(value, dict):
         return {name: unplaced(item) for name, item in value.items()}
     if isinstance(value, list):

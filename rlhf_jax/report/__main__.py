@@ -8,7 +8,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.report.page import AXES, write
 from rlhf_jax.report.runs import PARTS
 from rlhf_jax.report.tables import table, write_csv
-from rlhf_jax.workdir.display import printable
+from rlhf_jax.workdir.logs import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

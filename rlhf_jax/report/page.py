@@ -24,8 +24,7 @@ from rlhf_jax.report.tables import estimate, records, visible
 from rlhf_jax.rewards.scoring import episode_of
 from rlhf_jax.rewards.text import plain
 from rlhf_jax.training.symptoms import SymptomMonitor
-from rlhf_jax.workdir.display import figure, metric_names
-from rlhf_jax.workdir.logs import read_lines, write_atomically
+from rlhf_jax.workdir.logs import figure, metric_names, read_lines, write_atomically
 
 if TYPE_CHECKING:
     from jinja2 import Template

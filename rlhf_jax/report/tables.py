@@ -12,8 +12,7 @@ from typing import Any
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.report.runs import Group, Workdirs, as_text, baseline_of, differing, grouped, number
-from rlhf_jax.workdir.display import figure, metric_names, printable
-from rlhf_jax.workdir.logs import write_atomically
+from rlhf_jax.workdir.logs import figure, metric_names, printable, write_atomically
 
 Record = dict[str, Any]
 

@@ -11,8 +11,7 @@ from rlhf_jax.rl.method import Metrics, State
 from rlhf_jax.sampling.respond import with_tokens
 from rlhf_jax.training.symptoms import SymptomMonitor
 from rlhf_jax.workdir.checkpoints import Checkpoints
-from rlhf_jax.workdir.display import Display
-from rlhf_jax.workdir.logs import Logs
+from rlhf_jax.workdir.logs import Display, Logs
 
 log = logging.getLogger("rlhf_jax")
 

@@ -1,1 +1,1 @@
-"""What a run writes: folders, checkpoints, logs, trackers and the terminal display."""
+"""What a run writes: its folder, checkpoints, exports, evaluations and logs."""

@@ -6,8 +6,6 @@ import gc
 import logging
 import os
 import re
-import sys
-import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -17,7 +15,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rl.method import Best, State
-from rlhf_jax.workdir.folders import UNWRITABLE, AnyPath, is_remote, mend_glob, unwritable
+from rlhf_jax.workdir.folders import UNWRITABLE, AnyPath, as_epath, is_remote, unwritable
 
 
 def steps(folder: AnyPath) -> list[int]:
@@ -181,7 +179,7 @@ def weights(folder: AnyPath, step: int, trained: Params, carried: tuple[str, ...
 
 
 def _restore_index(path: AnyPath) -> None:
-    """Rebuilds a missing checkpoint index by merging the per-host stores (see `mend_glob` for the cause)."""
+    """Merges the per-host stores into an index, which format 1 lacks under a path with brackets."""
     import tensorstore as ts
 
     parts = sorted(path.glob("ocdbt.process_*"))
@@ -201,7 +199,7 @@ def _restore_index(path: AnyPath) -> None:
 
 
 def _absolute(folder: AnyPath) -> AnyPath:
-    return folder if is_remote(folder) else folder.resolve()  # resolving would turn a URL into a local path
+    return as_epath(folder if is_remote(folder) else folder.resolve())  # resolving would make a URL local
 
 
 def _cause(error: BaseException) -> str:
@@ -214,31 +212,15 @@ def _cause(error: BaseException) -> str:
     return re.split(r"\n| \[[a-z]", text)[0].rpartition('": ')[2][:200]
 
 
-@functools.cache
-def _hide_late_failures() -> None:
-    """Hides the tracebacks that pending reads and writes print when freed after another array has failed."""
-    # Some of those messages name Orbax, and others have it only in their traceback.
-    logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in logging.Formatter().format(record))
-    hook = sys.unraisablehook
-    sys.unraisablehook = lambda args: str(args.exc_value) == "Event loop is closed" or hook(args)
-
-
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Mutes the tracebacks that Orbax logs per failed array and from its thread. Errors are still raised."""
-    loggers, hook = [logging.getLogger(name) for name in ("absl", "asyncio")], threading.excepthook
+    """Mutes the traceback that Orbax logs for each failed array. The error itself is still raised."""
 
     def hide(_: logging.LogRecord) -> bool:
         return False
 
-    mend_glob()
-    _hide_late_failures()
-    threading.excepthook = lambda args: type(args.thread).__module__.startswith("orbax") or hook(args)
-    for logger in loggers:
-        logger.addFilter(hide)
-    try:
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, ("absl", "asyncio")):
+            logger.addFilter(hide)
+            stack.callback(logger.removeFilter, hide)
         yield
-    finally:
-        threading.excepthook = hook
-        for logger in loggers:
-            logger.removeFilter(hide)

@@ -8,7 +8,6 @@ scratch folder, which is discarded, so that no writer has to check which host it
 import contextlib
 import errno
 import fnmatch
-import functools
 import glob
 import json
 import os
@@ -18,14 +17,14 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from etils import epath
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.parallel import hosts
 
-AnyPath = Path | epath.Path  # epath.Path for a workdir in a bucket
+AnyPath: TypeAlias = Path | epath.Path  # epath.Path for a workdir in a bucket
 
 # The files that a run reads when it resumes.
 RELOADED = (
@@ -40,12 +39,13 @@ _locked: set[Path] = set()  # a file lock does not exclude the process that hold
 
 
 def as_path(name: str | os.PathLike) -> Any:
+    """Returns the `AnyPath` of a workdir, and refuses a name that cannot be one."""
     if re.match(r"(?!gs:)\w+://", os.fspath(name)):
         raise UserError(
             f"{name} cannot be a workdir, as checkpoints can be saved only to a folder or a gs:// bucket. "
             "Use a folder, which may be a mounted bucket, and copy it there afterwards."
         )
-    path = epath.Path(name) if is_remote(name) else Path(name).expanduser()
+    path = as_epath(name) if is_remote(name) else Path(name).expanduser()
     for part in (path, *list(path.parents)[:2]):
         if part.name in ("checkpoints", "export") and (part.parent / "config.json").exists():
             raise UserError(
@@ -55,7 +55,7 @@ def as_path(name: str | os.PathLike) -> Any:
     return path
 
 
-def holds_run(path: Path | epath.Path) -> bool:
+def holds_run(path: AnyPath) -> bool:
     """Returns True if `path` has a run's `config.json`.
 
     This is the first access to a workdir, so a missing storage package is reported here.
@@ -68,25 +68,20 @@ def holds_run(path: Path | epath.Path) -> bool:
         return False
 
 
-@functools.cache
-def mend_glob() -> None:
-    """Patches `epath`'s glob, which treats `[`, `*` and `?` in the folder's own path as a pattern.
+class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
+    """An `epath.Path` whose `glob` does not read `[`, `*` and `?` in the folder's own path as a pattern."""
 
-    Without the patch, Orbax finds none of the files that it has just written, and saves no checkpoint index.
-    """
-    owner: Any = next(cls for cls in type(epath.Path()).__mro__ if "glob" in vars(cls))
-    original = owner.glob
-
-    def literal(folder: Any, pattern: str) -> Iterator[Any]:
-        if not (glob.has_magic(os.fspath(folder)) and folder.is_dir()):
-            return original(folder, pattern)
-        matches = [folder]
+    def glob(self, pattern: str) -> Iterator[epath.Path]:
+        matches = [self]
         for part in pattern.split("/"):
             children = (x for parent in matches if parent.is_dir() for x in parent.iterdir())
             matches = [x for x in children if fnmatch.fnmatchcase(x.name, part)]
         return iter(matches)
 
-    owner.glob = literal
+
+def as_epath(name: str | os.PathLike) -> epath.Path:
+    """Returns a path in which Orbax's own globs find its files, whatever characters the name has."""
+    return _LiteralPath(name) if glob.has_magic(os.fspath(name)) else epath.Path(name)
 
 
 def is_remote(name: str | os.PathLike) -> bool:
@@ -95,16 +90,15 @@ def is_remote(name: str | os.PathLike) -> bool:
 
 @dataclass
 class Workdir:
-    path: Any  # a `Path`, or an `epath.Path` in a bucket
+    path: AnyPath
     files: Path  # the local folder where this process reads and writes everything except checkpoints
     _sent: dict[Path, tuple[int, int]] = field(default_factory=dict)
 
     @property
-    def checkpoints(self) -> Any:
+    def checkpoints(self) -> AnyPath:
         return self.path / "checkpoints"
 
     def download(self) -> None:
-        mend_glob()
         for source in (match for pattern in RELOADED for match in self.path.glob(pattern)):
             copy = self.files / source.relative_to(self.path)
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -132,7 +126,7 @@ class Workdir:
         """
         names = sorted(names, key=lambda name: (name.name in CONFIGS, name.parts[0] == "export"))
 
-        def delete(root: Path | epath.Path) -> None:
+        def delete(root: AnyPath) -> None:
             for name in reversed(names):
                 (root / name.as_posix()).unlink(missing_ok=True)
 
@@ -141,9 +135,10 @@ class Workdir:
             delete(root)
             self._upload(names, root)
         delete(spare)
-        _remove_folder(spare)
+        if spare.exists():
+            epath.Path(spare).rmtree()
 
-    def _upload(self, names: Iterable[Path], root: Path | epath.Path) -> None:
+    def _upload(self, names: Iterable[Path], root: AnyPath) -> None:
         for name in names:
             (target := root / name.as_posix()).parent.mkdir(parents=True, exist_ok=True)
             epath.Path(self.files / name).copy(target, overwrite=True)
@@ -159,7 +154,7 @@ class Workdir:
         return stamps
 
 
-def _holds_export(root: Path | epath.Path) -> bool:
+def _holds_export(root: AnyPath) -> bool:
     """Returns True if the export's config exists and parses. An interrupted upload can truncate it."""
     config = root / "export" / "config.json"
     try:
@@ -168,13 +163,8 @@ def _holds_export(root: Path | epath.Path) -> bool:
         return False
 
 
-def _remove_folder(folder: Path | epath.Path) -> None:
-    if folder.exists():
-        epath.Path(folder).rmtree()
-
-
 @contextlib.contextmanager
-def opened(path: Path | epath.Path, *, exclusive: bool = True) -> Iterator[Workdir]:
+def opened(path: AnyPath, *, exclusive: bool = True) -> Iterator[Workdir]:
     """Creates the workdir if needed. A failure to write there is raised as a `UserError`."""
     with contextlib.ExitStack() as stack:
 
@@ -205,7 +195,7 @@ def opened(path: Path | epath.Path, *, exclusive: bool = True) -> Iterator[Workd
         hosts.on_main(workdir.publish)
 
 
-def _make(path: Path | epath.Path) -> None:
+def _make(path: AnyPath) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except ImportError as error:
@@ -216,7 +206,7 @@ def _make(path: Path | epath.Path) -> None:
 
 
 @contextlib.contextmanager
-def _named_errors(path: Path | epath.Path) -> Iterator[None]:
+def _named_errors(path: AnyPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -226,7 +216,7 @@ def _named_errors(path: Path | epath.Path) -> Iterator[None]:
         raise unwritable(path, error.strerror) from None
 
 
-def unwritable(path: Path | epath.Path, cause: str | None) -> UserError:
+def unwritable(path: AnyPath, cause: str | None) -> UserError:
     return UserError(
         f"{path} cannot be written: {cause}. Its checkpoints are intact. Free some space, fix the "
         "permissions or copy it to another --workdir, and run again."

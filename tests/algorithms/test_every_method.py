@@ -13,7 +13,7 @@ from support import ROOT, assert_close, assert_equal, lines, parts, timeless_met
 from rlhf_jax import Policy, load_config
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config.checks import check
-from rlhf_jax.config.loading import SHIPPED
+from rlhf_jax.config.fields import SHIPPED
 from rlhf_jax.data.encoding import Encoder
 from rlhf_jax.evaluation.perplexity import of_references
 from rlhf_jax.evaluation.samples import distinct

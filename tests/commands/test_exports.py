@@ -10,7 +10,7 @@ from support import PROMPTS, assert_close, assert_equal, lines, parts, small_con
 
 from rlhf_jax import Policy, UserError
 from rlhf_jax.commands import modes, workdirs
-from rlhf_jax.config.loading import complete
+from rlhf_jax.config.fields import complete
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
 from rlhf_jax.rewards.neural import ClassifierReward

@@ -11,7 +11,7 @@ from support import PROMPTS, letters, lines, small_config, timeless_metrics, tra
 import rlhf_jax
 from rlhf_jax import UserError
 from rlhf_jax.commands import modes
-from rlhf_jax.config import loading
+from rlhf_jax.config.fields import complete, override
 from rlhf_jax.main import main
 
 SETTINGS = {"train.checkpoint_every": 1, "train.keep_checkpoints": 2, "evaluation.every": 1}
@@ -186,7 +186,7 @@ def test_a_workdir_that_cannot_be_looked_at_is_named(tmp_path, monkeypatch):
 
 def test_a_misspelt_value_of_the_users_is_noticed(caplog):
     config = small_config(user={"length_cost": 0.1, "length_costs": 0.2})
-    loading.override(loading.complete(config), {"user.length_cost": 0.3, "user.alpha": 1})
+    override(complete(config), {"user.length_cost": 0.3, "user.alpha": 1})
     assert not caplog.text
-    loading.override(config, {"user.lenght_cost": 0.3})
+    override(config, {"user.lenght_cost": 0.3})
     assert "Did you mean user.length_cost?" in caplog.text

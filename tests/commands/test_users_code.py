@@ -15,7 +15,8 @@ from support import PROMPTS, small_config, train
 
 import rlhf_jax
 from rlhf_jax import UserError
-from rlhf_jax.config import captured
+from rlhf_jax.config.fields import flatten
+from rlhf_jax.config.user_code import UserCode, differences
 from rlhf_jax.main import main
 
 SELECTING = {"evaluation": {"every": 1, "best_metric": "reward"}}
@@ -83,7 +84,7 @@ def fingerprints(folder, source, value):
         sys.modules.pop(module, None)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        return captured.UserCode(small_config(**{"reward.functions": f"{folder}/hook.py:f"})).fingerprints()
+        return UserCode(flatten(small_config(**{"reward.functions": f"{folder}/hook.py:f"}))).fingerprints()
 
 
 @pytest.mark.parametrize(
@@ -117,13 +118,13 @@ def test_a_change_is_seen_wherever_it_is_and_a_move_is_not(tmp_path, source):
     one, moved, other = (
         fingerprints(tmp_path / name, source, x) for name, x in zip("abc", (1, 1, 2), strict=True)
     )
-    assert one == moved and captured.differences(one, other)
+    assert one == moved and differences(one, other)
 
 
 def test_a_notebooks_cell_may_run_again():
     def run_cell(number, source):
         exec(compile(source, f"/tmp/ipykernel_1/{number}.py", "exec"), namespace := {"__name__": "__main__"})
-        return captured.UserCode(small_config(**{"reward.functions": namespace["f"]})).fingerprints()
+        return UserCode(flatten(small_config(**{"reward.functions": namespace["f"]}))).fingerprints()
 
     first = run_cell(1, "def f(): return 1")
     assert first == run_cell(2, "x = 0\n\ndef f():\n    return 1") != run_cell(3, "def f(): return 2")
@@ -139,8 +140,8 @@ def test_a_released_record_with_a_key_or_a_path_has_the_same_code(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"format": 1, "config": {}, "captured": stored}))
     same, other = (fingerprints(tmp_path / name, source, x) for name, x in (("a", 1), ("b", 2)))
     recorded = rlhf_jax.config.record.read(tmp_path)["captured"]
-    assert not captured.differences(recorded, same)
-    assert captured.differences(recorded, other) == ["reward.functions.0.global WORD has changed"]
+    assert not differences(recorded, same)
+    assert differences(recorded, other) == ["reward.functions.0.global WORD has changed"]
 
 
 PLANTED = "open('marker', 'w').close()\nfrom rlhf_jax.algorithms.ppo import *\ndef score(completions): ..."

@@ -1,8 +1,10 @@
 """Each algorithm's defaults, runs without a recipe, and the messages for wrong field names."""
 
 import copy
+import dataclasses
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,9 @@ import rlhf_jax
 from rlhf_jax import Algorithm, UserError, load_config
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config import base_config
+from rlhf_jax.config.checks import check
 from rlhf_jax.main import main
+from rlhf_jax.settings import POSITIVE, from_config, section, setting
 
 FIELDS = (
     "optimizer.learning_rate",
@@ -54,6 +58,41 @@ def test_an_outside_algorithm_has_defaults_of_its_own():
     assert load_config(algorithm=mine).optimizer.learning_rate == 0.5
     with pytest.raises(UserError, match=r"Did you mean optimizer\.learning_rate"):
         base_config(Algorithm("mine", dict, data="pairs", defaults={"lr": 0.5}))
+
+
+@dataclass(frozen=True)
+class MaskSettings:
+    width: int = setting(3, POSITIVE)
+
+
+@dataclass(frozen=True)
+class MaskedSettings:
+    scale: float = setting(1.0, static=True)
+    mask: MaskSettings = section("masking", MaskSettings())
+
+
+def test_a_settings_class_can_hold_a_top_level_section():
+    mine = Algorithm("mine", dict, MaskedSettings, data="pairs")
+    config = load_config(algorithm=mine, model={"name": "gpt2"}, masking={"width": 5})
+    check(config)
+    assert config.mine.to_dict() == {"scale": 1.0}
+    assert from_config(MaskedSettings, config.mine, sections=config) == MaskedSettings(1.0, MaskSettings(5))
+    with pytest.raises(UserError, match=r"masking\.width is 0"):
+        check(load_config(algorithm=mine, model={"name": "gpt2"}, masking={"width": 0}))
+
+
+def test_an_outside_algorithm_shares_a_section_only_if_it_declares_the_same_fields():
+    shipped = ALGORITHMS["dpo"].settings
+
+    def copy_with(**defaults):
+        fields = [(x.name, x.type, defaults.get(x.name, x.default)) for x in dataclasses.fields(shipped)]
+        return Algorithm("dpo", dict, dataclasses.make_dataclass("Copy", fields, frozen=True), data="pairs")
+
+    config = load_config("configs/dpo_tldr.py:tiny", algorithm=copy_with(), dpo={"beta": 0.7})
+    check(config)
+    assert config.dpo.beta == 0.7
+    with pytest.raises(UserError, match="already has `dpo`"):
+        base_config(copy_with(beta=0.123))
 
 
 def test_steps_replace_the_default_epoch():

@@ -17,7 +17,7 @@ from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.commands.prepare import make_method, set_up
 from rlhf_jax.commands.session import session
 from rlhf_jax.config import base_config
-from rlhf_jax.config.loading import override
+from rlhf_jax.config.fields import override
 from rlhf_jax.logprobs import k3
 from rlhf_jax.rl.kl_control import KLPenalty
 from rlhf_jax.rl.method import prompt_mean, response_mean, token_mean

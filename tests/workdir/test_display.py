@@ -2,7 +2,7 @@ import io
 import re
 import sys
 
-from rlhf_jax.workdir.display import Display
+from rlhf_jax.workdir.logs import Display
 
 
 def test_a_sample_stays_text_even_on_an_ascii_terminal(monkeypatch):

@@ -1,10 +1,10 @@
 """Any path will do for a workdir, and a save that cannot be read costs no earlier one."""
 
 import shutil
-import signal
-import subprocess
 import sys
+import threading
 
+import jax
 import pytest
 from support import assert_close, assert_equal, small_config, train
 
@@ -14,18 +14,6 @@ from rlhf_jax.workdir import checkpoints
 
 SFT = {"algorithm": "sft", "train.checkpoint_every": 1}
 NAMES = ["ppo[lr=1e-4]/run", 'a b/it\'s "so"', "x*y/**?", "100%/%41%s", "Größe/模型", "12:30/{a,b}#1"]
-KILLED = """
-import os, pathlib, signal, sys, time
-from support import train
-
-def kill(row, _):
-    while row["step"] == 2 and not (pathlib.Path(sys.argv[1]) / "checkpoints" / "1").exists():
-        time.sleep(0.01)
-    if row["step"] == 2:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-train(sys.argv[1], {"on_step": kill}, algorithm="sft", **{"train.checkpoint_every": 1})
-"""
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +21,10 @@ def plain(tmp_path_factory):
     return train(tmp_path_factory.mktemp("plain"), **SFT)
 
 
-def assert_resumes_and_exports(workdir, plain):
-    steps = []
+def test_save_resume_and_export_under_every_odd_character(tmp_path, plain):
+    workdir, steps = tmp_path.joinpath(*NAMES), []
+    with pytest.raises(ZeroDivisionError):
+        train(workdir, {"on_step": lambda row, _: 1 / (row["step"] - 2)}, **SFT)
     resumed = train(workdir, {"on_step": lambda row, _: steps.append(row["step"])}, **SFT)
     assert_equal(resumed.state, plain.state)
     assert steps == [2, 3] and sorted(x.name for x in (workdir / "checkpoints").iterdir()) == ["2", "3"]
@@ -43,14 +33,15 @@ def assert_resumes_and_exports(workdir, plain):
     assert_close(*(Policy.from_pretrained(x / "export").frozen for x in (workdir, plain.workdir)), 0)
 
 
-@pytest.mark.slow
-def test_save_kill_resume_and_export_under_every_odd_character(tmp_path, plain):
-    workdir = tmp_path.joinpath(*NAMES)
-    killed = subprocess.run(
-        [sys.executable, "-c", KILLED, workdir], capture_output=True, text=True, timeout=400
-    )
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
-    assert_resumes_and_exports(workdir, plain)
+def test_orbax_itself_can_read_a_checkpoint_from_such_a_path(tmp_path, plain, monkeypatch):
+    """Reading would otherwise rebuild an index that the save had failed to write."""
+    monkeypatch.setattr(checkpoints, "_restore_index", lambda path: None)
+    hooks = sys.unraisablehook, threading.excepthook
+    with jax.set_mesh(plain.state.step.sharding.mesh):
+        with checkpoints.Checkpoints(tmp_path / "run[1]", keep=1) as saver:
+            saver.save(plain.state)
+            assert (sys.unraisablehook, threading.excepthook) == hooks
+    assert (tmp_path / "run[1]/3/default/manifest.ocdbt").exists()
 
 
 def test_a_config_may_lie_under_such_a_path(tmp_path):

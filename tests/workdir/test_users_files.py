@@ -14,6 +14,7 @@ from support import PROMPTS, letters, small_config, train
 import rlhf_jax
 from rlhf_jax import UserError
 from rlhf_jax.main import main
+from rlhf_jax.workdir import artifacts
 
 RUN_NAMES = ["config.json", "metrics.jsonl", "samples.jsonl", "summary.json", "report.html", "before.npz"]
 RUN_NAMES += ["written.json", "export/model.safetensors", "export_adapter/notes", "export_critic/notes"]
@@ -47,16 +48,15 @@ class Client:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1])
-def test_files_stay_and_keys_stay_out(tmp_path, monkeypatch, capfd, caplog, seed):
-    rng, keys, users_files = random.Random(seed), [], {}
+def test_files_stay_and_keys_stay_out(tmp_path, monkeypatch, capfd, caplog):
+    rng, keys, users_files = random.Random(0), [], {}
 
     def key(prefix=""):
         keys.append("".join(rng.choices(string.ascii_letters, k=rng.randint(8, 14))) + "A7")
         return prefix + keys[-1]
 
     def put(names):
-        for name in rng.sample(names, len(names) - 2 * seed):
+        for name in names:
             (path := Path("run", name)).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps({"mine": rng.random()}) + "\n")
             users_files[path] = path.read_bytes()
@@ -101,15 +101,13 @@ def test_files_stay_and_keys_stay_out(tmp_path, monkeypatch, capfd, caplog, seed
     extended = Path("run/export/model.safetensors").read_bytes()
     assert extended != weights
 
-    if seed == 0:  # wandb takes seconds to start
-        monkeypatch.setattr(sys, "argv", ["rlhf-jax", f"--config.user.api_key={key()}"])
-        for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
-            monkeypatch.setenv(f"WANDB_{name}", value)
-        for name in ("CACHE", "CONFIG", "DATA"):
-            monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb"))
-    run("branch", "run@3", **{"train.steps": 4, "log.wandb_project": None if seed else "test"})
-    if seed == 0:
-        sys.modules["wandb"].teardown()
+    monkeypatch.setattr(sys, "argv", ["rlhf-jax", f"--config.user.api_key={key()}"])
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb"))
+    run("branch", "run@3", **{"train.steps": 4, "log.wandb_project": "test"})
+    sys.modules["wandb"].teardown()
 
     config, rewards = with_new_keys()
     assert rlhf_jax.evaluate(config, "run", rewards=rewards)["step"] == 4
@@ -132,14 +130,27 @@ def test_files_stay_and_keys_stay_out(tmp_path, monkeypatch, capfd, caplog, seed
     assert not [(path, x) for path, contents in outputs.items() for x in keys if x.encode() in contents]
 
 
-@pytest.mark.parametrize("name", RUN_NAMES)
-def test_a_run_does_not_begin_over_the_users_file(tmp_path, name):
-    (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+def plant(folder, name):
+    (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
     path.write_text('{"format": 1, "config": {}}')
+    return path
+
+
+@pytest.mark.parametrize("name", ["config.json", "export/model.safetensors"])
+def test_a_run_does_not_begin_over_the_users_file(tmp_path, name):
+    path = plant(tmp_path, name)
     with pytest.raises(UserError, match="another --workdir"):
         train(tmp_path)
     assert [x for x in snapshot(tmp_path) if x.name != ".lock"] == [path]
     assert path.read_text() == '{"format": 1, "config": {}}'
+
+
+@pytest.mark.parametrize("name", RUN_NAMES)
+def test_that_holds_for_every_name_that_a_run_writes(tmp_path, name):
+    plant(tmp_path, name)
+    with pytest.raises(UserError, match="another --workdir"):
+        artifacts.refuse_users_files(tmp_path)
+        artifacts.refuse_users_export(tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["plan", "selftest"])

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,16 +12,17 @@ from unittest import mock
 
 import pytest
 from etils import epath
-from support import assert_equal, letters, timeless_metrics, train
+from support import assert_equal, timeless_metrics, train
 
 from rlhf_jax import UserError
 from rlhf_jax.evaluation.summary import Summary
+from rlhf_jax.main import main
 from rlhf_jax.workdir import checkpoints, folders
 
 CONSTANT = {"optimizer.schedule": "constant", "train.keep_checkpoints": 1}
-COMMAND = [sys.executable, "-m", "rlhf_jax.main", "--config=configs/sft_tldr.py:tiny", "--config.mesh.data=1"]
-COMMAND += ["--config.train.keep_checkpoints=1", "--config.train.checkpoint_every=1", "--config.log.quiet"]
-COMMAND += ["--config.model.name=tiny-random:gpt2,n_embd=128"]
+FLAGS = ["--config=configs/sft_tldr.py:tiny", "--config.mesh.data=1"]
+FLAGS += ["--config.train.keep_checkpoints=1", "--config.train.checkpoint_every=1", "--config.log.quiet"]
+FLAGS += ["--config.model.name=tiny-random:gpt2,n_embd=128"]
 
 
 @pytest.mark.slow
@@ -142,21 +144,16 @@ def test_a_run_without_a_first_validation_keeps_its_summary(tmp_path):
     assert Summary(tmp_path, ("before", "after", "result")).parts == summary
 
 
-@pytest.mark.slow
 def test_a_second_run_in_the_same_process_is_refused(tmp_path):
-    def reward(completions):
-        with pytest.raises(UserError, match="Another run is using"):
-            train(tmp_path)
-        return letters(completions)
-
-    assert train(tmp_path, {"rewards": reward}).stopped is None
+    with folders.opened(tmp_path), pytest.raises(UserError, match="Another run is using"):
+        train(tmp_path)
 
 
 @pytest.fixture(scope="module")
 def earlier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("earlier")
     keeping = ["--config.train.steps=2", "--config.train.keep_checkpoints=2"]
-    subprocess.run([*COMMAND, f"--workdir={folder}", *keeping], check=True)
+    assert main([*FLAGS, f"--workdir={folder}", *keeping]) == 0
     return folder
 
 
@@ -181,13 +178,14 @@ def damaged(workdir):
     return []
 
 
-def held(workdir):
-    return []
-
-
-def no_hub(workdir):
-    """Nothing listens on that port of this machine."""
-    return ["env", "HF_ENDPOINT=http://127.0.0.1:9", "HF_HUB_OFFLINE=0", "NO_PROXY=127.0.0.1"]
+def assert_one_message(workdir, message, prefix=(), flags=()):
+    """Runs the command as a program, so that everything on its stderr is seen."""
+    saved = {path: path.read_bytes() for path in (workdir / "checkpoints").rglob("*") if path.is_file()}
+    command = [sys.executable, "-m", "rlhf_jax.main", *FLAGS, f"--workdir={workdir}", *flags]
+    failed = subprocess.run([*prefix, *command, "--config.train.steps=4"], capture_output=True, text=True)
+    assert failed.returncode == 2 and message in failed.stderr, failed.stderr
+    assert failed.stderr.count("\n") == 1, failed.stderr
+    assert all(path.read_bytes() == content for path, content in saved.items())
 
 
 @pytest.mark.slow
@@ -197,27 +195,36 @@ def no_hub(workdir):
         (full_disk, "cannot be written: File too large"),
         (read_only, "cannot be written: Permission denied"),
         (damaged, "checkpoints/2 cannot be read"),
-        (held, "Another run is using"),
-        (no_hub, "could not be fetched"),
     ],
 )
 def test_trouble_gives_one_message_and_loses_nothing(tmp_path, earlier, trouble, message):
-    workdir = Path(shutil.copytree(earlier, tmp_path / "run"))
-    command = [*COMMAND, f"--workdir={workdir}", "--config.train.steps=4"]
-    prefix, more = trouble(workdir), ["--config.model.name=nobody/nothing"] * (trouble is no_hub)
-    saved = {path: path.read_bytes() for path in (workdir / "checkpoints").rglob("*") if path.is_file()}
-    with folders.opened(workdir if trouble is held else tmp_path):
-        failed = subprocess.run([*prefix, *command, *more], capture_output=True, text=True)
-    assert failed.returncode == 2 and message in failed.stderr and failed.stderr.count("\n") == 1, (
-        failed.stderr
-    )
-    assert all(path.read_bytes() == content for path, content in saved.items())
+    workdir = shutil.copytree(earlier, tmp_path / "run")
+    assert_one_message(workdir, message, trouble(workdir))
     workdir.chmod(0o755)
     if trouble is damaged:
         shutil.move(workdir / "checkpoints" / "2", tmp_path)
-    if trouble in (damaged, full_disk):
-        subprocess.run(command, check=True)
+    if trouble is not read_only:
+        assert main([*FLAGS, f"--workdir={workdir}", "--config.train.steps=4"]) == 0
         assert [row["step"] for row in timeless_metrics(workdir)] == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_an_unreachable_hub_gives_one_message(tmp_path):
+    with socket.socket() as refusing:  # bound, but not listening
+        refusing.bind(("127.0.0.1", 0))
+        endpoint = f"HF_ENDPOINT=http://127.0.0.1:{refusing.getsockname()[1]}"
+        prefix = ["env", endpoint, "HF_HUB_OFFLINE=0", "NO_PROXY=127.0.0.1", "no_proxy=127.0.0.1"]
+        assert_one_message(tmp_path, "could not be fetched", prefix, ["--config.model.name=nobody/nothing"])
+
+
+def test_a_workdir_that_another_process_has_locked_is_refused(tmp_path, capsys):
+    holder = "import fcntl; fcntl.lockf(file := open('.lock', 'a'), fcntl.LOCK_EX); input('locked\\n')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", holder], cwd=tmp_path, **pipes) as other:
+        other.stdout.readline()
+        status = main([*FLAGS, f"--workdir={tmp_path}"])
+        other.communicate(b"\n")
+    assert status == 2 and "Another run is using" in capsys.readouterr().err
 
 
 def test_a_newer_format_is_refused(tmp_path):

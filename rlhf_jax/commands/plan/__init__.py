@@ -19,8 +19,7 @@ from rlhf_jax.models import attention, matmul
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling.decode import DECODE
 from rlhf_jax.workdir import folders
-from rlhf_jax.workdir.display import Display
-from rlhf_jax.workdir.logs import write_json
+from rlhf_jax.workdir.logs import Display, write_json
 
 
 def plan(

@@ -9,7 +9,7 @@ import jax
 
 from rlhf_jax.commands.train import train
 from rlhf_jax.config import base_config
-from rlhf_jax.config.loading import override
+from rlhf_jax.config.fields import override
 
 QUIET = {"log": {"quiet": True, "tensorboard": False}, "evaluation.before": False}
 

@@ -1,5 +1,6 @@
-"""Fingerprints the user's code, with the values in its closures, defaults, partials, attributes and globals.
+"""The code that a run's settings name: whether it has changed, and whether it may be imported.
 
+A fingerprint covers the code and the values in its closures, defaults, partials, attributes and globals.
 Each part has an entry of its own, so that a message can name what changed, and so that a counter or a cache
 can be left out. `datasets.fingerprint.Hasher` cannot do the whole job: it hashes an importable function by
 its name alone, changes with comments and folders, and fails on any client that cannot be pickled.
@@ -15,25 +16,33 @@ import functools
 import hashlib
 import importlib.util
 import inspect
+import json
 import os
 import pickle
 import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
+from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from rlhf_jax import credentials, hooks
-from rlhf_jax.config.fields import algorithm_of, flatten, is_users_field, settings_for
-from rlhf_jax.config.migrations import FORMAT_1_TEXT
-from rlhf_jax.config.trust import holds_code
+from rlhf_jax.config.fields import SHIPPED, algorithm_of, is_users_field, settings_for
+from rlhf_jax.config.migrations import is_same_fingerprint
 from rlhf_jax.errors import UserError
 from rlhf_jax.rewards.neural import ModelReward
+from rlhf_jax.rl.algorithm import Algorithm
+from rlhf_jax.settings import Setting
 
+FUNCTION_LISTS = ("reward.functions", "evaluation.metrics", "environment.tools")
+_SHIPPED_NAME = re.compile(
+    r"(rlhf_jax\.(?:tasks|algorithms|advantages|logprobs|losses)(?:\.[a-z]\w*)*):([a-zA-Z]\w*)"
+)
+_INSTALLED = re.compile("(site|dist)-packages")
 MAX_ITEMS = 100  # a longer collection has one entry for all of its items
 MAX_NESTING = 2  # so has a collection that lies inside this many others
 MAX_DEPTH = 50
@@ -47,43 +56,57 @@ Parts = Mapping[str, object]
 
 
 class UserCode:
-    """The functions, classes and objects that a config names."""
+    """The functions, classes and objects that a run's settings name. `values` has those by dotted name."""
 
-    def __init__(self, config: ConfigDict) -> None:
-        settings, fields = settings_for(config.algorithm), flatten(config)
-        self._config = config
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+        self._settings = settings_for(values["algorithm"])
         self._roots: dict[str, object] = {}
-        self._packages: set[str] = set()  # a package that the config names is the user's, even if installed
-        for field in (name for name in fields if holds_code(name, settings[name])):
-            value = fields[field]
-            for i, spec in enumerate(value if isinstance(value, tuple | list) else [value]):
-                if not (spec is None or (isinstance(spec, str) and ":" not in spec)):  # such as a built-in
-                    with contextlib.suppress(UserError):  # it is reported where it is used
-                        root = algorithm_of(spec) if field == "algorithm" else self._resolve(spec, field)
-                        self._roots[f"{field}.{i}"] = root
+        self._packages: set[str] = set()  # a package that a setting names is the user's, even if installed
+        for field, value in values.items():
+            if holds_code(field, self._settings[field]):
+                self._add_roots(field, value if isinstance(value, tuple | list) else [value])
         # The record hides what merely looks like a key, so a change there has to show here.
-        for field, value in fields.items():
+        for field, value in values.items():
             if is_users_field(field) and credentials.HIDDEN in str(credentials.for_record(value, field)):
                 self._roots[field] = value
 
     def fingerprints(self) -> dict[str, str]:
-        """The entries as they are now, by a path such as `reward.functions.0.eps`."""
+        """Returns the current entries, each under a path such as `reward.functions.0.eps`."""
         entries: dict[str, str] = {}
         for path, root in self._roots.items():
             entries |= _Walk(self._packages).entries(root, path)
         return entries
 
-    def changes_since(self, recorded: Mapping[str, str]) -> list[str]:
-        """Describes what differs from a record's fingerprints, but for values that every import makes anew.
+    def changes_since(self, record: Mapping[str, Any]) -> list[str]:
+        """Describes what differs from the fingerprints in a run's record.
 
-        Those, such as a time or a temporary folder, show when the user's files are run a second time.
+        Values that every import makes anew, such as a time or a temporary folder, are left out. They are
+        found by running the user's files a second time.
         """
-        now = self.fingerprints()
-        if not differences(recorded, now):
+        recorded, current = record.get("captured", {}), self.fingerprints()
+        if not differences(recorded, current):
             return []
         with hooks.importing_once():
-            again = UserCode(self._config).fingerprints()
-        return differences(recorded, {name: x for name, x in now.items() if again.get(name) == x})
+            again = UserCode(self._values).fingerprints()
+        return differences(recorded, {name: x for name, x in current.items() if again.get(name) == x})
+
+    def trust(self, record: Mapping[str, Any]) -> None:
+        """Notes that this user has run this code for the run with this record."""
+        for name, value in self._values.items():
+            for spec in named_code(name, value, self._settings[name]):
+                with contextlib.suppress(OSError):  # without a home folder, opening the run needs consent
+                    for mark in _marks(record, spec):
+                        mark.parent.mkdir(parents=True, exist_ok=True)
+                        mark.touch()
+
+    def _add_roots(self, field: str, specs: Iterable[object]) -> None:
+        for i, spec in enumerate(specs):
+            if spec is None or (isinstance(spec, str) and ":" not in spec):  # such as a built-in's name
+                continue
+            with contextlib.suppress(UserError):  # it is reported where it is used
+                root = algorithm_of(spec) if field == "algorithm" else self._resolve(spec, field)
+                self._roots[f"{field}.{i}"] = root
 
     def _resolve(self, spec: object, field: str) -> object:
         if isinstance(spec, dict):
@@ -95,17 +118,84 @@ class UserCode:
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     """Describes the entries that changed. One that was added or removed also changes the entry above it."""
-
-    def is_same(before: str, now: str) -> bool:
-        if before.startswith(FORMAT_1_TEXT):  # hashed with its key or folder, so a masked text cannot match
-            return now.startswith("<masked") or before.replace(FORMAT_1_TEXT, "<text") == now
-        return before == now
-
     return [
         f"{name} has changed" if value.startswith("<") else f"{name} was {old[name]} and is now {value}"
         for name, value in new.items()
-        if not is_same(old.get(name, value), value)
+        if not is_same_fingerprint(old.get(name, value), value)
     ]
+
+
+def holds_code(name: str, setting: Setting) -> bool:
+    """Whether a field may hold a function or name one."""
+    takes_objects = setting.kind is object or setting.convert is not None
+    return name in FUNCTION_LISTS or (takes_objects and not name.startswith("user."))
+
+
+def named_code(name: str, value: object, setting: Setting) -> Iterator[str]:
+    """Yields each text in a field's value that would make the library run code other than its own."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from named_code(name, item, setting)
+    elif isinstance(value, str) and not hooks.is_placeholder(value):
+        is_recipe = setting.location and value.startswith("run:") and not _is_shipped_recipe(value)
+        if is_recipe or (holds_code(name, setting) and ":" in value and not _is_shipped(value)):
+            yield value
+
+
+def require_trust(record: Mapping[str, Any], name: str, value: object, setting: Setting) -> None:
+    """Refuses a recorded field whose code this user has not run. Its paths must already be resolved."""
+    for spec in named_code(name, value, setting):
+        if not any(os.path.exists(mark) for mark in _marks(record, spec)):
+            raise UserError(
+                f"The workdir's {name} is {spec!r}, which is code that you have not run for it on this "
+                "machine. If you trust that code, give --trust_code (trust_code=True in Python)."
+            )
+
+
+def _is_shipped(spec: str) -> bool:
+    """Whether this is a public name that one of the library's modules defines, and does not just import."""
+    if match := _SHIPPED_NAME.fullmatch(spec):
+        with contextlib.suppress(ImportError, AttributeError):
+            value = getattr(importlib.import_module(match[1]), match[2])
+            return isinstance(value, Algorithm) or getattr(value, "__module__", None) == match[1]
+    return False
+
+
+def _is_shipped_recipe(name: str) -> bool:
+    """Whether this names a shipped recipe that no file in the current folder takes the place of."""
+    match = re.fullmatch(r"run:(configs/\w+\.py)(:\w*)?", name)
+    return match is not None and (not Path(match[1]).exists() or SHIPPED.samefile("configs"))
+
+
+def _marks(record: Mapping[str, Any], spec: str) -> Iterator[Path]:
+    """Yields the files in the user's state folder that show that they have run this code.
+
+    Anyone can write a record, so nothing in a workdir shows who began it. The first mark is for the code's
+    location, and survives edits. The second is for its contents, and survives moving or copying the project.
+    """
+    folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
+    place, _, attribute = spec.rpartition(":")
+    is_file = place.endswith(".py")
+    file = os.path.realpath(os.path.expanduser(place)) if is_file else hooks.module_file(place)
+    run = [record.get("directory"), record["config"].get("user", {}), os.path.basename(place), attribute]
+
+    def mark(code: object) -> Path:
+        name = hashlib.sha256(json.dumps([run, code], sort_keys=True).encode()).hexdigest()
+        return folder / "rlhf_jax" / "trusted" / name
+
+    yield mark(file)
+    if file and not _INSTALLED.search(file):  # an installed package does not move with it
+        yield mark(_sources(Path(file).parent))
+
+
+def _sources(folder: Path) -> dict[str, str]:
+    """Hashes the Python files in a folder and in its packages, which the code may import."""
+    files = {*folder.glob("*.py"), *folder.glob("[!.]*/*.py")}
+    files |= {
+        file for marker in files if marker.name == "__init__.py" for file in marker.parent.rglob("*.py")
+    }
+    readable = (file for file in files if file.is_file() and os.access(file, os.R_OK))
+    return {str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest() for file in readable}
 
 
 class _Walk:
@@ -119,7 +209,7 @@ class _Walk:
     def entries(
         self, value: object, path: str, name: str = "", depth: int = 0, nesting: int = 0
     ) -> Iterator[tuple[str, str]]:
-        """`name` is that of the variable that holds the value, or holds the collection that it is in."""
+        """Yields the value's entries. `name` is the variable that holds it, or holds its collection."""
         if (text := self._leaf(value, name or path)) is not None:
             yield path, text
             return
@@ -136,7 +226,7 @@ class _Walk:
             yield from self.entries(part, f"{path}.{label}", inner, depth + 1, (nesting + 1) * is_collection)
 
     def _leaf(self, value: object, name: str) -> str | None:
-        """The entry of a value without parts. Numbers are shown, and of anything else only a hash is kept."""
+        """Returns the entry of a value without parts: a number as it is, and anything else as a hash."""
         if credentials.names_credential(name) and not (
             value is None or callable(value) or isinstance(value, (bool, _Digest, *_COLLECTIONS))
         ):
@@ -190,6 +280,7 @@ class _Walk:
         return f"<items {hashed.hexdigest()[:8]}>"
 
     def _parts(self, value: object) -> Parts:
+        """Returns the values that this one refers to, each under a label for its path."""
         if isinstance(value, ConfigDict | argparse.Namespace | types.SimpleNamespace):
             options = value if isinstance(value, ConfigDict) else vars(value)
             return {f"option {name}": x for name, x in options.items()}
@@ -275,7 +366,7 @@ class _Walk:
         return {"its code": _Digest(_digest("code", repr(list(map(_instructions, blocks))))), **parts}
 
     def _with_members(self, name: str, value: object, mentioned: list[str]) -> dict[str, object]:
-        """A variable. Of one of the user's modules, only the members that the function mentions count."""
+        """Returns a variable and, if it is the user's module, the members that the function mentions."""
         parts = {name: value}
         if inspect.ismodule(value) and self._is_users(vars(value)):
             for member in (x for x in mentioned if x in vars(value)):
@@ -309,7 +400,7 @@ class _Walk:
         file, package = namespace.get("__file__"), str(namespace.get("__name__")).partition(".")[0]
         if not isinstance(file, str):
             return package not in sys.stdlib_module_names
-        installed = file.startswith(_LIBRARY_FOLDERS) or re.search("(site|dist)-packages", file)
+        installed = file.startswith(_LIBRARY_FOLDERS) or _INSTALLED.search(file)
         return package in self._packages or not installed
 
 
@@ -329,14 +420,14 @@ def _label(key: object, place: int) -> str:
 
 
 def _outline(value: object) -> str:
-    """Enough to tell an object from None, `min` from `max`, and a collection from one with an item more."""
+    """Returns enough to tell an object from None, `min` from `max`, and collections of different sizes."""
     if isinstance(value, dict | tuple | list):
         return f"<{len(value)} item(s)>"
     return f"<{value.__name__}>" if inspect.isroutine(value) and hasattr(value, "__name__") else "<an object>"
 
 
 def _imports(tree: ast.AST, package: str | None) -> Iterator[str]:
-    """The full name of everything that a module's source imports."""
+    """Yields the full name of everything that a module's source imports."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -346,14 +437,14 @@ def _imports(tree: ast.AST, package: str | None) -> Iterator[str]:
 
 
 def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
-    """A function's code, and that of the functions and comprehensions inside it."""
+    """Yields a function's code, and that of the functions and comprehensions inside it."""
     yield code
     for inner in filter(inspect.iscode, code.co_consts):
         yield from _blocks(inner)
 
 
 def _instructions(code: types.CodeType) -> tuple[object, ...]:
-    """What a block does, without its file and line numbers, and without any key that is written in it."""
+    """Returns what a block does, without its file, its line numbers or any credential written in it."""
 
     def constant(value: object) -> object:
         if isinstance(value, frozenset):  # its order differs between processes
