@@ -37,10 +37,10 @@ def test_orbax_itself_can_read_a_checkpoint_from_such_a_path(tmp_path, plain, mo
     """Reading would otherwise rebuild an index that the save had failed to write."""
     monkeypatch.setattr(checkpoints, "_restore_index", lambda path: None)
     hooks = sys.unraisablehook, threading.excepthook
-    with jax.set_mesh(plain.state.step.sharding.mesh):
-        with checkpoints.Checkpoints(tmp_path / "run[1]", keep=1) as saver:
-            saver.save(plain.state)
-            assert (sys.unraisablehook, threading.excepthook) == hooks
+    mesh = plain.state.step.sharding.mesh
+    with jax.set_mesh(mesh), checkpoints.Checkpoints(tmp_path / "run[1]", keep=1) as saver:
+        saver.save(plain.state)
+        assert (sys.unraisablehook, threading.excepthook) == hooks
     assert (tmp_path / "run[1]/3/default/manifest.ocdbt").exists()
 
 
@@ -62,6 +62,7 @@ def test_a_checkpoint_that_was_saved_without_its_index_is_recovered(tmp_path, pl
     assert_equal(train(workdir, **SFT).state, plain.state)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # reads that Orbax abandons
 def test_an_unreadable_save_deletes_no_earlier_one(tmp_path, monkeypatch):
     read = checkpoints.best_step
 
