@@ -49,7 +49,8 @@ class KLPenalty:
                 "target in nats per response (such as 6), 'fixed_gain' one in nats per token (such as 0.1), "
                 "and 'fixed' none."
             )
-        if self.target is not None and self.coef == 0:
+        # During training, `coef` is the running value, which is traced.
+        if self.target is not None and not isinstance(self.coef, jax.Array) and self.coef == 0:
             raise UserError(
                 "kl.coef is 0, which a controller can never move. Start it above 0, or unset kl.target."
             )
