@@ -122,10 +122,11 @@ class Examples:
         examples = [self[i] for i in index_array]
         rows = [dict.fromkeys(self.summary.filled) | example.row for example in examples]
         shape = (len(examples), len(examples[0].responses), self.response_width)
-        prompt = pad([example.prompt for example in examples], self.width, left=True)
-        response = pad([ids for example in examples for ids in example.responses], self.response_width)
-        trained, _ = pad([flags for example in examples for flags in example.trained], self.response_width)
-        sequences = Sequences(*prompt, *(x.reshape(shape) for x in (*response, trained > 0)))  # type: ignore[arg-type]
+        prompt, prompt_mask = pad([x.prompt for x in examples], self.width, left=True)
+        response, mask = pad([ids for x in examples for ids in x.responses], self.response_width)
+        trained, _ = pad([flags for x in examples for flags in x.trained], self.response_width)
+        response, mask, trained = (x.reshape(shape) for x in (response, mask, trained > 0))
+        sequences = Sequences(prompt, prompt_mask, response, mask, trained)  # type: ignore[arg-type]
         if self.width + self.response_width > self.context.total:
             sequences = sequences.replace(rows_fit=True)
         numeric = {name: np.array([row[name] for row in rows], np.float32) for name in self.summary.numeric}

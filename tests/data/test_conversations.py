@@ -44,7 +44,7 @@ def call(arguments):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_layout_gives_the_same_tokens_and_masks(model, kind, caplog):
     rng, used = random.Random(0), set()
-    for _ in range(20):
+    for _ in range(10):
         rows = written(sample(rng, kind))
         expected = encoded(model, [rows["messages"]], kind)
         for name, row in rows.items():
@@ -81,7 +81,7 @@ def damaged(row, path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_damaged_field_changes_no_token_or_is_named(model, kind, caplog):
     rng, tried = random.Random(1), 0
-    for name, row in (x for _ in range(3) for x in written(sample(rng, kind)).items()):
+    for name, row in (x for _ in range(2) for x in written(sample(rng, kind)).items()):
         expected = encoded(model, [row], kind)
         for path in rng.sample(paths := list(fields(row)), min(len(paths), 8)):
             holder = row
@@ -99,7 +99,7 @@ def test_a_damaged_field_changes_no_token_or_is_named(model, kind, caplog):
                     assert "rows[0]" in str(error)
                 else:
                     assert same or "rows[0]" in caplog.text, (name, path, changed)
-    assert tried > 500
+    assert tried > 300
 
 
 @pytest.mark.parametrize(

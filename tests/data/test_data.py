@@ -10,11 +10,11 @@ from support import sentencepiece
 from rlhf_jax import UserError
 from rlhf_jax.data import datasets, sources, tokens
 from rlhf_jax.data.datasets import batch_indices
-from rlhf_jax.data.encoding import Dropped
+from rlhf_jax.data.encoding import Dropped, Encoder
 from rlhf_jax.data.tokens import encode
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.sampling.respond import continuations
-from rlhf_jax.tasks import BUILTIN, gsm8k, tldr
+from rlhf_jax.tasks import BUILTIN, TASKS, gsm8k, tldr
 
 POST = {"subreddit": "a", "title": "{Title}", "post": "First line.\nSecond line.", "summary": "Short."}
 QUERY = tldr.TEMPLATE.format(**POST)
@@ -90,6 +90,21 @@ def test_layouts(model, kind, row, expected):
 def test_a_space_after_tldr_goes_to_the_summary(model, answer):
     [example] = prepared(model, [{"prompt": f"{QUERY} "} | answer], "tldr", kind="demonstrations").items
     assert shown(model, example) == QUERY + "[ Short.<eos>]"
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "q", "completion": "long"}, "long<eos>"),
+        ({"prompt": "q", "completion": chat("r", "s", first=1)}, "r\ns<eos>"),
+        ({"messages": chat("q", "long")}, "long<eos>"),
+        ({"prompt": "q"}, ""),
+    ],
+)
+def test_a_reference_is_tokenised_whole_as_in_training(model, row, expected):
+    model.tokenizer.chat_template = CHATML
+    encoder = Encoder(model, "prompts", TASKS["prompts"].prepare, response_limit=2)
+    assert model.tokenizer.decode(encoder.reference_ids(prepared(model, [row])[0].row)) == expected
 
 
 def test_a_column_mapping_renames_and_other_columns_stay(model):

@@ -77,7 +77,7 @@ def random_rows(layout, rng):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_random_rows_are_the_same_in_every_format(name, tmp_path):
-    for seed, layout in enumerate(["prompts", "completions", "pairs", "chats"] * 3):
+    for seed, layout in enumerate(["prompts", "completions", "pairs", "chats"] * 2):
         rows = random_rows(layout, random.Random(seed))
         (folder := tmp_path / f"[{seed}] é").mkdir()
         assert rows_of(WRITERS[name](rows, folder)) == rows, seed

@@ -60,11 +60,10 @@ def config_of(algorithm, model="tiny-random:gpt2,n_positions=2048", **fields):
     ],
 )
 def test_a_row_that_would_be_trained_wrongly_is_refused_but_for_a_stored_run(row, message, way_out):
-    data = {"train_data": [row], "validation_data": [row]}
-    with pytest.raises(rlhf_jax.UserError, match=rf"\[0\]: .*{message}"):
-        rlhf_jax.plan(config_of("sft"), **data)
+    with pytest.raises(UserError, match=rf"\[0\]: .*{message}"):
+        seen(config_of("sft"), [row])
     for fields in [{"legacy_tokens": True}] + [{"columns": way_out}] * bool(way_out):
-        assert rlhf_jax.plan(config_of("sft", data=fields), **data)["phases"]
+        assert len(seen(config_of("sft", data=fields), [row])) == 1
 
 
 def prepared_run(config, rows):

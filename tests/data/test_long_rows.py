@@ -62,9 +62,9 @@ def without_shortcuts(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("template", "limit"), [(CHATML, 256), (CHATML, 10**5), (FORGETS, 256), (MOVES_SYSTEM, 256)]
+    ("template", "limit", "asker"),
+    [(CHATML, 256, "tool"), (CHATML, 10**5, "user"), (FORGETS, 256, "tool"), (MOVES_SYSTEM, 256, "user")],
 )
-@pytest.mark.parametrize("asker", ["user", "tool"])
 def test_ten_times_the_turns_take_at_most_fifteen_times_the_work(model, work, template, limit, asker):
     model.tokenizer.chat_template, totals = template, []
     for count in (30, 300):

@@ -1,17 +1,21 @@
-"""What `--mode=check` reads and refuses, given a user's files and the fields that describe them."""
+"""What a run reads and refuses, given a user's files and the settings that describe them."""
 
 import pytest
 from formats import grid, jsonl, workbook
 
+from rlhf_jax import UserError
 from rlhf_jax.data import sources
+from rlhf_jax.data.datasets import Datasets, DataSettings
+from rlhf_jax.data.encoding import Encoder
+from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
+from rlhf_jax.tasks import TASKS
 
 ROWS = [{"prompt": f"q{i}", "completion": " a"} for i in range(8)]
 
 
-@pytest.fixture
-def check(tmp_path, monkeypatch, capsys):
-    """Returns the exit status and the output of a check with the given `data` fields."""
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "parts").mkdir()
     for name, rows in (("a", ROWS[:4]), ("b", ROWS[4:])):
@@ -19,16 +23,15 @@ def check(tmp_path, monkeypatch, capsys):
     workbook(tmp_path / "one.xlsx", Sheet1=grid(ROWS))
     workbook(tmp_path / "two.xlsx", train=grid(ROWS[:4]), validation=grid(ROWS[4:]))
 
-    def check(**fields):
-        flags = [f"--config.data.{name}={value}" for name, value in fields.items()]
-        status = main(["--config=configs/sft_tldr.py:tiny", "--config.task=prompts", "--mode=check", *flags])
-        return status, " ".join("".join(capsys.readouterr()).split())
 
-    return check
+def load(max_rows=None, **settings):
+    encoder = Encoder(Pretrained("tiny-random:gpt2"), "demonstrations", TASKS["prompts"].prepare)
+    splits = dict.fromkeys(["train", "validation", "test"])
+    return Datasets(DataSettings(**settings), splits, encoder, lambda _: encoder, {}, max_rows)
 
 
 @pytest.mark.parametrize(
-    ("fields", "message"),
+    ("settings", "message"),
     [
         ({"train": "parts", "validation": "./parts/"}, "has no split 'validation'"),
         ({"train": "parts", "test": "parts"}, "has no split 'test'"),
@@ -38,32 +41,50 @@ def check(tmp_path, monkeypatch, capsys):
         ({"train": "parts", "encoding": "excel"}, "data.encoding is 'excel'"),
     ],
 )
-def test_a_source_is_refused(check, fields, message):
-    status, output = check(**fields)
-    assert status == 2 and message in output
+def test_a_source_is_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        load(**settings)
+
+
+def test_the_command_reports_a_refused_source(capsys):
+    flags = ["--config.data.train=parts", "--config.data.test=parts", "--config.task=prompts"]
+    assert main(["--config=configs/sft_tldr.py:tiny", "--mode=check", *flags]) == 2
+    assert "has no split 'test'" in " ".join("".join(capsys.readouterr()).split())
 
 
 @pytest.mark.parametrize(
-    ("train", "validation"),
+    ("train", "validation", "sizes"),
     [
-        ("parts/a.jsonl", "parts/a.jsonl"),
-        ("parts/*", "parts/*"),
-        ("one.xlsx", "one.xlsx:Sheet1"),
-        ("two.xlsx", "two.xlsx"),
-        ("one.xlsx", "parts"),
+        ("parts/a.jsonl", "parts/a.jsonl", [4, 4]),
+        ("parts/*", "parts/*", [8, 8]),
+        ("one.xlsx", "one.xlsx:Sheet1", [8, 8]),
+        ("two.xlsx", "two.xlsx", [4, 4]),
+        ("one.xlsx", "parts", [8, 8]),
     ],
 )
-def test_separate_rows_and_rows_plainly_given_as_both_are_read(check, train, validation):
-    assert check(train=train, validation=validation)[0] == 0
+def test_separate_rows_and_rows_plainly_given_as_both_are_read(train, validation, sizes):
+    assert [len(split) for split in load(train=train, validation=validation).splits.values()] == sizes
 
 
-def test_the_fields_for_text_files_apply_to_a_cached_file_too(check, tmp_path, monkeypatch):
+def test_max_rows_limits_only_the_validation_set():
+    data = load(max_rows=3, train="parts", validation="one.xlsx", test="parts/*")
+    assert {name: len(split) for name, split in data.splits.items()} == {
+        "train": 8,
+        "validation": 3,
+        "test": 8,
+    }
+    assert len(data.demonstrations("parts/a.jsonl", "pretraining.data")) == 4
+
+
+def test_the_settings_for_text_files_apply_to_a_cached_file_too(tmp_path, monkeypatch):
+    def first_prompt(**settings):
+        return load(train="a.csv", validation="a.csv", **settings).splits["train"][0].row["prompt"]
+
     monkeypatch.setattr(sources, "LARGE_FILE", 0)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "a.csv").write_bytes("prompt,completion,n\nя1,ok,1\nя2,ok,n/a\n".encode("cp1251"))
-    status, output = check(train="a.csv", text_columns="n")
-    assert status == 2 and "a.csv, line 2" in output and "data.encoding" in output
-    assert "ÿ" in check(train="a.csv", text_columns="n", encoding="cp1252")[1]
-    assert "я" in check(train="a.csv", text_columns="n", encoding="cp1251")[1]
-    status, output = check(train="a.csv", encoding="cp1251")
-    assert status == 2 and "a.csv, line 3: `n` is 'n/a'" in output
+    with pytest.raises(UserError, match=r"a\.csv, line 2.*data\.encoding"):
+        first_prompt(text_columns=("n",))
+    assert first_prompt(text_columns=("n",), encoding="cp1252") == "ÿ1"
+    assert first_prompt(text_columns=("n",), encoding="cp1251") == "я1"
+    with pytest.raises(UserError, match=r"a\.csv, line 3: `n` is 'n/a'"):
+        first_prompt(encoding="cp1251")
