@@ -7,9 +7,15 @@ BIN := $(VENV)/bin
 EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F', *' 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
 
-.PHONY: run test test-hub test-newest test-notebooks test-gpu-compiler lint
+# uv does not read pip's settings, so it is given the system's certificates and pip's folders of wheels.
+UV_INSTALL = $(BIN)/uv --system-certs pip install --quiet --python $(BIN)/python $(addprefix --find-links=,$(PIP_FIND_LINKS))
+export UV_HTTP_TIMEOUT ?= 180
 
-run: $(VENV)/.installed-$(or $(EXTRA),cpu)
+.PHONY: install run test test-hub test-newest test-notebooks test-gpu-compiler lint
+
+install: $(VENV)/.installed-$(or $(EXTRA),cpu)
+
+run: install
 	$(BIN)/python -m rlhf_jax.main --config=configs/ppo_tldr.py $(ARGS)
 
 # The tests simulate eight CPU devices. JAX_PLATFORMS=cuda runs them on a GPU.
@@ -42,6 +48,9 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("Python 3.11 to 3.13 is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".$(if $(filter-out cpu,$*),[$*])"
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "uv>=0.14"
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/uv
+	$(UV_INSTALL) --editable ".$(if $(filter-out cpu,$*),[$*])"
 	@touch $@

@@ -47,10 +47,25 @@ def pytest_runtest_logfinish():
     gc.freeze()
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """A temporary folder that is the same for all workers of this test run."""
+    folder = tmp_path_factory.getbasetemp()
+    return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+
+@pytest.fixture(scope="session")
+def shared_run(shared_folder):
+    """A function from the name of an algorithm to its finished `SharedRun`."""
+    from shared_runs import SharedRun
+
+    return lambda algorithm: SharedRun(algorithm, shared_folder / "runs" / algorithm).finish()
+
+
 @pytest.fixture(autouse=True, scope="session")
-def state_folder(tmp_path_factory):
-    """Keeps the marks of trusted code out of the home folder."""
-    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+def state_folder(shared_folder):
+    """Keeps the marks of trusted code out of the home folder, and lets workers open each other's runs."""
+    os.environ["XDG_STATE_HOME"] = str(shared_folder / "state")
 
 
 @pytest.fixture(autouse=True)

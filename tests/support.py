@@ -126,6 +126,33 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def by_name(tree):
+    """The leaves of a tree on the host, keyed by paths such as `trained/policy/final_norm/weight`."""
+    leaves = jax.tree.leaves_with_path(jax.device_get(tree))
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def read_checkpoint(workdir, step):
+    """A checkpoint as nested containers of NumPy arrays, read by Orbax alone."""
+    import orbax.checkpoint as ocp
+
+    path = Path(workdir, "checkpoints", str(step), "default").resolve()
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        shapes = checkpointer.metadata(path).item_metadata.tree
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
+        return checkpointer.restore(path, restore_args=as_numpy)
+
+
+def saved_steps(workdir):
+    """The steps of a run's complete checkpoints."""
+    return sorted(int(path.name) for path in workdir.glob("checkpoints/*") if path.name.isdecimal())
+
+
 def timeless_metrics(workdir):
     return [
         {k: v for k, v in row.items() if not k.startswith(("time/", "memory/"))}

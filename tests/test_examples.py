@@ -2,9 +2,7 @@
 
 import json
 import runpy
-import signal
-import subprocess
-import sys
+import shutil
 
 import numpy as np
 import pytest
@@ -28,63 +26,31 @@ def test_the_grpo_loop_learns(tmp_path, devices):
     assert (tmp_path / "model.safetensors").exists()
 
 
-def reinforce(devices=1, **overrides):
-    config = small_config("grpo", mesh={"data": 1, "fsdp": devices}, model={"trained_blocks": None})
+def reinforce(workdir, on_step=None, **overrides):
+    config = small_config("grpo", mesh={"data": 1, "fsdp": 4}, model={"trained_blocks": None})
     settings = {"reinforce_pp": {"group_baseline": True}, "optimizer.learning_rate": 1e-2, "kl.coef": 0.01}
     settings |= {"train": {"steps": 30, "batch_size": 16, "checkpoint_every": 10}, "algorithm": REINFORCE}
-    return rlhf_jax.config.fields.override(config, settings | overrides)
-
-
-def run(workdir, devices=1, on_step=None):
-    return rlhf_jax.train(
-        reinforce(devices), workdir, train_data=PROMPTS, validation_data=PROMPTS, on_step=on_step
-    )
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("reinforce"))
+    config = rlhf_jax.config.fields.override(config, settings | overrides)
+    return rlhf_jax.train(config, workdir, train_data=PROMPTS, validation_data=PROMPTS, on_step=on_step)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [1, 4])
-def test_reinforce_learns_and_is_recorded_and_reported(tmp_path, unbroken, devices):
-    result = unbroken if devices == 1 else run(tmp_path, devices)
-    assert result.summary["after"]["reward"] > 3 * result.summary["before"]["reward"] > 0
-    assert {"return", "clip_fraction", "kl"} <= lines(result.workdir / "metrics.jsonl")[0].keys()
-    assert json.loads((result.workdir / "config.json").read_text())["config"]["reinforce_pp"]["clip"] == 0.2
-    assert "reinforce_pp.group_baseline" in (result.workdir / "report.html").read_text()
+def test_reinforce_learns_on_four_devices_and_is_recorded_reported_and_resumed(tmp_path):
+    unbroken = reinforce(workdir := tmp_path / "unbroken")
+    assert unbroken.summary["after"]["reward"] > 3 * unbroken.summary["before"]["reward"] > 0
+    assert {"return", "clip_fraction", "kl"} <= lines(workdir / "metrics.jsonl")[0].keys()
+    assert json.loads((workdir / "config.json").read_text())["config"]["reinforce_pp"]["clip"] == 0.2
+    assert "reinforce_pp.group_baseline" in (workdir / "report.html").read_text()
 
-
-KILLED = """
-import os, pathlib, signal, sys, time
-from test_examples import run
-
-def kill(metrics, _):
-    while metrics["step"] == 14 and not pathlib.Path(sys.argv[1], "checkpoints", "10").exists():
-        time.sleep(0.01)
-    if metrics["step"] == 14:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-run(sys.argv[1], on_step=kill)
-"""
-
-
-@pytest.mark.slow
-def test_reinforce_resumes_exactly_after_a_kill(tmp_path, unbroken):
-    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path], timeout=400).returncode == -signal.SIGKILL
+    shutil.copytree(workdir, tmp_path / "resumed", ignore=shutil.ignore_patterns("30", "export*"))
     steps = []
-    resumed = run(tmp_path, on_step=lambda metrics, _: steps.append(metrics["step"]))
-    assert steps == list(range(11, 31))
-    assert timeless_metrics(tmp_path) == timeless_metrics(unbroken.workdir)
+    resumed = reinforce(tmp_path / "resumed", lambda metrics, _: steps.append(metrics["step"]))
+    assert steps == list(range(21, 31))
+    assert timeless_metrics(resumed.workdir) == timeless_metrics(workdir)
     assert resumed.summary == unbroken.summary
 
-
-@pytest.mark.slow
-def test_reinforce_refuses_to_resume_with_another_setting(unbroken):
     with pytest.raises(rlhf_jax.UserError, match=r"reinforce_pp\.clip was 0\.2 and is now 0\.3"):
-        config = reinforce(**{"reinforce_pp.clip": 0.3})
-        rlhf_jax.train(config, unbroken.workdir, train_data=PROMPTS, validation_data=PROMPTS)
+        reinforce(workdir, **{"reinforce_pp.clip": 0.3})
 
 
 def test_reinforces_advantages_are_whitened_discounted_returns():

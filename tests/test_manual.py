@@ -110,18 +110,16 @@ def test_the_ablations_differ_from_their_baseline(tmp_path, capsys):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_in_an_empty_folder(tmp_path, source):
-    pip, target = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
-    if source == "wheel":
-        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
-    package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
-    subprocess.run([*pip, "install", "--no-deps", "--target", target, package], check=True)
+def test_an_install_runs_in_an_empty_folder(tmp_path):
+    """Installing from Git builds a wheel of the committed files."""
+    target = tmp_path / "site"
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "install", "--no-deps", "--target", target, f"git+{ROOT.as_uri()}"], check=True)
     (empty := tmp_path / "empty").mkdir()
     options = {"cwd": empty, "env": os.environ | {"PYTHONPATH": str(target), "JAX_NUM_CPU_DEVICES": "1"}}
     where = "from rlhf_jax.config.fields import SHIPPED; print(SHIPPED)"
     assert str(target) in subprocess.check_output([sys.executable, "-c", where], text=True, **options)
     subprocess.run(
-        [sys.executable, "-m", "rlhf_jax.main", "--config=configs/ppo_tldr.py:tiny"], check=True, **options
+        [sys.executable, "-m", "rlhf_jax.main", "--config=configs/sft_tldr.py:tiny"], check=True, **options
     )
     assert len(list(empty.glob("runs/*/report.html"))) == len(list(empty.glob("runs/*/export"))) == 1

@@ -105,25 +105,30 @@ def git(*arguments):
     return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True)
 
 
+def released_examples(commit):
+    """The Python examples of each page of a release's manual."""
+    pages = [page for page in git("ls-tree", "--name-only", commit, "docs/").split() if page.endswith(".md")]
+    # `models.md` showed internal names, and `week.md` is a sequence of commands with a test of its own.
+    return {
+        page: re.findall(r"^```python\n(.*?)^```", git("show", f"{commit}:{page}"), re.M | re.S)
+        for page in pages
+        if page not in ("docs/models.md", "docs/week.md")
+    }
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("commit", COMMITS.values())
 def test_the_released_manuals_examples_run(one_device, tmp_path, monkeypatch, commit):
-    """Those that today's manual has unchanged run in `test_manual.py`. `models.md` showed internal names,
-    and `week.md` is a sequence of commands with a test of its own."""
+    """A page is left out if all its examples also run as part of a later release's manual, or of today's."""
     if subprocess.run(["git", "cat-file", "-e", commit], cwd=ROOT).returncode:
         pytest.skip("this checkout has no history")
+    commits = list(COMMITS.values())
+    run_elsewhere = [page.read_text() for page in ROOT.glob("docs/*.md")]
+    for later in commits[commits.index(commit) + 1 :]:
+        run_elsewhere += map("".join, released_examples(later).values())
     monkeypatch.chdir(tmp_path)
-    checked = 0
-    for page in set(git("ls-tree", "--name-only", commit, "docs/").split()) - {
-        "docs/models.md",
-        "docs/week.md",
-    }:
-        old = (
-            re.findall(r"^```python\n(.*?)^```", git("show", f"{commit}:{page}"), re.M | re.S)
-            if page.endswith(".md")
-            else []
-        )
-        checked += len(old)
-        if not all((ROOT / page).exists() and code in (ROOT / page).read_text() for code in old):
-            exec(compile("\n".join(old), page, "exec"), {"__name__": "snippet"})
-    assert checked > 5
+    pages = released_examples(commit)
+    assert sum(map(len, pages.values())) > 5
+    for page, examples in pages.items():
+        if not all(code in "".join(run_elsewhere) for code in examples):
+            exec(compile("\n".join(examples), page, "exec"), {"__name__": "snippet"})

@@ -1,4 +1,4 @@
-"""Every method on a causal and a seq2seq model, on a mesh, and across a resume; and the sentiment recipes."""
+"""Every method trains, resumes exactly and exports its weights, and the recipes run."""
 
 import json
 import re
@@ -8,7 +8,19 @@ import shutil
 import numpy as np
 import pytest
 from public_surface import recipes
-from support import ROOT, assert_close, assert_equal, lines, parts, timeless_metrics, train
+from shared_runs import EXPERTS, SETTINGS
+from support import (
+    ROOT,
+    assert_close,
+    assert_equal,
+    by_name,
+    lines,
+    parts,
+    read_checkpoint,
+    saved_steps,
+    timeless_metrics,
+    train,
+)
 
 from rlhf_jax import Policy, load_config
 from rlhf_jax.algorithms import ALGORITHMS
@@ -21,66 +33,58 @@ from rlhf_jax.main import main
 from rlhf_jax.rl.offline import Validator
 from rlhf_jax.tasks import TASKS, sentiment
 
-# Whatever a method carries from step to step has to move before the break and after it.
-SETTINGS = {
-    "nlpo": {"nlpo": {"top_mask": 20, "refresh_every": 2}},
-    "rloo": {"kl": {"controller": "fixed_gain", "target": 1e-6}},
-    "grpo": {"rollout.dynamic_batches": 2},
-    "ilql": {"ilql.sync_every": 2},
-}
-MODELS = {
-    "causal": {"name": "tiny-random:gpt2"},
-    "seq2seq": {"name": "tiny-random:t5", "lora_rank": 2},
-    "recurrent": {"name": "tiny-random:qwen3_5_text", "lora_rank": 2, "trained_blocks": None},
-    "experts": {"name": "tiny-random:qwen3_moe", "trained_blocks": 1},
-}
-# The reader is an encoder, which test_rewriting_runs.py resumes and shards.
-RUNS = [(name, "causal") for name in ALGORITHMS if name not in ("reader", "grpo", "kto")]
-RUNS += [(name, "seq2seq") for name in ("reward_model", "ilql", "ppo", "nlpo")]
-RUNS += [("grpo", "recurrent"), ("kto", "experts")]
+
+def test_every_algorithm_has_a_shared_run():
+    # The reader is an encoder with data of its own, which the tests of rewriting resume.
+    assert set(SETTINGS) == set(ALGORITHMS) - {"reader"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("algorithm", "model"), RUNS)
-def test_a_run_on_four_devices_resumes_exactly(tmp_path, algorithm, model):
-    settings = SETTINGS.get(algorithm, {}) | {
-        "algorithm": algorithm,
-        "model": MODELS[model],
-        "mesh": {"data": 2, "fsdp": 2},
-        "train": {"steps": 5, "checkpoint_every": 3},
-    }
-    unbroken = train(tmp_path / "unbroken", **settings)
-    shutil.copytree(unbroken.workdir, tmp_path / "resumed", ignore=shutil.ignore_patterns("5", "export*"))
+@pytest.mark.parametrize("algorithm", SETTINGS)
+def test_a_run_resumes_exactly_and_exports_its_weights(shared_run, tmp_path, algorithm):
+    unbroken = shared_run(algorithm)
+    workdir, last_steps = unbroken.copy(tmp_path / "run"), saved_steps(unbroken.workdir)[-2:]
+    for folder in (*workdir.glob("export*"), *(workdir / f"checkpoints/{step}" for step in last_steps)):
+        shutil.rmtree(folder)
     steps = []
-    resumed = train(tmp_path / "resumed", {"on_step": lambda row, _: steps.append(row["step"])}, **settings)
-    assert steps == [4, 5]
-    assert_equal(resumed.state, unbroken.state)
-    metrics = timeless_metrics(resumed.workdir)
+    resumed = unbroken.train(workdir, {"on_step": lambda row, _: steps.append(row["step"])})
+    assert steps == last_steps
+    assert_equal(by_name(resumed.state), by_name(read_checkpoint(unbroken.workdir, steps[-1])))
+    metrics = timeless_metrics(workdir)
     assert metrics == timeless_metrics(unbroken.workdir) and all(row["update_norm"] > 0 for row in metrics)
-    assert resumed.summary == unbroken.summary and resumed.summary["after"] != resumed.summary["before"]
+    summary = json.loads((workdir / "summary.json").read_text())
+    assert summary == unbroken.summary and summary["after"] != summary["before"]
     if algorithm in ("sft", "reward_model", "dpo", "kto"):
-        assert resumed.summary["change"]["loss"] < 0
-    assert all(
-        1 <= row["router_load"] <= 2 if model == "experts" else "router_load" not in row for row in metrics
-    )
+        assert summary["change"]["loss"] < 0
+    has_experts = SETTINGS[algorithm].get("model") == EXPERTS["model"]
+    assert all(1 <= row["router_load"] <= 2 if has_experts else "router_load" not in row for row in metrics)
     if resumed.policy:
-        policies = resumed.policy, Policy.from_pretrained(resumed.workdir / "export")
+        policies = resumed.policy, Policy.from_pretrained(workdir / "export")
         assert_close(
             *(policy.eval(["ab"], [[[70, 80]]], temperature=1.0).logprobs for policy in policies), 1e-5
         )
 
 
-RECIPES = [*(f"{name}_sentiment" for name in ("ppo", "nlpo", "coati", "ilql")), "nlpo_tldr"]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*RECIPES, "ilql_randomwalks"])
-def test_tiny_recipes(one_device, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "share"),
+    [("ilql_sentiment", "distinct_2"), ("dpo_tldr", "accuracy"), ("grpo_gsm8k", "reward/formatted")],
+)
+def test_a_tiny_recipe_trains_and_reports_its_metric(one_device, tmp_path, name, share):
+    """The comparison of methods, below, trains the other sentiment recipes."""
     flags = [f"--config=configs/{name}.py:tiny", f"--workdir={tmp_path}"]
     assert main([*flags, "--mode=check"]) == main(flags) == 0
     after = json.loads((tmp_path / "summary.json").read_text())["after"]
-    assert len(lines(tmp_path / "metrics.jsonl")) == 10
-    assert ("sentiment" in name) == (after.get("perplexity", 0) > 1) == (0 < after.get("distinct_2", 0) <= 1)
+    assert len(lines(tmp_path / "metrics.jsonl")) == 10 and 0 <= after[share] <= 1
+    assert ("sentiment" in name) == (after.get("perplexity", 0) > 1)
+    assert (tmp_path / "export" / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["nlpo_tldr", "rloo_tldr"])
+def test_another_method_samples_and_scores_on_the_task_of_ppo(one_device, capsys, name):
+    assert main([f"--config=configs/{name}.py:tiny", "--mode=check"]) == 0
+    assert "Samples at step 0" in capsys.readouterr().out
 
 
 def test_every_variant_of_every_recipe_is_consistent():
@@ -144,4 +148,8 @@ def test_the_comparison_runs_every_method(one_device, tmp_path, capsys):
     assert script["main"](flags) == 0
     shown = capsys.readouterr().out
     assert all(f"| {title}, " in shown[shown.index("| Runs") :] for title, *_ in script["METHODS"].values())
+    for method in ("ppo", "nlpo", "coati"):
+        [summary] = tmp_path.glob(f"seed1/{method}_*/summary.json")
+        after = json.loads(summary.read_text())["after"]
+        assert after["perplexity"] > 1 and 0 < after["distinct_2"] <= 1
     assert (tmp_path / "reward_against_kl.png").stat().st_size > 1000

@@ -3,10 +3,9 @@
 import jax
 import numpy as np
 import pytest
-from support import assert_close, grads_of, lines, nudged, parts
+from support import assert_close, grads_of, nudged, parts
 
 from rlhf_jax import advantages
-from rlhf_jax.main import main
 
 
 @pytest.mark.parametrize("scale", ["group", "batch", "none"])
@@ -44,10 +43,3 @@ def test_accumulation_equals_the_whole_batch(algorithm, settings):
         batch, trained = p.collect().batch, nudged(p.state.trained)
         assert_close(grads_of(p, trained, batch, 1), grads_of(p, trained, batch))
     assert (batch.mask.any(-1) == batch.finished).all() == ("mask_unfinished" in settings)
-
-
-@pytest.mark.slow
-def test_the_tiny_rloo_recipe_runs(one_device, tmp_path):
-    assert main(["--config=configs/rloo_tldr.py:tiny", f"--workdir={tmp_path}"]) == 0
-    metrics = lines(tmp_path / "metrics.jsonl")
-    assert len(metrics) == 10 and abs(metrics[0]["kl"]) < 1e-5 < metrics[-1]["kl_k3"]

@@ -1,14 +1,12 @@
 """ILQL: its data, losses, targets, guided sampling and export."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import PAIRS, assert_close, assert_equal, grads_of, lines, nudged, parts, small_config
 
-from rlhf_jax import Policy, UserError, load_config, losses, train
+from rlhf_jax import Policy, UserError, evaluate, load_config, losses, train
 from rlhf_jax.algorithms.ilql_networks import q_heads_in
 from rlhf_jax.commands import modes
 from rlhf_jax.commands.prepare import make_method, set_up
@@ -109,9 +107,9 @@ def test_returns_come_from_pairs_rewards_functions_and_labels():
         ({"dialogue": ["a", "b", "c"], "reward": 1}, "to a last reply"),
     ],
 )
-def test_a_bad_row_is_named(row, message):
+def test_a_bad_row_is_named(tmp_path, row, message):
     with pytest.raises(UserError, match=rf"data\.train.*1.*{message}"):
-        episodes([{"text": "b", "reward": 0}, row])
+        train(small_config("ilql"), tmp_path, train_data=[{"text": "b", "reward": 0}, row])
 
 
 def test_the_next_state_lies_past_the_other_speakers_turn():
@@ -208,7 +206,7 @@ def test_guidance_finds_shorter_walks_than_cloning(walks):
 
 
 @pytest.mark.slow
-def test_the_export_samples_as_the_run_did(walks, tmp_path):
+def test_the_export_samples_as_the_run_did(walks, tmp_path, caplog):
     config, result = walks
     starts, opened = [[i] for i in range(1, 21)], Policy.from_pretrained(result.workdir / "export", top_k=10)
     for beta in ({}, {"beta": 0.0}):
@@ -222,7 +220,9 @@ def test_the_export_samples_as_the_run_did(walks, tmp_path):
         ]
         assert all(randomwalks.graph().edges[path[:-1], path[1:]].all() for path in paths)
         assert (np.mean([randomwalks.graph().optimality(path) for path in paths]) > 0.8) == (not beta)
-    assert opened._respond._cache_size() == 1  # for both betas
+    with jax.log_compiles():
+        opened.sample(starts, sample_len=9, key=0, beta=3.0)
+    assert "Compiling" not in caplog.text  # one program serves every beta
 
     exported = type(config)(config.to_dict())
     exported.model.name = str(result.workdir / "export")
@@ -235,9 +235,7 @@ def test_the_export_samples_as_the_run_did(walks, tmp_path):
     exported.ilql.q_heads = 1
     with pytest.raises(UserError, match=r"Set ilql\.q_heads"):
         modes.generate(exported, tmp_path)
-    modes.evaluate(config, result.workdir)
-    again = json.loads((result.workdir / "evaluation.json").read_text())
-    assert again["optimality"] == result.summary["after"]["optimality"]
+    assert evaluate(config, result.workdir)["optimality"] == result.summary["after"]["optimality"]
 
 
 @pytest.mark.parametrize(

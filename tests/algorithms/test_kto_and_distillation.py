@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax
-from support import PAIRS, PROMPTS, assert_close, grads_of, nudged, parts, small_config
+from support import PAIRS, PROMPTS, assert_close, grads_of, nudged, parts, small_config, train
 
 from rlhf_jax import UserError, losses
 from rlhf_jax.algorithms import kto
@@ -36,9 +36,9 @@ def test_kto_reads_labels_pairs_and_the_last_reply_of_a_chat():
 @pytest.mark.parametrize(
     ("label", "message"), [(None, "no `label`"), ("false", "`label` is 'false'"), (-1, "is -1")]
 )
-def test_kto_refuses_an_unclear_label(label, message):
+def test_kto_refuses_an_unclear_label(tmp_path, label, message):
     with pytest.raises(UserError, match=message):
-        labelled([{"prompt": "a", "completion": "b", "label": label}])
+        train(tmp_path, {"train_data": [{"prompt": "a", "completion": "b", "label": label}]}, algorithm="kto")
 
 
 def test_ktos_gap_has_the_standard_error_of_two_independent_means():
@@ -80,9 +80,9 @@ def test_distillation_by_hand_with_a_wider_teacher_and_a_padded_output():
         assert batch.ref_logprobs is None and batch.mask.any(-1).all()
 
 
-def test_a_teacher_with_another_vocabulary_is_refused_by_name():
+def test_a_teacher_with_another_vocabulary_is_refused_by_name(tmp_path):
     with pytest.raises(UserError, match="The teacher tiny-random:llama,vocab_size=21 has another vocabulary"):
-        set_up(small_config("distillation", teacher={"name": "tiny-random:llama,vocab_size=21"}), {})
+        train(tmp_path, algorithm="distillation", teacher={"name": "tiny-random:llama,vocab_size=21"})
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import PROMPTS, assert_equal, grads_of, nudged, parts, timeless_metrics, train
+from support import PROMPTS, assert_equal, grads_of, nudged, parts, small_config, timeless_metrics, train
 
-from rlhf_jax import UserError
+from rlhf_jax import UserError, evaluate
 from rlhf_jax.algorithms import mixer, ppo
 from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.rl.experience import Experience
@@ -82,26 +82,24 @@ def test_exactly_k_tokens_are_forced_and_they_get_only_the_cross_entropy(algorit
 @pytest.mark.slow
 def test_it_shrinks_without_recompiling_and_across_a_resume(tmp_path, caplog):
     data = {"train_data": ROWS, "validation_data": ROWS[:4]}
-    settings = {"mixer": MIXER, "optimizer.schedule": "constant", "log.samples_every": 1}
+    settings = {"mixer": MIXER, "optimizer.schedule": "constant", "train.keep_checkpoints": 4}
+    settings |= {"train.steps": 4, "train.checkpoint_every": 1}
     with jax.log_compiles():
-        whole = train(tmp_path / "whole", data, **settings, **{"train.steps": 4})
+        whole = train(tmp_path / "whole", data, **settings)
     # One sampler for training, and one for validation, which forces nothing.
     assert caplog.text.count("Compiling jit(sample_responses)") == 2
     assert caplog.text.count("Compiling jit(update)") == 1
     metrics = timeless_metrics(tmp_path / "whole")
     assert [row["mixer_length"] for row in metrics] == [3, 2, 1, 1]  # four updates a step
-    train(tmp_path / "parts", data, **settings, **{"train.steps": 1})
-    resumed = train(tmp_path / "parts", data, **settings, **{"train.steps": 4})
+    resumed = train(tmp_path / "parts", data | {"start_from": f"{whole.workdir}@1"}, **settings)
     assert_equal(resumed.state, whole.state)
     assert timeless_metrics(tmp_path / "parts") == metrics
-    assert whole.summary["before"] == train(tmp_path / "plain", data, **{"train.steps": 1}).summary["before"]
+    assert whole.summary["before"] | {"step": 0} == evaluate(small_config(), validation_data=ROWS[:4])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "more", [{"algorithm": name} for name in ("nlpo", "coati", "rloo")] + [{"generation.beams": 2}]
-)
-def test_every_online_method_learns_the_prefix(tmp_path, more):
+@pytest.mark.parametrize("more", [{"algorithm": "nlpo"}, {"algorithm": "coati", "generation.beams": 2}])
+def test_the_prefix_is_learned_under_a_mask_and_with_a_sequence_loss_on_beams(tmp_path, more):
     rows = [row | {"completion": "xyz"} for row in PROMPTS]
     train(tmp_path, {"train_data": rows}, mixer={"length": 3}, **more, **{"train.steps": 8})
     metrics = timeless_metrics(tmp_path)
@@ -117,6 +115,6 @@ def test_every_online_method_learns_the_prefix(tmp_path, more):
         ({"length": 2, "column": "level"}, "needs a text in `level`"),
     ],
 )
-def test_mistakes(settings, message):
-    with pytest.raises(UserError, match=message), parts(mixer=settings) as p:
-        p.collect()
+def test_mistakes(tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        train(tmp_path, mixer=settings, evaluation={"before": False})

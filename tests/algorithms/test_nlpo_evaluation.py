@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import PROMPTS, STOPS, assert_close, assert_equal, lines, small_config, train
 
-from rlhf_jax import Policy, UserError
+from rlhf_jax import Policy, UserError, evaluate
 from rlhf_jax.commands import modes
 from rlhf_jax.config.checks import check
 
@@ -73,8 +73,7 @@ def test_a_run_samples_under_the_lagged_model_of_the_checkpoint_it_uses(tmp_path
     # The other modes find it too, even in the run that was trained without the option.
     (rows := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in PROMPTS[:5]))
     config = small_config(**settings, **{"nlpo.mask_evaluation": True, "data.validation": str(rows)})
-    modes.evaluate(config, off.workdir)
-    found = json.loads((off.workdir / "evaluation.json").read_text())
+    found = evaluate(config, off.workdir)
     for name in ("reward", "entropy", "allowed_tokens"):
         assert found[name] == pytest.approx(on.summary["after"][name], rel=1e-5)
     modes.generate(config, off.workdir)
@@ -84,10 +83,10 @@ def test_a_run_samples_under_the_lagged_model_of_the_checkpoint_it_uses(tmp_path
 
 
 @pytest.mark.slow
-def test_a_checkpoint_without_a_mask_model_is_refused(tmp_path):
-    train(tmp_path, **{"train.steps": 1})
+def test_a_checkpoint_without_a_mask_model_is_refused(shared_run, tmp_path):
+    workdir = shared_run("ppo").copy(tmp_path / "run")
     with pytest.raises(UserError, match="no `lagged`"):
-        modes.export(small_config("nlpo", nlpo={"mask_evaluation": True}), tmp_path)
+        modes.export(small_config("nlpo", nlpo={"mask_evaluation": True}), workdir)
 
 
 @pytest.mark.parametrize(

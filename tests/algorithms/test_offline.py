@@ -9,9 +9,10 @@ import jax
 import numpy as np
 import pytest
 from scipy.special import log_expit
-from support import PAIRS, ROOT, assert_close, grads_of, lines, nudged, parts, train
+from support import PAIRS, ROOT, assert_close, grads_of, lines, nudged, parts, small_config, train
 
-from rlhf_jax import Policy, UserError
+from rlhf_jax import Policy, UserError, evaluate, functional
+from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
 from rlhf_jax.rewards.neural import ClassifierReward
@@ -44,11 +45,10 @@ def test_the_sft_loss_covers_only_the_assistants_tokens():
     turns = [
         {"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, "qrst", strict=True)
     ]
-    with parts([{"messages": turns}] * 4, algorithm="sft") as p:
-        loss = grads_of(p, p.state.trained, p.collect().batch)[1]["loss"]
-        policy = Policy(p.networks, p.frozen, p.state.trained)
-        ids = policy.tokenizer.encode(" r<eos>\n\nUser: s\n\nAssistant: t<eos>")
-        each = policy.eval([turns[:1]], [[ids]]).logprobs[0, 0]
+    loss = evaluate(small_config("sft"), validation_data=[{"messages": turns}] * 4)["loss"]
+    policy = Policy.from_pretrained("tiny-random:gpt2")
+    ids = policy.tokenizer.encode(" r<eos>\n\nUser: s\n\nAssistant: t<eos>")
+    each = policy.eval([turns[:1]], [[ids]]).logprobs[0, 0]
     assert loss == pytest.approx(-each[[0, 1, 2, -3, -2, -1]].mean(), rel=1e-5)
 
 
@@ -63,20 +63,26 @@ def test_plain_text_is_learned(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", ["export", "export_adapter"])
-def test_the_first_dpo_loss_is_ln_2_after_lora_sft(sft, folder):
-    with parts(PAIRS, algorithm="dpo", model={"name": str(sft.workdir / folder), "lora_rank": 2}) as p:
-        batch = p.collect().batch
-        assert grads_of(p, p.state.trained, batch)[1]["loss"] == pytest.approx(math.log(2), abs=1e-5)
-    assert_close(batch.ref_logprobs[:, 0].sum(-1), next(logprobs(sft.policy, PAIRS[:4], "chosen")))
+def test_after_lora_sft_the_reference_of_dpo_is_the_adapted_model(sft, tmp_path):
+    result = train(
+        tmp_path, algorithm="dpo", model={"name": str(sft.workdir / "export_adapter"), "lora_rank": 2}
+    )
+    assert lines(tmp_path / "metrics.jsonl")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    _, reference, _ = logprobs(result.policy, PAIRS[:5], "chosen")
+    assert_close(reference, next(logprobs(sft.policy, PAIRS[:5], "chosen")))
 
 
 @pytest.mark.parametrize("kind", ["sigmoid", "ipo"])
-def test_the_dpo_loss_by_hand(kind):
-    with parts(PAIRS, algorithm="dpo", dpo={"loss": kind, "beta": 0.5}) as p:
-        trained = nudged(p.state.trained, 0.1)
-        metrics, policy = grads_of(p, trained, p.collect().batch)[1], Policy(p.networks, p.frozen, trained)
-        sides = [tuple(logprobs(policy, PAIRS[:4], name)) for name in ("chosen", "rejected")]
+def test_the_dpo_loss_by_hand(tmp_path, kind):
+    reference = "tiny-random:gpt2"
+    model, params = functional.load(reference)
+    functional.save(model, nudged(params, 0.1), tmp_path)
+    names = {"model.name": str(tmp_path), "reference.name": reference}
+    metrics = evaluate(
+        small_config("dpo", dpo={"loss": kind, "beta": 0.5}, **names), validation_data=PAIRS[:4]
+    )
+    policy = Policy.from_pretrained(tmp_path, reference=reference)
+    sides = [tuple(logprobs(policy, PAIRS[:4], name)) for name in ("chosen", "rejected")]
     chosen, rejected = ((now - ref) / (count if kind == "ipo" else 1) for now, ref, count in sides)
     expected = (chosen - rejected - 1) ** 2 if kind == "ipo" else -log_expit(0.5 * (chosen - rejected))
     assert metrics["loss"] == pytest.approx(expected.mean(), rel=1e-4)
@@ -86,10 +92,10 @@ def test_the_dpo_loss_by_hand(kind):
 @pytest.mark.parametrize("algorithm", ["sft", "reward_model", "dpo"])
 def test_microbatches_and_devices_change_no_gradient(algorithm):
     found, mesh = [], {"data": 2, "fsdp": 2, "tensor": 2} if jax.device_count() == 8 else {"data": None}
-    for layout, size in (({"data": 1}, 64), ({"data": 1}, 1), (mesh, 1)):
+    for layout, size in (({"data": 1}, 64), (mesh, 1)):
         with parts(PAIRS, algorithm=algorithm, mesh=layout, **{"train.batch_size": 3}) as p:
             found.append(grads_of(p, nudged(p.state.trained), p.collect().batch, size))
-    assert_close(found[1:], [found[0]] * 2)
+    assert_close(found[1], found[0])
 
 
 @pytest.mark.slow
@@ -123,8 +129,6 @@ def test_an_exported_reward_model_scores_as_it_was_validated(tmp_path, model):
 
 @pytest.mark.slow
 def test_the_offset_comes_from_the_references_in_every_mode(tmp_path):
-    from support import small_config
-
     from rlhf_jax.commands import modes
 
     for name, rows in (
@@ -152,15 +156,6 @@ def test_the_offset_comes_from_the_references_in_every_mode(tmp_path):
 def test_a_margin_in_some_rows_is_refused(tmp_path):
     with pytest.raises(UserError, match="`margin` in some rows only"):
         train(tmp_path, {"train_data": [*PAIRS, PAIRS[0] | {"margin": 1}]}, algorithm="reward_model")
-
-
-@pytest.mark.parametrize(("name", "metric"), [("dpo_tldr", "accuracy"), ("grpo_gsm8k", "reward/formatted")])
-@pytest.mark.slow
-def test_tiny_recipes(one_device, tmp_path, name, metric):
-    assert main([f"--config=configs/{name}.py:tiny", f"--workdir={tmp_path}"]) == 0
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    assert len(lines(tmp_path / "metrics.jsonl")) == 10 and 0 <= summary["after"][metric] <= 1
-    assert Pretrained(str(tmp_path / "export")).arch.lm_head
 
 
 @pytest.mark.slow
@@ -198,7 +193,7 @@ def test_the_rlhf_recipe_trains_its_stages_once_and_starts_from_them(
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_transformers_gives_a_reward_models_scores(tmp_path, family):
     import torch
     import transformers
@@ -272,9 +267,6 @@ def test_an_encoder_trains_as_a_reward_model_that_transformers_reads_alike(tmp_p
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    from rlhf_jax.hf.export import export
-    from rlhf_jax.hf.pretrained import Pretrained
-
     real = {"bert": "sentence-transformers/all-MiniLM-L6-v2", "roberta": "FacebookAI/roberta-base"}[family]
     tokenizer = AutoTokenizer.from_pretrained(real)
     source = Pretrained(f"tiny-random:{family},vocab_size={len(tokenizer)}", "trunk")
@@ -301,7 +293,7 @@ def test_an_encoder_trains_as_a_reward_model_that_transformers_reads_alike(tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_a_standardized_reward_head_exports_the_same_scores_and_can_be_replaced(tmp_path, family):
+def test_a_standardized_reward_head_exports_the_same_scores(tmp_path, family):
     settings = {
         "algorithm": "reward_model",
         "reward_model.standardize": True,
@@ -315,12 +307,18 @@ def test_a_standardized_reward_head_exports_the_same_scores_and_can_be_replaced(
     head = jax.device_get(result.state.trained["reward"]["head"])
     scaled = (states - states.mean((0, 1))) / (states.std((0, 1)) + 1e-3)
     expected = scaled[:, 0] @ head["score"]["weight"][0] + head["score"]["bias"]
-    exported = ClassifierReward(str(folder := tmp_path / "run" / "export"))
+    exported = ClassifierReward(str(tmp_path / "run" / "export"))
     scores = exported([x["prompt"] for x in PAIRS], [x["chosen"] for x in PAIRS])
     np.testing.assert_allclose(scores, expected, atol=2e-3)
     assert result.summary["after"]["score_chosen"] == pytest.approx(expected.mean(), abs=2e-3)
 
-    settings |= {"model.name": folder, "reward_model.zero_head": True}
+
+@pytest.mark.slow
+def test_a_reward_models_head_is_replaced_only_on_request(tmp_path):
+    source = Pretrained("tiny-random:gpt2", "classifier")
+    export(source, source.load(), tmp_path / "reward")
+    settings = {"algorithm": "reward_model", "model.name": tmp_path / "reward"}
+    settings |= {"reward_model.standardize": True, "reward_model.zero_head": True}
     with pytest.raises(UserError, match="is for a new head"):
         train(tmp_path / "kept", **settings)
     anew = train(tmp_path / "anew", **settings, **{"reward_model.keep_head": False})

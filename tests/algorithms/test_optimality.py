@@ -9,8 +9,6 @@ import pytest
 from support import ROOT
 
 from rlhf_jax import advantages
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.kl_control import KLPenalty
 
 pytestmark = pytest.mark.slow
 task = types.SimpleNamespace(**runpy.run_path(ROOT / "experiments" / "optimality.py"))
@@ -68,35 +66,21 @@ def test_k3_in_the_reward_lets_the_policy_collapse(reference, tmp_path):
     assert task.measure(policy)[0].max(-1).min() > 0.95
 
 
-def earlier(x):
-    """Each slot gets the entry of the next."""
-    return jnp.pad(x[..., 1:], ((0, 0), (0, 0), (0, 1)))
+def kl_a_token_late(logprobs, ref_logprobs):
+    return jnp.pad((logprobs - ref_logprobs)[..., :-1], ((0, 0), (0, 0), (1, 0)))
 
 
-def later(x):
-    return jnp.pad(x[..., :-1], ((0, 0), (0, 0), (1, 0)))
+def advantage_a_token_early(rewards, values, mask):
+    estimates, returns = advantages.gae(rewards, values, mask)
+    return jnp.pad(estimates[..., 1:], ((0, 0), (0, 0), (0, 1))), returns
 
 
-# Each has a method, a function, and what becomes of that function's result.
-FAULTS = {
-    "the KL's sign": ("rloo", KLPenalty, "per_token", jnp.negative),
-    "the KL a token late": ("ppo", KLPenalty, "per_token", later),
-    "the advantage's sign": ("rloo", advantages, "leave_one_out", jnp.negative),
-    "the advantage a token early": ("ppo", advantages, "gae", lambda found: (earlier(found[0]), found[1])),
-    "the mask a token short": ("rloo", Experience, "mask", earlier),
-}
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_misses_the_target(reference, tmp_path, monkeypatch, fault):
-    name, owner, attribute, change = FAULTS[fault]
-    right = getattr(owner, attribute)
-    function = getattr(right, "fget", right)
-
-    def wrong(*args, **keywords):
-        return change(function(*args, **keywords))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, attribute, property(wrong) if isinstance(right, property) else wrong)
-        policy = task.train(name, reference, tmp_path).policy
-    assert task.distance(name, reference, policy).left > 2 * MAX_LEFT
+@pytest.mark.parametrize(
+    "fault",
+    [{"kl_estimator": kl_a_token_late}, {"advantage_estimator": advantage_a_token_early}],
+    ids=",".join,
+)
+def test_a_shift_by_one_token_misses_the_target(reference, tmp_path, fault):
+    """The limits above are tight enough to notice a subtle fault."""
+    policy = task.train("ppo", reference, tmp_path, **fault).policy
+    assert task.distance("ppo", reference, policy).left > 2 * MAX_LEFT

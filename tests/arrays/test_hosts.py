@@ -20,7 +20,17 @@ import pytest
 import talk
 from jax.experimental.compilation_cache import compilation_cache
 from safetensors.numpy import load_file
-from support import PAIRS, PROMPTS, assert_close, assert_equal, letters, lines, small_config, timeless_metrics
+from support import (
+    PAIRS,
+    PROMPTS,
+    assert_close,
+    assert_equal,
+    letters,
+    lines,
+    saved_steps,
+    small_config,
+    timeless_metrics,
+)
 
 from rlhf_jax import UserError
 from rlhf_jax.commands import stages
@@ -31,18 +41,19 @@ from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.workdir import folders
 
 EPISODES = [{"prompt": x["prompt"], "completion": x["chosen"]} for x in PAIRS]
-DATA = {"ppo": PROMPTS, "dpo": PAIRS, "ilql": EPISODES, "grpo": PROMPTS}
-# Runs the command once for each line of flags, and prints each status.
+DATA = {"ppo": PROMPTS, "ilql": EPISODES, "grpo": PROMPTS}
+# Runs the command once for each line of flags, and prints each status. A line may end in TROUBLE=KIND:STEP.
 WORKER = """
-import sys
+import os, sys
 from rlhf_jax.main import main
 for line in sys.argv[1].splitlines():
-    print("status", main([*line.split(), *sys.argv[2:]]), flush=True)
+    flags, _, os.environ["TROUBLE"] = line.partition(" TROUBLE=")
+    print("status", main([*flags.split(), *sys.argv[2:]]), flush=True)
 """
 # Joins the other host, and calls this file's functions by name.
 CALLER = """
 import sys, pathlib, test_hosts
-from rlhf_jax.arrays import hosts
+from test_hosts import hosts
 coordinator, count, index = (flag.partition("=")[2] for flag in sys.argv[2:])
 hosts.connect(coordinator, int(count), int(index))
 for name, folder in map(str.split, sys.argv[1].splitlines()):
@@ -53,7 +64,7 @@ for name, folder in map(str.split, sys.argv[1].splitlines()):
 
 def reward(prompts, completions, trainer_state):
     """Says what it scores. `TROUBLE=KIND:STEP` makes the second host fail there."""
-    kind, _, step = os.environ.get("TROUBLE", ":0").partition(":")
+    kind, _, step = (os.environ.get("TROUBLE") or ":0").partition(":")
     print("scored", trainer_state.global_step, len(completions), sorted(set(prompts)))
     if jax.process_index() == 1 and trainer_state.global_step + 1 == int(step):
         if kind == "error":
@@ -65,8 +76,7 @@ def reward(prompts, completions, trainer_state):
 def get_config(algorithm):
     settings = {"mesh": {"data": 2, "fsdp": 2}, "train": {"steps": 6, "checkpoint_every": 2}}
     settings["log"] = {"quiet": False, "samples_every": 1}
-    if algorithm != "dpo":
-        settings["reward.functions"] = "test_hosts:reward"
+    settings["reward.functions"] = "test_hosts:reward"
     if algorithm == "ppo":
         settings |= {
             "reward.functions": ("test_hosts:reward", "embedding"),
@@ -91,13 +101,13 @@ def flags(folder, algorithm, workdir, *more):
     return [f"--config={folder}/config.py:{algorithm}", f"--workdir={folder / workdir}", *data, *more]
 
 
-def on_two_hosts(*commands, trouble=":0", program=WORKER):
+def on_two_hosts(*commands, program=WORKER):
     """Each host's output."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         place = f"--coordinator=127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "-c", program, "\n".join(map(" ".join, commands)), place, "--processes=2"]
-    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "TROUBLE": trouble}
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     options = {
         "cwd": Path(__file__).parent,
         "env": env,
@@ -122,14 +132,6 @@ def weights(workdir):
     return load_file(workdir / "export" / "model.safetensors")
 
 
-@pytest.fixture(scope="module")
-def outputs(folder):
-    commands = [flags(folder, name, f"two-{name}") for name in DATA]
-    found = on_two_hosts(*commands, flags(folder, "ppo", "two-ppo", "--mode=generate"))
-    assert list(map(statuses, found)) == [[0] * 5] * 2, "\n".join(found)
-    return found
-
-
 def assert_alike(ours, theirs):
     assert_close(weights(ours), weights(theirs), 1e-4)
     for a, b in zip(timeless_metrics(ours), timeless_metrics(theirs), strict=True):
@@ -143,8 +145,12 @@ def assert_alike(ours, theirs):
 
 
 @pytest.mark.slow
-def test_two_hosts_match_one_and_resume(folder, outputs):
-    """One test, since each worker of the suite would run the fixture again."""
+def test_two_hosts_match_one_and_resume(folder):
+    commands = [flags(folder, name, f"two-{name}") for name in DATA]
+    commands.append(flags(folder, "ppo", "two-ppo", "--mode=generate"))
+    outputs = on_two_hosts(*commands, flags(folder, "ppo", "killed", "TROUBLE=SIGKILL:6"))
+    assert statuses(outputs[0])[:4] == statuses(outputs[1]) == [0] * 4, "\n".join(outputs)
+
     for algorithm in DATA:
         assert main(flags(folder, algorithm, f"one-{algorithm}")) == 0
         assert_alike(folder / f"two-{algorithm}", folder / f"one-{algorithm}")
@@ -155,7 +161,6 @@ def test_two_hosts_match_one_and_resume(folder, outputs):
     first, second = (next(x for x in said.splitlines() if x.startswith("scored 3 ")) for said in outputs)
     assert first != second and first.split()[2] == second.split()[2] == "4"  # of the step's 8 responses
 
-    assert statuses(on_two_hosts(flags(folder, "ppo", "killed"), trouble="SIGKILL:6")[1]) == []
     assert not (folder / "killed" / "export").exists()
     shutil.copytree(folder / "killed", folder / "alone")
     said = on_two_hosts(flags(folder, "ppo", "killed"))
@@ -167,13 +172,13 @@ def test_two_hosts_match_one_and_resume(folder, outputs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "status", "saved"), [("SIGTERM", 143, "3"), ("error", 2, "2")])
-def test_trouble_on_one_host_stops_both_at_that_step(folder, kind, status, saved):
+def test_trouble_on_one_host_stops_both_at_that_step(folder):
     odd = flags(folder, "ppo", "odd", "--config.train.batch_size=3", "--config.ppo.minibatches=1")
-    said = on_two_hosts(odd, flags(folder, "ppo", kind), trouble=f"{kind}:3")
-    assert list(map(statuses, said)) == [[2, status]] * 2, "\n".join(said)
-    assert all("a multiple of the 2 hosts" in x and ("only here" in x) == (kind == "error") for x in said)
-    assert max(path.name for path in (folder / kind / "checkpoints").iterdir()) == saved
+    troubled = [flags(folder, "ppo", kind, f"TROUBLE={kind}:3") for kind in ("error", "SIGTERM")]
+    said = on_two_hosts(odd, *troubled)
+    assert list(map(statuses, said)) == [[2, 2, 143]] * 2, "\n".join(said)
+    assert all("a multiple of the 2 hosts" in x and "only here" in x for x in said)
+    assert [saved_steps(folder / kind)[-1] for kind in ("error", "SIGTERM")] == [2, 3]
 
 
 def check_upload(folder):

@@ -1,3 +1,5 @@
+"""A branch goes on from a checkpoint of another run, which it leaves untouched."""
+
 import hashlib
 import json
 import shutil
@@ -5,28 +7,24 @@ from pathlib import Path
 
 import optax
 import pytest
-from support import PAIRS, PROMPTS, ROOT, assert_close, assert_equal, small_config, timeless_metrics, train
+from shared_runs import ADAPTIVE
+from support import (
+    PROMPTS,
+    ROOT,
+    assert_close,
+    assert_equal,
+    by_name,
+    read_checkpoint,
+    saved_steps,
+    small_config,
+    timeless_metrics,
+    train,
+)
 
-import rlhf_jax
 from rlhf_jax import UserError
 from rlhf_jax.commands.branches import Parent, pending
 from rlhf_jax.main import _config_and_workdir, _parser, main
-from rlhf_jax.tasks import BUILTIN
 from rlhf_jax.workdir import checkpoints
-
-KEPT = {"train.checkpoint_every": 1, "train.keep_checkpoints": 9}
-EVERY_METHOD = {
-    "ppo": {"kl": {"controller": "horizon", "target": 0.01, "horizon": 10}, "score.scale": "running"},
-    "nlpo": {"nlpo": {"top_mask": 20, "refresh_every": 2}},
-    "coati": {},
-    "grpo": {"model.lora_rank": 2},
-    "rloo": {},
-    "sft": {},
-    "dpo": {},
-    "reward_model": {},
-    "ilql": {},
-    "reader": {},
-}
 
 
 def contents(folder):
@@ -37,57 +35,48 @@ def contents(folder):
     }
 
 
-def run(workdir, algorithm, start_from=None, **changes):
-    hooks, settings = {"start_from": start_from}, KEPT | EVERY_METHOD[algorithm] | changes
-    if algorithm == "reader":
-        rows = list(BUILTIN["builtin:conversations/train"]())[:2]
-        small = {"mesh.data": 1, "log.tensorboard": False, "train.steps": 3, "train.epochs": None}
-        config = rlhf_jax.load_config("configs/reader_coqa.py:tiny", **small | settings)
-        return rlhf_jax.train(config, workdir, train_data=rows, validation_data=rows, **hooks)
-    if algorithm == "ilql":
-        rows = [{"prompt": x["prompt"], "completion": x["chosen"], "reward": x["level"]} for x in PAIRS]
-        hooks |= {"train_data": rows, "validation_data": rows[:5]}
-    return train(workdir, hooks, algorithm=algorithm, **settings)
+@pytest.fixture
+def parent(shared_run):
+    return shared_run("ppo")
 
 
-@pytest.fixture(scope="module")
-def parent(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("parent"), "ppo")
+def branch_from(parent, step, workdir, **changes):
+    return parent.train(workdir, {"start_from": f"{parent.workdir}@{step}"}, **changes)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", EVERY_METHOD)
-def test_a_branch_is_its_parent_until_a_setting_changes(tmp_path, algorithm):
-    whole = run(tmp_path / "whole", algorithm)
-    files, expected = contents(whole.workdir), timeless_metrics(whole.workdir)
-    same = run(tmp_path / "same", algorithm, f"{whole.workdir}@1")
-    assert_equal(same.state, whole.state)
+@pytest.mark.parametrize(("algorithm", "measured_before_the_update"), [("ppo", "kl"), ("sft", "loss")])
+def test_a_branch_is_its_parent_until_a_setting_changes(
+    shared_run, tmp_path, algorithm, measured_before_the_update
+):
+    parent = shared_run(algorithm)
+    files, expected = contents(parent.workdir), timeless_metrics(parent.workdir)
+    same = branch_from(parent, 1, tmp_path / "same")
+    assert_equal(by_name(same.state), by_name(read_checkpoint(parent.workdir, 3)))
     assert timeless_metrics(same.workdir) == expected
-    assert json.dumps(same.summary) == json.dumps(whole.summary)
+    assert json.loads((same.workdir / "summary.json").read_text()) == parent.summary
 
-    run(tmp_path / "slower", algorithm, f"{whole.workdir}@1", **{"optimizer.learning_rate": 1e-6})
+    branch_from(parent, 1, tmp_path / "slower", **{"optimizer.learning_rate": 1e-6})
     first, second, third = timeless_metrics(tmp_path / "slower")
     assert first == expected[0]
-    measured_before_the_update = "kl" if "kl" in second else "loss"  # RLOO's loss is 0 on its own samples
     assert second[measured_before_the_update] == expected[1][measured_before_the_update]
     assert second["update_norm"] < expected[1]["update_norm"] / 5
     assert third[measured_before_the_update] != expected[2][measured_before_the_update]
-    assert contents(whole.workdir) == files
+    assert contents(parent.workdir) == files
 
 
 @pytest.mark.slow
-def test_a_branch_may_use_another_mesh(parent, tmp_path):
-    branch = run(tmp_path, "ppo", f"{parent.workdir}@2", mesh={"data": 2, "fsdp": 2})
-    assert_close(branch.state.trained, parent.state.trained)
-    assert timeless_metrics(tmp_path)[2]["kl"] == pytest.approx(
-        timeless_metrics(parent.workdir)[2]["kl"], abs=1e-4
-    )
+def test_a_branch_may_use_another_mesh(shared_run, tmp_path):
+    parent = shared_run("dpo")  # which trained on four devices
+    branch = branch_from(parent, 4, tmp_path, mesh={"data": 1})
+    assert_close(branch.state.trained, read_checkpoint(parent.workdir, 5)["trained"])
+    assert timeless_metrics(tmp_path)[-1] == pytest.approx(timeless_metrics(parent.workdir)[-1], abs=1e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("archive", sorted((ROOT / "tests" / "stored").glob("*.zip")), ids=lambda x: x.stem)
+@pytest.mark.parametrize("archive", ["release_1_nlpo", "release_2_ppo"])
 def test_a_branch_of_a_stored_workdir_equals_resuming_it(one_device, tmp_path, monkeypatch, archive):
-    shutil.unpack_archive(archive, tmp_path)
+    shutil.unpack_archive(ROOT / "tests" / "stored" / f"{archive}.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     files = contents(Path("run"))
     assert main(["--from=run", "--trust_code", "--workdir=branch", "--config.train.steps=3"]) == 0
@@ -113,63 +102,70 @@ def test_an_incompatible_branch_is_refused_with_the_steps_that_exist(
     parent, tmp_path, step, changes, message
 ):
     with pytest.raises(UserError, match=f"{message}.*The steps that exist are: 1, 2, 3"):
-        run(tmp_path, **{"algorithm": "ppo"} | changes, start_from=f"{parent.workdir}{step}")
+        parent.train(tmp_path, {"start_from": f"{parent.workdir}{step}"}, **changes)
     assert not (tmp_path / "config.json").exists()
 
 
 @pytest.mark.slow
-def test_an_optimizer_with_another_state_is_refused(tmp_path):
-    run(tmp_path / "adam", "sft", **{"optimizer.custom": optax.adam(0.01)})
+def test_an_optimizer_with_another_state_is_refused(shared_run, tmp_path):
+    sft = shared_run("sft")
+    sft.train(tmp_path / "adam", {"optimizer": optax.adam(0.01)})
     with pytest.raises(UserError, match="the optimizer keeps another state"):
-        run(tmp_path / "sgd", "sft", f"{tmp_path / 'adam'}@1", **{"optimizer.custom": optax.sgd(0.01)})
+        sft.train(tmp_path / "sgd", {"optimizer": optax.sgd(0.01), "start_from": f"{tmp_path / 'adam'}@1"})
 
 
 def test_a_branch_never_lands_on_another_run(parent, tmp_path):
+    other = parent.copy(tmp_path / "other")
     with pytest.raises(UserError, match="needs a --workdir of its own"):
-        run(parent.workdir, "ppo", f"{parent.workdir}@1")
-    shutil.copytree(parent.workdir, tmp_path / "other")
+        parent.train(other, {"start_from": f"{other}@1"})
     with pytest.raises(UserError, match="holds another run than that branch"):
-        run(tmp_path / "other", "ppo", f"{parent.workdir}@1")
+        branch_from(parent, 1, other)
     with pytest.raises(UserError, match="'best' is no step"):
-        run(tmp_path, "ppo", f"{parent.workdir}@best")
-    with pytest.raises(UserError, match=f"seed was 0 and is now 1.*give --from={parent.workdir}"):
-        run(parent.workdir, "ppo", seed=1)
+        branch_from(parent, "best", tmp_path)
+    with pytest.raises(UserError, match=f"seed was 0 and is now 1.*give --from={other}"):
+        parent.train(other, seed=1)
 
 
 @pytest.mark.slow
 def test_a_branch_resumes_without_its_parent_and_uses_its_own_kl_weight(parent, tmp_path):
-    shutil.copytree(parent.workdir, copy := tmp_path / "parent")
-    changes = {"kl": EVERY_METHOD["ppo"]["kl"] | {"coef": 0.5}}
-    run(tmp_path / "branch", "ppo", f"{copy}@2", **changes)
+    copy = parent.copy(tmp_path / "parent")
+    hooks, changes = {"start_from": f"{copy}@2"}, {"kl": ADAPTIVE["kl"] | {"coef": 0.5}}
+    parent.train(tmp_path / "branch", hooks, **changes)
     assert timeless_metrics(tmp_path / "branch")[2]["kl_coef"] == 0.5
     shutil.rmtree(copy)
-    assert run(tmp_path / "branch", "ppo", f"{copy}@2", **changes, **{"train.steps": 4}).state.step == 4
+    assert parent.train(tmp_path / "branch", hooks, **changes, **{"train.steps": 4}).state.step == 4
     [origin] = json.loads((tmp_path / "branch/config.json").read_text())["parents"]
     assert (origin["workdir"], origin["step"]) == (str(copy), 2)
 
 
 @pytest.mark.slow
-def test_a_branch_keeps_the_best_checkpoint_so_far_even_if_killed_while_copying(tmp_path, monkeypatch):
+def test_a_branch_keeps_the_best_checkpoint_so_far_even_if_killed_while_copying(
+    shared_run, tmp_path, monkeypatch
+):
+    sft = shared_run("sft")
     worst = {"evaluation": {"every": 1, "best_metric": "loss", "lower_is_better": False}}
-    whole = run(tmp_path / "whole", "sft", **worst)
+    whole = sft.train(tmp_path / "whole", **worst)
     assert whole.summary["result"]["step"] == 1
     save = checkpoints.Checkpoints.save
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(
             checkpoints.Checkpoints, "save", lambda self, x: save(self, x) if x.step == 1 else 1 / 0
         )
-        run(tmp_path / "branch", "sft", f"{whole.workdir}@2", **worst)
-    assert checkpoints.steps(tmp_path / "branch/checkpoints") == [1]
-    branch = run(tmp_path / "branch", "sft", **worst)
+        sft.train(tmp_path / "branch", {"start_from": f"{whole.workdir}@2"}, **worst)
+    assert saved_steps(tmp_path / "branch") == [1]
+    branch = sft.train(tmp_path / "branch", **worst)
     assert branch.summary == whole.summary
     assert timeless_metrics(branch.workdir) == timeless_metrics(whole.workdir)
 
 
+@pytest.mark.slow
 def test_a_run_from_an_export_keeps_its_value_head_and_may_keep_its_reference(parent, tmp_path):
-    name, still = str(parent.workdir / "export"), {"optimizer.learning_rate": 0.0, "train.steps": 1}
+    name, still = str(parent.workdir / "export"), {"optimizer.learning_rate": 0.0}
     start = small_config().model.name
     kept = train(tmp_path / "kept", **still, **{"model.name": name, "reference.name": start})
-    assert_equal(kept.state.trained["critic"]["head"], parent.state.trained["critic"]["head"])
+    assert_equal(
+        kept.state.trained["critic"]["head"], read_checkpoint(parent.workdir, 3)["trained"]["critic"]["head"]
+    )
     assert kept.summary["before"]["kl"] == pytest.approx(parent.summary["after"]["kl"], abs=1e-4)
     assert abs(kept.summary["before"]["kl"]) > 0.01
     new = train(tmp_path / "new", **still, **{"model.name": name, "critic.new_head": True})
@@ -210,6 +206,6 @@ def test_a_branch_takes_no_results_from_an_earlier_attempt_in_its_folder(parent,
     for name in ("config.json", "before.npz"):
         shutil.copy(parent.workdir / name, tmp_path)
     (tmp_path / "summary.json").write_text(json.dumps({"before": parent.summary["before"] | {"reward": 99}}))
-    branch = run(tmp_path, "ppo", f"{parent.workdir}@2", **{"log.quiet": False})
+    branch = branch_from(parent, 2, tmp_path, **{"log.quiet": False})
     assert branch.summary["before"] == parent.summary["before"]
     assert "no setting has changed" in " ".join("".join(capsys.readouterr()).split())

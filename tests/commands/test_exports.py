@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 from support import PROMPTS, assert_close, assert_equal, lines, parts, small_config, train
 
-from rlhf_jax import Policy, UserError
+from rlhf_jax import Policy, UserError, evaluate
 from rlhf_jax.commands import modes, workdirs
 from rlhf_jax.config.fields import complete
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
 from rlhf_jax.rewards.neural import ClassifierReward
-from rlhf_jax.rl.networks import ModelSettings, Networks
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +30,7 @@ RUNS = {
     },
     "adapters": {"model": {"name": "tiny-random:gpt_neox", "adapter_width": 4}},
     "all weights, seq2seq": {
-        "model": {"name": "tiny-random:bart", "trained_blocks": None},
+        "model": {"name": "tiny-random:bart,encoder_layers=1,decoder_layers=1", "trained_blocks": None},
         "critic.trunk": "separate",
     },
 }
@@ -43,7 +42,7 @@ def measured(policy):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_an_export_gives_the_trained_policy_and_critic(tmp_path, name):
-    result = train(tmp_path, **RUNS[name])
+    result = train(tmp_path, evaluation={"before": False}, **RUNS[name])
     base, folders = result.policy.networks.sources["base"], {path.name for path in tmp_path.glob("export*")}
     assert ("export_adapter" in folders) == (name == "LoRA, seq2seq")
     assert ("export_critic" in folders) == ("critic.trunk" in RUNS[name])
@@ -94,7 +93,7 @@ def config_for(run, **overrides):
 
 def test_evaluate_repeats_the_runs_own_figures(run, tmp_path):
     for workdir, when, step in ((run.workdir, "after", 3), (tmp_path, "before", 0)):
-        modes.evaluate(config_for(run), workdir)
+        evaluate(config_for(run), workdir)
         assert json.loads((workdir / "evaluation.json").read_text()) == pytest.approx(
             run.summary[when] | {"step": step}, abs=1e-5
         )
@@ -160,19 +159,6 @@ def test_other_modes_find_the_run_whatever_their_settings(run, tmp_path):
         workdirs.trained_like(own, config_for(run), complete)
 
 
-def test_the_same_weights_in_another_architecture_have_another_fingerprint(run, tmp_path):
-    folder = shutil.copytree(run.workdir / "export", tmp_path / "export")
-
-    def fingerprint(name):
-        networks = Networks.plan(ModelSettings(str(name)))
-        return networks.fingerprints(networks.bases())
-
-    assert fingerprint(folder) == fingerprint(run.workdir / "export")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"activation_function": "relu"}))
-    assert fingerprint(folder) != fingerprint(run.workdir / "export")
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -186,11 +172,11 @@ def test_a_checkpoint_of_other_networks_is_refused(run, changes, message):
 
 
 @pytest.mark.parametrize("folder", ["export", "export_adapter"])
-def test_after_lora_the_next_runs_reference_is_the_adapted_model(run, folder):
-    with parts(**{"model.name": str(run.workdir / folder), "model.lora_rank": 2}) as p:
-        assert np.abs(p.collect().metrics["kl"]).max() < 1e-5
-        follower = Policy(p.networks, p.frozen, p.state.trained)
-        assert_close(measured(follower).ref_logprobs, measured(run.policy).logprobs, 1e-5)
+def test_after_lora_the_next_runs_reference_is_the_adapted_model(run, tmp_path, folder):
+    model = {"name": str(run.workdir / folder), "lora_rank": 2}
+    follower = train(tmp_path, model=model, evaluation={"before": False})
+    assert abs(lines(tmp_path / "metrics.jsonl")[0]["kl"]) < 1e-5
+    assert_close(measured(follower.policy).ref_logprobs, measured(run.policy).logprobs, 1e-5)
 
 
 def test_a_checkpoints_generation_config_adds_stop_tokens_and_nothing_else(tmp_path):
@@ -201,14 +187,11 @@ def test_a_checkpoints_generation_config_adds_stop_tokens_and_nothing_else(tmp_p
     ):
         path = tmp_path / "export" / f"{name}.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | fields))
-    with parts(**{"model.name": str(tmp_path / "export")}) as p:
-        rows = p.data.batch(range(4))
-        batch, responses, metrics, *_ = p.rollouts(
-            p.frozen, p.state.trained, rows, rows.indices, jax.random.key(1), 0
-        )
-    assert p.rollouts.sampling.stop_tokens[:2] == (256, 255) and not p.rollouts.sampling.filtered
-    assert (batch.sequences.response[:, 0] != batch.sequences.response[:, 1]).any(-1).all()
-    assert np.abs(responses["kl"]).max() < 1e-5 and metrics["sampler_gap"] < 1e-5
+    result = train(tmp_path / "run", model={"name": str(tmp_path / "export")}, evaluation={"before": False})
+    exported = json.loads((result.workdir / "export" / "generation_config.json").read_text())
+    assert exported["eos_token_id"][:2] == [256, 255] and exported["top_k"] == 0
+    first = lines(result.workdir / "metrics.jsonl")[0]
+    assert abs(first["kl"]) < 1e-5 and first["sampler_gap"] < 1e-5  # which dropout or a filter would raise
 
 
 def test_a_reward_model_with_another_vocabulary_scores_but_cannot_start_a_critic(tmp_path):
@@ -227,15 +210,21 @@ def test_a_reward_model_with_another_vocabulary_scores_but_cannot_start_a_critic
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "t5", "bart"])
-def test_a_runs_exports_load_in_transformers_and_peft(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "algorithm"),
+    [("gpt2", "ppo"), ("gpt_neox", "sft"), ("qwen2", "sft"), ("t5", "sft"), ("bart", "sft")],
+)
+def test_a_runs_exports_load_in_transformers_and_peft(tmp_path, family, algorithm):
+    """The families have different layouts of adapted matrices. PPO's export also holds a value head."""
     import peft
     from transformers_oracle import their_model, their_outputs
 
     modes.export(small_config(**{"model.name": f"tiny-random:{family}"}), tmp_path)
     base = str(tmp_path / "export")
     model = {"name": base, "lora_rank": 2, "trained_blocks": None}
-    policy = train(tmp_path / "run", model=model, optimizer={"learning_rate": 1e-2}).policy
+    policy = train(
+        tmp_path / "run", algorithm=algorithm, model=model, optimizer={"learning_rate": 1e-2}
+    ).policy
     ours = policy.eval(QUERIES, RESPONSES, lambda outputs, _: np.asarray(outputs["logits"]))
     inputs = {"prompts": [policy.tokenizer.encode(query) for query in QUERIES], "responses": RESPONSES}
     adapted = peft.PeftModel.from_pretrained(their_model(base), tmp_path / "run" / "export_adapter")

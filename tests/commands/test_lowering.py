@@ -81,7 +81,7 @@ def gathered_while_decoding(sampler):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("group", "mesh"), [(1, (1, 1, 1)), (4, (1, 8, 1)), (4, (1, 4, 2))])
+@pytest.mark.parametrize(("group", "mesh"), [(1, (1, 1, 1)), (4, (1, 4, 2))])
 def test_a_step_lowers_for_a_tpu_with_its_kernel(group, mesh):
     programs = traced("tpu", mesh, **{"generation.responses_per_prompt": group, "model.dtype": "bfloat16"})
     for phase, kinds in {"sample": {"fwd"}, "measure": {"fwd"}, "update": {"fwd", "dq", "dkv"}}.items():

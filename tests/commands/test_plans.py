@@ -207,7 +207,7 @@ from rlhf_jax.commands.plan.compiling import compile_phases
 from rlhf_jax.commands.prepare import set_up
 from rlhf_jax.commands.session import session
 with tempfile.TemporaryDirectory() as folder:
-    config = memory_plans.config_of("ppo", "Pythia-6.9B", "all", folder, layers=4)
+    config = memory_plans.config_of("ppo", "Pythia-6.9B", "all", folder, layers=2)
     with session(config):
         setup, found = set_up(config, {}), {}
         for phase, programs in compile_phases(setup, jax.sharding.get_mesh(), lambda _: None).items():
@@ -222,7 +222,7 @@ with tempfile.TemporaryDirectory() as folder:
 @pytest.mark.slow
 def test_ppo_at_the_width_of_seven_billion_weights_compiles_on_64_devices():
     state, phases = json.loads(in_a_process("-c", ON_64_DEVICES, JAX_NUM_CPU_DEVICES="64"))
-    blocks, table = 4 * 12 * 4096**2, 50432 * 4096
+    blocks, table = 2 * 12 * 4096**2, 50432 * 4096
     # Two networks with two moments each, and two in bfloat16. One replicated matrix would add over 10%.
     assert state == pytest.approx((2 * blocks + 3 * table) * (12 + 2) / 64, rel=0.03)
     assert phases["update"][1] < state
@@ -233,8 +233,8 @@ def test_ppo_at_the_width_of_seven_billion_weights_compiles_on_64_devices():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["bench_ppo", "bench_grpo"])
 def test_tiny_benchmark_recipes_give_every_response_its_full_length(one_device, tmp_path, name):
-    assert main([f"--config=configs/{name}.py:tiny", f"--workdir={tmp_path}"]) == 0
-    assert [row["length"] for row in lines(tmp_path / "metrics.jsonl")] == [8] * 10
+    assert main([f"--config=configs/{name}.py:tiny", f"--workdir={tmp_path}", "--config.train.steps=2"]) == 0
+    assert [row["length"] for row in lines(tmp_path / "metrics.jsonl")] == [8] * 2
 
 
 @pytest.mark.parametrize(

@@ -158,26 +158,39 @@ def test_an_earlier_checkpoint_gets_its_own_results_or_none(tmp_path):
         assert cells[cells.index("entropy") + 2].startswith(f"{logged:.3f}") if step == 2 else not cells
 
 
+def assert_card_without_sampling_settings(folder, title):
+    assert f"# {title} " in (folder / "README.md").read_text() and parsed(folder)[1]
+    assert "do_sample" not in (Files(str(folder)).json("generation_config.json") or {})
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("recipe", "title"), [("reward_tldr", "Reward model"), ("reader_coqa", "Reader"), ("dpo_tldr", "Policy")]
-)
-def test_offline_runs_have_cards_and_keep_the_bases_settings(tmp_path, recipe, title):
-    small = {"train": {"steps": 1, "epochs": None}, "log": {"quiet": True}, "mesh": {"data": 1}}
-    rlhf_jax.train(rlhf_jax.load_config(f"configs/{recipe}.py:tiny", **small), tmp_path)
-    assert f"# {title} " in (tmp_path / "export/README.md").read_text() and parsed(tmp_path / "export")[1]
-    assert "do_sample" not in (Files(str(tmp_path / "export")).json("generation_config.json") or {})
+@pytest.mark.parametrize(("algorithm", "title"), [("reward_model", "Reward model"), ("dpo", "Policy")])
+def test_offline_runs_have_cards_and_keep_the_bases_settings(shared_run, algorithm, title):
+    assert_card_without_sampling_settings(shared_run(algorithm).workdir / "export", title)
+
+
+@pytest.mark.slow
+def test_a_reader_has_a_card(tmp_path):
+    small = {"train": {"steps": 1, "epochs": None}, "evaluation": {"before": False}, "mesh": {"data": 1}}
+    rlhf_jax.train(rlhf_jax.load_config("configs/reader_coqa.py:tiny", **small), tmp_path)
+    assert_card_without_sampling_settings(tmp_path / "export", "Reader")
+
+
+FILTERED = {"temperature": 1.3, "top_k": 60, "top_p": 0.8, "repetition_penalty": 1.5, "min_new_tokens": 3}
+GREEDY = {"temperature": 0, "no_repeat_ngram_size": 1, "stop_tokens": tuple(range(100)), "min_new_tokens": 3}
+BEAMS = {"beams": 3, "length_penalty": 0.5, "no_repeat_ngram_size": 2, "stop_strings": ("ab",)}
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("family", ["gpt2", "t5", "bart"])
 @pytest.mark.parametrize(
-    "settings",
+    ("family", "settings"),
     [
-        {"temperature": 0.7},
-        {"temperature": 1.3, "top_k": 60, "top_p": 0.8, "repetition_penalty": 1.5, "min_new_tokens": 3},
-        {"temperature": 0, "no_repeat_ngram_size": 1, "stop_tokens": tuple(range(100)), "min_new_tokens": 3},
-        {"beams": 3, "length_penalty": 0.5, "no_repeat_ngram_size": 2, "stop_strings": ("ab",)},
+        ("gpt2", FILTERED),
+        ("gpt2", GREEDY),
+        ("gpt2", BEAMS),
+        ("t5", FILTERED),
+        ("bart", {"temperature": 0.7}),
+        ("bart", BEAMS),
     ],
 )
 def test_transformers_samples_as_the_run_did(tmp_path, family, settings):

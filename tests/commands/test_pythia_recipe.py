@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 from support import lines, nudged
 
 import rlhf_jax
@@ -18,7 +18,10 @@ ROWS = [
 ]
 
 
-def stand_in(folder, use, layout="score", file="safetensors"):
+def stand_in(folder, use, layout="score"):
+    """A tiny Pythia in a PyTorch file, as the published models are."""
+    import torch
+
     source = Pretrained("tiny-random:gpt_neox", use)
     export(source, nudged(source.load(), 0.1), folder)
     tensors = load_file(folder / "model.safetensors")
@@ -31,33 +34,24 @@ def stand_in(folder, use, layout="score", file="safetensors"):
         tensors["scalar_head.bias"] = np.array([0.5], np.float32)
         config = {"base_config": json.loads((folder / "config.json").read_text()), "bias": 2.0}
         (folder / "config.json").write_text(json.dumps(config))
-    if file == "bin":
-        import torch
-
-        torch.save({name: torch.tensor(x) for name, x in tensors.items()}, folder / "pytorch_model.bin")
-    else:
-        save_file(tensors, folder / "model.safetensors")
+    torch.save({name: torch.tensor(x) for name, x in tensors.items()}, folder / "pytorch_model.bin")
     return str(folder)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("layout", "offset", "devices", "file"),
-    [("score", 0, 8, "safetensors"), pytest.param("scalar_head", -1.5, 1, "bin", marks=pytest.mark.hub)],
-)
-def test_the_recipe_trains_on_stand_ins(tmp_path, layout, offset, devices, file):
-    reward = stand_in(tmp_path / "reward", "classifier", layout, file)
+@pytest.mark.hub
+def test_the_recipe_trains_on_stand_ins(tmp_path):
+    reward = stand_in(tmp_path / "reward", "classifier", "scalar_head")
+    offset = 0.5 - 2.0  # the head's bias, less the one in the config
     config = rlhf_jax.load_config(
         "configs/ppo_tldr.py:pythia_1b",
-        model={"name": stand_in(tmp_path / "sft", "lm", file=file)},
+        model={"name": stand_in(tmp_path / "sft", "lm")},
         reward={"classifier": {"name": reward}},
         generation={"max_new_tokens": 6, "stop_tokens": tuple(range(40))},
         train={"steps": 2, "batch_size": 8},
         log={"quiet": True},
-        mesh={"fsdp": 1, "data": 1} if devices == 1 else {},
     )
     result = rlhf_jax.train(config, tmp_path / "run", train_data=ROWS, validation_data=ROWS)
-    assert result.policy.mesh.shape["fsdp"] == min(devices, jax.device_count())
+    assert result.policy.mesh.shape["fsdp"] == jax.device_count()
     first, second = lines(tmp_path / "run" / "metrics.jsonl")
     assert (
         (first["updates"], second["updates"]) == (4, 4)

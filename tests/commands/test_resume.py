@@ -1,5 +1,6 @@
 """A run that is stopped, killed or extended ends as an unbroken one does."""
 
+import functools
 import json
 import os
 import shutil
@@ -11,12 +12,11 @@ from unittest import mock
 
 import jax
 import pytest
-from support import PROMPTS, assert_close, assert_equal, letters, lines, timeless_metrics, train
+from support import PROMPTS, assert_close, assert_equal, letters, lines, saved_steps, timeless_metrics, train
 
 from rlhf_jax import UserError
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.workdir.checkpoints import latest_step
 
 pytestmark = pytest.mark.slow
 
@@ -60,18 +60,14 @@ def assert_same_run(result, unbroken):
         assert (result.workdir / name).read_text() == (unbroken.workdir / name).read_text()
 
 
-@pytest.mark.parametrize(("name", "step"), [("SIGINT", 3), ("SIGTERM", 5)])
-def test_a_signal_saves_and_the_run_resumes(tmp_path, unbroken, name, step):
-    handler = signal.getsignal(signal.Signals[name])
-    stopped = run(tmp_path, step, lambda: os.kill(os.getpid(), signal.Signals[name]))
-    assert stopped.stopped == name and latest_step(tmp_path / "checkpoints") == step
-    assert "after" not in stopped.summary and signal.getsignal(signal.Signals[name]) == handler
-    assert_same_run(run(tmp_path), unbroken)
-
-
-def test_the_time_limit_saves_and_the_run_resumes(tmp_path, unbroken):
+def test_signals_and_the_time_limit_each_save_and_the_run_resumes(tmp_path, unbroken):
     assert run(tmp_path, **{"train.time_limit": 1e-9}).stopped == "time limit"
-    assert latest_step(tmp_path / "checkpoints") == 1
+    assert saved_steps(tmp_path) == [1]
+    for number, step in ((signal.SIGINT, 3), (signal.SIGTERM, 5)):
+        handler = signal.getsignal(number)
+        stopped = run(tmp_path, step, functools.partial(os.kill, os.getpid(), number))
+        assert stopped.stopped == number.name and saved_steps(tmp_path)[-1] == step
+        assert "after" not in stopped.summary and signal.getsignal(number) == handler
     assert_same_run(run(tmp_path), unbroken)
 
 
@@ -86,33 +82,21 @@ from test_resume import run
 
 checkpoints = pathlib.Path(sys.argv[1]) / "checkpoints"
 
-def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-def kill_between_saves():
-    while not (checkpoints / "2").exists():
-        time.sleep(0.01)
-    kill()
-
 def kill_while_saving():
     while not any(path.is_file() for path in checkpoints.glob("4.*/*/**/d/*")):  # weights are on their way
         time.sleep(0.0005)
-    kill()
+    os.kill(os.getpid(), signal.SIGKILL)
 
-if sys.argv[2] == "saving":
-    run(sys.argv[1], 4, threading.Thread(target=kill_while_saving, daemon=True).start)
-else:
-    run(sys.argv[1], 4, kill_between_saves)
+run(sys.argv[1], 4, threading.Thread(target=kill_while_saving, daemon=True).start)
 """
 
 
-@pytest.mark.parametrize("moment", ["training", "saving"])
-def test_a_killed_run_resumes(tmp_path, unbroken, moment):
-    command = [sys.executable, "-c", KILLED, str(tmp_path), moment]
+def test_a_run_that_is_killed_while_saving_resumes(tmp_path, unbroken):
+    command = [sys.executable, "-c", KILLED, str(tmp_path)]
     killed = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=400)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
-    assert latest_step(tmp_path / "checkpoints") == 2 and len(lines(tmp_path / "metrics.jsonl")) > 2
-    assert bool(list(tmp_path.glob("checkpoints/4.*"))) == (moment == "saving")
+    assert saved_steps(tmp_path) == [2] and len(lines(tmp_path / "metrics.jsonl")) > 2
+    assert list(tmp_path.glob("checkpoints/4.*"))
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')
     assert_same_run(run(tmp_path), unbroken)
@@ -151,16 +135,24 @@ def test_other_changes_are_refused_with_the_difference(finished, unbroken, chang
         assert (finished / name).read_text() == (unbroken.workdir / name).read_text()
 
 
-def test_other_base_weights_are_refused(tmp_path):
+def test_a_base_model_may_move_but_its_weights_and_architecture_may_not_change(tmp_path):
+    def resume(base):
+        return train(tmp_path / "run", algorithm="sft", model={"name": tmp_path / base})
+
     source = Pretrained("tiny-random:gpt2")
-    params, settings = source.load(), {"model.name": tmp_path / "base", "train.steps": 1}
-    export(source, params, tmp_path / "base")
-    run(tmp_path / "run", **settings)
+    params = source.load()
+    for base in ("base", "moved", "relu"):
+        export(source, params, tmp_path / base)
+    path = tmp_path / "relu" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"activation_function": "relu"}))
     norm = params["block_0"]["mlp_norm"]
     norm["weight"] = norm["weight"].at[3].add(1e-6)
-    export(source, params, tmp_path / "base")
-    with pytest.raises(UserError, match=r"contents of model\.name differ"):
-        run(tmp_path / "run", **settings)
+    export(source, params, tmp_path / "nudged")
+
+    assert_equal(resume("base").state, resume("moved").state)
+    for base in ("relu", "nudged"):
+        with pytest.raises(UserError, match=r"contents of model\.name differ"):
+            resume(base)
 
 
 def test_random_weights_are_known_by_their_name(finished):

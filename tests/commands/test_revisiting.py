@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PROMPTS, letters, lines, small_config, timeless_metrics, train
+from support import PROMPTS, letters, lines, small_config, timeless_metrics, train, write_lines
 
 import rlhf_jax
 from rlhf_jax import UserError
@@ -14,33 +14,24 @@ from rlhf_jax.commands import modes
 from rlhf_jax.config.fields import complete, override
 from rlhf_jax.main import main
 
-SETTINGS = {"train.checkpoint_every": 1, "train.keep_checkpoints": 2, "evaluation.every": 1}
 
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("revisited")
-    for name, rows in {"train": PROMPTS, "held": PROMPTS[:5], "other": PROMPTS[5:10]}.items():
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    train(
-        folder / "run",
-        {"train_data": folder / "train.jsonl", "validation_data": folder / "held.jsonl"},
-        **SETTINGS,
-    )
-    return folder / "run"
+@pytest.fixture
+def workdir(shared_run, tmp_path):
+    """A copy of a PPO run of three steps, which validated after each."""
+    return shared_run("ppo").copy(tmp_path / "run")
 
 
 @pytest.fixture
-def workdir(trained, tmp_path):
-    return Path(shutil.copytree(trained, tmp_path / "run"))
+def other_rows(tmp_path):
+    return write_lines(tmp_path / "other.jsonl", PROMPTS[5:10])
 
 
-def test_each_step_evaluates_as_it_did_in_training_and_every_result_stays(trained, workdir):
+def test_each_step_evaluates_as_it_did_in_training_and_every_result_stays(workdir, other_rows):
     (workdir / "evaluation.json").write_text('{"step": 1}')  # as the first release left it
     logged = {row["step"]: row["validation/reward"] for row in timeless_metrics(workdir)}
     found = [rlhf_jax.evaluate(workdir), rlhf_jax.evaluate(workdir, step=2)]
     assert [(x["step"], x["reward"]) for x in found] == [(3, logged[3]), (2, logged[2])]
-    other = f"--config.data.validation={trained.parent}/other.jsonl"
+    other = f"--config.data.validation={other_rows}"
     assert main([f"--workdir={workdir}", "--mode=evaluate", other]) == 0
 
     kept = {x.parent.name: json.loads(x.read_text()) for x in workdir.glob("evaluations/*/evaluation.json")}
@@ -73,14 +64,14 @@ def test_every_mode_needs_only_the_workdir(one_device, workdir, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--mode=evaluate", "--step=1"], "no checkpoint of step 1. The steps that exist are: 2, 3."),
+        (["--mode=evaluate", "--step=7"], "no checkpoint of step 7. The steps that exist are: 1, 2, 3."),
         (["--step=2"], "give --from=WORKDIR@STEP"),
         (["--mode=export", "--from=x"], "--from is for training"),
         (["--workdir=nowhere"], "nowhere holds no run"),
     ],
 )
-def test_a_wrong_step_or_workdir_is_named(trained, capsys, flags, message):
-    assert main([f"--workdir={trained}", *flags]) == 2
+def test_a_wrong_step_or_workdir_is_named(workdir, capsys, flags, message):
+    assert main([f"--workdir={workdir}", *flags]) == 2
     assert message in capsys.readouterr().err
 
 
@@ -95,9 +86,9 @@ def test_what_was_given_in_python_is_asked_for_again(tmp_path):
     assert rlhf_jax.evaluate(small_config(), tmp_path, validation_data=PROMPTS[:5])["kl"] == found["kl"]
 
 
-def test_an_edited_validation_file_is_noticed(trained, workdir, tmp_path, caplog):
+def test_an_edited_validation_file_is_noticed(workdir, other_rows, caplog):
     record = json.loads((workdir / "config.json").read_text())
-    record["config"]["data"]["validation"] = str(trained.parent / "other.jsonl")
+    record["config"]["data"]["validation"] = str(other_rows)
     (workdir / "config.json").write_text(json.dumps(record))
     rlhf_jax.evaluate(workdir)
     assert "data.validation has other rows" in caplog.text
@@ -123,16 +114,16 @@ def test_an_evaluation_keeps_only_its_own_files_while_another_runs(workdir, monk
     assert len(list(workdir.glob("evaluations/0-earlier/predictions/*/*"))) == 2
 
 
-def test_a_mistaken_call_of_evaluate_is_named(trained, tmp_path):
+def test_a_mistaken_call_of_evaluate_is_named(workdir, tmp_path):
     with pytest.raises(UserError, match="a whole number for any `step=`"):
-        rlhf_jax.evaluate(trained, 2)
-    config = rlhf_jax.load_config(trained)
+        rlhf_jax.evaluate(workdir, 2)
+    config = rlhf_jax.load_config(workdir)
     with pytest.raises(UserError, match="holds no checkpoint"):
         rlhf_jax.evaluate(config, tmp_path / "typo", 2)
     with pytest.raises(UserError, match="typo does not exist"):
         rlhf_jax.evaluate(config, tmp_path / "typo")
     with pytest.raises(UserError, match=r"holds no checkpoint, but .*run does"):
-        rlhf_jax.evaluate(config, trained.parent)
+        rlhf_jax.evaluate(config, workdir.parent)
     for mode in ("evaluate", "generate", "export"):
         assert (
             main(["--config=configs/ppo_tldr.py:tiny", f"--mode={mode}", f"--workdir={tmp_path}/typo"]) == 2
@@ -140,10 +131,11 @@ def test_a_mistaken_call_of_evaluate_is_named(trained, tmp_path):
     assert not (tmp_path / "typo").exists()
 
 
-def test_a_model_is_evaluated_without_a_workdir(trained, tmp_path, monkeypatch):
+def test_a_model_is_evaluated_without_a_workdir(shared_run, tmp_path, monkeypatch):
+    run = shared_run("ppo")
     monkeypatch.chdir(tmp_path)
-    before = json.loads((trained / "summary.json").read_text())["before"]
-    assert rlhf_jax.evaluate(rlhf_jax.load_config(trained)) == pytest.approx(before | {"step": 0}, abs=1e-5)
+    results = rlhf_jax.evaluate(rlhf_jax.load_config(run.workdir))
+    assert results == pytest.approx(run.summary["before"] | {"step": 0}, abs=1e-5)
     assert not list(tmp_path.iterdir())
 
 

@@ -11,12 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import PROMPTS, assert_equal, letters, lines, parts, small_config, timeless_metrics, train
+from support import (
+    PROMPTS,
+    assert_equal,
+    letters,
+    lines,
+    parts,
+    saved_steps,
+    small_config,
+    timeless_metrics,
+    train,
+)
 
 import rlhf_jax
 from rlhf_jax import DivergenceError, Term, UserError
 from rlhf_jax.main import main
-from rlhf_jax.workdir.checkpoints import latest_step
 
 
 @pytest.mark.parametrize("devices", [1, pytest.param(8, marks=pytest.mark.slow)])
@@ -69,10 +78,9 @@ def scalars(workdir, tag):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [{"data": 1}, {"data": 2, "fsdp": 2}], ids=str)
-def test_no_shape_compiles_twice(tmp_path, caplog, mesh):
+def test_no_shape_compiles_twice(tmp_path, caplog):
     """Prompt lengths and the KL coefficient change at every step, and evaluation ends on a short batch."""
-    if jax.device_count() < 4 and "fsdp" in mesh:
+    if jax.device_count() < 4:
         pytest.skip("needs 4 devices")
     seen = {}
 
@@ -84,7 +92,7 @@ def test_no_shape_compiles_twice(tmp_path, caplog, mesh):
         "train.steps": 10,
         "train.checkpoint_every": 1,
         "kl": {"controller": "fixed_gain", "target": 1e-6},
-        "mesh": mesh,
+        "mesh": {"data": 2, "fsdp": 2},
     }
     with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
         train(tmp_path, {"rewards": watching}, **settings)
@@ -102,7 +110,9 @@ def test_no_shape_compiles_twice(tmp_path, caplog, mesh):
 @pytest.mark.slow
 def test_every_validation_row_counts_once_and_errors_are_over_prompts(tmp_path):
     hooks = {"validation_data": PROMPTS * 2, "test_data": PROMPTS[:1], "rewards": lambda level: level}
-    summary = train(tmp_path, hooks).summary
+    config = small_config()
+    summary = rlhf_jax.train(config, tmp_path, train_data=PROMPTS, **hooks).summary
+    assert config == small_config()  # the arguments are not written into the caller's config
     assert summary["after"]["reward"] == 6
     assert summary["after"]["reward_stderr"] == pytest.approx(np.std(range(13), ddof=1) / np.sqrt(13))
     assert summary["test"]["reward"] == 0 and np.isnan(summary["test"]["reward_stderr"])
@@ -146,6 +156,7 @@ def test_an_exact_kl_term_named_in_the_config_holds_the_policy_back(tmp_path):
     file.write_text(ABLATION)
     settings = {
         "train.steps": 12,
+        "evaluation.before": False,
         "ppo.advantage_estimator": f"{file}:monte_carlo",
         "kl.estimator": f"{file}:squared",
         "optimizer.custom": f"{file}:optimizer",
@@ -183,7 +194,7 @@ def test_an_exact_kl_term_named_in_the_config_holds_the_policy_back(tmp_path):
 )
 def test_a_hook_that_does_not_fit_is_refused(tmp_path, hooks, message):
     with pytest.raises(UserError, match=message):
-        train(tmp_path, hooks)
+        train(tmp_path, hooks, evaluation={"before": False})
 
 
 @pytest.mark.slow
@@ -207,8 +218,8 @@ def test_epochs_k3_beams_and_stop_strings_in_training(tmp_path):
 )
 def test_a_run_of_non_finite_updates_stops_with_a_diagnosis(tmp_path, hooks, diagnosis):
     with pytest.raises(DivergenceError, match=f"step 2: 8 updates in a row.*{diagnosis}"):
-        train(tmp_path, hooks, **{"train.checkpoint_every": 1})
-    assert latest_step(tmp_path / "checkpoints") == 1
+        train(tmp_path, hooks, evaluation={"before": False}, train={"checkpoint_every": 1})
+    assert saved_steps(tmp_path) == [1]
     assert [(row["updates"], row["loss"]) for row in lines(tmp_path / "metrics.jsonl")] == [(0, None)] * 2
 
 
@@ -220,7 +231,7 @@ def test_a_failing_reward_leaves_a_checkpoint_that_the_mended_one_resumes(tmp_pa
     broken = True
     with pytest.raises(UserError, match=r"`reward` returned nan for row 0 of the batch \(data.train\[\d+\]"):
         train(tmp_path / "mended", {"rewards": reward}, **{"train.checkpoint_every": 1})
-    assert latest_step(tmp_path / "mended" / "checkpoints") == 2
+    assert saved_steps(tmp_path / "mended")[-1] == 2
     broken = False
     mended, clean = (train(tmp_path / name, {"rewards": reward}) for name in ("mended", "clean"))
     assert_equal(mended.state, clean.state)
@@ -231,10 +242,3 @@ def test_a_filtered_sampler_is_warned_of_and_shows_in_the_gap(caplog):
     with parts(**{"generation.top_k": 5}) as p:
         assert p.collect().metrics["sampler_gap"] > 1
     assert "biased" in caplog.text
-
-
-@pytest.mark.slow
-def test_the_callers_config_is_left_alone(tmp_path):
-    config = small_config()
-    rlhf_jax.train(config, tmp_path, train_data=PROMPTS, validation_data=PROMPTS[:5], rewards=letters)
-    assert config == small_config()

@@ -1,31 +1,30 @@
 """Runs that could go wrong without a word: divergence, idle settings and signals."""
 
-import json
 import os
+import shutil
 import signal
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
-from support import OFFLINE, PAIRS, PROMPTS, lines, parts, small_config, train
+from support import OFFLINE, PAIRS, PROMPTS, lines, parts, read_checkpoint, small_config, train, write_lines
 
 from rlhf_jax import DivergenceError, Policy, Term, UserError
-from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.commands import modes
 from rlhf_jax.config.checks import without_effect
 from rlhf_jax.main import main
 from rlhf_jax.training.symptoms import SymptomMonitor
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_huge_learning_rate_ends_with_status_1_and_no_export(one_device, tmp_path, capsys, algorithm):
-    flags = ["--config=configs/reader_coqa.py:tiny"]
-    if algorithm != "reader":
-        config, data = tmp_path / "small.py", tmp_path / "rows.json"
-        config.write_text(f"import support\ndef get_config(): return support.small_config({algorithm!r})")
-        data.write_text(json.dumps(PAIRS if algorithm in OFFLINE else PROMPTS))
-        flags = [f"--config={config}", f"--config.data.train={data}", f"--config.data.validation={data}"]
+@pytest.mark.parametrize("algorithm", ["ppo", "sft"])
+def test_a_huge_learning_rate_ends_with_status_1_and_no_export(tmp_path, capsys, algorithm):
+    config = tmp_path / "small.py"
+    config.write_text(f"import support\ndef get_config(): return support.small_config({algorithm!r})")
+    data = write_lines(tmp_path / "rows.jsonl", PAIRS if algorithm in OFFLINE else PROMPTS)
+    flags = [f"--config={config}", f"--config.data.train={data}", f"--config.data.validation={data}"]
     flags += ["--config.optimizer.learning_rate=1e30", "--noconfig.evaluation.before"]
     assert main([*flags, f"--workdir={tmp_path / 'run'}"]) == 1
     assert "diverged at step 1" in capsys.readouterr().err
@@ -37,14 +36,29 @@ def test_a_run_without_one_finite_update_has_diverged(tmp_path):
         train(tmp_path, {"optimizer": optax.sgd(1e30)}, algorithm="sft")
 
 
-def test_weights_that_give_no_finite_loss_are_not_exported(tmp_path, monkeypatch):
-    monkeypatch.setattr("rlhf_jax.training.loop.Loop._divergence", lambda *_: None)
-    settings = {"algorithm": "sft", "optimizer.learning_rate": 1e30}
+def test_weights_that_give_no_finite_loss_are_not_exported(tmp_path):
+    def fails_on_question_marks(now, batch):
+        question_mark = ord("?") - ord("!")  # the tiny tokenizer's first token is "!"
+        return jnp.where(batch.sequences.response == question_mark, jnp.nan, -now.logprobs)
+
+    hooks = {
+        "loss_terms": {"sft": fails_on_question_marks},
+        "validation_data": [{"prompt": "a", "completion": "?"}],
+    }
     with pytest.raises(DivergenceError, match="`loss` on held-out data is nan"):
-        train(tmp_path, **settings)
-    with pytest.raises(DivergenceError, match="diverged by step 3"):
-        modes.export(small_config(**settings), tmp_path)
+        train(tmp_path, hooks, algorithm="sft", evaluation={"before": False})
     assert not (tmp_path / "export").exists()
+
+
+def test_a_checkpoint_with_huge_weights_is_not_exported(shared_run, tmp_path, capsys):
+    workdir = shared_run("sft").copy(tmp_path / "run")
+    state = read_checkpoint(workdir, 3)
+    state["trained"] = jax.tree.map(lambda weight: 1e30 * weight, state["trained"])
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(workdir / "checkpoints/3/default", state, force=True)
+    shutil.rmtree(workdir / "export")
+    assert main([f"--workdir={workdir}", "--mode=export"]) == 1
+    assert "diverged by step 3" in capsys.readouterr().err and not (workdir / "export").exists()
 
 
 def test_a_loss_that_explodes_is_warned_of():
@@ -59,7 +73,7 @@ def test_a_loss_that_explodes_is_warned_of():
 
 @pytest.mark.parametrize("algorithm", ["ppo", pytest.param("coati", marks=pytest.mark.slow)])
 def test_a_value_coefficient_of_zero_trains(tmp_path, algorithm):
-    train(tmp_path, algorithm=algorithm, **{f"{algorithm}.value_coef": 0.0})
+    train(tmp_path, algorithm=algorithm, **{f"{algorithm}.value_coef": 0.0, "evaluation.before": False})
     first = lines(tmp_path / "metrics.jsonl")[0]
     assert first["loss"] == first["loss/policy"] and first["loss/value"] > 0 and "value" in first
 

@@ -10,16 +10,26 @@ import sys
 import tempfile
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
-from support import PAIRS, PROMPTS, ROOT, small_config, timeless_metrics
+from support import (
+    PAIRS,
+    PROMPTS,
+    ROOT,
+    assert_equal,
+    by_name,
+    read_checkpoint,
+    small_config,
+    timeless_metrics,
+)
 
 import rlhf_jax
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
 
 STORED = ROOT / "tests" / "stored"
+# Where a migration moves stored arrays: the start of a name in an archive, and the start of its name today.
+RENAMED: dict[str, str] = {}
 ADAPTIVE = {"kl": {"controller": "horizon", "target": 0.01, "horizon": 10}, "score.scale": "running"}
 PPO = {"critic.trunk": "separate", "evaluation": {"every": 1, "best_metric": "reward"}, "user.parity": 2}
 # Each is the algorithm, then what sets the run apart.
@@ -37,11 +47,26 @@ def even(completions, user):
 """
 
 
-def magnitudes(state):
-    """Of every leaf, in any order, so that a migration may rename them."""
-    return sorted(
-        float(np.abs(np.nan_to_num(x, neginf=0)).sum()) for x in jax.device_get(jax.tree.leaves(state))
-    )
+def renamed(name):
+    for old, new in RENAMED.items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return name
+
+
+def add_missing_tokens(folder):
+    """Gives every output id a token that decodes to nothing, as the toy models have had since release 2.
+
+    Release 1 could sample an id that had no token, and its stored figures include the probability of those
+    ids. Later versions rule them out, so they give those figures only with a complete tokenizer.
+    """
+    path = Path(folder, "tokenizer.json")
+    tokenizer = json.loads(path.read_text())
+    added = tokenizer["added_tokens"]
+    size = json.loads(Path(folder, "config.json").read_text())["vocab_size"]
+    for i in range(added[-1]["id"] + 1, size):
+        added.append(added[0] | {"id": i, "content": f"<reserved_{i}>"})
+    path.write_text(json.dumps(tokenizer))
 
 
 def resumed(steps):
@@ -58,12 +83,15 @@ def resumed(steps):
 def test_a_stored_workdir_opens_whole_and_goes_on(tmp_path, monkeypatch, archive):
     shutil.unpack_archive(archive, tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Pretrained, "tokenless", set())  # the stored figures include ids that have no token
+    stored = {renamed(name): array for name, array in by_name(read_checkpoint("run", 2)).items()}
+    assert_equal(by_name(resumed(2).state), stored)
+
+    for folder in ("base", "run/export"):
+        add_missing_tokens(folder)
     expected = json.loads(Path("expected.json").read_text())
     if expected["logprobs"]:
-        found = rlhf_jax.Policy.from_pretrained("run/export").eval(["ab"], [[[70, 80]]]).logprobs
-        np.testing.assert_allclose(found, expected["logprobs"], atol=1e-4)
-    assert magnitudes(resumed(2).state) == pytest.approx(expected["state"], rel=1e-6)
+        logprobs = rlhf_jax.Policy.from_pretrained("run/export").eval(["ab"], [[[70, 80]]]).logprobs
+        np.testing.assert_allclose(logprobs, expected["logprobs"], atol=1e-4)
     resumed(3)
     *earlier, last = timeless_metrics(Path("run"))
     assert earlier == expected["metrics"][:2]
@@ -96,9 +124,8 @@ def store(kind):
     Path("data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config.model.name, config.data.train, config.data.validation = "base", "data.jsonl", "data.jsonl"
     config.train.update(steps=2, epochs=None, keep_checkpoints=1)
-    expected = {"state": magnitudes((result := rlhf_jax.train(config, "run")).state)}
-    policy = result.policy and rlhf_jax.Policy.from_pretrained("run/export")
-    expected["logprobs"] = policy and policy.eval(["ab"], [[[70, 80]]]).logprobs.tolist()
+    policy = rlhf_jax.train(config, "run").policy and rlhf_jax.Policy.from_pretrained("run/export")
+    expected = {"logprobs": policy and policy.eval(["ab"], [[[70, 80]]]).logprobs.tolist()}
     shutil.copytree("run", "kept", ignore=shutil.ignore_patterns("report.html", ".lock", "export_*"))
     resumed(3)
     Path("expected.json").write_text(json.dumps(expected | {"metrics": timeless_metrics(Path("run"))}))

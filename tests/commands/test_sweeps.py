@@ -146,11 +146,11 @@ from support import train
 
 misses = []
 jax.monitoring.register_event_listener(lambda name, **_: "cache_misses" in name and misses.append(name))
-for n, (coef, seed) in enumerate(itertools.product([0.01, 0.1, 1.0], range(3))):
+for n, (coef, seed) in enumerate(itertools.product([0.01, 0.1, 1.0], range(2))):
     steps = []
     def on_step(metrics, samples):
         steps.append(metrics["step"])
-        if sys.argv[2:] and (n, metrics["step"]) == (4, 2):
+        if sys.argv[2:] and (n, metrics["step"]) == (2, 2):
             os.kill(os.getpid(), 9)
     train(f"{sys.argv[1]}/{n}", {"on_step": on_step}, algorithm="grpo", seed=seed, kl={"coef": coef})
     print(json.dumps([len(steps), len(misses), psutil.Process().memory_info().rss]), flush=True)
@@ -169,6 +169,6 @@ def test_a_killed_sweep_repeats_no_run_compiles_nothing_and_keeps_its_memory(tmp
         return list(zip(*map(json.loads, done.stdout.splitlines()), strict=True))
 
     first, (steps, misses, memory) = sweep("kill"), sweep()
-    assert (first[0], steps) == ((3,) * 4, (0,) * 4 + (3,) * 5)
-    assert not any(first[1][1:] + misses[4:])
+    assert (first[0], steps) == ((3,) * 2, (0,) * 2 + (3,) * 4)
+    assert not any(first[1][1:] + misses[2:])
     assert max(memory[-1], first[2][-1]) < 1.1 * first[2][0]

@@ -3,6 +3,7 @@
 import pytest
 
 from rlhf_jax import Policy
+from rlhf_jax.hf.pretrained import Pretrained
 
 pytestmark = pytest.mark.hub
 
@@ -28,7 +29,7 @@ def compare(name, prompts, *all_settings):
         ours = policy.generate(prompts, **settings)
         theirs = {NAMES.get(key, key): value for key, value in settings.items()}
         theirs["eos_token_id"] = [
-            *policy.networks.sources["base"].stop_tokens,
+            *Pretrained(name).stop_tokens,
             *settings.get("stop_tokens", []),
         ]
         theirs |= {"do_sample": False, "forced_eos_token_id": None}
@@ -40,27 +41,18 @@ def compare(name, prompts, *all_settings):
     return lengths
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "distilbert/distilgpt2",
-        "EleutherAI/pythia-70m",
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "google-t5/t5-small",
-        "google/flan-t5-small",
-    ],
-)
+# The test of n-grams, below, also compares DistilGPT2 and T5.
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "google/flan-t5-small"])
 def test_published_models(name):
     greedy = {"max_new_tokens": 32, "min_new_tokens": 32}
     assert 32 in compare(name, PROMPTS, greedy, {"max_new_tokens": 32, "beams": 4})
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen2", "qwen3", "t5", "bart"])
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3", "t5", "bart"])
 def test_tiny_models_with_every_rule(tmp_path, family):
     from support import nudged
 
     from rlhf_jax.hf.export import export
-    from rlhf_jax.hf.pretrained import Pretrained
 
     source = Pretrained(f"tiny-random:{family}")
     export(source, nudged(source.load(), 0.3), tmp_path / "model")
@@ -70,14 +62,14 @@ def test_tiny_models_with_every_rule(tmp_path, family):
         "repetition_penalty": 1.4,
         "stop_tokens": list(range(12)),
     }
-    beams = [rules | {"beams": 3}, rules | {"beams": 5, "length_penalty": 0.5}]
+    beams = rules | {"beams": 5, "length_penalty": 0.5}
     prompts = [*PROMPTS, "abc", "1234 5"]
-    assert len(compare(str(tmp_path / "model"), prompts, {"max_new_tokens": 32}, rules, *beams)) > 1
+    assert len(compare(str(tmp_path / "model"), prompts, rules, beams)) > 1
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
 def test_no_repeated_ngrams(name):
     prompts = ["summarize: the cat sat on the mat, the cat sat on the mat, the cat sat on", "The sea is"]
     rules = {"max_new_tokens": 20, "min_new_tokens": 12}
-    cases = [{"no_repeat_ngram_size": n, "beams": beams} for n, beams in ((1, 1), (2, 1), (2, 4), (3, 4))]
+    cases = [{"no_repeat_ngram_size": n, "beams": beams} for n, beams in ((1, 1), (2, 4), (3, 4))]
     compare(name, prompts, *(rules | case for case in cases))

@@ -76,8 +76,7 @@ def test_taking_turns_changes_no_sample_and_the_trainer_agrees(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [{"data": 2, "tensor": 2}, {"data": 1, "fsdp": 4}])
-def test_each_response_keeps_its_own_history_on_any_mesh(mesh):
+def test_each_response_keeps_its_own_history_on_any_mesh():
     model, params = F.load("tiny-random:llama")
     settings = {
         "repetition_penalty": 1.3,
@@ -87,8 +86,9 @@ def test_each_response_keeps_its_own_history_on_any_mesh(mesh):
     }
     rules = F.sampling(model, max_new_tokens=70, stop_tokens=STOPS[:4], **settings)
     expected = sampled(model, params, rules, rows=None)
-    with jax.set_mesh(F.make_mesh(**mesh)):
-        assert_same(sampled(*F.load("tiny-random:llama"), rules, rows=2), expected)
+    for mesh in ({"data": 2, "tensor": 2}, {"data": 1, "fsdp": 4}):
+        with jax.set_mesh(F.make_mesh(**mesh)):
+            assert_same(sampled(*F.load("tiny-random:llama"), rules, rows=2), expected)
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ from support import PROMPTS, assert_close, assert_equal, nudged, parts, train
 
 from rlhf_jax.algorithms.nlpo import NLPOSettings, Restriction
 from rlhf_jax.parallel import sharding
-from rlhf_jax.rl.rollouts import Rollouts
 from rlhf_jax.sampling.layout import Layout
 
 LORA = {"name": "tiny-random:qwen2", "lora_rank": 2, "trained_blocks": None}
@@ -53,27 +52,12 @@ def test_every_layout_samples_what_one_device_does(model, mesh, layouts, lagged)
 
 
 @pytest.mark.slow
-def test_the_sampler_is_traced_once_whatever_the_token_budgets(tmp_path, monkeypatch):
-    traced = {"sample_responses": 0, "measure_responses": 0}
-
-    def counting(name, real):
-        def count(self, *args):
-            traced[name] += 1
-            return real(self, *args)
-
-        return count
-
-    for name in traced:
-        monkeypatch.setattr(Rollouts, name, counting(name, getattr(Rollouts, name)))
+def test_the_sampler_compiles_once_whatever_the_token_budgets(tmp_path, caplog):
     rows = [PROMPTS[0] | {"prompt": "a" * n} for n in (1, 2, 3, 400)]
-    counts = []
-    hooks = {"train_data": rows, "validation_data": rows, "on_step": lambda *_: counts.append(dict(traced))}
-    train(
-        tmp_path,
-        hooks,
-        algorithm="rloo",
-        data={"max_prompt_length": 400},
-        train={"batch_size": 1, "steps": 4},
-        evaluation={"before": False},
-    )
-    assert counts[-1]["sample_responses"] == 1 < counts[-1]["measure_responses"]
+    logs = []
+    hooks = {"train_data": rows, "validation_data": rows, "on_step": lambda *_: logs.append(caplog.text)}
+    settings = {"data.max_prompt_length": 400, "train": {"batch_size": 1, "steps": 4}}
+    with jax.log_compiles():
+        train(tmp_path, hooks, algorithm="rloo", evaluation={"before": False}, **settings)
+    assert logs[-1].count("Compiling jit(sample_responses)") == 1
+    assert logs[-1].count("Compiling jit(measure_responses)") > 1  # so the budgets did differ
