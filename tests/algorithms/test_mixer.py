@@ -98,8 +98,8 @@ def test_it_shrinks_without_recompiling_and_across_a_resume(tmp_path, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("more", [{"algorithm": "nlpo"}, {"algorithm": "coati", "generation.beams": 2}])
-def test_the_prefix_is_learned_under_a_mask_and_with_a_sequence_loss_on_beams(tmp_path, more):
+@pytest.mark.parametrize("more", [{"algorithm": "nlpo"}, {"algorithm": "coati"}, {"generation.beams": 2}])
+def test_the_prefix_is_learned_with_a_mask_a_sequence_loss_or_beams(tmp_path, more):
     rows = [row | {"completion": "xyz"} for row in PROMPTS]
     train(tmp_path, {"train_data": rows}, mixer={"length": 3}, **more, **{"train.steps": 8})
     metrics = timeless_metrics(tmp_path)
