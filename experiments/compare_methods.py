@@ -21,11 +21,11 @@ from ml_collections import ConfigDict
 
 import rlhf_jax
 from rlhf_jax import report
-from rlhf_jax.commands.prepare import set_up
-from rlhf_jax.commands.session import session
 from rlhf_jax.config import base_config
 from rlhf_jax.config.fields import override
 from rlhf_jax.data.datasets import batch_indices
+from rlhf_jax.run.prepare import set_up
+from rlhf_jax.run.session import session
 from rlhf_jax.workdir.logs import write_json
 
 METHODS: dict[

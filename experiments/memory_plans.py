@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_jax import load_config
-from rlhf_jax.commands.plan import plan
 from rlhf_jax.hf import tiny
+from rlhf_jax.run.plan import plan
 
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "grpo": ("configs/grpo_gsm8k.py:full", {}),

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from rlhf_jax import load_config
-from rlhf_jax.commands.prepare import set_up
+from rlhf_jax.run.prepare import set_up
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:

@@ -15,13 +15,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rlhf_jax import load_config
-from rlhf_jax.commands.prepare import set_up
 from rlhf_jax.data.datasets import batch_indices
 from rlhf_jax.data.sources import open_source
 from rlhf_jax.hf import tiny
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.family import Use
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.run.prepare import set_up
 
 OFFLINE = {
     "model.name": "distilbert/distilgpt2",

@@ -1,15 +1,22 @@
-"""Turns scores into advantages. Arrays are [..., R] and right-padded unless a function says otherwise.
+"""Turns scores into advantages: score shaping, the KL penalty, and the estimators.
 
-Index t holds the action y_t, its reward, and the value of the state before it.
+Arrays are [..., R] and right-padded unless a function says otherwise. Index t holds the action y_t, its
+reward, and the value of the state before it.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 
 from rlhf_jax.arrays.masking import masked_mean, masked_variance, select
+from rlhf_jax.errors import UserError
+from rlhf_jax.settings import FINITE, POSITIVE, setting
+
+if TYPE_CHECKING:
+    from rlhf_jax.arrays.batch import Experience
 
 __all__ = [
     "center_groups",
@@ -147,3 +154,111 @@ class Moments(NamedTuple):
         """The standard deviation, or 1 until the scores vary, so that dividing by it is always safe."""
         std = jnp.sqrt(self.squares / jnp.maximum(self.count - 1, 1))
         return jnp.where(std > 1e-6 * jnp.maximum(jnp.abs(self.mean), 1e-6), std, 1.0)
+
+
+@dataclass(frozen=True)
+class Shaping:
+    """Transforms each response's total reward. The steps apply in the order of the fields."""
+
+    missing_eos_score: float | None = setting(None, FINITE)  # replaces an unfinished response's score (N+)
+    missing_eos_penalty: float = 0.0  # subtracted from an unfinished response's score (TRL)
+    clip: float | None = setting(None, POSITIVE)
+    scale: str = setting("none", ("none", "running", "fixed"))  # the standard deviation to divide by
+    std: float = setting(1.0, POSITIVE, needs=(lambda s: s.scale == "fixed", "unless score.scale is 'fixed'"))
+    center_groups: bool = False
+
+    def counted(self, scored: jax.Array, finished: jax.Array) -> jax.Array:
+        """Returns a mask of the responses with a score. `missing_eos_score` gives unfinished ones a score."""
+        return scored if self.missing_eos_score is None else scored | ~finished
+
+    def __call__(
+        self, scores: jax.Array, finished: jax.Array, moments: Moments, counted: jax.Array | None = None
+    ) -> tuple[jax.Array, Moments]:
+        """Returns the shaped scores [B, G], and the running moments updated with this batch."""
+        scores = self._penalized(scores, finished)
+        if self.clip is not None:
+            scores = jnp.clip(scores, -self.clip, self.clip)
+        moments = moments.update(scores, counted)
+        if self.scale != "none":
+            scores /= moments.std if self.scale == "running" else self.std
+        return center_groups(scores, counted) if self.center_groups else scores, moments
+
+    def token_factor(self, scores: jax.Array, finished: jax.Array, moments: Moments) -> jax.Array:
+        """Returns the factor [B, G] by which shaping scales each total, to apply to its per-token rewards.
+
+        `scores` are the totals before shaping, and `moments` are the updated ones that shaping returned.
+        """
+        factor = jnp.ones_like(scores) if self.missing_eos_score is None else finished.astype(scores.dtype)
+        if self.clip is not None:
+            factor *= self.clip / jnp.maximum(abs(self._penalized(scores, finished)), self.clip)
+        if self.scale != "none":
+            factor /= moments.std if self.scale == "running" else self.std
+        return factor
+
+    def _penalized(self, scores: jax.Array, finished: jax.Array) -> jax.Array:
+        if self.missing_eos_score is not None:
+            scores = jnp.where(finished, scores, self.missing_eos_score)
+        return jnp.where(finished, scores, scores - self.missing_eos_penalty)
+
+
+@dataclass(frozen=True)
+class KLPenalty:
+    """The KL penalty, and the controller that moves its coefficient towards a target once per rollout.
+
+    Both controllers use the error e = clip(kl / target - 1, -0.2, 0.2). They read different KLs, so a target
+    for one does not suit the other.
+    """
+
+    coef: float = 0.05  # at the start; the running value is part of the training state
+    estimator: Any = None  # (logprobs, ref_logprobs) -> KL per token; in a config, also its name
+    controller: str = setting("fixed", ("fixed", "horizon", "fixed_gain"))
+    target: float | None = setting(None, POSITIVE)
+    horizon: int = setting(
+        10_000, POSITIVE, needs=(lambda s: s.controller == "horizon", "unless kl.controller is 'horizon'")
+    )
+    importance_weighted: bool = setting(
+        False, needs=(lambda s: s.coef > 0 or not s.importance_weighted, "when kl.coef is 0")
+    )
+
+    def per_token(self, batch: "Experience") -> jax.Array:
+        """Returns the KL estimate at each of the policy's tokens, [B, G, R], or 0 if no reference was run."""
+        if batch.ref_logprobs is None:
+            return jnp.zeros(batch.mask.shape)
+        return select(batch.mask, self.estimator(batch.raw_logprobs, batch.ref_logprobs))
+
+    def __post_init__(self) -> None:
+        if (self.controller == "fixed") != (self.target is None):
+            raise UserError(
+                f"kl.controller is {self.controller!r} and kl.target is {self.target}. 'horizon' needs a "
+                "target in nats per response (such as 6), 'fixed_gain' one in nats per token (such as 0.1), "
+                "and 'fixed' none."
+            )
+        if self.target is not None and self.coef == 0:
+            raise UserError(
+                "kl.coef is 0, which a controller can never move. Start it above 0, or unset kl.target."
+            )
+
+    def adapt(self, coef: jax.Array, kl: jax.Array, mask: jax.Array) -> jax.Array:
+        """Returns the next coefficient, given a rollout's k1 at each token, [B, G, R]."""
+        if self.controller == "fixed" or self.target is None:
+            return coef
+        if self.controller == "horizon":
+            mean, count = masked_mean(select(mask, kl).sum(-1), mask.any(-1)), mask.any(-1).sum()
+            return horizon(coef, mean, target=self.target, sequences=count, horizon=self.horizon)
+        return jnp.where(mask.any(), fixed_gain(coef, masked_mean(kl, mask), target=self.target), coef)
+
+
+def horizon(
+    coef: jax.Array, kl: jax.Array, *, target: float, sequences: jax.Array, horizon: int
+) -> jax.Array:
+    """Returns coef * (1 + e * sequences / horizon) (Ziegler et al. 2019). `kl` is the mean per sequence."""
+    return coef * (1 + _error(kl, target) * sequences / horizon)
+
+
+def fixed_gain(coef: jax.Array, kl: jax.Array, *, target: float) -> jax.Array:
+    """Returns coef * (1 + 0.1 e) (RL4LMs). `kl` is the mean per token."""
+    return coef * (1 + 0.1 * _error(kl, target))
+
+
+def _error(kl: jax.Array, target: float) -> jax.Array:
+    return jnp.clip(kl / target - 1, -0.2, 0.2)

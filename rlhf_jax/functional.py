@@ -8,7 +8,7 @@ close over them or mark them static. Axes: B prompts, G responses per prompt, R 
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,23 +16,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from rlhf_jax import logprobs as of_logits
+from rlhf_jax.arrays.batch import Experience, Sequences, pad
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.arrays.packing import TokenChunks
-from rlhf_jax.arrays.sequences import Sequences, pad
+from rlhf_jax.core.roles import Forward, Role, Roles
 from rlhf_jax.data.tokens import query_ids, response_ids
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.logprobs import exact_kl
 from rlhf_jax.models.architecture import Head, Params
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.networks import compute_dtype
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.parallel.sharding import make_mesh
-from rlhf_jax.sampling.decode import Sampled, row_keys
-from rlhf_jax.sampling.decoders import LogitsProcessor
-from rlhf_jax.sampling.layout import Layout
-from rlhf_jax.sampling.respond import respond, sampling_for, texts_of
-from rlhf_jax.sampling.rules import FORBIDDEN, GenerationSettings, Sampling
+from rlhf_jax.sampling.decode import Sampled
+from rlhf_jax.sampling.rules import PLAIN, GenerationSettings, Sampling
+from rlhf_jax.sampling.sampler import PolicyWeights, Sampler, texts_of
+from rlhf_jax.sampling.settings import sampling_for
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -52,10 +52,6 @@ __all__ = [
     "shardings",
     "values",
 ]
-
-DTYPES = ("float32", "bfloat16")
-PLAIN = Sampling()  # the model's own distribution: a temperature of 1, and no minimum length
-LOGITS_CHUNK = 1024  # tokens per device whose logits are materialised at a time
 
 log = logging.getLogger("rlhf_jax")
 
@@ -90,7 +86,9 @@ def load(
     if not value_head:
         return model, source.load()
     if source.has_algorithm_heads:
-        raise UserError(f"{name} has ILQL's heads in place of a value head. Load it with `Policy`.")
+        raise UserError(
+            f"{name} has an algorithm's own heads in place of a value head. Load it with `Policy`."
+        )
     zeros = {"weight": np.zeros((1, arch.width), np.float32), "bias": np.zeros(1, np.float32)}
     return model, source.load() | sharding.place({"head": source.value_head() or {"score": zeros}})
 
@@ -155,8 +153,6 @@ def sample(
     *,
     rows: jax.Array | None = None,
     microbatch_size: int | None = None,
-    steering: LogitsProcessor | None = None,
-    layout: Layout = Layout(),  # noqa: B008
 ) -> Sampled:
     """Generates responses to `prompts`. The result has `sequences`, `logprobs`, `entropy` and `finished`.
 
@@ -165,25 +161,23 @@ def sample(
     Response tokens already in `prompts` are kept as a prefix, and are false in `sequences.action_mask`.
     """
     batch, group, _ = prompts.response.shape
-    if group > sampling.beams > 1:
-        raise UserError(f"{sampling.beams} beams cannot give {group} responses per prompt. Raise `beams`.")
-    keys = row_keys(key, jnp.arange(batch) if rows is None else rows, group)
-    limit = microbatch_size or batch * max(group, sampling.beams)
-    return respond(model, params, jax.tree.map(jnp.asarray, prompts), keys, sampling, limit, steering, layout)
+    sampler = Sampler(model, sampling, microbatch_size or batch * max(group, sampling.beams))
+    rows = jnp.arange(batch) if rows is None else rows
+    return sampler.sample(PolicyWeights(params), jax.tree.map(jnp.asarray, prompts), rows, key)
 
 
 def logprobs(
     model: Transformer, params: Params, sequences: Sequences, sampling: Sampling = PLAIN
 ) -> jax.Array:
     """Returns token log-probs under `sampling`'s temperature and minimum length. [B, G, R], 0 if padded."""
-    return token_statistics(model, params, model.hidden(params, sequences), sequences, sampling)[0]
+    return _forward(model, sequences, sampling, policy=params).logprobs
 
 
 def entropy(
     model: Transformer, params: Params, sequences: Sequences, sampling: Sampling = PLAIN
 ) -> jax.Array:
     """Returns the policy's entropy at each response token, in nats. [B, G, R], 0 in the padding."""
-    return token_statistics(model, params, model.hidden(params, sequences), sequences, sampling)[1]
+    return _forward(model, sequences, sampling, policy=params).entropy
 
 
 def values(model: Transformer, params: Params, sequences: Sequences) -> jax.Array:
@@ -197,58 +191,11 @@ def kl(
     model: Transformer, params: Params, ref_params: Params, sequences: Sequences, sampling: Sampling = PLAIN
 ) -> jax.Array:
     """Returns the exact, full-vocabulary KL(policy || reference) at each response token. [B, G, R]."""
-    networks = [(model, x, model.hidden(x, sequences)) for x in (params, ref_params)]
-    return select(sequences.response_mask, map_logits(of_logits.exact_kl, networks, sequences, sampling))
+    now = _forward(model, sequences, sampling, policy=params, reference=ref_params)
+    return select(sequences.response_mask, now.map_logits(exact_kl, ["policy", "reference"]))
 
 
-# Helpers shared with the training passes. They take hidden states, so that callers can reuse them.
-
-
-def token_statistics(
-    model: Transformer,
-    params: Params,
-    hidden: jax.Array,
-    sequences: Sequences,
-    sampling: Sampling,
-    chunk: int = LOGITS_CHUNK,
-) -> list[jax.Array]:
-    """Returns log-probs and entropy restricted to any `sequences.allowed`, and unrestricted log-probs."""
-
-    def reduce(logits: jax.Array, tokens: jax.Array, allowed: jax.Array | None) -> tuple[jax.Array, ...]:
-        raw = of_logits.token_logprobs(logits, tokens)
-        if allowed is None:
-            return raw, of_logits.entropy(logits), raw
-        logits = jnp.where(jnp.unpackbits(allowed, axis=-1, count=logits.shape[-1]), logits, FORBIDDEN)
-        return of_logits.token_logprobs(logits, tokens), of_logits.entropy(logits), raw
-
-    s = sequences
-    stats = map_logits(reduce, [(model, params, hidden)], s, sampling, s.response, s.allowed, chunk=chunk)
-    return [select(s.response_mask, x) for x in stats]
-
-
-def map_logits(
-    fn: Callable[..., Any],
-    networks: Sequence[tuple[Transformer, Params, jax.Array]],
-    sequences: Sequences,
-    sampling: Sampling,
-    *arrays: Any,
-    chunk: int = LOGITS_CHUNK,
-) -> Any:
-    """Applies `fn(*logits, *arrays)` to chunks of tokens. Each network is (model, params, hidden states)."""
-    chunks = TokenChunks(sequences, chunk)
-    projections = [chunks.bind(x.project, x.vocabulary(params), x.dtype) for x, params, _ in networks]
-
-    def reduce(hidden: list[jax.Array], slots: jax.Array, *arrays: jax.Array) -> Any:
-        logits = (project(x) for project, x in zip(projections, hidden, strict=True))
-        logits = (sharding.constrain(x, sharding.ROWS, None, "tensor") for x in logits)
-        return fn(*(sampling.policy_logits(x, slots) for x in logits), *arrays)
-
-    shape = sequences.response.shape
-    slots = jnp.broadcast_to(jnp.arange(shape[-1]), shape)
-    return chunks.map(reduce, [hidden for *_, hidden in networks], slots, *arrays)
-
-
-def compute_dtype(dtype: DTypeLike) -> jnp.dtype:
-    if getattr(dtype, "__name__", str(dtype)) not in DTYPES:
-        raise UserError(f"dtype is {dtype!r}. Choose 'float32' or 'bfloat16'.")
-    return jnp.dtype(dtype)
+def _forward(model: Transformer, sequences: Sequences, sampling: Sampling, **params: Params) -> Forward:
+    """Returns the forward pass that training uses, with a role for each of the named parameter trees."""
+    roles = Roles({name: Role(model, base=name) for name in params})
+    return Forward(roles, params, {}, Experience(sequences), sampling)

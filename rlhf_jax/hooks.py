@@ -62,6 +62,20 @@ def refuse_placeholder(value: Any, field: str) -> None:
         )
 
 
+class UserValues(dict[str, Any]):
+    """The user's own settings, for rewards and loss terms. Both `user.name` and `user["name"]` work."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__({k: UserValues(x) if isinstance(x, Mapping) else x for k, x in values.items()})
+        self.__dict__ = self
+
+
+def resolve_value(spec: object, field: str) -> Any:
+    """Returns the object that `spec` names, or its result if it is a function, which takes no arguments."""
+    value = resolve(spec, field)
+    return guarded(value, field)() if callable(value) else value
+
+
 def takes_user(fn: Callable, user: Mapping[str, Any] | None) -> bool:
     """Whether to pass `user=` to the function. If there are no user values, a default is left to apply."""
     try:

@@ -1,39 +1,40 @@
-"""`Policy`, the object to hold in a notebook: a shell over `functional`, with lists in and NumPy out."""
+"""`Policy` samples from a model and scores its responses, in a notebook: lists go in, and NumPy comes out."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax import functional
-from rlhf_jax.algorithms.ilql_networks import GuidedNetworks
-from rlhf_jax.algorithms.nlpo import MaskedNetworks
+from rlhf_jax.algorithms import ilql, nlpo
+from rlhf_jax.arrays.batch import Experience, Sequences
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.arrays.sequences import Sequences
+from rlhf_jax.arrays.microbatches import map_groups
+from rlhf_jax.core.roles import TARGET, Forward, padded_prompts
 from rlhf_jax.data.tokens import PAD, cut_query, query_ids, response_ids
 from rlhf_jax.episodes.environments import LIMITS, EnvironmentSettings
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import best_of_n_kl
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.networks import CriticSettings, ModelSettings, Networks
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, Transcript, best_of, score
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.networks import CriticSettings, ModelSettings, Networks
-from rlhf_jax.rl.passes import Passes
-from rlhf_jax.rl.roles import Forward, padded_prompts, params_of
 from rlhf_jax.sampling.decode import Sampled
-from rlhf_jax.sampling.decoders import LogitsProcessor
-from rlhf_jax.sampling.layout import Layout
-from rlhf_jax.sampling.respond import continuations, sampling_for, texts_of
 from rlhf_jax.sampling.rules import Sampling
-from rlhf_jax.sampling.turns import Sampler
-from rlhf_jax.settings import declared
+from rlhf_jax.sampling.sampler import Layout, PolicyWeights, Sampler, continuations, texts_of
+from rlhf_jax.sampling.settings import sampling_for
+from rlhf_jax.settings import declared, from_dict
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MICROBATCH_SIZE = 64  # responses per device in a forward pass
 
 log = logging.getLogger("rlhf_jax")
 
@@ -93,13 +94,12 @@ class Policy:
     def __post_init__(self) -> None:
         if "critic" not in self.networks.roles:  # the method trained none, so values come from a new head
             self.networks = self.networks.with_value_head()
-            self.trained = self.trained | {
-                "critic": {"head": self.networks.new_head(jax.random.key(self.seed))}
-            }
+            self.trained = self.trained | {"critic": _value_head(self.networks, self.seed)}
         self._calls = 0
-        self._samplings: dict[str, Sampling] = {}
-        self._respond = jax.jit(self._respond_traced, static_argnums=4)
+        self._samplers: dict[str, Sampler] = {}
         self._measure = jax.jit(self._measure_traced, static_argnums=(3, 4))
+        processor = self.networks.processor_shapes
+        self._processor_options = processor.options if processor else ()
 
     @classmethod
     def from_pretrained(
@@ -121,31 +121,25 @@ class Policy:
         else from a new random head. The reference is `reference`, else the model itself. With `nlpo`, the
         fields of that config section, it samples under NLPO's mask, with itself as the mask model.
         """
-        networks = Networks.plan(ModelSettings(str(name), dtype), CriticSettings(name=critic and str(critic)))
-        networks, source = networks.with_frozen("reference", reference).checked(), networks.source
-        own = {name: x for name, x in settings.items() if not (name == "beta" and source.has_algorithm_heads)}
-        sampling_for(source, **own)  # refuses a bad setting before the weights load
-        if nlpo is not None and source.has_algorithm_heads:
-            raise UserError(f"{name} samples with ILQL's guidance, so it cannot use NLPO's mask. Omit nlpo.")
-        if nlpo is not None:
-            networks = MaskedNetworks.of(networks, nlpo)
-        frozen = {
-            base: networks.sources[base].load(jax.eval_shape(networks.model.cast, shapes))
-            for base, shapes in networks.shapes().items()
-        }
-        stored = source.value_head() or {}
-        if source.has_algorithm_heads and critic:
-            raise UserError(f"{name} is guided by its own V head, so it takes no critic.")
-        if source.has_algorithm_heads:
-            networks, trained = GuidedNetworks.opened(networks, stored)
-        else:
-            trained = {
-                "critic": {} if critic else {"head": stored or networks.new_head(jax.random.key(seed))}
-            }
-        return cls(networks, frozen, trained, settings, query_length, response_length, seed)
+        model = ModelSettings(str(name), dtype)
+        networks = Networks.of_policy(model, CriticSettings(name=critic and str(critic)))
+        if networks.source.has_algorithm_heads:
+            networks = _guided(networks, has_critic=bool(critic), has_mask=nlpo is not None)
+        elif nlpo is not None:
+            networks = _masked(networks, nlpo)
+        networks = networks.with_frozen("reference", reference)
+        policy = cls(networks, {}, {}, settings, query_length, response_length, seed)
+        policy._sampler({})  # refuses a bad setting before the weights load
+        for base, shapes in networks.shapes().items():
+            policy.frozen[base] = networks.sources[base].load(jax.eval_shape(networks.model.cast, shapes))
+        if not critic:
+            policy.trained["critic"] = _value_head(networks, seed)
+        if networks.initial_target:
+            policy.trained[TARGET] = networks.initial_target(policy.trained)
+        return policy
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
         return self.networks.source.tokenizer
 
     def sample(
@@ -165,15 +159,16 @@ class Policy:
         )
         given, task = partial.shape[-1], self.response_length
         if sample_len is None:
-            sample_len = (task or self._sampling(settings).max_new_tokens) - given
+            sample_len = (task or self._sampler(settings).sampling.max_new_tokens) - given
         if sample_len < 1:
             raise UserError("There is nothing to sample. Give sample_len, or a longer response_length.")
         self._check_response_length(given + sample_len)
-        sampling = self._sampling(settings | {"max_new_tokens": given + sample_len})
+        settings |= {"max_new_tokens": given + sample_len}
+        sampling = self._sampler(settings).sampling
         start = self._sequences(rows, partial, forced, sampling.max_new_tokens)
         if sampling.beams > 1 and (partial != partial[:, :1]).any():
             raise UserError("The beams of a query share one partial response, but these differ.")
-        sampled = self._complete(start, key, sampling, settings)
+        sampled = self._complete(start, key, settings)
         with self._on_mesh():
             values = self._measure(self.frozen, self.trained, sampled.sequences, sampling, _values)
         s = sampled.sequences
@@ -196,7 +191,7 @@ class Policy:
 
         `eval_fn({"value": ..., "logits": ...}, eval_inputs)` gets the model's raw logits, whole.
         """
-        rows, sampling = self._queries(queries), self._sampling(settings)
+        rows, sampling = self._queries(queries), self._sampler(settings).sampling
         tokens, mask = response_ids(self.networks.source, responses, len(rows), None)
         self._check_response_length(mask.shape[-1])
         if not mask.size:
@@ -222,7 +217,7 @@ class Policy:
         key: jax.Array | None = None,
         **settings: Any,
     ) -> Generation:
-        """Texts in, texts out. A prompt beyond `max_prompt_length` or `query_length` is cut and counted."""
+        """Generates texts. A prompt longer than `max_prompt_length` or `query_length` is truncated."""
         if truncation_side not in ("left", "right"):
             raise UserError(f"truncation_side is {truncation_side!r}. Choose 'left' or 'right'.")
         rows, limit = query_ids(self.networks.source, prompts), max_prompt_length or self.query_length
@@ -230,10 +225,10 @@ class Policy:
             log.warning(f"{cut} of {len(rows)} prompts were cut to {limit} tokens on the {truncation_side}.")
             queries = zip(prompts, rows, strict=True)
             rows = [cut_query(self.networks.source, *query, limit, truncation_side) for query in queries]
-        sampling = self._sampling(settings)
+        sampling = self._sampler(settings).sampling
         empty = response_ids(self.networks.source, None, len(rows), responses_per_prompt)
         start = self._sequences(rows, *empty, sampling.max_new_tokens)
-        sampled = self._complete(start, key, sampling, settings)
+        sampled = self._complete(start, key, settings)
         s, logprobs = hosts.fetch((sampled.sequences, sampled.logprobs))
         texts, _ = texts_of(s.response, s.response_mask, self.tokenizer, sampling)
         grouped = [texts[i : i + responses_per_prompt] for i in range(0, len(texts), responses_per_prompt)]
@@ -257,24 +252,20 @@ class Policy:
         environment = EnvironmentSettings(tuple(tools), environment_factory, **limits)
         for name, value in limits.items():
             declared(EnvironmentSettings)[name].check(name, value)
-        sampling, count = self._sampling(settings), responses_per_prompt
+        sampler, count = self._sampler(settings), responses_per_prompt
+        episodes = Episodes.of(self.networks.source, environment, sampler.sampling)
         rows = [x if isinstance(x, Mapping) else {"prompt": x} for x in prompts]
-        where, episodes = (
-            [f"prompts[{i}]" for i in range(len(rows))],
-            Episodes.of(self.networks.source, environment, sampling),
-        )
+        where = [f"prompts[{i}]" for i in range(len(rows))]
+        numbers = np.arange(len(rows)) + len(rows) * jax.process_index()
         with self._on_mesh():
-            params = params_of(self.networks.roles, "policy", self.frozen, self.trained)
-            guidance = self.networks.steering(self.trained, (self.settings | settings).get("beta"))
-            sampler = Sampler(
-                self.networks.model, params, sampling, Passes.sample_rows, guidance, self.layout
+            _, completions = episodes.run(
+                sampler, self._weights(settings), rows, where, numbers, self._key(key), count
             )
-            numbers = np.arange(len(rows)) + len(rows) * jax.process_index()
-            found = episodes.run(sampler, rows, where, numbers, self._key(key), count)[1].transcripts or ()
-        return [list(found[i : i + count]) for i in range(0, len(found), count)]
+        transcripts = list(completions.transcripts or ())
+        return [transcripts[i : i + count] for i in range(0, len(transcripts), count)]
 
     def best_of_n(self, prompts: Sequence, reward: Callable, n: int, **options: Any) -> BestOfN:
-        """The best of n samples for each prompt, by a reward with TRL's calling convention.
+        """Returns the best of n samples for each prompt, by a reward with TRL's calling convention.
 
         `options` are those of `generate`.
         """
@@ -294,45 +285,28 @@ class Policy:
     def next_token_logprobs(
         self, queries: Sequence, partial_responses: Any = None, **settings: Any
     ) -> np.ndarray:
-        """The policy's distribution after each query, or query + partial response. [batch, responses, V]."""
+        """Returns the log-probs after each query, or query + partial response. [batch, responses, V]."""
         rows = self._queries(queries)
         partial = response_ids(self.networks.source, partial_responses, len(rows), None)
         tokens, mask = (np.pad(x, ((0, 0), (0, 0), (0, 1))) for x in partial)  # a slot for the next token
         sequences = self._sequences(rows, tokens, mask, mask.shape[-1])
         with self._on_mesh():
-            sampling = self._sampling(settings)
+            sampling = self._sampler(settings).sampling
             return hosts.fetch(self._measure(self.frozen, self.trained, sequences, sampling, _next_token))
-
-    # Jitted
-
-    def _respond_traced(
-        self,
-        frozen: Params,
-        trained: Params,
-        start: Sequences,
-        key: jax.Array,
-        sampling: Sampling,
-        guidance: LogitsProcessor | None,
-    ) -> Sampled:
-        params = params_of(self.networks.roles, "policy", frozen, trained)
-        sizes: dict[str, Any] = {"microbatch_size": Passes.sample_rows, "layout": self.layout}
-        return functional.sample(
-            self.networks.model, params, start, key, sampling, steering=guidance, **sizes
-        )
 
     def _measure_traced(
         self, frozen: Params, trained: Params, sequences: Sequences, sampling: Sampling, read: Callable
     ) -> Any:
-        passes = Passes(self.networks)
+        roles = self.networks.roles
 
-        def one_pass(part: Experience) -> Any:
-            return read(passes.forward(frozen, trained, part, sampling), part.sequences, sampling)
+        def one_pass(part: Sequences) -> Any:
+            return read(roles.forward(roles, frozen, trained, Experience(part), sampling), part, sampling)
 
-        return passes.map(one_pass, Experience(sequences))
+        return map_groups(one_pass, sequences, sequences.response.shape[:2], MICROBATCH_SIZE)
 
     # From what users pass to arrays
 
-    def _on_mesh(self) -> Any:
+    def _on_mesh(self) -> contextlib.AbstractContextManager:
         return jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext()
 
     def _key(self, key: jax.Array | int | None) -> jax.Array:
@@ -341,20 +315,26 @@ class Policy:
         self._calls += key is None
         return jax.random.fold_in(jax.random.key(self.seed), self._calls) if key is None else key
 
-    def _complete(self, start: Sequences, key: Any, sampling: Sampling, settings: dict[str, Any]) -> Sampled:
+    def _complete(self, start: Sequences, key: jax.Array | None, settings: dict[str, Any]) -> Sampled:
         with self._on_mesh():
-            guidance = self.networks.steering(self.trained, (self.settings | settings).get("beta"))
-            return self._respond(self.frozen, self.trained, start, self._key(key), sampling, guidance)
+            rows = np.arange(len(start.prompt))
+            return self._sampler(settings).generate(self._weights(settings), start, rows, self._key(key))
 
-    def _sampling(self, settings: dict[str, Any]) -> Sampling:
-        merged = (
+    def _weights(self, settings: dict[str, Any]) -> PolicyWeights:
+        settings = self.settings | settings
+        options = {name: settings[name] for name in self._processor_options if settings.get(name) is not None}
+        return self.networks.roles.policy(self.frozen, self.trained, training=False, **options)
+
+    def _sampler(self, settings: dict[str, Any]) -> Sampler:
+        """Returns the sampler for one call's settings. It is cached, so that it compiles only once."""
+        settings = (
             {"max_new_tokens": self.response_length or Sampling.max_new_tokens} | self.settings | settings
         )
-        if "beta" in merged and isinstance(self.networks, GuidedNetworks):
-            del merged["beta"]
-        if (key := repr(sorted(merged.items()))) not in self._samplings:  # stop strings take time to prepare
-            self._samplings[key] = sampling_for(self.networks.source, **merged)
-        return self._samplings[key]
+        settings = {name: x for name, x in settings.items() if name not in self._processor_options}
+        if (key := repr(sorted(settings.items()))) not in self._samplers:
+            sampling = sampling_for(self.networks.source, **settings)
+            self._samplers[key] = Sampler(self.networks.model, sampling, layout=self.layout)
+        return self._samplers[key]
 
     def _queries(self, queries: Any) -> list[list[int]]:
         """An array must have the task's width; texts and lists may be shorter."""
@@ -371,7 +351,32 @@ class Policy:
             )
 
     def _sequences(self, rows: list[list[int]], tokens: Any, mask: Any, length: int) -> Sequences:
-        return Sequences(*padded_prompts(self.networks.roles, rows, length), tokens, mask, mask)
+        prompts = padded_prompts(self.networks.roles, rows, length)
+        return prompts.replace(response=tokens, response_mask=mask, action_mask=mask)
+
+
+def _value_head(networks: Networks, seed: int) -> Params:
+    """Returns the critic's weights: the head that was exported with the model, or else a new one."""
+    new_head = networks.roles["critic"].new_head
+    assert new_head is not None
+    return {"head": networks.source.value_head() if networks.keeps_head else new_head(jax.random.key(seed))}
+
+
+def _guided(plain: Networks, *, has_critic: bool, has_mask: bool) -> Networks:
+    """Returns the networks of a model that ILQL exported."""
+    if has_mask:
+        raise UserError(
+            f"{plain.source.name} samples with ILQL's guidance, so it cannot use NLPO's mask. Omit nlpo."
+        )
+    if has_critic:
+        raise UserError(f"{plain.source.name} is guided by its own V head, so it takes no critic.")
+    return ilql.networks(plain.settings, None, ilql.settings_of(plain.source.side("value_head")))
+
+
+def _masked(plain: Networks, fields: Mapping[str, Any]) -> Networks:
+    """Returns networks that sample under NLPO's mask, with the policy as its own lagged copy."""
+    settings = from_dict(nlpo.MaskSettings, fields, "nlpo")
+    return nlpo.with_mask(plain, dataclasses.replace(settings, mask_evaluation=True))
 
 
 def _values(now: Forward, sequences: Sequences, sampling: Sampling) -> jax.Array:

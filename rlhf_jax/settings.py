@@ -153,6 +153,18 @@ def from_config(
     return cls(**arguments | more)
 
 
+def from_dict(cls: type[T], values: Any, name: str) -> T:
+    """Builds the dataclass from a user's dict of some of its fields, which gets the checks of a config."""
+    known = declared(cls)  # type: ignore[arg-type]
+    if not (hasattr(values, "items") and known.keys() >= set(values)):
+        raise UserError(f"{name} is {values!r}, but must be a dict with keys among: {', '.join(known)}.")
+    for key, value in values.items():
+        if known[key].kind in (int, float) and type(value) not in (int, known[key].kind):
+            raise UserError(f"{name}.{key} is {value!r}, but must be of type {known[key].kind.__name__}.")
+        known[key].check(f"{name}.{key}", value)
+    return cls(**values)
+
+
 def _fields(cls: Any) -> list[dataclasses.Field]:
     return [field for field in dataclasses.fields(cls) if not field.metadata.keys() & {"derived", "section"}]
 

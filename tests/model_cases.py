@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from rlhf_jax.arrays.sequences import Sequences, pad
+from rlhf_jax.arrays.batch import Sequences, pad
 from rlhf_jax.hf import tiny
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Head

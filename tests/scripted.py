@@ -8,10 +8,9 @@ from flax import struct
 from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.models.transformer import Transformer
-from rlhf_jax.sampling.decode import Decoder
-from rlhf_jax.sampling.decoders import LogitsProcessor
-from rlhf_jax.sampling.respond import sampling_for
-from rlhf_jax.sampling.turns import Sampler
+from rlhf_jax.sampling.decode import Decoder, LogitsProcessor
+from rlhf_jax.sampling.sampler import Sampler
+from rlhf_jax.sampling.settings import sampling_for
 
 JUNK = 7  # what it would write in the slots of the environment's tokens
 

@@ -1,6 +1,8 @@
 """Small runs for the tests. They share shapes where they can, so that few programs compile."""
 
+import collections
 import contextlib
+import copy
 import json
 import types
 from pathlib import Path
@@ -9,11 +11,13 @@ import jax
 import numpy as np
 
 import rlhf_jax
-from rlhf_jax.commands.prepare import make_method, set_up
-from rlhf_jax.commands.session import session
+from rlhf_jax.core import offline, online
+from rlhf_jax.core.update import gradients, initial_state
 from rlhf_jax.parallel import sharding
-from rlhf_jax.training.update import gradients, init_state
+from rlhf_jax.run.prepare import set_up
+from rlhf_jax.run.session import session
 
+Collected = collections.namedtuple("Collected", "batch carry metrics samples")
 ROOT = Path(__file__).parents[1]
 PROMPTS = [{"prompt": "abcdefghi"[: 2 + i % 8] + str(i % 10), "level": i} for i in range(13)]
 # Letters beat digits, and lengths vary.
@@ -88,30 +92,38 @@ def train(workdir, hooks=None, **overrides):
 
 @contextlib.contextmanager
 def parts(rows=PROMPTS, **overrides):
-    """The objects of a run before its first step, inside its mesh."""
+    """A run before its first step, inside its mesh. `collect()` gives the batch of a step."""
     config = small_config(**overrides)
     with session(config):
-        setup = set_up(config, {"train": rows})
-        networks, data, method = setup.networks, setup.data.splits["train"], make_method(setup)
-        rollouts, optimizer = setup.rollouts, setup.optimizer.transformation()
-        frozen, trained, _ = networks.load(config.seed)
-        state = sharding.create(lambda trained: init_state(method, optimizer, trained), trained)
+        run = set_up(config, {"train": rows}, "train")
+        trainer, data = run.trainer, run.data.splits["train"]
+        frozen, trained, _ = run.networks.load(config.seed)
+        state = sharding.create(lambda trained: initial_state(trainer, trained), trained)
 
         def collect(state=state):
-            return method.collect(
-                frozen, state, data.batch(range(config.train.batch_size)), jax.random.key(1)
+            rows, key = data.batch(range(config.train.batch_size)), jax.random.key(1)
+            if not run.algorithm.online:
+                return Collected(offline.prepare(trainer, frozen, state.trained, rows), (), {}, [])
+            rollout = online.collect(
+                trainer, frozen, state.trained, rows, key, int(state.step), training=True
+            )
+            rollout = online.replace_tied_groups(trainer, frozen, state.trained, rollout, key)
+            rollout, state = online.add_advantages(trainer, rollout, state)
+            return Collected(
+                rollout.batch, state.carry, rollout.statistics | rollout.metrics, rollout.samples
             )
 
         yield types.SimpleNamespace(
-            config=config, networks=networks, data=data, rollouts=rollouts, method=method,
-            optimizer=optimizer, frozen=frozen, state=state, collect=collect,
+            config=config, networks=run.networks, data=data, trainer=trainer, frozen=frozen, state=state,
+            collect=collect,
         )  # fmt: skip
 
 
-def grads_of(p, trained, batch, microbatch_size=64, method=None):
-    fn = jax.jit(
-        lambda frozen, trained, batch: gradients(method or p.method, frozen, trained, batch, microbatch_size)
-    )
+def grads_of(p, trained, batch, microbatch_size=64, terms=None):
+    """The gradient and metrics of the run's loss, or of other `terms`."""
+    trainer = copy.copy(p.trainer)
+    trainer.sizes, trainer.terms = trainer.sizes._replace(update=microbatch_size), terms or trainer.terms
+    fn = jax.jit(lambda frozen, trained, batch: gradients(trainer, frozen, trained, batch))
     grads, metrics = jax.device_get(fn(p.frozen, trained, batch))
     return grads, {name: float(x) for name, x in metrics.items()}
 

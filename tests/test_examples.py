@@ -10,10 +10,10 @@ from support import PROMPTS, ROOT, lines, small_config, timeless_metrics
 
 import rlhf_jax
 from rlhf_jax import Experience
-from rlhf_jax.arrays.sequences import Sequences
+from rlhf_jax.advantages import KLPenalty
+from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.logprobs import k1
 from rlhf_jax.main import main
-from rlhf_jax.rl.kl_control import KLPenalty
 
 REINFORCE = f"{ROOT}/examples/reinforce_pp.py:reinforce_pp"
 

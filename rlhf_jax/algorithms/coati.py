@@ -5,12 +5,17 @@ from dataclasses import dataclass
 import jax
 
 from rlhf_jax import advantages, losses
-from rlhf_jax.arrays.masking import masked_mean
-from rlhf_jax.rl.algorithm import Algorithm, UpdateSettings
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.kl_control import KLPenalty
-from rlhf_jax.rl.method import Metrics, Term, response_mean
-from rlhf_jax.rl.roles import Forward
+from rlhf_jax.extend import (
+    Algorithm,
+    Experience,
+    Forward,
+    KLPenalty,
+    Metrics,
+    Term,
+    UpdateSettings,
+    masked_mean,
+    response_mean,
+)
 from rlhf_jax.settings import POSITIVE, setting
 
 
@@ -19,7 +24,7 @@ class CoatiSettings(UpdateSettings):
     clip: float = setting(0.2, POSITIVE)
     value_clip: float | None = setting(0.4, POSITIVE)
     value_coef: float = 1.0
-    critic_reads_response: bool = False  # as Coati's does. That is no baseline: it learns the reward itself
+    critic_reads_response: bool = False  # as in Coati; such a critic learns the reward, and is no baseline
 
 
 def measure(now: Forward, batch: Experience, settings: CoatiSettings) -> Experience:

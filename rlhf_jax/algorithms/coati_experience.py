@@ -7,26 +7,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.algorithms import coati
 from rlhf_jax.algorithms.coati import CoatiSettings
+from rlhf_jax.arrays.batch import Batch, Experience, per_prompt
 from rlhf_jax.arrays.microbatches import split_groups
-from rlhf_jax.arrays.sequences import Sequences, per_prompt
+from rlhf_jax.core.customize import ExperienceMaker
+from rlhf_jax.core.online import collect
+from rlhf_jax.core.roles import padded_prompts
+from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.data.conversations import is_chat
-from rlhf_jax.data.datasets import Batch
 from rlhf_jax.data.tokens import query_ids
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import k3
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.networks import CriticSettings, ModelSettings, Networks
 from rlhf_jax.rewards.neural import ClassifierReward
-from rlhf_jax.rewards.scoring import Reward
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.kl_control import KLPenalty
-from rlhf_jax.rl.makers import ExperienceMaker
-from rlhf_jax.rl.networks import CriticSettings, ModelSettings, Networks
-from rlhf_jax.rl.passes import Passes
-from rlhf_jax.rl.roles import padded_prompts
-from rlhf_jax.rl.rollouts import Rollouts
-from rlhf_jax.sampling.respond import sampling_for
+from rlhf_jax.rewards.scoring import Reward, Rewards
+from rlhf_jax.sampling.sampler import Sampler
+from rlhf_jax.sampling.settings import sampling_for
 
 
 class DefaultExperienceMaker(ExperienceMaker):
@@ -56,36 +55,40 @@ class DefaultExperienceMaker(ExperienceMaker):
         **settings: Any,
     ) -> None:
         model = ModelSettings(str(actor), dtype, trained_blocks=trained_blocks, lora_rank=lora_rank)
-        networks = Networks.plan(model, CriticSettings(name=critic and str(critic), zero_head=True))
-        networks = networks.with_frozen("reference", initial_model).checked()
+        networks = Networks.of_policy(model, CriticSettings(name=critic and str(critic), zero_head=True))
+        networks = networks.with_frozen("reference", initial_model)
         self._source = source = networks.source
-        score = reward_model if callable(reward_model) else ClassifierReward(str(reward_model))
+        reward = reward_model if callable(reward_model) else ClassifierReward(str(reward_model))
         sampling = sampling_for(source, max_new_tokens=max_new_tokens, **settings)
-        rewards = [Reward("reward_model", score)]
-        self._rollouts = Rollouts(Passes(networks), sampling, responses_per_prompt, rewards)
+        self._trainer = Trainer(
+            algorithm=coati.COATI,
+            settings=CoatiSettings(),
+            roles=networks.roles,
+            sampler=Sampler(networks.model, sampling),
+            sampling=sampling,
+            group=responses_per_prompt,
+            rewards=Rewards([Reward("reward_model", reward)], source.tokenizer),
+            kl=KLPenalty(estimator=k3),
+        )
         self.frozen, self.trained, _ = networks.load(seed)
         self.kl_coef = kl_coef
-        self.forward = self._rollouts.forward
+        self.forward = self._trainer.forward
 
     def make_experience(self, trained: Params, prompts: Any, key: jax.Array) -> Experience:
         """`prompts` are texts, chats or rows of token ids."""
-        ids = query_ids(self._source, prompts)
-        decode = self._source.tokenizer.decode
-        roles, length = self._rollouts.passes.networks.roles, self._rollouts.sampling.max_new_tokens
-        padded = padded_prompts(roles, ids, length)
-        rows = np.arange(len(ids))
-        batch = Batch(
-            [
-                {"prompt": x if isinstance(x, str) or is_chat(x) else decode(row)}
-                for x, row in zip(prompts, ids, strict=True)
-            ],
-            [f"prompts[{i}]" for i in rows],
-            rows,
-            Sequences.unanswered(*padded, group=0),
-            {},
-        )
-        scored = self._rollouts(self.frozen, trained, batch, rows, key, 0).experience
-        return coati.add_advantages(scored, CoatiSettings(), KLPenalty(max(self.kl_coef, 0), k3))[0]
+        trainer, ids = self._trainer, query_ids(self._source, prompts)
+        rows = [
+            {
+                "prompt": prompt
+                if isinstance(prompt, str) or is_chat(prompt)
+                else self._source.tokenizer.decode(row)
+            }
+            for prompt, row in zip(prompts, ids, strict=True)
+        ]
+        sequences = padded_prompts(trainer.roles, ids, trainer.sampler.sampling.max_new_tokens)
+        batch = Batch(rows, [f"prompts[{i}]" for i in range(len(rows))], np.arange(len(rows)), sequences, {})
+        scored = collect(trainer, self.frozen, trained, batch, key, step=0).batch
+        return coati.add_advantages(scored, trainer.settings, KLPenalty(max(self.kl_coef, 0), k3))[0]
 
 
 class ReplayBuffer:
@@ -105,8 +108,10 @@ class ReplayBuffer:
         return len(self._rows)
 
     def append(self, experience: Experience) -> None:
-        # What the frozen blocks computed is large, and is computed again where it is missing.
-        rows = jax.device_get(split_groups(experience.replace(stems={}), experience.mask.shape[1]))
+        # The frozen blocks' activations are large, and a forward pass recomputes missing ones.
+        rows = jax.device_get(
+            split_groups(experience.replace(frozen_activations={}), experience.mask.shape[1])
+        )
         if self._rows and len({jax.tree.structure(x) for x in (rows, self._rows[0])}) > 1:
             raise UserError("This experience has other fields than those in the buffer. Clear it first.")
         self._rows.extend(jax.tree.map(lambda x, i=i: x[i : i + 1], rows) for i in range(len(rows.mask)))
@@ -115,11 +120,11 @@ class ReplayBuffer:
         self._rows.clear()
 
     def sample(self, size: int) -> Experience:
-        """Uniformly, without replacement."""
+        """Draws `size` rows uniformly, without replacement."""
         return next(self.batches(size))
 
     def batches(self, size: int) -> Iterator[Experience]:
-        """Every row once, shuffled. The last batch is smaller if `size` does not divide the rows."""
+        """Yields every row once, in random order. The last batch may have fewer than `size` rows."""
         if not 0 < size <= len(self):
             raise UserError(f"A batch of {size} rows cannot be drawn from the {len(self)} in the buffer.")
         rows = [self._rows[i] for i in self._random.permutation(len(self))]

@@ -6,22 +6,30 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax import losses
-from rlhf_jax.arrays import estimates
-from rlhf_jax.arrays.estimates import Estimates
-from rlhf_jax.arrays.masking import select
-from rlhf_jax.evaluation.baselines import accuracies
-from rlhf_jax.losses import DPO_KINDS, wins
-from rlhf_jax.rl.algorithm import Algorithm, Validation, with_reference
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.method import Metrics, Term, prompt_mean
-from rlhf_jax.rl.roles import Forward
+from rlhf_jax.extend import (
+    Algorithm,
+    Estimates,
+    Evaluator,
+    Experience,
+    Forward,
+    Metrics,
+    Term,
+    Trainer,
+    accuracies,
+    estimates,
+    forward_evaluator,
+    prompt_mean,
+    select,
+    wins,
+    with_reference,
+)
 from rlhf_jax.settings import POSITIVE, Range, setting
 
 
 @dataclass(frozen=True)
 class DPOSettings:
     beta: float = setting(0.1, POSITIVE)
-    loss: str = setting("sigmoid", DPO_KINDS)
+    loss: str = setting("sigmoid", losses.DPO_KINDS)
     label_smoothing: float = setting(
         0.0,
         Range(lambda x: 0 <= x < 0.5, "at least 0 and below 0.5"),
@@ -51,13 +59,13 @@ def terms(settings: DPOSettings) -> dict[str, Term]:
     return {"preference": term}
 
 
-def validation(settings: DPOSettings) -> Validation:
+def evaluator(trainer: Trainer) -> Evaluator:
     def summarize(rows: Metrics) -> Estimates:
-        loss, others = per_pair(rows, settings)
-        found = {name: estimates.mean(x) for name, x in ({"loss": loss} | others).items()}
-        return found | accuracies(rows["log_ratio"], rows["tokens"], rows["scale"].mean(-1))
+        loss, others = per_pair(rows, trainer.settings)
+        means = {name: estimates.mean(x) for name, x in ({"loss": loss} | others).items()}
+        return means | accuracies(rows["log_ratio"], rows["tokens"], rows["scale"].mean(-1))
 
-    return Validation(log_ratios, summarize)
+    return forward_evaluator(trainer, log_ratios, summarize)
 
 
 DPO = Algorithm(
@@ -66,6 +74,6 @@ DPO = Algorithm(
     DPOSettings,
     data="pairs",
     measure=with_reference,
-    validation=validation,
+    evaluator=evaluator,
     defaults={"optimizer.learning_rate": 1e-6},
 )

@@ -1,20 +1,24 @@
-"""GRPO (Shao et al. 2024): the other responses to a prompt stand in for the critic, and the KL is a loss."""
+"""GRPO (Shao et al. 2024): the baseline is the mean reward of a prompt's group, and the KL is a loss term."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax import advantages, hooks, losses
-from rlhf_jax.losses import REDUCTIONS
-from rlhf_jax.rl.algorithm import Algorithm, UpdateSettings
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.kl_control import KLPenalty
-from rlhf_jax.rl.method import Metrics, Term
-from rlhf_jax.rl.roles import Forward
-from rlhf_jax.sampling.rules import never_stops
+from rlhf_jax import advantages, losses
+from rlhf_jax.extend import (
+    Algorithm,
+    Experience,
+    Forward,
+    KLPenalty,
+    Metrics,
+    Term,
+    Trainer,
+    UpdateSettings,
+    UserError,
+    array_function,
+)
 from rlhf_jax.settings import POSITIVE, Idle, setting
 
 
@@ -23,10 +27,10 @@ class GRPOSettings(UpdateSettings):
     clip: float = setting(0.2, POSITIVE)
     clip_high: float | None = setting(None, POSITIVE)
     sequence_ratio: bool = False
-    reduction: str = setting("dapo", REDUCTIONS)
+    reduction: str = setting("dapo", losses.REDUCTIONS)
     scale: str = setting("group", ("group", "batch", "none"))
     mask_unfinished: bool = False  # a response that never stopped counts in its group, but is not trained on
-    advantage_estimator: Any = setting(None, convert=hooks.array_function)  # rewards -> advantages, [B, G]
+    advantage_estimator: Any = setting(None, convert=array_function)  # rewards -> advantages, [B, G]
     cispo_cap: float | None = setting(None, POSITIVE)  # if set, CISPO's loss takes the clipped one's place
 
     def idle(self) -> Idle:
@@ -34,36 +38,34 @@ class GRPOSettings(UpdateSettings):
         if self.cispo_cap:
             yield ["clip", "clip_high"], "with grpo.cispo_cap"
 
-    def conflicts(self, config: Any, training: bool) -> Iterator[str]:
+    def __post_init__(self) -> None:
         if self.cispo_cap and self.sequence_ratio:
-            yield "CISPO weights each token by its own ratio. Unset grpo.sequence_ratio or grpo.cispo_cap."
-        if training and self.mask_unfinished and never_stops(config.generation):
-            yield (
-                "generation.min_new_tokens lets no response stop, so grpo.mask_unfinished would leave "
-                "nothing to learn from. Lower the first, or unset the second."
+            raise UserError(
+                "CISPO weights each token by its own ratio. Unset grpo.sequence_ratio or grpo.cispo_cap."
             )
 
 
 def add_advantages(batch: Experience, settings: GRPOSettings, kl: KLPenalty) -> Experience:
     rewards = batch.scores + batch.token_scores.sum(-1)
     if settings.advantage_estimator:
-        gains = settings.advantage_estimator(rewards)
+        estimate = settings.advantage_estimator(rewards)
     else:
-        gains = advantages.group_relative(rewards, scale=settings.scale, mask=batch.scored)
+        estimate = advantages.group_relative(rewards, scale=settings.scale, mask=batch.scored)
     if settings.mask_unfinished:
         trained = batch.mask & batch.finished[..., None]
         batch = batch.replace(sequences=batch.sequences.replace(action_mask=trained))
-    return batch.replace(advantages=gains)
+    return batch.replace(advantages=estimate)
 
 
 def terms(settings: GRPOSettings) -> dict[str, Term]:
     """loss = policy + kl.coef * kl, under the same reduction. `kl_in_loss` below adds the second."""
 
     def weights(batch: Experience) -> jax.Array:
-        found = losses.grpo_weights(batch.mask, settings.reduction)
+        by_token = losses.grpo_weights(batch.mask, settings.reduction)
         if settings.reduction in ("dapo", "bnpo"):
-            return found
-        return found * (batch.counted.size / jnp.maximum(batch.counted.sum(), 1))  # these count responses
+            return by_token
+        # The other reductions divide by the number of responses, which must not include unscored ones.
+        return by_token * (batch.counted.size / jnp.maximum(batch.counted.sum(), 1))
 
     def policy(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:
         arrays = now.logprobs, batch.logprobs, batch.advantages, batch.mask
@@ -81,6 +83,14 @@ def terms(settings: GRPOSettings) -> dict[str, Term]:
     return {"policy": Term(policy, weights=weights)}
 
 
+def check(trainer: Trainer) -> None:
+    if trainer.settings.mask_unfinished and trainer.sampler.sampling.never_stops:
+        raise UserError(
+            "generation.min_new_tokens lets no response stop, so grpo.mask_unfinished would leave "
+            "nothing to learn from. Lower the first, or unset the second."
+        )
+
+
 GRPO = Algorithm(
     "grpo",
     terms,
@@ -89,6 +99,7 @@ GRPO = Algorithm(
     compares_responses=True,
     kl_in_loss=True,
     splits_groups=True,
+    check=check,
     defaults={
         "optimizer.learning_rate": 1e-6,
         "kl.coef": 0.0,

@@ -1,8 +1,12 @@
-"""ILQL (Snell et al. 2023): offline Q-learning on tokens, whose heads then steer a cloned language model."""
+"""ILQL (Snell et al. 2023): offline Q-learning on tokens, whose heads then guide a cloned language model.
+
+The critic's head holds the layers of V, with the Q heads `q_0` and `q_1` beside them. `trained[TARGET]` holds
+the target Q heads. An export has the targets in place of the Q heads, and has `beta` and `forbidden` under
+`guide`.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,25 +16,43 @@ import numpy as np
 import optax
 
 from rlhf_jax import advantages, losses
-from rlhf_jax.algorithms.ilql_networks import GuidedNetworks, q_heads_in
-from rlhf_jax.algorithms.moments import measured
-from rlhf_jax.arrays.coefficients import nonzero
-from rlhf_jax.arrays.masking import select
-from rlhf_jax.data.datasets import Batch, Examples
-from rlhf_jax.errors import UserError
-from rlhf_jax.hooks import guarded, resolve
-from rlhf_jax.models.architecture import Params
-from rlhf_jax.models.overlays import overlay
-from rlhf_jax.parallel import hosts
-from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
-from rlhf_jax.rl.algorithm import Algorithm, Setup
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.method import Method, Metrics, Term, tree_where
-from rlhf_jax.rl.networks import ModelSettings, Networks
-from rlhf_jax.rl.offline import offline
-from rlhf_jax.rl.roles import TARGET
-from rlhf_jax.sampling.respond import continuations, text_of
-from rlhf_jax.sampling.rules import Sampling
+from rlhf_jax.extend import (
+    FORBIDDEN,
+    TARGET,
+    Algorithm,
+    Architecture,
+    Batch,
+    CriticSettings,
+    Decoder,
+    Dense,
+    Destination,
+    Experience,
+    Forward,
+    Head,
+    LogitsProcessor,
+    Metrics,
+    Model,
+    ModelSettings,
+    Networks,
+    Params,
+    Request,
+    Roles,
+    Term,
+    Trainer,
+    UserError,
+    einsum,
+    export_policy,
+    feature_moments,
+    hosts,
+    model_decoder,
+    new_head,
+    nonzero,
+    overlay,
+    resolve_value,
+    select,
+    standardized,
+    tree_where,
+)
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, Range, setting
 
 ROWS_PER_CALL = 256  # of a reward function, while returns are computed
@@ -52,13 +74,108 @@ class ILQLSettings:
     sync_rate: float = setting(0.005, FRACTION)
     sync_every: int = setting(1, POSITIVE)
     beta: float | None = setting(None, FINITE)
-    forbidden: Any = None
+    forbidden: Any = None  # [V, V] booleans, or a function that makes them
+
+
+# The heads. Each is Linear, ReLU, Linear, in float32. A Q head has an output for each token.
+
+
+def q_heads_in(head: Params) -> Params:
+    return {name: part for name, part in head.items() if name.startswith("q_")}
+
+
+def _linear(layer: Params, x: jax.Array) -> jax.Array:
+    return jnp.asarray(Dense(len(layer["weight"])).apply({"params": layer}, x))
+
+
+def _features(head: Params, hidden: jax.Array) -> jax.Array:
+    return jax.nn.relu(_linear(head["pool"], standardized(hidden, head)))
+
+
+def _state_value(head: Params, features: jax.Array) -> jax.Array | float:
+    return _linear(head["shared"], features) if "shared" in head else 0.0
+
+
+def apply_head(head: Params, hidden: jax.Array) -> jax.Array:
+    """Maps hidden states [..., D] to [..., outputs]."""
+    features = _features(head, hidden)
+    return _linear(head["score"], features) + _state_value(head, features)
+
+
+def expanded(heads: Params, model: Model, params: Params) -> Params:
+    """Returns Q heads with a row for each token.
+
+    A tied head's rows are a linear map of the output embeddings. Its own `score` is one value of the state,
+    which all tokens share (Wang et al. 2016).
+    """
+    if "tied" not in heads["q_0"]:
+        return heads
+    table = jax.lax.stop_gradient(model.vocabulary(params)["lm_head"]["weight"]).astype(jnp.float32)
+    table -= table.mean(0)
+    table *= jax.lax.rsqrt((table**2).sum(-1, keepdims=True) + 1e-12)
+
+    def rows(head: Params) -> Params:
+        return jax.tree.map(functools.partial(einsum, "vd,d...->v...", table), head["tied"])
+
+    return {name: head | {"score": rows(head), "shared": head["score"]} for name, head in heads.items()}
+
+
+def q_of_all_tokens(heads: Params, hidden: jax.Array) -> jax.Array:
+    """Maps hidden states [..., D] to [H, ..., V], for H heads."""
+    return jnp.stack([apply_head(heads[name], hidden) for name in sorted(heads)])
+
+
+def q_of_tokens(heads: Params, hidden: jax.Array, tokens: jax.Array) -> jax.Array:
+    """Maps hidden states [..., D] and tokens [...] to [..., H], without projecting onto the vocabulary."""
+
+    def one_head(head: Params) -> jax.Array:
+        features, score = _features(head, hidden), head["score"]
+        of_token = (features * score["weight"][tokens]).sum(-1) + score["bias"][tokens]
+        return of_token[..., None] + _state_value(head, features)
+
+    return jnp.concatenate([one_head(heads[name]) for name in sorted(heads)], -1)
+
+
+class QForward(Forward):
+    """Adds the Q heads' outputs, each [B, G, R, H]."""
+
+    @functools.cached_property
+    def values(self) -> jax.Array:
+        return apply_head(self.params["critic"]["head"], self.hidden())[..., 0]
+
+    @functools.cached_property
+    def q(self) -> jax.Array:
+        """The Q values of the response's tokens."""
+        return q_of_tokens(self._q_heads, self.hidden(), self.batch.sequences.response)
+
+    @functools.cached_property
+    def target_q(self) -> jax.Array:
+        """The target heads' Q values of the response's tokens, without a gradient."""
+        heads = self._expanded(self.trained[TARGET])
+        return jax.lax.stop_gradient(q_of_tokens(heads, self.hidden(), self.batch.sequences.response))
+
+    @functools.cached_property
+    def q_logsumexp(self) -> jax.Array:
+        """The logsumexp of the Q values over the vocabulary."""
+        chunks = self.token_chunks()
+        project = chunks.bind(lambda *x: jnp.moveaxis(q_of_all_tokens(*x), 0, -2), self._q_heads)
+        return chunks.map(lambda hidden: jax.nn.logsumexp(project(hidden), -1), self.hidden())
+
+    @functools.cached_property
+    def _q_heads(self) -> Params:
+        return self._expanded(q_heads_in(self.params["critic"]["head"]))
+
+    def _expanded(self, heads: Params) -> Params:
+        return expanded(heads, self.roles["policy"].model, self.params["policy"])
+
+
+# Training
 
 
 def terms(settings: ILQLSettings) -> dict[str, Term]:
-    """loss = q + value + cql_coef * cql + cloning_coef * cloning. `scores` goes to the last action."""
+    """loss = q + value + cql_coef * cql + cloning_coef * cloning. A row's score goes to its last action."""
 
-    def q(now: Any, batch: Experience) -> tuple[jax.Array, Metrics]:
+    def q(now: QForward, batch: Experience) -> tuple[jax.Array, Metrics]:
         rewards = advantages.token_rewards(batch.scores, jnp.zeros(batch.mask.shape), batch.mask, kl_coef=0)
         if batch.token_scores is not None:
             rewards += batch.token_scores
@@ -67,18 +184,18 @@ def terms(settings: ILQLSettings) -> dict[str, Term]:
         )
         return loss, {"q": now.q.mean(-1)}
 
-    def value(now: Any, batch: Experience) -> tuple[jax.Array, Metrics]:
+    def value(now: QForward, batch: Experience) -> tuple[jax.Array, Metrics]:
         loss = losses.ilql_value_loss(now.values, now.target_q, batch.mask, tau=settings.tau)
         return loss, {"value": now.values}
 
-    def cql(now: Any, batch: Experience) -> jax.Array:
+    def cql(now: QForward, batch: Experience) -> jax.Array:
         return losses.ilql_cql_loss(now.q, now.q_logsumexp, batch.mask)
 
-    def cloning(now: Any, batch: Experience) -> jax.Array:
-        gains = (
-            select(batch.mask, now.target_q.min(-1) - now.values) if nonzero(settings.cloning_beta) else None
-        )
-        return losses.cloning_loss(now.logprobs, batch.mask, gains, beta=settings.cloning_beta)
+    def cloning(now: QForward, batch: Experience) -> jax.Array:
+        if not nonzero(settings.cloning_beta):
+            return losses.cloning_loss(now.logprobs, batch.mask)
+        token_advantages = select(batch.mask, now.target_q.min(-1) - now.values)
+        return losses.cloning_loss(now.logprobs, batch.mask, token_advantages, beta=settings.cloning_beta)
 
     return {
         "q": Term(q),
@@ -88,96 +205,161 @@ def terms(settings: ILQLSettings) -> dict[str, Term]:
     }
 
 
-def sync(settings: ILQLSettings, trained: Params, step: jax.Array) -> Params:
+def sync_targets(trained: Params, step: jax.Array, settings: ILQLSettings) -> Params:
     """After every `sync_every` updates, target = sync_rate * Q + (1 - sync_rate) * target."""
     heads, targets = q_heads_in(trained["critic"]["head"]), trained[TARGET]
     blend = optax.incremental_update(heads, targets, settings.sync_rate)
     return trained | {TARGET: tree_where((step + 1) % settings.sync_every == 0, blend, targets)}
 
 
-def moments(returns: np.ndarray, error: float = 0.0) -> tuple[float, float]:
-    """The mean, and the std dividing by n - 1. That is 1 if the returns differ by no more than `error`."""
+def initialize(trainer: Trainer, frozen: Params, trained: Params) -> Params:
+    """With `standardize`, gives every new head the moments of the hidden states before actions."""
+    if not trainer.settings.standardize or trainer.data.encoder.model.has_algorithm_heads:
+        return trained
+    moments = feature_moments(trainer, frozen, trained, lambda now, batch: (now.hidden(), batch.mask))
+    q_heads = dict.fromkeys(trained[TARGET], moments)
+    return overlay(trained, {"critic": {"head": moments | q_heads}, TARGET: q_heads})
+
+
+# Returns
+
+
+def return_moments(returns: np.ndarray, error: float = 0.0) -> tuple[float, float]:
+    """Returns the mean and the sample std. The std is 1 if the returns differ by no more than `error`."""
     return returns.mean(), returns.std(ddof=1) if np.ptp(returns) > error else 1.0
 
 
-def listed_rewards(batch: Batch) -> np.ndarray:
-    """[B, R], before standardising. They are 0 in a row whose `reward` is not a list."""
-    found = np.zeros(batch.sequences.response[:, 0].shape)
-    for i, rewards in enumerate(batch.rewards):
-        if rewards:
-            found[i, : len(rewards)] = rewards
-    return found
+def listed_rewards(rows: Batch) -> np.ndarray:
+    """Returns the per-token rewards [B, R]. They are 0 in a row whose `reward` is not a list."""
+    rewards = np.zeros(rows.sequences.response[:, 0].shape)
+    for i, listed in enumerate(rows.rewards):
+        if listed:
+            rewards[i, : len(listed)] = listed
+    return rewards
 
 
 @dataclass
 class Returns:
-    """A row's return is its `reward`, else the reward functions' score of its tokens, else its `label`.
+    """Turns rows into experience with standardised rewards.
 
-    If `reward` is a list, the return is its sum. Standardising divides every reward by the returns' std, but
+    A row's return is its `reward`, else the reward functions' score of its tokens, else its `label`. If
+    `reward` is a list, the return is its sum. Standardising divides every reward by the returns' std, but
     subtracts their mean only at the last action, so that the shift does not become a reward for length.
     """
 
-    train: Callable[[], Examples]
-    rewards: Sequence[Reward]
-    tokenizer: Any
-    sampling: Sampling  # whose stop tokens are no part of a text
-    _scored: dict[tuple[str, int], float] = field(default_factory=dict)
+    trainer: Trainer
+    _scored: dict[tuple[str, int], float] = field(default_factory=dict)  # by a row's location and tokens
 
-    def __call__(self, rows: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """The standardised `scores` [B, 1] and `token_scores` [B, 1, R]."""
-        mean, spread = self._moments
-        with hosts.synchronized_errors():
-            scores, token_scores = (self.raw(rows) - mean) / spread, listed_rewards(rows) / spread
-        return scores[:, None].astype(np.float32), token_scores[:, None].astype(np.float32)
+    def __call__(self, rows: Batch) -> Experience:
+        token_scores = listed_rewards(rows)
+        scores = np.zeros(len(token_scores))
+        if any(rows.rows):  # the memory plan passes empty rows
+            mean, std = self._moments
+            with hosts.synchronized_errors():
+                scores, token_scores = (self.raw(rows) - mean) / std, token_scores / std
+        arrays: Any = {"scores": scores[:, None], "token_scores": token_scores[:, None]}
+        return Experience(rows.sequences, rows.columns(1), **jax.tree.map(np.float32, arrays))
 
     @functools.cached_property
     def _moments(self) -> tuple[float, float]:
-        train = self.train()
-        mine = np.array_split(np.arange(len(train)), jax.process_count())[jax.process_index()]
-        parts = (mine[start : start + ROWS_PER_CALL] for start in range(0, len(mine), ROWS_PER_CALL))
+        train = self.trainer.data.training_rows()
+        local = np.array_split(np.arange(len(train)), jax.process_count())[jax.process_index()]
+        totals = []
         with hosts.synchronized_errors():
-            found = [self._totals(train.batch(part)) for part in parts]
-        returns, errors = np.hstack([part for of_host in hosts.all_gather(found) for part in of_host])
-        return moments(returns, errors.max())
+            for start in range(0, len(local), ROWS_PER_CALL):
+                rows = train.batch(local[start : start + ROWS_PER_CALL])
+                listed = listed_rewards(rows)
+                # The second is a bound on each return's rounding error, which must not pass for a spread.
+                totals.append(np.stack([self.raw(rows) + listed.sum(-1), ROUNDING * np.abs(listed).sum(-1)]))
+        returns, errors = np.hstack([part for of_host in hosts.all_gather(totals) for part in of_host])
+        return return_moments(returns, errors.max())
 
-    def _totals(self, batch: Batch) -> np.ndarray:
-        """[2, B]: each return, and a bound on its rounding error, which must not pass for a spread."""
-        listed = listed_rewards(batch)
-        return np.stack([self.raw(batch) + listed.sum(-1), ROUNDING * np.abs(listed).sum(-1)])
-
-    def raw(self, batch: Batch) -> np.ndarray:
-        """Each row's scalar reward, before standardising. It is 0 for a bare prompt or a list of rewards."""
-        tokens, mask = np.asarray(batch.sequences.response), np.asarray(batch.sequences.response_mask)
-        ids = [row[live].tolist() for row, live in zip(tokens[:, 0], mask[:, 0], strict=True)]
-        keys = [(where, hash(tuple(tokens))) for where, tokens in zip(batch.where, ids, strict=True)]
-        scalar = [tokens and listed is None for tokens, listed in zip(ids, batch.rewards, strict=True)]
-        given = [row.get("reward") if read else 0.0 for row, read in zip(batch.rows, scalar, strict=True)]
-        if not self.rewards:
-            given = [row.get("label") if x is None else x for x, row in zip(given, batch.rows, strict=True)]
-        elif new := [i for i, x in enumerate(given) if x is None and keys[i] not in self._scored]:
-            chosen = [ids[i] for i in new]
-            texts = [text_of(row, self.tokenizer, self.sampling) for row in chosen]
-            joined = continuations(texts, chosen, self.tokenizer)
-            rows, places = [batch.rows[i] for i in new], [batch.where[i] for i in new]
-            completions = Completions(rows, places, texts, chosen, joined)
-            totals = score(self.rewards, completions, tokens.shape[-1], TrainerState()).total
-            self._scored |= {keys[i]: float(total) for i, total in zip(new, totals, strict=True)}
-        found = [self._scored.get(key) if x is None else x for x, key in zip(given, keys, strict=True)]
-        for where, x in zip(batch.where, found, strict=True):
+    def raw(self, rows: Batch) -> np.ndarray:
+        """Returns each row's scalar reward before standardising; 0 for a bare prompt or a list of rewards."""
+        s, has_functions = jax.device_get(rows.sequences), bool(self.trainer.rewards.functions)
+        ids = [
+            tokens[mask].tolist()
+            for tokens, mask in zip(s.response[:, 0], s.response_mask[:, 0], strict=True)
+        ]
+        returns = []
+        for row, tokens, listed in zip(rows.rows, ids, rows.rewards, strict=True):
+            given = row.get("reward") if tokens and listed is None else 0.0
+            returns.append(row.get("label") if given is None and not has_functions else given)
+        if has_functions:
+            missing = [i for i, given in enumerate(returns) if given is None]
+            for i, score in zip(missing, self._score(rows, ids, missing), strict=True):
+                returns[i] = score
+        for where, x in zip(rows.where, returns, strict=True):
             if not isinstance(x, int | float | np.number | np.bool_) or not np.isfinite(x):
                 raise UserError(
                     f"{where}: ILQL needs a return, but the row's is {x!r:.40}. Give a finite number as "
                     "`reward` or `label`, or set reward.functions to one that does not return None for it."
                 )
-        return np.array(found, np.float64)
+        return np.array(returns, np.float64)
+
+    def _score(self, rows: Batch, ids: list[list[int]], chosen: list[int]) -> list[float]:
+        """Returns the reward functions' scores of the `chosen` rows. Each row is scored only once per run."""
+        keys = {i: (rows.where[i], hash(tuple(ids[i]))) for i in chosen}
+        if new := [i for i in chosen if keys[i] not in self._scored]:
+            rewards, sampling = self.trainer.rewards, self.trainer.sampler.sampling
+            completions = rewards.completions(rows, new, [ids[i] for i in new], sampling)
+            totals = rewards.totals(completions, step=0)
+            self._scored |= {keys[i]: float(total) for i, total in zip(new, totals, strict=True)}
+        return [self._scored[keys[i]] for i in chosen]
 
 
-def transition_mask(spec: Any, size: int) -> np.ndarray | None:
-    """ILQL's transition mask: an array, or a function without arguments that makes one."""
+def check(trainer: Trainer) -> None:
+    """Refuses data whose first rows have no return, before any weight loads."""
+    for examples in () if trainer.rewards.functions else trainer.data.splits.values():
+        Returns(trainer).raw(examples.batch(range(min(len(examples), ROWS_PER_CALL))))
+
+
+# Guided sampling
+
+
+def guided_logits(
+    logits: jax.Array,
+    target_q: jax.Array,
+    values: jax.Array,
+    beta: jax.Array,
+    forbidden: jax.Array | None = None,
+) -> jax.Array:
+    """Returns log softmax(logits) + beta (min Q - V). [..., V], [H, ..., V], [...] -> [..., V]."""
+    allowed = True if forbidden is None else ~forbidden
+    logprobs = jax.nn.log_softmax(jnp.where(allowed, logits, FORBIDDEN))
+    return jnp.where(allowed, logprobs + beta * (target_q.min(0) - values[..., None]), FORBIDDEN)
+
+
+class Guidance(LogitsProcessor):
+    """Samples from `guided_logits`. Every field is an array, so another beta compiles nothing."""
+
+    beta: jax.Array
+    value_head: Params
+    target_heads: Params
+    forbidden: Any = None  # [V, V], true where a token (column) may not follow another (row)
+    replaces_policy = True
+    options = ("beta",)
+
+    def decoder(self, model: Model, params: Params, request: Request) -> Decoder:
+        heads = expanded(self.target_heads, model, params)
+
+        def output(hidden: jax.Array, previous: jax.Array) -> jax.Array:
+            return guided_logits(
+                model.logits(params, hidden),
+                q_of_all_tokens(heads, hidden),
+                apply_head(self.value_head, hidden)[..., 0],
+                self.beta,
+                None if self.forbidden is None else self.forbidden[previous],
+            )
+
+        return model_decoder(model, params, request, output)
+
+
+def transition_mask(spec: object, size: int) -> np.ndarray | None:
+    """Resolves `ilql.forbidden`: an array, or a function without arguments that makes one."""
     if spec is None:
         return None
-    found = resolve(spec, "ilql.forbidden")
-    mask = np.asarray(guarded(found, "ilql.forbidden")() if callable(found) else found)
+    mask = np.asarray(resolve_value(spec, "ilql.forbidden"))
     if mask.shape != (size, size) or mask.dtype != bool:
         raise UserError(
             f"ilql.forbidden needs booleans of shape {(size, size)}, not {mask.dtype} {mask.shape}."
@@ -187,34 +369,72 @@ def transition_mask(spec: Any, size: int) -> np.ndarray | None:
     return mask
 
 
-def networks(model: ModelSettings, settings: ILQLSettings) -> Networks:
-    plain = Networks.plan(model)
-    arch, forbidden = plain.source.arch, transition_mask(settings.forbidden, plain.source.arch.vocab_size)
-    width = settings.head_width or 2 * arch.width
-    guided = GuidedNetworks.of(plain, width, settings.q_heads, settings.beta, forbidden)
-    return dataclasses.replace(guided, standardize=settings.standardize, tied=settings.tied)
+# The networks
 
 
-def standardized(setup: Setup, frozen: Params, trained: Params) -> Params:
-    """Gives every head the moments of the hidden states before actions."""
+def new_heads(arch: Architecture, settings: ILQLSettings, key: jax.Array) -> Params:
+    """The outputs start at 0, so untrained heads guide nowhere. The Q heads differ by their first layers."""
 
-    def with_moments(trained: Params, found: Params) -> Params:
-        targets = dict.fromkeys(trained[TARGET], found)
-        return overlay(trained, {"critic": {"head": found | targets}, TARGET: targets})
+    def new(outputs: int, number: int) -> Params:
+        head = Head(outputs, activation="relu", width=settings.head_width or 2 * arch.width)
+        return new_head(
+            head, arch.width, jax.random.fold_in(key, number), zero=True, standardize=settings.standardize
+        )
 
-    return measured(setup, frozen, trained, lambda now, batch: (now.hidden(), batch.mask), with_moments)
+    def new_q(number: int) -> Params:
+        if settings.tied:
+            return new(1, number) | {"tied": new(arch.width, number)["score"]}
+        return new(arch.vocab_size, number)
+
+    return new(1, 0) | {f"q_{i}": new_q(i + 1) for i in range(settings.q_heads)}
 
 
-def build(setup: Setup) -> Method:
-    rollouts = setup.rollouts
-    returns = Returns(setup.data.training_rows, rollouts.rewards, rollouts.tokenizer, rollouts.sampling)
-    for examples in () if rollouts.rewards else setup.data.splits.values():
-        returns.raw(examples.batch(range(min(len(examples), ROWS_PER_CALL))))  # refuses rows without returns
-    method = dataclasses.replace(
-        offline(setup, returns), after_update=functools.partial(sync, setup.settings)
+def settings_of(head: Params) -> ILQLSettings:
+    """Returns settings that give a head the shapes of this one."""
+    width, standardize, tied = len(head["pool"]["weight"]), "input" in head, "tied" in head["q_0"]
+    return ILQLSettings(q_heads=len(q_heads_in(head)), head_width=width, standardize=standardize, tied=tied)
+
+
+def networks(model: ModelSettings, critic: CriticSettings | None, settings: ILQLSettings) -> Networks:
+    """A model that ILQL exported keeps its heads, and by default its `beta` and `forbidden`."""
+    plain = Networks.of_policy(model)
+    source, policy = plain.source, plain.roles["policy"]
+    stored = source.side("value_head") if source.has_algorithm_heads else {}
+    guide, make_heads = stored.pop("guide", {}), functools.partial(new_heads, source.arch, settings)
+    expected = jax.eval_shape(make_heads, jax.random.key(0))
+    if stored and jax.tree.map(jnp.shape, stored) != jax.tree.map(jnp.shape, expected):
+        needed = settings_of(stored)
+        raise UserError(
+            f"{source.name} has {needed.q_heads} Q head(s) of width {needed.head_width}. Set ilql.q_heads "
+            f"and ilql.head_width to those, ilql.standardize to {needed.standardize} and ilql.tied to "
+            f"{needed.tied}."
+        )
+    beta = float(guide.get("beta", [1.0])[0]) if settings.beta is None else settings.beta
+    forbidden = transition_mask(settings.forbidden, source.arch.vocab_size)
+    if forbidden is None and "forbidden" in guide:
+        forbidden = guide["forbidden"] > 0
+
+    def guidance(trained: Params, training: bool) -> Guidance:
+        head = trained["critic"]["head"]
+        value_head = {name: part for name, part in head.items() if name not in q_heads_in(head)}
+        return Guidance(jnp.float32(beta), value_head, trained[TARGET], forbidden)
+
+    def export(networks: Networks, frozen: Params, trained: Params, to: Destination) -> None:
+        guide = {"beta": np.array([beta], np.float32)}
+        if forbidden is not None:
+            guide["forbidden"] = forbidden.astype(np.float32)
+        head = trained["critic"]["head"] | trained[TARGET] | {"guide": guide}
+        export_policy(networks, frozen, trained | {"critic": {"head": head}}, to)
+
+    critic_role = dataclasses.replace(policy, trunk="policy", new_head=make_heads)
+    return dataclasses.replace(
+        plain,
+        roles=Roles({**plain.roles, "critic": critic_role}, QForward, guidance),
+        keeps_head=bool(stored),
+        initial_target=lambda trained: q_heads_in(trained["critic"]["head"]),
+        export=export,
+        vocabulary_heads=1 + settings.q_heads,
     )
-    is_new = setup.settings.standardize and not setup.networks.source.has_algorithm_heads
-    return dataclasses.replace(method, initialize=functools.partial(standardized, setup) if is_new else None)
 
 
 ILQL = Algorithm(
@@ -222,8 +442,11 @@ ILQL = Algorithm(
     terms,
     ILQLSettings,
     data="episodes",
-    build=build,
     networks=networks,
+    initialize=initialize,
+    after_update=sync_targets,
+    experience=Returns,
+    check=check,
     reads=("evaluation.betas", "optimizer.critic_learning_rate"),
     ignores=("evaluation.generate",),  # its validation always samples
     defaults={"optimizer.learning_rate": 1e-4, "optimizer.b2": 0.95},

@@ -1,24 +1,28 @@
-"""MIXER (Ranzato et al. 2016) for any online method: a response's first tokens are given, and cloned."""
+"""MIXER (Ranzato et al. 2016) for any online algorithm: a response starts with tokens from the data.
+
+The policy learns those tokens by cross-entropy, and the rest by RL. The prefix shrinks during the run.
+"""
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays.sequences import pad
-from rlhf_jax.data.datasets import Batch
-from rlhf_jax.errors import UserError
-from rlhf_jax.models.architecture import Params
-from rlhf_jax.parallel import hosts
-from rlhf_jax.rl.algorithm import Setup
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.method import Collected, Method, State, Term
-from rlhf_jax.rl.passes import Compile
-from rlhf_jax.rl.roles import Forward
-from rlhf_jax.settings import POSITIVE, from_config, setting
+from rlhf_jax.extend import (
+    Algorithm,
+    Batch,
+    Experience,
+    Forward,
+    Prefix,
+    Term,
+    Trainer,
+    UserError,
+    hosts,
+    pad,
+)
+from rlhf_jax.settings import POSITIVE, setting
 
 
 @dataclass(frozen=True)
@@ -34,51 +38,46 @@ class MixerSettings:
         return max(self.length - self.shrink_by * (updates // self.shrink_every), self.min_length)
 
 
-def with_mixer(method: Method, setup: Setup) -> Method:
-    """The prefix is always padded to its first length, so nothing recompiles as it shrinks."""
-    settings = from_config(MixerSettings, setup.config.mixer)
-    encode, opening = setup.networks.source.encode_continuation, setup.data.encoder.opening
-    train = setup.data.splits.get("train")
-    if train and train.summary.filled.get(settings.column, 0) < len(train.items):
-        raise UserError(
-            f"mixer.column is {settings.column!r}, but not every row of data.train has that column."
-        )
-
-    def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
-        length = settings.length_after(int(state.step) * method.epochs * method.minibatches)
-        texts = [row.get(settings.column) for row in rows.rows]
+def with_mixer(algorithm: Algorithm, settings: MixerSettings) -> Algorithm:
+    def prefix(trainer: Trainer, prompts: Batch, step: int) -> Prefix:
+        """The prefix is always padded to its first length, so that nothing recompiles as it shrinks."""
+        length = settings.length_after(step * trainer.updates.epochs * trainer.updates.minibatches)
+        encoder, ids = trainer.data.encoder, []
         with hosts.synchronized_errors():
-            for text, where in zip(texts, rows.where, strict=True):
-                if not isinstance(text, str):
+            for row, where in zip(prompts.rows, prompts.where, strict=True):
+                if not isinstance(text := row.get(settings.column, ""), str):
                     raise UserError(
                         f"{where}: mixer.column needs a text in `{settings.column}`, not {text!r:.40}."
                     )
-        prefix = pad([(opening + encode(text))[:length] for text in texts], settings.length)  # type: ignore[arg-type]
-        found = method.collect(frozen, state, rows._replace(prefix=prefix), key)
-        return found._replace(metrics=found.metrics | {"mixer_length": np.float32(length)})
+                ids.append((encoder.opening + encoder.model.encode_continuation(text))[:length])
+        return Prefix(*pad(ids, settings.length), {"mixer_length": np.float32(length)})
 
-    def plan(compile_: Compile, frozen: Params, state: State, rows: Batch) -> Experience:
-        empty = pad([[]] * len(rows.rows), settings.length)
-        return method.plan(compile_, frozen, state, rows._replace(prefix=empty))
+    def check(trainer: Trainer) -> None:
+        train = trainer.data.splits.get("train")
+        if train and train.summary.filled.get(settings.column, 0) < len(train.items):
+            raise UserError(
+                f"mixer.column is {settings.column!r}, but not every row of data.train has that column."
+            )
+        if algorithm.check:
+            algorithm.check(trainer)
 
-    return dataclasses.replace(
-        method, collect=collect, plan=plan, terms={**method.terms, **terms(method, settings.coef)}
-    )
+    mixed = dataclasses.replace(algorithm, prefix=prefix, check=check)
+    return mixed.with_term_edit(lambda terms: with_cloning(terms, settings.coef))
 
 
-def terms(method: Method, coef: float) -> dict[str, Term]:
-    """The two losses share one mean over tokens: each weighs as much as its share of them."""
+def with_cloning(terms: dict[str, Term], coef: float) -> dict[str, Term]:
+    """Adds the prefix's cross-entropy. It shares one mean over tokens with the term `policy`."""
 
     def forced_weights(batch: Experience) -> jax.Array:
-        if batch.forced is None:  # experience from a maker of the user's own
+        if batch.forced is None:  # a user's experience maker may force nothing
             return jnp.zeros(batch.mask.shape)
         return batch.forced / jnp.maximum(batch.forced.sum() + batch.mask.sum(), 1)
 
-    found = {"mixer": Term(lambda now, _: -now.raw_logprobs, coef, forced_weights)}
-    if (policy := method.terms.get("policy")) is None:
-        return found
+    terms = terms | {"mixer": Term(lambda now, _: -now.raw_logprobs, coef, forced_weights)}
+    if (policy := terms.get("policy")) is None:
+        return terms
 
-    def loss_alone(now: Forward, batch: Experience) -> Any:
+    def loss_alone(now: Forward, batch: Experience) -> jax.Array:
         result = policy.fn(now, batch)
         return result[0] if isinstance(result, tuple) else result
 
@@ -86,7 +85,7 @@ def terms(method: Method, coef: float) -> dict[str, Term]:
         return policy.weights(batch) * (1 - forced_weights(batch).sum())
 
     # The second only logs, so that metrics such as `clip_fraction` stay means over the policy's own tokens.
-    return found | {
+    return terms | {
         "policy": Term(loss_alone, policy.coef, weights),
         "unmixed_policy_loss": dataclasses.replace(policy, coef=0),
     }

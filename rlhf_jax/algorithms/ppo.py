@@ -7,13 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax import advantages, hooks, losses
-from rlhf_jax.arrays.masking import masked_mean, select
-from rlhf_jax.rl.algorithm import Algorithm, UpdateSettings, with_reference
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.kl_control import KLPenalty
-from rlhf_jax.rl.method import Metrics, Term
-from rlhf_jax.rl.roles import Forward
+from rlhf_jax import advantages, losses
+from rlhf_jax.extend import (
+    Algorithm,
+    Experience,
+    Forward,
+    KLPenalty,
+    Metrics,
+    Term,
+    UpdateSettings,
+    array_function,
+    masked_mean,
+    nonzero,
+    select,
+    with_reference,
+)
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, setting
 
 
@@ -32,11 +40,11 @@ class PPOSettings(UpdateSettings):
     whiten_advantages: bool = True
     whiten_rewards: bool = False
     # (rewards, values, mask) -> (advantages, returns)
-    advantage_estimator: Any = setting(None, convert=functools.partial(hooks.array_function, results=2))
+    advantage_estimator: Any = setting(None, convert=functools.partial(array_function, results=2))
 
 
 def token_rewards(batch: Experience, settings: PPOSettings, kl: KLPenalty) -> tuple[jax.Array, jax.Array]:
-    """Each token's KL penalty, with the score added to the last. Also returns the mask of those rewards."""
+    """Returns each token's KL penalty with the score added to the last, and the mask of those rewards."""
     mask = advantages.with_extra_slot(batch.mask) if settings.extra_slot else batch.mask
     rewards = advantages.token_rewards(
         batch.scores, kl.per_token(batch), batch.mask, kl_coef=kl.coef, extra_slot=settings.extra_slot
@@ -49,13 +57,17 @@ def add_advantages(batch: Experience, settings: PPOSettings, kl: KLPenalty) -> t
     rewards, value_mask = token_rewards(batch, settings, kl)
     values = select(value_mask, batch.values)
     gae = functools.partial(advantages.gae, gamma=settings.gamma, lam=settings.lam)
-    gains, returns = (settings.advantage_estimator or gae)(rewards, values, value_mask)
-    gains = advantages.whiten(gains, batch.mask) if settings.whiten_advantages else select(batch.mask, gains)
+    estimate, returns = (settings.advantage_estimator or gae)(rewards, values, value_mask)
+    estimate = (
+        advantages.whiten(estimate, batch.mask)
+        if settings.whiten_advantages
+        else select(batch.mask, estimate)
+    )
     metrics = {
         "value": masked_mean(values, value_mask),
         "explained_variance": advantages.explained_variance(values, returns, value_mask),
     }
-    return batch.replace(values=values, advantages=gains, returns=returns, value_mask=value_mask), metrics
+    return batch.replace(values=values, advantages=estimate, returns=returns, value_mask=value_mask), metrics
 
 
 def terms(settings: PPOSettings) -> dict[str, Term]:
@@ -73,15 +85,15 @@ def terms(settings: PPOSettings) -> dict[str, Term]:
         )
         return loss, {"value_clip_fraction": clipped}
 
-    chosen = {
+    terms = {
         "policy": Term(policy),
         "value": Term(
             value, settings.value_coef, lambda b: b.value_mask / jnp.maximum(b.value_mask.sum(), 1)
         ),
     }
-    if settings.entropy_coef:
-        chosen["entropy"] = Term(lambda now, _: now.entropy, -settings.entropy_coef)
-    return chosen
+    if nonzero(settings.entropy_coef):
+        terms["entropy"] = Term(lambda now, _: now.entropy, -settings.entropy_coef)
+    return terms
 
 
 # It measures the reference even if kl.coef is 0, so that the KL is always logged.

@@ -1,10 +1,9 @@
-"""Trains the CoQA or the QuAC reader, as one more method of the loop. An example is one window."""
+"""Trains an extractive reader for CoQA or QuAC. Each example is one window over a passage."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,31 +11,34 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rlhf_jax.arrays import estimates
-from rlhf_jax.arrays.masking import select
-from rlhf_jax.arrays.sequences import Sequences, pad
-from rlhf_jax.data.datasets import Batch
-from rlhf_jax.data.encoding import Encoder, Example
-from rlhf_jax.data.layouts import Row
-from rlhf_jax.errors import UserError
-from rlhf_jax.models.architecture import Head, Params
-from rlhf_jax.parallel import hosts
-from rlhf_jax.rl.algorithm import Algorithm, Setup
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.method import (
-    Collected,
+from rlhf_jax.extend import (
+    Algorithm,
+    Batch,
+    CriticSettings,
+    Destination,
+    Encoder,
+    Estimates,
     Evaluator,
-    Method,
+    Example,
+    Experience,
+    Head,
     Metrics,
-    State,
+    ModelSettings,
+    Networks,
+    Params,
+    Roles,
+    Row,
+    Sequences,
     Term,
+    Trainer,
+    UserError,
+    hosts,
+    pad,
     response_mean,
-    with_user_terms,
+    select,
+    summarize_terms,
+    term_values,
 )
-from rlhf_jax.rl.networks import ModelSettings, Networks, Say
-from rlhf_jax.rl.offline import summarize_terms
-from rlhf_jax.rl.passes import Compile
-from rlhf_jax.rl.roles import params_of
 from rlhf_jax.settings import setting
 from rlhf_jax.tasks.rewriting import metrics
 from rlhf_jax.tasks.rewriting import reader as qa
@@ -44,10 +46,10 @@ from rlhf_jax.tasks.rewriting.reader import (
     KINDS,
     SIDE,
     Reader,
+    ReaderCheckpoint,
     ReaderSettings,
     Window,
     Windows,
-    load_reader,
     open_reader,
 )
 from rlhf_jax.tasks.rewriting.turns import subject, with_passages
@@ -84,8 +86,8 @@ class WindowEncoder(Encoder):
         return examples
 
 
-def experience(windows: Sequence[Window], targets: np.ndarray, width: int) -> Experience:
-    """A window is the one response to an empty prompt, with the passage's tokens as its actions."""
+def windows_as_batch(windows: Sequence[Window], targets: np.ndarray, width: int) -> Experience:
+    """Makes each window the one response to an empty prompt, with the passage's tokens as its actions."""
     tokens, mask = pad([window.ids for window in windows], width)
     types, _ = pad([window.types for window in windows], width)
     passage, _ = pad([[0] * window.at + [1] * len(window.offsets) for window in windows], width)
@@ -126,111 +128,110 @@ def terms(settings: ReaderTrainingSettings) -> dict[str, Term]:
     return span | more.get(settings.heads, {})
 
 
-def build(setup: Setup) -> Method:
-    if jax.process_count() > 1:
-        raise UserError(f"A reader trains on one host only. To run alone, {hosts.HOW_TO_RUN_ALONE}.")
-    roles, kind = setup.networks.roles, setup.settings.heads
-    chosen = with_user_terms(terms(setup.settings), setup.config.train.loss_terms, setup.user)  # to validate
-    reader = Reader(setup.networks.source, setup.networks.model, setup.settings)
+def forward(roles: Roles, frozen: Params, trained: Params, batch: Experience, *_: object) -> qa.Logits:
+    s: Any = batch.sequences
+    tokens, mask, types = s.response[:, 0], s.response_mask[:, 0], s.response_types[:, 0]
+    model: Any = roles["reader"].model
+    return qa.forward(model, roles.params("reader", frozen, trained), tokens, mask, types, s.budget.response)
 
-    def forward(frozen: Params, trained: Params, batch: Experience) -> Any:
-        s = batch.sequences
-        tokens, mask, types = (x[:, 0] for x in (s.response, s.response_mask, s.response_types))  # type: ignore[index]
-        params = params_of(roles, "reader", frozen, trained)
-        return qa.forward(reader.model, params, tokens, mask, types, s.budget.response)
 
-    def collect(frozen: Params, state: State, rows: Batch, key: jax.Array) -> Collected:
-        windows = [reader.windows(row, row["question"])[row["window"]] for row in rows.rows]
-        targets = [qa.labels(row, [window], kind) for row, window in zip(rows.rows, windows, strict=True)]
-        batch = experience(windows, np.concatenate(targets), rows.sequences.prompt.shape[1])
-        return Collected(batch, (), {}, [])
+def experience(trainer: Trainer) -> Callable[[Batch], Experience]:
+    all_windows = Windows(trainer.data.encoder.model, trainer.settings)
 
-    def plan(compile_: Compile, frozen: Params, state: State, rows: Batch) -> Experience:
-        count, width = rows.sequences.prompt.shape
-        ids, nothing = np.zeros((count, 1, width), np.int32), np.zeros((count, 1), np.int32)
-        sequences = Sequences(nothing, nothing > 0, ids, ids > 0, ids > 0, response_types=ids)  # type: ignore[arg-type]
-        return Experience(sequences, dict.fromkeys(qa.LABEL_NAMES, nothing))  # type: ignore[arg-type]
+    def of_rows(rows: Batch) -> Experience:
+        windows = [Window([], [], 0, 0, np.zeros((0, 2)))] * len(
+            rows.rows
+        )  # the memory plan passes empty rows
+        targets = np.zeros((len(windows), len(qa.LABEL_NAMES)), np.int32)
+        for i, row in enumerate(filter(None, rows.rows)):
+            windows[i] = all_windows(row, row["question"])[row["window"]]
+            targets[i] = qa.labels(row, [windows[i]], trainer.settings.heads)[0]
+        return windows_as_batch(windows, targets, rows.sequences.prompt.shape[1])
+
+    return of_rows
+
+
+def evaluator(trainer: Trainer) -> Evaluator:
+    """A question is answered from all its windows at once, and is reported in the row of the first."""
+    model: Any = trainer.roles["reader"].model
+    reader = Reader(trainer.data.encoder.model, model, trainer.settings)
 
     @jax.jit
-    def sums(now: Any, batch: Experience) -> dict[str, tuple[jax.Array, jax.Array]]:
-        """Each term's total over a window, and the count that it is a mean over."""
-        live = {name: term.weights(batch) > 0 for name, term in chosen.items()}
-        values = {name: chosen[name].evaluate(name, now, batch, x)[0] for name, x in live.items()}
-        return {name: (select(x, values[name]).sum(), x.sum()) for name, x in live.items()}
+    def term_totals(logits: Any, window: Experience) -> dict[str, jax.Array]:
+        """Returns each term's total over one window, and the count that it is a mean over."""
+        totals = {}
+        for name, term in trainer.terms.items():
+            live = term.weights(window) > 0
+            values = term_values(name, term, jax.tree.map(lambda x: x[None], logits), window)
+            totals[f"loss/{name}"] = jnp.stack([select(live, values).sum(), live.sum()])
+        return totals
 
     def measure(frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
-        """A question is answered from all its windows at once, in the row of the first."""
-        firsts = {i: row for i, row in enumerate(rows.rows) if row["window"] == 0}
-        turns = list(firsts.values())
-        read = reader.read(params_of(roles, "reader", frozen, trained), turns, [x["question"] for x in turns])
-        found = {name: np.zeros((len(rows.rows), 2)) for name in chosen}
+        turns = {i: row for i, row in enumerate(rows.rows) if row["window"] == 0}
+        params, questions = (
+            trainer.roles.params("reader", frozen, trained),
+            [x["question"] for x in turns.values()],
+        )
+        readings = reader.read(params, [*turns.values()], questions)
+        totals = {f"loss/{name}": np.zeros((len(rows.rows), 2)) for name in trainer.terms}
         records = np.full(len(rows.rows), None)
-        for (i, turn), (answer, windows, logits) in zip(firsts.items(), read, strict=True):
+        for (i, turn), (answer, windows, all_logits) in zip(turns.items(), readings, strict=True):
             records[i] = metrics.record(turn) | {"answer": answer}
-            for window, own, target in zip(windows, logits, qa.labels(turn, windows, kind), strict=True):
-                batch = experience([window], target[None], len(own.start))
-                for name, pair in jax.device_get(sums(jax.tree.map(lambda x: x[None], own), batch)).items():
-                    found[name][i] += pair
-        return found | {metrics.RECORDS: records}
+            targets = qa.labels(turn, windows, trainer.settings.heads)
+            for window, logits, target in zip(windows, all_logits, targets, strict=True):
+                batch = windows_as_batch([window], target[None], len(logits.start))
+                for name, total in jax.device_get(term_totals(logits, batch)).items():
+                    totals[name][i] += total
+        return totals | {metrics.RECORDS: records}
 
-    def summarize(rows: Metrics) -> estimates.Estimates:
-        return summarize_terms(chosen, rows) | metrics.summarize(rows[metrics.RECORDS])
+    def summarize(rows: Metrics) -> Estimates:
+        return summarize_terms(trainer.terms, rows) | metrics.summarize(rows[metrics.RECORDS])
 
-    evaluator = Evaluator(setup.passes.batch_size, measure, summarize, metrics.prediction_files)
-    return Method(lambda _: (), collect, plan, forward, terms(setup.settings), evaluator=evaluator)
+    def preview(measured: Metrics, rows: Batch) -> tuple[str, list[str], list[list[str]]]:
+        answers = [[x["question"], x["answer"], x["answers"][0]] for x in measured[metrics.RECORDS] if x]
+        return "The answers so far", ["question", "answer", "reference"], answers
 
-
-@dataclass(frozen=True)
-class ReaderNetworks(Networks):
-    """An encoder in the role `reader`. It continues from the heads in its checkpoint; others are new."""
-
-    kind: str
-
-    @classmethod
-    def of(cls, model: ModelSettings, settings: ReaderTrainingSettings) -> Networks:
-        name, kind = model.name, settings.heads
-        source = open_reader(name, with_span_head=False)
-        if (stored := qa.kind_of(source.side(SIDE))) not in ("span", kind):
-            raise UserError(f"{name} has the heads {stored!r}. Set reader.heads to that.")
-        classes = source.config.get("architectures") or []
-        use: Any = "qa" if kind != "coqa" and any("ForQuestionAnswering" in x for x in classes) else "trunk"
-        source = dataclasses.replace(source, use=use, added_tokens=model.added_tokens)
-        return cls({"reader": model.role(source)}, {"base": source}, model, False, kind)
-
-    def has_stored_heads(self, bases: Params) -> bool:
-        return True
-
-    def bases(self) -> Params:
-        return {"base": load_reader(self.source, self.loaded_shapes()["base"])}
-
-    def initial(self, bases: Params, key: jax.Array) -> Params:
-        new_head = functools.partial(qa.init_head, self.kind, self.model.arch.width)
-        return self.initial_with_head("reader", bases, key, new_head)
-
-    def export(self, frozen: Params, trained: Params, folder: Path, say: Say, dtype: Any) -> None:
-        """As a question-answering model if it has the usual span head, and else as a bare trunk."""
-        source, params = self.source, params_of(self.roles, "reader", frozen, trained)
-        ours = dict(params.pop("head"))
-        if "score" in ours:
-            source, params["head"] = dataclasses.replace(source, use="qa"), {"score": ours.pop("score")}
-        arch = dataclasses.replace(source.arch, head=Head(2) if "head" in params else None)
-        self.write(source, params | {SIDE: ours}, folder, say, arch=arch, dtype=dtype)
+    return Evaluator(trainer.sizes.batch, measure, summarize, metrics.prediction_files, preview)
 
 
-def preview(measured: Metrics, rows: Batch) -> tuple:
-    answers = [[x["question"], x["answer"], x["answers"][0]] for x in measured[metrics.RECORDS] if x]
-    return "The answers so far", ["question", "answer", "reference"], answers
+def networks(
+    model: ModelSettings, critic: CriticSettings | None, settings: ReaderTrainingSettings
+) -> Networks:
+    """Returns an encoder in the role `reader`. Any heads that its checkpoint lacks are new."""
+    if jax.process_count() > 1:
+        raise UserError(f"A reader trains on one host only. To run alone, {hosts.HOW_TO_RUN_ALONE}.")
+    source, kind = open_reader(model.name, with_span_head=False), settings.heads
+    if (stored := qa.kind_of(source.side(SIDE))) not in ("span", kind):
+        raise UserError(f"{model.name} has the heads {stored!r}. Set reader.heads to that.")
+    has_span_head = any("ForQuestionAnswering" in name for name in source.config.get("architectures") or [])
+    source = ReaderCheckpoint(
+        model.name, "qa" if has_span_head and kind != "coqa" else "trunk", model.added_tokens
+    )
+    role = dataclasses.replace(
+        model.role(source), new_head=functools.partial(qa.init_head, kind, source.arch.width)
+    )
+    return Networks(Roles({"reader": role}, forward), {"base": source}, model, keeps_head=True, export=export)
+
+
+def export(networks: Networks, frozen: Params, trained: Params, to: Destination) -> None:
+    """Writes a question-answering model if the reader has the usual span head, and otherwise a bare trunk."""
+    source, params = networks.source, networks.roles.params("reader", frozen, trained)
+    heads = dict(params.pop("head"))
+    if "score" in heads:
+        source, params["head"] = dataclasses.replace(source, use="qa"), {"score": heads.pop("score")}
+    arch = dataclasses.replace(source.arch, head=Head(2) if "head" in params else None)
+    networks.write(source, params | {SIDE: heads}, to, arch=arch)
 
 
 READER = Algorithm(
     "reader",
     terms,
     ReaderTrainingSettings,
-    build=build,
-    networks=ReaderNetworks.of,
-    encoder=lambda plain, settings: WindowEncoder(**vars(plain), settings=settings),
-    preview=preview,
     generates=False,
+    networks=networks,
+    encoder=lambda plain, settings: WindowEncoder(**vars(plain), settings=settings),
+    experience=experience,
+    evaluator=evaluator,
     defaults={"optimizer.learning_rate": 3e-5},
     ignores=("rewriting.", "data.max_prompt_length", "model.type_markers"),
 )

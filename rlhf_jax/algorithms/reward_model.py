@@ -3,31 +3,44 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from rlhf_jax import losses
-from rlhf_jax.algorithms import moments
-from rlhf_jax.arrays import estimates
-from rlhf_jax.arrays.estimates import Estimates
-from rlhf_jax.data.datasets import Batch, Examples
-from rlhf_jax.errors import UserError
-from rlhf_jax.evaluation import evaluate
-from rlhf_jax.evaluation.baselines import accuracies
-from rlhf_jax.losses import wins
-from rlhf_jax.models.architecture import Head, Params
-from rlhf_jax.models.layers import HeadLayer
-from rlhf_jax.models.overlays import overlay
-from rlhf_jax.rewards.neural import REWARD_FILE
-from rlhf_jax.rl.algorithm import Algorithm, Setup, Validation
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.method import Method, Metrics, Term, prompt_mean
-from rlhf_jax.rl.networks import ModelSettings, Networks, Say
-from rlhf_jax.rl.offline import Validator, offline
-from rlhf_jax.rl.roles import Forward, params_of
+from rlhf_jax.extend import (
+    REWARD_FILE,
+    Algorithm,
+    Batch,
+    CriticSettings,
+    Destination,
+    Estimates,
+    Evaluator,
+    Examples,
+    Experience,
+    Forward,
+    Head,
+    Metrics,
+    ModelSettings,
+    Networks,
+    Params,
+    Roles,
+    Term,
+    Trainer,
+    UserError,
+    accuracies,
+    estimates,
+    feature_moments,
+    forward_evaluator,
+    hosts,
+    measure_rows,
+    new_head,
+    overlay,
+    prompt_mean,
+    wins,
+    with_moments_folded,
+)
 from rlhf_jax.settings import setting
 
 REFERENCES = "reward_model.references"
@@ -48,10 +61,10 @@ class RewardModelSettings:
     normalize_rows: int = 1024
 
 
-def scores(now: Forward, batch: Experience) -> Metrics:
-    found = now.final_output("reward")
-    margins = batch.columns.get("margin", jnp.zeros_like(found))
-    return {"score": found, "margin": margins, "length": batch.sequences.response_mask.sum(-1)}
+def scores(now: Forward, batch: Experience, settings: object = None) -> Metrics:
+    rewards = now.final_output("reward")
+    margins = batch.columns.get("margin", jnp.zeros_like(rewards))
+    return {"score": rewards, "margin": margins, "length": batch.sequences.response_mask.sum(-1)}
 
 
 def per_pair(rows: Metrics, settings: RewardModelSettings) -> tuple[jax.Array, Metrics]:
@@ -65,134 +78,118 @@ def terms(settings: RewardModelSettings) -> dict[str, Term]:
     return {"preference": term}
 
 
-def validation(settings: RewardModelSettings) -> Validation:
+def evaluator(trainer: Trainer) -> Evaluator:
     def summarize(rows: Metrics) -> Estimates:
-        loss, others = per_pair(rows, settings)
+        loss, others = per_pair(rows, trainer.settings)
         means = {"loss": loss, "accuracy": others["accuracy"], "longer_wins": wins(*rows["length"].T)}
-        found = {name: estimates.mean(x) for name, x in (means | others).items()}
-        found |= accuracies(rows["score"], rows["length"])
-        return found | {"length_correlation": estimates.correlation(rows["score"], rows["length"])}
+        metrics = {name: estimates.mean(x) for name, x in (means | others).items()}
+        metrics |= accuracies(rows["score"], rows["length"])
+        return metrics | {"length_correlation": estimates.correlation(rows["score"], rows["length"])}
 
-    return Validation(scores, summarize)
+    def preview(measured: Metrics, rows: Batch) -> tuple[str, list[str], list[list[str]]]:
+        pairs = zip(rows.where, measured["score"], strict=True)
+        table = [[where, f"{chosen:.3f}", f"{rejected:.3f}"] for where, (chosen, rejected) in pairs]
+        return "The reward so far", ["", "chosen", "rejected"], table
 
-
-def preview(measured: Metrics, rows: Batch) -> tuple:
-    pairs = zip(rows.where, measured["score"], strict=True)
-    table = [[where, *(f"{x:.3f}" for x in pair)] for where, pair in pairs]
-    return "The reward so far", ["", "chosen", "rejected"], table
+    return forward_evaluator(trainer, scores, summarize)._replace(preview=preview)
 
 
 # Normalisation
 
 
-def references(setup: Setup) -> Examples:
-    """The responses on which the model is to average 0: the first of each example."""
-    data, settings = setup.data, setup.settings
+def references(trainer: Trainer) -> Examples:
+    """Returns the examples on whose first responses the model is to average 0."""
+    data, settings = trainer.data, trainer.settings
     if REFERENCES not in data.others:
-        source = settings.references
-        rows = data.demonstrations(source, REFERENCES) if source else data.training_rows()
+        rows = (
+            data.demonstrations(settings.references, REFERENCES)
+            if settings.references
+            else data.training_rows()
+        )
         data.others[REFERENCES] = rows.distinct().first(settings.normalize_rows)
     return data.others[REFERENCES]
 
 
-def offset(setup: Setup, frozen: Params, trained: Params) -> float | None:
-    """What to add to the scores so that the references average 0."""
-    if not setup.settings.normalize_rows:
+def check(trainer: Trainer) -> None:
+    """Reads the references, so that a mistake in them shows before training, and a resume compares them."""
+    if trainer.settings.normalize_rows and "train" in trainer.data.splits:
+        references(trainer)
+
+
+def offset(trainer: Trainer, frozen: Params, trained: Params) -> float | None:
+    """Returns what to add to the scores so that the references average 0."""
+    if not trainer.settings.normalize_rows:
         return None
-    evaluator = Validator(setup.passes, validation(setup.settings)).evaluator
 
-    def first_only(frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
-        firsts = rows._replace(sequences=rows.sequences.first_response())
-        return evaluator.measure(frozen, trained, firsts, step)
+    def measure(frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
+        batch = hosts.to_global(Experience(rows.sequences.first_response()))
+        return hosts.to_local(trainer.map(scores, frozen, trained, batch))
 
-    rows = evaluate.measure(evaluator._replace(measure=first_only), frozen, trained, references(setup), 0)
+    rows = measure_rows(
+        Evaluator(trainer.sizes.batch, measure, dict), frozen, trained, references(trainer), 0
+    )
     assert rows is not None
     return -float(rows["score"].mean())
 
 
-def standardized(setup: Setup, frozen: Params, trained: Params) -> Params:
-    def read(now: Forward, batch: Experience) -> tuple[jax.Array, jax.Array]:
+def initialize(trainer: Trainer, frozen: Params, trained: Params) -> Params:
+    """With `standardize`, gives the head the moments of the hidden states that it reads."""
+    if not trainer.settings.standardize:
+        return trained
+
+    def features(now: Forward, batch: Experience) -> tuple[jax.Array, jax.Array]:
         return now.final_hidden("reward"), batch.mask.any(-1)
 
-    return moments.measured(
-        setup, frozen, trained, read, lambda old, x: overlay(old, {"reward": {"head": x}})
-    )
+    return overlay(trained, {"reward": {"head": feature_moments(trainer, frozen, trained, features)}})
 
 
-def build(setup: Setup) -> Method:
-    if setup.settings.normalize_rows and "train" in setup.data.splits:
-        references(setup)  # so that a mistake in them shows before training, and a resume compares them
-    initialize = functools.partial(standardized, setup) if setup.settings.standardize else None
-    return dataclasses.replace(offline(setup), initialize=initialize)
+# The network
 
 
-@dataclass(frozen=True)
-class RewardNetworks(Networks):
-    """A language model's trunk or an encoder, with a scalar head. Its one role is `reward`."""
+def networks(model: ModelSettings, critic: CriticSettings | None, settings: RewardModelSettings) -> Networks:
+    """Returns the one role `reward`: a language model's trunk or an encoder, with a scalar head.
 
-    standardize: bool = False
-
-    @classmethod
-    def of(cls, model: ModelSettings, settings: RewardModelSettings) -> Networks:
-        """Under `keep_head` a classifier continues from its own head. Any other checkpoint gets a new one."""
-        checkpoint = model.source()
-        keeps = settings.keep_head and checkpoint.has_class_head
-        source = dataclasses.replace(checkpoint, use="classifier" if keeps else "trunk")
-        if (head := source.arch.head) and head.outputs != 1:
-            raise UserError(
-                f"model.name: {source.name} has {head.outputs} labels, not one reward. For a new head, set "
-                "reward_model.keep_head to false."
-            )
-        if head and settings.standardize:
-            raise UserError(
-                f"reward_model.standardize is for a new head, but {source.name} has one. Unset it, or set "
-                "reward_model.keep_head to false."
-            )
-        # An encoder gets its family's classification head, so that Transformers loads the export.
-        head = None if source.arch.causal else source.family.architecture(source.config, "classifier").head
-        if head and settings.standardize and not head.layer_bias:
-            raise UserError(
-                f"reward_model.standardize needs a bias in the head, and {source.name} has none. Unset it."
-            )
-        role = model.role(source).with_head(dataclasses.replace(head or Head(), outputs=1))
-        role = dataclasses.replace(
-            role, model=dataclasses.replace(role.model, second_type=source.second_type)
+    Under `keep_head`, a classifier continues from its own head. Any other checkpoint gets a new one.
+    """
+    checkpoint = model.source()
+    keeps_head = settings.keep_head and checkpoint.has_class_head
+    source = dataclasses.replace(checkpoint, use="classifier" if keeps_head else "trunk")
+    if (head := source.arch.head) and head.outputs != 1:
+        raise UserError(
+            f"model.name: {source.name} has {head.outputs} labels, not one reward. For a new head, set "
+            "reward_model.keep_head to false."
         )
-        return cls({"reward": role}, {"base": source}, model, settings.zero_head, settings.standardize)
+    if head and settings.standardize:
+        raise UserError(
+            f"reward_model.standardize is for a new head, but {source.name} has one. Unset it, or set "
+            "reward_model.keep_head to false."
+        )
+    # An encoder gets its family's classification head, so that Transformers loads the export.
+    head = None if source.arch.causal else source.family.architecture(source.config, "classifier").head
+    if head and settings.standardize and not head.layer_bias:
+        raise UserError(
+            f"reward_model.standardize needs a bias in the head, and {source.name} has none. Unset it."
+        )
+    head, role = dataclasses.replace(head or Head(), outputs=1), model.role(source)
+    make_head = functools.partial(
+        new_head, head, source.arch.width, zero=settings.zero_head, standardize=settings.standardize
+    )
+    role = dataclasses.replace(role, model=role.model.with_head(head), new_head=make_head)
+    return Networks(Roles({"reward": role}), {"base": source}, model, export=export)
 
-    def new_head(self, key: jax.Array) -> Params:
-        arch = self.model.arch
-        head = HeadLayer(arch.head or Head()).init(key, jnp.zeros(arch.width))["params"]
-        head |= moments.unit(arch.width) if self.standardize else {}
-        return head | {
-            "score": jax.tree.map(jnp.zeros_like if self.zero_head else jnp.asarray, head["score"])
-        }
 
-    def shifted(self, trained: Params, offset: float | None) -> Params:
-        if offset is None:
-            return trained
-        bias = trained["reward"]["head"]["score"]["bias"] + offset
-        return overlay(trained, {"reward": {"head": {"score": {"bias": bias}}}})
-
-    def initial(self, bases: Params, key: jax.Array) -> Params:
-        return self.initial_with_head("reward", bases, key, self.new_head)
-
-    def as_exported(self, frozen: Params, trained: Params, dtype: str) -> tuple[Params, Params]:
-        head = moments.folded(trained["reward"]["head"])
-        return super().as_exported(frozen, {"reward": trained["reward"] | {"head": head}}, dtype)
-
-    def export(self, frozen: Params, trained: Params, folder: Path, say: Say, dtype: Any) -> None:
-        source, arch = self.source, self.roles["reward"].model.arch
-        config: dict[str, Any] = {}
-        files = {REWARD_FILE: {"input": "prompt, completion, EOS" if arch.causal else "a pair of texts"}}
-        if source.config.get("pad_token_id") in source.stop_tokens:
-            config["pad_token_id"] = None  # or Transformers would score the token before EOS
-        trained = {"reward": trained["reward"] | {"head": moments.folded(trained["reward"]["head"])}}
-        params = params_of(self.roles, "reward", frozen, trained)
-        if arch.norm == "layer" and arch.causal and not arch.post_norm and not arch.encoder:
-            params, arch = _bias_into_norm(params), dataclasses.replace(arch, head=Head(bias=False))
-        self.write(source, params, folder, say, arch=arch, config=config, files=files, dtype=dtype)
-        self.export_lora("reward", trained, folder, say, files=files)
+def export(networks: Networks, frozen: Params, trained: Params, to: Destination) -> None:
+    source, arch = networks.source, networks.model.arch
+    overrides: dict[str, Any] = {}
+    files = {REWARD_FILE: {"input": "prompt, completion, EOS" if arch.causal else "a pair of texts"}}
+    if source.config.get("pad_token_id") in source.stop_tokens:
+        overrides["pad_token_id"] = None  # or Transformers would score the token before EOS
+    trained = {"reward": with_moments_folded(trained["reward"])}
+    params = networks.roles.params("reward", frozen, trained)
+    if arch.norm == "layer" and arch.causal and not arch.post_norm and not arch.encoder:
+        params, arch = _bias_into_norm(params), dataclasses.replace(arch, head=Head(bias=False))
+    networks.write(source, params, to, arch=arch, config=overrides, files=files)
+    networks.write_lora("reward", trained, to, files=files)
 
 
 def _bias_into_norm(params: Params) -> Params:
@@ -208,11 +205,11 @@ REWARD_MODEL = Algorithm(
     terms,
     RewardModelSettings,
     data="pairs",
-    validation=validation,
-    build=build,
-    networks=RewardNetworks.of,
-    offset=offset,
-    preview=preview,
     generates=False,
+    networks=networks,
+    initialize=initialize,
+    offset=offset,
+    evaluator=evaluator,
+    check=check,
     defaults={"optimizer.learning_rate": 1e-4},
 )

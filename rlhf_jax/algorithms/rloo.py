@@ -6,12 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax import advantages, hooks, losses
-from rlhf_jax.rl.algorithm import Algorithm, UpdateSettings
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.kl_control import KLPenalty
-from rlhf_jax.rl.method import Metrics, Term, response_mean
-from rlhf_jax.rl.roles import Forward
+from rlhf_jax import advantages, losses
+from rlhf_jax.extend import (
+    Algorithm,
+    Experience,
+    Forward,
+    KLPenalty,
+    Metrics,
+    Term,
+    UpdateSettings,
+    array_function,
+    response_mean,
+)
 from rlhf_jax.settings import POSITIVE, setting
 
 
@@ -19,20 +25,20 @@ from rlhf_jax.settings import POSITIVE, setting
 class RLOOSettings(UpdateSettings):
     clip: float = setting(0.2, POSITIVE)
     normalize_advantages: bool = False
-    advantage_estimator: Any = setting(None, convert=hooks.array_function)  # rewards -> advantages, [B, G]
+    advantage_estimator: Any = setting(None, convert=array_function)  # rewards -> advantages, [B, G]
 
 
 def add_advantages(batch: Experience, settings: RLOOSettings, kl: KLPenalty) -> Experience:
     """Adds each response's return, which is its score less its KL penalty, and its advantage."""
     returns = batch.scores + batch.token_scores.sum(-1) - kl.coef * kl.per_token(batch).sum(-1)
     if settings.advantage_estimator:
-        gains = settings.advantage_estimator(advantages.fill_groups(returns, batch.counted))
+        estimate = settings.advantage_estimator(advantages.fill_groups(returns, batch.counted))
     else:
-        gains = advantages.leave_one_out(returns, batch.scored)
+        estimate = advantages.leave_one_out(returns, batch.scored)
     if settings.normalize_advantages:
-        flat = advantages.group_relative(gains.reshape(1, -1), mask=batch.counted.reshape(1, -1))
-        gains = flat.reshape(jnp.shape(gains))
-    return batch.replace(returns=returns, advantages=gains)
+        flat = advantages.group_relative(estimate.reshape(1, -1), mask=batch.counted.reshape(1, -1))
+        estimate = flat.reshape(jnp.shape(estimate))
+    return batch.replace(returns=returns, advantages=estimate)
 
 
 def terms(settings: RLOOSettings) -> dict[str, Term]:

@@ -1,11 +1,10 @@
 """Supervised fine-tuning: the cross-entropy of the tokens that the data marks as trained."""
 
-from rlhf_jax.evaluation.perplexity import CROSS_ENTROPY
-from rlhf_jax.rl.algorithm import Algorithm
-from rlhf_jax.rl.method import Term
+from rlhf_jax.core.algorithm import Algorithm, Term
+from rlhf_jax.evaluation.forward import forward_evaluator, summarize_token_losses, token_losses
 
 
-def terms(_: None) -> dict[str, Term]:
+def terms(settings: None) -> dict[str, Term]:
     return {"sft": Term(lambda now, batch: -now.logprobs)}
 
 
@@ -13,7 +12,7 @@ SFT = Algorithm(
     "sft",
     terms,
     data="demonstrations",
-    validation=lambda _: CROSS_ENTROPY,
+    evaluator=lambda trainer: forward_evaluator(trainer, token_losses, summarize_token_losses),
     ignores=("evaluation.perplexity",),
     defaults={"optimizer.learning_rate": 2e-5},
 )

@@ -44,6 +44,14 @@ class Estimate(NamedTuple):
 Estimates = dict[str, Estimate]
 
 
+def nan_mean(values: ArrayLike) -> float:
+    """Returns the mean, ignoring NaNs, which mark entries that do not apply."""
+    values = np.asarray(values, np.float64)
+    values = values[~np.isnan(values)]
+    with np.errstate(invalid="ignore"):
+        return float(values.mean()) if values.size else math.nan
+
+
 def ratio(sums: ArrayLike, counts: ArrayLike) -> Estimate:
     """Estimates sum(sums) / sum(counts), such as a per-token loss. Rows whose count is 0 are left out."""
     sums, counts = np.asarray(sums, np.float64), np.asarray(counts, np.float64)

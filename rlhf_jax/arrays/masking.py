@@ -1,7 +1,11 @@
-"""Statistics over the entries where a mask is true."""
+"""Selections and statistics over the entries where a mask is true."""
+
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+
+T = TypeVar("T")
 
 
 def select(mask: jax.Array, x: jax.Array) -> jax.Array:
@@ -18,3 +22,17 @@ def masked_mean(x: jax.Array, mask: jax.Array, axis: int | None = None) -> jax.A
 def masked_variance(x: jax.Array, mask: jax.Array) -> jax.Array:
     """Returns the variance where the mask is true, dividing by n - 1; 0 for fewer than two entries."""
     return (select(mask, x - masked_mean(x, mask)) ** 2).sum() / jnp.maximum(jnp.sum(mask) - 1, 1)
+
+
+def varies(x: jax.Array, mask: jax.Array, axis: int | None = None) -> jax.Array:
+    """Returns True if x has at least two different values where the mask is true."""
+    return jnp.where(mask, x, -jnp.inf).max(axis) > jnp.where(mask, x, jnp.inf).min(axis)
+
+
+def tree_where(condition: jax.Array, if_true: T, if_false: T) -> T:
+    """Applies `jnp.where` to each leaf of two trees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def all_finite(tree: object) -> jax.Array:
+    return jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays.sequences import Budget, Sequences, per_prompt
+from rlhf_jax.arrays.batch import Budget, Sequences, per_prompt
 from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain, constrain_rows
 
 
@@ -114,6 +114,11 @@ def cut_groups(tree: Any, shape: tuple[int, ...], limit: int, whole: bool = Fals
 
 def map_groups(fn: Callable, tree: Any, shape: tuple[int, ...], limit: int, whole: bool = False) -> Any:
     """Computes `fn(tree)` for B x G = `shape` responses, in the chunks that `cut_groups` makes."""
+    return join_groups(jax.lax.map(fn, cut_groups(tree, shape, limit, whole)), shape, limit, whole)
+
+
+def join_groups(chunks: Any, shape: tuple[int, ...], limit: int, whole: bool = False) -> Any:
+    """Undoes `cut_groups`."""
     prompts, group = shape
     pieces = group_pieces(prompts, group, limit, whole)
 
@@ -123,6 +128,6 @@ def map_groups(fn: Callable, tree: Any, shape: tuple[int, ...], limit: int, whol
     def clear_budget(x: Any) -> Any:  # a budget is valid only for this split
         return x.replace(budget=Budget()) if isinstance(x, Sequences) else x
 
-    results = join_rows(jax.lax.map(fn, cut_groups(tree, shape, limit, whole)), prompts * pieces)
+    results = join_rows(chunks, prompts * pieces)
     results = jax.tree.map(clear_budget, results, is_leaf=lambda x: isinstance(x, Sequences))
     return constrain_rows(jax.tree.map_with_path(join, results))

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 
+from rlhf_jax.arrays.batch import Budget, Sequences
 from rlhf_jax.arrays.microbatches import cut_groups
-from rlhf_jax.arrays.sequences import Budget, Sequences
 from rlhf_jax.parallel import sharding
 from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain
 

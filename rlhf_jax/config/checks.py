@@ -9,17 +9,16 @@ from ml_collections import ConfigDict
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config.fields import (
     algorithm_of,
-    algorithm_sections,
     flatten,
     sections_for,
     settings_for,
     unset_fields,
 )
+from rlhf_jax.core.algorithm import Algorithm
 from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.settings import EvaluationSettings
-from rlhf_jax.rl.algorithm import Algorithm
-from rlhf_jax.sampling.rules import Sampling, never_stops
+from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.settings import from_config
 from rlhf_jax.tasks import TASKS
 
@@ -86,7 +85,7 @@ def is_read(config: ConfigDict, name: str) -> bool:
 
 def _particular(algorithm: Algorithm) -> tuple[str, ...]:
     """Returns the prefixes of the fields that this algorithm reads and some others do not."""
-    prefixes = [*algorithm.reads, *(f"{name}." for name in algorithm_sections(algorithm))]
+    prefixes = [*algorithm.reads, *(f"{name}." for name in algorithm.sections)]
     if algorithm.generates:
         prefixes += _GENERATING
     if algorithm.online:
@@ -184,7 +183,7 @@ def _rollout_conflicts(c: ConfigDict, training: bool) -> Iterator[str]:
     for name, used in single_turn_only.items():
         if multi_turn and used:
             yield f"{name} is for single turns. Unset it, or environment.tools and environment.factory."
-    if training and c.score.missing_eos_score is not None and never_stops(c.generation):
+    if training and c.score.missing_eos_score is not None and from_config(Sampling, c.generation).never_stops:
         yield (
             "generation.min_new_tokens lets no response stop, so score.missing_eos_score would leave "
             "nothing to learn from. Lower the first, or unset the second."

@@ -19,25 +19,24 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict, FieldReference
 
 from rlhf_jax import hooks
+from rlhf_jax.advantages import KLPenalty, Shaping
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.algorithms.mixer import MixerSettings
 from rlhf_jax.algorithms.pretraining import PretrainingSettings
+from rlhf_jax.core.algorithm import Algorithm
+from rlhf_jax.core.loop import TrainSettings
+from rlhf_jax.core.trainer import RolloutSettings
+from rlhf_jax.core.update import AdamW
 from rlhf_jax.data.datasets import DataSettings
 from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.settings import EvaluationSettings
+from rlhf_jax.networks import CriticSettings, ModelSettings, ReferenceSettings
 from rlhf_jax.rewards.settings import RewardSettings
-from rlhf_jax.rewards.shaping import Shaping
-from rlhf_jax.rl.algorithm import Algorithm
-from rlhf_jax.rl.kl_control import KLPenalty
-from rlhf_jax.rl.networks import CriticSettings, ModelSettings, ReferenceSettings
-from rlhf_jax.rl.rollout_options import RolloutSettings
 from rlhf_jax.sampling.rules import GenerationSettings
-from rlhf_jax.settings import FINITE, POSITIVE, Range, Setting, declared, sections_of, setting
+from rlhf_jax.settings import FINITE, POSITIVE, Range, Setting, declared, setting
 from rlhf_jax.tasks import TASKS
 from rlhf_jax.tasks.rewriting.rewriter import RewritingSettings
-from rlhf_jax.training.loop import TrainSettings
-from rlhf_jax.training.optimizer import AdamW
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; a checkout has them beside it.
@@ -142,11 +141,6 @@ class TopLevel:
     note: str = setting("", free=True)
 
 
-def algorithm_sections(algorithm: Algorithm) -> dict[str, type]:
-    """Returns the class of each section that belongs to this algorithm."""
-    return algorithm.sections | (sections_of(algorithm.settings) if algorithm.settings else {})
-
-
 SECTIONS: dict[str, type] = {
     "model": ModelSettings,
     "reference": ReferenceSettings,
@@ -169,7 +163,7 @@ SECTIONS: dict[str, type] = {
     "mesh": MeshSettings,
 }
 for _algorithm in ALGORITHMS.values():
-    SECTIONS |= algorithm_sections(_algorithm)
+    SECTIONS |= _algorithm.sections
 
 
 class Field(FieldReference):
@@ -271,7 +265,7 @@ def sections_for(algorithm: Any) -> dict[str, type]:
     def signature(cls: type) -> dict[str, tuple]:
         return {name: (x.kind, x.optional, x.default) for name, x in declared(cls).items()}
 
-    added = algorithm_sections(algorithm_of(algorithm))
+    added = algorithm_of(algorithm).sections
     for name, cls in added.items():
         existing = SECTIONS.get(name, cls)
         clashes = existing is not cls and signature(existing) != signature(cls)

@@ -34,10 +34,9 @@ from rlhf_jax.config.fields import (
 )
 from rlhf_jax.config.migrations import FORMAT, format_1_defaults, upgraded
 from rlhf_jax.config.user_code import named_code
+from rlhf_jax.core.algorithm import Algorithm, Term
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import is_placeholder, name_of, named_arguments
-from rlhf_jax.rl.algorithm import Algorithm
-from rlhf_jax.rl.method import Term
 from rlhf_jax.workdir.folders import AnyPath
 
 PACKAGES = ("rlhf-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
@@ -142,7 +141,7 @@ def network_differences(
 
     def shapes_weights(name: str) -> bool:
         if name == "algorithm":
-            return any(algorithm and algorithm.networks for algorithm in algorithms)
+            return any(algorithm and algorithm.networks and not algorithm.online for algorithm in algorithms)
         return (name.startswith(_NETWORKS) and name != "model.dtype") or settings[name].shapes_weights
 
     changed = _fixed_changes(old, {"config": unflatten_dict(fields(config), sep=".")}, config)

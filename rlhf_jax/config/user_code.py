@@ -33,9 +33,9 @@ from ml_collections import ConfigDict
 from rlhf_jax import credentials, hooks
 from rlhf_jax.config.fields import SHIPPED, algorithm_of, is_users_field, settings_for
 from rlhf_jax.config.migrations import is_same_fingerprint
+from rlhf_jax.core.algorithm import Algorithm
 from rlhf_jax.errors import UserError
 from rlhf_jax.rewards.neural import ModelReward
-from rlhf_jax.rl.algorithm import Algorithm
 from rlhf_jax.settings import Setting
 
 FUNCTION_LISTS = ("reward.functions", "evaluation.metrics", "environment.tools")

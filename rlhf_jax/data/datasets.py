@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from rlhf_jax.arrays.sequences import Sequences, pad
+from rlhf_jax.arrays.batch import Batch, Sequences, pad
 from rlhf_jax.data import layouts, templates
 from rlhf_jax.data.conversations import Converted, Misreading, collected_notes, is_chat
 from rlhf_jax.data.encoding import Context, Dropped, Encoder, Example
@@ -69,20 +69,6 @@ class DataSettings:
                 f"data.encoding is {self.encoding!r}, which is not a text encoding that Python knows. "
                 "Examples are utf-8, cp1252, cp1251, gbk and shift_jis."
             ) from None
-
-
-class Batch(NamedTuple):
-    rows: list[Row]  # every row has every column, None where the file had none
-    where: list[str]
-    indices: np.ndarray  # [B], into the data set
-    sequences: Sequences  # on the host; for bare prompts, G and R are 0
-    numbers: dict[str, np.ndarray]  # [B] each: the columns that hold a number in every row
-    prefix: tuple[np.ndarray, np.ndarray] | None = None  # [B, K] forced first tokens, and their mask
-    rewards: Sequence[list[float] | None] = ()  # each example's `rewards`
-
-    def columns(self, group: int) -> dict[str, Any]:
-        """Returns the numeric columns, each repeated for every response: [B, G]."""
-        return {name: np.repeat(x[:, None], group, 1) for name, x in self.numbers.items()}
 
 
 class Summary(NamedTuple):

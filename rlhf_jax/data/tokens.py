@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlhf_jax.arrays.sequences import pad
+from rlhf_jax.arrays.batch import pad
 from rlhf_jax.data import conversations, templates
 from rlhf_jax.data.conversations import Message, is_chat, note, shared, to_python
 from rlhf_jax.data.templates import ChatCutter, Template

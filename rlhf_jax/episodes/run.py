@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays.sequences import Sequences, pad
+from rlhf_jax.arrays.batch import Sequences, pad
 from rlhf_jax.credentials import redact
 from rlhf_jax.data import templates
 from rlhf_jax.data.conversations import Message
@@ -37,7 +37,8 @@ from rlhf_jax.rewards.neural import common_prefix
 from rlhf_jax.rewards.scoring import Completions, Reward, Transcript, await_result
 from rlhf_jax.sampling.decode import Sampled
 from rlhf_jax.sampling.rules import Sampling
-from rlhf_jax.sampling.turns import Sampler
+from rlhf_jax.sampling.sampler import PolicyWeights, Sampler
+from rlhf_jax.sampling.turns import sample_episodes
 
 BUCKET = 64  # widths that depend on `reset` are rounded up to a multiple of this, to limit recompilation
 
@@ -231,6 +232,7 @@ class Episodes:
     def run(
         self,
         sampler: Sampler,
+        policy: PolicyWeights,
         rows: Sequence[Mapping[str, Any]],
         where: Sequence[str],
         numbers: np.ndarray,
@@ -247,7 +249,9 @@ class Episodes:
         start = _split_prompts([ids for host_prompts, _ in by_host for ids in host_prompts], group, width)
         responder = _Responder(episodes, where, self.settings.concurrency)
         try:
-            sampled = sampler.run(start, np.concatenate([x for _, x in by_host]), key, responder)
+            sampled = sample_episodes(
+                sampler, policy, start, np.concatenate([x for _, x in by_host]), key, responder
+            )
         finally:
             if responder.threads:
                 responder.threads.shutdown(wait=False, cancel_futures=True)
@@ -350,11 +354,3 @@ def _turn_rewards(has_functions: bool, completions: list, _transcripts: Sequence
         for x, is_only_reward in zip(_transcripts, no_other_reward, strict=True)
     ]
     return rewards or [None] * len(completions)
-
-
-def counts(transcripts: Sequence[Transcript], shape: tuple[int, ...]) -> dict[str, np.ndarray]:
-    """Returns per-episode metrics. `length` counts only the model's tokens."""
-    names = ("turns", "tool_calls", "tool_failures")
-    metrics = {name: [getattr(x, name) for x in transcripts] for name in names}
-    metrics["length"] = [sum(x.trained) for x in transcripts]
-    return {name: np.reshape(x, shape).astype(np.int32) for name, x in metrics.items()}

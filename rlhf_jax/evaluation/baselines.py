@@ -8,11 +8,12 @@ from jax.typing import ArrayLike
 
 from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.estimates import Estimates, reportable
+from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.data.datasets import Examples
 from rlhf_jax.data.layouts import Row
+from rlhf_jax.evaluation.samples import as_completions
 from rlhf_jax.losses import wins
 from rlhf_jax.rewards.neural import can_score
-from rlhf_jax.rl.rollouts import Rollouts
 
 Answers = Callable[[Sequence[Row]], Sequence[str | None]]  # rows -> a completion or None for each
 SIMILAR = 0.1  # two responses have similar lengths if they differ by at most this fraction of the longer
@@ -37,23 +38,24 @@ def longer_side(pairs: Examples) -> dict[str, Estimates]:
     return {"longer side": reportable(accuracies(lengths, lengths), pairs.index["topic"])}
 
 
-def fixed_answers(rules: Mapping[str, Answers], rollouts: Rollouts, data: Examples) -> dict[str, Estimates]:
+def fixed_answers(rules: Mapping[str, Answers], trainer: Trainer, data: Examples) -> dict[str, Estimates]:
     """Returns the rewards and metrics of each rule's answers, scored as if the policy had generated them."""
     rows = [dict.fromkeys(data.summary.filled) | data[i].row for i in range(len(data) * bool(rules))]
     where, by_rule = [data[i].where for i in range(len(rows))], {}
     for name, rule in rules.items():
         texts = rule(rows)
         columns: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(len(rows), np.nan))
-        models = [*rollouts.rewards, *rollouts.metrics]
+        models = [*trainer.rewards.functions, *trainer.rewards.metrics]
         scorable = [
             i for i, x in enumerate(texts) if x is not None and can_score(models, rows[i], x, where[i])
         ]
         for start in range(0, len(scorable), ROWS_PER_CALL):
             chunk = scorable[start : start + ROWS_PER_CALL]
-            batch = rollouts.given(
-                [rows[i] for i in chunk], [where[i] for i in chunk], [str(texts[i]) for i in chunk]
+            batch = as_completions(
+                trainer, [rows[i] for i in chunk], [where[i] for i in chunk], [str(texts[i]) for i in chunk]
             )
-            scores = rollouts.score(batch, batch.width, 0)[1] | rollouts.validation_scores(batch, 0).parts
+            _, scores = trainer.rewards(batch, batch.width, 0)
+            scores |= trainer.rewards.validation_scores(batch, 0).parts
             for metric, values in scores.items():
                 columns[metric][chunk] = values
         means = {metric: estimates.mean(x) for metric, x in columns.items()}

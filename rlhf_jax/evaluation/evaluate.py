@@ -6,12 +6,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from rlhf_jax.arrays.batch import Batch, Metrics, merged
 from rlhf_jax.arrays.estimates import Estimates, reportable
-from rlhf_jax.data.datasets import Batch, Examples
+from rlhf_jax.core.algorithm import Evaluator
+from rlhf_jax.data.datasets import Examples
 from rlhf_jax.errors import DivergenceError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
-from rlhf_jax.rl.method import Evaluator, Metrics, merged
 from rlhf_jax.workdir.logs import to_json, write_atomically
 
 TEXTS = "sampled texts"  # the key of the generated texts, which `measure` returns beside the metrics
@@ -33,7 +34,7 @@ def run_evaluators(
     stats: Estimates = {}
     texts = None
     for evaluator in evaluators:
-        if (rows := measure(evaluator, frozen, trained, data, step, interrupted)) is None:
+        if (rows := measure_rows(evaluator, frozen, trained, data, step, interrupted)) is None:
             return None
         stats, texts = merged(stats, evaluator.summarize(rows)), rows.get(TEXTS, texts)
         if evaluator.files and folder:
@@ -52,14 +53,14 @@ def run_evaluators(
     return reportable(stats, data.index["topic"])
 
 
-def _row_scores(found: Estimates, data: Examples, texts: np.ndarray | None) -> Iterator[str]:
-    columns = {name: x.rows for name, x in found.items() if x.rows is not None and len(x.rows) == len(data)}
+def _row_scores(stats: Estimates, data: Examples, texts: np.ndarray | None) -> Iterator[str]:
+    columns = {name: x.rows for name, x in stats.items() if x.rows is not None and len(x.rows) == len(data)}
     columns = {"row": data.index["place"]} | ({} if texts is None else {"completions": texts}) | columns
     for values in zip(*columns.values(), strict=True):
         yield to_json(dict(zip(columns, values, strict=True))) + "\n"
 
 
-def measure(
+def measure_rows(
     evaluator: Evaluator,
     frozen: Params,
     trained: Params,

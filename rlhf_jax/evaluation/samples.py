@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,12 @@ import jax
 import numpy as np
 
 from rlhf_jax.arrays import estimates
-from rlhf_jax.data.datasets import Batch, Examples
+from rlhf_jax.arrays.batch import Batch, Metrics, merged
+from rlhf_jax.core import online
+from rlhf_jax.core.algorithm import Evaluator
+from rlhf_jax.core.online import Rollout
+from rlhf_jax.core.trainer import Trainer
+from rlhf_jax.data.datasets import Examples
 from rlhf_jax.evaluation.evaluate import TEXTS, batches
 from rlhf_jax.evaluation.settings import EvaluationSettings
 from rlhf_jax.logprobs import best_of_n_kl
@@ -18,11 +23,9 @@ from rlhf_jax.losses import wins
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.neural import can_score
-from rlhf_jax.rewards.scoring import Completions, Scores, best_of, score
+from rlhf_jax.rewards.scoring import Completions, best_of
 from rlhf_jax.rewards.text import plain
-from rlhf_jax.rl.method import Evaluator, Metrics, merged
-from rlhf_jax.rl.rollouts import Rollout, Rollouts
-from rlhf_jax.sampling.respond import with_tokens
+from rlhf_jax.sampling.sampler import PolicyWeights, with_tokens
 from rlhf_jax.workdir.logs import to_json
 
 # Keys of the arrays that `_measure` returns beside the metrics.
@@ -37,18 +40,26 @@ class SampleEvaluator:
     A row's random key depends only on the seed and its index, so evaluations differ only in the weights.
     """
 
-    rollouts: Rollouts
+    trainer: Trainer  # with the sampling settings and the group size of evaluation
     batch_size: int
-    seed: int
     settings: EvaluationSettings
 
     @classmethod
-    def of(cls, training: Rollouts, settings: EvaluationSettings, seed: int) -> "SampleEvaluator":
-        """Reuses the training sampler if the settings are the same, so that it compiles only once."""
-        sampling, group = settings.sampling(training.sampling), settings.group(training.group)
-        changed = dataclasses.replace(training, sampling=sampling, scoring=training.sampling, group=group)
-        rollouts = training if (sampling, group) == (training.sampling, training.group) else changed
-        return cls(rollouts, max(training.passes.batch_size * training.group // group, 1), seed, settings)
+    def of(cls, trainer: Trainer, settings: EvaluationSettings) -> "SampleEvaluator":
+        """Reuses the training run's sampler and forward pass if the settings are equal, to compile less."""
+        sampler, group = trainer.sampler, settings.group(trainer.group)
+        batch_size = max(trainer.sizes.batch * trainer.group // group, 1)
+        if (sampling := settings.sampling(sampler.sampling)) != sampler.sampling:
+            sampler = dataclasses.replace(sampler, sampling=sampling)
+        if sampler is not trainer.sampler or group != trainer.group or not trainer.algorithm.online:
+            trainer = dataclasses.replace(
+                trainer,
+                sampler=sampler,
+                group=group,
+                sampling=trainer.sampler.sampling,  # log-probs and KL keep the training temperature
+                whole_groups=trainer.whole_groups and trainer.algorithm.online,
+            )
+        return cls(trainer, batch_size, settings)
 
     @property
     def evaluator(self) -> Evaluator:
@@ -56,12 +67,14 @@ class SampleEvaluator:
 
     @property
     def responses(self) -> int:
-        return self.rollouts.group // self.settings.best_of
+        return self.trainer.group // self.settings.best_of
 
     def completions(self, frozen: Params, trained: Params, batch: Batch) -> Completions:
         """Returns the samples that the evaluator would score, before any best-of-n selection."""
-        guidance = self.rollouts.passes.networks.steering(trained) if trained else None
-        return self.rollouts.respond(frozen, trained, batch, batch.indices, self._key, guidance)[1]()
+        roles = self.trainer.roles
+        policy = roles.policy(frozen, trained, training=False) if trained else PolicyWeights(frozen["base"])
+        rollout = online.generate(self.trainer, policy, batch, self._key, step=0, training=False)
+        return online.completions_of(self.trainer, rollout)
 
     def generations(self, frozen: Params, trained: Params, data: Examples) -> Iterator[list[dict[str, Any]]]:
         """Yields, for each row in order, the responses that the evaluator would score."""
@@ -69,33 +82,32 @@ class SampleEvaluator:
         for batch, real in batches(data, self.batch_size):
             c = self.completions(frozen, trained, batch)
             with hosts.synchronized_errors():
-                rewards = self._rewards(c, 0).total if ranked else np.zeros(len(c.texts))
+                rewards = self.trainer.rewards.totals(c, 0) if ranked else np.zeros(len(c.texts))
             samples = [c.sample(i) | ({"reward": x} if ranked else {}) for i, x in enumerate(rewards)]
             groups = [[samples[i] for i in chosen] for chosen in self._best(rewards)]
             yield from [group for part in hosts.all_gather(groups) for group in part][:real]
 
     def _measure(self, frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
-        metrics = self._at(None, frozen, trained, batch, step)
+        metrics = self._sample(frozen, trained, batch, step)
         for beta in self.settings.betas:
-            at_beta = self._at(beta, frozen, trained, batch, step)
+            at_beta = self._sample(frozen, trained, batch, step, beta=beta)
             if "reward" in at_beta:
                 at_beta["reward_gap"] = metrics["reward"] - at_beta["reward"]
             metrics |= {f"beta={beta:g}/{name}": x for name, x in at_beta.items()}
         return metrics
 
-    def _at(self, beta: float | None, frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
-        guidance = self.rollouts.passes.networks.steering(trained, beta)
-        rollout = self.rollouts(frozen, trained, batch, batch.indices, self._key, step, guidance)
-        sequences, (metrics, samples) = rollout.experience.sequences, self._with_metrics(rollout, step)
+    def _sample(self, frozen: Params, trained: Params, batch: Batch, step: int, **options: float) -> Metrics:
+        rollout = online.collect(self.trainer, frozen, trained, batch, self._key, step, False, **options)
+        sequences, (metrics, samples) = rollout.batch.sequences, self._with_metrics(rollout, step)
         metrics[TEXTS] = np.array([x["completion"] for x in samples], object).reshape(len(batch.rows), -1)
-        tokenizer = self.rollouts.tokenizer
-        wanted = np.repeat(batch.indices < SHOWN_ROWS, self.rollouts.group)
+        tokenizer = self.trainer.rewards.tokenizer
+        wanted = np.repeat(batch.indices < SHOWN_ROWS, self.trainer.group)
         shown = [with_tokens(x, tokenizer) if on else None for x, on in zip(samples, wanted, strict=True)]
         metrics[_SHOWN] = np.array(shown).reshape(len(batch.rows), -1)
         if self.settings.distinct:
             mask, tokens = hosts.to_local((sequences.action_mask, sequences.response))
             tokens, starts = np.where(mask, tokens, -1), mask.argmax(-1)[..., None]  # varies in episodes
-            positions = starts + np.arange(self.rollouts.sampling.max_new_tokens)
+            positions = starts + np.arange(self.trainer.sampler.sampling.max_new_tokens)
             metrics[_TOKENS] = np.take_along_axis(tokens, positions, -1)
         if self.settings.best_of > 1:
             # The chosen responses are not samples from the policy, so its KL estimates do not apply.
@@ -116,7 +128,10 @@ class SampleEvaluator:
     def _with_metrics(self, rollout: Rollout, step: int) -> tuple[Metrics, list[dict]]:
         """Adds `evaluation.metrics` and all logged values to a rollout's metrics and samples."""
         assert rollout.completions is not None
-        scores, shape = self.rollouts.validation_scores(rollout.completions, step), (-1, self.rollouts.group)
+        scores, shape = (
+            self.trainer.rewards.validation_scores(rollout.completions, step),
+            (-1, self.trainer.group),
+        )
         logged = {name: x for name, x in rollout.metrics.items() if name.startswith("logged/")}
         logged |= {f"logged/{name}": x for name, x in scores.metrics.items()}
         # Batches may log different names, so each response carries the dict of its batch.
@@ -125,7 +140,7 @@ class SampleEvaluator:
             {name: values[i] for name, values in scores.extras.items()} | sample
             for i, sample in enumerate(rollout.samples)
         ]
-        return merged(rollout.responses, {name: x.reshape(shape) for name, x in columns.items()}), samples
+        return merged(rollout.statistics, {name: x.reshape(shape) for name, x in columns.items()}), samples
 
     def _best(self, rewards: np.ndarray) -> np.ndarray:
         """Returns the flat batch index of the best of every n responses, with shape [B, responses]."""
@@ -137,22 +152,30 @@ class SampleEvaluator:
             i
             for i, row in enumerate(batch.rows)
             if row.get("completion") is not None
-            and can_score(self.rollouts.rewards, row, plain(row["completion"]), batch.where[i])
+            and can_score(self.trainer.rewards.functions, row, plain(row["completion"]), batch.where[i])
         ]
         rewards = np.full(len(batch.rows), np.nan)
         if scorable:
             texts = [plain(batch.rows[i]["completion"]) for i in scorable]
             rows, where = [batch.rows[i] for i in scorable], [batch.where[i] for i in scorable]
-            rewards[scorable] = self._rewards(self.rollouts.given(rows, where, texts), step).total
+            rewards[scorable] = self.trainer.rewards.totals(
+                as_completions(self.trainer, rows, where, texts), step
+            )
         return rewards
-
-    def _rewards(self, completions: Completions, step: int) -> Scores:
-        state = self.rollouts.trainer_state(step)
-        return score(self.rollouts.rewards, completions, completions.width, state)
 
     @property
     def _key(self) -> jax.Array:
-        return jax.random.fold_in(jax.random.key(self.seed), 0)  # 0 is free: training steps start at 1
+        return jax.random.fold_in(
+            jax.random.key(self.trainer.seed), 0
+        )  # 0 is free: training steps start at 1
+
+
+def as_completions(
+    trainer: Trainer, rows: Sequence[Mapping[str, Any]], where: Sequence[str], texts: Sequence[str]
+) -> Completions:
+    """Returns given texts as if the policy had written them, and then stopped."""
+    encode, stop = trainer.data.encoder.model.encode_continuation, trainer.sampler.sampling.stop_tokens[:1]
+    return Completions(rows, where, texts, [[*encode(text), *stop] for text in texts])
 
 
 def _summarize(rows: Metrics) -> estimates.Estimates:

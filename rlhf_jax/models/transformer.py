@@ -21,28 +21,18 @@ import numpy as np
 from flax import linen as nn
 from flax import struct
 
+from rlhf_jax.arrays.batch import FrozenActivations, Sequences
 from rlhf_jax.arrays.masking import masked_mean, select
 from rlhf_jax.arrays.packing import DecodeBatch, Packing, live_slots
-from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.errors import UserError
-from rlhf_jax.models import attention, recurrent
-from rlhf_jax.models.architecture import Architecture, Params, Relative
+from rlhf_jax.models import adapters, attention, recurrent
+from rlhf_jax.models.architecture import Architecture, Head, Params, Relative
 from rlhf_jax.models.attention import PLAIN
 from rlhf_jax.models.attention.plain import AttentionMetadata, KeyValues, capped, positions_of
-from rlhf_jax.models.layers import NORMAL, Block, Embedder, EncoderKeyValues, HeadLayer, norm_of
+from rlhf_jax.models.layers import JOINED, NORMAL, Block, Embedder, EncoderKeyValues, HeadLayer, norm_of
 from rlhf_jax.models.matmul import float32_linear
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.parallel.sharding import ROWS, constrain, gradients_together
-
-
-@struct.dataclass
-class FrozenActivations:
-    """The activations after the lowest `depth` blocks. Models that share those blocks can reuse them."""
-
-    prompt: jax.Array  # [B, 1, P - 1, D], or the encoder's output [B, 1, P, D]
-    response: jax.Array  # [B, G, slots, D]
-    depth: int = struct.field(pytree_node=False)
-    routed: tuple[jax.Array, ...] = ()  # [B, G, experts] per MoE block so far: tokens routed to each expert
 
 
 @struct.dataclass
@@ -67,6 +57,16 @@ def _self_metadata(mask: jax.Array, budget: int | None) -> AttentionMetadata:
     return AttentionMetadata(positions, positions, packing=Packing.of(mask[:, None], budget))
 
 
+def _joined(block: Params) -> Params:
+    block = dict(block)
+    for (layer, name), parts in JOINED.items():
+        if all(part in block.get(layer, ()) for part in parts):
+            matrices = dict(block[layer])
+            joined = jax.tree.map(lambda *x: jnp.concatenate(x), *map(matrices.pop, parts))
+            block[layer] = matrices | {name: joined}
+    return block
+
+
 @dataclass(frozen=True)
 class Transformer:
     """An architecture and how to compute it. It holds no weights, so it can be a static argument."""
@@ -82,6 +82,9 @@ class Transformer:
     def fused(self, wanted: str) -> Self:
         """Returns a copy with the attention kernel that the setting `wanted` gives on these devices."""
         return dataclasses.replace(self, attention=attention.choose(wanted, self.arch, self.dtype)[0])
+
+    def with_head(self, head: Head) -> Self:
+        return dataclasses.replace(self, arch=dataclasses.replace(self.arch, head=head))
 
     def cast(self, params: Params) -> Params:
         """Casts matrices to the compute dtype, which changes no output. Vectors and heads stay float32."""
@@ -190,6 +193,14 @@ class Transformer:
         return metadata.packing.unpack(self._final_norm(params, x))[:, 0]
 
     # Decoding
+
+    def for_decoding(self) -> Self:
+        return dataclasses.replace(self, gathered=True)
+
+    def decoding_weights(self, params: Params, *, merge: bool, join: bool) -> Params:
+        """Casts the weights. It can also `merge` LoRA into them, and `join` matrices that share an input."""
+        params = self.cast(adapters.merge(params, self.lora_scale) if merge else params)
+        return {name: _joined(part) if join else part for name, part in params.items()}
 
     def prefill(
         self,

@@ -10,7 +10,7 @@ import functools
 import os
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.parallel import sharding
 
 T = TypeVar("T")
+Rows = TypeVar("Rows", list, range, np.ndarray)
 SHUTDOWN_TIMEOUT = 60  # seconds that a finished process waits for the others
 # The TPU runtime joins the hosts of a pod by itself, regardless of JAX's settings.
 HOW_TO_RUN_ALONE = "give --coordinator=none, and on a TPU pod also set TPU_PROCESS_BOUNDS=1,1,1"
@@ -89,8 +90,10 @@ def is_main() -> bool:
     return jax.process_index() == 0
 
 
-def local_slice(rows: Sequence[T]) -> Sequence[T]:
+def local_slice(rows: Rows) -> Rows:
     """Returns this host's slice of a batch, whose size must be a multiple of the number of hosts."""
+    if jax.process_count() == 1:
+        return rows
     size = len(rows) // jax.process_count()
     return rows[size * jax.process_index() :][:size]
 

@@ -25,7 +25,7 @@ AXES = (*ROWS, "tensor")
 AUTO = (AxisType.Auto,) * 3
 
 # Matrices are stored [out, in]. The first matching rule wins, and a leaf with none is replicated. Only the
-# end of a path is matched, so optimizer moments and lagged copies are sharded like their parameter.
+# end of a path is matched, so optimizer moments and target networks are sharded like their parameter.
 RULES: tuple[tuple[str, tuple[Axis, ...]], ...] = (
     (r"experts/(up|gate|down)/weight$", ("tensor", "fsdp")),  # [experts, out, in]
     (r"(query|key|value|up|gate|tokens|lm_head)/weight$", ("tensor", "fsdp")),
@@ -104,6 +104,11 @@ def axis_size(axis: Axis) -> int:
     """Returns the number of devices along one or several mesh axes."""
     sizes = jax.sharding.get_abstract_mesh().shape
     return math.prod(sizes.get(name, 1) for name in ((axis,) if isinstance(axis, str) else axis or ()))
+
+
+def current_shape() -> tuple[int, ...]:
+    """Returns the current mesh's (data, fsdp, tensor) sizes."""
+    return tuple(map(axis_size, AXES))
 
 
 def fit(shape: Sequence[int], axes: Sequence[Axis]) -> PartitionSpec:

@@ -20,10 +20,10 @@ from rlhf_jax.config import record
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.summary import data_notes
 from rlhf_jax.report.runs import Group, Run, Workdirs, baseline_of, differing, grouped, number
+from rlhf_jax.report.symptoms import SymptomMonitor
 from rlhf_jax.report.tables import estimate, records, visible
 from rlhf_jax.rewards.scoring import episode_of
 from rlhf_jax.rewards.text import plain
-from rlhf_jax.training.symptoms import SymptomMonitor
 from rlhf_jax.workdir.logs import figure, metric_names, read_lines, write_atomically
 
 if TYPE_CHECKING:

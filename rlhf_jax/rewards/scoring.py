@@ -5,19 +5,26 @@ import contextlib
 import functools
 import inspect
 import logging
+import math
 import os
 import threading
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from rlhf_jax.arrays.batch import Batch, merged
 from rlhf_jax.credentials import redact
 from rlhf_jax.errors import UserError
 from rlhf_jax.parallel import hosts
+from rlhf_jax.sampling.rules import Sampling
+from rlhf_jax.sampling.sampler import continuations, text_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 MAIN_KEYWORDS = ("prompts", "completions", "completion_ids")
 RESERVED = (*MAIN_KEYWORDS, "trainer_state", "log_extra", "log_metric", "continuations")
@@ -106,6 +113,12 @@ class Completions:
             record["episode"] = {name: getattr(episode, name) for name in ("messages", "trained", "start")}
         return record
 
+    def episode_counts(self) -> dict[str, np.ndarray]:
+        """Returns the metrics of each episode. `length` counts only the model's tokens."""
+        episodes, names = self.transcripts or (), ("turns", "tool_calls", "tool_failures")
+        counts = {name: np.array([getattr(x, name) for x in episodes], np.int32) for name in names}
+        return counts | {"length": np.array([sum(x.trained) for x in episodes], np.int32)}
+
     def token_slots(self, i: int) -> np.ndarray:
         """Returns where each token's reward goes. A tool token's goes to the last model token before it."""
         positions = np.arange(len(self.ids[i]))
@@ -147,6 +160,64 @@ class Reward(NamedTuple):
     weight: float = 1.0
     user: Mapping[str, Any] | None = None  # the user's own settings, passed to `fn` unless they are empty
     validation_only: bool = False  # true for `evaluation.metrics`
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """A run's reward functions, and the metrics that are called in the same way but only reported."""
+
+    functions: Sequence[Reward]
+    tokenizer: "PreTrainedTokenizerBase"
+    metrics: Sequence[Reward] = ()
+    max_steps: int = 0  # these two are for `trainer_state`
+    steps_per_epoch: float = math.inf
+
+    def completions(
+        self, prompts: Batch, owners: Sequence[int], ids: list[list[int]], sampling: Sampling
+    ) -> Completions:
+        """Decodes responses to text. Response i answers the row `owners[i]` of `prompts`."""
+        texts = [text_of(row, self.tokenizer, sampling) for row in ids]
+        rows, where = [prompts.rows[i] for i in owners], [prompts.where[i] for i in owners]
+        return Completions(rows, where, texts, ids, continuations(texts, ids, self.tokenizer))
+
+    def __call__(
+        self, completions: Completions, width: int, step: int
+    ) -> tuple[Scores, dict[str, np.ndarray]]:
+        """Returns the scores, and every number to report per response. `width` is the padded length."""
+        with hosts.synchronized_errors():
+            scores = score(self.functions, completions, width, self._state(step))
+            every_step = [metric for metric in self.metrics if not metric.validation_only]
+            reported = score(every_step, completions, width, self._state(step)).parts
+        if not self.functions:
+            return scores, reported
+        warn_if_unscored(scores, completions)
+        parts = {f"reward/{name}": x for name, x in scores.parts.items()}
+        return scores, merged({"reward": scores.total}, parts, reported)
+
+    def totals(self, completions: Completions, step: int) -> np.ndarray:
+        """Returns only each completion's total reward, or NaN if it has none."""
+        return score(self.functions, completions, completions.width, self._state(step)).total
+
+    def validation_scores(self, completions: Completions, step: int) -> Scores:
+        """Calls `evaluation.metrics`, which no training step does."""
+        metrics = [metric for metric in self.metrics if metric.validation_only]
+        with hosts.synchronized_errors():
+            return score(metrics, completions, completions.width, self._state(step))
+
+    def samples(self, completions: Completions, scores: Scores) -> list[dict[str, Any]]:
+        """Returns the responses as the logs show them."""
+        samples = []
+        for i, total in enumerate(scores.total.tolist()):
+            samples.append(
+                {name: values[i] for name, values in scores.extras.items()} | completions.sample(i)
+            )
+            if self.functions:
+                samples[i]["reward"] = total if scores.scored[i] else None
+        return samples
+
+    def _state(self, step: int) -> TrainerState:
+        epochs = math.ceil(self.max_steps / self.steps_per_epoch)
+        return TrainerState(step, self.max_steps, step / self.steps_per_epoch, epochs)
 
 
 def score(rewards: Sequence[Reward], batch: Completions, width: int, state: TrainerState) -> Scores:

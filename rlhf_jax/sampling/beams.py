@@ -1,15 +1,14 @@
 """Beam search. The results match those of Transformers with `early_stopping=False`."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.packing import DecodeBatch
-from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.sampling.decode import DECODE, Decoder, Sampled, prefixes
+from rlhf_jax.sampling.decode import DECODE, Decoder, ForcedTokens, Sampled
 from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
 
 
@@ -32,22 +31,18 @@ def take(tree: Any, order: jax.Array) -> Any:
     return jax.tree.map(lambda x: jax.vmap(lambda row, chosen: row[chosen])(x, order), tree)
 
 
-def search(
-    decoder: Decoder, reorder: Callable[[Any, jax.Array], Any], start: Sequences, sampling: Sampling
-) -> Sampled:
+def search(decoder: Decoder, prompts: Sequences, sampling: Sampling) -> Sampled:
     """Runs beam search with `sampling.beams` beams, and returns the best G for each prompt.
 
-    `reorder(state, order)` must reorder the decoder's state along the beam axis. All beams of a prompt begin
-    with the forced prefix of its first response.
+    The decoder's cache must be a model's `Cache`. All beams of a prompt begin with the forced prefix of its
+    first response.
     """
-    (batch, group, _), width, length = start.response.shape, sampling.beams, sampling.max_new_tokens
-    if group > width:
-        raise ValueError(f"{width} beams cannot give {group} responses per prompt.")
-    prefix, forced = (x[:, :1] for x in prefixes(start, length))
+    (batch, group, _), width, length = prompts.response.shape, sampling.beams, sampling.max_new_tokens
+    prefix, forced = (x[:, :1] for x in ForcedTokens.of(prompts, length)[:2])
 
     def step(loop: tuple) -> tuple:
-        slot, searching, state, history, previous, live, ended = loop
-        logits, state = decoder.step(state, previous, DecodeBatch.together(slot, previous.shape))
+        slot, searching, cache, history, previous, live, ended = loop
+        logits, cache = decoder.step(cache, previous, DecodeBatch.together(slot, previous.shape))
         vocab, logprobs = logits.shape[-1], jax.nn.log_softmax(logits)
         next_scores = sampling.ban_repeats(
             sampling.forbid(sampling.penalize(logprobs, history), slot), history
@@ -77,19 +72,19 @@ def search(
         ended, _ = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), ended, newly_ended).best(width)
         live, order = candidates._replace(scores=jnp.where(ends, -jnp.inf, scores)).best(width)
         searching &= live.scores[:, 0] / normaliser > ended.scores[:, -1]
-        state = reorder(state, take(parents, order))
-        return slot + 1, searching, state, take(history, order), take(token, order), live, ended
+        cache = cache.replace(responses=take(cache.responses, take(parents, order)))
+        return slot + 1, searching, cache, take(history, order), take(token, order), live, ended
 
     shape = (batch, width)
     blank, scores = jnp.zeros((*shape, length), jnp.int32), jnp.full(shape, -jnp.inf)
     ended = Beams(scores, blank, blank.astype(jnp.float32), blank[..., 0], jnp.zeros(shape, bool))
     live = ended._replace(scores=ended.scores.at[:, 0].set(0))  # beams start identical, so keep just one
     history = sampling.begin(shape, decoder.seen, decoder.context)
-    loop = (jnp.int32(0), jnp.ones(batch, bool), decoder.state, history, decoder.first, live, ended)
+    loop = (jnp.int32(0), jnp.ones(batch, bool), decoder.cache, history, decoder.first, live, ended)
     with jax.named_scope(DECODE):
         best, _ = jax.lax.while_loop(lambda loop: loop[1].any(), step, loop)[-1].best(group)
 
     mask = jnp.arange(length) < best.lengths[..., None]
     tokens = select(mask, best.tokens)
-    sequences = start.replace(response=tokens, response_mask=mask, action_mask=mask & ~forced)
+    sequences = prompts.replace(response=tokens, response_mask=mask, action_mask=mask & ~forced)
     return Sampled(sequences, select(mask & ~forced, best.logprobs), best.stopped)

@@ -1,35 +1,100 @@
-"""The sampling loop, which takes its logits from any `Decoder`. It is pure, so call it under `jax.jit`."""
+"""The decode loop, which takes its logits from any `Decoder`. It is pure, so call it under `jax.jit`."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
+from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.packing import DecodeBatch, by_device, refill
-from rlhf_jax.arrays.sequences import Sequences
 from rlhf_jax.logprobs import entropy, token_logprobs
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.protocol import Model
+from rlhf_jax.models.transformer import Cache
 from rlhf_jax.parallel import sharding
-from rlhf_jax.sampling.rules import FORBIDDEN, History, Sampling
+from rlhf_jax.sampling.rules import FORBIDDEN, NO_TOKEN, History, Sampling
 
 DECODE = "decode"  # the loop's name in a compiled program and in a profile
 FEWEST_ROWS = 8  # fewer rows are no faster on a CPU, where reading the weights dominates
 
 
+class Request(NamedTuple):
+    """The prompts and settings that a decoder is built for."""
+
+    prompts: Sequences
+    group: int  # responses or beams per prompt
+    sampling: Sampling
+    cache_rows: int | None = None  # total KV cache rows on all devices; None gives every response a row
+
+
 class Decoder(NamedTuple):
     """A source of next-token logits whose prompts are already prefilled."""
 
-    # (state, tokens [B, G], rows) -> the logits of `rows.computed`, and the next state
+    # (cache, tokens [B, G], batch) -> the logits of `batch.computed`, and the next cache
     step: Callable[[Any, jax.Array, DecodeBatch], tuple[jax.Array, Any]]
-    state: Any
+    cache: Any  # any tree of arrays
     first: jax.Array  # [B, G], the tokens for the first step
     seen: jax.Array | None = None  # [B, V], the tokens before the response, for the repetition penalty
-    allow: Callable[..., jax.Array] | None = None  # (state, logits, rows) -> which logits are allowed
+    allow: Callable[..., jax.Array] | None = None  # (cache, batch, logits) -> a mask of the allowed tokens
     context: jax.Array | None = None  # [B, P], the tokens of `seen` in order, left-padded with -1
-    rows: int | None = None  # total KV cache rows on all devices; None gives every response a row
+    cache_rows: int | None = None  # as in `Request`
+
+
+def model_decoder(
+    model: Model,
+    params: Params,
+    request: Request,
+    output: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+) -> Decoder:
+    """Prefills the prompts, and returns a decoder for their responses.
+
+    Each step returns the model's logits, or `output(hidden states, previous tokens)` if `output` is given.
+    """
+    prompts, group, sampling, cache_rows = request
+    prompt, mask, prompt_types = prompts.prompt, prompts.prompt_mask, prompts.prompt_types
+    cache, first = model.prefill(
+        params, prompt, mask, group, sampling.max_new_tokens, prompt_types, cache_rows
+    )
+    types = None if prompt_types is None else prompt_types[:, -1:].repeat(group, axis=1)
+
+    def step(cache: Cache, tokens: jax.Array, batch: DecodeBatch) -> tuple[jax.Array, Cache]:
+        hidden, cache = model.extend(params, cache, tokens, batch, types)
+        if output:
+            return output(hidden, batch.computed.take(tokens)), cache
+        return model.logits(params, hidden), cache
+
+    context = first[:, :1] if model.arch.encoder else jnp.where(mask, prompt, NO_TOKEN)
+    return Decoder(
+        step, cache, first, model.seen_tokens(prompt, mask), context=context, cache_rows=cache_rows
+    )
+
+
+class LogitsProcessor(struct.PyTreeNode):
+    """Changes or masks the logits during sampling. Its arrays are arguments of the jitted sampler."""
+
+    # True if no training pass can compute the sampled distribution, so only the sampler knows its log-probs.
+    replaces_policy: ClassVar[bool] = False
+    # True if its decoder has `allow`. The training passes then renormalise over the tokens that were allowed.
+    masks_tokens: ClassVar[bool] = False
+    # The scalar fields that a user may set for one call of a `Policy`, or for one evaluation.
+    options: ClassVar[tuple[str, ...]] = ()
+
+    def decoder(self, model: Model, params: Params, request: Request) -> Decoder:
+        raise NotImplementedError
+
+    def for_decoding(self, params: Params, convert: Callable[[Params], Params]) -> Self:
+        """Returns a copy in which `convert` has laid out any model weights. `params` are the policy's."""
+        return self
+
+    @property
+    def policy_copies(self) -> int:
+        """The number of extra copies of the policy that run during sampling, for the memory estimate."""
+        return 0
 
 
 class Sampled(NamedTuple):
@@ -39,8 +104,8 @@ class Sampled(NamedTuple):
     entropy: jax.Array | None = None  # [B, G, R], of that distribution; None after a beam search
 
 
-class Written(NamedTuple):
-    """The outputs that the loop records at each response position."""
+class Outputs(NamedTuple):
+    """What the loop records at each response position."""
 
     token: jax.Array
     logprob: jax.Array
@@ -48,28 +113,34 @@ class Written(NamedTuple):
     allowed: jax.Array | None
 
 
-class Loop(NamedTuple):
-    """The carry of the decoding loop."""
+class DecodeState(NamedTuple):
+    """The carry of the decode loop."""
 
     steps: jax.Array
-    slots: jax.Array  # [B, G], how many tokens each response has
+    lengths: jax.Array  # [B, G], how many tokens each response has
     finished: jax.Array
     history: History
     previous: jax.Array
-    slot_table: (
-        jax.Array | None
-    )  # slot table from responses to KV cache rows; None if every response has a row
-    state: Any
-    written: Written
+    slot_table: jax.Array | None  # maps responses to KV cache rows; None if every response has a row
+    cache: Any
+    outputs: Outputs
 
 
-class Given(NamedTuple):
-    """Forced tokens, which the loop emits instead of sampling."""
+class ForcedTokens(NamedTuple):
+    """Tokens that the loop emits instead of sampling."""
 
     tokens: jax.Array  # [B, G, R]
-    forced: jax.Array  # [B, G, R], true where the token is forced
-    # [B, G], token limit per episode; 0 once it has ended. If this is set, forced tokens never end a turn.
+    mask: jax.Array  # [B, G, R], true where the token is forced
+    # [B, G], the token limit per episode; 0 once it has ended. If set, forced tokens never end a turn.
     limits: jax.Array | None = None
+
+    @classmethod
+    def of(cls, prompts: Sequences, length: int) -> "ForcedTokens":
+        """Pads the response tokens that `prompts` already have to [B, G, length]."""
+        if (given := prompts.response.shape[-1]) > length:
+            raise ValueError(f"Prefixes of {given} tokens exceed max_new_tokens = {length}.")
+        padding = ((0, 0), (0, 0), (0, length - given))
+        return cls(jnp.pad(prompts.response, padding), jnp.pad(prompts.response_mask, padding))
 
 
 def row_keys(key: jax.Array, rows: jax.Array, group: int) -> jax.Array:
@@ -79,141 +150,137 @@ def row_keys(key: jax.Array, rows: jax.Array, group: int) -> jax.Array:
     return jax.vmap(fold, (0, None))(fold(key, rows), jnp.arange(group))
 
 
-def prefixes(start: Sequences, length: int) -> tuple[jax.Array, jax.Array]:
-    """Returns the forced tokens and their mask, each padded to [B, G, length]."""
-    if start.response.shape[-1] > length:
-        raise ValueError(f"Prefixes of {start.response.shape[-1]} tokens exceed max_new_tokens = {length}.")
-    padding = ((0, 0), (0, 0), (0, length - start.response.shape[-1]))
-    return jnp.pad(start.response, padding), jnp.pad(start.response_mask, padding)
-
-
-def sample(decoder: Decoder, start: Sequences, keys: jax.Array, sampling: Sampling) -> tuple[Sampled, Any]:
-    """Samples until every response in `start` has ended. Returns the result and the decoder's final state.
-
-    If the decoder has an `allow` function, `sequences.allowed` records the tokens that passed every filter.
-    """
-    given = Given(*prefixes(start, sampling.max_new_tokens))
-    loop = decode(decoder, begin(decoder, sampling), given, keys, sampling)
-    return result(start, loop.written, loop.slots, loop.finished, given.forced), loop.state
-
-
-def begin(decoder: Decoder, sampling: Sampling) -> Loop:
-    shape, (devices, responses) = decoder.first.shape, by_device(decoder.first).shape
-    slot_table = jnp.zeros((devices, responses, decoder.rows // devices), bool) if decoder.rows else None
-    slots, zeros = jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, sampling.max_new_tokens), jnp.float32)
-    allowed_bits = None
+def initial_state(decoder: Decoder, sampling: Sampling) -> DecodeState:
+    shape, slot_table, allowed_bits = decoder.first.shape, None, None
+    if decoder.cache_rows:
+        devices, responses = by_device(decoder.first).shape
+        slot_table = jnp.zeros((devices, responses, decoder.cache_rows // devices), bool)
+    lengths, zeros = jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, sampling.max_new_tokens), jnp.float32)
     if decoder.allow:
-        rows = DecodeBatch.of(slots, slots == 0, slot_table)
-        vocabulary = jax.eval_shape(decoder.step, decoder.state, decoder.first, rows)[0].shape[-1]
+        batch = DecodeBatch.of(lengths, lengths == 0, slot_table)
+        vocabulary = jax.eval_shape(decoder.step, decoder.cache, decoder.first, batch)[0].shape[-1]
         allowed_bits = jnp.zeros((*zeros.shape, math.ceil(vocabulary / 8)), jnp.uint8)
-    empty = Written(zeros.astype(jnp.int32), zeros, zeros, allowed_bits)
+    outputs = Outputs(zeros.astype(jnp.int32), zeros, zeros, allowed_bits)
     history = sampling.begin(shape, decoder.seen, decoder.context)
-    return Loop(jnp.int32(0), slots, slots > 0, history, decoder.first, slot_table, decoder.state, empty)
+    return DecodeState(
+        jnp.int32(0), lengths, lengths > 0, history, decoder.first, slot_table, decoder.cache, outputs
+    )
 
 
 def decode(
-    decoder: Decoder, loop: Loop, given: Given, keys: jax.Array, sampling: Sampling, steps: int | None = None
-) -> Loop:
-    """Decodes until no response is `live`, or for at most `steps` steps."""
-    length, impl, in_turns = sampling.max_new_tokens, jax.random.key_impl(keys), given.limits is not None
-    if (
-        given.limits is not None and loop.slot_table is not None
-    ):  # an episode keeps its cache row across turns
-        loop = loop._replace(slot_table=refill(loop.slot_table, given.limits > 0))
+    decoder: Decoder,
+    state: DecodeState,
+    forced: ForcedTokens,
+    keys: jax.Array,
+    sampling: Sampling,
+    max_steps: int | None = None,
+) -> DecodeState:
+    """Decodes until no response is `live`, or for at most `max_steps` steps."""
+    length, in_episodes = sampling.max_new_tokens, forced.limits is not None
+    if forced.limits is not None and state.slot_table is not None:  # an episode keeps its row across turns
+        state = state._replace(slot_table=refill(state.slot_table, forced.limits > 0))
 
-    def step(most: int | None, loop: Loop) -> Loop:
-        slot_table = (
-            loop.slot_table
-            if loop.slot_table is None or in_turns
-            else refill(loop.slot_table, live(loop, given))
-        )
-        rows = DecodeBatch.of(jnp.minimum(loop.slots, length - 1), live(loop, given), slot_table, most)
-        rows = rows._replace(shared_slot=loop.steps) if slot_table is None and not in_turns else rows
-        logits, state = decoder.step(loop.state, loop.previous, rows)
-        allow = decoder.allow and functools.partial(decoder.allow, state, rows=rows)
-        key_data, *inputs = rows.computed.take((jax.random.key_data(keys), rows.slots, loop.history))
-        step_keys = jax.random.wrap_key_data(key_data, impl=impl)
-        token, logprob, entropies, allowed = rows.computed.put(
-            _choose(sampling, logits, allow, step_keys, *inputs)
-        )
-        forced_token, is_forced = (
-            jnp.take_along_axis(x, rows.slots[..., None], 2)[..., 0] for x in given[:2]
-        )
-        token = jnp.where(is_forced, forced_token, token)
+    def step(rows: int | None, state: DecodeState) -> DecodeState:
+        slot_table, slots = state.slot_table, jnp.minimum(state.lengths, length - 1)
+        if slot_table is not None and not in_episodes:
+            slot_table = refill(slot_table, live(state, forced))
+        batch = DecodeBatch.of(slots, live(state, forced), slot_table, rows)
+        if slot_table is None and not in_episodes:
+            batch = batch._replace(shared_slot=state.steps)
+
+        logits, cache = decoder.step(state.cache, state.previous, batch)
+        allow = decoder.allow and functools.partial(decoder.allow, cache, batch)
+        key_data, row_slots, history = batch.computed.take((jax.random.key_data(keys), slots, state.history))
+        row_keys = jax.random.wrap_key_data(key_data, impl=jax.random.key_impl(keys))
+        drawn = batch.computed.put(_next_tokens(sampling, logits, allow, row_keys, row_slots, history))
+
+        forced_token, is_forced = (jnp.take_along_axis(x, slots[..., None], 2)[..., 0] for x in forced[:2])
+        token, allowed = jnp.where(is_forced, forced_token, drawn.token), drawn.allowed
         if allowed is not None:  # a forced token is always allowed
             allowed = jnp.packbits(allowed | (jnp.arange(allowed.shape[-1]) == token[..., None]), axis=-1)
-        history, stopped = sampling.advance(loop.history, token, is_forced if in_turns else None)
+        history, finished = sampling.advance(state.history, token, is_forced if in_episodes else None)
 
-        def if_active(new: jax.Array, old: jax.Array) -> jax.Array:
-            return jnp.where(jnp.expand_dims(rows.active, range(2, new.ndim)), new, old)
-
-        record = jax.vmap(jax.vmap(lambda x, slot, new: x.at[slot].set(new, mode="drop")))
-        at, new = jnp.where(rows.active, rows.slots, length), Written(token, logprob, entropies, allowed)
-        written = jax.tree.map(lambda x, new: record(x, at, new), loop.written, new)
-        before = loop.finished, loop.history, loop.previous
-        stopped, history, token = jax.tree.map(if_active, (stopped, history, token), before)
-        return Loop(
-            loop.steps + 1, loop.slots + rows.active, stopped, history, token, slot_table, state, written
+        at = jnp.where(batch.active, slots, length)  # out of range for inactive responses
+        drawn = drawn._replace(token=token, allowed=allowed)
+        outputs = jax.tree.map(lambda x, new: _write(x, at, new), state.outputs, drawn)
+        finished, history, token = jax.tree.map(
+            lambda new, old: jnp.where(jnp.expand_dims(batch.active, range(2, new.ndim)), new, old),
+            (finished, history, token),
+            (state.finished, state.history, state.previous),
         )
+        lengths = state.lengths + batch.active
+        return DecodeState(state.steps + 1, lengths, finished, history, token, slot_table, cache, outputs)
 
-    last_step = None if steps is None else loop.steps + steps
-    sizes = _step_sizes(
-        by_device(keys).shape[1] if loop.slot_table is None else loop.slot_table.shape[2], sampling
-    )
+    last_step = None if max_steps is None else state.steps + max_steps
+
+    def has_more_than(count: int, state: DecodeState) -> jax.Array:
+        more = (by_device(live(state, forced)).sum(1) > count).any()
+        return more if last_step is None else more & (state.steps < last_step)
+
+    rows_per_device = by_device(keys).shape[1] if state.slot_table is None else state.slot_table.shape[2]
     with jax.named_scope(DECODE):
-        for most, fewer in zip(sizes, [*sizes[1:], 0], strict=True):
-
-            def crowded(loop: Loop, fewer: Any = fewer) -> jax.Array:
-                more = (by_device(live(loop, given)).sum(1) > fewer).any()
-                return more if last_step is None else more & (loop.steps < last_step)
-
-            loop = jax.lax.while_loop(crowded, functools.partial(step, most), loop)
-    return loop
+        for rows, until in _loop_sizes(rows_per_device, sampling):
+            goes_on, body = functools.partial(has_more_than, until), functools.partial(step, rows)
+            state = jax.lax.while_loop(goes_on, body, state)
+    return state
 
 
-def live(loop: Loop, given: Given) -> jax.Array:
+def live(state: DecodeState, forced: ForcedTokens) -> jax.Array:
     """Returns a mask [B, G] of the responses that can continue. An episode also needs a KV cache row."""
-    if given.limits is None:
-        return (loop.slots < given.forced.shape[-1]) & ~loop.finished
-    going = (loop.slots < given.limits) & ~loop.finished
-    return going if loop.slot_table is None else going & loop.slot_table.any(2).reshape(going.shape)
+    if forced.limits is None:
+        return (state.lengths < forced.mask.shape[-1]) & ~state.finished
+    going = (state.lengths < forced.limits) & ~state.finished
+    return going if state.slot_table is None else going & state.slot_table.any(2).reshape(going.shape)
 
 
 def result(
-    start: Sequences, written: Written, lengths: jax.Array, finished: jax.Array, forced: jax.Array
+    prompts: Sequences, outputs: Outputs, lengths: jax.Array, finished: jax.Array, forced: jax.Array
 ) -> Sampled:
-    (tokens, logprobs, entropies, allowed), mask = written, jnp.arange(forced.shape[-1]) < lengths[..., None]
+    """Assembles what the loop recorded. `sequences.allowed` holds the tokens that passed every filter."""
+    mask = jnp.arange(forced.shape[-1]) < lengths[..., None]
     actions = mask & ~forced
-    sequences = start.replace(response=tokens, response_mask=mask, action_mask=actions, allowed=allowed)
-    return Sampled(sequences, select(actions, logprobs), finished, select(actions, entropies))
+    sequences = prompts.replace(
+        response=outputs.token, response_mask=mask, action_mask=actions, allowed=outputs.allowed
+    )
+    return Sampled(sequences, select(actions, outputs.logprob), finished, select(actions, outputs.entropy))
 
 
-def _step_sizes(rows: int, sampling: Sampling) -> list[int | None]:
-    """Returns the rows that each successive decode loop computes, where None means all of them.
+def _loop_sizes(rows: int, sampling: Sampling) -> list[tuple[int | None, int]]:
+    """Returns, for each successive loop, the rows that it computes (None is all) and the rows left after it.
 
     On a CPU, matmul time grows with the rows, so the last responses finish in a second, smaller loop.
     """
     fewer = max(rows // 4, FEWEST_ROWS)
-    return [None, fewer] if sharding.platform() == "cpu" and sampling.uneven and fewer < rows else [None]
+    if sharding.platform() == "cpu" and sampling.uneven and fewer < rows:
+        return [(None, fewer), (fewer, 0)]
+    return [(None, 0)]
 
 
-def _choose(
+@jax.vmap
+@jax.vmap
+def _write(row: jax.Array, slot: jax.Array, value: jax.Array) -> jax.Array:
+    return row.at[slot].set(value, mode="drop")
+
+
+def _next_tokens(
     sampling: Sampling,
     logits: jax.Array,
     allow: Callable[[jax.Array], jax.Array] | None,
     keys: jax.Array,
     slots: jax.Array,
     history: History,
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
-    """Returns the next tokens, their log-probs, the entropies and, with `allow`, the allowed-token mask."""
+) -> Outputs:
+    """Applies the penalties, the temperature and the filters to the logits, and picks a token from them."""
     logits = sampling.policy_logits(sampling.penalize(_whole_rows(logits), history), slots)
     if allow:
         logits = jnp.where(allow(logits), logits, FORBIDDEN)
     logits = sampling.filter(sampling.ban_repeats(logits, history))
     allowed = logits > FORBIDDEN / 2 if allow else None
     if sampling.temperature == 0:
-        return (token := logits.argmax(-1)), token_logprobs(logits, token), entropy(logits), allowed
-    return *jax.vmap(jax.vmap(_draw))(keys, slots, logits), allowed
+        token = logits.argmax(-1)
+        return Outputs(token, token_logprobs(logits, token), entropy(logits), allowed)
+    token, logprob, nats = jax.vmap(jax.vmap(_draw))(keys, slots, logits)
+    return Outputs(token, logprob, nats, allowed)
 
 
 def _whole_rows(logits: jax.Array) -> jax.Array:

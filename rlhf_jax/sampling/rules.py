@@ -2,22 +2,24 @@
 
 The minimum length and the temperature are part of the policy: sampler, trainer and reference all apply them.
 Top-k, top-p, the repetition penalty, the n-gram ban, greedy decoding and beam search affect only the sampler,
-so training on their samples is biased. NLPO instead makes top-k, top-p and the n-gram ban part of its mask.
+so training on their samples is biased. Under a logits processor that masks tokens, top-k, top-p and the
+n-gram ban become part of the mask instead.
 """
 
+import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.sampling import ngrams
 from rlhf_jax.sampling.stop_strings import MATCHED, START, StopStrings
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, derived, setting
 
 # The logit of a banned token. It is finite, so that a loss such as p * (log p - log q) avoids inf - inf.
 FORBIDDEN = -1e9
+NO_TOKEN = -1  # pads a history of token ids on the left
 
 
 class History(NamedTuple):
@@ -52,6 +54,11 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.beams == 1 and (self.temperature == 0 or self.top_k == 1 or self.top_p == 0)
+
+    @property
+    def never_stops(self) -> bool:
+        """True if no response can stop before it reaches the length limit."""
+        return self.min_new_tokens == self.max_new_tokens and not self.stop_strings
 
     @property
     def uneven(self) -> bool:
@@ -94,7 +101,7 @@ class Sampling:
         """Bans the tokens that would repeat an n-gram, unless that would leave no token to sample."""
         if history.tokens is None:
             return scores
-        banned = ngrams.repeats(history.tokens, self.no_repeat_ngram_size, scores.shape[-1])
+        banned = repeated_ngrams(history.tokens, self.no_repeat_ngram_size, scores.shape[-1])
         # Logits that the decoder itself masked have since been divided by the temperature.
         possible = scores > FORBIDDEN / 2 / max(self.divisor, 1)
         return jnp.where(banned & (possible & ~banned).any(-1, keepdims=True), FORBIDDEN, scores)
@@ -109,11 +116,15 @@ class Sampling:
 
     def begin(self, shape: tuple[int, ...], seen: jax.Array | None, context: jax.Array | None) -> History:
         """Creates the history of [B, G] empty responses. `seen` and `context` come from the `Decoder`."""
-        context = jnp.zeros((shape[0], 0), jnp.int32) if context is None else context
+        tokens = None
+        if self.no_repeat_ngram_size:
+            context = jnp.zeros((shape[0], 0), jnp.int32) if context is None else context
+            tokens = jnp.pad(context, ((0, 0), (self.max_new_tokens, 0)), constant_values=NO_TOKEN)
+            tokens = tokens[:, None].repeat(shape[1], axis=1)
         return History(
             None if seen is None or self.repetition_penalty == 1 else seen[:, None].repeat(shape[1], axis=1),
             jnp.full(shape, START, jnp.int16) if self.stop_matcher else None,
-            ngrams.begin(context, shape[1], self.max_new_tokens) if self.no_repeat_ngram_size else None,
+            tokens,
         )
 
     def advance(
@@ -128,7 +139,9 @@ class Sampling:
             match = match if inert is None else jnp.where(inert, START, match)
             stopped |= match == MATCHED
         stopped = stopped if inert is None else stopped & ~inert
-        return History(seen, match, None if earlier is None else ngrams.append(earlier, tokens)), stopped
+        if earlier is not None:
+            earlier = jnp.concatenate([earlier[..., 1:], tokens[..., None]], -1)
+        return History(seen, match, earlier), stopped
 
     def _is_stop(self, tokens: jax.Array) -> jax.Array:
         return jnp.isin(tokens, jnp.asarray(self.stop_tokens, jnp.int32))
@@ -150,9 +163,7 @@ class GenerationSettings(Sampling):
             )
 
 
-def never_stops(generation: Any) -> bool:
-    """True if a config's `generation` section makes it impossible for a response to stop."""
-    return generation.min_new_tokens == generation.max_new_tokens and not generation.stop_strings
+PLAIN = Sampling()  # the model's own distribution: a temperature of 1, and no minimum length
 
 
 def top_k_mask(logits: jax.Array, k: int) -> jax.Array:
@@ -175,3 +186,17 @@ def top_p_mask(logits: jax.Array, p: float | jax.Array) -> jax.Array:
         return jnp.where(jnp.where(bits >= raised, probs, 0).sum(-1, keepdims=True) >= p, raised, threshold)
 
     return bits >= jnp.minimum(jax.lax.fori_loop(0, 30, try_bit, jnp.zeros_like(highest)), highest)
+
+
+def repeated_ngrams(history: jax.Array, n: int, vocab_size: int) -> jax.Array:
+    """Returns a mask [..., V] of the tokens that have already followed the history's last n - 1 tokens."""
+    count = history.shape[-1] - n + 1  # number of n-grams
+    if count < 1:
+        return jnp.zeros((*history.shape[:-1], vocab_size), bool)
+    same = (history[..., i : i + count] == history[..., count + i, None] for i in range(n - 1))
+    matches = functools.reduce(jnp.logical_and, same, history[..., :count] != NO_TOKEN)
+
+    def mark(ids: jax.Array) -> jax.Array:
+        return jnp.zeros(vocab_size, bool).at[ids].set(True, mode="drop")
+
+    return jnp.vectorize(mark, signature="(n)->(v)")(jnp.where(matches, history[..., n - 1 :], vocab_size))

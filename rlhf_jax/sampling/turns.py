@@ -7,25 +7,18 @@ device computation therefore never depends on how long an answer takes, and runs
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.arrays.microbatches import cut_groups
-from rlhf_jax.arrays.packing import by_device
-from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.models.architecture import Params
-from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.sampling import decode
-from rlhf_jax.sampling.decode import Decoder, Given, Loop, Sampled
-from rlhf_jax.sampling.decoders import LogitsProcessor, Request, plain_decoder
-from rlhf_jax.sampling.layout import Layout
-from rlhf_jax.sampling.respond import responses_per_row
-from rlhf_jax.sampling.rules import Sampling
+from rlhf_jax.sampling.decode import DecodeState, ForcedTokens, Sampled
+from rlhf_jax.sampling.sampler import PolicyWeights, Sampler, queue_length
 
 STEPS = 16  # decoding steps between checks for finished turns
 
@@ -40,121 +33,106 @@ class Partner(Protocol):
         """Returns the ids that follow each turn submitted since the last call; None ends the response."""
 
 
-@dataclass(frozen=True)
-class Sampler:
-    """Samples episodes, with the arguments of `respond`. `max_new_tokens` covers all turns and answers."""
+def sample_episodes(
+    sampler: Sampler,
+    policy: PolicyWeights,
+    prompts: Sequences,
+    rows: np.ndarray,
+    key: jax.Array,
+    partner: Partner,
+) -> Sampled:
+    """Samples every episode to its end, with the arguments of `Sampler.sample` as NumPy arrays.
 
-    model: Transformer
-    params: Params
-    sampling: Sampling
-    limit: int
-    steering: LogitsProcessor | None = None
-    layout: Layout = Layout()  # noqa: RUF009
+    `max_new_tokens` covers all turns and answers. `prompts.response` holds the part of each prompt that its
+    group does not share, and those tokens do not count towards the limit.
+    """
+    (batch, group, unshared), length = prompts.response.shape, sampler.sampling.max_new_tokens
+    limit = queue_length(sampler.sampling, sampler.max_rows, prompts.prompt.shape[1], group)
+    sampling = dataclasses.replace(sampler.sampling, max_new_tokens=unshared + length)
+    sampler = dataclasses.replace(sampler, sampling=sampling)
 
-    def run(self, start: Sequences, rows: np.ndarray, key: jax.Array, partner: Partner) -> Sampled:
-        """Samples every episode to its end. `start` holds NumPy arrays.
+    def by_episode(x: Any) -> np.ndarray:
+        return x.reshape(batch * group, -1)
 
-        `start.response` holds the part of each prompt that its group does not share. Those tokens do not
-        count towards `max_new_tokens`.
-        """
-        (batch, group, opening), length = start.response.shape, self.sampling.max_new_tokens
-        sampling = dataclasses.replace(self.sampling, max_new_tokens=opening + length)
-        given = [np.pad(x, ((0, 0), (0, 0), (0, length))) for x in (start.response, start.response_mask)]
-        tokens, forced = (x.reshape(batch * group, -1) for x in given)
-        keys = hosts.fetch(jax.random.key_data(decode.row_keys(key, jnp.asarray(rows), group)))
-        keys, limits = keys.reshape(batch * group, -1), forced.sum(-1, dtype=np.int32) + length
+    padding = (0, 0), (0, 0), (0, length)
+    tokens, mask = (by_episode(np.pad(x, padding)) for x in (prompts.response, prompts.response_mask))
+    keys = by_episode(hosts.fetch(jax.random.key_data(decode.row_keys(key, jnp.asarray(rows), group))))
+    limits = mask.sum(-1, dtype=np.int32) + length
 
-        convert = functools.partial(self.layout.convert, self.model)
-        weights = convert(self.params), self.steering and self.steering.for_sampling(self.params, convert)
-        static, parts = (dataclasses.replace(self.model, gathered=True), sampling, self.limit), []
-        with self.layout.placed(jax.tree.map(jnp.asarray, weights)) as weights:
-            queued = self.limit * responses_per_row(
-                self.sampling, start.prompt.shape[1], min(group, self.limit)
+    parts = []
+    with sampler.layout.placed(jax.tree.map(jnp.asarray, sampler.decoding_weights(policy))) as policy:
+        numbers = jnp.arange(batch * group).reshape(batch, group)
+        for chunk in hosts.fetch(cut_groups(numbers, numbers.shape, limit)):
+            real = np.zeros(chunk.size, bool)  # false for the duplicates that pad the last chunk
+            real[np.unique(chunk, return_index=True)[1]] = True
+            owners = chunk[:, 0] // group
+            shared = Sequences.unanswered(prompts.prompt[owners], prompts.prompt_mask[owners], chunk.shape[1])
+            forced = ForcedTokens(tokens[chunk], mask[chunk], limits[chunk] * real.reshape(chunk.shape))  # type: ignore[arg-type]
+            advance = functools.partial(
+                _advance, sampler, jax.random.key_impl(key), policy, shared, keys[chunk]
             )
-            numbers = jnp.arange(batch * group).reshape(batch, group)
-            chunks = hosts.fetch(cut_groups(numbers, numbers.shape, queued))
-            for chunk in chunks:
-                real = np.zeros(chunk.size, bool)  # false for the duplicates that pad the last chunk
-                real[np.unique(chunk, return_index=True)[1]] = True
-                prompt_rows = chunk[:, 0] // group
-                prompts = Sequences.unanswered(
-                    start.prompt[prompt_rows], start.prompt_mask[prompt_rows], chunk.shape[1]
-                )
-                chunk_given = Given(tokens[chunk], forced[chunk], limits[chunk] * real.reshape(chunk.shape))
-                advance = functools.partial(
-                    _advance, *static, jax.random.key_impl(key), weights, prompts, keys[chunk]
-                )
-                loop = _converse(advance, _begin(*static, weights, prompts), chunk_given, chunk, partner)
-                outputs = hosts.fetch((loop.written, loop.slots, loop.finished, chunk_given.forced))
-                parts.append(jax.tree.map(lambda x, real=real: x.reshape(-1, *x.shape[2:])[real], outputs))
-                del loop  # before the next cache is made
-        joined = jax.tree.map(lambda *x: np.concatenate(x).reshape(batch, group, *x[0].shape[1:]), *parts)
-        return decode.result(start, *joined)
+            state = _converse(advance, _prefill(sampler, policy, shared), forced, chunk, partner)
+            results = hosts.fetch((state.outputs, state.lengths, state.finished, forced.mask))
+            parts.append(jax.tree.map(lambda x, real=real: x.reshape(-1, *x.shape[2:])[real], results))
+            del state  # frees the cache before the next one is made
+    joined = jax.tree.map(lambda *x: np.concatenate(x).reshape(batch, group, *x[0].shape[1:]), *parts)
+    return decode.result(prompts, *joined)
 
 
-def _converse(advance: Callable, loop: Loop, given: Any, numbers: np.ndarray, partner: Partner) -> Loop:
-    """Runs a chunk of episodes to completion, writing the answers into `given`'s NumPy arrays in place."""
-    starts = given.forced.sum(-1)  # where each response's current turn begins
+def _converse(
+    advance: Callable, state: DecodeState, forced: Any, numbers: np.ndarray, partner: Partner
+) -> DecodeState:
+    """Runs a chunk of episodes to completion, writing the answers into `forced`'s NumPy arrays in place."""
+    starts = forced.mask.sum(-1)  # where each response's current turn begins
     waiting = resumed = np.zeros(numbers.shape, bool)
-    while given.limits.any():
-        loop, busy = advance(loop, given, resumed)
-        busy, tokens, slots, stopped = hosts.fetch((busy, loop.written.token, loop.slots, loop.finished))
-        ended = (given.limits > 0) & (stopped | (slots >= given.limits))
+    while forced.limits.any():
+        state, busy = advance(state, forced, resumed)
+        busy, tokens, lengths, stopped = hosts.fetch(
+            (busy, state.outputs.token, state.lengths, state.finished)
+        )
+        ended = (forced.limits > 0) & (stopped | (lengths >= forced.limits))
         for at in map(tuple, np.argwhere(ended & ~waiting)):
-            partner.submit(int(numbers[at]), tokens[at][starts[at] : slots[at]].tolist(), bool(stopped[at]))
+            partner.submit(int(numbers[at]), tokens[at][starts[at] : lengths[at]].tolist(), bool(stopped[at]))
         waiting, resumed = ended, np.zeros_like(ended)
         if busy:
             continue
         answers = partner.answers()
         for at in map(tuple, np.argwhere(waiting)):
             if (ids := answers[int(numbers[at])]) is None:
-                given.limits[at] = 0
-            else:
-                starts[at], resumed[at] = slots[at] + len(ids), True
-                given.tokens[at][slots[at] : starts[at]], given.forced[at][slots[at] : starts[at]] = ids, True
+                forced.limits[at] = 0
+                continue
+            answer = slice(lengths[at], lengths[at] + len(ids))
+            forced.tokens[at][answer], forced.mask[at][answer] = ids, True
+            starts[at], resumed[at] = answer.stop, True
         waiting = np.zeros_like(ended)
-    return loop
+    return state
 
 
-def _decoder(
-    model: Transformer, sampling: Sampling, limit: int, weights: tuple, prompts: Sequences
-) -> Decoder:
-    (params, steering), (batch, group, _) = weights, prompts.response.shape
-    devices, responses = by_device(jnp.zeros((batch, group))).shape
-    request = Request(prompts, group, sampling, devices * limit if responses > limit else None)
-    return (steering.decoder if steering else plain_decoder)(model, params, request)
+@functools.partial(jax.jit, static_argnums=0)
+def _prefill(sampler: Sampler, policy: PolicyWeights, prompts: Sequences) -> DecodeState:
+    return _pinned(decode.initial_state(sampler.decoder(policy, prompts), sampler.sampling))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _begin(model: Transformer, sampling: Sampling, limit: int, weights: tuple, prompts: Sequences) -> Loop:
-    return _pinned(decode.begin(_decoder(model, sampling, limit, weights, prompts), sampling))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnames="loop")
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
 def _advance(
-    model: Transformer,
-    sampling: Sampling,
-    limit: int,
-    key_impl: Any,
-    weights: tuple,
+    sampler: Sampler,
+    key_impl: str,
+    policy: PolicyWeights,
     prompts: Sequences,
-    keys: jax.Array,
-    loop: Loop,
-    given: Given,
+    key_data: jax.Array,
+    state: DecodeState,
+    forced: ForcedTokens,
     resumed: jax.Array,
-) -> tuple[Loop, jax.Array]:
-    """Decodes up to `STEPS` steps. Returns the new carry, and whether any turn is still in progress."""
-    # The new decoder's state is unused, so XLA drops its prefill.
-    decoder = _decoder(model, sampling, limit, weights, prompts)
-    loop, keys = (
-        loop._replace(finished=loop.finished & ~resumed),
-        jax.random.wrap_key_data(keys, impl=key_impl),
-    )
-    loop = decode.decode(decoder, loop, given, keys, sampling, STEPS)
-    return _pinned(loop), decode.live(loop, given).any()
+) -> tuple[DecodeState, jax.Array]:
+    """Decodes up to `STEPS` steps. Returns the new state, and whether any turn is still in progress."""
+    decoder = sampler.decoder(policy, prompts)  # its new cache is unused, so XLA drops the prefill
+    keys = jax.random.wrap_key_data(key_data, impl=key_impl)
+    state = state._replace(finished=state.finished & ~resumed)
+    state = decode.decode(decoder, state, forced, keys, sampler.sampling, STEPS)
+    return _pinned(state), decode.live(state, forced).any()
 
 
-def _pinned(loop: Loop) -> Loop:
-    """Gives the carry the same sharding in every call, so that no call recompiles or copies the cache."""
+def _pinned(state: DecodeState) -> DecodeState:
+    """Gives the state the same sharding in every call, so that no call recompiles or copies the cache."""
     axes = {5: (sharding.ROWS, None, "tensor")}  # keys and values
-    return jax.tree.map(lambda x: sharding.constrain(x, *axes.get(x.ndim, [sharding.ROWS])), loop)
+    return jax.tree.map(lambda x: sharding.constrain(x, *axes.get(x.ndim, [sharding.ROWS])), state)

@@ -11,10 +11,11 @@ from typing import Any
 
 import jax
 
+from rlhf_jax.core.roles import TARGET
+from rlhf_jax.core.update import Best, State, optimized
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
-from rlhf_jax.rl.method import Best, State
 from rlhf_jax.workdir.folders import UNWRITABLE, AnyPath, as_epath, is_remote, unwritable
 
 
@@ -132,6 +133,21 @@ class Checkpoints:
 
 def restore(folder: AnyPath, step: int, like: Any) -> Any:
     """Loads the parts of a checkpoint that match the tree `like` onto the current mesh."""
+    if not any(name.startswith("carry/ppo/") for name in _stored_shapes(folder, step)):
+        return _restore(folder, step, like)
+    # Releases up to 0.2 kept NLPO's lagged weights in the carry, beside PPO's own carry.
+    parts = dict(vars(like) if isinstance(like, State) else like)
+    carry = {"ppo": parts.pop("carry")} if "carry" in parts else {}
+    if TARGET in parts.get("trained", ()):
+        carry["lagged"], parts["trained"] = parts["trained"][TARGET], optimized(parts["trained"])
+    parts = _restore(folder, step, parts | ({"carry": carry} if carry else {}))
+    carry = parts.pop("carry", {})
+    if "lagged" in carry:
+        parts["trained"][TARGET] = carry["lagged"]
+    return State(**parts, carry=carry["ppo"]) if isinstance(like, State) else parts
+
+
+def _restore(folder: AnyPath, step: int, like: Any) -> Any:
     import orbax.checkpoint as ocp
 
     target = sharding.abstract(like)
@@ -141,7 +157,14 @@ def restore(folder: AnyPath, step: int, like: Any) -> Any:
 
 
 def shapes(folder: AnyPath, step: int) -> dict[str, tuple[int, ...]]:
-    """Returns the shape of each array in a checkpoint, keyed by its path."""
+    """Returns the shape of each array in a checkpoint, keyed by the path that `restore` gives it."""
+    return {
+        name.replace("carry/ppo/", "carry/").replace("carry/lagged/", f"trained/{TARGET}/"): shape
+        for name, shape in _stored_shapes(folder, step).items()
+    }
+
+
+def _stored_shapes(folder: AnyPath, step: int) -> dict[str, tuple[int, ...]]:
     tree = _read(folder, step, lambda checkpointer, path: checkpointer.metadata(path).item_metadata.tree)
     return {sharding.path_name(path): tuple(x.shape) for path, x in jax.tree.leaves_with_path(tree)}
 
@@ -165,17 +188,16 @@ def _read(folder: AnyPath, step: int, read: Callable[[Any, Any], Any]) -> Any:
     )
 
 
-def weights(folder: AnyPath, step: int, trained: Params, carried: tuple[str, ...]) -> Params:
-    """Loads a checkpoint's `State.weights`. `trained` gives the shapes of its overlays."""
-    carry = {"carry": dict.fromkeys(carried, trained["policy"])} if carried else {}
-    restored = restore(folder, step, {"trained": trained} | carry)
-    for name in carried:  # Orbax returns a ShapeDtypeStruct for each array that the checkpoint lacks
-        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(restored["carry"][name])):
-            raise UserError(
-                f"The checkpoint {folder / str(step)} has no `{name}` copy of the policy, which these "
-                "settings sample with. Give the algorithm and the settings that it was trained with."
-            )
-    return restored["trained"] | restored.get("carry", {})
+def weights(folder: AnyPath, step: int, like: Params) -> Params:
+    """Loads a checkpoint's `State.trained`, which has the shapes of `like`."""
+    trained = restore(folder, step, {"trained": like})["trained"]
+    # Orbax returns a ShapeDtypeStruct for each array that the checkpoint lacks.
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(trained.get(TARGET))):
+        raise UserError(
+            f"The checkpoint {folder / str(step)} has no lagged copy of the policy, which these settings "
+            "sample with. Give the algorithm and the settings that it was trained with."
+        )
+    return trained
 
 
 def _restore_index(path: AnyPath) -> None:

@@ -20,8 +20,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -68,14 +66,6 @@ def write_atomically(path: Path, lines: Iterable[str]) -> None:
 
 def write_json(path: Path, value: object) -> None:
     write_atomically(path, [to_json(value, indent=2), "\n"])
-
-
-def mean(values: ArrayLike) -> float:
-    """Returns the mean, ignoring NaNs, which mark entries that do not apply."""
-    values = np.asarray(values, np.float64)
-    values = values[~np.isnan(values)]
-    with np.errstate(invalid="ignore"):
-        return float(values.mean()) if values.size else math.nan
 
 
 def read_lines(path: AnyPath) -> Iterator[dict[str, Any]]:

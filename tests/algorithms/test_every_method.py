@@ -8,6 +8,8 @@ import shutil
 import numpy as np
 import pytest
 from public_surface import recipes
+from rlhf_jax.evaluation.perplexity import of_references
+from rlhf_jax.rl.offline import Validator
 from shared_runs import EXPERTS, SETTINGS
 from support import (
     ROOT,
@@ -27,10 +29,8 @@ from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config.checks import check
 from rlhf_jax.config.fields import SHIPPED
 from rlhf_jax.data.encoding import Encoder
-from rlhf_jax.evaluation.perplexity import of_references
 from rlhf_jax.evaluation.samples import distinct
 from rlhf_jax.main import main
-from rlhf_jax.rl.offline import Validator
 from rlhf_jax.tasks import TASKS, sentiment
 
 

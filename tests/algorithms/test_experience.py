@@ -10,7 +10,7 @@ import pytest
 from support import ROOT, assert_close, assert_equal, letters, lines, nudged, parts, train
 
 from rlhf_jax import DefaultExperienceMaker, Experience, ExperienceMaker, Policy, ReplayBuffer, UserError
-from rlhf_jax.arrays.sequences import Sequences
+from rlhf_jax.arrays.batch import Sequences
 
 TEXTS = [{"text": "abcdefghijkl"[: 3 + i]} for i in range(9)]
 

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from rlhf_jax.training.update import make_update
 from support import PAIRS, assert_close, assert_equal, grads_of, lines, nudged, parts, small_config
 
 from rlhf_jax import Policy, UserError, evaluate, load_config, losses, train
-from rlhf_jax.algorithms.ilql_networks import q_heads_in
-from rlhf_jax.commands import modes
-from rlhf_jax.commands.prepare import make_method, set_up
-from rlhf_jax.commands.session import session
+from rlhf_jax.algorithms.ilql import q_heads_in
+from rlhf_jax.run import modes
+from rlhf_jax.run.prepare import make_method, set_up
+from rlhf_jax.run.session import session
 from rlhf_jax.tasks import randomwalks
-from rlhf_jax.training.update import make_update
 
 CHAT = [{"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, "abcd", strict=True)]
 

@@ -8,10 +8,10 @@ from support import PAIRS, PROMPTS, assert_close, grads_of, nudged, parts, small
 
 from rlhf_jax import UserError, losses
 from rlhf_jax.algorithms import kto
-from rlhf_jax.commands.prepare import prepare, set_up
 from rlhf_jax.config.checks import check
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.run.prepare import prepare, set_up
 from rlhf_jax.sampling.rules import FORBIDDEN
 
 

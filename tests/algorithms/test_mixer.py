@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from rlhf_jax.rl.method import Method
 from support import PROMPTS, assert_equal, grads_of, nudged, parts, small_config, timeless_metrics, train
 
 from rlhf_jax import UserError, evaluate
+from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.algorithms import mixer, ppo
-from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.kl_control import KLPenalty
-from rlhf_jax.rl.method import Method
-from rlhf_jax.training.update import loss
+from rlhf_jax.arrays.batch import Experience, Sequences
+from rlhf_jax.core.update import loss
 
 # A letter is a token, and none of these is a stop token.
 ROWS = [row | {"completion": ["wxyz", "q", "", "rst"][i % 4]} for i, row in enumerate(PROMPTS)]

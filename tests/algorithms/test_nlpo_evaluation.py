@@ -7,8 +7,8 @@ import pytest
 from support import PROMPTS, STOPS, assert_close, assert_equal, lines, small_config, train
 
 from rlhf_jax import Policy, UserError, evaluate
-from rlhf_jax.commands import modes
 from rlhf_jax.config.checks import check
+from rlhf_jax.run import modes
 
 EOS = 256
 MASK = {"mask_type": "learned_top_p", "top_mask": 0.05, "min_tokens_to_keep": 2}

@@ -129,7 +129,7 @@ def test_an_exported_reward_model_scores_as_it_was_validated(tmp_path, model):
 
 @pytest.mark.slow
 def test_the_offset_comes_from_the_references_in_every_mode(tmp_path):
-    from rlhf_jax.commands import modes
+    from rlhf_jax.run import modes
 
     for name, rows in (
         ("pairs", PAIRS),

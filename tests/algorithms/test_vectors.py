@@ -7,20 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from rlhf_jax.rl import kl_control
+from rlhf_jax.rl.method import Method
+from rlhf_jax.rl.online import terms_of
 from support import ROOT
 
 from rlhf_jax import advantages, logprobs, losses
 from rlhf_jax.algorithms import grpo, ppo, rloo
+from rlhf_jax.arrays.batch import Experience, Sequences, pad
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.arrays.sequences import Sequences, pad
+from rlhf_jax.core.update import gradients
 from rlhf_jax.data.encoding import Dropped
 from rlhf_jax.losses import wins
-from rlhf_jax.rl import kl_control
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.method import Method
-from rlhf_jax.rl.online import terms_of
 from rlhf_jax.tasks import tldr
-from rlhf_jax.training.update import gradients
 
 pytestmark = pytest.mark.vectors
 

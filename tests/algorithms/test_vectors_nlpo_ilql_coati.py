@@ -9,14 +9,13 @@ import pytest
 from test_vectors import cases, check, trained_on  # noqa: F401
 
 from rlhf_jax import Experience, logprobs, losses
+from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.algorithms import coati, ilql
-from rlhf_jax.algorithms.ilql import moments
-from rlhf_jax.algorithms.ilql_networks import guided_logits
+from rlhf_jax.algorithms.ilql import guided_logits, moments
 from rlhf_jax.algorithms.nlpo import NLPOSettings
+from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.arrays.masking import masked_mean, select
-from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.rl.kl_control import KLPenalty
-from rlhf_jax.rl.roles import Forward, Role
+from rlhf_jax.core.roles import Forward, Role
 from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
 from rlhf_jax.tasks import randomwalks
 

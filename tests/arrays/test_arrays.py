@@ -10,12 +10,12 @@ import pytest
 from scipy import special, stats
 
 from rlhf_jax import advantages, logprobs, losses
+from rlhf_jax.advantages import Shaping
+from rlhf_jax.arrays.batch import Sequences, pad
 from rlhf_jax.arrays.masking import masked_mean
 from rlhf_jax.arrays.microbatches import group_pieces, map_groups
 from rlhf_jax.arrays.packing import map_tokens
-from rlhf_jax.arrays.sequences import Sequences, pad
-from rlhf_jax.rewards.shaping import Shaping
-from rlhf_jax.training.optimizer import AdamW
+from rlhf_jax.core.update import AdamW
 
 MASK = jnp.array([[1, 1, 1, 0], [1, 1, 1, 1], [1, 0, 0, 0]], bool)
 close = np.testing.assert_allclose

@@ -33,11 +33,11 @@ from support import (
 )
 
 from rlhf_jax import UserError
-from rlhf_jax.commands import stages
-from rlhf_jax.commands.session import session
-from rlhf_jax.commands.train import train_stage
 from rlhf_jax.main import main
 from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.run import stages
+from rlhf_jax.run.session import session
+from rlhf_jax.run.train import train_stage
 from rlhf_jax.workdir import folders
 
 EPISODES = [{"prompt": x["prompt"], "completion": x["chosen"]} for x in PAIRS]

@@ -5,13 +5,14 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from rlhf_jax.training.update import Schedule
 from support import assert_close, grads_of, nudged, parts
 
 from rlhf_jax.arrays import packing
+from rlhf_jax.arrays.batch import Budget, Sequences
 from rlhf_jax.arrays.microbatches import balanced_chunks, deal_responses
 from rlhf_jax.arrays.packing import Packing
-from rlhf_jax.arrays.sequences import Budget, Sequences
-from rlhf_jax.training.update import Schedule, gradients
+from rlhf_jax.core.update import gradients
 
 LENGTHS = (3, 250, 20, 1, 4, 9, 13, 12)
 ROWS = [

@@ -9,11 +9,11 @@ import pytest
 from support import PROMPTS, assert_close, assert_equal, lines, parts, small_config, train
 
 from rlhf_jax import Policy, UserError, evaluate
-from rlhf_jax.commands import modes, workdirs
 from rlhf_jax.config.fields import complete
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
 from rlhf_jax.rewards.neural import ClassifierReward
+from rlhf_jax.run import modes, workdirs
 
 pytestmark = pytest.mark.slow
 

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 import pytest
 from jax.extend.core import Var, jaxprs_in_params
+from rlhf_jax.training.update import init_state, make_update
 from support import PROMPTS, small_config
 
-from rlhf_jax.commands.memory import Hardware
-from rlhf_jax.commands.plan.compiling import blank_rows
-from rlhf_jax.commands.prepare import make_method, set_up
 from rlhf_jax.models.matmul import precision
 from rlhf_jax.parallel import sharding
-from rlhf_jax.training.update import init_state, make_update
+from rlhf_jax.run.memory import Hardware
+from rlhf_jax.run.plan.compiling import blank_rows
+from rlhf_jax.run.prepare import make_method, set_up
 
 KINDS = {"tpu": "TPU v5 lite", "gpu": "NVIDIA H100 80GB HBM3"}
 

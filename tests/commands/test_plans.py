@@ -13,15 +13,15 @@ import pytest
 from support import PROMPTS, ROOT, letters, lines, parts, small_config, train
 
 from rlhf_jax import UserError
-from rlhf_jax.commands.memory import HEADROOM, Hardware
-from rlhf_jax.commands.plan import hlo
-from rlhf_jax.commands.plan.compiling import compile_phases
-from rlhf_jax.commands.prepare import set_up
-from rlhf_jax.commands.session import session
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
 from rlhf_jax.parallel import sharding
-from rlhf_jax.sampling.layout import Layout
+from rlhf_jax.run.memory import HEADROOM, Hardware
+from rlhf_jax.run.plan import hlo
+from rlhf_jax.run.plan.compiling import compile_phases
+from rlhf_jax.run.prepare import set_up
+from rlhf_jax.run.session import session
+from rlhf_jax.sampling.sampler import Layout
 
 GPU = jax.sharding.AbstractDevice("a GPU", None, "gpu")
 
@@ -203,9 +203,9 @@ def test_the_manual_has_todays_estimates():
 
 ON_64_DEVICES = """
 import json, math, re, tempfile, jax, memory_plans
-from rlhf_jax.commands.plan.compiling import compile_phases
-from rlhf_jax.commands.prepare import set_up
-from rlhf_jax.commands.session import session
+from rlhf_jax.run.plan.compiling import compile_phases
+from rlhf_jax.run.prepare import set_up
+from rlhf_jax.run.session import session
 with tempfile.TemporaryDirectory() as folder:
     config = memory_plans.config_of("ppo", "Pythia-6.9B", "all", folder, layers=2)
     with session(config):

@@ -11,16 +11,15 @@ from support import STOPS, letters, lines, small_config, train
 
 import rlhf_jax
 from rlhf_jax import Policy, UserError
-from rlhf_jax.commands import modes
-from rlhf_jax.commands.public_config import NOT_SHOWN, public_config
 from rlhf_jax.config.fields import settings_for
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.model_card import Provenance
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hf.storage import Files
-from rlhf_jax.rl.networks import ModelSettings, Networks
-from rlhf_jax.sampling.interchange import for_transformers
-from rlhf_jax.sampling.respond import sampling_for
+from rlhf_jax.networks import ModelSettings, Networks
+from rlhf_jax.run import modes
+from rlhf_jax.run.public_config import NOT_SHOWN, public_config
+from rlhf_jax.sampling.settings import for_transformers, sampling_for
 
 EOS = 256
 

@@ -10,9 +10,9 @@ from support import PROMPTS, letters, lines, small_config, timeless_metrics, tra
 
 import rlhf_jax
 from rlhf_jax import UserError
-from rlhf_jax.commands import modes
 from rlhf_jax.config.fields import complete, override
 from rlhf_jax.main import main
+from rlhf_jax.run import modes
 
 
 @pytest.fixture

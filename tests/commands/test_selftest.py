@@ -8,10 +8,10 @@ from pathlib import Path
 import jax
 import pytest
 
-from rlhf_jax.commands.selftest import checks, timings
 from rlhf_jax.main import main
 from rlhf_jax.models import attention
 from rlhf_jax.models.attention import plain
+from rlhf_jax.run.selftest import checks, timings
 
 ONE_LAYER = ",num_hidden_layers=1"  # compiles sooner
 
@@ -117,7 +117,7 @@ def test_the_selftest_refuses_a_workdir_that_is_a_file(capsys):
 
 def test_the_selftest_imports_without_the_packages_for_data_and_reports():
     absent = dict.fromkeys(["datasets", "jinja2", "pyarrow", "rouge_score", "tensorboardX"])
-    code = f"import sys; sys.modules.update({absent}); import rlhf_jax.commands.selftest"
+    code = f"import sys; sys.modules.update({absent}); import rlhf_jax.run.selftest"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -15,7 +15,7 @@ from support import OFFLINE, PAIRS, PROMPTS, lines, parts, read_checkpoint, smal
 from rlhf_jax import DivergenceError, Policy, Term, UserError
 from rlhf_jax.config.checks import without_effect
 from rlhf_jax.main import main
-from rlhf_jax.training.symptoms import SymptomMonitor
+from rlhf_jax.report.symptoms import SymptomMonitor
 
 
 @pytest.mark.slow

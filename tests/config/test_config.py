@@ -8,10 +8,10 @@ from support import ROOT
 
 import rlhf_jax
 from rlhf_jax import UserError, load_config
-from rlhf_jax.commands import train as run
 from rlhf_jax.config.fields import base_config, flatten
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
+from rlhf_jax.run import train as run
 
 TINY = "--config=configs/ppo_tldr.py:tiny"
 

@@ -13,7 +13,7 @@ from rlhf_jax.data.datasets import batch_indices
 from rlhf_jax.data.encoding import Dropped, Encoder
 from rlhf_jax.data.tokens import encode
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.sampling.respond import continuations
+from rlhf_jax.sampling.sampler import continuations
 from rlhf_jax.tasks import BUILTIN, TASKS, gsm8k, tldr
 
 POST = {"subreddit": "a", "title": "{Title}", "post": "First line.\nSecond line.", "summary": "Short."}

@@ -11,10 +11,10 @@ from support import PAIRS, parts, small_config
 
 import rlhf_jax
 from rlhf_jax import UserError
-from rlhf_jax.commands.check import check
-from rlhf_jax.commands.plan import plan
-from rlhf_jax.commands.prepare import prepare
-from rlhf_jax.commands.session import session
+from rlhf_jax.run.check import check
+from rlhf_jax.run.plan import plan
+from rlhf_jax.run.prepare import prepare
+from rlhf_jax.run.session import session
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 TOOLS = [{"name": "clock"}]

@@ -15,9 +15,9 @@ from rlhf_jax import Feedback, UserError
 from rlhf_jax.episodes.environments import Environments, EnvironmentSettings
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.networks import ModelSettings
 from rlhf_jax.rewards.scoring import Reward, TrainerState, score
 from rlhf_jax.rewards.text import Rouge
-from rlhf_jax.rl.networks import ModelSettings
 from rlhf_jax.sampling import turns
 from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.tasks import gsm8k

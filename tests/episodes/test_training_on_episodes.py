@@ -24,9 +24,9 @@ from talk import SETTINGS, Talk, Uneven
 
 import rlhf_jax
 from rlhf_jax import Policy, UserError
-from rlhf_jax.commands import modes
-from rlhf_jax.commands.check import check
 from rlhf_jax.main import main
+from rlhf_jax.run import modes
+from rlhf_jax.run.check import check
 from rlhf_jax.tasks import directory
 
 

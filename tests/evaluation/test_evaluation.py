@@ -20,10 +20,10 @@ from support import (
 
 from rlhf_jax import Policy, UserError
 from rlhf_jax.arrays import estimates
-from rlhf_jax.commands import modes
-from rlhf_jax.commands.prepare import prepare
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
+from rlhf_jax.run import modes
+from rlhf_jax.run.prepare import prepare
 
 
 def test_standard_errors_match_the_spread_over_repeated_samples():

@@ -18,8 +18,8 @@ from model_cases import (
 )
 
 from rlhf_jax import functional
+from rlhf_jax.arrays.batch import Budget, Sequences, pad
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.arrays.sequences import Budget, Sequences, pad
 from rlhf_jax.hf import tiny
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.peft_export import export_peft

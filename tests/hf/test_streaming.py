@@ -11,8 +11,8 @@ from support import assert_equal
 
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.networks import ModelSettings, Networks
 from rlhf_jax.parallel import sharding
-from rlhf_jax.rl.networks import ModelSettings, Networks
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 from model_cases import PROMPTS, RESPONSES, quick_jit, response_logits
 from support import assert_close
 
-from rlhf_jax.arrays.sequences import Budget, Sequences
+from rlhf_jax.arrays.batch import Budget, Sequences
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.matmul import apply_experts
 from rlhf_jax.models.transformer import Transformer

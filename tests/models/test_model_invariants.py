@@ -21,10 +21,10 @@ from model_cases import (
     with_value_head,
 )
 
+from rlhf_jax.arrays.batch import Sequences, pad
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.microbatches import split_groups
 from rlhf_jax.arrays.packing import DecodeBatch
-from rlhf_jax.arrays.sequences import Sequences, pad
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.logprobs import token_logprobs

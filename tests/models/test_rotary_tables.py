@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from rlhf_jax.arrays.sequences import Sequences
+from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import sharding

@@ -9,7 +9,7 @@ import pytest
 from support import assert_close
 
 from rlhf_jax import functional as F
-from rlhf_jax.arrays.sequences import Budget, Sequences
+from rlhf_jax.arrays.batch import Budget, Sequences
 from rlhf_jax.models.attention import flash
 
 PROMPTS = [list(range(3, 3 + n)) for n in (11, 1, 6)]

@@ -13,8 +13,8 @@ from rlhf_jax.hf import tiny
 from rlhf_jax.report.__main__ import main
 from rlhf_jax.report.page import Line, chart, ticks
 from rlhf_jax.report.runs import Run
-from rlhf_jax.sampling.respond import with_tokens
-from rlhf_jax.training.symptoms import SymptomMonitor
+from rlhf_jax.report.symptoms import SymptomMonitor
+from rlhf_jax.sampling.sampler import with_tokens
 
 SCRIPT = "<script>document.title = 'ran'</script><img src=x.png>"
 HEALTHY = {"kl": 2.0, "length": 20, "entropy": 2.0, "finished": 0.6, "tied_groups": 0.3}

@@ -3,12 +3,12 @@
 import jax
 import numpy as np
 import pytest
+from rlhf_jax.rl.rollouts import Rollouts
 from support import assert_close, letters, lines, parts, train
 
 from rlhf_jax import UserError
-from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.rollouts import Rollout, Rollouts
+from rlhf_jax.arrays.batch import Experience, Sequences
+from rlhf_jax.core.online import Rollout
 
 
 def experience(group):

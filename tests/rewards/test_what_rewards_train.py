@@ -6,12 +6,11 @@ import pytest
 from support import PROMPTS, letters, lines, train
 
 from rlhf_jax import UserError
-from rlhf_jax.advantages import Moments
+from rlhf_jax.advantages import Moments, Shaping
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.losses import wins
-from rlhf_jax.rewards.shaping import Shaping
-from rlhf_jax.training.symptoms import SymptomMonitor
+from rlhf_jax.report.symptoms import SymptomMonitor
 
 ONE_STEP = {"train.steps": 1, "evaluation.before": False, "kl.coef": 0.0}
 

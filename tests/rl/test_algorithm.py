@@ -9,23 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from rlhf_jax.rl.offline import mean_terms
+from rlhf_jax.rl.online import terms_of
+from rlhf_jax.rl.rollouts import Rollouts
 from support import PAIRS, PROMPTS, ROOT, SMALL, lines, small_config
 
 import rlhf_jax
 from rlhf_jax import Algorithm, Policy, Term, UpdateSettings, UserError
+from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.commands.prepare import make_method, set_up
-from rlhf_jax.commands.session import session
+from rlhf_jax.arrays.batch import prompt_mean, response_mean, token_mean
 from rlhf_jax.config import base_config
 from rlhf_jax.config.fields import override
+from rlhf_jax.core.update import gradients
 from rlhf_jax.logprobs import k3
-from rlhf_jax.rl.kl_control import KLPenalty
-from rlhf_jax.rl.method import prompt_mean, response_mean, token_mean
-from rlhf_jax.rl.offline import mean_terms
-from rlhf_jax.rl.online import terms_of
-from rlhf_jax.rl.rollouts import Rollouts
+from rlhf_jax.run.prepare import make_method, set_up
+from rlhf_jax.run.session import session
 from rlhf_jax.settings import setting
-from rlhf_jax.training.update import gradients
 
 STUDENT, TEACHER = "tiny-random:gpt2", "tiny-random:llama"
 

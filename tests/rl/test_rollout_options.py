@@ -3,12 +3,11 @@
 import jax
 import numpy as np
 import pytest
+from rlhf_jax.rl.rollout_options import without_ties
 from support import assert_close, grads_of, nudged, parts, small_config
 
-from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.commands.prepare import make_method, set_up
-from rlhf_jax.rl.experience import Experience
-from rlhf_jax.rl.rollout_options import without_ties
+from rlhf_jax.arrays.batch import Experience, Sequences
+from rlhf_jax.run.prepare import make_method, set_up
 
 
 def batch_of(first, scores):

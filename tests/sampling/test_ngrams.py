@@ -11,12 +11,13 @@ from support import nudged
 from test_sampling import KEY, responses, run
 
 from rlhf_jax import Policy, UserError
-from rlhf_jax.arrays.sequences import Sequences
+from rlhf_jax.arrays.batch import Sequences
+from rlhf_jax.functional import sample
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.sampling import ngrams
 from rlhf_jax.sampling.beams import search
-from rlhf_jax.sampling.decode import Decoder, row_keys, sample
+from rlhf_jax.sampling.decode import Decoder, row_keys
 from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
 
 

@@ -13,10 +13,11 @@ from support import assert_close, assert_equal, parts
 
 from rlhf_jax import functional as F
 from rlhf_jax.arrays import packing
+from rlhf_jax.arrays.batch import Budget, Sequences
 from rlhf_jax.arrays.packing import refill
-from rlhf_jax.arrays.sequences import Budget, Sequences
-from rlhf_jax.commands.plan import hlo
-from rlhf_jax.sampling.decode import DECODE, Decoder, row_keys, sample
+from rlhf_jax.functional import sample
+from rlhf_jax.run.plan import hlo
+from rlhf_jax.sampling.decode import DECODE, Decoder, row_keys
 
 KEY = jax.random.key(0)
 PROMPTS = [[5, 6, 7, 8, 9], [10], [11, 12, 13], [14, 15]]

@@ -4,17 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from rlhf_jax.sampling.respond import respond
 from scipy import special, stats
 from support import assert_equal, nudged
 
-from rlhf_jax.arrays.sequences import Sequences
+from rlhf_jax.arrays.batch import Sequences
+from rlhf_jax.functional import sample
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.logprobs import token_logprobs
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.sampling.beams import search
-from rlhf_jax.sampling.decode import Decoder, row_keys, sample
-from rlhf_jax.sampling.respond import respond, texts_of
+from rlhf_jax.sampling.decode import Decoder, row_keys
 from rlhf_jax.sampling.rules import Sampling, top_k_mask, top_p_mask
+from rlhf_jax.sampling.sampler import texts_of
 from rlhf_jax.sampling.stop_strings import MATCHED, START, StopStrings
 
 KEY = jax.random.key(0)

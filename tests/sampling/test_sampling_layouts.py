@@ -9,7 +9,7 @@ from support import PROMPTS, assert_close, assert_equal, nudged, parts, train
 
 from rlhf_jax.algorithms.nlpo import NLPOSettings, Restriction
 from rlhf_jax.parallel import sharding
-from rlhf_jax.sampling.layout import Layout
+from rlhf_jax.sampling.sampler import Layout
 
 LORA = {"name": "tiny-random:qwen2", "lora_rank": 2, "trained_blocks": None}
 

@@ -9,11 +9,11 @@ from support import ROOT
 
 import rlhf_jax
 from rlhf_jax import UserError
-from rlhf_jax.arrays.sequences import Sequences
-from rlhf_jax.commands.prepare import make_method, set_up
-from rlhf_jax.commands.session import session
+from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.run.prepare import make_method, set_up
+from rlhf_jax.run.session import session
 from rlhf_jax.tasks.rewriting import metrics, rewriter
 from rlhf_jax.tasks.rewriting.reader import query_of
 from rlhf_jax.tasks.rewriting.turns import turns

@@ -9,9 +9,9 @@ from support import assert_close, assert_equal, lines, timeless_metrics
 
 import rlhf_jax
 from rlhf_jax import Policy, UserError
-from rlhf_jax.commands import modes
 from rlhf_jax.main import main
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, score
+from rlhf_jax.run import modes
 from rlhf_jax.tasks.rewriting import metrics
 from rlhf_jax.tasks.rewriting.reader import ReaderSettings
 from rlhf_jax.tasks.rewriting.rewriter import TASK, ReaderReward, RewritingSettings, TaskSettings

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from rlhf_jax.training.update import init_state, make_update
 from support import assert_close, assert_equal, grads_of, nudged, parts
 
 from rlhf_jax import Term, logprobs
-from rlhf_jax.rl.method import response_mean
-from rlhf_jax.training.update import gradients, init_state, make_update
+from rlhf_jax.arrays.batch import response_mean
+from rlhf_jax.core.update import gradients
 
 KEY = jax.random.key(0)
 LAYOUTS = {

@@ -9,7 +9,7 @@ import pytest
 from support import assert_close, assert_equal, small_config, train
 
 from rlhf_jax import Policy, UserError, load_config
-from rlhf_jax.commands import modes
+from rlhf_jax.run import modes
 from rlhf_jax.workdir import checkpoints
 
 SFT = {"algorithm": "sft", "train.checkpoint_every": 1}

@@ -306,18 +306,20 @@ def _with_words(
     return None if ranked[0] is fixed[2] else ranked[0].text
 
 
+class ReaderCheckpoint(Pretrained):
+    """A checkpoint whose weights include any reader heads in the export's side file."""
+
+    def load(self, like: Params | None = None) -> Params:
+        stored = {"head": head} if (head := self.side(SIDE)) else {}
+        return overlay(super().load(like), sharding.place(stored))
+
+
 def open_reader(name: str, *, with_span_head: bool) -> Pretrained:
-    source = Pretrained(name, "trunk")
+    source = ReaderCheckpoint(name, "trunk")
     if source.arch.causal:
         raise UserError(f"{name} reads from left to right. A reader is an encoder, such as BERT or RoBERTa.")
     has_coqa_head = kind_of(source.side(SIDE)) == "coqa"
     return dataclasses.replace(source, use="qa") if with_span_head and not has_coqa_head else source
-
-
-def load_reader(source: Pretrained, like: Params) -> Params:
-    """Loads the weights, with any heads from the export's side file."""
-    stored = {"head": head} if (head := source.side(SIDE)) else {}
-    return overlay(source.load(like), sharding.place(stored))
 
 
 class Reader:

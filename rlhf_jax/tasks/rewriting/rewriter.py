@@ -14,7 +14,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from rlhf_jax.arrays import estimates
-from rlhf_jax.data.datasets import Batch, Datasets
+from rlhf_jax.arrays.batch import Batch, Metrics
+from rlhf_jax.core.algorithm import Evaluator
+from rlhf_jax.data.datasets import Datasets
 from rlhf_jax.data.encoding import Encoder, Example
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
@@ -24,7 +26,6 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.neural import ForwardPass, ModelReward
 from rlhf_jax.rewards.scoring import Reward
-from rlhf_jax.rl.method import Evaluator, Metrics
 from rlhf_jax.settings import POSITIVE, declared, setting
 from rlhf_jax.tasks.rewriting import metrics
 from rlhf_jax.tasks.rewriting.metrics import RECORDS
@@ -33,7 +34,6 @@ from rlhf_jax.tasks.rewriting.reader import (
     Reader,
     ReaderSettings,
     Window,
-    load_reader,
     open_reader,
     query_of,
 )
@@ -131,7 +131,7 @@ class ReaderReward(ModelReward):
 
     @functools.cached_property
     def params(self) -> Params:
-        return load_reader(self.source, self.shapes)
+        return self.source.load(self.shapes)
 
     def largest_pass(self, prompts: int, prompt: int, response: int, group: int) -> ForwardPass:
         ids = [0] * self.reader.settings.window

@@ -1,0 +1,238 @@
+"""The batch layout used throughout the library: rows of data, token sequences, and experience.
+
+Axis letters, here and everywhere: B prompts, G responses per prompt, P prompt length, R response length,
+D width, V vocabulary. Masks are true at real tokens and come from lengths, never from token ids.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from rlhf_jax.errors import UserError
+
+Metrics = dict[str, Any]  # numbers or arrays, by name
+
+
+class Budget(NamedTuple):
+    """The number of packed tokens per device in one pass. None means that padding is computed too."""
+
+    prompt: Any = None
+    response: Any = None
+    slots: Any = None  # if set, no response needs more slots than this, so attention skips the rest
+
+
+class Sequences(struct.PyTreeNode):
+    """B prompts, each with G responses. The prompt is stored and computed once."""
+
+    prompt: jax.Array  # [B, P], left-padded, at least one real token per row
+    prompt_mask: jax.Array  # [B, P]
+    response: jax.Array  # [B, G, R], right-padded
+    response_mask: jax.Array  # [B, G, R]
+    action_mask: jax.Array  # [B, G, R], the response tokens that the policy chose itself
+    prompt_types: jax.Array | None = None  # [B, P]
+    response_types: jax.Array | None = None  # [B, G, R]
+    allowed: jax.Array | None = None  # [B, G, R, V / 8], a logits processor's token mask, as packed bits
+    budget: Budget = struct.field(pytree_node=False, default=Budget())  # set by `packing`, for one pass
+    # True if each prompt with its response is known to fit the context window, even if P + R does not.
+    rows_fit: bool = struct.field(pytree_node=False, default=False)
+
+    @classmethod
+    def from_lists(
+        cls,
+        prompts: Sequence[Sequence[int]],
+        responses: Sequence[Sequence[Sequence[int]]],
+        *,
+        prompt_length: int | None = None,
+        response_length: int | None = None,
+    ) -> "Sequences":
+        """Pads lists of token ids; `responses[b]` holds the G responses to `prompts[b]`."""
+        prompt, prompt_mask = pad(prompts, prompt_length, left=True)
+        flat = pad([response for group in responses for response in group], response_length)
+        response, mask = (x.reshape(len(prompts), len(responses[0]), x.shape[-1]) for x in flat)
+        return cls(*jax.device_put((prompt, prompt_mask, response, mask, mask)))
+
+    @classmethod
+    def unanswered(cls, prompt: Any, prompt_mask: Any, group: int, prefix: Any = None) -> "Sequences":
+        """Builds the sampler's input. `prefix` is the [B, K] tokens and mask that responses start with."""
+        given = prefix or (np.zeros((len(prompt), 0), np.int32), np.zeros((len(prompt), 0), bool))
+        tokens, mask = (np.repeat(x[:, None], group, axis=1) for x in given)
+        return cls(prompt, prompt_mask, tokens, mask, mask)  # type: ignore[arg-type]
+
+    @classmethod
+    def blank(cls, prompts: int, prompt_length: int, group: int, response_length: int) -> "Sequences":
+        """Builds a batch of zeros on the host, for when only the shapes matter."""
+        prompt = np.zeros((prompts, prompt_length), np.int32)
+        response = np.zeros((prompts, group, response_length), np.int32)
+        return cls(prompt, prompt == 0, response, response == 0, response == 0)  # type: ignore[arg-type]
+
+    def first_response(self) -> "Sequences":
+        return jax.tree.map_with_path(lambda path, x: x if per_prompt(path) else x[:, :1], self)
+
+
+def pad(
+    rows: Sequence[Sequence[int]], length: int | None = None, *, left: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pads ragged token ids with id 0. Returns the ids and the mask, each [N, length]."""
+    longest = max(map(len, rows), default=0)
+    length = longest if length is None else length
+    if longest > length:
+        raise ValueError(f"A row of {longest} tokens does not fit a width of {length}.")
+    ids, mask = np.zeros((len(rows), length), np.int32), np.zeros((len(rows), length), bool)
+    for i, row in enumerate(rows):
+        span = slice(length - len(row), length) if left else slice(len(row))
+        ids[i, span], mask[i, span] = row, True
+    return ids, mask
+
+
+def per_prompt(path: Sequence[Any]) -> bool:
+    """Returns True if the leaf at `path` has no G axis, that is, its field name starts with `prompt`."""
+    return bool(path) and getattr(path[-1], "name", "").startswith("prompt")
+
+
+class Batch(NamedTuple):
+    """This host's rows of the data for one step."""
+
+    rows: list[dict[str, Any]]  # every row has every column, None where the file had none
+    where: list[str]  # each row's location in the data, for error messages
+    indices: np.ndarray  # [B], into the data set
+    sequences: Sequences  # on the host; for bare prompts, G and R are 0
+    numbers: dict[str, np.ndarray]  # [B] each: the columns that hold a number in every row
+    rewards: Sequence[list[float] | None] = ()  # each row's per-token rewards, if the data has them
+
+    def columns(self, group: int) -> dict[str, Any]:
+        """Returns the numeric columns, each repeated for every response: [B, G]."""
+        return {name: np.repeat(x[:, None], group, 1) for name, x in self.numbers.items()}
+
+
+@struct.dataclass
+class FrozenActivations:
+    """The activations after the lowest `depth` blocks. Models that share those blocks can reuse them."""
+
+    prompt: jax.Array  # [B, 1, P - 1, D], or the encoder's output [B, 1, P, D]
+    response: jax.Array  # [B, G, slots, D]
+    depth: int = struct.field(pytree_node=False)
+    routed: tuple[jax.Array, ...] = ()  # [B, G, experts] per MoE block so far: tokens routed to each expert
+
+
+UNSET: Any = None
+
+
+class Flat(NamedTuple):
+    """Experience under Coati's field names, with one row per response. The actions are the last R tokens."""
+
+    sequences: jax.Array  # [N, P + R]
+    attention_mask: jax.Array  # [N, P + R]
+    action_log_probs: jax.Array  # [N, R]
+    action_mask: jax.Array  # [N, R]
+    values: jax.Array  # [N], or [N, R] from token-level PPO
+    reward: jax.Array  # [N], less the KL penalty where a method puts that on the whole response
+    advantages: jax.Array  # [N], or [N, R] from token-level PPO
+
+
+class Experience(struct.PyTreeNode):
+    """Sequences and what was measured on them before the update. A method fills the fields that it needs."""
+
+    sequences: Sequences
+    columns: dict[str, jax.Array] = struct.field(default_factory=dict)  # [B, G]: the data's numeric columns
+    frozen_activations: dict[str, FrozenActivations] = struct.field(default_factory=dict)  # by base model
+
+    # [B, G]
+    scores: jax.Array = UNSET
+    finished: jax.Array = UNSET
+
+    # [B, G, R]
+    token_scores: jax.Array = UNSET
+    logprobs: jax.Array = UNSET  # renormalised over `sequences.allowed`, if there is that
+    unmasked_logprobs: jax.Array = (
+        UNSET  # over the whole vocabulary; set only if there is `sequences.allowed`
+    )
+    ref_logprobs: jax.Array = UNSET
+    forced: jax.Array = UNSET  # true at the tokens of a forced prefix; set only if the algorithm forces one
+    value_mask: jax.Array = UNSET  # `mask`, with the extra slot if the score goes there
+
+    # [B, G, R] in PPO; [B, G] where a response is judged as a whole
+    values: jax.Array = UNSET
+    advantages: jax.Array = UNSET
+    returns: jax.Array = UNSET
+
+    extras: dict[str, jax.Array] = struct.field(default_factory=dict)  # [B, G, ...]: an algorithm's own
+    # [B, G], false where every reward returned None. `mask` is then empty, and the score is its group's mean.
+    scored: jax.Array = UNSET
+    sampler_logprobs: jax.Array = UNSET  # [B, G, R], under the distribution that the sampler drew from
+    # True if `logprobs` are the sampler's, and were not computed again by a training pass.
+    logprobs_from_sampler: bool = struct.field(pytree_node=False, default=False)
+
+    @property
+    def mask(self) -> jax.Array:
+        """[B, G, R], true at the policy's own tokens."""
+        return self.sequences.action_mask
+
+    @property
+    def counted(self) -> jax.Array:
+        """[B, G], true for the responses that take part in statistics and losses."""
+        return jnp.ones(self.mask.shape[:2], bool) if self.scored is None else self.scored
+
+    @property
+    def raw_logprobs(self) -> jax.Array:
+        """The old log-probs over the whole vocabulary, which the KL to the reference needs."""
+        return self.logprobs if self.unmasked_logprobs is None else self.unmasked_logprobs
+
+    @property
+    def flat(self) -> Flat:
+        s, group = self.sequences, self.mask.shape[1]
+
+        def rows(x: Any) -> Any:
+            return None if x is None else x.reshape(-1, *x.shape[2:])
+
+        def whole(prompt: jax.Array, response: jax.Array) -> jax.Array:
+            return jnp.concatenate([jnp.repeat(prompt, group, axis=0), rows(response)], -1)
+
+        reward = self.returns if self.returns is not None and self.returns.ndim == 2 else self.scores
+        return Flat(
+            whole(s.prompt, s.response),
+            whole(s.prompt_mask, s.response_mask),
+            *map(rows, (self.logprobs, self.mask, self.values, reward, self.advantages)),
+        )
+
+    def to_host(self) -> "Experience":
+        """Returns a copy with NumPy arrays."""
+        return jax.device_get(self)
+
+    def to_device(self, device: Any = None) -> "Experience":
+        """Returns a copy on a device or sharding; by default, JAX's default device."""
+        return jax.device_put(self, device)
+
+
+# The weights of a loss term. Each sums to 1 over a minibatch.
+
+
+def token_mean(batch: Experience) -> jax.Array:
+    """Gives each of the policy's tokens the same weight. [B, G, R]."""
+    return batch.mask / jnp.maximum(batch.mask.sum(), 1)
+
+
+def response_mean(batch: Experience) -> jax.Array:
+    """Gives each response the same weight, for a term with one value per response. [B, G]."""
+    live = batch.mask.any(-1)
+    return live / jnp.maximum(live.sum(), 1)
+
+
+def prompt_mean(batch: Experience) -> jax.Array:
+    """Gives each prompt the same weight, for a term with one value per pair. [B]."""
+    return jnp.full(len(batch.mask), 1 / len(batch.mask))
+
+
+def merged(*parts: Metrics) -> Metrics:
+    """Returns the union of sets of metrics. Users name some of them, so a repeated name is an error."""
+    metrics: Metrics = {}
+    for part in parts:
+        if taken := sorted(metrics.keys() & part.keys()):
+            raise UserError(
+                f"A metric, a loss term or `advantages` logs `{taken[0]}`, a name that is taken. Rename it."
+            )
+        metrics |= part
+    return metrics

@@ -1,0 +1,1 @@
+"""Training itself. It takes typed arguments, and knows nothing of configs, workdirs or named algorithms."""

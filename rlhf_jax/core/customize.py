@@ -1,0 +1,138 @@
+"""Changes to an algorithm that a user can ask for: loss terms, a sampler correction, an experience maker."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from rlhf_jax import hooks, losses
+from rlhf_jax.arrays.batch import Batch, Experience, Metrics, merged
+from rlhf_jax.arrays.masking import select
+from rlhf_jax.core import online
+from rlhf_jax.core.algorithm import Algorithm, Term, Terms
+from rlhf_jax.core.roles import Forward
+from rlhf_jax.core.trainer import Trainer
+from rlhf_jax.core.update import State, StepResult, update
+from rlhf_jax.errors import UserError
+from rlhf_jax.models.architecture import Params
+
+LOSS_TERMS = "train.loss_terms"
+
+
+def with_user_terms(algorithm: Algorithm, specs: object, user: Mapping[str, Any]) -> Algorithm:
+    """Adds the user's terms. One that has an existing term's name replaces it, and None removes it.
+
+    A bare function that replaces a term keeps that term's coefficient and weights.
+    """
+
+    def guarded(fn: Callable) -> Callable:
+        return hooks.guarded(
+            functools.partial(fn, user=user) if hooks.takes_user(fn, user) else fn, LOSS_TERMS
+        )
+
+    given = _resolve_terms(specs)
+
+    def edit(terms: Terms) -> Terms:
+        terms = dict(terms)
+        for name, term in given.items():
+            if term is None:
+                if terms.pop(name, None) is None:
+                    raise UserError(f"{LOSS_TERMS} removes `{name}`, but the terms are {list(terms)}.")
+            elif isinstance(term, Term):
+                terms[name] = dataclasses.replace(term, fn=guarded(term.fn))
+            else:
+                terms[name] = dataclasses.replace(terms.get(name, Term(term)), fn=guarded(term))
+        return terms
+
+    return algorithm.with_term_edit(edit) if given else algorithm
+
+
+def _resolve_terms(specs: object) -> dict[str, Term | Callable | None]:
+    """Imports the terms. Each spec is a term, a function or a dict of those, or the name of one."""
+    if not isinstance(specs, tuple | list):
+        specs = [] if specs is None else [specs]
+    terms: dict[str, Term | Callable | None] = {}
+    for spec in specs:
+        resolved = hooks.resolve(spec, LOSS_TERMS)
+        if not isinstance(resolved, Mapping):
+            resolved = {hooks.name_of(spec.fn if isinstance(spec, Term) else spec): resolved}
+        for name, term in resolved.items():
+            if name in terms:
+                raise UserError(f"{LOSS_TERMS} has two terms called `{name}`. Give a dict of names to terms.")
+            term = hooks.resolve(term, LOSS_TERMS)
+            terms[name] = term if term is None or isinstance(term, Term) else hooks.function(term, LOSS_TERMS)
+    return terms
+
+
+def with_sampler_correction(algorithm: Algorithm, cap: float) -> Algorithm:
+    """Weights the term `policy` by the trainer's probability over the sampler's, up to `cap`."""
+
+    def edit(terms: Terms) -> Terms:
+        if (policy := terms.get("policy")) is None:
+            raise UserError(
+                f"rollout.sampler_cap weights the term `policy`, but the terms are {list(terms)}."
+            )
+
+        def corrected(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:
+            result = policy.fn(now, batch)
+            values, metrics = result if isinstance(result, tuple) else (result, {})
+            # A term with one value per response gets the ratio of the whole response.
+            old = select(batch.mask, batch.logprobs).sum(range(values.ndim, 3))
+            sampled = select(batch.mask, batch.sampler_logprobs).sum(range(values.ndim, 3))
+            weights = losses.sampler_weights(old, sampled, cap=cap)
+            return values * weights, metrics | {"sampler_weight": weights}
+
+        return terms | {"policy": dataclasses.replace(policy, fn=corrected)}
+
+    return algorithm.with_term_edit(edit)
+
+
+class ExperienceMaker(abc.ABC):
+    """Turns prompts into experience, in your own training loop or in the library's."""
+
+    @abc.abstractmethod
+    def make_experience(self, trained: Params, prompts: Any, key: jax.Array) -> Experience:
+        """Samples responses with the weights `trained`, and adds all that a loss needs to know of them."""
+
+
+class MakerStep(ExperienceMaker):
+    """An online step that trains on the experience of the user's maker, which is `wrap(self)`.
+
+    As a maker, it does what `online_step` does before the update, and keeps that rollout for the logs.
+    """
+
+    def __init__(self, wrap: Callable[[ExperienceMaker], ExperienceMaker]) -> None:
+        self._maker = wrap(self)
+        if not isinstance(self._maker, ExperienceMaker):
+            kind = type(self._maker).__name__
+            raise UserError(f"train.experience_maker must make an ExperienceMaker, not a {kind}.")
+
+    def __call__(
+        self, trainer: Trainer, frozen: Params, state: State, prompts: Batch, key: jax.Array
+    ) -> StepResult:
+        sample_key, update_key = jax.random.split(key)
+        self._inputs, self._state = (trainer, frozen, state), state
+        self._rollout: online.Rollout | None = None
+        batch, minibatches = (
+            self._maker.make_experience(state.trained, prompts, sample_key),
+            trainer.updates.minibatches,
+        )
+        if not isinstance(batch, Experience) or len(batch.mask) % minibatches:
+            raise UserError(
+                f"train.experience_maker must give an Experience whose prompts divide into {minibatches} "
+                "minibatch(es)."
+            )
+        state, updates = update(trainer, frozen, self._state, batch, update_key, int(state.step))
+        if (rollout := self._rollout) is None:
+            return StepResult(state, batch, {}, updates, [])
+        return StepResult(state, batch, merged(rollout.statistics, rollout.metrics), updates, rollout.samples)
+
+    def make_experience(self, trained: Params, prompts: Batch, key: jax.Array) -> Experience:
+        trainer, frozen, state = self._inputs
+        rollout = online.collect(trainer, frozen, trained, prompts, key, int(state.step), training=True)
+        rollout = online.replace_tied_groups(trainer, frozen, trained, rollout, key)
+        self._rollout, self._state = online.add_advantages(trainer, rollout, state)
+        return self._rollout.batch

@@ -1,0 +1,255 @@
+"""The training loop: step, validate, log, save. A step depends only on the state, seed and step number."""
+
+import contextlib
+import ctypes
+import logging
+import math
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax.arrays.batch import Batch, Metrics, merged
+from rlhf_jax.arrays.estimates import nan_mean
+from rlhf_jax.core.roles import LOGITS_CHUNK
+from rlhf_jax.core.trainer import Trainer
+from rlhf_jax.core.update import SAMPLER_GAP, Best, State, StepResult
+from rlhf_jax.data.datasets import batch_indices
+from rlhf_jax.errors import DivergenceError, UserError
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.settings import POSITIVE, setting
+
+MAX_WEIGHT = 1e6  # no trained weight comes near this, and an update this large leaves nothing of the model
+MAX_UNSCORED_STEPS = 8  # a run stops if no response gets a reward in this many first steps
+_LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+_COMPILING = "/jax/core/compile/backend_compile_duration"
+
+log = logging.getLogger("rlhf_jax")
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    steps: int | None = setting(None, POSITIVE, free=True)  # may only increase on resume
+    epochs: float | None = setting(1.0, POSITIVE, free=True)
+    batch_size: int = setting(8, POSITIVE)
+    microbatch_size: int | None = setting(None, POSITIVE, free=True)
+    rollout_microbatch_size: int | None = setting(None, POSITIVE, free=True)
+    logits_chunk: int = setting(LOGITS_CHUNK, POSITIVE, free=True)
+    pack_tokens: bool = setting(True, free=True)
+    checkpoint_every: int = setting(50, free=True)
+    keep_checkpoints: int = setting(2, POSITIVE, free=True)
+    time_limit: float | None = setting(None, POSITIVE, free=True)
+    max_bad_updates: int = setting(8, POSITIVE, free=True)
+    loss_terms: Any = ()
+    experience_maker: Any = None
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.epochs is None):
+            raise UserError(
+                f"train.steps is {self.steps} and train.epochs is {self.epochs}. Give the run's length in "
+                "one of them, and set the other to None."
+            )
+
+
+@dataclass(frozen=True)
+class Selection:
+    """When to validate during training, which checkpoint is the best, and when patience runs out."""
+
+    every: int = 0  # steps between validations; 0 disables them
+    metric: str | None = None  # if None, the final weights are the result
+    lower_is_better: bool = False
+    patience: int | None = None  # stop after this many validations in a row without a new best
+
+    def check(self, names: Collection[str]) -> None:
+        if self.metric and self.metric not in names:
+            known = ", ".join(name for name in names if not name.endswith("_stderr"))
+            raise UserError(f"evaluation.best_metric is {self.metric!r}, but validation gives: {known}.")
+
+    def due(self, step: int, steps: int) -> bool:
+        return bool(self.every) and (step % self.every == 0 or step == steps)
+
+    def update(self, best: Best, step: int, figures: Mapping[str, float]) -> Best:
+        if self.metric is None:
+            return best
+        score = jnp.float32(figures.get(self.metric, math.nan) * (-1 if self.lower_is_better else 1))
+        if score > best.score:
+            return Best(score, jnp.int32(step), jnp.int32(0))
+        return best._replace(waited=best.waited + 1)
+
+    def exhausted(self, best: Best) -> bool:
+        return self.patience is not None and int(best.waited) >= self.patience
+
+
+class Callbacks(Protocol):
+    """Where a run's results go, and what can stop it."""
+
+    def validate(self, state: State) -> dict[str, float]: ...
+
+    def log(self, step: int, metrics: Metrics, samples: list[dict], validation: dict[str, float]) -> None: ...
+
+    def save(self, state: State) -> None: ...
+
+    def should_stop(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Loop:
+    trainer: Trainer
+    step: Callable[[Trainer, Params, State, Batch, jax.Array], StepResult]  # such as `online_step`
+    settings: TrainSettings
+    selection: Selection
+
+    @property
+    def steps(self) -> int:
+        return self.trainer.optimizer.steps
+
+    def finished(self, state: State) -> bool:
+        return int(state.step) == self.steps or self.selection.exhausted(state.best)
+
+    def run(self, frozen: Params, state: State, callbacks: Callbacks) -> State:
+        """Trains until the run has finished or is asked to stop, and saves. `state` is donated."""
+        save_every, unscored_steps = self.settings.checkpoint_every, 0
+        with ThreadPoolExecutor(1) as reader:
+            next_rows = reader.submit(self._rows, int(state.step))
+            while not self.finished(state):
+                step = int(state.step) + 1
+                rows, next_rows = next_rows.result(), reader.submit(self._rows, step)
+                state, metrics, samples, diagnosis = self._train(frozen, state, rows, step)
+                divergence = self._divergence(step, int(state.bad_updates), metrics, diagnosis)
+
+                validation = {}
+                if self.selection.due(step, self.steps) and not divergence:
+                    validation = callbacks.validate(state)
+                    best = self.selection.update(state.best, step, validation)
+                    state = state.replace(best=jax.device_put(best, sharding.tree_shardings(best)))
+                callbacks.log(step, metrics, samples, validation)
+
+                if divergence:
+                    raise DivergenceError(divergence)
+                unscored_steps += metrics.get("unscored") == 1
+                if unscored_steps == step == min(self.steps, MAX_UNSCORED_STEPS):
+                    raise UserError(
+                        f"Every reward returned None for every response of the first {step} step(s), so "
+                        "nothing was learnt. Return a number for the responses that a reward applies to."
+                    )
+                if diagnosis:
+                    log.warning(f"Step {step} skipped an update that was not finite. {diagnosis}")
+
+                stopping = (
+                    callbacks.should_stop()
+                )  # asked once, so that a run never stops without having saved
+                is_due = save_every and step % save_every == 0
+                if stopping or is_due or self.finished(state) or int(state.best.step) == step:
+                    callbacks.save(state)
+                if stopping:
+                    break
+        return state
+
+    def _rows(self, steps_finished: int) -> Batch:
+        data = self.trainer.data.splits["train"]
+        indices = batch_indices(len(data), self.settings.batch_size, self.trainer.seed, steps_finished)
+        return data.batch(hosts.local_slice(indices))
+
+    def _train(
+        self, frozen: Params, state: State, rows: Batch, step: int
+    ) -> tuple[State, Metrics, list[dict], str | None]:
+        """Runs a step. Returns the state, mean metrics, samples, and the cause of any non-finite update."""
+        trainer = self.trainer
+        with _costs() as costs:
+            result = self.step(
+                trainer, frozen, state, rows, jax.random.fold_in(jax.random.key(trainer.seed), step)
+            )
+            costs["time/update"] = result.updates.pop("time/update")
+            of_batch = _means(hosts.all_gather(jax.device_get(result.metrics)))
+        of_updates = _summarize(result.updates)
+        for name in trainer.terms.keys() & of_updates.keys() & of_batch.keys():  # such as `value` at coef 0
+            of_updates[f"loss/{name}"] = of_updates.pop(name)
+        if trainer.optimizer.custom is None:
+            of_updates["learning_rate"] = trainer.optimizer.rate(step - 1)
+        metrics = merged({"step": step}, of_batch, of_updates) | costs
+        del metrics["step"]  # it was there only to reserve the name
+        diagnosis = _diagnosis(result) if metrics["non_finite_updates"] else None
+        return result.state, metrics, result.samples, diagnosis
+
+    def _divergence(self, step: int, bad_updates: int, metrics: Metrics, cause: str | None) -> str | None:
+        """Returns the reason why the run cannot go on, or None if it can."""
+        if metrics["updates"] and not metrics["update_norm"] < MAX_WEIGHT:
+            return (
+                f"The run diverged at step {step}: an update had a norm above {MAX_WEIGHT:g}. Lower the "
+                "learning rate. It reached no checkpoint, and nothing was exported."
+            )
+        updates = step * self.trainer.updates.epochs * self.trainer.updates.minibatches
+        never_finite = step == self.steps and bad_updates >= updates
+        if cause and (never_finite or bad_updates >= self.settings.max_bad_updates):
+            return (
+                f"The run diverged at step {step}: {bad_updates} updates in a row were not finite "
+                f"(train.max_bad_updates). {cause} None of them reached the weights or a checkpoint."
+            )
+        return None
+
+
+def _means(by_host: list[Metrics]) -> dict[str, float]:
+    names = dict.fromkeys(name for metrics in by_host for name in metrics)
+    return {name: nan_mean(np.concatenate([np.ravel(x.get(name, ())) for x in by_host])) for name in names}
+
+
+def _summarize(updates: Metrics) -> dict[str, float]:
+    """Averages each metric over the minibatches that ran and were finite."""
+    good = updates["ran"] & ~updates["non_finite"]
+    metrics = {name: nan_mean(x[good]) for name, x in updates.items() if x.dtype != bool}
+    if SAMPLER_GAP in updates:  # only the first minibatch has the weights that sampled
+        metrics[SAMPLER_GAP] = float(updates[SAMPLER_GAP][0])
+    if not np.isfinite(updates["update_norm"][updates["applied"]]).all():  # the mean would hide an overflow
+        metrics["update_norm"] = np.inf
+    counts = {
+        "updates": int(updates["applied"].sum()),
+        "non_finite_updates": int(updates["non_finite"].sum()),
+    }
+    return metrics | counts
+
+
+def _diagnosis(result: StepResult) -> str:
+    """Names the first stage of a step at which a number was not finite."""
+    leaves = jax.tree.leaves_with_path(hosts.fetch(result.batch))
+    if inputs := [sharding.path_name(path) for path, x in leaves if not np.isfinite(x).all()]:
+        return f"The batch held non-finite {', '.join(inputs)}: check the estimators and the weights' range."
+    outputs = [name for name, x in result.updates.items() if not np.isfinite(x).all()]
+    if terms := [name for name in outputs if name.startswith("loss/")]:
+        return f"The batch was finite, but not {', '.join(terms)}: check it, or lower the learning rate."
+    if "grad_norm" in outputs:
+        return "The loss was finite, but not its gradient: look for a log or a root of 0 in a term."
+    return "The gradient was finite, but not the optimizer's update: check its settings."
+
+
+@contextlib.contextmanager
+def _costs() -> Iterator[dict[str, float]]:
+    """Yields the block's time and peak memory, which are filled in when it ends."""
+    costs, started = {"time/compile": 0.0}, time.perf_counter()
+
+    def on_event(event: str, duration_secs: float, **_: Any) -> None:
+        if event in (_LOWERING, _COMPILING):  # loading a program from the cache counts as compiling
+            costs["time/compile"] += duration_secs
+        if event == _COMPILING and duration_secs > 1:
+            return_free_memory()
+
+    jax.monitoring.register_event_duration_secs_listener(on_event)
+    try:
+        yield costs
+    finally:
+        jax.monitoring.unregister_event_duration_listener(on_event)
+    costs["time/step"] = time.perf_counter() - started
+    if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
+        costs["memory/peak"] = peak
+
+
+def return_free_memory() -> None:
+    """Returns freed memory to the system. glibc retains what the compiler used, 0.5 GB for a deep model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

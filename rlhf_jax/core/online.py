@@ -1,0 +1,379 @@
+"""The step of an online algorithm, such as PPO or GRPO: sample, score, compute advantages, update."""
+
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax.advantages import fill_groups
+from rlhf_jax.arrays.batch import Batch, Budget, Experience, Metrics, Sequences, merged, per_prompt
+from rlhf_jax.arrays.masking import all_finite, masked_mean, select, tree_where, varies
+from rlhf_jax.core.roles import Forward
+from rlhf_jax.core.trainer import Trainer, nonzero, with_floats
+from rlhf_jax.core.update import SAMPLER_GAP, Carry, State, StepResult, update
+from rlhf_jax.errors import UserError
+from rlhf_jax.logprobs import k1, k3
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.matmul import exact_in_float32
+from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.rewards.scoring import Completions, episode_of
+from rlhf_jax.sampling.sampler import PolicyWeights
+
+DYNAMIC_REWARD = "dynamic_reward"  # the entry of `Experience.extras` whose ties dynamic sampling looks for
+
+
+def online_step(trainer: Trainer, frozen: Params, state: State, prompts: Batch, key: jax.Array) -> StepResult:
+    step, (sample_key, update_key) = int(state.step), jax.random.split(key)
+    policy = trainer.roles.policy(frozen, state.trained)
+    rollout = generate(trainer, policy, prompts, sample_key, step)
+    rollout = forward(trainer, frozen, state.trained, rollout)  # old and reference log-probs, and values
+    rollout = score(trainer, rollout)  # on the host, while the devices run the forward pass
+    rollout = replace_tied_groups(trainer, frozen, state.trained, rollout, sample_key)
+    rollout, state = add_advantages(trainer, rollout, state)
+    state, updates = update(trainer, frozen, state, rollout.batch, update_key, step)
+    return StepResult(
+        state, rollout.batch, merged(rollout.statistics, rollout.metrics), updates, rollout.samples
+    )
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Responses on their way through a step. `batch` has all hosts' rows, and the rest only this host's."""
+
+    prompts: Batch
+    step: int  # the steps that had finished when the weights wrote it
+    batch: Experience
+    tokens: tuple[np.ndarray, np.ndarray] | None = None  # all responses and their mask, on the host
+    completions: Completions | None = None  # what the rewards are called with
+    entropy: jax.Array | None = None  # [B, G, R], of the sampler's distribution
+    statistics: Metrics = field(default_factory=dict)  # [B, G] each; NaN where one does not apply
+    metrics: Metrics = field(default_factory=dict)  # of the batch as a whole
+    samples: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # B x G texts with their rewards, for the logs
+    replaced: np.ndarray | None = None  # [B], true where dynamic sampling replaced the group
+
+
+def collect(
+    trainer: Trainer,
+    frozen: Params,
+    trained: Params,
+    prompts: Batch,
+    key: jax.Array,
+    step: int,
+    training: bool = False,
+    **options: float,
+) -> Rollout:
+    """Returns a scored rollout, for evaluation by default. `options` go to the logits processor."""
+    policy = trainer.roles.policy(frozen, trained, training, **options)
+    rollout = generate(trainer, policy, prompts, key, step, training)
+    return score(trainer, forward(trainer, frozen, trained, rollout))
+
+
+# Sampling
+
+
+def generate(
+    trainer: Trainer, policy: PolicyWeights, prompts: Batch, key: jax.Array, step: int, training: bool = True
+) -> Rollout:
+    """Samples `trainer.group` responses or episodes for each prompt.
+
+    A response's random key depends on its prompt's position in the batch in training, and on its index in
+    the data set in evaluation.
+    """
+    started, s, count = time.perf_counter(), prompts.sequences, len(prompts.rows)
+    rows = np.arange(count) + count * jax.process_index() if training else prompts.indices
+    prefix = (
+        trainer.algorithm.prefix(trainer, prompts, step) if training and trainer.algorithm.prefix else None
+    )
+    tokens = completions = None
+    if trainer.episodes:
+        sampled, completions = trainer.episodes.run(
+            trainer.sampler, policy, prompts.rows, prompts.where, rows, key, trainer.group, s.prompt.shape[1]
+        )
+    else:
+        unanswered = Sequences.unanswered(s.prompt, s.prompt_mask, trainer.group, prefix and prefix[:2])
+        sample = trainer.program("sample", trainer.sampler.generate)
+        sampled = sample(policy, *hosts.to_global((unanswered, rows)), key)
+        tokens = hosts.fetch((sampled.sequences.response, sampled.sequences.response_mask))
+
+    guided = bool(policy.processor and policy.processor.replaces_policy)
+    reuses_logprobs = training and not prefix and _can_reuse_sampler_logprobs(trainer, sampled.sequences)
+    batch = Experience(
+        sampled.sequences,
+        finished=sampled.finished,
+        logprobs=sampled.logprobs,
+        sampler_logprobs=sampled.logprobs,
+        logprobs_from_sampler=guided or reuses_logprobs,
+    )
+    if prefix:  # the forward pass narrows this mask to the tokens that the policy did not choose
+        batch = batch.replace(forced=sampled.sequences.response_mask)
+    metrics = (prefix.metrics if prefix else {}) | {"time/sample": time.perf_counter() - started}
+    entropy = None if guided else sampled.entropy
+    return Rollout(prompts, step, batch, tokens, completions, entropy, metrics=metrics)
+
+
+def _can_reuse_sampler_logprobs(trainer: Trainer, sequences: Sequences) -> bool:
+    """Returns True if the sampler's log-probs can serve as the old log-probs, which saves a forward pass.
+
+    They can if they equal those of a training pass, or if their rounding error reaches no loss.
+    """
+    if sequences.allowed is not None or trainer.sampler.sampling.filtered or trainer.recompute_logprobs:
+        return False
+    if trainer.sampler.model.dtype == jnp.float32 and exact_in_float32():
+        return True
+    algorithm, updates = trainer.algorithm, trainer.updates
+    kl_in_reward = algorithm.needs_reward and not algorithm.kl_in_loss and trainer.kl.coef > 0
+    return updates.epochs * updates.minibatches == 1 and not kl_in_reward
+
+
+# The forward pass
+
+
+def forward(trainer: Trainer, frozen: Params, trained: Params, rollout: Rollout) -> Rollout:
+    """Adds the old log-probs, the reference's and the critic's values. It does not wait for the devices."""
+    batch = rollout.batch.replace(sequences=trainer.packed(rollout.batch.sequences))
+    batch, statistics, metrics = trainer.jit(_forward)(frozen, trained, batch, rollout.entropy)
+    return replace(rollout, batch=batch, statistics=statistics, metrics=rollout.metrics | metrics)
+
+
+def _forward(
+    trainer: Trainer, frozen: Params, trained: Params, batch: Experience, entropy: jax.Array | None
+) -> tuple[Experience, Metrics, Metrics]:
+    algorithm = trainer.algorithm
+
+    def one_pass(now: Forward, batch: Experience) -> tuple[Experience, Metrics]:
+        statistics = {}
+        if "critic" in trainer.roles:
+            batch = batch.replace(values=now.values)
+        if nonzero(trainer.kl.coef):
+            batch = batch.replace(ref_logprobs=now.ref_logprobs)
+        if batch.sequences.allowed is not None:
+            batch = batch.replace(unmasked_logprobs=now.raw_logprobs)
+        if not batch.logprobs_from_sampler:  # these make the first update's ratio exactly 1
+            batch = batch.replace(logprobs=now.logprobs)
+            statistics["entropy"] = masked_mean(now.entropy, batch.mask, -1)
+            statistics |= algorithm.response_metrics(now, batch) if algorithm.response_metrics else {}
+        if algorithm.measure and algorithm.advantages:
+            batch = algorithm.measure(now, batch, trainer.settings)
+        return batch, statistics
+
+    batch, statistics = trainer.map_microbatches(one_pass, frozen, trained, batch)
+    s, metrics = batch.sequences, {}
+    if batch.forced is not None:
+        batch = batch.replace(forced=batch.forced & ~s.action_mask)
+    if not batch.logprobs_from_sampler:  # otherwise the update measures the gap
+        metrics[SAMPLER_GAP] = masked_mean(abs(batch.sampler_logprobs - batch.logprobs), batch.mask)
+    elif entropy is not None:
+        statistics["entropy"] = masked_mean(entropy, batch.mask, -1)
+    statistics |= {"length": s.response_mask.sum(-1), "finished": batch.finished}
+    if batch.ref_logprobs is not None:
+        statistics["token_kl"] = select(batch.mask, k1(batch.raw_logprobs, batch.ref_logprobs))
+        statistics["kl"] = statistics["token_kl"].sum(-1)
+        if "entropy" in statistics:  # like the entropy, k3 needs the whole distribution that was sampled
+            statistics["kl_k3"] = select(batch.mask, k3(batch.raw_logprobs, batch.ref_logprobs)).sum(-1)
+    if s.allowed is not None:
+        sizes = jax.lax.population_count(s.allowed).sum(-1, dtype=jnp.int32)
+        statistics["allowed_tokens"] = masked_mean(sizes, batch.mask, -1)
+    return batch, statistics, metrics
+
+
+# Rewards
+
+
+def completions_of(trainer: Trainer, rollout: Rollout) -> Completions:
+    """Decodes this host's responses to text."""
+    if rollout.completions:
+        return rollout.completions
+    tokens, mask = jax.tree.map(hosts.local_slice, rollout.tokens)
+    ids = [tokens[at][mask[at]].tolist() for at in np.ndindex(tokens.shape[:2])]
+    owners = [i // trainer.group for i in range(len(ids))]
+    return trainer.rewards.completions(rollout.prompts, owners, ids, trainer.sampler.sampling)
+
+
+def score(trainer: Trainer, rollout: Rollout) -> Rollout:
+    """Calls the rewards on this host's responses, and adds the scores of all hosts to the batch."""
+    started, completions = time.perf_counter(), completions_of(trainer, rollout)
+    shape = (len(rollout.prompts.rows), *rollout.batch.mask.shape[1:])
+    scores, reported = trainer.rewards(completions, shape[-1], rollout.step)
+    arrays = {
+        "scores": scores.sequence.reshape(shape[:2]),
+        "scored": scores.scored.reshape(shape[:2]),
+        "token_scores": scores.tokens.reshape(shape),
+        "columns": rollout.prompts.columns(trainer.group),
+    }
+    batch = rollout.batch.replace(**hosts.to_global(arrays))
+
+    statistics, samples = hosts.to_local(rollout.statistics), trainer.rewards.samples(completions, scores)
+    if "token_kl" in statistics:
+        _annotate(samples, "token_kl", statistics.pop("token_kl"))
+    if completions.transcripts:  # an episode's reported length leaves out the tools' tokens
+        del statistics["length"]
+        reported = merged(reported, completions.episode_counts())
+    statistics = merged({name: x.reshape(shape[:2]) for name, x in reported.items()}, statistics)
+    metrics = jax.device_get(rollout.metrics) | {f"logged/{name}": x for name, x in scores.metrics.items()}
+    metrics["time/score"] = time.perf_counter() - started
+    return replace(
+        rollout, batch=batch, completions=completions, statistics=statistics, metrics=metrics, samples=samples
+    )
+
+
+def _annotate(samples: list[dict[str, Any]], name: str, values: np.ndarray) -> None:
+    """Gives each sample a number per token, from [B, G, R] values, or from [B, G] for whole responses."""
+    for sample, row in zip(samples, values.reshape(len(samples), -1), strict=True):
+        row = np.roll(row.astype(float).round(4), -episode_of(sample).get("start", 0))
+        sample[name] = np.resize(row, len(sample["completion_ids"])).tolist()
+
+
+# Dynamic sampling (Yu et al. 2025)
+
+
+def replace_tied_groups(
+    trainer: Trainer, frozen: Params, trained: Params, rollout: Rollout, key: jax.Array
+) -> Rollout:
+    """Replaces groups whose rewards are all equal with groups from up to `dynamic_batches` batches in all."""
+    if trainer.options.dynamic_batches == 1:
+        return rollout
+    batch, data = _with_dynamic_reward(trainer, rollout), trainer.data.splits["train"]
+    was_tied = hosts.fetch(_tied_groups(batch))
+    tied, batches = np.flatnonzero(was_tied), 1
+    while len(tied) and batches < trainer.options.dynamic_batches:
+        # The extra prompts are drawn at random, so that later steps keep their order of the data.
+        rows = np.random.RandomState([trainer.seed, rollout.step, batches]).randint(
+            len(data), size=len(was_tied)
+        )
+        prompts, extra_key = data.batch(hosts.local_slice(rows)), jax.random.fold_in(key, 2**31 + batches)
+        extra = collect(trainer, frozen, trained, prompts, extra_key, rollout.step, training=True)
+        extra_batch = _with_dynamic_reward(trainer, extra)
+        untied = np.flatnonzero(~hosts.fetch(_tied_groups(extra_batch)))[: len(tied)]
+        order = np.arange(len(was_tied))
+        order[tied[: len(untied)]] = len(order) + untied
+        batch, tied, batches = _take_rows(batch, extra_batch, order), tied[len(untied) :], batches + 1
+    replaced = was_tied & ~np.isin(np.arange(len(was_tied)), tied)
+    metrics = rollout.metrics | {"sampled_batches": batches}
+    return replace(rollout, batch=batch, metrics=metrics, replaced=hosts.local_slice(replaced))
+
+
+def _with_dynamic_reward(trainer: Trainer, rollout: Rollout) -> Experience:
+    """Returns the rollout's batch, with the scores of the reward that decides which groups are tied."""
+    if (name := trainer.options.dynamic_reward) is None:
+        return rollout.batch
+    scores = hosts.to_global(rollout.statistics[f"reward/{name}"])
+    return rollout.batch.replace(extras=rollout.batch.extras | {DYNAMIC_REWARD: scores})
+
+
+@jax.jit
+def _tied_groups(batch: Experience) -> jax.Array:
+    """Returns a [B] mask of the groups whose rewards are all equal.
+
+    It compares `dynamic_reward` in the groups that this reward scored, and otherwise the total reward.
+    """
+    tied = ~varies(batch.scores + batch.token_scores.sum(-1), batch.counted, -1)
+    if (scores := batch.extras.get(DYNAMIC_REWARD)) is None:
+        return tied
+    applies = ~jnp.isnan(scores)
+    return jnp.where(applies.any(-1), ~varies(scores, applies, -1), tied)
+
+
+@jax.jit
+def _take_rows(first: Experience, second: Experience, order: jax.Array) -> Experience:
+    """Concatenates two batches, and takes the rows `order`. Batches of episodes may differ in width."""
+
+    def rows(path: tuple, *parts: jax.Array) -> jax.Array:
+        shape, side = np.max([x.shape for x in parts], 0), -1 if per_prompt(path) else 1
+        return jnp.concatenate([jnp.pad(x, [(0, n)[::side] for n in shape - x.shape]) for x in parts])[order]
+
+    first, second = (x.replace(sequences=x.sequences.replace(budget=Budget())) for x in (first, second))
+    return sharding.constrain_rows(jax.tree.map_with_path(rows, first, second))
+
+
+# Advantages
+
+
+def add_advantages(trainer: Trainer, rollout: Rollout, state: State) -> tuple[Rollout, State]:
+    batch, carry, *metrics = trainer.jit(compute_advantages)(rollout.batch, state.carry)
+    if trainer.algorithm.needs_reward:
+        advantages = hosts.to_local(batch.advantages)
+        if (
+            rollout.replaced is not None
+        ):  # the samples show the first batch, whose replaced groups do not train
+            advantages = (advantages.T * ~rollout.replaced).T
+        _annotate(rollout.samples, "token_advantage", advantages)
+    rollout = replace(rollout, batch=batch, metrics=merged(rollout.metrics, *hosts.fetch(metrics)))
+    return rollout, state.replace(carry=carry)
+
+
+def compute_advantages(
+    trainer: Trainer, batch: Experience, carry: Carry
+) -> tuple[Experience, Carry, Metrics, Metrics]:
+    """Shapes the scores, calls the algorithm's `advantages`, and adapts the KL coefficient for the next step.
+
+    Returns the batch, the next carry, the shared metrics and the algorithm's own.
+    """
+    if not trainer.algorithm.needs_reward:
+        batch, algorithm_metrics = _algorithm_advantages(trainer, batch.replace(scored=None), carry.kl_coef)
+        return batch, carry, {}, algorithm_metrics
+
+    shaping, totals = trainer.shaping, batch.scores + batch.token_scores.sum(-1)
+    counted = shaping.counted(batch.counted, batch.finished)
+    scores, moments = shaping(totals, batch.finished, carry.moments, counted)
+    metrics = _reward_diagnostics(batch) | {
+        "score": jnp.mean(scores, where=counted),
+        "kl_coef": carry.kl_coef,
+    }
+    if trainer.options.dynamic_reward:  # a tied group that was not replaced would train on the other rewards
+        counted &= ~_tied_groups(batch)[:, None]
+    token_scores = batch.token_scores * shaping.token_factor(totals, batch.finished, moments)[..., None]
+    batch = _without_unscored(
+        batch.replace(scores=scores - token_scores.sum(-1), token_scores=token_scores), counted
+    )
+
+    next_carry = Carry(carry.kl_coef, moments)
+    if batch.ref_logprobs is not None:
+        token_kl = k1(batch.raw_logprobs, batch.ref_logprobs)
+        next_carry = Carry(trainer.kl.adapt(carry.kl_coef, token_kl, batch.mask), moments)
+    batch, algorithm_metrics = _algorithm_advantages(trainer, batch, carry.kl_coef)
+    advantages = select(counted if batch.advantages.ndim == 2 else counted[..., None], batch.advantages)
+    carry = tree_where(all_finite(next_carry), next_carry, carry)
+    return batch.replace(advantages=advantages), carry, metrics, algorithm_metrics
+
+
+def _algorithm_advantages(
+    trainer: Trainer, batch: Experience, kl_coef: jax.Array
+) -> tuple[Experience, Metrics]:
+    assert trainer.algorithm.advantages is not None
+    result = trainer.algorithm.advantages(batch, trainer.settings, with_floats(trainer.kl, {"coef": kl_coef}))
+    result, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    shapes = batch.mask.shape[:2], batch.mask.shape
+    if not isinstance(result, Experience) or jnp.shape(result.advantages) not in shapes:
+        raise UserError(
+            f"The `advantages` of {trainer.algorithm.name!r} must return batch.replace(advantages=...), "
+            f"with an array of shape {shapes[0]} or {shapes[1]}."
+        )
+    return result, metrics
+
+
+def _without_unscored(batch: Experience, counted: jax.Array) -> Experience:
+    """Masks the tokens of unscored responses, and gives those the mean score of their group."""
+    total = batch.scores + batch.token_scores.sum(-1)
+    return batch.replace(
+        sequences=batch.sequences.replace(action_mask=batch.mask & counted[..., None]),
+        scores=jnp.where(counted, batch.scores, fill_groups(total, counted)),
+        scored=counted,
+    )
+
+
+def _reward_diagnostics(batch: Experience) -> Metrics:
+    """Measures whether the raw rewards vary within groups, and how closely they follow the length."""
+    rewards, mask = batch.scores + batch.token_scores.sum(-1), batch.counted
+    lengths = (batch.mask if batch.forced is None else batch.mask | batch.forced).sum(-1)
+    x, y = (select(mask, z - masked_mean(z, mask)) for z in (rewards, lengths))
+    correlation = (x * y).sum() / jnp.sqrt((x**2).sum() * (y**2).sum())
+    metrics = {
+        "length_correlation": select(varies(rewards, mask) & varies(lengths, mask), correlation),
+        "unscored": ~mask,
+    }
+    return metrics | ({"tied_groups": _tied_groups(batch)} if rewards.shape[1] > 1 else {})

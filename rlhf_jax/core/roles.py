@@ -1,0 +1,231 @@
+"""The policy, reference and critic as overlays on frozen base models, and what they compute on a batch."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rlhf_jax.arrays.batch import Experience, Sequences, pad
+from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.packing import TokenChunks
+from rlhf_jax.errors import UserError
+from rlhf_jax.logprobs import entropy, token_logprobs
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.overlays import overlay
+from rlhf_jax.models.protocol import Model
+from rlhf_jax.parallel import sharding
+from rlhf_jax.sampling.decode import LogitsProcessor
+from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
+from rlhf_jax.sampling.sampler import PolicyWeights
+
+TARGET = "target"  # the entry of `trained` that holds target networks, which the optimizer does not update
+LOGITS_CHUNK = 1024  # tokens per device whose logits are in memory at a time
+
+
+@dataclass(frozen=True)
+class Role:
+    """One network of a run. The role called `name` has the weights `overlay(frozen[base], trained[name])`."""
+
+    model: Model
+    base: str = "base"
+    depth: int | None = None  # if set, the embeddings and this many of the lowest blocks are frozen
+    trunk: str | None = None  # if set, this role is only a head on the hidden states of that role
+    trains: bool = False
+    new_head: Callable[[jax.Array], Params] | None = None  # makes a head's initial weights from a key
+
+
+class Forward:
+    """The outputs of the current weights on a batch. Each is computed when it is first read, and then shared.
+
+    A loss term is differentiated through these. Unless noted, they are [B, G, R], and 0 in the padding.
+    `sampling` gives the temperature and the minimum length; None leaves the logits as they are.
+    """
+
+    def __init__(
+        self,
+        roles: "Roles",
+        frozen: Params,
+        trained: Params,
+        batch: Experience,
+        sampling: Sampling | None = None,
+        logits_chunk: int = LOGITS_CHUNK,
+    ) -> None:
+        self.roles, self.trained, self.batch = roles, trained, batch
+        self.params = {name: roles.params(name, frozen, trained) for name in roles}
+        self._sampling, self._logits_chunk = sampling, logits_chunk
+        self._hidden: dict[str, jax.Array] = {}
+        self._routed: dict[str, tuple[jax.Array, ...]] = {}
+        self._statistics: dict[str, list[jax.Array]] = {}
+
+    @property
+    def logprobs(self) -> jax.Array:
+        """The policy's log-prob of each response token, renormalised over any token mask."""
+        return self._token_statistics("policy")[0]
+
+    @property
+    def entropy(self) -> jax.Array:
+        return self._token_statistics("policy")[1]
+
+    @property
+    def raw_logprobs(self) -> jax.Array:
+        """The policy's log-probs over the whole vocabulary, regardless of any token mask."""
+        return self.logprobs_of("policy")
+
+    @property
+    def ref_logprobs(self) -> jax.Array:
+        return self.logprobs_of("reference")
+
+    def logprobs_of(self, role: str) -> jax.Array:
+        """Returns `raw_logprobs` under any role, such as a frozen teacher."""
+        return self._token_statistics(role)[2]
+
+    @functools.cached_property
+    def values(self) -> jax.Array:
+        """The value of the state before each token. The padding is not zeroed, as it holds the last value."""
+        return self._model("critic").head(self.params["critic"], self.hidden("critic"))[..., 0]
+
+    @functools.cached_property
+    def final_values(self) -> jax.Array:
+        """The critic's value after the whole response. [B, G]."""
+        return self.final_output("critic")
+
+    def final_output(self, role: str) -> jax.Array:
+        """Returns the output of a role's scalar head after the whole response. [B, G]."""
+        return self._model(role).head(self.params[role], self.final_hidden(role))[..., 0]
+
+    def final_hidden(self, role: str) -> jax.Array:
+        """Returns the hidden state that `final_output` reads. [B, G, D]."""
+        model = self._model(role)
+        return model.last_state(self.params[self.roles[role].trunk or role], self.batch.sequences)
+
+    def hidden(self, role: str = "policy") -> jax.Array:
+        """Returns a role's final hidden states, [B, G, R, D]."""
+        self._model(role)
+        name = self.roles[role].trunk or role
+        if name not in self._hidden:
+            frozen_activations = self.batch.frozen_activations.get(self.roles[name].base)
+            inputs = sharding.after(self._hidden, (self.batch.sequences, frozen_activations))
+            outputs = self._model(name).hidden_and_routed(self.params[name], *inputs)
+            self._hidden[name], self._routed[name] = outputs
+        return self._hidden[name]
+
+    @property
+    def router_load(self) -> jax.Array:
+        """The busiest expert's tokens divided by the average, as a mean over layers. [B, G], all equal."""
+        shape = self.hidden().shape[:2]
+        counts = jnp.stack(self._routed["policy"]).sum((1, 2))
+        return jnp.full(shape, (counts.max(-1) / jnp.maximum(counts.mean(-1), 1e-9)).mean())
+
+    def raw_logits(self, hidden: jax.Array, role: str = "policy") -> jax.Array:
+        """Returns all the logits at once, before the temperature. [B, ..., D] -> [B, ..., V]."""
+        return self._model(role).logits(self.params[role], hidden)
+
+    def token_chunks(self) -> TokenChunks:
+        """Returns a helper that maps a function over the response tokens, a chunk at a time."""
+        return TokenChunks(self.batch.sequences, self._logits_chunk)
+
+    def map_logits(self, fn: Callable[..., Any], roles: Sequence[str] = ("policy",), *arrays: Any) -> Any:
+        """Reduces logits without ever holding them all: `fn(*logits of each role, *arrays)`, chunk by chunk.
+
+        `fn` gets [B, C, V] logits, after the temperature and the minimum length, and the matching [B, C]
+        slices of the [B, G, R] `arrays`. It returns [B, C] arrays, which come back as [B, G, R].
+        """
+        hidden_states, chunks = [self.hidden(role) for role in roles], self.token_chunks()
+        projections = []
+        for role in roles:
+            model = self._model(role)
+            projections.append(chunks.bind(model.project, model.vocabulary(self.params[role]), model.dtype))
+
+        def reduce(hidden: list[jax.Array], slots: jax.Array, *arrays: jax.Array) -> Any:
+            logits = [project(x) for project, x in zip(projections, hidden, strict=True)]
+            logits = [sharding.constrain(x, sharding.ROWS, None, "tensor") for x in logits]
+            if self._sampling:
+                logits = [self._sampling.policy_logits(x, slots) for x in logits]
+            return fn(*logits, *arrays)
+
+        shape = self.batch.sequences.response.shape
+        return chunks.map(reduce, hidden_states, jnp.broadcast_to(jnp.arange(shape[-1]), shape), *arrays)
+
+    def _token_statistics(self, role: str) -> list[jax.Array]:
+        if role not in self._statistics:
+            s = self.batch.sequences
+            statistics = self.map_logits(_token_statistics, [role], s.response, s.allowed)
+            self._statistics[role] = [select(s.response_mask, x) for x in statistics]
+        return self._statistics[role]
+
+    def _model(self, role: str) -> Model:
+        if role not in self.roles:
+            raise UserError(f"This method has no {role} to compute. Its roles are: {', '.join(self.roles)}.")
+        return self.roles[role].model
+
+
+def _token_statistics(
+    logits: jax.Array, tokens: jax.Array, allowed: jax.Array | None
+) -> tuple[jax.Array, ...]:
+    """Returns the log-probs and entropy within the token mask `allowed`, and the log-probs without it."""
+    unmasked = token_logprobs(logits, tokens)
+    if allowed is None:
+        return unmasked, entropy(logits), unmasked
+    logits = jnp.where(jnp.unpackbits(allowed, axis=-1, count=logits.shape[-1]), logits, FORBIDDEN)
+    return token_logprobs(logits, tokens), entropy(logits), unmasked
+
+
+@dataclass(frozen=True, eq=False)
+class Roles(Mapping[str, Role]):
+    """A run's roles by name. It holds no weights: those are the arguments `frozen` and `trained`."""
+
+    by_name: Mapping[str, Role]
+    forward: Callable[..., Any] = Forward  # makes the `now` of loss terms; a subclass can add outputs to it
+    # (trained, whether the rollout is for training) -> the processor to sample with, if any
+    logits_processor: Callable[[Params, bool], LogitsProcessor | None] | None = None
+
+    def __getitem__(self, name: str) -> Role:
+        return self.by_name[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.by_name)
+
+    def __len__(self) -> int:
+        return len(self.by_name)
+
+    def params(self, name: str, frozen: Params, trained: Params) -> Params:
+        return overlay(frozen[self[name].base], trained.get(name, {}))
+
+    def policy(
+        self, frozen: Params, trained: Params, training: bool = True, **options: float
+    ) -> PolicyWeights:
+        """Returns the weights to sample with. `options` replace fields of the logits processor."""
+        processor = self.logits_processor(trained, training) if self.logits_processor else None
+        if unknown := sorted(options.keys() - set(processor.options if processor else ())):
+            raise UserError(f"There is no generation setting {unknown[0]!r} for this policy.")
+        if processor and options:
+            processor = dataclasses.replace(processor, **jax.tree.map(jnp.float32, options))
+        return PolicyWeights(self.params("policy", frozen, trained), processor)
+
+    def with_frozen_activations(self, frozen: Params, batch: Experience) -> Experience:
+        """Runs each base's frozen lower blocks, once for all the roles on it and for all epochs."""
+        by_base = {role.base: role for role in self.values()}
+        activations = {
+            base: role.model.frozen_activations(frozen[base], batch.sequences, role.depth)
+            for base, role in by_base.items()
+            if role.depth is not None
+        }
+        return batch.replace(frozen_activations=activations)
+
+    def check_length(self, prompt: int, response: int) -> None:
+        for role in self.values():
+            role.model.check_length(prompt, response)
+
+
+def padded_prompts(roles: Roles, ids: Sequence[Sequence[int]], response_length: int) -> Sequences:
+    """Pads prompts to a multiple of 16 tokens, so that few shapes compile, if the response still fits."""
+    limit = min(role.model.arch.max_positions or 2**31 for role in roles.values())
+    longest = max(map(len, ids))
+    width = longest + -longest % 16
+    return Sequences.unanswered(
+        *pad(ids, width if width + response_length <= limit else longest, left=True), 0
+    )

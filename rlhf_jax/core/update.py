@@ -1,0 +1,349 @@
+"""The update: the loss, its gradient and the optimizer, in one `lax.scan` over epochs and minibatches."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from rlhf_jax.advantages import Moments
+from rlhf_jax.arrays import packing
+from rlhf_jax.arrays.batch import Budget, Experience, Metrics, token_mean
+from rlhf_jax.arrays.masking import all_finite, select, tree_where
+from rlhf_jax.arrays.microbatches import balanced_chunks, deal_responses, group_pieces, split_groups
+from rlhf_jax.arrays.packing import TokenCounts
+from rlhf_jax.core.algorithm import Term
+from rlhf_jax.core.roles import TARGET, Forward
+from rlhf_jax.core.trainer import Trainer, nonzero
+from rlhf_jax.errors import UserError
+from rlhf_jax.hooks import resolve_value
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.settings import BELOW_ONE, FRACTION, POSITIVE, Idle, declared, derived, setting
+
+RESERVED_METRICS = ("loss", "grad_norm", "update_norm", "applied", "non_finite", "stop", "ran", "step")
+SAMPLER_GAP = "sampler_gap"  # the mean distance between the sampler's log-probs and the training pass's
+
+
+# The training state. Checkpoints store these field names.
+
+
+class Carry(NamedTuple):
+    """What an online algorithm carries from one rollout to the next."""
+
+    kl_coef: jax.Array
+    moments: Moments  # of all scores so far
+
+
+class Best(NamedTuple):
+    """The best validation so far."""
+
+    score: jax.Array  # higher is better
+    step: jax.Array  # 0 if there is none
+    waited: jax.Array  # validations since
+
+    @classmethod
+    def none(cls) -> "Best":
+        return cls(jnp.float32(-jnp.inf), jnp.int32(0), jnp.int32(0))
+
+
+class State(struct.PyTreeNode):
+    """All that changes in training, and so all that a checkpoint holds. Keys derive from seed and step."""
+
+    step: jax.Array  # steps finished
+    trained: Params  # a float32 overlay for each role that trains, and any target networks
+    opt_state: optax.OptState
+    carry: Any  # a `Carry`, or () for an offline algorithm
+    bad_updates: jax.Array  # how many updates in a row were not finite
+    best: Best
+
+
+class StepResult(NamedTuple):
+    state: State
+    batch: Experience  # what the step trained on
+    metrics: Metrics  # numbers, or arrays over this host's responses
+    updates: Metrics  # as `update` returns them
+    samples: list[dict[str, Any]]  # this host's
+
+
+def initial_state(trainer: Trainer, trained: Params) -> State:
+    zero, opt_state = jnp.zeros((), jnp.int32), trainer.optimizer.transformation().init(optimized(trained))
+    carry = (
+        Carry(jnp.asarray(trainer.kl.coef, jnp.float32), Moments.empty()) if trainer.algorithm.online else ()
+    )
+    # A weakly typed leaf would come back from the update or a checkpoint with another type, and recompile.
+    return jax.tree.map(
+        lambda x: jnp.asarray(x, jnp.asarray(x).dtype),
+        State(zero, trained, opt_state, carry, zero, Best.none()),
+    )
+
+
+def optimized(trained: Params) -> Params:
+    """Returns the weights that the optimizer updates, which are all but the target networks."""
+    return {name: part for name, part in trained.items() if name != TARGET}
+
+
+# The update
+
+
+def update(
+    trainer: Trainer, frozen: Params, state: State, batch: Experience, key: jax.Array, step: int
+) -> tuple[State, Metrics]:
+    """Trains on a step's batch, and donates `state`. The metrics have an entry for each minibatch."""
+    started = time.perf_counter()
+    mixed = trainer.algorithm.mix.draw(trainer, step) if trainer.algorithm.mix else None
+    if trainer.sizes.pack:
+        steps = Budget(prompt=8, response=8)
+        batch = batch.replace(sequences=packing.fitted(batch.sequences, steps, Minibatcher.of(trainer), key))
+    shardings = jax.tree.map(lambda x: x.sharding, state)
+    program = trainer.jit(_scan_minibatches, "update", donate_argnums=0, out_shardings=(shardings, None))
+    state, metrics = program(state, frozen, batch, key, mixed)
+    return state, hosts.fetch(metrics) | {"time/update": time.perf_counter() - started}
+
+
+def _scan_minibatches(
+    trainer: Trainer,
+    state: State,
+    frozen: Params,
+    batch: Experience,
+    key: jax.Array,
+    mixed: Experience | None,
+) -> tuple[State, Metrics]:
+    if before_update := trainer.algorithm.before_update:
+        state = state.replace(trained=before_update(state.trained, state.step, trainer.settings))
+
+    @jax.jit  # so that `eval_shape` and the scan share one trace
+    def train_on(state: State, rows: jax.Array, mixed: Experience | None) -> tuple[State, Metrics]:
+        return _descend(trainer, frozen, state, jax.tree.map(lambda x: x[rows], batch), mixed)
+
+    def minibatch_step(carry: tuple[State, jax.Array], inputs: tuple) -> tuple[tuple, Metrics]:
+        state, stopped = carry
+        if trainer.updates.stop_kl is None:
+            state, metrics = train_on(state, *inputs)
+        else:
+            zeros = optax.tree.zeros_like(jax.eval_shape(train_on, state, *inputs)[1])
+            state, metrics = jax.lax.cond(stopped, lambda state, *_: (state, zeros), train_on, state, *inputs)
+        return (state, stopped | metrics.pop("stop")), metrics | {"ran": ~stopped}
+
+    rows = Minibatcher.of(trainer).minibatch_rows(key, len(batch.mask))
+    (state, _), metrics = jax.lax.scan(minibatch_step, (state, jnp.array(False)), (rows, mixed))
+    return state.replace(step=state.step + 1), metrics
+
+
+def _descend(
+    trainer: Trainer, frozen: Params, state: State, minibatch: Experience, mixed: Experience | None
+) -> tuple[State, Metrics]:
+    """Applies one optimizer update, unless it is not finite or `stop_kl` has been reached."""
+    grads, metrics = gradients(trainer, frozen, state.trained, minibatch)
+    if mixed is not None:
+        on_other_data = copy.copy(trainer)
+        on_other_data.terms, on_other_data.sampling = trainer.mix_terms, None
+        mix_grads, mix_metrics = gradients(on_other_data, frozen, state.trained, mixed)
+        grads = optax.tree.add(grads, mix_grads)
+        metrics = mix_metrics | metrics | {"loss": metrics["loss"] + mix_metrics["loss"]}
+    metrics["grad_norm"] = optax.tree.norm(grads)
+    finite, stop = all_finite([metrics["loss"], metrics["grad_norm"]]), jnp.array(False)
+    if trainer.updates.stop_kl is not None:
+        stop = (metrics["approx_kl"] > 1.5 * trainer.settings.stop_kl) & finite
+    # Adam turns finite gradients into finite updates. Another optimizer's are checked, at a cost in memory.
+    is_adam = trainer.optimizer.custom is None
+
+    def apply(state: State, grads: Params) -> tuple[State, jax.Array]:
+        optimizer: Any = optax.with_extra_args_support(trainer.optimizer.transformation())
+        weights = optimized(state.trained)
+        changes, opt_state = optimizer.update(grads, state.opt_state, weights, step=state.step)
+        trained = state.trained | optax.apply_updates(weights, changes)  # type: ignore[operator]
+        if after_update := trainer.algorithm.after_update:
+            trained = after_update(trained, state.step, trainer.settings)
+        updated, norm = state.replace(trained=trained, opt_state=opt_state), optax.tree.norm(changes)
+        return updated if is_adam else tree_where(jnp.isfinite(norm), updated, state), norm
+
+    def skip(state: State, grads: Params) -> tuple[State, jax.Array]:
+        return state, jnp.zeros(())
+
+    state, metrics["update_norm"] = jax.lax.cond(finite & ~stop, apply, skip, state, grads)
+    finite &= jnp.isfinite(metrics["update_norm"]) | is_adam
+    state = state.replace(bad_updates=select(~finite, state.bad_updates + 1))
+    return state, metrics | {"applied": finite & ~stop, "non_finite": ~finite, "stop": stop}
+
+
+def gradients(
+    trainer: Trainer, frozen: Params, trained: Params, minibatch: Experience
+) -> tuple[Params, Metrics]:
+    """Returns the minibatch's gradient and metrics, summed over its microbatches."""
+    weights = {name: term.weights(minibatch) for name, term in trainer.terms.items()}
+    if minibatch.logprobs_from_sampler:
+        weights[SAMPLER_GAP] = token_mean(minibatch)
+    counts = TokenCounts.of(minibatch.sequences)
+    microbatches, real = Minibatcher.of(trainer).microbatches((minibatch, weights), counts)
+
+    def share(batch: Experience, weights: dict[str, jax.Array], real: jax.Array) -> tuple[Params, Metrics]:
+        weights = {name: select(real.reshape(-1, *[1] * (x.ndim - 1)), x) for name, x in weights.items()}
+        grad = jax.grad(lambda params: loss(trainer, frozen, trained | params, batch, weights), has_aux=True)
+        grads, metrics = grad(optimized(trained))
+        return sharding.constrain_params(grads), metrics
+
+    inputs: Any = (*microbatches, real)
+    first = jax.tree.map(lambda x: x[0], inputs)
+    if len(real) == 1:
+        return share(*first)
+    share = jax.jit(share)  # so that `eval_shape` and the scan share one trace
+    zeros = optax.tree.zeros_like(jax.eval_shape(share, *first))
+    return jax.lax.scan(lambda total, x: (optax.tree.add(total, share(*x)), None), zeros, inputs)[0]
+
+
+def loss(
+    trainer: Trainer, frozen: Params, trained: Params, batch: Experience, weights: dict[str, jax.Array]
+) -> tuple[jax.Array, Metrics]:
+    """Returns a microbatch's share of the minibatch's loss and metrics. The shares add up."""
+    now = trainer.forward(frozen, trained, batch)
+    total, metrics = jnp.zeros(()), {}
+    if batch.logprobs_from_sampler:
+        metrics[SAMPLER_GAP] = jnp.sum(abs(batch.logprobs - now.logprobs) * weights[SAMPLER_GAP])
+        if trainer.updates.epochs * trainer.updates.minibatches == 1:
+            # These very weights sampled the batch, so the ratio is exactly 1.
+            batch = batch.replace(logprobs=jax.lax.stop_gradient(now.logprobs))
+    for name, term in trainer.terms.items():
+        for label, values in evaluate_term(name, term, now, batch, weights[name]).items():
+            if label in metrics or label in RESERVED_METRICS:
+                raise UserError(f"The loss term `{name}` logs `{label}`, a name that is taken. Rename it.")
+            metrics[label] = jnp.sum(select(weights[name] != 0, values) * weights[name])
+        if nonzero(term.coef):
+            total += term.coef * metrics[f"loss/{name}"]
+    return total, metrics | {"loss": total}
+
+
+def evaluate_term(name: str, term: Term, now: Forward, batch: Experience, weights: jax.Array) -> Metrics:
+    """Returns a term's unreduced values, followed by its metrics, under their names in the logs."""
+    result = term.fn(now, batch)
+    values, metrics = result if isinstance(result, tuple) else (result, {})
+    outputs = {f"loss/{name}" if nonzero(term.coef) else name: values} | metrics
+    for label, x in outputs.items():
+        if jnp.shape(x) != weights.shape:
+            raise UserError(
+                f"The loss term `{name}` gave {label} of shape {jnp.shape(x)}, but its weights are "
+                f"{weights.shape}. Return one unreduced value for each weight."
+            )
+    return outputs
+
+
+@dataclass(frozen=True)
+class Minibatcher:
+    """Splits a step's batch into minibatches, and those into microbatches."""
+
+    epochs: int
+    minibatches: int
+    whole_groups: bool
+    microbatch_size: int
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Minibatcher":
+        updates = trainer.updates
+        return cls(updates.epochs, updates.minibatches, trainer.whole_groups, trainer.sizes.update)
+
+    def minibatch_rows(self, key: jax.Array, prompts: int) -> jax.Array:
+        """Returns the rows of each update, [epochs x minibatches, rows]."""
+        keys = jax.random.split(key, self.epochs)
+        orders = jax.vmap(lambda key: jax.random.permutation(key, prompts))(keys)
+        return orders.reshape(self.epochs * self.minibatches, -1)
+
+    def microbatches(self, tree: Any, counts: TokenCounts) -> tuple[Any, jax.Array]:
+        """Returns a minibatch as [microbatches, rows, ...], and a mask of the rows that are not padding."""
+        prompts, group = counts.response.shape
+        pieces = group_pieces(prompts, group, self.microbatch_size, self.whole_groups)
+        tree, counts = split_groups(deal_responses((tree, counts), counts.response, pieces), pieces)
+        limit = max(self.microbatch_size // (group // pieces), 1)
+        return balanced_chunks(tree, counts.prompt + counts.response.sum(-1), limit)
+
+    def __call__(self, counts: TokenCounts, key: jax.Array) -> TokenCounts:
+        """Returns the token counts of every microbatch of the step, from which `packing` sets the budget."""
+
+        def cut(rows: jax.Array) -> TokenCounts:
+            part = jax.tree.map(lambda x: x[rows], counts)
+            return self.microbatches(part, part)[0]
+
+        return jax.lax.map(cut, self.minibatch_rows(key, len(counts.prompt)))
+
+
+# The optimizer
+
+# Each maps the fraction of steps done to a fraction of the peak learning rate.
+SCHEDULES: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "constant": jnp.ones_like,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + jnp.cos(jnp.pi * done)) / 2,
+}
+
+
+def custom_optimizer(spec: object, field: str) -> optax.GradientTransformation:
+    """Resolves an Optax optimizer, or a function without arguments that makes one."""
+    optimizer = resolve_value(spec, field)
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise UserError(f"{field} needs an Optax optimizer, not a {type(optimizer).__name__}.")
+    return optimizer
+
+
+@dataclass(frozen=True)
+class AdamW:
+    """AdamW with a schedule that counts the run's steps, and a separate learning rate for the critic."""
+
+    learning_rate: float = 3e-6
+    critic_learning_rate: float | None = setting(
+        None, needs=(lambda s: s.custom is None, "with optimizer.custom")
+    )
+    schedule: str = setting("linear", SCHEDULES)
+    warmup_steps: int = 0
+    final_fraction: float = setting(0.0, FRACTION)
+    weight_decay: float = 0.0
+    b1: float = setting(0.9, BELOW_ONE)
+    b2: float = setting(0.999, BELOW_ONE)
+    eps: float = setting(1e-8, POSITIVE)
+    max_grad_norm: float | None = setting(1.0, POSITIVE)
+    custom: Any = setting(None, convert=custom_optimizer)  # an Optax optimizer, in place of all the above
+    steps: int = derived(1)  # of the whole run
+
+    def idle(self) -> Idle:
+        if self.custom is not None:
+            yield [name for name in declared(AdamW) if name != "custom"], "with optimizer.custom"
+        elif self.schedule == "constant":
+            yield ["final_fraction"], "with a constant schedule"
+
+    def fraction(self, step: jax.Array | int) -> jax.Array:
+        """Returns the fraction of the peak rate at a 0-based step. It is above 0 at the last step too."""
+        done = jnp.clip((step - self.warmup_steps) / max(self.steps - self.warmup_steps, 1), 0, 1)
+        decayed = self.final_fraction + (1 - self.final_fraction) * SCHEDULES[self.schedule](done)
+        return jnp.where(step < self.warmup_steps, (step + 1) / (self.warmup_steps + 1), decayed)
+
+    def rate(self, step: int) -> float:
+        return self.learning_rate * float(self.fraction(step))
+
+    def transformation(self) -> optax.GradientTransformation:
+        """Its `update` takes `step=`: Optax's own count would fall behind when updates are skipped."""
+        if self.custom is not None:
+            return self.custom
+
+        def scale(updates: Any, state: Any, params: Any = None, *, step: Any, **_: Any) -> tuple[Any, Any]:
+            rates = dict.fromkeys(updates, self.learning_rate)
+            if self.critic_learning_rate is not None:
+                rates["critic"] = self.critic_learning_rate
+            scaled = {k: optax.tree.scale(-rates[k] * self.fraction(step), x) for k, x in updates.items()}
+            return scaled, state
+
+        def clip(grads: Any, _: Any) -> Any:
+            """Optax's clipping divides and selects, which on CPU costs two more passes over the gradient."""
+            if self.max_grad_norm is None:
+                return grads
+            return optax.tree.scale(jnp.minimum(self.max_grad_norm / optax.tree.norm(grads), 1), grads)
+
+        return optax.chain(
+            optax.stateless(clip),
+            optax.scale_by_adam(self.b1, self.b2, self.eps),
+            # Skip vectors: they are the biases and norm scales, whatever a model family names them.
+            optax.add_decayed_weights(self.weight_decay, lambda p: jax.tree.map(lambda x: x.ndim > 1, p)),
+            optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), scale),  # type: ignore[arg-type]
+        )

@@ -1,0 +1,142 @@
+"""Evaluators that run a forward pass over held-out rows, as offline algorithms and perplexity do."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax.arrays import estimates
+from rlhf_jax.arrays.batch import Batch, Experience, Metrics, pad
+from rlhf_jax.arrays.estimates import Estimates
+from rlhf_jax.arrays.masking import select
+from rlhf_jax.core.algorithm import Evaluator, Term, Terms
+from rlhf_jax.core.roles import Forward
+from rlhf_jax.core.trainer import Trainer
+from rlhf_jax.core.update import evaluate_term
+from rlhf_jax.errors import UserError
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.parallel import hosts, sharding
+
+MOMENT_ROWS = 64  # the training rows that `feature_moments` reads
+
+
+def forward_evaluator(
+    trainer: Trainer,
+    measure: Callable[[Forward, Experience], Metrics] | None = None,
+    summarize: Callable[[Metrics], Estimates] | None = None,
+) -> Evaluator:
+    """Returns an evaluator for an offline algorithm.
+
+    `measure` gives [B, G] arrays on the devices, and `summarize` gets those of all rows on the host. Without
+    them, or if the user has changed the loss terms, it also reports each term's mean and the loss.
+    """
+    algorithm = trainer.algorithm
+    reports_terms = measure is None or bool(algorithm.term_edits)
+
+    def measure_batch(trainer: Trainer, frozen: Params, trained: Params, batch: Experience) -> Metrics:
+        terms = trainer.terms if reports_terms else {}
+
+        def one_pass(now: Forward, part: Experience) -> tuple[Experience, Metrics, Metrics]:
+            part = algorithm.measure(now, part, trainer.settings) if algorithm.measure else part
+            values = {name: term_values(name, x, now, part) for name, x in terms.items()}
+            return part, values, measure(now, part) if measure else {}
+
+        batch, values, metrics = trainer.map_microbatches(one_pass, frozen, trained, batch)
+        return metrics | {
+            f"loss/{name}": _totals(values[name], x.weights(batch)) for name, x in terms.items()
+        }
+
+    def measure_rows(frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
+        batch = hosts.to_global(trainer.experience(rows))
+        batch = batch.replace(sequences=trainer.packed(batch.sequences))
+        return hosts.to_local(trainer.jit(measure_batch)(frozen, trained, batch))
+
+    def summarize_rows(rows: Metrics) -> Estimates:
+        metrics = summarize(rows) if summarize else {}
+        return metrics | (summarize_terms(trainer.terms, rows) if reports_terms else {})
+
+    return Evaluator(trainer.sizes.batch, measure_rows, summarize_rows)
+
+
+def term_values(name: str, term: Term, now: Forward, batch: Experience) -> jax.Array:
+    """Returns a term's unreduced values, without its metrics."""
+    values, *_ = evaluate_term(name, term, now, batch, term.weights(batch)).values()
+    return values
+
+
+def _totals(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """Returns each row's weighted total and count, [B, 2]. A nonzero weight is 1 on average."""
+    live = weights != 0
+    weights = select(live, weights * live.sum() / weights.sum())
+    return jnp.stack([select(live, values) * weights, weights], -1).reshape(len(live), -1, 2).sum(1)
+
+
+def summarize_terms(terms: Terms, rows: Metrics) -> Estimates:
+    """Estimates each term and the loss. `rows["loss/NAME"]` is [N, 2]: each row's total, and its count."""
+    parts, value, shares = {}, 0.0, np.zeros(len(next(iter(rows.values()))))
+    for name, term in terms.items():
+        totals, counts = rows[f"loss/{name}"].T
+        part = parts[f"loss/{name}"] = estimates.ratio(totals, counts)
+        if term.coef and counts.any():
+            value, shares = value + term.coef * part.value, shares + term.coef * part.shares
+    return {"loss": estimates.Estimate(value, shares)} | parts
+
+
+# Cross-entropy and perplexity
+
+
+def token_losses(now: Forward, batch: Experience, settings: object = None) -> Metrics:
+    return {"loss": -select(batch.mask, now.logprobs).sum(-1), "tokens": batch.mask.sum(-1)}
+
+
+def summarize_token_losses(rows: Metrics) -> Estimates:
+    loss = estimates.ratio(rows["loss"][:, 0], rows["tokens"][:, 0])
+    return {"loss": loss, "perplexity": loss.exp()}
+
+
+def perplexity_evaluator(trainer: Trainer) -> Evaluator:
+    """Returns an evaluator of the perplexity of each row's `completion`, cut to `max_new_tokens`."""
+    for split, examples in trainer.data.held_out.items():
+        if not examples.summary.filled.get("completion"):
+            raise UserError(f"evaluation.perplexity needs a `completion`, which data.{split} lacks.")
+    length = trainer.sampler.sampling.max_new_tokens
+    untempered = dataclasses.replace(trainer, sampling=None)
+
+    def measure(frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
+        ids = [trainer.data.encoder.reference_ids(row)[:length] for row in rows.rows]
+        response, mask = (np.expand_dims(x, 1) for x in pad(ids, length))
+        sequences = rows.sequences.replace(response=response, response_mask=mask, action_mask=mask)
+        batch = hosts.to_global(Experience(sequences))
+        return hosts.to_local(untempered.map(token_losses, frozen, trained, batch))
+
+    def summarize(rows: Metrics) -> Estimates:
+        return {"perplexity": summarize_token_losses(rows)["perplexity"]}
+
+    return Evaluator(trainer.sizes.batch, measure, summarize)
+
+
+def feature_moments(
+    trainer: Trainer,
+    frozen: Params,
+    trained: Params,
+    features: Callable[[Forward, Experience], tuple[jax.Array, jax.Array]],
+) -> Params:
+    """Returns the mean and std of some features over the first training rows.
+
+    `features` gives an array [..., D] and a mask [...] of the entries to use.
+    The result is the part of a head's weights by which the head standardises its input.
+    """
+    rows = trainer.data.training_rows()
+    count = min(len(rows), MOMENT_ROWS)
+    indices = np.resize(np.arange(count), count + -count % jax.process_count()).tolist()
+
+    def measure(frozen: Params, trained: Params, batch: Experience) -> Params:
+        x, mask = trainer.map_microbatches(features, frozen, trained, batch)
+        axes, where = tuple(range(mask.ndim)), mask[..., None]
+        mean, std = x.mean(axes, jnp.float32, where=where), x.std(axes, jnp.float32, where=where)
+        return {"input": {"mean": mean, "std": std + 1e-3}}
+
+    batch = hosts.to_global(Experience(rows.batch(hosts.local_slice(indices)).sequences))
+    return sharding.create(measure, frozen, trained, batch)

@@ -1,0 +1,102 @@
+"""What training and sampling need of a model. `Transformer` provides it, and so does a user's Flax module."""
+
+from typing import Protocol, Self
+
+import jax
+import jax.numpy as jnp
+
+from rlhf_jax.arrays.batch import FrozenActivations, Sequences
+from rlhf_jax.arrays.packing import DecodeBatch
+from rlhf_jax.models.architecture import Architecture, Head, Params
+from rlhf_jax.models.transformer import Cache
+
+
+class Model(Protocol):
+    """A frozen dataclass of pure functions of a parameter tree. It holds no weights.
+
+    Position t of a response, its slot, holds the state that predicts `response[t]`.
+    """
+
+    @property
+    def arch(self) -> Architecture:
+        """The model's sizes and limits, and its scalar head if it has one."""
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The type that the model computes in."""
+
+    @property
+    def remat(self) -> bool:
+        """Whether the backward pass recomputes each block's activations."""
+
+    @property
+    def attention(self) -> str:
+        """The name of the attention kernel."""
+
+    def with_head(self, head: Head) -> Self:
+        """Returns the same model with a head, whose weights are `params["head"]`."""
+
+    def cast(self, params: Params) -> Params:
+        """Casts the weights to the compute type, which changes no output."""
+
+    def check_length(self, prompt: int, response: int = 0) -> None:
+        """Raises if sequences of these lengths exceed the model's context."""
+
+    def typed(self, s: Sequences) -> Sequences:
+        """Adds token types, if the model reads any."""
+
+    # Whole sequences
+
+    def frozen_activations(self, params: Params, sequences: Sequences, depth: int = 0) -> FrozenActivations:
+        """Runs the lowest `depth` blocks. It is called only if those blocks are frozen."""
+
+    def hidden_and_routed(
+        self, params: Params, sequences: Sequences, frozen: FrozenActivations | None = None, /
+    ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        """Returns the final hidden states [B, G, R, D], and the tokens per expert of each MoE block."""
+
+    def last_state(self, params: Params, sequences: Sequences) -> jax.Array:
+        """Returns the hidden state after each response's last token, [B, G, D]."""
+
+    # Outputs
+
+    def vocabulary(self, params: Params) -> Params:
+        """Returns the weights that `project` takes."""
+
+    def project(self, vocabulary: Params, hidden: jax.Array) -> jax.Array:
+        """Maps hidden states [..., D] to float32 logits [..., V]."""
+
+    def logits(self, params: Params, hidden: jax.Array) -> jax.Array:
+        """Computes `project`, and shards the result."""
+
+    def head(self, params: Params, hidden: jax.Array) -> jax.Array:
+        """Maps hidden states [..., D] to the head's outputs [..., outputs]."""
+
+    # Decoding
+
+    def for_decoding(self) -> Self:
+        """Returns the model that the sampler runs, whose weights are not sharded over the fsdp axis."""
+
+    def decoding_weights(self, params: Params, *, merge: bool, join: bool) -> Params:
+        """Returns the weights in the compute type. The options are those of the sampler's `Layout`."""
+
+    def prefill(
+        self,
+        params: Params,
+        prompt: jax.Array,
+        mask: jax.Array,
+        group: int,
+        slots: int,
+        types: jax.Array | None = None,
+        rows: int | None = None,
+        /,
+    ) -> tuple[Cache, jax.Array]:
+        """Reads the prompts [B, P]. Returns a cache for `slots` more tokens, and the first inputs [B, G]."""
+
+    def extend(
+        self, params: Params, cache: Cache, tokens: jax.Array, batch: DecodeBatch, types: jax.Array | None, /
+    ) -> tuple[jax.Array, Cache]:
+        """Reads one more token [B, G]. Returns the hidden states of `batch.computed`, and the new cache."""
+
+    def seen_tokens(self, prompt: jax.Array, mask: jax.Array) -> jax.Array:
+        """Returns a [B, V] mask of the prompt's tokens, for the repetition penalty."""

@@ -1,0 +1,440 @@
+"""Translates a config into a `Trainer` and its loop. No weight is loaded, so mistakes show at once."""
+
+import dataclasses
+import functools
+import logging
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ml_collections import ConfigDict
+
+from rlhf_jax import hooks
+from rlhf_jax.advantages import KLPenalty, Shaping
+from rlhf_jax.algorithms.mixer import MixerSettings, with_mixer
+from rlhf_jax.algorithms.pretraining import PretrainingSettings, with_pretraining
+from rlhf_jax.arrays.estimates import Estimates, figures
+from rlhf_jax.config.checks import is_read
+from rlhf_jax.config.fields import algorithm_of
+from rlhf_jax.core.algorithm import Algorithm, Evaluator, Settings
+from rlhf_jax.core.customize import MakerStep, with_sampler_correction, with_user_terms
+from rlhf_jax.core.loop import Loop, Selection, TrainSettings
+from rlhf_jax.core.offline import offline_step
+from rlhf_jax.core.online import online_step
+from rlhf_jax.core.trainer import RolloutSettings, Sizes, Trainer
+from rlhf_jax.core.update import AdamW
+from rlhf_jax.data.datasets import Datasets, DataSettings
+from rlhf_jax.data.encoding import Context, Encoder, Kind
+from rlhf_jax.episodes.chat import EpisodeEncoder
+from rlhf_jax.episodes.environments import EnvironmentSettings
+from rlhf_jax.episodes.run import Episodes
+from rlhf_jax.errors import UserError
+from rlhf_jax.evaluation import baselines
+from rlhf_jax.evaluation.forward import forward_evaluator, perplexity_evaluator
+from rlhf_jax.evaluation.samples import SampleEvaluator
+from rlhf_jax.evaluation.settings import EvaluationSettings
+from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.logprobs import k1, k3
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.networks import CriticSettings, ModelSettings, Networks, compute_dtype
+from rlhf_jax.rewards.neural import ModelReward
+from rlhf_jax.rewards.scoring import Reward, Rewards
+from rlhf_jax.rewards.settings import RewardSettings, check_columns, check_lengths, make_metrics, make_rewards
+from rlhf_jax.run.memory import Hardware, Memory, Shape
+from rlhf_jax.sampling.rules import GenerationSettings, Sampling
+from rlhf_jax.sampling.sampler import Sampler
+from rlhf_jax.sampling.settings import sampling_for
+from rlhf_jax.settings import declared, from_config
+from rlhf_jax.tasks import BUILTIN, TASKS
+
+# What a run is set up for. Only those that compute a loss import the user's loss terms and estimators.
+Purpose = Literal["train", "evaluate", "generate", "inspect"]
+
+log = logging.getLogger("rlhf_jax")
+
+
+@dataclass(frozen=True)
+class Run:
+    """The objects that a config describes. None of them holds weights."""
+
+    config: ConfigDict
+    networks: Networks
+    trainer: Trainer
+    memory: Memory
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return self.trainer.algorithm
+
+    @property
+    def data(self) -> Datasets:
+        return self.trainer.data
+
+    @functools.cached_property
+    def loop(self) -> Loop:
+        config, evaluation = self.config, self.config.evaluation
+        step: Any = online_step if self.algorithm.online else offline_step
+        if (maker := config.train.experience_maker) is not None:
+            step = MakerStep(
+                hooks.guarded(hooks.function(maker, "train.experience_maker"), "train.experience_maker")
+            )
+        lower_is_better = evaluation.lower_is_better
+        if lower_is_better is None:
+            lower_is_better = (evaluation.best_metric or "").split("/")[0] in (
+                "loss",
+                "perplexity",
+                "teacher_kl",
+            )
+        every = (
+            _steps_of(evaluation.every_epochs, config, self.data)
+            if evaluation.every_epochs
+            else evaluation.every
+        )
+        selection = Selection(every, evaluation.best_metric, lower_is_better, evaluation.patience)
+        return Loop(self.trainer, step, from_config(TrainSettings, config.train), selection)
+
+    @functools.cached_property
+    def evaluators(self) -> list[Evaluator]:
+        config, algorithm, evaluators = self.config, self.algorithm, []
+        # Episodes may be validated on bare prompts, which have no loss.
+        has_loss = algorithm.data != "episodes" or any(
+            x.index["response"].any() for x in self.data.held_out.values()
+        )
+        if not algorithm.online and has_loss:
+            evaluators.append((algorithm.evaluator or forward_evaluator)(self.trainer))
+        if _validates_by_sampling(config):
+            samples, rewards = self.sample_evaluator, self.trainer.rewards.functions
+            evaluators.append(
+                TASKS[config.task].evaluator(samples, rewards, self.data, _task_settings(config))
+            )
+        if config.evaluation.perplexity:
+            evaluators.append(perplexity_evaluator(self.trainer))
+        return evaluators
+
+    @property
+    def sample_evaluator(self) -> SampleEvaluator:
+        return SampleEvaluator.of(self.trainer, from_config(EvaluationSettings, self.config.evaluation))
+
+    def baselines(self) -> dict[str, dict[str, float]]:
+        """Measures each trivial rule on the validation set."""
+        config, rows = self.config, self.data.splits["validation"]
+        by_rule: dict[str, Estimates] = {}
+        if config.evaluation.baselines and self.algorithm.data == "pairs":
+            by_rule |= baselines.longer_side(rows)
+        if (
+            config.evaluation.baselines
+            and _validates_by_sampling(config)
+            and config.environment.factory is None
+        ):
+            by_rule |= baselines.fixed_answers(TASKS[config.task].baselines, self.trainer, rows)
+        return {name: figures(x) for name, x in by_rule.items()}
+
+    def offset(self, frozen: Params, trained: Params) -> float | None:
+        return self.algorithm.offset(self.trainer, frozen, trained) if self.algorithm.offset else None
+
+
+def prepare(config: ConfigDict, splits: Mapping[str, Any]) -> Run:
+    """Sets up a training run, and makes every check that needs no weights."""
+    hooks.refuse_placeholder(config.optimizer.custom, "optimizer.custom")
+    run = set_up(config, splits, "train")
+    for field, examples in run.data.by_field.items() if config.data.check_memory else ():
+        run.memory.refuse_longest_row(examples, trained=field in ("data.train", "pretraining.data"))
+    _ = run.loop, run.evaluators  # building them checks their settings
+    return run
+
+
+def set_up(
+    config: ConfigDict, splits: Mapping[str, Any], purpose: Purpose, hardware: Hardware | None = None
+) -> Run:
+    """`splits` are those to read, each with its rows, or with None for the config's."""
+    algorithm, networks = algorithm_of(config.algorithm), make_networks(config)
+    computes_loss = purpose == "train" or (purpose == "evaluate" and not algorithm.online)
+    settings = _algorithm_settings(config, convert=computes_loss)
+    sampling = sampling_for(networks.source, **sampling_settings(config)) if algorithm.generates else None
+    environment = from_config(EnvironmentSettings, config.environment)
+    episodes = None
+    if sampling and environment.enabled:
+        episodes = Episodes.of(networks.source, environment, sampling, config.data.max_prompt_length)
+
+    data = _datasets(config, splits, networks, episodes, generating=purpose == "generate")
+    optimizer = _optimizer(config, data)
+    rewards = _rewards(config, data, episodes, optimizer.steps, generating=purpose == "generate")
+    memory = _memory(
+        config, networks, data, rewards, optimizer, purpose == "generate", hardware or Hardware.here()
+    )
+    sizes, train = memory.sizes, config.train
+    for model, rows in zip(memory.reward_models, sizes.reward, strict=True):
+        model.rows = rows
+
+    trainer = Trainer(
+        algorithm=_customized(config, data) if computes_loss else algorithm,
+        settings=settings,
+        roles=networks.roles,
+        sizes=Sizes(train.batch_size, sizes.measure, sizes.update, train.logits_chunk, train.pack_tokens),
+        optimizer=optimizer,
+        data=data,
+        seed=config.seed,
+        sampler=sampling and Sampler(networks.model, sampling, sizes.sample, sizes.layout),  # type: ignore[arg-type]
+        group=config.generation.responses_per_prompt,
+        rewards=rewards,
+        episodes=episodes,
+        kl=_kl_penalty(config, convert=computes_loss),
+        shaping=from_config(Shaping, config.score),
+        options=_rollout_options(config, rewards) if purpose == "train" else RolloutSettings(),
+        recompute_logprobs=bool(config.rollout.sampler_cap) or train.experience_maker is not None,
+        sampling=sampling if algorithm.online else None,
+        whole_groups=not algorithm.splits_groups,
+    )
+    if purpose == "train" and trainer.algorithm.check:
+        trainer.algorithm.check(trainer)
+    if purpose == "train" and sampling and algorithm.online:
+        _warn_if_biased(sampling, networks)
+    return Run(config, networks, trainer, memory)
+
+
+def make_networks(config: ConfigDict) -> Networks:
+    algorithm, model = algorithm_of(config.algorithm), from_config(ModelSettings, config.model)
+    settings, critic = _algorithm_settings(config), None
+    if algorithm.critic:
+        name = config.reward.classifier.name if config.critic.from_reward else config.critic.name
+        critic = from_config(CriticSettings, config.critic, name=name)
+        if not (name or critic.new_head) and os.path.isdir(beside := f"{model.name}_critic"):
+            log.warning(
+                f"The critic starts afresh. To go on with that of {model.name}, set critic.name={beside}."
+            )
+    networks = (
+        algorithm.networks(model, critic, settings)
+        if algorithm.networks
+        else Networks.of_policy(model, critic)
+    )
+    if algorithm.generates and networks.source.has_algorithm_heads and not networks.keeps_head:
+        log.warning(
+            f"{model.name} has heads that only the algorithm which trained them, such as 'ilql', uses."
+        )
+    for role, name in algorithm.frozen_roles(settings).items() if algorithm.frozen_roles else ():
+        networks = networks.with_frozen(role, name)
+    networks = networks.with_frozen("reference", config.reference.name)
+    _ = networks.trained_shapes  # refuses impossible adapters
+    return networks
+
+
+def sampling_settings(config: ConfigDict) -> dict[str, Any]:
+    return {name: config.generation[name] for name in declared(Sampling)}
+
+
+# The algorithm
+
+
+def _algorithm_settings(config: ConfigDict, convert: bool = False) -> Settings:
+    """Converting imports the user's functions, so it is left to the modes that call them."""
+    algorithm = algorithm_of(config.algorithm)
+    if algorithm.settings is None:
+        return None
+    name = algorithm.section if convert else None
+    return from_config(algorithm.settings, config[algorithm.section], name, sections=config)
+
+
+def _customized(config: ConfigDict, data: Datasets) -> Algorithm:
+    """Returns the algorithm with the user's loss terms, and the options that any online algorithm takes."""
+    algorithm = with_user_terms(algorithm_of(config.algorithm), config.train.loss_terms, _user_values(config))
+    if config.rollout.sampler_cap:
+        algorithm = with_sampler_correction(algorithm, config.rollout.sampler_cap)
+    if config.mixer.length:
+        algorithm = with_mixer(algorithm, from_config(MixerSettings, config.mixer))
+    if config.pretraining.data and "train" in data.splits:
+        texts = data.demonstrations(config.pretraining.data, "pretraining.data", pretraining=True)
+        data.others["pretraining.data"] = texts
+        algorithm = with_pretraining(algorithm, from_config(PretrainingSettings, config.pretraining), texts)
+    return algorithm
+
+
+def _kl_penalty(config: ConfigDict, convert: bool) -> KLPenalty:
+    algorithm = algorithm_of(config.algorithm)
+    if "kl." in algorithm.ignores:
+        return KLPenalty(0.0)
+    if not (convert and algorithm.online):
+        return from_config(KLPenalty, config.kl)
+    default = algorithm.kl_estimator or ("k3" if algorithm.kl_in_loss else "k1")  # k1's mean gradient is 0
+    builtin = {"k1": lambda: k1, "k3": lambda: k3}
+    estimator = hooks.array_function(config.kl.estimator or default, "kl.estimator", builtin=builtin)
+    return from_config(KLPenalty, config.kl, estimator=estimator)
+
+
+def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:
+    """In the result, `dynamic_reward` is the name of a reward, or None for the weighted sum of them all."""
+    options, names = from_config(RolloutSettings, config.rollout), [x.name for x in rewards.functions]
+    name = options.dynamic_reward
+    if options.dynamic_batches == 1 or name in names:
+        return options
+    if name == "total" or (name is None and sum(bool(x.weight) for x in rewards.functions) < 2):
+        return dataclasses.replace(options, dynamic_reward=None)
+    raise UserError(
+        f"rollout.dynamic_reward is {name!r}, but dynamic sampling must know whose ties count, since a "
+        f"reward such as a length penalty hides those of the others. Name one of {names} (DAPO uses "
+        "correctness), or 'total' for their weighted sum."
+    )
+
+
+def _warn_if_biased(sampling: Sampling, networks: Networks) -> None:
+    if (processor := networks.processor_shapes) and processor.masks_tokens:  # the loss then applies these too
+        sampling = dataclasses.replace(sampling, top_k=0, top_p=1.0, no_repeat_ngram_size=0)
+    if sampling.filtered:
+        log.warning(
+            "Top-k, top-p, a repetition penalty, an n-gram ban, beams or a temperature of 0 steer the "
+            "sampler, but the loss scores the plain policy, so its gradient and the KL estimates are biased."
+        )
+
+
+def _optimizer(config: ConfigDict, data: Datasets) -> AdamW:
+    epochs, warmup, has_rows = config.train.epochs, config.optimizer.warmup_steps, "train" in data.splits
+    steps = _steps_of(epochs, config, data) if epochs and has_rows else config.train.steps or 1
+    if (has_rows or not epochs) and warmup >= steps:
+        raise UserError(f"optimizer.warmup_steps = {warmup} would outlast the {steps} steps.")
+    if hooks.is_placeholder(config.optimizer.custom):  # `prepare` refuses it, and other modes do not need it
+        return AdamW(steps=steps)
+    return from_config(AdamW, config.optimizer, "optimizer", steps=steps)
+
+
+def _steps_of(epochs: float, config: ConfigDict, data: Datasets) -> int:
+    return math.ceil(epochs * len(data.splits["train"]) / config.train.batch_size)
+
+
+# Data, rewards and sizes
+
+
+def _datasets(
+    config: ConfigDict,
+    splits: Mapping[str, Any],
+    networks: Networks,
+    episodes: Episodes | None,
+    generating: bool,
+) -> Datasets:
+    """A run that is only `generating` reads only the prompts."""
+    algorithm, settings = algorithm_of(config.algorithm), from_config(DataSettings, config.data)
+    if config.environment.factory is not None and not settings.train and splits.get("train") is None:
+        # An environment may write the prompts itself, and then needs no data.
+        validation = settings.validation or "builtin:seeds/validation"
+        settings = dataclasses.replace(settings, train="builtin:seeds/train", validation=validation)
+    context = Context.of(role.model.arch for role in networks.roles.values())
+    make_encoder = functools.partial(_encoder, config, networks.source, episodes)
+    text_encoder = functools.partial(make_encoder, context, "demonstrations")
+    if generating or _validates_by_sampling(config) or config.evaluation.perplexity:
+        context = dataclasses.replace(context, new_tokens=config.generation.max_new_tokens)
+    encoder = make_encoder(context, "prompts" if generating else algorithm.data, scored=not generating)
+    return Datasets(settings, splits, encoder, text_encoder, BUILTIN, config.evaluation.max_rows)
+
+
+def _encoder(
+    config: ConfigDict,
+    source: Pretrained,
+    episodes: Episodes | None,
+    context: Context,
+    kind: Kind,
+    pretraining: bool = False,
+    scored: bool = False,
+) -> Encoder:
+    """For the `pretraining` mix, rows are plain text, unless the model or the task needs a prompt."""
+    c, task = config.data, TASKS[config.task]
+    if pretraining and task.reads_plain_text and not source.arch.encoder:
+        task = TASKS["prompts"]
+    if pretraining:
+        context = dataclasses.replace(context, response_field="pretraining.max_length")
+    limits = c.max_prompt_length, config[context.response_field]
+    plain = Encoder(source, kind, task.prepare, *limits, c.truncation_side, context, c.legacy_tokens)
+    if episodes and kind == "prompts":
+        plain = EpisodeEncoder(**vars(plain), schemas=episodes.environments.schemas)
+    if (algorithm := algorithm_of(config.algorithm)).encoder:
+        return algorithm.encoder(plain, _algorithm_settings(config))
+    return task.encoder(plain, config.reward.functions if scored else (), _task_settings(config))
+
+
+def _task_settings(config: ConfigDict) -> Settings:
+    cls = TASKS[config.task].settings
+    return from_config(cls, config) if cls else None
+
+
+def _user_values(config: ConfigDict) -> hooks.UserValues:
+    return hooks.UserValues(config.user.to_dict())
+
+
+def _rewards(
+    config: ConfigDict, data: Datasets, episodes: Episodes | None, steps: int, generating: bool
+) -> Rewards:
+    """Plain generation scores nothing, so it loads no reward."""
+    algorithm, source, functions = algorithm_of(config.algorithm), data.encoder.model, []
+    if not generating or config.evaluation.best_of > 1:
+        is_required = generating or (algorithm.online and algorithm.needs_reward)
+        if is_required and not config.reward.functions and config.environment.factory is None:
+            raise UserError(
+                "reward.functions is empty. Name at least one reward, such as `my_rewards.py:score`."
+            )
+        functions = _reward_functions(config, data)
+        functions = episodes.with_own(functions) if episodes else functions
+    metrics = []
+    if algorithm.generates and data.splits:
+        metrics = make_metrics(config.evaluation.metrics, TASKS[config.task].metrics, _user_values(config))
+    if algorithm.generates and not config.data.legacy_tokens:  # a stored run cannot lower its limits
+        check_lengths([*functions, *metrics], data.splits, source, config.generation.max_new_tokens)
+    steps_per_epoch = (
+        len(data.splits["train"]) / config.train.batch_size if "train" in data.splits else math.inf
+    )
+    return Rewards(functions, source.tokenizer, metrics, steps, steps_per_epoch)
+
+
+def _reward_functions(config: ConfigDict, data: Datasets) -> list[Reward]:
+    dtype, makers = compute_dtype(config.model.dtype), TASKS[config.task].rewards
+    rewards = make_rewards(
+        from_config(RewardSettings, config.reward),
+        {name: functools.partial(make, _task_settings(config), dtype) for name, make in makers.items()},
+        _user_values(config),
+        dtype=dtype,
+        attention=config.model.attention,
+        pack=config.train.pack_tokens,
+    )
+    options = {
+        "has_environment": config.environment.factory is not None,
+        "win_rate": config.evaluation.win_rate,
+    }
+    for split, examples in data.splits.items() if rewards else ():
+        check_columns(rewards, split, examples.summary.filled, **options)
+    return rewards
+
+
+def _memory(
+    config: ConfigDict,
+    networks: Networks,
+    data: Datasets,
+    rewards: Rewards,
+    optimizer: AdamW,
+    generating: bool,
+    hardware: Hardware,
+) -> Memory:
+    algorithm, generation = algorithm_of(config.algorithm), from_config(GenerationSettings, config.generation)
+    first = next(iter(data.splits.values()), None)
+    prompt, response = (first.width, first.response_width) if first else data.encoder.longest
+    shape = Shape(config.train.batch_size, 2 if algorithm.data == "pairs" else 1, prompt, response)
+    if algorithm.online or generating:
+        shape = shape._replace(group=generation.responses_per_prompt, response=generation.max_new_tokens)
+    return Memory(
+        algorithm=algorithm,
+        settings=_algorithm_settings(config),
+        train=from_config(TrainSettings, config.train),
+        generation=generation,
+        evaluation=from_config(EvaluationSettings, config.evaluation),
+        networks=networks,
+        optimizer=optimizer,
+        reward_models=[fn for fn in (x.fn for x in rewards.functions) if isinstance(fn, ModelReward)],
+        shape=shape,
+        hardware=hardware,
+        columns=first.summary.numeric if first else (),
+    )
+
+
+def _validates_by_sampling(config: ConfigDict) -> bool:
+    """An algorithm that generates and does not read `evaluation.generate` always validates by sampling."""
+    c = config.evaluation
+    asked = c.generate or c.metrics or c.distinct or config.reward.functions
+    always = not is_read(config, "evaluation.generate")
+    return algorithm_of(config.algorithm).generates and bool(asked or always)

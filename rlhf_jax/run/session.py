@@ -1,0 +1,120 @@
+"""What surrounds every mode: the checked config, the mesh, the compilation cache and the display."""
+
+import contextlib
+import gc
+import logging
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from ml_collections import ConfigDict
+
+from rlhf_jax import hooks
+from rlhf_jax.config import record
+from rlhf_jax.config.checks import check, without_effect
+from rlhf_jax.core.loop import return_free_memory
+from rlhf_jax.credentials import redact
+from rlhf_jax.data.datasets import cache_folder
+from rlhf_jax.errors import UserError
+from rlhf_jax.models.matmul import precision
+from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.run.stopping import safe_interrupts
+from rlhf_jax.workdir.folders import is_remote
+from rlhf_jax.workdir.logs import Display
+
+log = logging.getLogger("rlhf_jax")
+
+
+@contextlib.contextmanager
+def session(config: ConfigDict, *, training: bool = True, runs_code: bool = True) -> Iterator[Display]:
+    """`runs_code` says whether the user's functions will be called, and so need their credentials."""
+    if runs_code:
+        record.require_credentials(config)
+    check(config, training=training)
+    _check_hosts(config, training)
+    gc.collect()  # JAX keeps an earlier run's weights in reference cycles
+    display = Display(quiet=config.log.quiet or not hosts.is_main())
+    try:
+        mesh = sharding.make_mesh(**config.mesh)
+        with jax.set_mesh(mesh), precision(config.model.matmul_precision), display.showing_warnings():
+            _set_up_compilation_cache()
+            for message in without_effect(config) if training else ():
+                log.warning(message, extra={"kind": message})
+            with hooks.importing_once(), safe_interrupts():
+                yield display
+        return_free_memory()
+    except Exception as error:
+        if isinstance(error, UserError):
+            error.args = (redact(str(error)),)
+        if not (found := re.search(r"Out of memory.*|RESOURCE_EXHAUSTED.*(?i:memory|allocat).*", str(error))):
+            raise
+        raise UserError(
+            f"The device ran out of memory ({found[0][:200]}). {_ways_to_shrink(config)}"
+        ) from error
+
+
+def _set_up_compilation_cache() -> None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # a step also has many small programs
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # the run can do without
+    if jax.process_count() > 1:
+        _cache_only_if_shared()
+
+
+def _cache_only_if_shared() -> None:
+    """Only the first host writes the cache, and XLA divides GPU autotuning among all hosts.
+
+    A host that finds a program in the cache skips its part, and those that do not find it wait for ever.
+    """
+
+    def enable(on: bool) -> None:
+        jax.config.update("jax_enable_compilation_cache", on)
+        compilation_cache.reset_cache()  # JAX reads the setting only once
+
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    wanted = bool(folder) and jax.config.values["jax_enable_compilation_cache"]
+    enable(False)  # asking the other hosts compiles too
+    folders = hosts.all_gather(folder if wanted else "")
+    remote = any(map(is_remote, folders))
+    if all(folders) and (len(set(folders)) == 1 if remote else hosts.is_shared(Path(folder))):
+        enable(True)
+    elif wanted and hosts.is_main():
+        log.warning(
+            f"Compiled programs are not cached, as the hosts do not all share and use {folder}. "
+            "Set JAX_COMPILATION_CACHE_DIR to a shared folder or a bucket."
+        )
+
+
+def _ways_to_shrink(config: ConfigDict) -> str:
+    c = config.train
+    more = {
+        "model.remat": not config.model.remat,
+        "model.dtype = 'bfloat16'": config.model.dtype != "bfloat16",
+        "mesh.fsdp = None": config.mesh.fsdp == 1 and jax.device_count() > 1,
+        "model.lora_rank": not (config.model.lora_rank or config.model.adapter_width),
+    }
+    others = ", ".join(name for name, untried in more.items() if untried)
+    return (
+        f"Lower train.microbatch_size (now {c.microbatch_size or 'chosen; see config.json'}), "
+        f"train.rollout_microbatch_size ({c.rollout_microbatch_size or 'chosen'}) or train.logits_chunk "
+        f"({c.logits_chunk}), which change no result{f', or set {others}' if others else ''}. "
+        "--mode=plan shows the chosen sizes, and what uses the memory."
+    )
+
+
+def _check_hosts(config: ConfigDict, training: bool) -> None:
+    if (count := jax.process_count()) == 1:
+        return
+    if config.train.experience_maker is not None:
+        raise UserError(
+            f"An experience maker of your own runs on one host only. To run alone, {hosts.HOW_TO_RUN_ALONE}."
+        )
+    for name in ["train.batch_size"] + (["pretraining.batch_size"] if config.pretraining.data else []):
+        if training and config[name] % count:
+            raise UserError(f"{name} is {config[name]}, but must be a multiple of the {count} hosts.")

@@ -1,0 +1,212 @@
+"""`Sampler` turns prompts into responses, for training, evaluation, episodes and `Policy` alike."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax.arrays.batch import Sequences
+from rlhf_jax.arrays.microbatches import cut_groups, join_groups, map_rows
+from rlhf_jax.arrays.packing import by_device
+from rlhf_jax.errors import UserError
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.protocol import Model
+from rlhf_jax.parallel import sharding
+from rlhf_jax.sampling import beams, decode
+from rlhf_jax.sampling.decode import Decoder, ForcedTokens, LogitsProcessor, Request, Sampled
+from rlhf_jax.sampling.rules import Sampling
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+T = TypeVar("T")
+MAX_RESPONSES_PER_ROW = 4
+
+
+class PolicyWeights(NamedTuple):
+    """All the arrays that define a sampling distribution."""
+
+    params: Params
+    processor: LogitsProcessor | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the weights are sharded and fused for sampling. The default needs no more memory than training.
+
+    The weights are laid out once per rollout, so decoding never transfers them.
+    """
+
+    tensor: int | None = None  # devices that each matrix is split over; 1 replicates, None is as in training
+    merge: bool = False  # merge the LoRA adapters into a copy of the base weights
+    join: bool = False  # fuse matrices that share an input into one copy, which saves kernel launches
+
+    @property
+    def mesh_shape(self) -> tuple[int, ...]:
+        """The shape of the decoding mesh. It equals the current mesh if only the fsdp axis is gathered."""
+        data, fsdp, tensor = sharding.current_shape()
+        wanted = self.tensor or fsdp * tensor
+        return (data, fsdp, tensor) if wanted == tensor else (data * fsdp * tensor // wanted, 1, wanted)
+
+    @contextlib.contextmanager
+    def placed(self, weights: T) -> Iterator[T]:
+        """Sets the decoding mesh and yields the weights placed on it, for sampling in many jitted calls."""
+        with contextlib.ExitStack() as stack:
+            if not (mesh := jax.sharding.get_mesh()).empty:
+                devices = mesh.devices.reshape(self.mesh_shape)
+                stack.enter_context(jax.set_mesh(jax.sharding.Mesh(devices, sharding.AXES, sharding.AUTO)))
+            yield jax.device_put(weights, sharding.tree_shardings(weights, without="fsdp"))
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A model with its sampling settings and sizes. It is hashable, and holds no weights."""
+
+    model: Model
+    sampling: Sampling
+    max_rows: int = 64  # responses or beams that a device decodes at a time
+    layout: Layout = Layout()
+
+    @functools.cached_property
+    def generate(self) -> jax.stages.Wrapped:
+        """`sample`, jitted."""
+        return jax.jit(self.sample)
+
+    def sample(self, policy: PolicyWeights, prompts: Sequences, rows: jax.Array, key: jax.Array) -> Sampled:
+        """Samples a response for each [B, G] entry of `prompts`, whose response tokens are forced prefixes.
+
+        A response depends only on `key` and on its prompt's number in `rows`. Forced tokens count towards
+        both `min_new_tokens` and `max_new_tokens`.
+        """
+        group = prompts.response.shape[1]
+        if group > self.sampling.beams > 1:
+            raise UserError(
+                f"{self.sampling.beams} beams cannot give {group} responses per prompt. Raise `beams`."
+            )
+        if self.sampling.beams > 1 and policy.processor and policy.processor.masks_tokens:
+            raise UserError(
+                f"beams is {self.sampling.beams}, but beam search cannot apply a token mask. Use 1."
+            )
+        policy, prompts = self.decoding_weights(policy), self.model.typed(prompts)
+        keys = decode.row_keys(key, rows, group)
+        if self.layout.mesh_shape == sharding.current_shape():
+            sampled = self._sample_in_chunks(policy, prompts, keys)
+        else:  # between two meshes, XLA can only move an array by replicating it first
+            inputs = sharding.replicate((policy, prompts, keys))
+            with sharding.abstract_mesh(self.layout.mesh_shape):
+                sampled = sharding.replicate(self._sample_in_chunks(*inputs))
+            sampled = sharding.constrain_rows(sampled)
+        if prompts.prompt_types is None:
+            return sampled
+        # A response takes the token type of its prompt's last token.
+        types = jnp.broadcast_to(prompts.prompt_types[:, -1, None, None], sampled.logprobs.shape)
+        return sampled._replace(sequences=sampled.sequences.replace(response_types=types))
+
+    def _sample_in_chunks(self, policy: PolicyWeights, prompts: Sequences, keys: jax.Array) -> Sampled:
+        policy, sampling = _gathered(policy), self.sampling
+
+        def sample_chunk(chunk: tuple[Sequences, jax.Array]) -> Sampled:
+            prompts, keys = chunk
+            decoder = self.decoder(policy, prompts)
+            forced = ForcedTokens.of(prompts, sampling.max_new_tokens)
+            state = decode.decode(decoder, decode.initial_state(decoder, sampling), forced, keys, sampling)
+            return decode.result(prompts, state.outputs, state.lengths, state.finished, forced.mask)
+
+        def search_chunk(prompts: Sequences) -> Sampled:
+            return beams.search(self.decoder(policy, prompts), prompts, sampling)
+
+        if sampling.beams > 1:  # a prompt's beams compete, so they stay together
+            return map_rows(search_chunk, prompts, max(self.max_rows // sampling.beams, 1))
+        limit = queue_length(sampling, self.max_rows, prompts.prompt.shape[1], keys.shape[1])
+        chunks = cut_groups((prompts, keys), keys.shape, limit)
+        return join_groups(jax.lax.map(sample_chunk, chunks), keys.shape, limit)
+
+    def decoding_weights(self, policy: PolicyWeights) -> PolicyWeights:
+        """Returns the weights in the compute type, merged and fused as the layout says."""
+        convert = functools.partial(
+            self.model.decoding_weights, merge=self.layout.merge, join=self.layout.join
+        )
+        processor = policy.processor and policy.processor.for_decoding(policy.params, convert)
+        return PolicyWeights(convert(policy.params), processor)
+
+    def decoder(self, policy: PolicyWeights, prompts: Sequences) -> Decoder:
+        """Prefills the prompts. Responses beyond `max_rows` per device wait for a row of the cache."""
+        group = prompts.response.shape[1]
+        devices, responses = by_device(prompts.response_mask.any(-1)).shape
+        if self.sampling.beams > 1:
+            request = Request(prompts, self.sampling.beams, self.sampling)
+        else:
+            cache_rows = devices * self.max_rows if responses > self.max_rows else None
+            request = Request(prompts, group, self.sampling, cache_rows)
+        make_decoder = policy.processor.decoder if policy.processor else decode.model_decoder
+        return make_decoder(self.model.for_decoding(), policy.params, request)
+
+
+def queue_length(sampling: Sampling, max_rows: int, prompt_length: int, group: int) -> int:
+    """Returns how many responses a device queues for the `max_rows` rows of its KV cache.
+
+    All queued prompts are prefilled up front. The queue is limited so that the keys and values of the waiting
+    prompts add at most half to the cache's size.
+    """
+    if not sampling.uneven:
+        return max_rows
+    waiting = min(group, max_rows) * sampling.max_new_tokens // (2 * prompt_length)
+    return max_rows * min(1 + waiting, MAX_RESPONSES_PER_ROW)
+
+
+def _gathered(weights: T) -> T:
+    """Gathers the weights behind a barrier, so XLA cannot move the cast or gather into the decode loop."""
+    gather = functools.partial(sharding.constrain_params, without="fsdp")
+    # A barrier's outputs do not inherit its inputs' sharding, so they are constrained again.
+    return gather(jax.lax.optimization_barrier(gather(weights)))
+
+
+# From sampled tokens to text
+
+
+def texts_of(
+    tokens: np.ndarray, mask: np.ndarray, tokenizer: "PreTrainedTokenizerBase", sampling: Sampling
+) -> tuple[list[str], list[list[int]]]:
+    """Returns the B x G texts, stripped of stop tokens, stop strings and special tokens, and the full ids."""
+    ids = [tokens[at][mask[at]].tolist() for at in np.ndindex(tokens.shape[:2])]
+    return [text_of(row, tokenizer, sampling) for row in ids], ids
+
+
+def text_of(ids: list[int], tokenizer: "PreTrainedTokenizerBase", sampling: Sampling) -> str:
+    text = _plain_text(ids[:-1] if ids and ids[-1] in sampling.stop_tokens else ids, tokenizer)
+    return sampling.stop_matcher.cut(text) if sampling.stop_matcher else text
+
+
+def continuations(texts: list[str], ids: list[list[int]], tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    """Restores the leading space that joins each text to its prompt, which SentencePiece decoding drops."""
+    anchor = tokenizer.encode("a", add_special_tokens=False)
+
+    def spaces(tokens: list[int]) -> int:
+        return _plain_text(tokens, tokenizer).count(" ")
+
+    lost = [spaces(anchor + row[:1]) - spaces(anchor) - spaces(row[:1]) for row in ids]
+    return [" " * count + text if text else text for count, text in zip(lost, texts, strict=True)]
+
+
+def with_tokens(sample: dict[str, Any], tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any]:
+    """Adds `tokens`, the text of each completion id. A character split over tokens goes to the last one."""
+    ids = sample["completion_ids"]
+    decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    tokens, start, done = [], 0, 0  # each decode starts at the previous emitted token, for context
+    for end in range(1, len(ids) + 1):
+        before, text = (decode(ids[start:stop]) for stop in (done, end))
+        if text.endswith("\ufffd") and end < len(ids) and end - done < 4:
+            tokens.append("")
+        else:
+            tokens.append(text[len(before) :])
+            start, done = done, end
+    return sample | {"tokens": tokens}
+
+
+def _plain_text(ids: list[int], tokenizer: "PreTrainedTokenizerBase") -> str:
+    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -1,1 +1,0 @@
-"""The update and the training loop that all algorithms share."""
