@@ -226,6 +226,12 @@ class EmbeddingReward(ModelReward):
         return None if self.truncate else self._too_long(f"`{self.column}`", length, advice)
 
 
+class _Sample(NamedTuple):
+    prompt: Any  # a string or a list of messages, like `completion`
+    completion: Any
+    options: dict  # for the chat template
+
+
 class ClassifierReward(ModelReward):
     """Scores prompt + completion with a sequence classifier.
 
@@ -278,19 +284,20 @@ class ClassifierReward(ModelReward):
         continuations: Sequence[str] | None = None,
         **columns: Any,
     ) -> list[float]:
-        if continuations and self.with_prompt:
-            pairs = zip(completions, continuations, strict=True)
-            completions = [joined if isinstance(text, str) else text for text, joined in pairs]
-        lists = {name: values for name, values in columns.items() if isinstance(values, list)}
-        rows = ({name: values[i] for name, values in lists.items()} for i in range(len(prompts)))
-        options = [encoding.template_options(row) for row in rows]
-        completions = [x if isinstance(x, str) else list(map(_with_valid_calls, x)) for x in completions]
-        inputs = self._encode(prompts, completions, options)
+        samples = []
+        for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+            if not isinstance(completion, str):
+                completion = list(map(_with_valid_calls, completion))
+            elif continuations and self.with_prompt:
+                completion = continuations[i]
+            row = {name: values[i] for name, values in columns.items() if isinstance(values, list)}
+            samples.append(_Sample(prompt, completion, encoding.template_options(row)))
+        inputs = self._encode(*samples)
         cut = [i for i, parts in enumerate(inputs) if self._length(parts) > self.limit]
         for i in cut:
-            if problem := self._problem(prompts[i], completions[i], options[i]):
+            if problem := self._problem(samples[i]):
                 raise UserError(problem)
-            inputs[i] = self._shortened(prompts[i], completions[i], options[i])
+            inputs[i] = self._encode_truncated(samples[i])
         if self.model.arch.causal and not self.as_trained:
             inputs = [(self._without_padding(ids), []) for ids, _ in inputs]
         group = _group_size([start for start, _ in inputs] if self.as_trained else prompts)
@@ -309,9 +316,9 @@ class ClassifierReward(ModelReward):
         return plain(row["prompt"]) + str(row.get("tools") or "") if self.with_prompt else ""
 
     def length_problem(self, row: Row, response_length: int) -> str | None:
-        prompt, options = row["prompt"], encoding.template_options(row)
+        prompt = row["prompt"]
         response = _STAND_IN if isinstance(prompt, str) else [{"role": "assistant", "content": _STAND_IN}]
-        return self._problem(prompt, response, options, response_length - 1)
+        return self._problem(_Sample(prompt, response, encoding.template_options(row)), response_length - 1)
 
     def largest_pass(self, prompts: int, prompt: int, response: int, group: int) -> ForwardPass:
         response = min(response, self.limit - 1)
@@ -319,19 +326,19 @@ class ClassifierReward(ModelReward):
         inputs = [([0] * prompt, [i] * response) for i in range(group)]  # responses share no prefix
         return self._passes(inputs * prompts, group)[0]
 
-    def _encode(self, prompts: list, completions: list, options: list) -> list[Input]:
-        """Tokenises the texts without truncation."""
-        source, rows = self.source, list(zip(prompts, completions, options, strict=True))
+    def _encode(self, *samples: _Sample) -> list[Input]:
+        """Tokenises the samples without truncation."""
         if self.as_trained:
-            group = _group_size(list(zip(prompts, options, strict=True)))
-            starts = [encoding.encode(source, prompts[i], options[i]) for i in range(0, len(prompts), group)]
-            return [(starts[i // group], encoding.response(source, *row)) for i, row in enumerate(rows)]
-        is_chat = not isinstance(prompts[0], str)
-        templated = is_chat and self.with_prompt and bool(source.tokenizer.chat_template)
-        texts = [self._text(*row, templated) for row in rows]
+            group = _group_size([(x.prompt, x.options) for x in samples])
+            prompts = [encoding.encode(self.source, x.prompt, x.options) for x in samples[::group]]
+            return [(prompts[i // group], encoding.response(self.source, *x)) for i, x in enumerate(samples)]
+        is_chat = not isinstance(samples[0].prompt, str)
+        templated = is_chat and self.with_prompt and bool(self.source.tokenizer.chat_template)
+        texts = [self._text(sample, templated=templated) for sample in samples]
         return [(ids, []) for ids in self._tokenize(texts, special=not templated)]
 
-    def _text(self, prompt: Any, completion: Any, options: dict, templated: bool) -> str:
+    def _text(self, sample: _Sample, *, templated: bool = False) -> str:
+        prompt, completion, options = sample
         if templated:
             return encoding.chat_text(self.source, prompt + completion, generate=False, options=options)
         return (plain(prompt + completion) if self.with_prompt else said(completion)) + self.end
@@ -344,35 +351,30 @@ class ClassifierReward(ModelReward):
     def _room_for_prompt(self, response_length: int) -> int:
         return self.limit if self.source.arch.encoder else self.limit - response_length
 
-    def _problem(self, prompt: Text, completion: Text, options: dict, more_response: int = 0) -> str | None:
-        """Returns why the texts would not fit if the response had `more_response` more tokens, or None."""
-
-        def length(prompt: Text) -> int:
-            return self._length(self._encode([prompt], [completion], [options])[0], more_response)
-
-        problem = self._response_too_long(length(_shortest(prompt)))
+    def _problem(self, sample: _Sample, more_response: int = 0) -> str | None:
+        """Returns why a sample would not fit if its response had `more_response` more tokens, or None."""
+        [shortest] = self._encode(sample._replace(prompt=_shortest(sample.prompt)))
+        problem = self._response_too_long(self._length(shortest, more_response))
         if problem or self.truncate:
             return problem
+        [whole] = self._encode(sample)
         advice = "To cut the prompt, set reward.classifier.truncate, or pass truncate=True."
-        return self._too_long("the prompt and the response", length(prompt), advice)
+        return self._too_long("the prompt and the response", self._length(whole, more_response), advice)
 
-    def _shortened(self, prompt: Text, completion: Text, options: dict) -> Input:
-        """Truncates the prompt of an input whose response is known to fit."""
-
-        def encode(prompt: Text) -> Input:
-            return self._encode([prompt], [completion], [options])[0]
+    def _encode_truncated(self, sample: _Sample) -> Input:
+        """Truncates the prompt of a sample whose response is known to fit."""
 
         def limited_ids(chat: list[Message]) -> list[int]:
-            start, rest = encode(chat)
-            return start if self.source.arch.encoder else start + rest
+            [(prompt, response)] = self._encode(sample._replace(prompt=chat))
+            return prompt if self.source.arch.encoder else prompt + response
 
-        if not isinstance(prompt, str):
-            kept = ChatCutter(limited_ids, self.limit, "left")(prompt, len(limited_ids(prompt)))
-            return encode(kept.messages if kept else _shortest(prompt))
+        if not isinstance(chat := sample.prompt, str):
+            kept = ChatCutter(limited_ids, self.limit, "left")(chat, len(limited_ids(chat)))
+            return self._encode(sample._replace(prompt=kept.messages if kept else _shortest(chat)))[0]
         if not self.as_trained:
-            return self._tokenize_truncated(self._text(prompt, completion, options, False), "left"), []
-        start, rest = encode(prompt)
-        return encoding.truncate(self.source, start, self._room_for_prompt(len(rest)), "left"), rest
+            return self._tokenize_truncated(self._text(sample), "left"), []
+        [(prompt, response)] = self._encode(sample)
+        return encoding.truncate(self.source, prompt, self._room_for_prompt(len(response)), "left"), response
 
     def _without_padding(self, ids: list[int]) -> list[int]:
         """Drops trailing padding, because Transformers reads a decoder at the last token before it."""

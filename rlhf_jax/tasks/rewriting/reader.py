@@ -254,8 +254,8 @@ def decode_answer(
 ) -> str | None:
     """Returns the best answer, or None for "no answer". `logits` has one unbatched entry per window."""
     if logits[0].words is not None:
-        return _with_words(passage, windows, logits, settings)
-    spans = candidates(passage, windows, logits, settings, _homes(windows))
+        return _decode_coqa(passage, windows, logits, settings)
+    spans = candidates(passage, windows, logits, settings, _max_context_windows(windows))
     null = min(x.start[0] + x.end[0] for x in logits)
     return None if not spans or (settings.abstain and null > spans[0].score) else spans[0].text
 
@@ -265,14 +265,15 @@ def candidates(
     windows: Sequence[Window],
     logits: Sequence[Logits],
     settings: ReaderSettings,
-    homes: np.ndarray | None = None,
+    max_context: np.ndarray | None = None,
 ) -> list[Candidate]:
-    """Returns candidate spans, best first. With `homes`, token i may start one only in window `homes[i]`."""
+    """Returns candidate spans, best first. Token i may start one only in window `max_context[i]`."""
     spans = []
     for number, (window, output) in enumerate(zip(windows, logits, strict=True)):
         starts, ends = (np.argsort(-x, kind="stable")[: settings.n_best] - window.at for x in output[:2])
         starts, ends = (x[(x >= 0) & (x < len(window.offsets))] for x in (starts, ends))
-        starts = starts if homes is None else starts[homes[window.first + starts] == number]
+        if max_context is not None:
+            starts = starts[max_context[window.first + starts] == number]
         for start, end in itertools.product(starts, ends):
             if 0 <= end - start < settings.max_answer_length:
                 score = float(output.start[window.at + start] + output.end[window.at + end])
@@ -281,23 +282,24 @@ def candidates(
     return sorted(spans, key=lambda x: -x.score)
 
 
-def _homes(windows: Sequence[Window]) -> np.ndarray:
+def _max_context_windows(windows: Sequence[Window]) -> np.ndarray:
     """Returns, for each passage token, the index of the window in which it has the most context."""
     count = windows[-1].first + len(windows[-1].offsets)
-    homes, best = np.zeros(count, int), np.full(count, -1.0)
+    max_context, best = np.zeros(count, int), np.full(count, -1.0)
     for number, window in enumerate(windows):
         before = np.arange(len(window.offsets))
-        context, tokens = np.minimum(before, before[::-1]) + 0.01 * len(before), window.first + before
-        homes[tokens[context > best[tokens]]] = number
+        tokens = window.first + before
+        context = np.minimum(before, before[::-1]) + 0.01 * len(before)  # BERT's rule for SQuAD
+        max_context[tokens[context > best[tokens]]] = number
         best[tokens] = np.maximum(best[tokens], context)
-    return homes
+    return max_context
 
 
-def _with_words(
+def _decode_coqa(
     passage: str, windows: Sequence[Window], logits: Sequence[Logits], settings: ReaderSettings
 ) -> str | None:
     """Decodes a CoQA answer. "yes" and "no" take their maximum over windows, and "unknown" its minimum."""
-    doubled = 2 * np.array([x.words for x in logits])
+    doubled = 2 * np.array([x.words for x in logits])  # because a span's score is the sum of two logits
     fixed = [*map(Candidate, [*doubled.max(0)[:2], doubled[:, 2].min()], WORDS)]
     ranked = [*candidates(passage, windows, logits, settings), *(fixed if settings.abstain else fixed[:2])]
     ranked = sorted(ranked, key=lambda x: -x.score)[: settings.n_best]
