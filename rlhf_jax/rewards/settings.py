@@ -83,7 +83,7 @@ def make_rewards(
 ) -> list[Reward]:
     """Builds the rewards in `settings.functions`. `dtype`, `attention` and `pack` are the policy's."""
     options: dict = {"dtype": dtype, "attention": "plain" if attention == "plain" else "auto"}
-    builtin = {
+    builtin: dict[str, Callable[[], Callable]] = {
         **task_rewards,
         **{kind: functools.partial(Rouge, kind, settings.rouge.column) for kind in ROUGE_KINDS},
         "embedding": lambda: EmbeddingReward(**vars(settings.embedding), **options),

@@ -158,6 +158,12 @@ def test_every_mode(tmp_path, name):
     assert {key: again[key] for key in after} == pytest.approx(after)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sft_rewrite", "ppo_rewrite_quac", "reader_quac"])
+def test_a_tiny_recipe_passes_the_check_on_its_own_data(one_device, tmp_path, name):
+    assert main([f"--config=configs/{name}.py:tiny", f"--workdir={tmp_path}", "--mode=check"]) == 0
+
+
 @pytest.mark.parametrize(
     "name, overrides, message",
     [

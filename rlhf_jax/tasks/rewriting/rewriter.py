@@ -246,7 +246,7 @@ def _evaluator(
 
 def _reference_rewrites(data: Datasets, source: str) -> dict[tuple, str]:
     """Reads human rewrites from a second data set, keyed by `turn_key`."""
-    rewrites = {}
+    rewrites: dict[tuple, str] = {}
     for row, where in data.open(source, "rewriting.references").records():
         try:
             rewrites |= {turn_key(x): x["rewrite"] for x in turns(row) if x["rewrite"] is not None}
