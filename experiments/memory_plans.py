@@ -14,7 +14,7 @@ from typing import Any
 
 from rlhf_jax import load_config
 from rlhf_jax.hf import tiny
-from rlhf_jax.run.plan import plan
+from rlhf_jax.run.modes import plan
 
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "grpo": ("configs/grpo_gsm8k.py:full", {}),
@@ -96,7 +96,7 @@ def config_of(method: str, model: str, tuning: str, folder: str, layers: int | N
 
 def plan_of(method: str, model: str, tuning: str, target: str, layers: int | None = None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        plan(config_of(method, model, tuning, folder, layers), target=target, workdir=folder)
+        plan(config_of(method, model, tuning, folder, layers), folder, target=target)
         return json.loads((Path(folder) / "plan.json").read_text())
 
 

@@ -16,7 +16,6 @@ from rlhf_jax.data.datasets import Examples, batch_indices
 from rlhf_jax.data.encoding import Encoder, Example
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
-from rlhf_jax.evaluation.baselines import accuracies
 from rlhf_jax.evaluation.evaluate import measure_rows
 from rlhf_jax.evaluation.forward import (
     feature_moments,
@@ -26,6 +25,7 @@ from rlhf_jax.evaluation.forward import (
     term_values,
     token_losses,
 )
+from rlhf_jax.evaluation.samples import accuracies
 from rlhf_jax.hooks import array_function, resolve_value
 from rlhf_jax.losses import wins
 from rlhf_jax.models.architecture import Architecture, Head, Params

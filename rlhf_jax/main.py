@@ -17,7 +17,7 @@ from rlhf_jax.config.recipes import load_config, recorded, shipped_recipes
 from rlhf_jax.credentials import redact
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.parallel import hosts
-from rlhf_jax.run.stopping import safe_interrupts
+from rlhf_jax.run.session import safe_interrupts
 from rlhf_jax.workdir.artifacts import refuse_users_file
 from rlhf_jax.workdir.folders import AnyPath, as_path, holds_run
 from rlhf_jax.workdir.logs import printable
@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _selftest(args: argparse.Namespace, flags: list[str]) -> int:
-    from rlhf_jax.run import selftest
+    from rlhf_jax.tools import selftest
 
     defaults = vars(_parser().parse_args([]))
     given = [f"--{name.removeprefix('start_')}" for name, x in vars(args).items() if x != defaults[name]]
@@ -100,7 +100,7 @@ def _selftest(args: argparse.Namespace, flags: list[str]) -> int:
 def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
     """Runs the mode, and returns the reason if training stopped early."""
     # Slow to import, so not before --help.
-    from rlhf_jax.run import dry_runs, modes, stages, train, workdirs
+    from rlhf_jax.run import modes, train, workdirs
 
     if args.devices is not None and args.mode != "plan":
         raise UserError("--devices is for --mode=plan. To train on fewer devices, set --config.mesh.data.")
@@ -118,19 +118,17 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
     if args.mode == "train":
         return train.train(config, workdir, start_from=args.start_from).stopped
     if args.mode == "plan":
-        dry_runs.plan(
-            config, args.workdir, target=args.target, devices=args.devices, processes=args.processes
-        )
+        modes.plan(config, args.workdir, target=args.target, devices=args.devices, processes=args.processes)
         return None
     if args.mode == "check":
-        dry_runs.check(config, workdir, args.step)
+        modes.check(config, workdir, args.step)
         return None
     if args.workdir:
         workdirs.refuse_mistyped(workdir)
     else:
-        workdir = workdirs.trained_like(workdir, config, stages.with_stand_ins)
+        workdir = workdirs.trained_like(workdir, config, workdirs.with_stand_ins)
     try:
-        config = stages.resolved(workdirs.continued(config, workdir), train.train_stage)
+        config = workdirs.resolve_stages(workdirs.continued(config, workdir), train.train_stage)
     except train.StageStopped as stopped:
         return stopped.args[0].stopped
     if args.mode == "evaluate":
@@ -142,9 +140,9 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
 
 def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[ConfigDict, AnyPath]:
     """Without a --config, the flags apply to the config of the workdir or parent, or to the defaults."""
-    from rlhf_jax.run import branches, workdirs
+    from rlhf_jax.run import start, workdirs
 
-    parent = branches.Parent.parse(args.start_from) if args.start_from else None
+    parent = start.Parent.parse(args.start_from) if args.start_from else None
     texts = dict(flag.partition("=")[::2] for flag in flags)
 
     def configured(workdir: AnyPath | None) -> ConfigDict:
@@ -159,7 +157,7 @@ def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[Con
     config = configured(None)
     if not parent:
         return config, workdirs.default(args.config, config)
-    workdir = branches.default_workdir(parent, config)
+    workdir = start.default_workdir(parent, config)
     return config if args.config else configured(workdir), workdir
 
 

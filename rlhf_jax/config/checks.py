@@ -17,7 +17,7 @@ from rlhf_jax.config.fields import (
 from rlhf_jax.core.algorithm import Algorithm
 from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.errors import UserError
-from rlhf_jax.evaluation.settings import EvaluationSettings
+from rlhf_jax.evaluation.evaluate import EvaluationSettings
 from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.settings import from_config
 from rlhf_jax.tasks import TASKS

@@ -30,7 +30,7 @@ from rlhf_jax.core.update import AdamW
 from rlhf_jax.data.datasets import DataSettings
 from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.errors import UserError
-from rlhf_jax.evaluation.settings import EvaluationSettings
+from rlhf_jax.evaluation.evaluate import EvaluationSettings
 from rlhf_jax.networks import CriticSettings, ModelSettings, ReferenceSettings
 from rlhf_jax.rewards.settings import RewardSettings
 from rlhf_jax.sampling.rules import GenerationSettings

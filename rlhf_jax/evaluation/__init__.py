@@ -1,1 +1,1 @@
-"""Validation: the evaluators, the choice of the best checkpoint, and the run's summary."""
+"""Validation: the evaluators, the loop that runs them over a data set, and trivial baselines."""

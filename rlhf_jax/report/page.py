@@ -18,9 +18,8 @@ from flax.traverse_util import flatten_dict
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config import record
 from rlhf_jax.errors import UserError
-from rlhf_jax.evaluation.summary import data_notes
 from rlhf_jax.report.runs import Group, Run, Workdirs, baseline_of, differing, grouped, number
-from rlhf_jax.report.symptoms import SymptomMonitor
+from rlhf_jax.report.symptoms import SymptomMonitor, data_notes
 from rlhf_jax.report.tables import estimate, records, visible
 from rlhf_jax.rewards.scoring import episode_of
 from rlhf_jax.rewards.text import plain

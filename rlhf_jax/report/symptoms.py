@@ -2,10 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlhf_jax.arrays.estimates import nan_mean
+from rlhf_jax.data.datasets import DataCounts
 
 WINDOW = 5  # metrics are averaged over this many steps
 # The fields that make the sampler differ from the policy, each with the value that turns it off.
@@ -101,3 +102,17 @@ class SymptomMonitor:
                 + (self._unfilter or "Set model.dtype = 'float32' and model.matmul_precision = 'highest'."),
             ),
         }
+
+
+def data_notes(summary: Mapping[str, Any]) -> Iterator[str]:
+    """Yields notes for a run's results about rows that were truncated, dropped or also used in training."""
+    data: Mapping[str, DataCounts] = summary.get("data", {})
+    for field, counts in data.items():
+        for part, count in ("prompts", counts["prompts_cut"]), ("completions", counts["completions_cut"]):
+            if count:
+                yield f"{field}: {count:,} of {counts['examples']:,} {part} cut to the length limit."
+        for reason, count in counts["rows_dropped"].items():
+            yield f"{field}: {count:,} row{'s' * (count > 1)} dropped as {reason}."
+        if count := counts["rows_also_in_train"]:
+            rows = "row is also a training row" if count == 1 else "rows are also training rows"
+            yield f"{field}: {count:,} {rows}, so its results are not those of held-out data."

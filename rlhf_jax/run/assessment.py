@@ -1,18 +1,55 @@
-"""A run's evaluations before, during and after training. What `summary.json` has is not measured again."""
+"""A run's evaluations before, during and after training."""
 
+import io
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
-from rlhf_jax.arrays.estimates import Estimates, figures
+import numpy as np
+
+from rlhf_jax.arrays.estimates import Estimate, Estimates, figures
 from rlhf_jax.core.update import State
+from rlhf_jax.data.datasets import DataCounts
 from rlhf_jax.evaluation.evaluate import run_evaluators
-from rlhf_jax.evaluation.summary import Summary
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.run import workdirs
 from rlhf_jax.run.prepare import Run
-from rlhf_jax.run.stopping import Stop
+from rlhf_jax.run.session import Stop
 from rlhf_jax.workdir import checkpoints
 from rlhf_jax.workdir.folders import Workdir
-from rlhf_jax.workdir.logs import Display
+from rlhf_jax.workdir.logs import Display, write_json
+
+
+class Summary:
+    """A run's summary. `before.npz` keeps per-prompt data, so a resumed run can report paired changes."""
+
+    def __init__(
+        self, workdir: Path, keep: Collection[str], data: Mapping[str, DataCounts] | None = None
+    ) -> None:
+        """Loads the `keep` sections of an earlier summary. Missing or damaged ones are measured again."""
+        self._path, self._rows = workdir / "summary.json", workdir / "before.npz"
+        try:
+            earlier = json.loads(self._path.read_bytes())
+            self.parts: dict[str, Any] = {k: v for k, v in earlier.items() if k in (*keep, "data")}
+            shares = np.load(io.BytesIO(self._rows.read_bytes())) if "before" in self.parts else {}
+            self._before = {name: Estimate(self.parts["before"][name], shares[name]) for name in shares}
+        except Exception:  # JSON, NumPy and zip files raise different exception types
+            self.parts, self._before = {}, {}
+        if "after" not in self.parts:  # a finished run's summary stays as it is
+            self.parts.pop("data", None)
+            self.parts = ({"data": data} if data else {}) | self.parts
+        write_json(self._path, self.parts)
+
+    def add(self, name: str, estimates: Estimates, **notes: object) -> None:
+        self.parts |= {name: figures(estimates)} | notes
+        if name == "before":
+            self._before = estimates
+            np.savez(self._rows, **{name: estimate.shares for name, estimate in estimates.items()})  # type: ignore[arg-type]
+        if name == "after" and "before" in self.parts:
+            both = [name for name in estimates if name in self._before]
+            self.parts["change"] = figures({name: estimates[name].minus(self._before[name]) for name in both})
+        write_json(self._path, self.parts)
 
 
 def weights_at(step: int, run: Run, workdir: Workdir, state: State) -> Params:

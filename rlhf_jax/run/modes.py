@@ -1,34 +1,44 @@
-"""The modes besides training. Each uses the workdir's checkpoint if it has one, else `model.name`."""
+"""The modes other than training."""
 
 import contextlib
+import dataclasses
+import itertools
 import logging
 import numbers
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from ml_collections import ConfigDict
 
+from rlhf_jax.arrays.batch import Batch
 from rlhf_jax.arrays.estimates import figures
 from rlhf_jax.config import record
 from rlhf_jax.config.fields import algorithm_of, flatten
 from rlhf_jax.config.recipes import recorded
 from rlhf_jax.config.user_code import UserCode
+from rlhf_jax.core import online
 from rlhf_jax.core.loop import MAX_WEIGHT
+from rlhf_jax.data.encoding import Example
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.networks import Destination
-from rlhf_jax.run import stages, workdirs
-from rlhf_jax.run.arguments import with_arguments
-from rlhf_jax.run.prepare import Run, make_networks, set_up
-from rlhf_jax.run.provenance import provenance_of
-from rlhf_jax.run.rounded_exports import evaluate_rounded_later
+from rlhf_jax.parallel import hosts
+from rlhf_jax.run import workdirs
+from rlhf_jax.run.export import evaluate_rounded_later, provenance_of
+from rlhf_jax.run.prepare import Run, make_networks, prepare, set_up, with_arguments
 from rlhf_jax.run.session import session
+from rlhf_jax.run.start import Parent
+from rlhf_jax.tools.plan import plan as plan_memory
+from rlhf_jax.tools.plan import show
 from rlhf_jax.workdir import artifacts, checkpoints, folders
+from rlhf_jax.workdir.artifacts import refuse_users_file
+from rlhf_jax.workdir.folders import AnyPath, as_path, holds_run
 from rlhf_jax.workdir.logs import Display, to_json, write_atomically, write_json
 
 log = logging.getLogger("rlhf_jax")
@@ -78,7 +88,9 @@ def evaluate(
     config, splits = with_arguments(config, data | functions | episodes)
     if train_data is None:  # the config's is read only if the validation set is split from it
         del splits["train"]
-    return evaluate_in(stages.resolved(workdirs.continued(config, path)), path, step and int(step), splits)
+    return evaluate_in(
+        workdirs.resolve_stages(workdirs.continued(config, path)), path, step and int(step), splits
+    )
 
 
 def evaluate_in(
@@ -214,3 +226,173 @@ def _warn_of_other_rows(now: dict[str, Any], earlier: dict[str, Any], config: Co
         for name, fingerprint in now["fingerprints"].items():
             if earlier["fingerprints"].get(name, fingerprint) != fingerprint:
                 log.warning(f"{name} has other rows than it had when this run was trained.")
+
+
+Location = str | os.PathLike | None
+
+
+def check(
+    config: ConfigDict,
+    workdir: Location = None,
+    step: int | None = None,
+    *,
+    start_from: Location = None,
+    **arguments: object,
+) -> None:
+    """Prints what the model would see, what the run needs, and a few scored samples. It writes nothing.
+
+    It takes the arguments of `train`. It uses the weights of checkpoint `step`, or of the best or newest one,
+    in `workdir`. Without a checkpoint it uses those that the run would start from.
+    """
+    path, parent = _locations(workdir, start_from)
+    config, splits = _as_in_training(config, arguments, path, parent)
+    if parent and not (path and holds_run(path)):
+        path, step = parent.workdir, parent.kept().step
+    _show_run(config, path, step, splits)
+
+
+def plan(
+    config: ConfigDict,
+    workdir: Location = None,
+    *,
+    target: str | None = None,
+    devices: int | None = None,
+    processes: int | None = None,
+    start_from: Location = None,
+    **arguments: object,
+) -> dict[str, Any]:
+    """Prints the memory that each phase needs per device, and returns what `plan.json` holds.
+
+    It takes the arguments of `train`, and writes that file only if it is given a `workdir`.
+
+    Args:
+        target: The accelerators to plan for, such as "h100:8". By default it is this machine's devices.
+        devices, processes: How many devices and hosts to plan for.
+    """
+    path, parent = _locations(workdir, start_from)
+    if path:
+        refuse_users_file(path / "plan.json")
+    config, splits = _as_in_training(config, arguments, path, parent)
+    return plan_memory(config, devices, processes, target=target, workdir=path, splits=splits)
+
+
+def _locations(workdir: Location, start_from: Location) -> tuple[Any, Parent | None]:
+    return workdir and as_path(workdir), None if start_from is None else Parent.parse(start_from)
+
+
+def _as_in_training(
+    config: ConfigDict, arguments: Mapping[str, object], workdir: AnyPath | None, parent: Parent | None
+) -> tuple[ConfigDict, dict[str, object]]:
+    """No step runs, so `on_step` is accepted and never called."""
+    config, splits = with_arguments(config, {k: x for k, x in arguments.items() if k != "on_step"})
+    config = workdirs.continued(config, workdir, parent and parent.workdir)
+    return workdirs.with_stand_ins(config, tell=True), splits
+
+
+ROWS = 3  # that are sampled and scored
+OPEN, CLOSE = "[[", "]]"
+
+
+def _show_run(
+    config: ConfigDict,
+    workdir: Path | None,
+    step: int | None = None,
+    splits: Mapping[str, object] | None = None,
+) -> None:
+    """`splits` has the rows that were given in Python, by split. The others come from the config."""
+    with session(config) as display:
+        setup = prepare(config, dict.fromkeys(["train", "validation", "test"]) | dict(splits or {}))
+        for line in setup.data.describe():
+            display.say(line)
+        display.say(f"{setup.loop.steps:,} steps of {config.train.batch_size} rows")
+        _lengths(setup, display)
+        _cut_examples(setup, display)
+        stops = [f"{setup.networks.source.tokenizer.decode([i])!r} ({i})" for i in _stop_tokens(setup)]
+        display.say(f"Stop tokens: {', '.join(stops) or 'none'}")
+        if config.generation.stop_strings:
+            display.say(f"Stop strings: {', '.join(map(repr, config.generation.stop_strings))}")
+        show(setup.memory, display)
+
+        bases, trained, step = workdirs.weights(config, setup.networks, workdir, display, step)
+        frozen = setup.networks.frozen(bases, trained)
+        del bases
+        if not setup.algorithm.online:
+            _example(setup, display, setup.data.splits["train"][0])
+        if setup.algorithm.generates:
+            _samples(setup, display, frozen, trained, step)
+        elif preview := setup.evaluators[0].preview:
+            rows = _first_rows(setup)
+            display.table(*preview(setup.evaluators[0].measure(frozen, trained, rows, step), rows))
+
+
+def _stop_tokens(setup: Run) -> tuple[int, ...]:
+    return (
+        setup.trainer.sampler.sampling.stop_tokens
+        if setup.algorithm.online
+        else setup.networks.source.stop_tokens
+    )
+
+
+def _lengths(setup: Run, display: Display) -> None:
+    rows = []
+    for split, examples in setup.data.splits.items():
+        for part in ["prompt"] if setup.algorithm.data == "prompts" else ["prompt", "response"]:
+            cut = examples.index[f"{part}_cut"]
+            whole = examples.index[part] + cut
+            sizes = np.percentile(whole, [50, 90, 99, 100], method="higher")
+            shares = (cut > 0).mean(), cut.sum() / max(whole.sum(), 1)
+            rows.append([f"{split} {part}", *map(str, sizes), *(f"{x:.1%}" for x in shares)])
+    display.table("Tokens before cutting", ["", "50%", "90%", "99%", "max", "rows cut", "tokens cut"], rows)
+
+
+def _cut_examples(setup: Run, display: Display) -> None:
+    """Shows the first example that lost part of its prompt, and the first that lost part of a completion."""
+    for part, column in ("prompt", "prompt_cut"), ("completion", "response_cut"):
+        for examples in setup.data.by_field.values():
+            if (cuts := examples.index[column]).any():
+                first = int(cuts.nonzero()[0][0])
+                _example(setup, display, examples[first], f", after its {part} lost {cuts[first]:,} tokens")
+                break
+
+
+def _example(setup: Run, display: Display, example: Example, remark: str = "") -> None:
+    def text(ids: Any) -> str:
+        return setup.networks.source.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    title = f"{example.where} as the model sees it{remark}, with trained tokens in {OPEN} {CLOSE}:"
+    display.say(f"\n{title}", "bold")
+    prompt, responses, trained = text(example.prompt), example.responses or [[]], example.trained or [[]]
+    for label, ids, flags in zip(("chosen: ", "rejected: "), responses, trained, strict=False):
+        runs = itertools.groupby(zip(ids, flags, strict=True), key=lambda pair: pair[1])
+        parts = [(on, text(token for token, _ in run)) for on, run in runs]
+        marked = "".join(f"{OPEN}{part}{CLOSE}" if on else part for on, part in parts)
+        display.say(f"{label if len(responses) > 1 else ''}{prompt}{marked}\n")
+
+
+def _samples(setup: Run, display: Display, frozen: Params, trained: Params, step: int) -> None:
+    batch = _first_rows(setup)
+    trainer = setup.trainer
+    trainer = dataclasses.replace(trainer, group=min(trainer.group, 2), sampling=trainer.sampler.sampling)
+    rollout = online.collect(trainer, frozen, trained, batch, jax.random.key(setup.config.seed), step)
+    if setup.algorithm.online:
+        s = hosts.to_local(rollout.batch.sequences)
+        response, trained_tokens = (
+            x[0, 0][s.response_mask[0, 0]].tolist() for x in (s.response, s.action_mask)
+        )
+        first = setup.data.splits["train"][0]._replace(prompt=s.prompt[0][s.prompt_mask[0]].tolist())
+        _example(setup, display, first._replace(responses=[response], trained=[trained_tokens]))
+    display.samples(step, rollout.samples)
+    if not trainer.rewards.functions:
+        display.say("There is no reward to try, as reward.functions is empty.")
+    display.say(f"{rollout.statistics['finished'].mean():.0%} of these samples stopped by themselves.")
+    if rollout.batch.logprobs_from_sampler:  # no training pass can score guided samples
+        return
+    expected = "Rounding explains up to 1e-3, or 0.1 in bfloat16."
+    expected = "The sampler's filters explain any size." if trainer.sampler.sampling.filtered else expected
+    gap = rollout.metrics["sampler_gap"]
+    display.say(f"Sampler and trainer log-probs differ by {gap:.1e} nats per token. {expected}")
+
+
+def _first_rows(setup: Run) -> Batch:
+    data = setup.data.splits["train"]
+    return data.batch(range(min(ROWS, len(data))))

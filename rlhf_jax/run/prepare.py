@@ -17,7 +17,7 @@ from rlhf_jax.algorithms.mixer import MixerSettings, with_mixer
 from rlhf_jax.algorithms.pretraining import PretrainingSettings, with_pretraining
 from rlhf_jax.arrays.estimates import Estimates, figures
 from rlhf_jax.config.checks import is_read
-from rlhf_jax.config.fields import algorithm_of
+from rlhf_jax.config.fields import algorithm_of, complete, override, without_stock_validation
 from rlhf_jax.core.algorithm import Algorithm, Evaluator, Settings
 from rlhf_jax.core.customize import MakerStep, with_sampler_correction, with_user_terms
 from rlhf_jax.core.loop import Loop, Selection, TrainSettings
@@ -31,10 +31,9 @@ from rlhf_jax.episodes.chat import EpisodeEncoder
 from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.errors import UserError
-from rlhf_jax.evaluation import baselines
+from rlhf_jax.evaluation.evaluate import EvaluationSettings
 from rlhf_jax.evaluation.forward import forward_evaluator, perplexity_evaluator
-from rlhf_jax.evaluation.samples import SampleEvaluator
-from rlhf_jax.evaluation.settings import EvaluationSettings
+from rlhf_jax.evaluation.samples import SampleEvaluator, fixed_answers, longer_side
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params
@@ -42,12 +41,12 @@ from rlhf_jax.networks import CriticSettings, ModelSettings, Networks, compute_d
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.rewards.scoring import Reward, Rewards
 from rlhf_jax.rewards.settings import RewardSettings, check_columns, check_lengths, make_metrics, make_rewards
-from rlhf_jax.run.memory import Hardware, Memory, Shape
 from rlhf_jax.sampling.rules import GenerationSettings, Sampling
 from rlhf_jax.sampling.sampler import Sampler
 from rlhf_jax.sampling.settings import sampling_for
 from rlhf_jax.settings import declared, from_config
 from rlhf_jax.tasks import BUILTIN, TASKS
+from rlhf_jax.tools.memory import Hardware, Memory, Shape
 
 # What a run is set up for. Only those that compute a loss import the user's loss terms and estimators.
 Purpose = Literal["train", "evaluate", "generate", "inspect"]
@@ -122,13 +121,13 @@ class Run:
         config, rows = self.config, self.data.splits["validation"]
         by_rule: dict[str, Estimates] = {}
         if config.evaluation.baselines and self.algorithm.data == "pairs":
-            by_rule |= baselines.longer_side(rows)
+            by_rule |= longer_side(rows)
         if (
             config.evaluation.baselines
             and _validates_by_sampling(config)
             and config.environment.factory is None
         ):
-            by_rule |= baselines.fixed_answers(TASKS[config.task].baselines, self.trainer, rows)
+            by_rule |= fixed_answers(TASKS[config.task].baselines, self.trainer, rows)
         return {name: figures(x) for name, x in by_rule.items()}
 
     def offset(self, frozen: Params, trained: Params) -> float | None:
@@ -438,3 +437,35 @@ def _validates_by_sampling(config: ConfigDict) -> bool:
     asked = c.generate or c.metrics or c.distinct or config.reward.functions
     always = not is_read(config, "evaluation.generate")
     return algorithm_of(config.algorithm).generates and bool(asked or always)
+
+
+SPLITS = {"train_data": "train", "validation_data": "validation", "test_data": "test"}
+FIELDS = {
+    "rewards": "reward.functions",
+    "loss_terms": "train.loss_terms",
+    "advantage_estimator": "{section}.advantage_estimator",
+    "kl_estimator": "kl.estimator",
+    "optimizer": "optimizer.custom",
+    "metrics": "evaluation.metrics",
+    "experience_maker": "train.experience_maker",
+    "tools": "environment.tools",
+    "environment_factory": "environment.factory",
+}
+
+
+def with_arguments(
+    config: ConfigDict, arguments: Mapping[str, object]
+) -> tuple[ConfigDict, dict[str, object]]:
+    """Returns a copy of the config with these keywords applied, and each split's rows or None."""
+    if unknown := arguments.keys() - SPLITS.keys() - FIELDS.keys():
+        raise TypeError(f"There is no argument {min(unknown)!r}. There are: {', '.join([*SPLITS, *FIELDS])}.")
+    config = complete(config)
+    algorithm, given = algorithm_of(config.algorithm), {k: x for k, x in arguments.items() if x is not None}
+    if "advantage_estimator" in given and "advantage_estimator" not in config.get(algorithm.section, ()):
+        raise UserError(f"The algorithm {algorithm.name!r} takes no advantage estimator.")
+    override(
+        config, {FIELDS[k].format(section=algorithm.section): x for k, x in given.items() if k in FIELDS}
+    )
+    if "train_data" in given:
+        without_stock_validation(config, given["train_data"])
+    return config, {split: given.get(name) for name, split in SPLITS.items()}

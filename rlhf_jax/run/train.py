@@ -14,27 +14,24 @@ import jax
 from ml_collections import ConfigDict
 
 from rlhf_jax import report
+from rlhf_jax.arrays.batch import Metrics
 from rlhf_jax.config.checks import check
 from rlhf_jax.core.update import State
 from rlhf_jax.credentials import without_credentials
-from rlhf_jax.evaluation.summary import data_notes
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.networks import Destination
 from rlhf_jax.parallel import hosts
 from rlhf_jax.policy import Policy
-from rlhf_jax.report.symptoms import SymptomMonitor, blew_up
-from rlhf_jax.run import stages, workdirs
-from rlhf_jax.run.arguments import with_arguments
+from rlhf_jax.report.symptoms import SymptomMonitor, blew_up, data_notes
+from rlhf_jax.run import workdirs
 from rlhf_jax.run.assessment import Assessment, weights_at
-from rlhf_jax.run.branches import Parent
-from rlhf_jax.run.outputs import Outputs, profiling
-from rlhf_jax.run.prepare import Run, prepare, sampling_settings
-from rlhf_jax.run.provenance import provenance_of
-from rlhf_jax.run.rounded_exports import evaluate_rounded
-from rlhf_jax.run.session import session
-from rlhf_jax.run.start import Start, forget_state, start
-from rlhf_jax.run.stopping import Stop, exit_if_terminated, note_terminated
+from rlhf_jax.run.export import evaluate_rounded, provenance_of
+from rlhf_jax.run.prepare import Run, prepare, sampling_settings, with_arguments
+from rlhf_jax.run.session import Stop, exit_if_terminated, note_terminated, session
+from rlhf_jax.run.start import Parent, Start, forget_state, start
+from rlhf_jax.sampling.sampler import with_tokens
 from rlhf_jax.workdir import artifacts, checkpoints, folders
+from rlhf_jax.workdir.checkpoints import Checkpoints
 from rlhf_jax.workdir.folders import Workdir
 from rlhf_jax.workdir.logs import Display, Logs, read_lines, require_wandb, tensorboard, weights_and_biases
 
@@ -117,7 +114,7 @@ def train(
     check(config)  # before an earlier stage trains
 
     try:
-        config = stages.resolved(config, train_stage)
+        config = workdirs.resolve_stages(config, train_stage)
     except StageStopped as stopped:
         return _noted(stopped.args[0], workdir)
     with session(config) as display:
@@ -248,7 +245,7 @@ def _outputs(
     forget: Callable[[], None],
     stop: Stop,
     assessment: Assessment,
-) -> Iterator[Outputs]:
+) -> Iterator["Outputs"]:
     config, c, steps = run.config, run.config.log, run.loop.steps
 
     def on_save() -> None:
@@ -297,3 +294,62 @@ def _write_report(workdir: Workdir, unless_newer_than: float = 0) -> None:
         fresh = page.exists() and 0 <= time.time() - page.stat().st_mtime < unless_newer_than
         if hosts.is_main() and not fresh:
             report.write({workdir.path.name: workdir.files}, page)
+
+
+log = logging.getLogger("rlhf_jax")
+
+
+@dataclass(frozen=True)
+class Outputs:
+    checkpoints: Checkpoints
+    logs: Logs
+    display: Display
+    advance: Callable[[int, Metrics], None]  # moves the progress bar
+    monitor: SymptomMonitor
+    tokenizer: Any
+    shows_samples: Callable[[int], bool]  # whether to show samples at a given step
+    best_metric: str | None
+    on_step: Callable[[Metrics, list[dict]], None] | None
+    on_save: Callable[[], None]
+    validate: Callable[[State], dict[str, float]]
+    should_stop: Callable[[], bool]
+    after_step: Callable[[int], None]
+
+    def log(self, step: int, metrics: Metrics, samples: list[dict], validation: dict[str, float]) -> None:
+        """`samples` are this host's. `validation` is empty at most steps."""
+        self.after_step(step)
+        self.advance(step, metrics)
+        if validation:
+            self.display.validation(step, validation, self.best_metric)
+        metrics = metrics | {f"validation/{name}": value for name, value in validation.items()}
+        shown = [with_tokens(x, self.tokenizer) for x in samples] if self.shows_samples(step) else []
+        shown = [sample for part in hosts.all_gather(shown) for sample in part]
+        if shown:
+            self.display.samples(step, shown[:: max(len(shown) // 3, 1)][:3])
+        for warning in self.monitor.see({"step": step} | metrics) if hosts.is_main() else ():
+            log.warning(warning, extra={"kind": warning})
+        with hosts.synchronized_errors():
+            self.checkpoints.check()
+            self.logs.write(step, metrics, shown)
+            if self.on_step and hosts.is_main():
+                self.on_step({"step": step} | metrics, shown)
+
+    def save(self, state: State) -> None:
+        with hosts.synchronized_errors():
+            self.logs.flush()
+        self.checkpoints.save(state)
+        self.on_save()
+
+
+@contextlib.contextmanager
+def profiling(folder: Path | None, first: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call after each step. It traces three steps, after the first one has compiled."""
+    with contextlib.ExitStack() as trace:
+
+        def after_step(step: int) -> None:
+            if folder and hosts.is_main() and step == first + 1:
+                trace.enter_context(jax.profiler.trace(folder))
+            if step == first + 4:
+                trace.close()
+
+        yield after_step

@@ -12,8 +12,7 @@ from rlhf_jax.core.algorithm import Evaluator
 from rlhf_jax.data.datasets import Datasets
 from rlhf_jax.data.encoding import Encoder, Prepare
 from rlhf_jax.data.layouts import Row
-from rlhf_jax.evaluation.baselines import Answers
-from rlhf_jax.evaluation.samples import SampleEvaluator
+from rlhf_jax.evaluation.samples import Answers, SampleEvaluator
 from rlhf_jax.rewards.scoring import Reward
 
 Settings = Any  # an instance of a task's `settings` class, or None if it has none

@@ -35,7 +35,7 @@ from support import (
 from rlhf_jax import UserError
 from rlhf_jax.main import main
 from rlhf_jax.parallel import hosts, sharding
-from rlhf_jax.run import stages
+from rlhf_jax.run import workdirs
 from rlhf_jax.run.session import session
 from rlhf_jax.run.train import train_stage
 from rlhf_jax.workdir import folders
@@ -253,9 +253,9 @@ def check_stages(folder):
     config = small_config(mesh={"data": 4}, **{"model.name": "run:configs/sft_tldr.py:tiny"})
     (own := folder / f"host{jax.process_index()}").mkdir()
     with contextlib.chdir(own), pytest.raises(UserError, match="the hosts do not share that folder"):
-        stages.resolved(config, train_stage)
+        workdirs.resolve_stages(config, train_stage)
     with contextlib.chdir(folder):
-        assert Path(stages.resolved(config, train_stage).model.name, "model.safetensors").is_file()
+        assert Path(workdirs.resolve_stages(config, train_stage).model.name, "model.safetensors").is_file()
 
 
 @pytest.mark.slow

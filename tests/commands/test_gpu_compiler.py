@@ -8,9 +8,9 @@ import pytest
 
 from rlhf_jax.arrays.packing import CHUNKS
 from rlhf_jax.main import main
-from rlhf_jax.run.plan import hlo
 from rlhf_jax.sampling import layout
 from rlhf_jax.sampling.decode import DECODE
+from rlhf_jax.tools import hlo
 
 pytestmark = pytest.mark.gpu_compiler
 VOCABULARY, WIDTH, LAYERS = 8192, 512, 2
@@ -108,7 +108,7 @@ def test_responses_take_turns_without_leaving_their_device(plan):
 
 
 def test_a_tensor_parallel_sampler_moves_only_activations(plan, monkeypatch):
-    monkeypatch.setattr("rlhf_jax.run.memory.Memory._layout", lambda _: layout.Layout(2, merge=True))
+    monkeypatch.setattr("rlhf_jax.tools.memory.Memory._layout", lambda _: layout.Layout(2, merge=True))
     moved = [x.bytes for x in hlo.collectives(decode_step(plan("a100:8")[1]))]
     rows = 256 // 4
     assert moved and sum(moved) <= 4 * rows * (VOCABULARY + (2 * LAYERS + 2) * WIDTH)

@@ -14,9 +14,9 @@ from support import PROMPTS, small_config
 
 from rlhf_jax.models.matmul import precision
 from rlhf_jax.parallel import sharding
-from rlhf_jax.run.memory import Hardware
-from rlhf_jax.run.plan.compiling import blank_rows
 from rlhf_jax.run.prepare import make_method, set_up
+from rlhf_jax.tools.memory import Hardware
+from rlhf_jax.tools.plan import blank_rows
 
 KINDS = {"tpu": "TPU v5 lite", "gpu": "NVIDIA H100 80GB HBM3"}
 

@@ -16,12 +16,12 @@ from rlhf_jax import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
 from rlhf_jax.parallel import sharding
-from rlhf_jax.run.memory import HEADROOM, Hardware
-from rlhf_jax.run.plan import hlo
-from rlhf_jax.run.plan.compiling import compile_phases
 from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
 from rlhf_jax.sampling.sampler import Layout
+from rlhf_jax.tools import hlo
+from rlhf_jax.tools.memory import HEADROOM, Hardware
+from rlhf_jax.tools.plan import compile_phases
 
 GPU = jax.sharding.AbstractDevice("a GPU", None, "gpu")
 
@@ -203,7 +203,7 @@ def test_the_manual_has_todays_estimates():
 
 ON_64_DEVICES = """
 import json, math, re, tempfile, jax, memory_plans
-from rlhf_jax.run.plan.compiling import compile_phases
+from rlhf_jax.tools.plan import compile_phases
 from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
 with tempfile.TemporaryDirectory() as folder:

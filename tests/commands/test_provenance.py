@@ -18,7 +18,7 @@ from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hf.storage import Files
 from rlhf_jax.networks import ModelSettings, Networks
 from rlhf_jax.run import modes
-from rlhf_jax.run.public_config import NOT_SHOWN, public_config
+from rlhf_jax.run.export import NOT_SHOWN, public_config
 from rlhf_jax.sampling.settings import for_transformers, sampling_for
 
 EOS = 256

@@ -11,7 +11,7 @@ import pytest
 from rlhf_jax.main import main
 from rlhf_jax.models import attention
 from rlhf_jax.models.attention import plain
-from rlhf_jax.run.selftest import checks, timings
+from rlhf_jax.tools import selftest as tool
 
 ONE_LAYER = ",num_hidden_layers=1"  # compiles sooner
 
@@ -22,8 +22,8 @@ def selftest(tmp_path, monkeypatch):
 
     def run(checked, timed=()):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(checks, "CHECKS", checked)
-        monkeypatch.setattr(timings, "TIMINGS", timed)
+        monkeypatch.setattr(tool, "CHECKS", checked)
+        monkeypatch.setattr(tool, "TIMINGS", timed)
         return main(["--mode=selftest"]), json.loads((tmp_path / "selftest.json").read_text())
 
     return run
@@ -39,9 +39,9 @@ def retraced():
 
 @pytest.mark.slow
 def test_the_selftest_passes(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(timings, "SMALL", "tiny-random:llama" + ONE_LAYER)
-    monkeypatch.setattr(checks, "CAUSAL", checks.CAUSAL + ONE_LAYER)
-    monkeypatch.setitem(checks.PPO, "model.name", checks.PPO["model.name"] + ONE_LAYER)
+    monkeypatch.setattr(tool, "SMALL", "tiny-random:llama" + ONE_LAYER)
+    monkeypatch.setattr(tool, "CAUSAL", tool.CAUSAL + ONE_LAYER)
+    monkeypatch.setitem(tool.PPO, "model.name", tool.PPO["model.name"] + ONE_LAYER)
     assert main(["--mode=selftest", f"--workdir={tmp_path / 'new'}"]) == 0
     report = json.loads((tmp_path / "new" / "selftest.json").read_text())
     verdicts = {name: result["passed"] for name, result in report["checks"].items()}
@@ -60,7 +60,7 @@ def test_a_wrong_attention_mask_fails_the_selftest(selftest, monkeypatch, retrac
         return visible(*args, window=window and window + 1, **kwargs)
 
     monkeypatch.setattr(plain, "visible", one_too_wide)
-    status, report = selftest([checks.plain_attention])
+    status, report = selftest([tool.plain_attention])
     assert status == 1 and report["checks"]["plain_attention"]["passed"] is False
 
 
@@ -76,8 +76,8 @@ def test_the_selftest_judges_a_fused_kernel(selftest, monkeypatch, sound):
     monkeypatch.setitem(attention.KERNELS, name, kernel)
     monkeypatch.setattr(attention, "choose", lambda *_: (name, ""))
     for case in ("CAUSAL", "WINDOWED"):
-        monkeypatch.setattr(checks, case, "tiny-random:mistral" + ONE_LAYER)
-    status, report = selftest([checks.fused_attention])
+        monkeypatch.setattr(tool, case, "tiny-random:mistral" + ONE_LAYER)
+    status, report = selftest([tool.fused_attention])
     result = report["checks"]["fused_attention"]
     assert (status, result["passed"]) == (int(not sound), sound) and name in result["message"]
 
@@ -86,7 +86,7 @@ def test_the_selftest_judges_a_fused_kernel(selftest, monkeypatch, sound):
 def test_plain_attention_is_a_failure_only_where_a_kernel_should_run(selftest, monkeypatch, capable, verdict):
     monkeypatch.setattr(checks, "has_bfloat16", lambda _: capable)
     monkeypatch.setattr(attention, "choose", lambda *_: ("plain", "cudnn does not run here"))
-    status, report = selftest([checks.fused_attention])
+    status, report = selftest([tool.fused_attention])
     result = report["checks"]["fused_attention"]
     assert status == capable and result["passed"] is verdict and "does not run here" in result["message"]
 
@@ -117,7 +117,7 @@ def test_the_selftest_refuses_a_workdir_that_is_a_file(capsys):
 
 def test_the_selftest_imports_without_the_packages_for_data_and_reports():
     absent = dict.fromkeys(["datasets", "jinja2", "pyarrow", "rouge_score", "tensorboardX"])
-    code = f"import sys; sys.modules.update({absent}); import rlhf_jax.run.selftest"
+    code = f"import sys; sys.modules.update({absent}); import rlhf_jax.tools.selftest"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -197,7 +197,7 @@ def test_shipped_code_needs_no_consent(tmp_path):
 COMPILING = """
 import signal, sys
 from rlhf_jax import main
-from rlhf_jax.training.stopping import Stop
+from rlhf_jax.run.session import Stop
 
 def compile_for_long(*_):
     import jax

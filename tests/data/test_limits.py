@@ -11,8 +11,8 @@ from support import PAIRS, parts, small_config
 
 import rlhf_jax
 from rlhf_jax import UserError
-from rlhf_jax.run.check import check
-from rlhf_jax.run.plan import plan
+from rlhf_jax.run.modes import check
+from rlhf_jax.run.modes import plan
 from rlhf_jax.run.prepare import prepare
 from rlhf_jax.run.session import session
 
@@ -221,7 +221,7 @@ def test_what_was_cut_dropped_or_trained_on_stands_beside_the_result(tmp_path, c
     config = small_config("dpo", **{"data.max_prompt_length": 8, "log.quiet": False})
     rows = [*PAIRS, {"prompt": "a", "chosen": "b", "rejected": "b"}]
     splits = {"train": rows, "validation": [*PAIRS[:3], PAIRS[3] | {"chosen": "new"}]}
-    check(config, tmp_path, splits=splits)
+    check(config, tmp_path, train_data=rows, validation_data=splits["validation"])
     assert "train[6] as the model sees it, after its prompt lost 1 tokens" in capsys.readouterr().out
     rlhf_jax.train(config, tmp_path, train_data=rows, validation_data=splits["validation"])
     data = json.loads((tmp_path / "summary.json").read_text())["data"]
@@ -237,8 +237,8 @@ def test_what_was_cut_dropped_or_trained_on_stands_beside_the_result(tmp_path, c
 
 def test_a_plan_follows_the_lengths_of_the_data(capsys):
     def update_bytes(size):
-        splits = {"train": [{"prompt": "a" * n, "completion": "bc"} for n in (1, size)]}
-        return plan(config_of("sft"), splits=splits)["phases"]["update"]["estimated_bytes"]
+        rows = [{"prompt": "a" * n, "completion": "bc"} for n in (1, size)]
+        return plan(config_of("sft"), train_data=rows)["phases"]["update"]["estimated_bytes"]
 
     assert update_bytes(10) < update_bytes(900)
     assert "prompts of 900 tokens and responses of 3" in capsys.readouterr().out

@@ -26,7 +26,7 @@ import rlhf_jax
 from rlhf_jax import Policy, UserError
 from rlhf_jax.main import main
 from rlhf_jax.run import modes
-from rlhf_jax.run.check import check
+from rlhf_jax.run.modes import check
 from rlhf_jax.tasks import directory
 
 

@@ -6,7 +6,7 @@ import pytest
 from support import PAIRS, small_config, train
 
 import rlhf_jax
-from rlhf_jax.evaluation.baselines import accuracies
+from rlhf_jax.evaluation.samples import accuracies
 from rlhf_jax.tasks import gsm8k, tldr
 
 POSTS = [

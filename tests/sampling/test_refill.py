@@ -16,8 +16,8 @@ from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.batch import Budget, Sequences
 from rlhf_jax.arrays.packing import refill
 from rlhf_jax.functional import sample
-from rlhf_jax.run.plan import hlo
 from rlhf_jax.sampling.decode import DECODE, Decoder, row_keys
+from rlhf_jax.tools import hlo
 
 KEY = jax.random.key(0)
 PROMPTS = [[5, 6, 7, 8, 9], [10], [11, 12, 13], [14, 15]]

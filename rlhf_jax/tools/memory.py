@@ -25,7 +25,7 @@ from rlhf_jax.core.loop import TrainSettings
 from rlhf_jax.core.update import AdamW, optimized
 from rlhf_jax.data.datasets import Examples
 from rlhf_jax.errors import UserError
-from rlhf_jax.evaluation.settings import EvaluationSettings
+from rlhf_jax.evaluation.evaluate import EvaluationSettings
 from rlhf_jax.models.architecture import Architecture, Params, Recurrence
 from rlhf_jax.models.attention import PLAIN
 from rlhf_jax.models.protocol import Model

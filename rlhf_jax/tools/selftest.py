@@ -1,0 +1,422 @@
+"""`--mode=selftest` checks and times this machine, with no config, download or network."""
+
+import contextlib
+import functools
+import json
+import platform
+import re
+import statistics
+import tempfile
+import time
+import timeit
+import traceback
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rlhf_jax.arrays.batch import Sequences
+from rlhf_jax.config import base_config
+from rlhf_jax.config.fields import override
+from rlhf_jax.errors import UserError
+from rlhf_jax.hf.export import export
+from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.models import attention
+from rlhf_jax.models.architecture import Architecture, Params, Rotary
+from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.policy import Policy
+from rlhf_jax.run.train import train
+
+# The distributions whose versions matter: JAX with its plugins and device libraries, and what builds on it.
+PACKAGES = r"rlhf.jax|jax(lib|.*plugin)?|libtpu|nvidia.cudnn.cu\d+|flax|optax|orbax.checkpoint|transformers"
+VERDICTS = {True: "passed", False: "FAILED", None: "does not apply"}
+
+
+def run(folder: Path) -> bool:
+    """Writes `selftest.json` in `folder` and prints a block for a bug report. True if nothing failed."""
+    if jax.process_count() > 1:
+        raise UserError("The self-test checks one host, but JAX is connected to several. Run it on one host.")
+    file = folder / "selftest.json"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file.write_text("{}\n")  # an interrupted self-test must not leave an earlier one's results
+    except OSError as error:
+        raise UserError(f"{file} cannot be written ({error}). Choose another --workdir.") from None
+    with tempfile.TemporaryDirectory() as scratch:
+        checked = {x.__name__: _attempt(x, Path(scratch)) for x in CHECKS}
+        timed = {x.__name__: _attempt(x, Path(scratch)) for x in TIMINGS}
+    machine, results = _machine(), checked | timed
+    failed = [name for name, result in results.items() if result.get("passed") is False]
+    report = {"passed": not failed, "machine": machine, "checks": checked, "timings": timed}
+    file.write_text(json.dumps(report, indent=2) + "\n")
+
+    print(f"\nResults are in {file}. For a bug report, paste this block:\n\n```")
+    print(f"rlhf_jax self-test: {'FAILED ' + ', '.join(failed) if failed else 'passed'}")
+    for name, value in machine.items():
+        print(f"{name}: {value}")
+    for name, result in results.items():
+        verdict = VERDICTS[result["passed"]] if "passed" in result else "timed"
+        print(f"{name}: {verdict} ({result['seconds']:.0f} s). {result['message']}")
+    print("```")
+    return not failed
+
+
+def _attempt(part: Callable[[Path], dict[str, Any]], scratch: Path) -> dict[str, Any]:
+    print(f"Running {part.__name__}", flush=True)
+    started = time.perf_counter()
+    try:
+        result = part(scratch)
+    except Exception as error:
+        traceback.print_exc()
+        result = {"passed": False, "message": f"{type(error).__name__}: {error}"}
+    message = " ".join(_without_paths(result["message"]).split())[:500]
+    return result | {"message": message, "seconds": round(time.perf_counter() - started, 1)}
+
+
+def _without_paths(text: str) -> str:
+    """Paths reveal user and project names. The home folder is removed first, as it may contain spaces."""
+    text = text.replace(f"{Path.home()}/", "/")
+    return re.sub(r"(?<![\w)\]])(?:/|[A-Z]:\\)[^\s'\"]+", "<path>", text)
+
+
+def _machine() -> dict[str, str]:
+    device = jax.devices()[0]
+    packages = (x for x in metadata.distributions() if re.fullmatch(PACKAGES, x.name or ""))
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    return {
+        "system": f"{platform.platform()}, Python {platform.python_version()}",
+        "packages": ", ".join(sorted({f"{x.name} {x.version}" for x in packages})),
+        "devices": f"{jax.device_count()} x {device.device_kind}"
+        + (f", {limit / 1e9:.1f} GB usable per device" if limit else ""),
+        "runtime": " ".join(device.client.platform_version.split()),
+    }
+
+
+QUIET = {"log": {"quiet": True, "tensorboard": False}, "evaluation.before": False}
+
+
+class _Interrupted(Exception):
+    pass
+
+
+def metrics_of(
+    workdir: Path, fields: dict, rows: list[dict], reward: Callable | None = None, until: int | None = None
+) -> list[dict[str, Any]]:
+    """Trains or resumes, and returns the metrics of the steps that ran.
+
+    Step `until` ends the run as a crash would, which saves the time of validating, saving and exporting.
+    """
+    steps = []
+
+    def on_step(metrics: dict[str, Any], _: Any) -> None:
+        steps.append(metrics)
+        if metrics["step"] == until:
+            raise _Interrupted
+
+    config = override(base_config(), QUIET | fields)
+    with contextlib.suppress(_Interrupted):
+        run = train(config, workdir, train_data=rows, validation_data=rows, rewards=reward, on_step=on_step)
+        if run.stopped:
+            raise KeyboardInterrupt
+    return steps
+
+
+def has_bfloat16(device: Any) -> bool:
+    """Whether it has bfloat16 matrix units: a TPU, or a GPU from Ampere on."""
+    before_ampere = getattr(device, "compute_capability", "").startswith(("5.", "6.", "7."))
+    return device.platform != "cpu" and not before_ampere
+
+
+def fastest_dtype() -> str:
+    return "bfloat16" if has_bfloat16(jax.devices()[0]) else "float32"
+
+
+Result = dict[str, Any]
+
+# Four query heads on two key heads, of a size that the fused kernels accept.
+CAUSAL = "tiny-random:llama,hidden_size=128,head_dim=64"
+WINDOWED = "tiny-random:mistral,hidden_size=128,head_dim=64,sliding_window=12"
+# Two responses share each prompt. The lengths straddle the kernels' blocks of 128.
+_random = np.random.default_rng(0)
+PROMPTS = [_random.integers(256, size=n).tolist() for n in (270, 100, 1)]
+_LENGTHS = ((140, 9), (1, 60), (30, 129))
+RESPONSES = [[_random.integers(256, size=n).tolist() for n in pair] for pair in _LENGTHS]
+
+# The prompt's last letter says which half of the vocabulary is rewarded.
+CUES = [{"prompt": ":a", "high": False}, {"prompt": "::b", "high": True}] * 32
+PPO = {
+    "model.name": "tiny-random:llama",
+    "generation": {"min_new_tokens": 2, "max_new_tokens": 2},
+    "kl.coef": 0.001,
+    "ppo.epochs": 2,
+    "optimizer": {"learning_rate": 3e-3, "schedule": "constant"},
+    "train": {"steps": 40, "batch_size": 64},
+    "mesh.data": 1,
+}
+
+
+def plain_attention(_: Path) -> Result:
+    with jax.default_matmul_precision("highest"):
+        error = np.max([_error_from_numpy(name) for name in (CAUSAL, WINDOWED)])
+    return _within(error, 1e-4, "Logits differ from NumPy's")
+
+
+def float32_products(_: Path) -> Result:
+    """TF32 and bfloat16 products both exceed the limit."""
+    return _within(_error_from_numpy(CAUSAL), 1e-4, "At the default precision, logits differ from float64")
+
+
+def fused_attention(_: Path) -> Result:
+    """Both attentions run in bfloat16, so the limit allows for the rounding of the whole model."""
+    errors = []
+    for name in (CAUSAL, WINDOWED):
+        arch, params = _model(name)
+        kernel, reason = attention.choose("auto", arch, jnp.bfloat16)
+        if kernel == "plain":  # a failure on a device that should have a kernel
+            passed = False if has_bfloat16(jax.devices()[0]) else None
+            return {"passed": passed, "message": f"Training uses plain attention: {reason}."}
+        fused, plain = (
+            _logits_and_gradients(Transformer(arch, jnp.bfloat16, attention=x), params)
+            for x in (kernel, "plain")
+        )
+        errors += jax.tree.leaves(jax.tree.map(_relative_error, fused, plain))
+    return _within(np.max(errors), 0.08, f"Logits and gradients with {kernel} differ from plain attention's")
+
+
+def sampler_against_trainer(scratch: Path) -> Result:
+    """On all devices. The second step also shows whether the sampler got the updated weights."""
+    export(Pretrained(CAUSAL), jax.device_put(_model(CAUSAL)[1]), scratch / "model")
+    fields = {
+        "algorithm": "grpo",
+        "model": {"name": str(scratch / "model"), "dtype": "bfloat16"},
+        "generation": {"max_new_tokens": 16, "responses_per_prompt": 4},
+        "kl.coef": 0.0,
+        "optimizer.learning_rate": 3e-3,
+        "train.pack_tokens": False,
+        "mesh.fsdp": None,
+    }
+    rows = [{"prompt": "Pack my box with five dozen jugs."[: 1 + 4 * i], "high": True} for i in range(8)]
+    gap = np.max([x["sampler_gap"] for x in metrics_of(scratch / "sampler", fields, rows, _cued, until=2)])
+    return _within(gap, 0.05, "In bfloat16, sampler and trainer log-probs differ, in nats per token,")
+
+
+def ppo_learns(scratch: Path) -> Result:
+    """A policy that ignores the prompt gets 0.5."""
+    rewards = [step["reward"] for step in _uninterrupted_ppo(scratch)]
+    last = float(np.mean(rewards[-5:]))
+    message = f"In {len(rewards)} steps, reward went from {rewards[0]:.2f} to {last:.2f} (must exceed 0.7)."
+    return {"passed": last > 0.7, "message": message}
+
+
+def all_devices_against_one(scratch: Path) -> Result:
+    if (count := jax.device_count()) == 1:
+        return {"passed": None, "message": "There is only one device."}
+    mesh = {"mesh.fsdp": None, "mesh.tensor": 2 if count % 4 == 0 else 1}
+    steps = metrics_of(scratch / "sharded", PPO | mesh, CUES, _cued, until=2)
+    return _within(_departure(steps, scratch), 0.01, f"PPO's metrics on {count} devices and on 1 differ")
+
+
+def save_and_resume(scratch: Path) -> Result:
+    """The run is interrupted one step after its checkpoint."""
+    fields = PPO | {"train.checkpoint_every": 2}
+    metrics_of(scratch / "resumed", fields, CUES, _cued, until=3)
+    steps = metrics_of(scratch / "resumed", fields, CUES, _cued, until=4)
+    if steps[0]["step"] != 3:
+        return {"passed": False, "message": f"The run resumed at step {steps[0]['step']}, not at step 3."}
+    return _within(_departure(steps, scratch), 0.01, "Metrics of resumed and uninterrupted runs differ")
+
+
+CHECKS = (
+    plain_attention,
+    float32_products,
+    fused_attention,
+    sampler_against_trainer,
+    ppo_learns,
+    all_devices_against_one,
+    save_and_resume,
+)
+
+
+def _within(error: Any, limit: float, what: str) -> Result:
+    """A NaN fails."""
+    return {"passed": bool(error <= limit), "message": f"{what} by {error:.1e} (limit {limit:g})."}
+
+
+def _relative_error(found: Any, expected: Any) -> float:
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def _model(name: str) -> tuple[Any, Params]:
+    """An architecture, and weights large enough that the logits depend on what each token attends to."""
+    source, random = Pretrained(name), np.random.default_rng(0)
+
+    def draw(x: jax.ShapeDtypeStruct) -> np.ndarray:
+        return random.normal(float(x.ndim == 1), x.shape[-1] ** -0.5, x.shape).astype(np.float32)
+
+    return source.arch, jax.tree.map(draw, source.shapes())
+
+
+def _logits(model: Transformer, params: Params, sequences: Sequences) -> jax.Array:
+    """[B, G, R, V], and 0 in the padding."""
+    logits = model.logits(params, model.hidden(params, sequences))
+    return jnp.where(sequences.response_mask[..., None], logits, 0)
+
+
+def _error_from_numpy(name: str) -> float:
+    """The relative error of the worst response."""
+    arch, params = _model(name)
+    sequences, errors = Sequences.from_lists(PROMPTS, RESPONSES), []
+    found = jax.jit(_logits, static_argnums=0)(Transformer(arch), params, sequences)
+    for prompt, responses, rows in zip(PROMPTS, RESPONSES, np.asarray(found), strict=True):
+        for response, row in zip(responses, rows, strict=True):
+            expected = _numpy_logits(arch, params, prompt + response)[len(prompt) - 1 : -1]
+            errors.append(_relative_error(row[: len(response)], expected))
+    return np.max(errors)
+
+
+def _logits_and_gradients(model: Transformer, params: Params) -> tuple[Params, np.ndarray]:
+    def loss(params: Params, s: Sequences) -> tuple[jax.Array, jax.Array]:
+        logits = _logits(model, params, s)
+        return jnp.take_along_axis(logits, s.response[..., None], -1).sum(), logits
+
+    sequences = Sequences.from_lists(PROMPTS, RESPONSES)
+    return jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(params, sequences))
+
+
+def _cued(completion_ids: list[list[int]], high: list[bool], **_: Any) -> list[float]:
+    return [float((ids[0] >= 132) == wanted) for ids, wanted in zip(completion_ids, high, strict=True)]
+
+
+@functools.cache
+def _uninterrupted_ppo(scratch: Path) -> list[dict[str, Any]]:
+    """An uninterrupted run on one device, including its export."""
+    return metrics_of(scratch / "uninterrupted", PPO, CUES, _cued)
+
+
+def _departure(steps: list[dict[str, Any]], scratch: Path) -> float:
+    """The largest relative difference from the same steps of the uninterrupted run."""
+    expected = [_uninterrupted_ppo(scratch)[step["step"] - 1] for step in steps]
+    errors = [
+        _relative_error(*(np.array([step[name] for step in run]) for run in (steps, expected)))
+        for name in ("reward", "entropy", "approx_kl", "grad_norm")
+    ]
+    return np.max(errors)
+
+
+def _numpy_logits(arch: Architecture, params: Params, tokens: list[int]) -> np.ndarray:
+    """[T] ids -> [T, V]."""
+    assert isinstance(arch.positions, Rotary)
+    length = len(tokens)
+    seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-(arch.window or length), dtype=bool)
+    angles = np.outer(np.arange(length), arch.positions.frequencies)
+
+    def norm(x: np.ndarray, layer: Params) -> np.ndarray:
+        return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + arch.norm_eps) * layer["weight"]
+
+    def dense(x: np.ndarray, layer: Params) -> np.ndarray:
+        return x @ layer["weight"].T
+
+    def heads(x: np.ndarray) -> np.ndarray:
+        x = x.reshape(length, -1, arch.head_dim).swapaxes(0, 1)
+        return x.repeat(arch.heads // len(x), 0)
+
+    def rotated(x: np.ndarray) -> np.ndarray:
+        first, second = np.split(x, 2, -1)
+        turned = (first + 1j * second) * np.exp(1j * angles)
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    x = params["embed"]["tokens"]["weight"][tokens].astype(np.float64)
+    for block in (params[f"block_{i}"] for i in range(arch.layers)):
+        y = norm(x, block["attention_norm"])
+        q, k, v = (heads(dense(y, block["attention"][name])) for name in ("query", "key", "value"))
+        weights = seen * np.exp(rotated(q) @ rotated(k).swapaxes(1, 2) / np.sqrt(arch.head_dim))
+        y = (weights / weights.sum(-1, keepdims=True)) @ v
+        x += dense(y.swapaxes(0, 1).reshape(length, -1), block["attention"]["out"])
+        y = norm(x, block["mlp_norm"])
+        gate, up = (dense(y, block["mlp"][name]) for name in ("gate", "up"))
+        x += dense(gate / (1 + np.exp(-gate)) * up, block["mlp"]["down"])
+    return dense(norm(x, params["final_norm"]), params["lm_head"])
+
+
+# Wide enough to fill the device and overflow its caches, with few layers so that they compile quickly.
+_LLAMA = "tiny-random:llama,head_dim=128,num_attention_heads={},hidden_size={},intermediate_size={}"
+SMALL = _LLAMA.format(8, 1024, 3072) + ",num_hidden_layers=2,vocab_size=8192"
+LARGE = _LLAMA.format(16, 2048, 8192) + ",num_hidden_layers=4,vocab_size=32768"
+
+
+def decoding(_: Path) -> dict[str, Any]:
+    name, tokens = (SMALL, 32) if _on_cpu() else (LARGE, 256)
+    dtype, rows = fastest_dtype(), 8
+    policy = Policy.from_pretrained(name, dtype=dtype, min_new_tokens=tokens, max_new_tokens=tokens)
+    generate = functools.partial(policy.generate, ["Once"], responses_per_prompt=rows)
+    seconds = min(timeit.repeat(generate, number=1, repeat=4)) / tokens
+    weights, bandwidth = _multiplied_weights(name), memory_bandwidth()
+    share = weights * jnp.dtype(dtype).itemsize / seconds / bandwidth
+    return {
+        "seconds_per_token": seconds,
+        "bytes_per_second": bandwidth,
+        "share_of_bandwidth": share,
+        "message": f"{1e3 * seconds:.2f} ms per token for {rows} rows and {weights / 1e6:.0f}M weights in "
+        f"{dtype}: {share:.0%} of the measured {bandwidth / 1e9:.0f} GB/s.",
+    }
+
+
+def update(scratch: Path) -> dict[str, Any]:
+    name, rows, length = (SMALL, 4, 128) if _on_cpu() else (LARGE, 32, 512)
+    dtype = fastest_dtype()
+    fields = {
+        "algorithm": "sft",
+        "model": {"name": name, "dtype": dtype},
+        "data.max_completion_length": length,
+        "train.batch_size": rows,
+        "mesh.data": 1,
+    }
+    data = [{"prompt": "Once", "completion": "x" * (length - 1)}] * rows  # a token per byte, and then EOS
+    steps = metrics_of(scratch / "update", fields | {"train.steps": 5}, data, until=4)
+    seconds = statistics.median(step["time/update"] for step in steps[1:])
+    weights, flops = _multiplied_weights(name), product_flops(dtype)
+    share = 6 * weights * rows * length / seconds / flops
+    return {
+        "seconds_per_update": seconds,
+        "flops_per_second": flops,
+        "share_of_product": share,
+        "message": f"{seconds:.3f} s for SFT on {rows * length} tokens and {weights / 1e6:.0f}M weights in "
+        f"{dtype}: {share:.0%} of a matrix product's measured {flops / 1e12:.3g} TFLOP/s.",
+    }
+
+
+TIMINGS = (decoding, update)
+
+
+def memory_bandwidth() -> float:
+    """Bytes read and written per second, when an array far larger than the caches is changed in place."""
+    x, add = jnp.zeros(2**26 if _on_cpu() else 2**28), jax.jit(lambda x: x + 1, donate_argnums=0)
+
+    def eight_passes() -> None:  # queued together, so that the time to launch them does not count
+        nonlocal x
+        for _ in range(8):
+            x = add(x)
+        x.block_until_ready()
+
+    return 8 * 2 * x.nbytes / min(timeit.repeat(eight_passes, number=1, repeat=4))
+
+
+def product_flops(dtype: str) -> float:
+    """Floating-point operations per second in a large matrix product."""
+    size = 2048 if _on_cpu() else 8192
+    x = jnp.ones((size, size), dtype)
+    product = jax.jit(functools.partial(jnp.matmul, precision="highest" if dtype == "float32" else None))
+    return 2 * size**3 / min(timeit.repeat(lambda: product(x, x).block_until_ready(), number=1, repeat=12))
+
+
+def _on_cpu() -> bool:
+    return jax.devices()[0].platform == "cpu"
+
+
+def _multiplied_weights(name: str) -> int:
+    """All but the embedding table, which is only looked up."""
+    return sum(x.size for x in jax.tree.leaves(Pretrained(name).shapes() | {"embed": None}))
