@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import json
 import re
+import typing
 from pathlib import Path
 
 import rlhf_jax
@@ -29,8 +30,10 @@ def parameters(fn):
 def callables(name, value):
     """The parameters of everything under this name, by dotted names. What cannot be called has None."""
     if inspect.ismodule(value):
-        members = [callables(f"{name}.{x}", getattr(value, x)) for x in value.__all__]
+        members = [callables(f"{name}.{x}", getattr(value, x)) for x in getattr(value, "__all__", ())]
         return {key: x for member in members for key, x in member.items()}
+    if typing.get_origin(value):  # a type alias
+        return {name: None}
     if not inspect.isclass(value):
         return {name: parameters(value) if callable(value) else None}
     if issubclass(value, Exception):
