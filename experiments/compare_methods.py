@@ -23,6 +23,7 @@ import rlhf_jax
 from rlhf_jax import report
 from rlhf_jax.config import base_config
 from rlhf_jax.config.fields import override
+from rlhf_jax.core.online import collect
 from rlhf_jax.data.datasets import batch_indices
 from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
@@ -77,12 +78,12 @@ def scored_pairs(config: ConfigDict, path: Path) -> list[list[dict[str, Any]]]:
     if not path.exists():
         config.generation.responses_per_prompt, size, pairs = 2, config.train.batch_size // 2, []
         with session(config):
-            setup = set_up(config, {"train": None})
+            setup = set_up(config, {"train": None}, "train")
             data, (frozen, trained, _) = setup.data.splits["train"], setup.networks.load(config.seed)
             for step in range(config.train.steps):
                 batch = data.batch(batch_indices(len(data), size, config.seed, step))
                 key = jax.random.fold_in(jax.random.key(config.seed), step + 1)
-                said = setup.rollouts(frozen, trained, batch, np.arange(size), key, 0).samples
+                said = collect(setup.trainer, frozen, trained, batch, key, 0, training=True).samples
                 pairs += [sorted(said[i : i + 2], key=lambda x: -x["reward"]) for i in range(0, len(said), 2)]
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, {"pairs": pairs})

@@ -26,7 +26,7 @@ if __name__ == "__main__":
             data={"train": path, "validation": "builtin:tldr/validation"},
         )
         for cache in ("empty", "filled"):
-            data = set_up(config, {}).data
+            data = set_up(config, {}, "inspect").data
             assert data.encoder.model.tokenizer  # loaded before the clock starts
             started = time.perf_counter()
             rows = len(data.training_rows())

@@ -118,16 +118,13 @@ def prepare(
         fields = fields | {"data.train": data[name], "data.validation": data[name]}
     fields = fields | {"evaluation.before": False, "train.steps": steps + 1, "train.checkpoint_every": 0}
     c = load_config(spec, **fields)
-    setup = set_up(c, {"train": None})
-    examples, shapes, arch = (
-        setup.data.splits["train"],
-        setup.networks.source.shapes(),
-        setup.networks.source.arch,
-    )
+    run = set_up(c, {"train": None}, "inspect")
+    examples, source = run.data.splits["train"], run.networks.source
+    shapes, arch = source.shapes(), source.arch
     group, new = c.generation.responses_per_prompt, c.generation.max_new_tokens
     blocks = sum(x.size for x in jax.tree.leaves(shapes["block_0"]) if x.ndim > 1) * arch.layers
     head, cached = arch.vocab_size * arch.width, 2 * arch.layers * arch.kv_heads * arch.head_dim
-    stops = list(setup.rollouts.sampling.stop_tokens) if name == "grpo_long" else []
+    stops = list(run.trainer.sampler.sampling.stop_tokens) if name == "grpo_long" else []
     batches, tokens, flops, traffic = [], [], [], []
     for step in range(steps):
         chosen = [examples[i] for i in batch_indices(len(examples), c.train.batch_size, c.seed, step)]
@@ -136,7 +133,7 @@ def prepare(
             for row, x in zip(batches[-1], chosen, strict=True):
                 row["completion"] = x.row["chosen" if row["label"] else "rejected"]
         if stops:  # chats, which the peers get as rendered text
-            batches[-1] = [{"prompt": setup.networks.source.tokenizer.decode(x.prompt)} for x in chosen]
+            batches[-1] = [{"prompt": source.tokenizer.decode(x.prompt)} for x in chosen]
         lengths = np.array([list(map(len, x.responses)) or [new] * group for x in chosen])
         prompts, responses = sum(len(x.prompt) for x in chosen), int(lengths.sum())
         tokens.append(responses + (0 if stops else prompts * lengths.shape[1]))

@@ -1,4 +1,7 @@
-"""What a release made public keeps working. `test_stored_workdirs.py` does the same for its files."""
+"""A program that follows a release's manual keeps working.
+
+`test_stored_workdirs.py` does the same for a release's files.
+"""
 
 import json
 import re
@@ -17,6 +20,36 @@ COMMITS = {"release_1": "e1b2f50", "release_2": "d4bd5ae"}
 RELEASES = {name: json.loads((ROOT / "tests" / "stored" / f"{name}.json").read_text()) for name in COMMITS}
 # These sizes are now chosen to fit the device. They change no result.
 SIZES = ("train.microbatch_size", "train.rollout_microbatch_size", "rows")
+# The members and parameters that a release exposed but its manual never showed, and which may thus change.
+# A renamed positional parameter is here under both of its names.
+UNDOCUMENTED = {
+    # The manual said of these: "The record's other fields serve the shipped algorithms, and may change."
+    "rlhf_jax.Algorithm": (
+        "amend_networks",
+        "build",
+        "encoder",
+        "generates",
+        "ignores",
+        "kl_estimator",
+        "masks_tokens",
+        "more_sections",
+        "networks",
+        "offset",
+        "policy_copies",
+        "preview",
+        "reads",
+        "rollouts",
+        "settings_in",
+        "settings_section",
+        "validation",
+    ),
+    "rlhf_jax.ClassifierReward": ("run", "tokenize"),
+    "rlhf_jax.EmbeddingReward": ("run", "tokenize"),
+    "rlhf_jax.Experience": ("stems", "frozen_activations"),
+    "rlhf_jax.Term": ("evaluate",),
+    "rlhf_jax.functional.Model": ("hidden", "hidden_and_routed", "stem"),
+    "rlhf_jax.functional.sample": ("layout", "steering"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +77,20 @@ def test_a_renamed_moved_or_newly_required_argument_would_be_noticed():
     assert not any(accepts(new, [a, b]) for new in ([a, c], [b, a], [a, c, b], [a, b, [*c[:2], None]]))
 
 
-def test_every_name_takes_its_released_arguments(today, released):
-    assert not released["names"].keys() - today["names"].keys()
-    broken = {
-        name: (old, today["names"][name])
-        for name, old in released["names"].items()
-        if old and not accepts(today["names"][name], old)
-    }
+def documented(names):
+    """The names with their parameters, less all that is in `UNDOCUMENTED`."""
+    kept = {}
+    for name, parameters in names.items():
+        owner, _, member = name.rpartition(".")
+        if member not in UNDOCUMENTED.get(owner, ()):
+            kept[name] = [x for x in parameters or () if x[0] not in UNDOCUMENTED.get(name, ())]
+    return kept
+
+
+def test_every_documented_name_takes_its_released_arguments(today, released):
+    then, now = documented(released["names"]), documented(today["names"])
+    assert not then.keys() - now.keys()
+    broken = {name: (old, now[name]) for name, old in then.items() if old and not accepts(now[name], old)}
     assert not broken
 
 

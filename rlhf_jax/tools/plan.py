@@ -218,7 +218,7 @@ def compile_phases(run: Run, mesh: Mesh, done: Callable[[str], None]) -> dict[st
     # Packing and episodes depend on the tokens, so the plan compiles padded single turns.
     fields |= {"sizes": run.trainer.sizes._replace(pack=False), "episodes": None}
     trainer = _CompilingTrainer(**fields, compile=compile_)
-    batch = _batch_shapes(trainer, frozen, state, rows, key)
+    batch = batch_shapes(trainer, frozen, state, rows, key)
     for reward_model, params in zip(memory.reward_models, reward_models, strict=True):
         beside = functools.partial(
             compile_, held=(state, frozen, reward_models, batch.frozen_activations), on=host
@@ -231,7 +231,7 @@ def compile_phases(run: Run, mesh: Mesh, done: Callable[[str], None]) -> dict[st
     return phases
 
 
-def _batch_shapes(trainer: Trainer, frozen: Params, state: State, rows: Batch, key: jax.Array) -> Experience:
+def batch_shapes(trainer: Trainer, frozen: Params, state: State, rows: Batch, key: jax.Array) -> Experience:
     """Goes through a step up to its update, with rewards of 0, and through an offline validation."""
     if not trainer.algorithm.online:
         forward_evaluator(trainer).measure(frozen, state.trained, rows, 0)

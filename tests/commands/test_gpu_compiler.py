@@ -8,7 +8,8 @@ import pytest
 
 from rlhf_jax.arrays.packing import CHUNKS
 from rlhf_jax.main import main
-from rlhf_jax.sampling import layout
+from rlhf_jax.parallel import sharding
+from rlhf_jax.sampling import sampler
 from rlhf_jax.sampling.decode import DECODE
 from rlhf_jax.tools import hlo
 
@@ -42,9 +43,9 @@ def plan(monkeypatch, tmp_path):
 
         def keep(lowered, *args, **options):
             program = compile_(lowered, *args, **options)
-            name = re.match(r"HloModule jit_(\w+)", text := program.as_text())[1]
+            name = re.match(r"HloModule jit_+(\w+)", text := program.as_text())[1]
             texts[name] = text
-            if name == "sample_responses" and not whole:
+            if name == "sample" and not whole:
                 raise _Sampled
             return program
 
@@ -68,7 +69,7 @@ def plan(monkeypatch, tmp_path):
 
 
 def decode_step(texts):
-    [step] = hlo.Program(texts["sample_responses"]).loops(DECODE)
+    [step] = hlo.Program(texts["sample"]).loops(DECODE)
     return step
 
 
@@ -86,7 +87,7 @@ def test_on_eight_h100s_no_weight_moves_in_a_loop_and_attention_is_fused(plan):
     assert len(fused_calls("\n".join(x.rest for x in decode_step(texts)))) == 2 * LAYERS
 
     # Two calls per layer for the responses, and one for the prompt in all but the last.
-    update = texts["update"]
+    update = texts["scan_minibatches"]
     assert sum("Backward" in name for name in fused_calls(update)) == 3 * LAYERS - 1
     assert not any("Bias" in name for text in texts.values() for name in fused_calls(text))
     # No other dimension of this model is near the responses' length, with or without the prompt's.
@@ -97,7 +98,7 @@ def test_on_eight_h100s_no_weight_moves_in_a_loop_and_attention_is_fused(plan):
 
 
 def test_a_weight_gathered_while_decoding_would_be_noticed(plan, monkeypatch):
-    monkeypatch.setattr(layout, "_pinned", layout.sharding.constrain_params)
+    monkeypatch.setattr(sampler, "_gathered", sharding.constrain_params)
     assert sum(x.bytes for x in hlo.collectives(decode_step(plan("h100:8")[1]))) > WIDTH * WIDTH
 
 
@@ -108,7 +109,7 @@ def test_responses_take_turns_without_leaving_their_device(plan):
 
 
 def test_a_tensor_parallel_sampler_moves_only_activations(plan, monkeypatch):
-    monkeypatch.setattr("rlhf_jax.tools.memory.Memory._layout", lambda _: layout.Layout(2, merge=True))
+    monkeypatch.setattr("rlhf_jax.tools.memory.Memory._layout", lambda _: sampler.Layout(2, merge=True))
     moved = [x.bytes for x in hlo.collectives(decode_step(plan("a100:8")[1]))]
     rows = 256 // 4
     assert moved and sum(moved) <= 4 * rows * (VOCABULARY + (2 * LAYERS + 2) * WIDTH)
@@ -120,5 +121,5 @@ def test_a_layer_decodes_in_at_most_sixteen_kernels(plan):
 
 
 def test_a_card_without_the_kernel_gets_plain_attention(plan, capsys):
-    assert not fused_calls(plan("t4")[1]["sample_responses"])
+    assert not fused_calls(plan("t4")[1]["sample"])
     assert "with plain attention" in capsys.readouterr().out

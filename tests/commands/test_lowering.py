@@ -1,5 +1,6 @@
 """The programs that a GPU or TPU would be given, and the meshes of TPU slices. No accelerator is needed."""
 
+import functools
 import itertools
 import math
 import re
@@ -9,25 +10,28 @@ import jax
 import numpy as np
 import pytest
 from jax.extend.core import Var, jaxprs_in_params
-from rlhf_jax.training.update import init_state, make_update
 from support import PROMPTS, small_config
 
+from rlhf_jax.core.update import initial_state, update
 from rlhf_jax.models.matmul import precision
 from rlhf_jax.parallel import sharding
-from rlhf_jax.run.prepare import make_method, set_up
+from rlhf_jax.run.prepare import set_up
 from rlhf_jax.tools.memory import Hardware
-from rlhf_jax.tools.plan import blank_rows
+from rlhf_jax.tools.plan import batch_shapes, blank_rows
 
 KINDS = {"tpu": "TPU v5 lite", "gpu": "NVIDIA H100 80GB HBM3"}
 
 
-def traced(platform, mesh=(1, 1, 1), update=True, **fields):
+def traced(platform, mesh=(1, 1, 1), with_update=True, **fields):
     """The programs of a PPO step on such devices, by phase."""
     model = {"name": "tiny-random:llama,head_dim=64", "trained_blocks": None, "remat": True}
-    config, found = small_config(model=model, **{"train.batch_size": 8} | fields), {}
+    config = small_config(model=model, train={"batch_size": 8, "pack_tokens": False}, **fields)
+    programs = {}
 
-    def trace(phase, fn, *args):
-        return found.setdefault(phase, []).append(program := fn.trace(*args)) or program.out_info
+    def trace(phase, jitted, *args, **keywords):
+        program = jitted.trace(*args, **keywords)
+        programs.setdefault(phase, program)
+        return program.out_info
 
     device = jax.sharding.AbstractDevice(KINDS[platform], None, platform)
     with (
@@ -35,15 +39,14 @@ def traced(platform, mesh=(1, 1, 1), update=True, **fields):
         precision(config.model.matmul_precision),
         sharding.abstract_mesh(mesh, device),
     ):
-        setup = set_up(config, {"train": PROMPTS}, hardware=Hardware(1e10))
-        method, frozen = make_method(setup), setup.memory.frozen
-        optimizer = setup.optimizer.transformation()
-        state = jax.eval_shape(lambda x: init_state(method, optimizer, x), setup.memory.trained)
-        batch = method.plan(trace, frozen, state, blank_rows(setup.memory))
-        if update:
-            key = jax.eval_shape(jax.random.key, 0)
-            trace("update", jax.jit(make_update(method, optimizer, 16)), state, frozen, batch, key)
-    return {phase: programs[0] for phase, programs in found.items()}
+        run = set_up(config, {"train": PROMPTS}, "train", Hardware(1e10))
+        trainer, frozen, key = run.trainer, run.memory.frozen, jax.eval_shape(jax.random.key, 0)
+        trainer.program = lambda phase, jitted: functools.partial(trace, phase, jitted)
+        state = jax.eval_shape(functools.partial(initial_state, trainer), run.memory.trained)
+        batch = batch_shapes(trainer, frozen, state, blank_rows(run.memory), key)
+        if with_update:
+            update(trainer, frozen, state, batch, key, step=0)
+    return programs
 
 
 def equations(jaxpr):
@@ -94,7 +97,7 @@ def test_a_step_lowers_for_a_tpu_with_its_kernel(group, mesh):
 def test_weights_left_in_the_training_layout_would_be_noticed(monkeypatch):
     real = sharding.constrain_params
     monkeypatch.setattr(sharding, "constrain_params", lambda tree, without=None: real(tree))
-    assert gathered_while_decoding(traced("tpu", (1, 8, 1), update=False)["sample"])
+    assert gathered_while_decoding(traced("tpu", (1, 8, 1), with_update=False)["sample"])
 
 
 @pytest.mark.slow

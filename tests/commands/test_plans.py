@@ -10,9 +10,10 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
-from support import PROMPTS, ROOT, letters, lines, parts, small_config, train
+from support import PAIRS, PROMPTS, ROOT, letters, lines, parts, small_config, train, write_lines
 
-from rlhf_jax import UserError
+from rlhf_jax import UserError, load_config
+from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
 from rlhf_jax.parallel import sharding
@@ -27,7 +28,37 @@ GPU = jax.sharding.AbstractDevice("a GPU", None, "gpu")
 
 
 def memory_of(config, capacity=1e12):
-    return set_up(config, {"train": PROMPTS}, hardware=Hardware(capacity)).memory
+    return set_up(config, {"train": PROMPTS}, "inspect", Hardware(capacity)).memory
+
+
+def assert_every_phase_compiles(config, splits):
+    with session(config):
+        run = set_up(config, splits, "train")
+        compiled = compile_phases(run, jax.sharding.get_mesh(), lambda _: None)
+        assert compiled.keys() == run.memory.phases().keys()
+        [update] = compiled["update"]
+        assert update.peak_bytes > run.memory.state
+    return update.program
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_algorithm_compiles_without_weights_or_data(monkeypatch, algorithm):
+    monkeypatch.setattr(Pretrained, "load", lambda *_: pytest.fail("weights were loaded"))
+    if algorithm == "reader":
+        config = load_config("configs/reader_coqa.py:tiny", mesh={"data": 1})
+    else:
+        config = small_config(algorithm, **{"data.max_prompt_length": 16})
+    assert_every_phase_compiles(config, {})
+
+
+@pytest.mark.slow
+def test_the_compiled_update_has_the_terms_of_mixer_and_the_pretraining_mix(tmp_path):
+    rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
+    texts = write_lines(tmp_path / "texts.jsonl", [{"text": row["chosen"]} for row in PAIRS])
+    config = small_config(mixer={"length": 2}, pretraining={"data": texts, "coef": 0.1})
+    _, metrics = assert_every_phase_compiles(config, {"train": rows}).out_info
+    assert {"loss/policy", "loss/mixer", "loss/pretraining"} <= metrics.keys()
 
 
 @pytest.mark.slow
@@ -39,7 +70,7 @@ def test_a_long_update_holds_no_whole_logits():
     generation = {"max_new_tokens": 1024, "responses_per_prompt": 4}
     config = small_config(model=model, generation=generation, ppo={"minibatches": 1, "entropy_coef": 0.1})
     with session(config):
-        setup = set_up(config, {"train": PROMPTS})
+        setup = set_up(config, {"train": PROMPTS}, "train")
         [(program, *_)] = compile_phases(setup, jax.sharding.get_mesh(), lambda _: None)["update"]
     shapes = [list(map(int, x.split(","))) for x in set(re.findall(r"f32\[([\d,]+)\]", program.as_text()))]
     assert max(math.prod(shape) for shape in shapes if 152_000 in shape) == 1024 * 152_000
@@ -184,7 +215,7 @@ def test_running_out_of_memory_names_the_fields(tmp_path):
 def test_a_profile_is_written_and_only_the_first_step_compiles(tmp_path):
     train(tmp_path, **{"log.profile": True})
     [trace] = tmp_path.glob("profile/**/*.xplane.pb")
-    assert b"jit_update" in trace.read_bytes()
+    assert b"scan_minibatches" in trace.read_bytes()
     assert [row["time/compile"] > 0 for row in lines(tmp_path / "metrics.jsonl")] == [True, False, False]
 
 
@@ -209,7 +240,7 @@ from rlhf_jax.run.session import session
 with tempfile.TemporaryDirectory() as folder:
     config = memory_plans.config_of("ppo", "Pythia-6.9B", "all", folder, layers=2)
     with session(config):
-        setup, found = set_up(config, {}), {}
+        setup, found = set_up(config, {}, "train"), {}
         for phase, programs in compile_phases(setup, jax.sharding.get_mesh(), lambda _: None).items():
             text = "".join(p.program.as_text() for p in programs)
             shapes = set(re.findall(r"(?:bf16|f32)\\[([\\d,]+)\\]", text))

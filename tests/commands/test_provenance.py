@@ -58,7 +58,7 @@ def test_of_a_runs_settings_only_its_stops_reach_this_library_or_a_later_run(bas
     reloaded = sampling_for(first)
     assert (reloaded.stop_tokens, reloaded.stop_matcher.strings, reloaded.top_k) == ((EOS, 7), ("x",), 0)
     assert sampling_for(first, learned_stops=False) == sampling_for(base, learned_stops=False)
-    networks = [Networks.plan(ModelSettings(str(tmp_path / name))) for name in ("plain", "first")]
+    networks = [Networks.of_policy(ModelSettings(str(tmp_path / name))) for name in ("plain", "first")]
     assert len({x.fingerprints(x.bases())["model.name"] for x in networks}) == 1
 
     assert saved(first, tmp_path / "kept").json("generation_config.json") == first.json(

@@ -29,7 +29,7 @@ from rlhf_jax.hf.pretrained import Pretrained
 
 STORED = ROOT / "tests" / "stored"
 # Where a migration moves stored arrays: the start of a name in an archive, and the start of its name today.
-RENAMED: dict[str, str] = {}
+RENAMED = {"carry/lagged/": "trained/target/", "carry/ppo/": "carry/"}
 ADAPTIVE = {"kl": {"controller": "horizon", "target": 0.01, "horizon": 10}, "score.scale": "running"}
 PPO = {"critic.trunk": "separate", "evaluation": {"every": 1, "best_metric": "reward"}, "user.parity": 2}
 # Each is the algorithm, then what sets the run apart.
@@ -98,6 +98,28 @@ def test_a_stored_workdir_opens_whole_and_goes_on(tmp_path, monkeypatch, archive
     assert {name: last[name] for name in expected["metrics"][2]} == pytest.approx(
         expected["metrics"][2], abs=1e-3
     )
+
+
+@pytest.mark.slow
+def test_nlpos_lagged_weights_are_found_in_a_checkpoint_that_kept_them_in_its_carry(tmp_path, monkeypatch):
+    shutil.unpack_archive(STORED / "release_1_nlpo.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    add_missing_tokens("base")
+    stored = {renamed(name): array for name, array in by_name(read_checkpoint("run", 2)).items()}
+    assert any(name.startswith("trained/target/") for name in stored)
+
+    # Evaluating under the mask reads the lagged weights. A branch with no step to take saves them anew.
+    masked = rlhf_jax.load_config("run", trust_code=True, nlpo={"mask_evaluation": True})
+    copy = rlhf_jax.train(masked, "copy", start_from="run@2")
+    assert_equal(by_name(copy.state), stored)
+    reward = rlhf_jax.evaluate(masked, "run", 2)["reward"]
+    assert reward == pytest.approx(copy.summary["after"]["reward"])
+
+    longer = rlhf_jax.load_config("run", trust_code=True, train={"steps": 3})
+    rlhf_jax.train(longer, "branch", start_from="run@2")
+    expected = json.loads(Path("expected.json").read_text())["metrics"][2]
+    last = timeless_metrics(Path("branch"))[-1]
+    assert {name: last[name] for name in expected} == pytest.approx(expected, abs=1e-3)
 
 
 def test_both_releases_have_stored_workdirs():

@@ -1,5 +1,7 @@
 """ILQL's rewards per action: where they land, how they are standardised, and the loss that they give."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -10,7 +12,6 @@ from rlhf_jax import UserError, train
 from rlhf_jax.algorithms.ilql import Returns
 from rlhf_jax.data import datasets, sources
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.sampling.rules import Sampling
 
 CHAT = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate("abcdef")]
 DIALOGUE = {"dialogue": ["a", "bc", "d", "e"]}
@@ -30,8 +31,12 @@ def action_rewards(data):
 def standardised(rows, **options):
     """Each example's rewards, with its score at the last token."""
     data = episodes(rows, **options)
-    scores, rewards = Returns(lambda: data, (), None, Sampling())(data.batch(range(len(data))))
-    rewards[np.arange(len(data)), 0, data.index["response"] - 1] += scores[:, 0]
+    trainer = SimpleNamespace(
+        data=SimpleNamespace(training_rows=lambda: data), rewards=SimpleNamespace(functions=())
+    )
+    batch = Returns(trainer)(data.batch(range(len(data))))
+    rewards = batch.token_scores
+    rewards[np.arange(len(data)), 0, data.index["response"] - 1] += batch.scores[:, 0]
     return rewards[:, 0]
 
 
@@ -132,11 +137,11 @@ def test_the_q_loss_by_hand_packed_and_on_a_mesh():
     lengths = {"max_prompt_length": 200, "max_completion_length": 200}
     with parts(rows, algorithm="ilql", ilql={"gamma": 0.5}, data=lengths, mesh={"data": 2}) as p:
         trained, batch = nudged(p.state.trained, 0.1), p.collect().batch
-        packed = batch.replace(sequences=p.rollouts.passes.packed(batch.sequences))
+        packed = batch.replace(sequences=p.trainer.packed(batch.sequences))
         assert packed.sequences.budget != batch.sequences.budget
 
         def heads(trained, batch):
-            now = p.method.forward(p.frozen, trained, batch)
+            now = p.trainer.forward(p.frozen, trained, batch)
             return now.q, now.values, batch.mask
 
         q, values, mask = jax.device_get(jax.jit(heads)(trained, batch))

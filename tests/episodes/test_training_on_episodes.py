@@ -24,6 +24,7 @@ from talk import SETTINGS, Talk, Uneven
 
 import rlhf_jax
 from rlhf_jax import Policy, UserError
+from rlhf_jax.core import online
 from rlhf_jax.main import main
 from rlhf_jax.run import modes
 from rlhf_jax.run.modes import check
@@ -41,15 +42,16 @@ def test_sampler_and_trainer_agree_and_ppo_matches_a_calculation_by_hand():
         "extra_slot": False,
     }
     with parts(**SETTINGS | {"environment.factory": Uneven, "ppo": ppo, "kl.coef": 0.1}) as p:
-        state, rows = p.state.replace(trained=nudged(p.state.trained)), p.data.batch(range(4))
-        sampled, decoded = p.rollouts.respond(p.frozen, state.trained, rows, rows.indices, jax.random.key(1))
-        measured = p.rollouts.measure(p.frozen, state.trained, sampled)[0]
-        assert_close(sampled.logprobs, measured.logprobs * measured.mask, 1e-5)
-        transcripts = decoded().transcripts
+        state = p.state.replace(trained=nudged(p.state.trained))
+        rows, key = p.data.batch(range(4)), jax.random.key(1)
+        rollout = online.collect(p.trainer, p.frozen, state.trained, rows, key, step=0)
+        measured, transcripts = rollout.batch, rollout.completions.transcripts
+        assert not measured.logprobs_from_sampler
+        assert_close(measured.sampler_logprobs, measured.logprobs * measured.mask, 1e-5)
         assert {x.turns for x in transcripts} >= {2, 3} and all(x.start for x in transcripts)
 
         collected, trained = p.collect(state), nudged(state.trained, 0.005, seed=1)
-        now = jax.jit(lambda w, b: (lambda x: (x.logprobs, x.values))(p.method.forward(p.frozen, w, b)))
+        now = jax.jit(lambda w, b: (lambda x: (x.logprobs, x.values))(p.trainer.forward(p.frozen, w, b)))
         (logprobs, values), b = jax.device_get((now(trained, collected.batch), collected.batch))
         loss = grads_of(p, trained, collected.batch)[1]["loss"]
     losses = []
@@ -79,9 +81,8 @@ def test_the_extra_slot_follows_only_the_last_turn():
 def test_rows_devices_and_layouts_change_no_episode():
     def episodes(**settings):
         with parts(**SETTINGS, **{"generation.responses_per_prompt": 6}, **settings) as p:
-            rows = p.data.batch(range(5))
-            sampled, _ = p.rollouts.respond(p.frozen, p.state.trained, rows, rows.indices, jax.random.key(1))
-            return jax.device_get(sampled)
+            policy, rows = p.trainer.roles.policy(p.frozen, p.state.trained), p.data.batch(range(5))
+            return jax.device_get(online.generate(p.trainer, policy, rows, jax.random.key(1), step=0).batch)
 
     expected = episodes()
     for settings in ({"train.rollout_microbatch_size": 2}, {"mesh": {"data": 1, "fsdp": 2, "tensor": 2}}):

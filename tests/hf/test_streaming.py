@@ -11,7 +11,7 @@ from support import assert_equal
 
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.networks import ModelSettings, Networks
+from rlhf_jax.networks import Destination, ModelSettings, Networks
 from rlhf_jax.parallel import sharding
 
 
@@ -27,7 +27,7 @@ def checkpoint(tmp_path_factory):
 
 
 def networks_of(folder, dtype, **tuning):
-    return Networks.plan(ModelSettings(str(folder), dtype, **tuning))
+    return Networks.of_policy(ModelSettings(str(folder), dtype, **tuning))
 
 
 def test_each_tensor_reaches_the_devices_in_its_final_type_and_layout(checkpoint, monkeypatch):
@@ -49,7 +49,8 @@ def test_rounding_changes_no_trained_weight_fingerprint_or_export(checkpoint, tm
     assert fingerprints == exact[2]
 
     tracemalloc.start()
-    networks.export(networks.unrounded(frozen), trained, tmp_path / "export", lambda _: None, "float32")
+    destination = Destination(tmp_path / "export", "float32", say=lambda _: None)
+    networks.export(networks, networks.unrounded(frozen), trained, destination)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (checkpoint / "model.safetensors").stat().st_size / 4

@@ -3,12 +3,11 @@
 import jax
 import numpy as np
 import pytest
-from rlhf_jax.rl.rollouts import Rollouts
-from support import assert_close, letters, lines, parts, train
+from support import Collected, assert_close, letters, lines, parts, train
 
 from rlhf_jax import UserError
 from rlhf_jax.arrays.batch import Experience, Sequences
-from rlhf_jax.core.online import Rollout
+from rlhf_jax.core.online import compute_advantages
 
 
 def experience(group):
@@ -28,10 +27,9 @@ def experience(group):
     )
 
 
-def collected(p, monkeypatch, group):
-    monkeypatch.setattr(Rollouts, "__call__", lambda *_, **__: Rollout(experience(group), {}, {}, []))
-    monkeypatch.setattr("rlhf_jax.rl.online.annotate", lambda *_: None)
-    return p.collect()
+def with_advantages(p, group):
+    batch, carry, shared, of_algorithm = p.trainer.jit(compute_advantages)(experience(group), p.state.carry)
+    return Collected(batch, carry, shared | of_algorithm, samples=[])
 
 
 ADAPTIVE = {"kl": {"controller": "horizon", "target": 0.1, "horizon": 100}, "score.scale": "running"}
@@ -49,11 +47,11 @@ ADAPTIVE = {"kl": {"controller": "horizon", "target": 0.1, "horizon": 100}, "sco
     ],
     ids=lambda settings: settings["algorithm"],
 )
-def test_it_takes_no_part_in_any_statistic_or_loss(monkeypatch, settings):
+def test_it_takes_no_part_in_any_statistic_or_loss(settings):
     with parts(**settings) as p:
-        three, four = (collected(p, monkeypatch, group) for group in (3, 4))
+        three, four = (with_advantages(p, group) for group in (3, 4))
         arrays = [
-            [x.batch.advantages, *(t.weights(x.batch) for t in p.method.terms.values())]
+            [x.batch.advantages, *(t.weights(x.batch) for t in p.trainer.terms.values())]
             for x in (three, four)
         ]
     for expected, found in zip(*jax.device_get(arrays), strict=True):
@@ -64,9 +62,9 @@ def test_it_takes_no_part_in_any_statistic_or_loss(monkeypatch, settings):
     assert_close(four.metrics, three.metrics, 1e-5)
 
 
-def test_grpos_advantages_by_hand(monkeypatch):
+def test_grpos_advantages_by_hand():
     with parts(algorithm="grpo") as p:
-        np.testing.assert_allclose(collected(p, monkeypatch, 4).batch.advantages[0], [1, 0, -1, 0], atol=1e-3)
+        np.testing.assert_allclose(with_advantages(p, 4).batch.advantages[0], [1, 0, -1, 0], atol=1e-3)
 
 
 def test_a_run_reports_the_scored_alone(tmp_path, caplog):

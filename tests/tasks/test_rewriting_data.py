@@ -12,7 +12,7 @@ from rlhf_jax import UserError
 from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
-from rlhf_jax.run.prepare import make_method, set_up
+from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
 from rlhf_jax.tasks.rewriting import metrics, rewriter
 from rlhf_jax.tasks.rewriting.reader import query_of
@@ -91,7 +91,7 @@ def case(name):
 def examples(source, name="ppo_rewrite_coqa", **overrides):
     config = rlhf_jax.load_config(f"configs/{name}.py:tiny", **{"data.max_prompt_length": 99} | overrides)
     with session(config):
-        return set_up(config, {"train": source}).data.splits["train"]
+        return set_up(config, {"train": source}, "inspect").data.splits["train"]
 
 
 def means(turns, answers):
@@ -205,8 +205,7 @@ def test_the_pretraining_mix_trains_rewrites(tmp_path):
     mix = {"data": tmp_path / "qrecc.json", "coef": 0.1}
     config = rlhf_jax.load_config("configs/ppo_rewrite_coqa.py:tiny", pretraining=mix)
     with session(config):
-        make_method(setup := set_up(config, {"train": None}))
-        [example] = setup.data.others["pretraining.data"]
+        [example] = set_up(config, {"train": None}, "train").data.others["pretraining.data"]
     assert (example.row["prompt"], example.row["completion"]) == (LAST_PROMPT, QRECC["Rewrite"])
 
 
