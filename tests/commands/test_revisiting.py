@@ -50,7 +50,7 @@ def test_each_step_evaluates_as_it_did_in_training_and_every_result_stays(workdi
 @pytest.mark.slow
 def test_every_mode_needs_only_the_workdir(one_device, workdir, capsys):
     final = (workdir / "export/model.safetensors").read_bytes()
-    generate = ["--mode=generate", "--config.generation.responses_per_prompt=32"]  # enough for some to differ
+    generate = ["--mode=generate", "--config.evaluation.responses_per_prompt=32"]  # enough for some to differ
     for flags in (["--mode=check"], ["--mode=plan"], generate, [*generate, "--step=1"]):
         assert main([f"--workdir={workdir}", *flags]) == 0
     assert len({x.read_text() for x in workdir.glob("evaluations/*/generations.jsonl")}) == 2
