@@ -12,14 +12,14 @@ from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.core.algorithm import Algorithm, Evaluator, Mix, Prefix, Term, UpdateSettings, with_reference
 from rlhf_jax.core.roles import TARGET, Forward, Roles
 from rlhf_jax.core.trainer import Trainer, nonzero
-from rlhf_jax.data.datasets import Examples, batch_indices
+from rlhf_jax.data.datasets import Examples
 from rlhf_jax.data.encoding import Encoder, Example
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
-from rlhf_jax.evaluation.evaluate import measure_rows
 from rlhf_jax.evaluation.forward import (
     feature_moments,
     forward_evaluator,
+    map_examples,
     summarize_terms,
     summarize_token_losses,
     term_values,
@@ -86,15 +86,14 @@ __all__ = [
     "UserError",
     "accuracies",
     "array_function",
-    "batch_indices",
     "einsum",
     "estimates",
     "export_policy",
     "feature_moments",
     "forward_evaluator",
     "hosts",
+    "map_examples",
     "masked_mean",
-    "measure_rows",
     "model_decoder",
     "new_head",
     "nonzero",

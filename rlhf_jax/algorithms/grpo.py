@@ -48,13 +48,13 @@ class GRPOSettings(UpdateSettings):
 def add_advantages(batch: Experience, settings: GRPOSettings, kl: KLPenalty) -> Experience:
     rewards = batch.scores + batch.token_scores.sum(-1)
     if settings.advantage_estimator:
-        estimate = settings.advantage_estimator(rewards)
+        group_advantages = settings.advantage_estimator(rewards)
     else:
-        estimate = advantages.group_relative(rewards, scale=settings.scale, mask=batch.scored)
+        group_advantages = advantages.group_relative(rewards, scale=settings.scale, mask=batch.scored)
     if settings.mask_unfinished:
         trained = batch.mask & batch.finished[..., None]
         batch = batch.replace(sequences=batch.sequences.replace(action_mask=trained))
-    return batch.replace(advantages=estimate)
+    return batch.replace(advantages=group_advantages)
 
 
 def terms(settings: GRPOSettings) -> dict[str, Term]:

@@ -19,7 +19,6 @@ from rlhf_jax.extend import (
     Term,
     Trainer,
     UserError,
-    hosts,
     pad,
 )
 from rlhf_jax.settings import POSITIVE, setting
@@ -43,13 +42,12 @@ def with_mixer(algorithm: Algorithm, settings: MixerSettings) -> Algorithm:
         """The prefix is always padded to its first length, so that nothing recompiles as it shrinks."""
         length = settings.length_after(step * trainer.updates.epochs * trainer.updates.minibatches)
         encoder, ids = trainer.data.encoder, []
-        with hosts.synchronized_errors():
-            for row, where in zip(prompts.rows, prompts.where, strict=True):
-                if not isinstance(text := row.get(settings.column, ""), str):
-                    raise UserError(
-                        f"{where}: mixer.column needs a text in `{settings.column}`, not {text!r:.40}."
-                    )
-                ids.append((encoder.opening + encoder.model.encode_continuation(text))[:length])
+        for row, where in zip(prompts.rows, prompts.where, strict=True):
+            if not isinstance(text := row.get(settings.column, ""), str):
+                raise UserError(
+                    f"{where}: mixer.column needs a text in `{settings.column}`, not {text!r:.40}."
+                )
+            ids.append((encoder.opening + encoder.model.encode_continuation(text))[:length])
         return Prefix(*pad(ids, settings.length), {"mixer_length": np.float32(length)})
 
     def check(trainer: Trainer) -> None:

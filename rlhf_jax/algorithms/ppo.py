@@ -57,17 +57,19 @@ def add_advantages(batch: Experience, settings: PPOSettings, kl: KLPenalty) -> t
     rewards, value_mask = token_rewards(batch, settings, kl)
     values = select(value_mask, batch.values)
     gae = functools.partial(advantages.gae, gamma=settings.gamma, lam=settings.lam)
-    estimate, returns = (settings.advantage_estimator or gae)(rewards, values, value_mask)
-    estimate = (
-        advantages.whiten(estimate, batch.mask)
+    token_advantages, returns = (settings.advantage_estimator or gae)(rewards, values, value_mask)
+    token_advantages = (
+        advantages.whiten(token_advantages, batch.mask)
         if settings.whiten_advantages
-        else select(batch.mask, estimate)
+        else select(batch.mask, token_advantages)
     )
     metrics = {
         "value": masked_mean(values, value_mask),
         "explained_variance": advantages.explained_variance(values, returns, value_mask),
     }
-    return batch.replace(values=values, advantages=estimate, returns=returns, value_mask=value_mask), metrics
+    return batch.replace(
+        values=values, advantages=token_advantages, returns=returns, value_mask=value_mask
+    ), metrics
 
 
 def terms(settings: PPOSettings) -> dict[str, Term]:

@@ -3,10 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-import jax
-import numpy as np
-
-from rlhf_jax.extend import Algorithm, Examples, Experience, Mix, Term, Trainer, batch_indices, hosts
+from rlhf_jax.extend import Algorithm, Examples, Mix, Term
 from rlhf_jax.settings import BELOW_ONE, POSITIVE, setting
 
 _WITH_DATA = (lambda s: s.data, "without pretraining.data")
@@ -23,18 +20,11 @@ class PretrainingSettings:
 def with_pretraining(algorithm: Algorithm, settings: PretrainingSettings, texts: Examples) -> Algorithm:
     """The policy's loss becomes (1 - coef) * its own + coef * the cross-entropy of fresh texts (Coati)."""
 
-    def draw(trainer: Trainer, step: int) -> Experience:
-        updates, batches = trainer.updates.epochs * trainer.updates.minibatches, []
-        for update in range(step * updates, (step + 1) * updates):
-            rows = batch_indices(len(texts), settings.batch_size, trainer.seed, update)
-            batches.append(texts.batch(hosts.local_slice(rows)).sequences)
-        return Experience(jax.tree.map(lambda *parts: np.stack(parts), *hosts.to_global(batches)))
-
     def scale_policy_terms(terms: dict[str, Term]) -> dict[str, Term]:
         return {
             name: term if name == "value" else dataclasses.replace(term, coef=(1 - settings.coef) * term.coef)
             for name, term in terms.items()
         }
 
-    mix = Mix(draw, {"pretraining": Term(lambda now, _: -now.logprobs, settings.coef)})
+    mix = Mix(texts, settings.batch_size, {"pretraining": Term(lambda now, _: -now.logprobs, settings.coef)})
     return dataclasses.replace(algorithm, mix=mix).with_term_edit(scale_policy_terms)

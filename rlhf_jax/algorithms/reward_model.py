@@ -26,6 +26,7 @@ from rlhf_jax.extend import (
     Networks,
     Params,
     Roles,
+    Sequences,
     Term,
     Trainer,
     UserError,
@@ -33,8 +34,7 @@ from rlhf_jax.extend import (
     estimates,
     feature_moments,
     forward_evaluator,
-    hosts,
-    measure_rows,
+    map_examples,
     new_head,
     overlay,
     prompt_mean,
@@ -120,15 +120,7 @@ def offset(trainer: Trainer, frozen: Params, trained: Params) -> float | None:
     """Returns what to add to the scores so that the references average 0."""
     if not trainer.settings.normalize_rows:
         return None
-
-    def measure(frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
-        batch = hosts.to_global(Experience(rows.sequences.first_response()))
-        return hosts.to_local(trainer.map(scores, frozen, trained, batch))
-
-    rows = measure_rows(
-        Evaluator(trainer.sizes.batch, measure, dict), frozen, trained, references(trainer), 0
-    )
-    assert rows is not None
+    rows = map_examples(trainer, scores, frozen, trained, references(trainer), Sequences.first_response)
     return -float(rows["score"].mean())
 
 

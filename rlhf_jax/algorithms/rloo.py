@@ -32,13 +32,13 @@ def add_advantages(batch: Experience, settings: RLOOSettings, kl: KLPenalty) -> 
     """Adds each response's return, which is its score less its KL penalty, and its advantage."""
     returns = batch.scores + batch.token_scores.sum(-1) - kl.coef * kl.per_token(batch).sum(-1)
     if settings.advantage_estimator:
-        estimate = settings.advantage_estimator(advantages.fill_groups(returns, batch.counted))
+        group_advantages = settings.advantage_estimator(advantages.fill_groups(returns, batch.counted))
     else:
-        estimate = advantages.leave_one_out(returns, batch.scored)
+        group_advantages = advantages.leave_one_out(returns, batch.scored)
     if settings.normalize_advantages:
-        flat = advantages.group_relative(estimate.reshape(1, -1), mask=batch.counted.reshape(1, -1))
-        estimate = flat.reshape(jnp.shape(estimate))
-    return batch.replace(returns=returns, advantages=estimate)
+        flat = advantages.group_relative(group_advantages.reshape(1, -1), mask=batch.counted.reshape(1, -1))
+        group_advantages = flat.reshape(jnp.shape(group_advantages))
+    return batch.replace(returns=returns, advantages=group_advantages)
 
 
 def terms(settings: RLOOSettings) -> dict[str, Term]:

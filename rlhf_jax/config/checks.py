@@ -193,7 +193,7 @@ def _rollout_conflicts(c: ConfigDict, training: bool) -> Iterator[str]:
             "score.center_groups would make every score 0 with generation.responses_per_prompt = 1. "
             "Sample several responses, or set it to false."
         )
-    if c.kl.controller == "horizon" and 0.2 * c.train.batch_size * group_size >= c.kl.horizon:
+    if training and c.kl.controller == "horizon" and 0.2 * c.train.batch_size * group_size >= c.kl.horizon:
         yield (
             f"kl.horizon = {c.kl.horizon} lets one rollout take the KL weight to 0 or below. Raise it "
             "above a fifth of a rollout's responses."

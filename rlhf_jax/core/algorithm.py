@@ -12,6 +12,7 @@ from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.arrays.batch import Batch, Experience, Metrics, token_mean
 from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.core.roles import Forward
+from rlhf_jax.data.datasets import Examples
 from rlhf_jax.data.encoding import Encoder, Kind
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
@@ -82,7 +83,8 @@ class Prefix(NamedTuple):
 class Mix(NamedTuple):
     """More loss terms, which are computed on a fresh batch of other data at every update."""
 
-    draw: Callable[["Trainer", int], Experience]  # (trainer, steps finished) -> that step's batches, stacked
+    examples: Examples
+    batch_size: int
     terms: Terms
 
 

@@ -20,7 +20,6 @@ from rlhf_jax.arrays.estimates import nan_mean
 from rlhf_jax.core.roles import LOGITS_CHUNK
 from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import SAMPLER_GAP, Best, State, StepResult
-from rlhf_jax.data.datasets import batch_indices
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
@@ -154,8 +153,7 @@ class Loop:
 
     def _rows(self, steps_finished: int) -> Batch:
         data = self.trainer.data.splits["train"]
-        indices = batch_indices(len(data), self.settings.batch_size, self.trainer.seed, steps_finished)
-        return data.batch(hosts.local_slice(indices))
+        return data.training_batch(self.settings.batch_size, self.trainer.seed, steps_finished)
 
     def _train(
         self, frozen: Params, state: State, rows: Batch, step: int

@@ -86,9 +86,10 @@ def generate(
     """
     started, s, count = time.perf_counter(), prompts.sequences, len(prompts.rows)
     rows = np.arange(count) + count * jax.process_index() if training else prompts.indices
-    prefix = (
-        trainer.algorithm.prefix(trainer, prompts, step) if training and trainer.algorithm.prefix else None
-    )
+    prefix = None
+    if training and trainer.algorithm.prefix:
+        with hosts.synchronized_errors():
+            prefix = trainer.algorithm.prefix(trainer, prompts, step)
     tokens = completions = None
     if trainer.episodes:
         sampled, completions = trainer.episodes.run(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 
@@ -17,7 +18,7 @@ from rlhf_jax.arrays.batch import Budget, Experience, Metrics, token_mean
 from rlhf_jax.arrays.masking import all_finite, select, tree_where
 from rlhf_jax.arrays.microbatches import balanced_chunks, deal_responses, group_pieces, split_groups
 from rlhf_jax.arrays.packing import TokenCounts
-from rlhf_jax.core.algorithm import Term
+from rlhf_jax.core.algorithm import Mix, Term
 from rlhf_jax.core.roles import TARGET, Forward
 from rlhf_jax.core.trainer import Trainer, nonzero
 from rlhf_jax.errors import UserError
@@ -96,7 +97,7 @@ def update(
 ) -> tuple[State, Metrics]:
     """Trains on a step's batch, and donates `state`. The metrics have an entry for each minibatch."""
     started = time.perf_counter()
-    mixed = trainer.algorithm.mix.draw(trainer, step) if trainer.algorithm.mix else None
+    mixed = mixed_batches(trainer, trainer.algorithm.mix, step) if trainer.algorithm.mix else None
     if trainer.sizes.pack:
         steps = Budget(prompt=8, response=8)
         batch = batch.replace(sequences=packing.fitted(batch.sequences, steps, Minibatcher.of(trainer), key))
@@ -104,6 +105,14 @@ def update(
     program = trainer.jit(_scan_minibatches, "update", donate_argnums=0, out_shardings=(shardings, None))
     state, metrics = program(state, frozen, batch, key, mixed)
     return state, hosts.fetch(metrics) | {"time/update": time.perf_counter() - started}
+
+
+def mixed_batches(trainer: Trainer, mix: Mix, step: int) -> Experience:
+    """Returns a batch of the mix's data for each update of a step, stacked."""
+    updates = trainer.updates.epochs * trainer.updates.minibatches
+    numbers = range(step * updates, (step + 1) * updates)
+    batches = [mix.examples.training_batch(mix.batch_size, trainer.seed, n).sequences for n in numbers]
+    return Experience(jax.tree.map(lambda *parts: np.stack(parts), *hosts.to_global(batches)))
 
 
 def _scan_minibatches(

@@ -29,6 +29,7 @@ from rlhf_jax.data.layouts import Columns, Row
 from rlhf_jax.data.sources import Builtin, Source, check_separate, open_source
 from rlhf_jax.data.tokens import length
 from rlhf_jax.errors import UserError
+from rlhf_jax.parallel import hosts
 from rlhf_jax.settings import POSITIVE, Range, setting
 
 MAX_HOLDOUT = 1000  # prompts
@@ -102,6 +103,10 @@ class Examples:
 
     def __getitem__(self, i: int) -> Example:
         return self.items[int(self.index["item"][i])]
+
+    def training_batch(self, batch_size: int, seed: int, step: int) -> Batch:
+        """Returns this host's rows of a training step, which is counted from 0."""
+        return self.batch(hosts.local_slice(batch_indices(len(self), batch_size, seed, step)))
 
     def batch(self, indices: Iterable[int]) -> Batch:
         index_array = np.fromiter(indices, np.int32)

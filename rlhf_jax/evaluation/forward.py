@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.arrays import estimates
-from rlhf_jax.arrays.batch import Batch, Experience, Metrics, pad
+from rlhf_jax.arrays.batch import Batch, Experience, Metrics, Sequences, pad
 from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.core.algorithm import Evaluator, Term, Terms
+from rlhf_jax.core.algorithm import Evaluator, Settings, Term, Terms
 from rlhf_jax.core.roles import Forward
 from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import evaluate_term
+from rlhf_jax.data.datasets import Examples
 from rlhf_jax.errors import UserError
+from rlhf_jax.evaluation.evaluate import batches
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 
@@ -115,6 +117,25 @@ def perplexity_evaluator(trainer: Trainer) -> Evaluator:
         return {"perplexity": summarize_token_losses(rows)["perplexity"]}
 
     return Evaluator(trainer.sizes.batch, measure, summarize)
+
+
+# Passes over the training data
+
+
+def map_examples(
+    trainer: Trainer,
+    fn: Callable[[Forward, Experience, Settings], Metrics],
+    frozen: Params,
+    trained: Params,
+    examples: Examples,
+    view: Callable[[Sequences], Sequences],
+) -> Metrics:
+    """Runs `trainer.map` over a whole data set, of whose sequences `view` selects the part to compute."""
+    parts = []
+    for rows, real in batches(examples, trainer.sizes.batch):
+        outputs = trainer.map(fn, frozen, trained, hosts.to_global(Experience(view(rows.sequences))))
+        parts.append({name: x[:real] for name, x in hosts.fetch(outputs).items()})
+    return jax.tree.map(lambda *x: np.concatenate(x), *parts)
 
 
 def feature_moments(

@@ -42,7 +42,7 @@ class SymptomMonitor:
         if math.isnan(self._first_loss) and "kl_coef" not in metrics:  # an online loss follows the rewards
             self._first_loss = self._mean("loss")
         symptoms = self._symptoms().items()
-        new = {name: text for name, (found, text) in symptoms if found and name not in self._seen}
+        new = {name: text for name, (is_present, text) in symptoms if is_present and name not in self._seen}
         self._seen |= new.keys()
         return [f"At step {metrics['step']}, {text}" for text in new.values()]
 
