@@ -1,1 +1,1 @@
-"""The modes of the command, and what turns a config into a run."""
+"""Turns a config into a run, and implements training and the other modes of the command."""

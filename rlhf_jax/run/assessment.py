@@ -1,124 +1,122 @@
-"""A run's evaluations before, during and after training."""
+"""Evaluates a run before, during and after training, and keeps the results in `summary.json`."""
 
 import io
-import json
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from rlhf_jax.arrays.estimates import Estimate, Estimates, figures
 from rlhf_jax.core.update import State
-from rlhf_jax.data.datasets import DataCounts
 from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.run import workdirs
 from rlhf_jax.run.prepare import Run
 from rlhf_jax.run.session import Stop
-from rlhf_jax.workdir import checkpoints
 from rlhf_jax.workdir.folders import Workdir
 from rlhf_jax.workdir.logs import Display, write_json
 
 
-class Summary:
-    """A run's summary. `before.npz` keeps per-prompt data, so a resumed run can report paired changes."""
-
-    def __init__(
-        self, workdir: Path, keep: Collection[str], data: Mapping[str, DataCounts] | None = None
-    ) -> None:
-        """Loads the `keep` sections of an earlier summary. Missing or damaged ones are measured again."""
-        self._path, self._rows = workdir / "summary.json", workdir / "before.npz"
-        try:
-            earlier = json.loads(self._path.read_bytes())
-            self.parts: dict[str, Any] = {k: v for k, v in earlier.items() if k in (*keep, "data")}
-            shares = np.load(io.BytesIO(self._rows.read_bytes())) if "before" in self.parts else {}
-            self._before = {name: Estimate(self.parts["before"][name], shares[name]) for name in shares}
-        except Exception:  # JSON, NumPy and zip files raise different exception types
-            self.parts, self._before = {}, {}
-        if "after" not in self.parts:  # a finished run's summary stays as it is
-            self.parts.pop("data", None)
-            self.parts = ({"data": data} if data else {}) | self.parts
-        write_json(self._path, self.parts)
-
-    def add(self, name: str, estimates: Estimates, **notes: object) -> None:
-        self.parts |= {name: figures(estimates)} | notes
-        if name == "before":
-            self._before = estimates
-            np.savez(self._rows, **{name: estimate.shares for name, estimate in estimates.items()})  # type: ignore[arg-type]
-        if name == "after" and "before" in self.parts:
-            both = [name for name in estimates if name in self._before]
-            self.parts["change"] = figures({name: estimates[name].minus(self._before[name]) for name in both})
-        write_json(self._path, self.parts)
-
-
-def weights_at(step: int, run: Run, workdir: Workdir, state: State) -> Params:
-    """The weights of the current step, or of an earlier one's checkpoint."""
-    if step == int(state.step):
-        return state.trained
-    return checkpoints.weights(workdir.checkpoints, step, state.trained)
-
-
 class Assessment:
-    """`state` is the one that this run starts or resumes from."""
+    """A run's evaluations. A resumed run does not repeat those that `summary.json` already has.
+
+    `before.npz` holds the per-prompt results from before training, from which the paired change is computed.
+    """
 
     def __init__(
         self, run: Run, workdir: Workdir, display: Display, stop: Stop, frozen: Params, state: State
     ) -> None:
+        """`state` is the one that the run starts or resumes from."""
         self._run, self._workdir, self._display = run, workdir, display
         self._stop, self._frozen = stop, frozen
-        keep = ["before"] if int(state.step) else []
-        result = workdirs.result(workdir.files)
-        if run.loop.finished(state) and result.get("step") == int(state.best.step or state.step):
-            keep += ["after", "change", "result", "test", "baselines"]
-        self._summary = Summary(workdir.files, keep, run.data.counts())
-        self._validated: dict[int, Estimates] = {}
+        self._validations: dict[int, Estimates] = {}  # by step
+        self.summary, self._before = self._still_valid(state)
+        if "after" not in self.summary:  # a finished run keeps the data counts that it has
+            self.summary.pop("data", None)
+            self.summary = {"data": run.data.counts()} | self.summary
+        self._write()
 
-    @property
-    def parts(self) -> dict[str, Any]:
-        return self._summary.parts
+    def _still_valid(self, state: State) -> tuple[dict[str, Any], Estimates]:
+        """Returns the sections of the stored summary that apply to `state`, and the estimates of "before"."""
+        stored = workdirs.read_summary(self._workdir.files)
+        valid = ["data", "before"] if int(state.step) else ["data"]
+        if self._run.loop.finished(state) and stored.get("result", {}).get("step") == _result_step(state):
+            valid += ["after", "change", "result", "test", "baselines"]
+        summary = {name: section for name, section in stored.items() if name in valid}
+        if "before" not in summary:
+            return summary, {}
+        try:
+            shares = np.load(io.BytesIO((self._workdir.files / "before.npz").read_bytes()))
+            return summary, {name: Estimate(summary["before"][name], shares[name]) for name in shares}
+        except Exception:  # a damaged file can raise many types of exception, and all is then measured again
+            return {}, {}
 
     @property
     def complete(self) -> bool:
-        return "after" in self.parts and ("test" in self.parts or "test" not in self._run.data.splits)
+        """True if every evaluation after training has been made."""
+        return "after" in self.summary and not self._is_missing("test", "test")
 
-    def before(self, untrained: Params) -> None:
-        if self._run.config.evaluation.before:
-            self._summarize("before", "validation", untrained, 0)
-        if "before" in self.parts:
-            self._run.loop.selection.check(self.parts["before"])
+    def before(self, initial: Params) -> None:
+        """Evaluates the weights that training starts from."""
+        if (estimates := self._evaluate("before", "validation", initial, 0)) is not None:
+            self._before = estimates
+            shares: dict[str, Any] = {name: estimate.shares for name, estimate in estimates.items()}
+            np.savez(self._workdir.files / "before.npz", **shares)
+            self._write(before=figures(estimates))
+        if "before" in self.summary:
+            self._run.loop.selection.check(self.summary["before"])
 
     def during(self, state: State) -> dict[str, float]:
-        """No signal cuts this short, as the choice of the best checkpoint rests on it."""
-        step, trained = int(state.step), state.trained
-        self._validated[step] = self._measure("validation", trained, step, lambda: False) or {}
-        self._run.loop.selection.check(self._validated[step])
-        return figures(self._validated[step])
+        """Validates a step. A signal does not interrupt this, because it decides the best checkpoint."""
+        step = int(state.step)
+        self._validations[step] = self._measure("validation", state.trained, step, lambda: False) or {}
+        self._run.loop.selection.check(self._validations[step])
+        return figures(self._validations[step])
 
     def after(self, state: State) -> Params:
-        """Returns the run's result: the best weights or else the last, with a reward model's offset."""
-        step = int(state.best.step or state.step)
-        trained = weights_at(step, self._run, self._workdir, state)
-        result = self.parts.get("result") or {"step": step, "offset": self._run.offset(self._frozen, trained)}
-        trained = self._run.networks.shifted(trained, result["offset"])
-        known = self._validated.get(step) if result["offset"] is None else None
-        trivial = None if "after" in self.parts else self._run.baselines()
-        notes = {"result": result} | ({"baselines": trivial} if trivial else {})
-        self._summarize("after", "validation", trained, step, known, **notes)
-        self._summarize("test", "test", trained, step)
+        """Evaluates and returns the best weights, or else the last, with a reward model's offset applied."""
+        run, step = self._run, _result_step(state)
+        trained = workdirs.weights_at(self._workdir, step, state)
+        result = self.summary.get("result") or {"step": step, "offset": run.offset(self._frozen, trained)}
+        trained = run.networks.shifted(trained, result["offset"])
+
+        baselines = {} if "after" in self.summary else run.baselines()
+        validated = self._validations.get(step) if result["offset"] is None else None
+        if (after := self._evaluate("after", "validation", trained, step, validated)) is not None:
+            sections: dict[str, object] = {"after": figures(after), "result": result}
+            if baselines:
+                sections["baselines"] = baselines
+            if "before" in self.summary:
+                change = {name: x.minus(self._before[name]) for name, x in after.items() if name in self._before}
+                sections["change"] = figures(change)
+            self._write(**sections)
+        if (test := self._evaluate("test", "test", trained, step)) is not None:
+            self._write(test=figures(test))
         return trained
 
-    def _summarize(
-        self, name: str, split: str, trained: Params, step: int, known: Estimates | None = None, **notes: Any
-    ) -> None:
-        if name in self.parts or split not in self._run.data.splits or self._stop.signal:
-            return
-        self._display.say(f"Evaluating on data.{split}" + ("" if name == "test" else f" {name} training"))
-        if (found := known or self._measure(split, trained, step, lambda: self._stop.signal)) is not None:
-            self._summary.add(name, found, **notes)
+    def _is_missing(self, section: str, split: str) -> bool:
+        return section not in self.summary and split in self._run.data.splits
 
-    def _measure(self, split: str, trained: Params, step: int, interrupted: Any) -> Estimates | None:
-        run, folder = self._run, self._workdir.files / "predictions" / f"{split}-{step}"
-        return run_evaluators(
-            run.evaluators, self._frozen, trained, run.data.splits[split], step, interrupted, folder
-        )
+    def _evaluate(
+        self, section: str, split: str, trained: Params, step: int, known: Estimates | None = None
+    ) -> Estimates | None:
+        """Returns the estimates for a section of the summary, or None if it needs none or a signal came."""
+        if not self._is_missing(section, split) or self._stop.signal:
+            return None
+        self._display.say(f"Evaluating on data.{split}" + ("" if section == "test" else f" {section} training"))
+        return known or self._measure(split, trained, step, lambda: self._stop.signal)
+
+    def _measure(
+        self, split: str, trained: Params, step: int, interrupted: Callable[[], object]
+    ) -> Estimates | None:
+        examples = self._run.data.splits[split]
+        folder = self._workdir.files / "predictions" / f"{split}-{step}"
+        return run_evaluators(self._run.evaluators, self._frozen, trained, examples, step, interrupted, folder)
+
+    def _write(self, **sections: object) -> None:
+        self.summary |= sections
+        write_json(self._workdir.files / "summary.json", self.summary)
+
+
+def _result_step(state: State) -> int:
+    return int(state.best.step or state.step)

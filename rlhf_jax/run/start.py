@@ -1,11 +1,15 @@
-"""Makes a run's first state, or restores the one to resume or branch from."""
+"""Loads a run's weights, and makes its first state or restores the one to resume or branch from.
+
+A branch is a new run that continues from another run's checkpoint, usually with other settings.
+"""
 
 import contextlib
 import functools
 import logging
 import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from ml_collections import ConfigDict
@@ -14,7 +18,6 @@ from rlhf_jax.config import record
 from rlhf_jax.config.fields import flatten
 from rlhf_jax.config.recipes import config_of, recorded
 from rlhf_jax.config.user_code import UserCode
-from rlhf_jax.core.loop import Loop
 from rlhf_jax.core.update import Best, State, initial_state
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
@@ -24,30 +27,255 @@ from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.run import workdirs
 from rlhf_jax.run.prepare import Run
+from rlhf_jax.run.workdirs import Record
 from rlhf_jax.workdir import artifacts, checkpoints
-from rlhf_jax.workdir.folders import Workdir, as_path, holds_run, is_remote
+from rlhf_jax.workdir.folders import AnyPath, Workdir, as_path, holds_run, is_remote
 from rlhf_jax.workdir.logs import Display, read_lines, to_json, write_atomically, write_json
 
-# The fields that decide whether one validation is better than another.
+# Prefixes of the fields that affect which microbatch size fits in memory.
+_SIZING = ("data.max_", "generation.", "train.batch_size", "train.microbatch_size", "model.", "mesh.")
+# Prefixes of the fields that decide whether one validation is better than another.
 _SELECTION = (
     *("evaluation.best_metric", "evaluation.lower_is_better", "evaluation.temperature", "evaluation.beams"),
     *("evaluation.best_of", "reward.", "generation.", "user."),
 )
 
+log = logging.getLogger("rlhf_jax")
+
+
+@dataclass
+class RunRecord:
+    """The `config.json` of the run in progress."""
+
+    contents: Record
+    code: UserCode
+    workdir: Workdir
+
+    def write(self) -> None:
+        write_json(self.workdir.files / "config.json", self.contents)
+
+    def drop_changing_values(self) -> None:
+        """Drops the fingerprints of values in the user's code that change during training, such as counters.
+
+        A resumed run would otherwise mistake them for edits to the code.
+        """
+        stored, current = self.contents["captured"], self.code.fingerprints()
+        unchanged = {name: value for name, value in stored.items() if current.get(name) == value}
+        if unchanged != stored:
+            self.contents["captured"] = unchanged
+            with contextlib.suppress(OSError):  # the next checkpoint reports a full disk
+                self.write()
+
+
+class Start(NamedTuple):
+    frozen: Params
+    initial: Params  # the trainable weights before any training
+    state: State
+    record: RunRecord
+    has_result: bool  # True if the workdir already holds this run's result, in which case nothing was written
+
+
+def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" = None) -> Start:
+    """Loads the weights, makes or restores the state, and writes the run's record.
+
+    A checkpoint is checked against the run twice: before the weights load, so that most mistakes show at
+    once, and again when the fingerprints of the weights are known.
+    """
+    code = UserCode(flatten(run.config))
+    code_fingerprints = code.fingerprints()  # comes first, as it finds credentials that the record must hide
+    fingerprints = {name: examples.fingerprint() for name, examples in run.data.by_field.items()}
+    step, earlier, branch = _find_checkpoint(run, workdir, parent, fingerprints)
+    code_edits = code.changes_since(earlier)
+    for line in run.data.describe():
+        display.say(line)
+
+    frozen, initial, fingerprints = _load_weights(run, fingerprints)
+    current = _make_record(run, fingerprints, earlier, branch) | {"captured": code_fingerprints}
+    edit_steps = [x for x in earlier.get("code_changes", ()) if x <= step] + ([step] if code_edits else [])
+    if edit_steps:
+        current["code_changes"] = edit_steps
+    current["kept_steps"] = [] if branch else earlier.get("kept_steps", [])
+    run.memory.warn_if_too_large()
+    _introduce(run, workdir, display, initial, current)
+
+    if branch:
+        branch.check(fingerprints)
+        state = branch.restore(_state_shapes(run, initial), current)
+        display.say(branch.describe() + _schedule_notice(run, earlier["steps"]))
+    elif earlier:
+        _refuse_changes(run, workdir, earlier, current, complete=True)
+        state = checkpoints.restore(workdir.checkpoints, step, _state_shapes(run, initial))
+        if run.loop.finished(state) and _has_result(run, workdir):
+            _announce_finished(run, workdir, display, state, code_edits)
+            code.trust(record.read_as_written(workdir.path))
+            return Start(frozen, initial, state, RunRecord(earlier, code, workdir), has_result=True)
+        if 0 < int(state.best.step) <= workdirs.last_code_change(current):
+            # Its score came from other code and is not comparable, but the checkpoint may still be the best.
+            current["kept_steps"] = sorted({*current["kept_steps"], int(state.best.step)})
+            state = state.replace(best=sharding.create(Best.none))
+        display.say(f"Resuming after step {step} of {run.loop.steps}.{_schedule_notice(run, earlier['steps'])}")
+    else:
+        state = _first_state(run, frozen, initial)
+        initial = state.trained  # frees a second copy of the same weights
+
+    if code_edits:
+        log.warning(
+            f"Your code differs from that of the first {step} step(s): {_listed(code_edits)}. `before` is "
+            "measured again, and the best checkpoint is chosen among later steps."
+        )
+    code.trust(current)
+    run_record = RunRecord(current, code, workdir)
+    hosts.on_main(lambda: artifacts.outdate_export(workdir.path))
+    with hosts.synchronized_errors():
+        if code_edits and not branch:  # cleared first, as the new record no longer shows that it is stale
+            write_json(workdir.files / "summary.json", {})
+        run_record.write()
+        workdir.publish()
+    if branch:
+        branch.copy_into(workdir, state)
+    return Start(frozen, initial, state, run_record, has_result=False)
+
+
+def _find_checkpoint(
+    run: Run, workdir: Workdir, parent: "Parent | None", data_fingerprints: dict[str, str]
+) -> "tuple[int, Record, Branch | None]":
+    """Returns the step to continue from, the record of the run that saved it, and the branch if it is one.
+
+    A new run gets step 0 and an empty record.
+    """
+    step = hosts.on_main(lambda: checkpoints.latest_step(workdir.checkpoints))
+    hosts.on_main(lambda: workdirs.protect_files(workdir.path, run.config))
+    earlier = record.read(workdir.path) if (workdir.path / "config.json").exists() else {}
+    if parent := pending(parent, workdir.path, earlier, step):
+        branch = Branch(parent, run)
+        branch.check({})
+        if branch.record["plain_chat_template"]:
+            run.networks.source.use_default_chat_template(PLAIN_TEMPLATE)
+        return branch.step, branch.record, branch
+    if step is None:
+        return 0, {}, None
+    current = record.make(run.config, run.loop.steps, data_fingerprints, run.data.given)
+    _refuse_changes(run, workdir, earlier, current, complete=False)
+    return step, earlier, None
+
+
+def _load_weights(run: Run, data_fingerprints: dict[str, str]) -> tuple[Params, Params, dict[str, str]]:
+    """Returns the frozen weights, the initial trainable ones, and the fingerprints of all data and models."""
+    frozen, initial, model_fingerprints = run.networks.load(run.config.seed)
+    fingerprints = data_fingerprints | model_fingerprints
+    for reward in run.trainer.rewards.functions:
+        if isinstance(reward.fn, ModelReward):
+            fingerprints[f"reward.{reward.name}"] = reward.fn.fingerprint()
+    if any(other != fingerprints for other in hosts.all_gather(fingerprints)):
+        raise UserError(
+            "The hosts have different data or weights under the same names. Give each the same files."
+        )
+    return frozen, initial, fingerprints
+
+
+def _make_record(run: Run, fingerprints: dict[str, str], earlier: Record, branch: "Branch | None") -> Record:
+    current = record.make(run.config, run.loop.steps, fingerprints, run.data.given)
+    current["plain_chat_template"] = run.networks.source.tokenizer.chat_template == PLAIN_TEMPLATE
+    # Keeping the microbatch size keeps the rounding the same. A branch with longer rows may need a smaller one.
+    is_resized = branch and any(name.startswith(_SIZING) for name in branch.changes)
+    keeps_size = earlier.get("devices") == current["devices"] and not is_resized
+    earlier_size = earlier.get("microbatch_size") if keeps_size else None
+    current["microbatch_size"] = run.config.train.microbatch_size or earlier_size or run.memory.sizes.update
+    if parents := branch.lineage if branch else earlier.get("parents"):
+        current["parents"] = parents
+    return current
+
+
+def _state_shapes(run: Run, initial: Params) -> State:
+    return jax.eval_shape(functools.partial(initial_state, run.trainer), initial)
+
+
+def _first_state(run: Run, frozen: Params, initial: Params) -> State:
+    if run.algorithm.initialize:
+        initial = run.algorithm.initialize(run.trainer, frozen, initial)
+    shardings = sharding.tree_shardings(_state_shapes(run, initial))
+    return run.trainer.jit(initial_state, "load", out_shardings=shardings)(initial)
+
+
+def _introduce(run: Run, workdir: Workdir, display: Display, initial: Params, current: Record) -> None:
+    settings, model, devices = run.networks.settings, run.networks.model, current["devices"]
+    size = sum(x.size for x in jax.tree.leaves(initial))
+    display.say(
+        f"Training {size:,} weights of {settings.name} on {len(devices)} x {devices[0]}, in {workdir.path}"
+    )
+    kernel, reason = attention.choose(settings.attention, model.arch, model.dtype)
+    display.say(
+        f"Computing in {settings.dtype}, in microbatches of up to {current['microbatch_size']} per device, "
+        f"with {kernel} attention" + (f" ({reason})" if reason else "")
+    )
+
+
+# Resuming
+
+
+def _refuse_changes(run: Run, workdir: Workdir, earlier: Record, current: Record, *, complete: bool) -> None:
+    if reasons := record.differences(earlier, current, run.config, complete=complete):
+        raise UserError(
+            f"{workdir.path} holds a checkpoint of another run: {'; '.join(reasons)}. "
+            f"To resume it as it was, run `rlhf-jax --workdir={workdir.path}`. To go on from it with the "
+            f"changes, give --from={workdir.path} (start_from= in Python) and choose another --workdir."
+        )
+
+
+def _has_result(run: Run, workdir: Workdir) -> bool:
+    needed = {"result", "after", "test"} if "test" in run.data.splits else {"result", "after"}
+    return needed <= hosts.on_main(lambda: workdirs.read_summary(workdir.path)).keys()
+
+
+def _announce_finished(run: Run, workdir: Workdir, display: Display, state: State, code_edits: list[str]) -> None:
+    """Says that the run has finished, or raises if the user's code has been edited since."""
+    advice = "" if run.loop.selection.exhausted(state.best) else "; to continue, raise train.steps"
+    if code_edits:
+        raise UserError(
+            f"{workdir.path} holds the finished run of other code: {_listed(code_edits)}. To train with "
+            f"the new code, choose another --workdir or move this one away{advice}."
+        )
+    display.say(f"This run has finished. To start afresh, choose another --workdir{advice}.")
+
+
+def _listed(changes: list[str]) -> str:
+    return "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if len(changes) > 3 else "")
+
+
+def _schedule_notice(run: Run, earlier_steps: int) -> str:
+    optimizer, steps = run.trainer.optimizer, run.loop.steps
+    if steps == earlier_steps or optimizer.schedule == "constant" or optimizer.custom is not None:
+        return ""
+    return (
+        f" The {optimizer.schedule} schedule now spans {steps} steps instead of {earlier_steps}, so the "
+        "learning rate jumps to the new schedule's value."
+    )
+
+
+# Branching
+
 
 class Parent(NamedTuple):
-    workdir: Any
-    step: int | None  # None is the newest checkpoint
+    """The checkpoint that a branch starts from."""
+
+    workdir: AnyPath
+    step: int | None  # None means the newest checkpoint
 
     @classmethod
     def parse(cls, spec: str | os.PathLike) -> "Parent":
-        """`WORKDIR` or `WORKDIR@STEP`. A run's own name may have an @ too."""
+        """Parses `WORKDIR` or `WORKDIR@STEP`. The workdir's name may itself contain an @."""
         name, at, step = os.fspath(spec).rpartition("@")
         if not at or holds_run(as_path(spec)) or "/" in step.rstrip("/"):
             return cls(as_path(spec), None)
         if not step.isdecimal():
             raise UserError(f"{spec} is no run, and {step!r} is no step. Give WORKDIR or WORKDIR@STEP.")
         return cls(as_path(name), int(step))
+
+    @classmethod
+    def of_record(cls, branch: Record) -> "Parent | None":
+        """Returns the parent that a run's record names, or None if the run is not a branch."""
+        parents = branch.get("parents")
+        return cls(as_path(parents[-1]["workdir"]), parents[-1]["step"]) if parents else None
 
     @property
     def address(self) -> str:
@@ -57,286 +285,130 @@ class Parent(NamedTuple):
     def name(self) -> str:
         return Path(self.address).name
 
-    def is_in(self, earlier: dict[str, Any]) -> bool:
-        """Whether the record `earlier` is of a branch from here. The two may have been moved together."""
-        last = earlier.get("parents", [None])[-1]
-        if not (last and self.step in (None, last["step"]) and self.name == Path(last["workdir"]).name):
+    def is_parent_of(self, branch: Record) -> bool:
+        """Returns True if the record is that of a branch from here, even if both runs have been moved."""
+        named = Parent.of_record(branch)
+        if not (named and self.step in (None, named.step) and self.name == named.workdir.name):
             return False
-        return self.address == last["workdir"] or not holds_run(as_path(last["workdir"]))
+        return self.address == str(named.workdir) or not holds_run(named.workdir)
 
-    def config(self, workdir: Any = None, algorithm: Any = None, trust_code: bool = False) -> ConfigDict:
-        """As it was when the branch in `workdir` began, if it has: the parent may be changed or gone."""
-        if workdir and holds_run(workdir) and self.is_in(earlier := record.read(workdir)):
-            return config_of(earlier["parents"][-1], workdir, algorithm, trust_code)
+    def config(self, workdir: AnyPath | None, algorithm: str | None, trust_code: bool) -> ConfigDict:
+        """Returns the parent's config, as it was when the branch in `workdir` began if there is one."""
+        if workdir and holds_run(workdir) and self.is_parent_of(branch := record.read(workdir)):
+            return config_of(branch["parents"][-1], workdir, algorithm, trust_code)
         return recorded(self.workdir, algorithm, trust_code)
 
-    def kept(self) -> "Parent":
-        """The same with a step, which has a checkpoint."""
-        step = hosts.on_main(lambda: checkpoints.kept_step(self.workdir, self.step))
-        return self._replace(step=step)
+    def resolved(self) -> "Parent":
+        """Fills in the step if it is None, and raises if that step has no checkpoint."""
+        return self._replace(step=hosts.on_main(lambda: checkpoints.kept_step(self.workdir, self.step)))
+
+    def branch_workdir(self, config: ConfigDict) -> Path:
+        """Returns a branch's default workdir, which stays the same when the parent saves a newer checkpoint."""
+        origin = "branch" if self.step is None else f"from-{self.step}"
+        return Path("runs") / f"{self.name}-{origin}-{record.identity(config)}"
 
 
-def pending(given: Parent | None, workdir: Any, earlier: dict[str, Any], latest: int | None) -> Parent | None:
-    """The parent to start from, or None if `workdir`, whose record is `earlier`, has its own checkpoint."""
-    last = earlier.get("parents", [None])[-1]
-    began = last and Parent(as_path(last["workdir"]), last["step"])
+def pending(given: Parent | None, workdir: AnyPath, earlier: Record, latest: int | None) -> Parent | None:
+    """Returns the parent that the run has yet to branch from, or None if it is new or can simply resume.
+
+    `earlier` and `latest` are the record and the newest checkpoint in `workdir`, if it has them.
+    """
+    named = Parent.of_record(earlier)
     if given and given.address == Parent(workdir, None).address:
         raise UserError(f"A branch needs a --workdir of its own, and {workdir} is the run that it is from.")
-    if given and latest is not None and not given.is_in(earlier):
+    if latest is None:
+        parent = given or named
+        return parent and parent.resolved()
+    if given and not given.is_parent_of(earlier):
         raise UserError(
             f"{workdir} holds another run than that branch. Choose another --workdir, or leave out --from."
         )
-    if began and latest is not None and latest < last["step"]:  # killed while it was being made
-        return Parent((given or began).workdir, began.step).kept()
-    return (given or began).kept() if latest is None and (given or began) else None
+    if named and latest < (named.step or 0):  # the run was killed while it copied the parent's checkpoints
+        return Parent((given or named).workdir, named.step).resolved()
+    return None
 
 
 class Branch:
     """Checks a new run against its parent, and gives it its first state."""
 
-    def __init__(self, parent: Parent, config: ConfigDict, loop: Loop, data: dict[str, str]) -> None:
+    def __init__(self, parent: Parent, run: Run) -> None:
         assert parent.step is not None
-        self._parent, self._config, self._loop = parent, config, loop
-        self.step, self.record = parent.step, record.read(parent.workdir)
-        self._folder = parent.workdir / "checkpoints"
-        self.changes = record.changes(self.record, record.make(config, loop.steps, {}, data), config)
+        self._parent, self._config, self._loop = parent, run.config, run.loop
+        self._checkpoints = parent.workdir / "checkpoints"
+        self.step = parent.step
+        self.record = record.read(parent.workdir)
+        current = record.make(run.config, run.loop.steps, {}, run.data.given)
+        self.changes = record.changes(self.record, current, run.config)
 
     @property
-    def lineage(self) -> list[dict[str, Any]]:
-        """For the record: the runs that this one comes from, oldest first."""
-        own = {"workdir": self._parent.address, "step": self.step}
-        own |= {name: self.record[name] for name in ("config", "set", "directory") if name in self.record}
-        return [*(x for x in self.record.get("parents", ()) if x["step"] < self.step), own]
+    def lineage(self) -> list[Record]:
+        """The runs that this one descends from, oldest first, as its record lists them."""
+        parent = {"workdir": self._parent.address, "step": self.step}
+        parent |= {name: self.record[name] for name in ("config", "set", "directory") if name in self.record}
+        return [*(x for x in self.record.get("parents", ()) if x["step"] < self.step), parent]
 
     def check(self, fingerprints: dict[str, str]) -> None:
-        found = [self.changes["algorithm"]] if "algorithm" in self.changes else []
-        found = found or record.network_differences(self.record, self._config, fingerprints)
+        """Raises if the new settings cannot use the parent's checkpoint."""
+        if "algorithm" in self.changes:
+            reasons = [self.changes["algorithm"]]
+        else:
+            reasons = record.network_differences(self.record, self._config, fingerprints)
         if "reference.name" in fingerprints and "reference.name" not in self.changes:
-            found += record.other_contents(self.record["fingerprints"], fingerprints, ["reference.name"])
+            reasons += record.other_contents(self.record["fingerprints"], fingerprints, ["reference.name"])
         if (self.record["config"]["optimizer"]["custom"] is None) != (self._config.optimizer.custom is None):
-            found.append(self.changes["optimizer.custom"])
+            reasons.append(self.changes["optimizer.custom"])
         if self._loop.steps <= self.step:
-            found.append(f"it would have only {self._loop.steps} steps in all, so raise train.steps")
-        self._refuse(found)
+            reasons.append(f"it would have only {self._loop.steps} steps in all, so raise train.steps")
+        if reasons:
+            raise self._error("; ".join(reasons))
 
-    def state(self, like: State, fingerprints: dict[str, str], code_changed_at: int) -> State:
-        """The parent's, without what the new settings or a change in the user's code replace."""
-        stored = checkpoints.shapes(self._folder, self.step)
-        wanted = {sharding.path_name(path): x.shape for path, x in jax.tree.leaves_with_path(like)}
-        if other := sorted(name for name in stored | wanted if stored.get(name) != wanted.get(name)):
-            what = "optimizer" if other[0].startswith("opt_state") else "method"
-            self._refuse([f"the {what} keeps another state (the first difference is {other[0]})"])
-        state = checkpoints.restore(self._folder, self.step, like)
+    def restore(self, shapes: State, current: Record) -> State:
+        """Returns the parent's state. Its KL coefficient and best score are reset where they no longer apply."""
+        stored = checkpoints.shapes(self._checkpoints, self.step)
+        needed = {sharding.path_name(path): x.shape for path, x in jax.tree.leaves_with_path(shapes)}
+        if different := sorted(name for name in stored | needed if stored.get(name) != needed.get(name)):
+            owner = "optimizer" if different[0].startswith("opt_state") else "method"
+            raise self._error(f"the {owner} keeps another state (the first difference is {different[0]})")
+        state = checkpoints.restore(self._checkpoints, self.step, shapes)
         if "kl.coef" in self.changes or self._config.kl.controller == "fixed":
             state = state.replace(carry=jax.tree.map_with_path(self._with_kl_coef, state.carry))
-        same_rows = self.record["fingerprints"].get("data.validation") == fingerprints["data.validation"]
-        comparable = same_rows and not any(name.startswith(_SELECTION) for name in self.changes)
-        best, kept = int(state.best.step), hosts.on_main(lambda: checkpoints.steps(self._folder))
-        if not (comparable and best > code_changed_at and best in kept):
+        if not self._inherits_best(int(state.best.step), current):
             state = state.replace(best=sharding.create(Best.none))
         if self._loop.finished(state):
-            self._refuse(["its patience had run out, so raise evaluation.patience"])
+            raise self._error("its patience had run out, so raise evaluation.patience")
         return state
 
     def copy_into(self, workdir: Workdir, state: State) -> None:
-        """The logs so far, and the checkpoints, so that the branch no longer needs its parent."""
+        """Copies the parent's logs and checkpoints, so that the branch no longer depends on it."""
         with hosts.synchronized_errors():
             for name in ("metrics.jsonl", "samples.jsonl"):
                 rows = (x for x in read_lines(self._parent.workdir / name) if x.get("step", 0) <= self.step)
                 write_atomically(workdir.files / name, (to_json(row) + "\n" for row in rows))
-            write_json(workdir.files / "summary.json", {})  # an earlier attempt here may have left its own
+            write_json(workdir.files / "summary.json", {})  # an earlier attempt may have left one here
             workdir.publish()
         with checkpoints.Checkpoints(workdir.checkpoints, self._config.train.keep_checkpoints) as saver:
             if 0 < (best := int(state.best.step)) < self.step:
-                saver.save(checkpoints.restore(self._folder, best, state))
+                saver.save(checkpoints.restore(self._checkpoints, best, state))
             saver.save(state)
 
     def describe(self) -> str:
-        shown = [text for name, text in self.changes.items() if not name.startswith(("log.", "note"))]
-        changed = "; ".join(shown) or "no setting has changed"
-        return f"Branching from step {self.step} of {self._parent.workdir}: {changed}."
+        changes = [text for name, text in self.changes.items() if not name.startswith(("log.", "note"))]
+        listed = "; ".join(changes) or "no setting has changed"
+        return f"Branching from step {self.step} of {self._parent.workdir}: {listed}."
 
-    def _with_kl_coef(self, path: Any, leaf: jax.Array) -> jax.Array:
+    def _inherits_best(self, best: int, current: Record) -> bool:
+        """Returns True if the parent's best checkpoint still exists and was scored as the branch will score."""
+        exists = best in hosts.on_main(lambda: checkpoints.steps(self._checkpoints))
+        same_rows = self.record["fingerprints"].get("data.validation") == current["fingerprints"]["data.validation"]
+        same_settings = not any(name.startswith(_SELECTION) for name in self.changes)
+        return exists and same_rows and same_settings and best > workdirs.last_code_change(current)
+
+    def _with_kl_coef(self, path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
         return leaf * 0 + self._config.kl.coef if sharding.path_name(path).endswith("kl_coef") else leaf
 
-    def _refuse(self, found: list[str]) -> None:
-        if found:
-            raise UserError(
-                f"This run cannot go on from step {self.step} of {self._parent.workdir}: {'; '.join(found)}. "
-                f"{checkpoints.describe(self._folder)} To start afresh from its weights, give its export "
-                "as model.name."
-            )
-
-
-def default_workdir(parent: Parent, config: ConfigDict) -> Path:
-    """The same command finds its branch again, even if the parent has a newer checkpoint by then."""
-    origin = "branch" if parent.step is None else f"from-{parent.step}"
-    return Path("runs") / f"{parent.name}-{origin}-{record.identity(config)}"
-
-
-_SIZING = ("data.max_", "generation.", "train.batch_size", "train.microbatch_size", "model.", "mesh.")
-
-log = logging.getLogger("rlhf_jax")
-
-
-class Start(NamedTuple):
-    frozen: Params
-    untrained: Params  # the overlays before any training
-    state: State
-    record: dict  # as in `config.json`
-    code: UserCode
-    finished: bool  # whether the workdir already has this run's result, so that nothing is to be written
-
-
-def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None = None) -> Start:
-    config, steps = run.config, run.loop.steps
-    code = UserCode(flatten(config))
-    code_now = code.fingerprints()  # first, as it learns the credentials that the record has to hide
-    fingerprints = {name: examples.fingerprint() for name, examples in run.data.by_field.items()}
-    step = hosts.on_main(lambda: checkpoints.latest_step(workdir.checkpoints))
-    hosts.on_main(lambda: workdirs.protect_files(workdir.path, config))
-    known = (workdir.path / "config.json").exists()
-    earlier, branch = record.read(workdir.path) if known else {}, None
-    # Each is checked before the weights load, as far as that can tell, and again after.
-    if parent := pending(parent, workdir.path, earlier, step):
-        branch, step = Branch(parent, config, run.loop, run.data.given), None
-        branch.check({})
-        if branch.record["plain_chat_template"]:
-            run.networks.source.use_default_chat_template(PLAIN_TEMPLATE)
-    elif step is not None:
-        so_far = record.make(config, steps, fingerprints, run.data.given)
-        _refuse_changes(workdir, earlier, so_far, config, complete=False)
-    earlier = branch.record if branch else {} if step is None else earlier
-    changed = code.changes_since(earlier)
-    for line in run.data.describe():
-        display.say(line)
-
-    frozen, trained, bases = run.networks.load(config.seed)
-    fingerprints |= bases
-    for reward in run.trainer.rewards.functions:
-        if isinstance(reward.fn, ModelReward):
-            fingerprints[f"reward.{reward.name}"] = reward.fn.fingerprint()
-    if any(other != fingerprints for other in hosts.all_gather(fingerprints)):
-        raise UserError(
-            "The hosts have different data or weights under the same names. Give each the same files."
+    def _error(self, reason: str) -> UserError:
+        return UserError(
+            f"This run cannot go on from step {self.step} of {self._parent.workdir}: {reason}. "
+            f"{checkpoints.describe(self._checkpoints)} To start afresh from its weights, give its export "
+            "as model.name."
         )
-    current = _record(run, fingerprints, earlier, branch) | {"captured": code_now}
-    first = branch.step if branch else step or 0
-    changes = [x for x in earlier.get("code_changes", ()) if x <= first] + [first] * bool(changed)
-    current |= {"code_changes": changes} if changes else {}
-    current["kept_steps"] = [] if branch else earlier.get("kept_steps", [])
-    run.memory.warn_if_too_large()
-    _introduce(run, workdir, trained, current, display)
-
-    make_state = functools.partial(initial_state, run.trainer)
-    if branch:
-        branch.check(fingerprints)
-        state = branch.state(jax.eval_shape(make_state, trained), fingerprints, max(changes, default=0))
-        display.say(branch.describe() + _new_schedule(run, earlier["steps"]))
-    elif step is None:
-        if initialize := run.algorithm.initialize:
-            trained = initialize(run.trainer, frozen, trained)
-        layout = sharding.tree_shardings(jax.eval_shape(make_state, trained))
-        state = run.trainer.jit(initial_state, "load", out_shardings=layout)(trained)
-        trained = state.trained  # rather than a second copy
-    else:
-        _refuse_changes(workdir, earlier, current, config, complete=True)
-        state = checkpoints.restore(workdir.checkpoints, step, jax.eval_shape(make_state, trained))
-        if run.loop.finished(state) and _has_result(run, workdir):
-            more = "" if run.loop.selection.exhausted(state.best) else "; to continue, raise train.steps"
-            if changed:
-                raise UserError(
-                    f"{workdir.path} holds the finished run of other code: {_listed(changed)}. To train with "
-                    f"the new code, choose another --workdir or move this one away{more}."
-                )
-            display.say(f"This run has finished. To start afresh, choose another --workdir{more}.")
-            code.trust(record.read_as_written(workdir.path))
-            return Start(frozen, trained, state, earlier, code, finished=True)
-        if 0 < int(state.best.step) <= max(changes, default=0):
-            # It can no longer be compared, but it may still be the better model, so it is not deleted.
-            current["kept_steps"] = sorted({*current["kept_steps"], int(state.best.step)})
-            state = state.replace(best=sharding.create(Best.none))
-        display.say(f"Resuming after step {step} of {steps}.{_new_schedule(run, earlier['steps'])}")
-    if changed:
-        log.warning(
-            f"Your code differs from that of the first {first} step(s): {_listed(changed)}. `before` is "
-            "measured again, and the best checkpoint is chosen among later steps."
-        )
-    code.trust(current)
-    hosts.on_main(lambda: artifacts.outdate_export(workdir.path))
-    with hosts.synchronized_errors():
-        if changed and not branch:  # before the record, which no longer shows that these figures are stale
-            write_json(workdir.files / "summary.json", {})
-        write_json(workdir.files / "config.json", current)
-        workdir.publish()
-    if branch:
-        branch.copy_into(workdir, state)
-    return Start(frozen, trained, state, current, code, finished=False)
-
-
-def _record(run: Run, fingerprints: dict[str, str], earlier: dict, branch: Branch | None) -> dict:
-    """`earlier` is the record of the checkpoint that the run goes on from, if there is one."""
-    config = run.config
-    current = record.make(config, run.loop.steps, fingerprints, run.data.given)
-    current["plain_chat_template"] = run.networks.source.tokenizer.chat_template == PLAIN_TEMPLATE
-    # The same size gives the same rounding. A branch with longer rows may need a smaller one.
-    size = earlier.get("devices") == current["devices"] and earlier.get("microbatch_size")
-    if branch and any(name.startswith(_SIZING) for name in branch.changes):
-        size = None
-    current["microbatch_size"] = config.train.microbatch_size or size or run.memory.sizes.update
-    parents = branch.lineage if branch else earlier.get("parents")
-    return current | ({"parents": parents} if parents else {})
-
-
-def forget_state(code: UserCode, current: dict, workdir: Workdir) -> None:
-    """Removes from the record each captured value that changes as the run goes, such as a counter."""
-    now = code.fingerprints()
-    if (kept := {k: x for k, x in current["captured"].items() if now.get(k) == x}) != current["captured"]:
-        current["captured"] = kept
-        with contextlib.suppress(OSError):  # a full disk is for the checkpoint to report
-            write_json(workdir.files / "config.json", current)
-
-
-def _has_result(run: Run, workdir: Workdir) -> bool:
-    needed = {"result", "after", *({"test"} & run.data.splits.keys())}
-    return needed <= hosts.on_main(lambda: workdirs.summary(workdir.path)).keys()
-
-
-def _listed(changes: list[str]) -> str:
-    return "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if len(changes) > 3 else "")
-
-
-def _introduce(run: Run, workdir: Workdir, trained: Params, current: dict, display: Display) -> None:
-    c, devices = run.config.model, current["devices"]
-    size, model = sum(x.size for x in jax.tree.leaves(trained)), run.networks.model
-    display.say(f"Training {size:,} weights of {c.name} on {len(devices)} x {devices[0]}, in {workdir.path}")
-    kernel, reason = attention.choose(c.attention, model.arch, model.dtype)
-    display.say(
-        f"Computing in {c.dtype}, in microbatches of up to {current['microbatch_size']} per device, "
-        f"with {kernel} attention" + (f" ({reason})" if reason else "")
-    )
-
-
-def _refuse_changes(
-    workdir: Workdir, earlier: dict, current: dict, config: ConfigDict, *, complete: bool
-) -> None:
-    _refuse(workdir, record.differences(earlier, current, config, complete=complete))
-
-
-def _refuse(workdir: Workdir, found: list[str]) -> None:
-    if found:
-        raise UserError(
-            f"{workdir.path} holds a checkpoint of another run: {'; '.join(found)}. "
-            f"To resume it as it was, run `rlhf-jax --workdir={workdir.path}`. To go on from it with the "
-            f"changes, give --from={workdir.path} (start_from= in Python) and choose another --workdir."
-        )
-
-
-def _new_schedule(run: Run, planned: int) -> str:
-    c, steps = run.trainer.optimizer, run.loop.steps
-    if steps == planned or c.schedule == "constant" or c.custom is not None:
-        return ""
-    return (
-        f" The {c.schedule} schedule now spans {steps} steps instead of {planned}, so the learning rate "
-        "jumps to where that schedule stands."
-    )

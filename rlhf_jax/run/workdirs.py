@@ -1,10 +1,14 @@
-"""Finds workdirs and earlier stages, and loads their weights."""
+"""Finds workdirs, protects their files, loads their checkpoints, and resolves a run's earlier stages.
+
+A stage is a model named `run:configs/NAME.py[:variant]`, which means the export of that recipe's run.
+"""
 
 import contextlib
 import glob
 import itertools
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,104 +20,186 @@ from rlhf_jax.config import load_config, record
 from rlhf_jax.config.fields import algorithm_of, complete, field_objects, flatten, override, settings_for
 from rlhf_jax.config.recipes import split_variant
 from rlhf_jax.config.user_code import UserCode
+from rlhf_jax.core.update import State
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.networks import Networks
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.workdir import artifacts, checkpoints
-from rlhf_jax.workdir.folders import AnyPath, holds_run
+from rlhf_jax.workdir.folders import AnyPath, Workdir, holds_run
 from rlhf_jax.workdir.logs import Display
+
+Location = str | os.PathLike | None
+Record = dict[str, Any]  # the contents of a run's `config.json`
+STAGE_PREFIX = "run:"
+MAX_STAGE_DEPTH = 8
 
 log = logging.getLogger("rlhf_jax")
 
 
-def default(spec: str | None, config: ConfigDict) -> Path:
-    """The same command finds its run again, and one with other settings or data starts its own."""
-    file, variant = split_variant(spec) if spec else (algorithm_of(config.algorithm).name, "")
-    own = Path("runs") / f"{'_'.join(filter(None, [Path(file).stem, variant]))}-{record.identity(config)}"
-    for path in () if _has_checkpoint(own) else _siblings(own):  # it may have begun with older defaults
+# Choosing a workdir
+
+
+def default(recipe: str | None, config: ConfigDict) -> Path:
+    """Returns a workdir named after the recipe and its settings, so that the same command finds it again."""
+    file, variant = split_variant(recipe) if recipe else (algorithm_of(config.algorithm).name, "")
+    name = "_".join(filter(None, [Path(file).stem, variant]))
+    workdir = Path("runs") / f"{name}-{record.identity(config)}"
+    if _has_checkpoint(workdir):
+        return workdir
+    for other in _runs_of_same_recipe(workdir):  # the run may have begun under an earlier version's defaults
         with contextlib.suppress(UserError):
-            as_it_began = record.restore_defaults(complete(config), record.read(path))
-            if path.name.endswith(record.identity(as_it_began)):
-                return path
-    return own
+            as_it_began = record.restore_defaults(complete(config), record.read(other))
+            if other.name.endswith(record.identity(as_it_began)):
+                return other
+    return workdir
 
 
-def continued(config: ConfigDict, *workdirs: Any) -> ConfigDict:
-    """Gives `config`, in place, the defaults that the first of these runs to have a checkpoint began with."""
-    for workdir in filter(None, workdirs):
-        if holds_run(workdir) and _has_checkpoint(workdir):
+def new(name: str) -> Path:
+    """Returns an unused folder. Runs with data or functions given in Python cannot be told apart by name."""
+    return next(path for n in itertools.count(1) if not (path := Path("runs") / f"{name}-{n}").exists())
+
+
+def trained_like(workdir: Path, config: ConfigDict, resolve: Callable[[ConfigDict], ConfigDict]) -> Path:
+    """Returns the default `workdir` if it has a checkpoint, or else the recipe's run of the same model.
+
+    Settings for evaluation change the default workdir, which must not hide the trained run. `resolve` replaces
+    the stages in a config.
+    """
+
+    def has_same_model(other: Path) -> bool:
+        earlier = record.read(other)
+        resolved = resolve(record.restore_defaults(complete(config), earlier))
+        same_name = earlier["config"]["model"]["name"] == resolved.model.name
+        return same_name and not record.network_differences(earlier, resolved, {})
+
+    if _has_checkpoint(workdir):
+        return workdir
+    runs = list(filter(has_same_model, _runs_of_same_recipe(workdir)))
+    if len(runs) > 1:
+        raise UserError(f"Several runs fit: {', '.join(map(str, runs))}. Choose one with --workdir.")
+    return runs[0] if runs else workdir
+
+
+def _runs_of_same_recipe(workdir: Path) -> list[Path]:
+    pattern = f"{glob.escape(workdir.name.rpartition('-')[0])}-??????"
+    return [path for path in sorted(workdir.parent.glob(pattern)) if _has_checkpoint(path)]
+
+
+def _has_checkpoint(workdir: AnyPath) -> bool:
+    return checkpoints.latest_step(workdir / "checkpoints") is not None
+
+
+def _is_resumable(workdir: AnyPath) -> bool:
+    return holds_run(workdir) and _has_checkpoint(workdir)
+
+
+# Reading a workdir
+
+
+def restore_defaults(config: ConfigDict, *workdirs: AnyPath | None) -> ConfigDict:
+    """Gives `config`, in place, the defaults that the first of these runs with a checkpoint began with."""
+    for workdir in workdirs:
+        if workdir and _is_resumable(workdir):
             return record.restore_defaults(config, record.read(workdir))
     return config
 
 
-def new(name: str) -> Path:
-    """A new folder for each call, as the names of rows and functions in Python do not tell runs apart."""
-    return next(path for n in itertools.count(1) if not (path := Path("runs") / f"{name}-{n}").exists())
+def restore_keep_checkpoints(config: ConfigDict, workdir: AnyPath | None) -> None:
+    """Keeps a recipe from lowering a resumed run's `train.keep_checkpoints`. An explicit override still can."""
+    if not field_objects(config)["train.keep_checkpoints"].is_override and workdir and _is_resumable(workdir):
+        recorded = record.read(workdir)["config"]["train"]["keep_checkpoints"]
+        config.train.keep_checkpoints = max(config.train.keep_checkpoints, recorded)
 
 
-def trained_like(own: Path, config: ConfigDict, resolve: Callable[[ConfigDict], ConfigDict]) -> Path:
-    """This recipe's run, if there is one, for a mode whose settings may differ from training's.
-
-    `resolve` names the exports of a config's stages.
-    """
-    if _has_checkpoint(own):
-        return own
-    runs = [path for path in _siblings(own) if _same_model(record.read(path), config, resolve)]
-    if len(runs) > 1:
-        raise UserError(f"Several runs fit: {', '.join(map(str, runs))}. Choose one with --workdir.")
-    return runs[0] if runs else own
-
-
-def summary(workdir: AnyPath) -> dict[str, Any]:
-    """What `summary.json` holds; empty if it is missing or damaged."""
+def read_summary(workdir: AnyPath) -> dict[str, Any]:
+    """Returns the contents of `summary.json`, or an empty dict if the file is missing or damaged."""
     try:
         return dict(json.loads((workdir / "summary.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
 
 
-def result(workdir: AnyPath) -> dict[str, Any]:
-    """The `step` and `offset` of a finished run's result; empty if it has not finished."""
-    return summary(workdir).get("result", {})
+def read_result(workdir: AnyPath) -> dict[str, Any]:
+    """Returns the `step` and `offset` of the run's result, or an empty dict if the run has not finished."""
+    return read_summary(workdir).get("result", {})
 
 
-def keep_checkpoints(config: ConfigDict, workdir: AnyPath | None) -> None:
-    """Raises `train.keep_checkpoints` to the number that the run in `workdir` was told to keep.
+def last_code_change(run: Record) -> int:
+    """Returns the last step that was trained before an edit to the user's code, or 0 if there was no edit."""
+    return max(run.get("code_changes", ()), default=0)
 
-    Only a value from a flag or from Python may be lower, and not one from a recipe.
+
+def weights_at(workdir: Workdir, step: int, state: State) -> Params:
+    """Returns the trained weights of `step`: those in `state`, or those of an earlier checkpoint."""
+    if step == int(state.step):
+        return state.trained
+    return checkpoints.weights(workdir.checkpoints, step, state.trained)
+
+
+def load_weights(
+    config: ConfigDict, networks: Networks, workdir: Path | None, display: Display, step: int | None = None
+) -> tuple[Params, Params, int]:
+    """Returns the frozen weights, the trained weights and their step, for the modes that do not train.
+
+    Without a `step`, it loads the best checkpoint, or else the newest, or else the untrained model as step 0.
     """
-    if field_objects(config)["train.keep_checkpoints"].is_override:
-        return
-    if workdir and holds_run(workdir) and _has_checkpoint(workdir):
-        recorded = record.read(workdir)["config"]["train"]["keep_checkpoints"]
-        config.train.keep_checkpoints = max(config.train.keep_checkpoints, recorded)
+    if workdir is None or (step is None and not _has_checkpoint(workdir)):
+        if workdir is not None:
+            say = log.warning if config.log.quiet else display.say
+            say(f"{workdir} holds no checkpoint, so this is {config.model.name} untrained.")
+        bases = networks.bases()
+        trained = sharding.create(networks.initial, bases, jax.random.key(config.seed))
+        return networks.frozen(bases, trained), trained, 0
+
+    which, step = "newest" if step is None else "chosen", checkpoints.kept_step(workdir, step)
+    earlier, folder = record.read(workdir), workdir / "checkpoints"
+
+    def refuse_changes(fingerprints: Mapping[str, str]) -> None:
+        if reasons := record.network_differences(earlier, config, fingerprints):
+            raise UserError(
+                f"The checkpoint in {workdir} belongs to other networks: {'; '.join(reasons)}. Give the "
+                f"model and critic fields that it was trained with, as {workdir / 'config.json'} has them."
+            )
+
+    refuse_changes({})
+    if earlier["plain_chat_template"]:
+        networks.source.use_default_chat_template(PLAIN_TEMPLATE)
+    if which == "newest" and (best := checkpoints.best_step(folder, step)) > last_code_change(earlier):
+        which, step = "best", best
+    display.say(f"Using the {which} checkpoint in {workdir}, of step {step}")
+    bases = networks.bases()
+    refuse_changes(networks.fingerprints(bases))
+    trained = checkpoints.weights(folder, step, jax.eval_shape(networks.initial, bases, jax.random.key(0)))
+    return networks.frozen(bases, trained), trained, step
+
+
+# Protecting a workdir
 
 
 def protect_files(workdir: AnyPath, config: ConfigDict) -> None:
-    """Refuses to train where that would replace the user's files, or what is left of a finished run."""
+    """Raises if training here would overwrite the user's files or the results of a finished run."""
     if (workdir / "config.json").exists():
-        record.read(workdir)  # says what is wrong with it
+        record.read(workdir)  # raises if the file is not a run's record
     artifacts.refuse_users_files(workdir)
     protect_export(workdir, config)
-    if result(workdir) and not _has_checkpoint(workdir):
+    if read_result(workdir) and not _has_checkpoint(workdir):
         raise UserError(
             f"{workdir} holds the results of a finished run, but no checkpoint. Choose another --workdir."
         )
 
 
 def protect_export(workdir: AnyPath, config: ConfigDict) -> None:
+    """Raises if an export here would overwrite the user's model or one of the run's inputs."""
     artifacts.refuse_users_file(workdir / artifacts.LEDGER)
     if not _has_checkpoint(workdir):
         artifacts.refuse_users_export(workdir)
-    locations = [name for name, setting in settings_for(config.algorithm).items() if setting.location]
-    inputs = {name: config[name] for name in locations if isinstance(config[name], str)}
-    artifacts.refuse_inputs_in_export(workdir, inputs)
+    artifacts.refuse_inputs_in_export(workdir, _locations(config))
 
 
 def refuse_mistyped(workdir: AnyPath) -> None:
-    """A workdir that the user names for a trained model must have one, or be a folder for results alone."""
+    """Raises unless a workdir that the user named has a checkpoint, or is an existing folder for results."""
     advice = "To use model.name as it is, leave out the workdir."
     if not (holds_run(workdir) or workdir.exists()):
         raise UserError(f"{workdir} does not exist, so it holds no checkpoint. {advice}")
@@ -121,123 +207,81 @@ def refuse_mistyped(workdir: AnyPath) -> None:
         return
     if holds_run(workdir):
         raise UserError(f"{workdir} holds no checkpoint. {advice}")
-    if runs := [x for x in workdir.iterdir() if holds_run(x) and _has_checkpoint(x)]:
+    if runs := list(filter(_is_resumable, workdir.iterdir())):
         raise UserError(f"{workdir} holds no checkpoint, but {runs[0]} does. {advice}")
 
 
-def weights(
-    config: ConfigDict, networks: Networks, workdir: Path | None, display: Display, step: int | None = None
-) -> tuple[Params, Params, int]:
-    """The bases as loaded, the overlays of `step`, else of the best or newest checkpoint, and their step."""
-    if workdir is None or (step is None and not _has_checkpoint(workdir)):
-        if workdir is not None:
-            say = log.warning if config.log.quiet else display.say
-            say(f"{workdir} holds no checkpoint, so this is {config.model.name} untrained.")
-        bases = networks.bases()
-        return bases, sharding.create(networks.initial, bases, jax.random.key(config.seed)), 0
-    chosen, step = step is not None, checkpoints.kept_step(workdir, step)
-    earlier, folder = record.read(workdir), workdir / "checkpoints"
-
-    def refuse_changes(fingerprints: Mapping[str, str]) -> None:
-        if found := record.network_differences(earlier, config, fingerprints):
-            raise UserError(
-                f"The checkpoint in {workdir} belongs to other networks: {'; '.join(found)}. Give the "
-                f"model and critic fields that it was trained with, as {workdir / 'config.json'} has them."
-            )
-
-    refuse_changes({})
-    if earlier["plain_chat_template"]:
-        networks.sources["base"].use_default_chat_template(PLAIN_TEMPLATE)
-    best = 0 if chosen else checkpoints.best_step(folder, step)
-    if best <= max(earlier.get("code_changes", ()), default=0):  # it was chosen by other code
-        best = 0
-    which = "chosen" if chosen else "best" if best else "newest"
-    display.say(f"Using the {which} checkpoint in {workdir}, of step {best or step}")
-    bases = networks.bases()
-    refuse_changes(networks.fingerprints(bases))
-    shapes = jax.eval_shape(networks.initial, bases, jax.random.key(0))
-    return bases, checkpoints.weights(folder, best or step, shapes), best or step
+def _locations(config: ConfigDict) -> dict[str, str]:
+    """Returns the fields that name a model or a data set, with their values."""
+    fields = [name for name, setting in settings_for(config.algorithm).items() if setting.location]
+    return {name: config[name] for name in fields if isinstance(config[name], str)}
 
 
-def _siblings(own: Path) -> list[Path]:
-    """The runs of the same recipe."""
-    pattern = f"{glob.escape(own.name.rpartition('-')[0])}-??????"
-    return [path for path in sorted(own.parent.glob(pattern)) if _has_checkpoint(path)]
-
-
-def _has_checkpoint(workdir: Path) -> bool:
-    return checkpoints.latest_step(workdir / "checkpoints") is not None
-
-
-def _same_model(earlier: Mapping, config: ConfigDict, resolve: Callable[[ConfigDict], ConfigDict]) -> bool:
-    config = resolve(record.restore_defaults(complete(config), earlier))
-    named = earlier["config"]["model"]["name"] == config.model.name
-    return named and not record.network_differences(earlier, config, {})
-
-
-PREFIX = "run:"
-MAX_DEPTH = 8
-Missing = Callable[[ConfigDict, str, ConfigDict, Path], Any]  # (config, field, stage, its workdir) -> a name
+# Stages
 
 
 def resolve_stages(config: ConfigDict, train: Callable[[ConfigDict, Path], None] | None = None) -> ConfigDict:
-    """Names the exports, in place. `train(config, workdir)` runs a stage that has none yet."""
+    """Replaces each stage, in place, by its export. `train(stage, workdir)` runs one that has not finished."""
 
-    def trained(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> Path:
-        name, spec = config[field], config[field].removeprefix(PREFIX)
+    def export_of(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> str:
+        name, recipe = config[field], config[field].removeprefix(STAGE_PREFIX)
         if train is None:
-            raise UserError(f"{field} is {name}, which has not finished here. Run --config={spec} first.")
+            raise UserError(f"{field} is {name}, which has not finished here. Run --config={recipe} first.")
         if jax.process_count() > 1 and not hosts.is_shared(workdir.parent):
             raise UserError(
                 f"{field} is {name}, which would train in {workdir.parent}, but the hosts do not share that "
-                f"folder. Run --config={spec} first, and give each host its export as {field}."
+                f"folder. Run --config={recipe} first, and give each host its export as {field}."
             )
         train(stage, workdir)
-        return workdir / "export"
+        return str(workdir / "export")
 
-    return _replaced(config, trained)
+    return _replace_stages(config, export_of)
 
 
-def with_stand_ins(config: ConfigDict, *, tell: bool = False) -> ConfigDict:
-    """Like `resolve_stages`, but the model that an untrained stage starts from stands in for its export."""
+def with_stand_ins(config: ConfigDict, *, announce: bool = False) -> ConfigDict:
+    """Works like `resolve_stages`, but replaces an unfinished stage by the model that it starts from."""
 
-    def start(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> str:
-        Display(quiet=not tell or config.log.quiet).say(
-            f"{config[field].removeprefix(PREFIX)} has not been trained here, so {stage.model.name} stands "
-            "in for it."
-        )
+    def base_model_of(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> str:
+        recipe = config[field].removeprefix(STAGE_PREFIX)
+        if announce and not config.log.quiet:
+            Display().say(f"{recipe} has not been trained here, so {stage.model.name} stands in for it.")
         if field == "model.name":
             config.model.added_tokens += stage.model.added_tokens
         return stage.model.name
 
-    return _replaced(config, start)
+    return _replace_stages(config, base_model_of)
 
 
-def _replaced(config: ConfigDict, missing: Missing, depth: int = 0) -> ConfigDict:
-    for field in [name for name, x in settings_for(config.algorithm).items() if x.location]:
-        if not (name := config[field] or "").startswith(PREFIX):
+def _replace_stages(
+    config: ConfigDict, if_unfinished: Callable[[ConfigDict, str, ConfigDict, Path], str], depth: int = 0
+) -> ConfigDict:
+    """`if_unfinished(config, field, stage, the stage's workdir)` returns the name of the model to use."""
+    for field, name in _locations(config).items():
+        if not name.startswith(STAGE_PREFIX):
             continue
-        if depth == MAX_DEPTH:
+        if depth == MAX_STAGE_DEPTH:
             raise UserError(
-                f"{field} is {name}, and stages nest beyond {MAX_DEPTH} there. Does one name itself?"
+                f"{field} is {name}, and stages nest beyond {MAX_STAGE_DEPTH} there. Does one name itself?"
             )
-        spec = name.removeprefix(PREFIX)
-        stage = load_config(spec, mesh=config.mesh, log={"quiet": config.log.quiet})
-        workdir = default(spec, stage)
-        if _finished(stage := continued(stage, workdir), workdir):
+        recipe = name.removeprefix(STAGE_PREFIX)
+        stage = load_config(recipe, mesh=config.mesh, log={"quiet": config.log.quiet})
+        workdir = default(recipe, stage)
+        restore_defaults(stage, workdir)
+        if _is_finished(stage, workdir):
             override(config, {field: workdir / "export"})
         else:
-            override(config, {field: missing(config, field, _replaced(stage, missing, depth + 1), workdir)})
+            _replace_stages(stage, if_unfinished, depth + 1)
+            override(config, {field: if_unfinished(config, field, stage, workdir)})
     return config
 
 
-def _finished(stage: ConfigDict, workdir: Path) -> bool:
-    """A shortened trial run has the same workdir, and is extended. A result of other code is not reused."""
-    if not (result(workdir) and artifacts.export_is_current(workdir)):
+def _is_finished(stage: ConfigDict, workdir: Path) -> bool:
+    """Returns True if `workdir` has the stage's export, trained for its full length with the current code."""
+    if not (read_result(workdir) and artifacts.export_is_current(workdir)):
         return False
-    ran = record.read(workdir)
-    if UserCode(flatten(stage)).changes_since(ran):
+    earlier = record.read(workdir)
+    if UserCode(flatten(stage)).changes_since(earlier):
         return False
     if stage.train.epochs:
-        return (ran["config"]["train"]["epochs"] or 0) >= stage.train.epochs
-    return ran["steps"] >= stage.train.steps
+        return (earlier["config"]["train"]["epochs"] or 0) >= stage.train.epochs
+    return earlier["steps"] >= stage.train.steps
