@@ -128,9 +128,9 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
     else:
         workdir = workdirs.trained_like(workdir, config, workdirs.with_stand_ins)
     try:
-        config = workdirs.resolve_stages(workdirs.continued(config, workdir), train.train_stage)
-    except train.StageStopped as stopped:
-        return stopped.args[0].stopped
+        config = workdirs.resolve_stages(workdirs.restore_defaults(config, workdir), train.train_stage)
+    except train.StageStopped as stage:
+        return stage.result.stopped
     if args.mode == "evaluate":
         modes.evaluate_in(config, workdir, args.step)
     else:
@@ -157,7 +157,7 @@ def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[Con
     config = configured(None)
     if not parent:
         return config, workdirs.default(args.config, config)
-    workdir = start.default_workdir(parent, config)
+    workdir = parent.branch_workdir(config)
     return config if args.config else configured(workdir), workdir
 
 

@@ -33,7 +33,8 @@ class Assessment:
         self.summary, self._before = self._still_valid(state)
         if "after" not in self.summary:  # a finished run keeps the data counts that it has
             self.summary.pop("data", None)
-            self.summary = {"data": run.data.counts()} | self.summary
+            if counts := run.data.counts():
+                self.summary = {"data": counts} | self.summary
         self._write()
 
     def _still_valid(self, state: State) -> tuple[dict[str, Any], Estimates]:
@@ -87,7 +88,9 @@ class Assessment:
             if baselines:
                 sections["baselines"] = baselines
             if "before" in self.summary:
-                change = {name: x.minus(self._before[name]) for name, x in after.items() if name in self._before}
+                change = {
+                    name: x.minus(self._before[name]) for name, x in after.items() if name in self._before
+                }
                 sections["change"] = figures(change)
             self._write(**sections)
         if (test := self._evaluate("test", "test", trained, step)) is not None:
@@ -103,7 +106,9 @@ class Assessment:
         """Returns the estimates for a section of the summary, or None if it needs none or a signal came."""
         if not self._is_missing(section, split) or self._stop.signal:
             return None
-        self._display.say(f"Evaluating on data.{split}" + ("" if section == "test" else f" {section} training"))
+        self._display.say(
+            f"Evaluating on data.{split}" + ("" if section == "test" else f" {section} training")
+        )
         return known or self._measure(split, trained, step, lambda: self._stop.signal)
 
     def _measure(
@@ -111,7 +116,9 @@ class Assessment:
     ) -> Estimates | None:
         examples = self._run.data.splits[split]
         folder = self._workdir.files / "predictions" / f"{split}-{step}"
-        return run_evaluators(self._run.evaluators, self._frozen, trained, examples, step, interrupted, folder)
+        return run_evaluators(
+            self._run.evaluators, self._frozen, trained, examples, step, interrupted, folder
+        )
 
     def _write(self, **sections: object) -> None:
         self.summary |= sections

@@ -91,7 +91,7 @@ def _evaluate_rounded(
     trained: Params,
     step: int,
 ) -> Sections | None:
-    """Evaluates the weights in `export.dtype`. If it cannot, it warns and returns None, so the export goes on."""
+    """Evaluates the weights in `export.dtype`. If that fails, it warns and returns None."""
     dtype, results = config.export.dtype, {}
     try:
         run = run or _set_up_as_trained(config, workdir)
@@ -140,7 +140,9 @@ def _provenance(
     changed.pop("algorithm", None)
 
     results = _stored_results(folder, step)
-    if step <= workdirs.last_code_change(run):  # "before" was measured again, with later code than this step's
+    if step <= workdirs.last_code_change(
+        run
+    ):  # "before" was measured again, with later code than this step's
         results.pop("before", None)
     if rounded is not None:
         rounded = rounded | {"before": results.get("before", {})}
@@ -177,7 +179,9 @@ def _stored_results(folder: Path, step: int) -> Sections:
     for row in read_lines(folder / "metrics.jsonl"):
         if row.get("step") == step:
             logged |= row
-    after = {name.removeprefix("validation/"): x for name, x in logged.items() if name.startswith("validation/")}
+    after = {
+        name.removeprefix("validation/"): x for name, x in logged.items() if name.startswith("validation/")
+    }
     return {"before": summary.get("before", {}), "after": after} if after else {}
 
 
@@ -206,7 +210,9 @@ def _public_value(name: str, value: object, setting: Setting) -> object:
     if isinstance(value, list):
         return [_public_value(name, item, setting) for item in value]
     if isinstance(value, dict):
-        return {key: _public_value(name, x, setting) for key, x in value.items() if name == "train.loss_terms"}
+        return {
+            key: _public_value(name, x, setting) for key, x in value.items() if name == "train.loss_terms"
+        }
     has_fixed_choices = not isinstance(setting.allowed, Range)
     if not isinstance(value, str) or has_fixed_choices:
         return value

@@ -1,4 +1,7 @@
-"""The modes other than training."""
+"""The modes other than training: evaluate, generate, export, check and plan.
+
+Those that need weights use the workdir's checkpoint if it has one, and otherwise `model.name`.
+"""
 
 import contextlib
 import dataclasses
@@ -6,7 +9,7 @@ import itertools
 import logging
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,59 +20,73 @@ from ml_collections import ConfigDict
 
 from rlhf_jax.arrays.batch import Batch
 from rlhf_jax.arrays.estimates import figures
-from rlhf_jax.config import record
+from rlhf_jax.config import checks, record
 from rlhf_jax.config.fields import algorithm_of, flatten
 from rlhf_jax.config.recipes import recorded
 from rlhf_jax.config.user_code import UserCode
 from rlhf_jax.core import online
+from rlhf_jax.core.algorithm import Term
 from rlhf_jax.core.loop import MAX_WEIGHT
 from rlhf_jax.data.encoding import Example
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.evaluation.evaluate import run_evaluators
+from rlhf_jax.models import attention, matmul
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.networks import Destination
 from rlhf_jax.parallel import hosts
 from rlhf_jax.run import workdirs
-from rlhf_jax.run.export import evaluate_rounded_later, provenance_of
-from rlhf_jax.run.prepare import Run, make_networks, prepare, set_up, with_arguments
+from rlhf_jax.run.export import write_export
+from rlhf_jax.run.prepare import (
+    HELD_OUT,
+    Data,
+    Function,
+    Functions,
+    Run,
+    Splits,
+    make_networks,
+    prepare,
+    run_arguments,
+    set_up,
+    with_arguments,
+)
 from rlhf_jax.run.session import session
 from rlhf_jax.run.start import Parent
-from rlhf_jax.tools.plan import plan as plan_memory
-from rlhf_jax.tools.plan import show
+from rlhf_jax.run.workdirs import Location, Record
+from rlhf_jax.tools.plan import Target, compiled_plan, estimated_plan, show_estimate
 from rlhf_jax.workdir import artifacts, checkpoints, folders
-from rlhf_jax.workdir.artifacts import refuse_users_file
-from rlhf_jax.workdir.folders import AnyPath, as_path, holds_run
 from rlhf_jax.workdir.logs import Display, to_json, write_atomically, write_json
+
+CHECKED_ROWS = 3  # the number of rows that `check` samples and scores
+OPEN, CLOSE = "[[", "]]"  # `check` puts these around the tokens that are trained on
 
 log = logging.getLogger("rlhf_jax")
 
 
 def evaluate(
-    config: ConfigDict | str | os.PathLike | None = None,
-    workdir: str | os.PathLike | None = None,
+    config: ConfigDict | Location = None,
+    workdir: Location = None,
     step: int | None = None,
     *,
-    train_data: Any = None,
-    validation_data: Any = None,
-    test_data: Any = None,
-    rewards: Any = None,
-    loss_terms: Any = None,
-    metrics: Any = None,
-    tools: Any = None,
-    environment_factory: Any = None,
+    train_data: Data = None,
+    validation_data: Data = None,
+    test_data: Data = None,
+    rewards: Functions = None,
+    loss_terms: Mapping[str, Term | Function] | None = None,
+    metrics: Functions = None,
+    tools: Functions = None,
+    environment_factory: Function | Mapping[str, Callable] = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Evaluates a run's checkpoint, and returns what `evaluation.json` holds.
+    """Evaluates a run's checkpoint, and returns the contents of `evaluation.json`.
 
-    That is `step`, the validation metrics, and under "test" those of `data.test` if there is one.
+    Those are `step`, the validation metrics, and under "test" the metrics of `data.test` if it is set.
 
     Args:
         config: By default the one that the run recorded, so `evaluate(workdir)` is enough.
         workdir: Without one, the config's `model.name` is evaluated as it is, and nothing is written.
         step: By default the best checkpoint, or else the newest.
         train_data, validation_data, test_data, rewards, loss_terms, metrics, tools, environment_factory: As
-            in `train`. Those that the run got as Python objects have to be given again.
-        trust_code: Lets a workdir that this user did not begin import the code that it names.
+            in `train`. Those that the run was given as Python objects have to be given again.
+        trust_code: Allows a workdir that another user began to import the code that it names.
     """
     if workdir is None and isinstance(config, str | os.PathLike):
         config, workdir = None, config
@@ -82,153 +99,141 @@ def evaluate(
     config = recorded(path, trust_code=trust_code) if config is None else config
     if path is not None:
         workdirs.refuse_mistyped(path)
-    data = {"train_data": train_data, "validation_data": validation_data, "test_data": test_data}
-    functions = {"rewards": rewards, "loss_terms": loss_terms, "metrics": metrics}
-    episodes = {"tools": tools, "environment_factory": environment_factory}
-    config, splits = with_arguments(config, data | functions | episodes)
-    if train_data is None:  # the config's is read only if the validation set is split from it
+    config, splits = with_arguments(config, run_arguments(locals()))
+    if train_data is None:  # `data.train` is then read only if the validation set is split from it
         del splits["train"]
-    return evaluate_in(
-        workdirs.resolve_stages(workdirs.continued(config, path)), path, step and int(step), splits
-    )
+    workdirs.restore_defaults(config, path)
+    return evaluate_in(workdirs.resolve_stages(config), path, step and int(step), splits)
 
 
 def evaluate_in(
-    config: ConfigDict, workdir: Path | None, step: int | None, splits: dict[str, Any] | None = None
+    config: ConfigDict, workdir: Path | None, step: int | None, splits: Splits = HELD_OUT
 ) -> dict[str, Any]:
-    """`evaluate` for a finished config, in a workdir that need not exist yet."""
+    """Works like `evaluate`, for a config whose stages are resolved. The workdir need not exist yet."""
     with session(config, training=False) as display, contextlib.ExitStack() as stack:
-        setup = set_up(config, splits or {"validation": None, "test": None}, "evaluate")
-        evaluators = setup.evaluators
-        results: dict[str, Any] = {}
-        predictions = {split: f"predictions/evaluate-{split}" for split in ("validation", "test")}
-        opened, draft = stack.enter_context(_drafting(workdir, step)) if workdir else (None, None)
-        settings = _settings(setup)
-        frozen, trained, step = _start(setup, workdir, display, step)
+        run = set_up(config, splits, "evaluate")
+        opened, draft = stack.enter_context(_results_draft(workdir, step)) if workdir else (None, None)
+        settings = _evaluation_record(run)
+        _describe_data(run, display)
+        frozen, trained, step = workdirs.load_weights(config, run.networks, workdir, display, step)
         if workdir and step:
-            trained = setup.networks.shifted(trained, _offset(config, workdir, frozen, trained, step, setup))
-            earlier = record.read(workdir)
-            _warn_of_other_rows(settings, earlier, config)
-            if changed := UserCode(flatten(config)).changes_since(earlier):
-                log.warning(f"These figures are not comparable with the run's own, as {changed[0]}.")
-        for split, rows in setup.data.held_out.items():
+            trained = run.networks.shifted(trained, _offset(config, workdir, frozen, trained, step, run))
+            _warn_if_not_comparable(config, settings, record.read(workdir))
+
+        results: dict[str, Any] = {}
+        predictions = {split: f"predictions/evaluate-{split}" for split in HELD_OUT}
+        for split, examples in run.data.held_out.items():
             folder = draft / predictions[split] if draft else None
-            results[split] = figures(
-                run_evaluators(evaluators, frozen, trained, rows, step, folder=folder) or {}
-            )
-        if trivial := setup.baselines():
-            results["baselines"] = trivial
+            estimates = run_evaluators(run.evaluators, frozen, trained, examples, step, folder=folder)
+            results[split] = figures(estimates or {})
+        if baselines := run.baselines():
+            results["baselines"] = baselines
         display.results(results)
         results = {"step": step} | results.pop("validation") | results
+
         if opened and draft:
             write_json(draft / "evaluation.json", results)
-            kept = artifacts.add_evaluation(
-                opened, draft, ["evaluation.json", *predictions.values()], step, settings
-            )
-            display.say(f"Wrote {kept / 'evaluation.json'}, beside the scores of each row.")
+            names = ["evaluation.json", *predictions.values()]
+            saved = artifacts.add_evaluation(opened, draft, names, step, settings)
+            display.say(f"Wrote {saved / 'evaluation.json'}, beside the scores of each row.")
     return results
 
 
 def generate(config: ConfigDict, workdir: Path, step: int | None = None) -> None:
-    """Writes `generations.jsonl` for `data.test` if given, else for the validation set."""
+    """Writes `generations.jsonl` for `data.test` if it is set, and otherwise for the validation set."""
     if not (algorithm := algorithm_of(config.algorithm)).generates:
-        what = algorithm.name.replace("_", " ")
-        raise UserError(f"A {what} generates nothing. Use --mode=evaluate, or a policy's config.")
+        kind = algorithm.name.replace("_", " ")
+        raise UserError(f"A {kind} generates nothing. Use --mode=evaluate, or a policy's config.")
     with session(config, training=False) as display:
         split = "test" if config.data.test else "validation"
-        setup = set_up(config, {split: None}, "generate")
-        evaluator, prompts = setup.sample_evaluator, setup.data.splits[split]
+        run = set_up(config, {split: None}, "generate")
+        evaluator, prompts = run.sample_evaluator, run.data.splits[split]
 
         def lines(frozen: Params, trained: Params) -> Iterator[str]:
             groups, dropped = evaluator.generations(frozen, trained, prompts), prompts.summary.dropped
-            # A dropped row keeps its place, so that the output lines up with the input.
+            # A dropped row gets blank lines, so that the output lines up with the input.
             blank = [dict.fromkeys(["prompt", "completion", "completion_ids"])] * evaluator.responses
-            for place in sorted([*prompts.index["place"].tolist(), *dropped]):
-                for response in blank if place in dropped else next(groups):
-                    yield to_json({"row": place} | response) + "\n"
+            for row in sorted([*prompts.index["place"].tolist(), *dropped]):
+                for response in blank if row in dropped else next(groups):
+                    yield to_json({"row": row} | response) + "\n"
 
-        with _drafting(workdir, step) as (opened, draft):
-            settings = _settings(setup)
-            frozen, trained, step = _start(setup, workdir, display, step)
+        with _results_draft(workdir, step) as (opened, draft):
+            settings = _evaluation_record(run)
+            _describe_data(run, display)
+            frozen, trained, step = workdirs.load_weights(config, run.networks, workdir, display, step)
             write_atomically(draft / "generations.jsonl", lines(frozen, trained))
-            kept = artifacts.add_evaluation(opened, draft, ["generations.jsonl"], step, settings)
-        display.say(f"Wrote {kept / 'generations.jsonl'}.")
+            saved = artifacts.add_evaluation(opened, draft, ["generations.jsonl"], step, settings)
+        display.say(f"Wrote {saved / 'generations.jsonl'}.")
 
 
 def export(config: ConfigDict, workdir: Path, step: int | None = None) -> None:
-    """Writes `export/`, or for a chosen step `export-step-N/`."""
+    """Writes `export/`, or `export-step-N/` if a step is given."""
     with session(config, training=False, runs_code=False) as display:
-        networks, name = make_networks(config), "export" if step is None else f"export-step-{step}"
-        if step is not None:
-            checkpoints.kept_step(workdir, step)  # before a mistyped workdir is made
+        networks = make_networks(config)
+        name = "export" if step is None else f"export-step-{step}"
+        _require_step(workdir, step)
         workdirs.protect_export(workdir, config)
         with folders.opened(workdir) as opened:
-            bases, trained, step = workdirs.weights(config, networks, workdir, display, step)
-            _refuse_diverged(trained, step)
-            trained = networks.shifted(trained, _offset(config, workdir, bases, trained, step))
-            rounded = evaluate_rounded_later(config, opened.files, bases, trained, step, display)
-            bases = networks.unrounded(bases)
-            provenance = provenance_of(networks, config, opened.files, step, rounded)
+            frozen, trained, step = workdirs.load_weights(config, networks, workdir, display, step)
+            if not all(jnp.abs(x).max() < MAX_WEIGHT for x in jax.tree.leaves(trained)):
+                raise DivergenceError(
+                    f"The run had diverged by step {step}: it has weights beyond {MAX_WEIGHT:g}."
+                )
+            trained = networks.shifted(trained, _offset(config, workdir, frozen, trained, step))
+            write_export(config, networks, opened, display, frozen, trained, step, name=name)
 
-            def write(folder: Path, say: Callable[[str], None]) -> None:
-                to = Destination(folder, config.export.dtype, say, provenance)
-                if step or networks.keeps_head:
-                    networks.export(networks, bases, trained, to)
-                else:  # an untrained head or adapter is not worth a file
-                    networks.write(networks.source, bases["base"], to)
 
-            artifacts.write_export(opened, name, write, display.say)
+def _require_step(workdir: Path, step: int | None) -> None:
+    """Raises if `step` has no checkpoint. Call it first, as opening a mistyped workdir creates it."""
+    if step is not None:
+        checkpoints.kept_step(workdir, step)
 
 
 @contextlib.contextmanager
-def _drafting(workdir: Path, step: int | None) -> Iterator[tuple[folders.Workdir, Path]]:
-    if step is not None:
-        checkpoints.kept_step(workdir, step)  # before a mistyped workdir is made
+def _results_draft(workdir: Path, step: int | None) -> Iterator[tuple[folders.Workdir, Path]]:
+    """Opens the workdir without locking it, and yields it with a temporary folder for results."""
+    _require_step(workdir, step)
     with folders.opened(workdir, exclusive=False) as opened, artifacts.evaluation_draft(opened) as draft:
         yield opened, draft
 
 
-def _refuse_diverged(trained: Params, step: int) -> None:
-    if not all(jnp.abs(x).max() < MAX_WEIGHT for x in jax.tree.leaves(trained)):
-        raise DivergenceError(f"The run had diverged by step {step}: it has weights beyond {MAX_WEIGHT:g}.")
+def _describe_data(run: Run, display: Display) -> None:
+    for line in run.data.describe():
+        display.say(line)
 
 
 def _offset(
-    config: ConfigDict, workdir: Path, frozen: Params, trained: Params, step: int, setup: Run | None = None
+    config: ConfigDict, workdir: Path, frozen: Params, trained: Params, step: int, run: Run | None = None
 ) -> float | None:
-    """The one that the run ended with. Only that of another checkpoint is measured here."""
+    """Returns a reward model's offset. The summary has that of the run's result, and others are measured."""
     if not (step and algorithm_of(config.algorithm).offset):
         return None
-    if (result := workdirs.result(workdir)).get("step") == step:
+    if (result := workdirs.read_result(workdir)).get("step") == step:
         return result["offset"]
-    return (setup or set_up(config, {}, "inspect")).offset(frozen, trained)
+    return (run or set_up(config, {}, "inspect")).offset(frozen, trained)
 
 
-def _start(
-    setup: Run, workdir: Path | None, display: Display, step: int | None
-) -> tuple[Params, Params, int]:
-    for line in setup.data.describe():
-        display.say(line)
-    bases, trained, step = workdirs.weights(setup.config, setup.networks, workdir, display, step)
-    return setup.networks.frozen(bases, trained), trained, step
+def _evaluation_record(run: Run) -> Record:
+    """Returns the settings and fingerprints that are saved beside the results of an evaluation."""
+    config = run.config
+    code = UserCode(flatten(config)).fingerprints()  # comes first, as it finds credentials to hide
+    return record.make(config, config.train.steps, run.held_out_fingerprints(), run.data.given) | {
+        "captured": code
+    }
 
 
-def _settings(setup: Run) -> dict[str, Any]:
-    fingerprints = {f"data.{split}": rows.fingerprint() for split, rows in setup.data.held_out.items()}
-    code = {"captured": UserCode(flatten(setup.config)).fingerprints()}  # first, as it learns credentials
-    return record.make(setup.config, setup.config.train.steps, fingerprints, setup.data.given) | code
-
-
-def _warn_of_other_rows(now: dict[str, Any], earlier: dict[str, Any], config: ConfigDict) -> None:
-    """A file may have been edited, and version 0.1.0 did not record data that was given in Python."""
-    deciding = ("data.", "task", "evaluation.max_rows", "rewriting.", "algorithm")
-    if not any(name.startswith(deciding) for name in record.changes(earlier, now, config)):
-        for name, fingerprint in now["fingerprints"].items():
+def _warn_if_not_comparable(config: ConfigDict, current: Record, earlier: Record) -> None:
+    """Warns if the held-out rows or the user's code have changed since training, under the same settings."""
+    chooses_rows = ("data.", "task", "evaluation.max_rows", "rewriting.", "algorithm")
+    if not any(name.startswith(chooses_rows) for name in record.changes(earlier, current, config)):
+        for name, fingerprint in current["fingerprints"].items():
             if earlier["fingerprints"].get(name, fingerprint) != fingerprint:
                 log.warning(f"{name} has other rows than it had when this run was trained.")
+    if edits := UserCode(flatten(config)).changes_since(earlier):
+        log.warning(f"These figures are not comparable with the run's own, as {edits[0]}.")
 
 
-Location = str | os.PathLike | None
+# Looking at a run without training it
 
 
 def check(
@@ -244,11 +249,29 @@ def check(
     It takes the arguments of `train`. It uses the weights of checkpoint `step`, or of the best or newest one,
     in `workdir`. Without a checkpoint it uses those that the run would start from.
     """
-    path, parent = _locations(workdir, start_from)
+    path = folders.as_path(workdir) if workdir else None
+    parent = None if start_from is None else Parent.parse(start_from)
     config, splits = _as_in_training(config, arguments, path, parent)
-    if parent and not (path and holds_run(path)):
-        path, step = parent.workdir, parent.kept().step
-    _show_run(config, path, step, splits)
+    if parent and not (path and folders.holds_run(path)):
+        path, step = parent.workdir, parent.resolved().step
+    with session(config) as display:
+        run = prepare(config, splits)
+        _describe_data(run, display)
+        display.say(f"{run.loop.steps:,} steps of {config.train.batch_size} rows")
+        _show_lengths(run, display)
+        _show_truncated_examples(run, display)
+        _show_stop_conditions(run, display)
+        show_estimate(run.memory, display)
+
+        frozen, trained, step = workdirs.load_weights(config, run.networks, path, display, step)
+        examples = run.data.splits["train"]
+        rows = examples.batch(range(min(CHECKED_ROWS, len(examples))))
+        if not run.algorithm.online:
+            _show_example(run, display, examples[0])
+        if run.algorithm.generates:
+            _show_samples(run, display, frozen, trained, rows, step)
+        elif preview := run.evaluators[0].preview:
+            display.table(*preview(run.evaluators[0].measure(frozen, trained, rows, step), rows))
 
 
 def plan(
@@ -261,138 +284,135 @@ def plan(
     start_from: Location = None,
     **arguments: object,
 ) -> dict[str, Any]:
-    """Prints the memory that each phase needs per device, and returns what `plan.json` holds.
+    """Prints the memory that each phase needs per device, and returns the contents of `plan.json`.
 
-    It takes the arguments of `train`, and writes that file only if it is given a `workdir`.
+    It takes the arguments of `train`, loads no weights, and writes that file only if it is given a `workdir`.
 
     Args:
         target: The accelerators to plan for, such as "h100:8". By default it is this machine's devices.
+            For a GPU target, every phase is also compiled.
         devices, processes: How many devices and hosts to plan for.
     """
-    path, parent = _locations(workdir, start_from)
+    path = folders.as_path(workdir) if workdir else None
+    parent = None if start_from is None else Parent.parse(start_from)
     if path:
-        refuse_users_file(path / "plan.json")
+        artifacts.refuse_users_file(path / "plan.json")
     config, splits = _as_in_training(config, arguments, path, parent)
-    return plan_memory(config, devices, processes, target=target, workdir=path, splits=splits)
+    checks.check(config)
+    display = Display()
+    splits = _splits_to_plan_with(config, splits, display)
+    fused = config.model.attention != attention.PLAIN
+    machine = Target.of(target, devices, processes, config.mesh.to_dict(), fused)
+    # Compiling needs the data for the columns that a user's loss term reads, and for the pretraining mix.
+    if machine.card and not splits and (config.train.loss_terms or config.pretraining.data):
+        splits = {"train": None}
 
-
-def _locations(workdir: Location, start_from: Location) -> tuple[Any, Parent | None]:
-    return workdir and as_path(workdir), None if start_from is None else Parent.parse(start_from)
+    with machine.simulated(), matmul.precision(config.model.matmul_precision), display.showing_warnings():
+        run = set_up(config, splits, "train" if machine.card else "inspect", machine.hardware)
+        if machine.card:
+            results = compiled_plan(run.trainer, run.memory, machine, display)
+        else:
+            results = estimated_plan(run.memory, display)
+    if path:
+        with folders.opened(path, exclusive=False) as opened:
+            write_json(opened.files / "plan.json", results)
+        display.say(f"Wrote {path / 'plan.json'}")
+    return results
 
 
 def _as_in_training(
-    config: ConfigDict, arguments: Mapping[str, object], workdir: AnyPath | None, parent: Parent | None
-) -> tuple[ConfigDict, dict[str, object]]:
-    """No step runs, so `on_step` is accepted and never called."""
-    config, splits = with_arguments(config, {k: x for k, x in arguments.items() if k != "on_step"})
-    config = workdirs.continued(config, workdir, parent and parent.workdir)
-    return workdirs.with_stand_ins(config, tell=True), splits
+    config: ConfigDict, arguments: Mapping[str, object], workdir: Path | None, parent: Parent | None
+) -> tuple[ConfigDict, Splits]:
+    """Returns the config and splits that `train` would use. `on_step` is accepted but never called."""
+    config, splits = with_arguments(config, {name: x for name, x in arguments.items() if name != "on_step"})
+    workdirs.restore_defaults(config, workdir, parent and parent.workdir)
+    return workdirs.with_stand_ins(config, announce=True), splits
 
 
-ROWS = 3  # that are sampled and scored
-OPEN, CLOSE = "[[", "]]"
+def _splits_to_plan_with(config: ConfigDict, splits: Splits, display: Display) -> Splits:
+    """Returns the splits to read. The config's data is needed only if a length has no limit."""
+    limits = "data.max_prompt_length", "data.max_completion_length"
+    unset = [name for name in limits if checks.is_read(config, name) and config[name] is None]
+    if any(rows is not None for rows in splits.values()) or (unset and config.data.train):
+        return splits
+    if unset:
+        display.say(
+            f"The lengths below are a guess. To plan for yours, set data.train or {' and '.join(unset)}."
+        )
+    return {}
 
 
-def _show_run(
-    config: ConfigDict,
-    workdir: Path | None,
-    step: int | None = None,
-    splits: Mapping[str, object] | None = None,
-) -> None:
-    """`splits` has the rows that were given in Python, by split. The others come from the config."""
-    with session(config) as display:
-        setup = prepare(config, dict.fromkeys(["train", "validation", "test"]) | dict(splits or {}))
-        for line in setup.data.describe():
-            display.say(line)
-        display.say(f"{setup.loop.steps:,} steps of {config.train.batch_size} rows")
-        _lengths(setup, display)
-        _cut_examples(setup, display)
-        stops = [f"{setup.networks.source.tokenizer.decode([i])!r} ({i})" for i in _stop_tokens(setup)]
-        display.say(f"Stop tokens: {', '.join(stops) or 'none'}")
-        if config.generation.stop_strings:
-            display.say(f"Stop strings: {', '.join(map(repr, config.generation.stop_strings))}")
-        show(setup.memory, display)
-
-        bases, trained, step = workdirs.weights(config, setup.networks, workdir, display, step)
-        frozen = setup.networks.frozen(bases, trained)
-        del bases
-        if not setup.algorithm.online:
-            _example(setup, display, setup.data.splits["train"][0])
-        if setup.algorithm.generates:
-            _samples(setup, display, frozen, trained, step)
-        elif preview := setup.evaluators[0].preview:
-            rows = _first_rows(setup)
-            display.table(*preview(setup.evaluators[0].measure(frozen, trained, rows, step), rows))
-
-
-def _stop_tokens(setup: Run) -> tuple[int, ...]:
-    return (
-        setup.trainer.sampler.sampling.stop_tokens
-        if setup.algorithm.online
-        else setup.networks.source.stop_tokens
-    )
-
-
-def _lengths(setup: Run, display: Display) -> None:
+def _show_lengths(run: Run, display: Display) -> None:
     rows = []
-    for split, examples in setup.data.splits.items():
-        for part in ["prompt"] if setup.algorithm.data == "prompts" else ["prompt", "response"]:
+    for split, examples in run.data.splits.items():
+        for part in ["prompt"] if run.algorithm.data == "prompts" else ["prompt", "response"]:
             cut = examples.index[f"{part}_cut"]
-            whole = examples.index[part] + cut
-            sizes = np.percentile(whole, [50, 90, 99, 100], method="higher")
-            shares = (cut > 0).mean(), cut.sum() / max(whole.sum(), 1)
-            rows.append([f"{split} {part}", *map(str, sizes), *(f"{x:.1%}" for x in shares)])
+            lengths = examples.index[part] + cut
+            percentiles = np.percentile(lengths, [50, 90, 99, 100], method="higher")
+            shares_cut = (cut > 0).mean(), cut.sum() / max(lengths.sum(), 1)
+            rows.append([f"{split} {part}", *map(str, percentiles), *(f"{x:.1%}" for x in shares_cut)])
     display.table("Tokens before cutting", ["", "50%", "90%", "99%", "max", "rows cut", "tokens cut"], rows)
 
 
-def _cut_examples(setup: Run, display: Display) -> None:
-    """Shows the first example that lost part of its prompt, and the first that lost part of a completion."""
+def _show_truncated_examples(run: Run, display: Display) -> None:
+    """Shows the first example whose prompt was truncated, and the first whose completion was."""
     for part, column in ("prompt", "prompt_cut"), ("completion", "response_cut"):
-        for examples in setup.data.by_field.values():
-            if (cuts := examples.index[column]).any():
-                first = int(cuts.nonzero()[0][0])
-                _example(setup, display, examples[first], f", after its {part} lost {cuts[first]:,} tokens")
+        for examples in run.data.by_field.values():
+            if (cut := examples.index[column]).any():
+                first = int(cut.nonzero()[0][0])
+                _show_example(run, display, examples[first], f", after its {part} lost {cut[first]:,} tokens")
                 break
 
 
-def _example(setup: Run, display: Display, example: Example, remark: str = "") -> None:
-    def text(ids: Any) -> str:
-        return setup.networks.source.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+def _show_stop_conditions(run: Run, display: Display) -> None:
+    source = run.networks.source
+    ids = run.trainer.sampler.sampling.stop_tokens if run.algorithm.online else source.stop_tokens
+    tokens = [f"{source.tokenizer.decode([i])!r} ({i})" for i in ids]
+    display.say(f"Stop tokens: {', '.join(tokens) or 'none'}")
+    if strings := run.config.generation.stop_strings:
+        display.say(f"Stop strings: {', '.join(map(repr, strings))}")
+
+
+def _show_example(run: Run, display: Display, example: Example, remark: str = "") -> None:
+    def decode(ids: Iterable[int]) -> str:
+        return run.networks.source.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     title = f"{example.where} as the model sees it{remark}, with trained tokens in {OPEN} {CLOSE}:"
     display.say(f"\n{title}", "bold")
-    prompt, responses, trained = text(example.prompt), example.responses or [[]], example.trained or [[]]
-    for label, ids, flags in zip(("chosen: ", "rejected: "), responses, trained, strict=False):
-        runs = itertools.groupby(zip(ids, flags, strict=True), key=lambda pair: pair[1])
-        parts = [(on, text(token for token, _ in run)) for on, run in runs]
-        marked = "".join(f"{OPEN}{part}{CLOSE}" if on else part for on, part in parts)
-        display.say(f"{label if len(responses) > 1 else ''}{prompt}{marked}\n")
+    responses, masks = example.responses or [[]], example.trained or [[]]
+    labels = ["chosen: ", "rejected: "] if len(responses) > 1 else [""]
+    for label, ids, mask in zip(labels, responses, masks, strict=False):
+        text = label + decode(example.prompt)
+        for is_trained, pairs in itertools.groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1]):
+            span = decode(token for token, _ in pairs)
+            text += f"{OPEN}{span}{CLOSE}" if is_trained else span
+        display.say(f"{text}\n")
 
 
-def _samples(setup: Run, display: Display, frozen: Params, trained: Params, step: int) -> None:
-    batch = _first_rows(setup)
-    trainer = setup.trainer
-    trainer = dataclasses.replace(trainer, group=min(trainer.group, 2), sampling=trainer.sampler.sampling)
-    rollout = online.collect(trainer, frozen, trained, batch, jax.random.key(setup.config.seed), step)
-    if setup.algorithm.online:
-        s = hosts.to_local(rollout.batch.sequences)
-        response, trained_tokens = (
-            x[0, 0][s.response_mask[0, 0]].tolist() for x in (s.response, s.action_mask)
+def _show_samples(
+    run: Run, display: Display, frozen: Params, trained: Params, rows: Batch, step: int
+) -> None:
+    sampling = run.trainer.sampler.sampling
+    trainer = dataclasses.replace(run.trainer, group=min(run.trainer.group, 2), sampling=sampling)
+    rollout = online.collect(trainer, frozen, trained, rows, jax.random.key(trainer.seed), step)
+    if run.algorithm.online:
+        sequences = hosts.to_local(rollout.batch.sequences)
+        in_response = sequences.response_mask[0, 0]
+        example = run.data.splits["train"][0]._replace(
+            prompt=sequences.prompt[0][sequences.prompt_mask[0]].tolist(),
+            responses=[sequences.response[0, 0][in_response].tolist()],
+            trained=[sequences.action_mask[0, 0][in_response].tolist()],
         )
-        first = setup.data.splits["train"][0]._replace(prompt=s.prompt[0][s.prompt_mask[0]].tolist())
-        _example(setup, display, first._replace(responses=[response], trained=[trained_tokens]))
+        _show_example(run, display, example)
     display.samples(step, rollout.samples)
     if not trainer.rewards.functions:
         display.say("There is no reward to try, as reward.functions is empty.")
     display.say(f"{rollout.statistics['finished'].mean():.0%} of these samples stopped by themselves.")
-    if rollout.batch.logprobs_from_sampler:  # no training pass can score guided samples
+    if rollout.batch.logprobs_from_sampler:  # the trainer has computed no log-probs to compare with
         return
-    expected = "Rounding explains up to 1e-3, or 0.1 in bfloat16."
-    expected = "The sampler's filters explain any size." if trainer.sampler.sampling.filtered else expected
+    if sampling.filtered:
+        expected = "The sampler's filters explain any size."
+    else:
+        expected = "Rounding explains up to 1e-3, or 0.1 in bfloat16."
     gap = rollout.metrics["sampler_gap"]
     display.say(f"Sampler and trainer log-probs differ by {gap:.1e} nats per token. {expected}")
-
-
-def _first_rows(setup: Run) -> Batch:
-    data = setup.data.splits["train"]
-    return data.batch(range(min(ROWS, len(data))))

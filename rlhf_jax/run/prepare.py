@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,7 +24,7 @@ from rlhf_jax.core.loop import Loop, Selection, TrainSettings
 from rlhf_jax.core.offline import offline_step
 from rlhf_jax.core.online import online_step
 from rlhf_jax.core.trainer import RolloutSettings, Sizes, Trainer
-from rlhf_jax.core.update import AdamW
+from rlhf_jax.core.update import AdamW, StepResult
 from rlhf_jax.data.datasets import Datasets, DataSettings
 from rlhf_jax.data.encoding import Context, Encoder, Kind
 from rlhf_jax.episodes.chat import EpisodeEncoder
@@ -48,10 +48,52 @@ from rlhf_jax.settings import declared, from_config
 from rlhf_jax.tasks import BUILTIN, TASKS
 from rlhf_jax.tools.memory import Hardware, Memory, Shape
 
-# What a run is set up for. Only those that compute a loss import the user's loss terms and estimators.
+# What a run is set up for. The user's loss terms and estimators are imported only if a loss is computed.
 Purpose = Literal["train", "evaluate", "generate", "inspect"]
+Data = str | os.PathLike | Iterable | None  # a path, or rows in any of the forms that `train` lists
+Function = Callable | str | None  # a string is a built-in name, `FILE.py:name` or `module:name`
+Functions = Function | Sequence[Function]
+Splits = Mapping[str, object]  # the splits to read, each with its rows, or with None to use the config's
+HELD_OUT: Splits = {"validation": None, "test": None}
+
+# The keyword arguments of `train`, each with the split or the config field that it replaces.
+SPLITS = {"train_data": "train", "validation_data": "validation", "test_data": "test"}
+FIELDS = {
+    "rewards": "reward.functions",
+    "loss_terms": "train.loss_terms",
+    "advantage_estimator": "{section}.advantage_estimator",
+    "kl_estimator": "kl.estimator",
+    "optimizer": "optimizer.custom",
+    "metrics": "evaluation.metrics",
+    "experience_maker": "train.experience_maker",
+    "tools": "environment.tools",
+    "environment_factory": "environment.factory",
+}
 
 log = logging.getLogger("rlhf_jax")
+
+
+def run_arguments(variables: Mapping[str, object]) -> dict[str, object]:
+    """Picks the arguments for `with_arguments` from the `locals()` of `train` or `evaluate`."""
+    return {name: value for name, value in variables.items() if name in SPLITS | FIELDS}
+
+
+def with_arguments(
+    config: ConfigDict, arguments: Mapping[str, object]
+) -> tuple[ConfigDict, dict[str, object]]:
+    """Returns a copy of the config with these keywords applied, and each split's rows or None."""
+    if unknown := arguments.keys() - SPLITS.keys() - FIELDS.keys():
+        raise TypeError(f"There is no argument {min(unknown)!r}. There are: {', '.join([*SPLITS, *FIELDS])}.")
+    config = complete(config)
+    algorithm = algorithm_of(config.algorithm)
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if "advantage_estimator" in given and "advantage_estimator" not in config.get(algorithm.section, ()):
+        raise UserError(f"The algorithm {algorithm.name!r} takes no advantage estimator.")
+    fields = {name: field.format(section=algorithm.section) for name, field in FIELDS.items()}
+    override(config, {fields[name]: value for name, value in given.items() if name in fields})
+    if "train_data" in given:
+        without_stock_validation(config, given["train_data"])
+    return config, {split: given.get(name) for name, split in SPLITS.items()}
 
 
 @dataclass(frozen=True)
@@ -73,26 +115,12 @@ class Run:
 
     @functools.cached_property
     def loop(self) -> Loop:
-        config, evaluation = self.config, self.config.evaluation
-        step: Any = online_step if self.algorithm.online else offline_step
-        if (maker := config.train.experience_maker) is not None:
-            step = MakerStep(
-                hooks.guarded(hooks.function(maker, "train.experience_maker"), "train.experience_maker")
-            )
-        lower_is_better = evaluation.lower_is_better
-        if lower_is_better is None:
-            lower_is_better = (evaluation.best_metric or "").split("/")[0] in (
-                "loss",
-                "perplexity",
-                "teacher_kl",
-            )
-        every = (
-            _steps_of(evaluation.every_epochs, config, self.data)
-            if evaluation.every_epochs
-            else evaluation.every
-        )
-        selection = Selection(every, evaluation.best_metric, lower_is_better, evaluation.patience)
-        return Loop(self.trainer, step, from_config(TrainSettings, config.train), selection)
+        step: Callable[..., StepResult] = online_step if self.algorithm.online else offline_step
+        if (maker := self.config.train.experience_maker) is not None:
+            field = "train.experience_maker"
+            step = MakerStep(hooks.guarded(hooks.function(maker, field), field))
+        settings = from_config(TrainSettings, self.config.train)
+        return Loop(self.trainer, step, settings, _selection(self.config, self.data))
 
     @functools.cached_property
     def evaluators(self) -> list[Evaluator]:
@@ -117,38 +145,46 @@ class Run:
         return SampleEvaluator.of(self.trainer, from_config(EvaluationSettings, self.config.evaluation))
 
     def baselines(self) -> dict[str, dict[str, float]]:
-        """Measures each trivial rule on the validation set."""
+        """Scores each trivial baseline on the validation set."""
         config, rows = self.config, self.data.splits["validation"]
         by_rule: dict[str, Estimates] = {}
-        if config.evaluation.baselines and self.algorithm.data == "pairs":
+        if not config.evaluation.baselines:
+            return {}
+        if self.algorithm.data == "pairs":
             by_rule |= longer_side(rows)
-        if (
-            config.evaluation.baselines
-            and _validates_by_sampling(config)
-            and config.environment.factory is None
-        ):
+        if _validates_by_sampling(config) and config.environment.factory is None:
             by_rule |= fixed_answers(TASKS[config.task].baselines, self.trainer, rows)
         return {name: figures(x) for name, x in by_rule.items()}
+
+    def held_out_fingerprints(self) -> dict[str, str]:
+        return {f"data.{split}": examples.fingerprint() for split, examples in self.data.held_out.items()}
+
+    def with_microbatch_size(self, size: int) -> "Run":
+        """Returns the run with another microbatch size, such as the one that a resumed run began with."""
+        if size == self.trainer.sizes.update:
+            return self
+        trainer = dataclasses.replace(self.trainer, sizes=self.trainer.sizes._replace(update=size))
+        return dataclasses.replace(self, trainer=trainer)
 
     def offset(self, frozen: Params, trained: Params) -> float | None:
         return self.algorithm.offset(self.trainer, frozen, trained) if self.algorithm.offset else None
 
 
-def prepare(config: ConfigDict, splits: Mapping[str, Any]) -> Run:
+def prepare(config: ConfigDict, splits: Splits) -> Run:
     """Sets up a training run, and makes every check that needs no weights."""
     hooks.refuse_placeholder(config.optimizer.custom, "optimizer.custom")
     run = set_up(config, splits, "train")
-    for field, examples in run.data.by_field.items() if config.data.check_memory else ():
-        run.memory.refuse_longest_row(examples, trained=field in ("data.train", "pretraining.data"))
+    if config.data.check_memory:
+        for field, examples in run.data.by_field.items():
+            run.memory.refuse_longest_row(examples, trained=field in ("data.train", "pretraining.data"))
     _ = run.loop, run.evaluators  # building them checks their settings
     return run
 
 
-def set_up(
-    config: ConfigDict, splits: Mapping[str, Any], purpose: Purpose, hardware: Hardware | None = None
-) -> Run:
-    """`splits` are those to read, each with its rows, or with None for the config's."""
+def set_up(config: ConfigDict, splits: Splits, purpose: Purpose, hardware: Hardware | None = None) -> Run:
+    """Reads the data and builds the trainer. Batch sizes are chosen for `hardware`, or for this machine."""
     algorithm, networks = algorithm_of(config.algorithm), make_networks(config)
+    generating = purpose == "generate"
     computes_loss = purpose == "train" or (purpose == "evaluate" and not algorithm.online)
     settings = _algorithm_settings(config, convert=computes_loss)
     sampling = sampling_for(networks.source, **sampling_settings(config)) if algorithm.generates else None
@@ -157,12 +193,10 @@ def set_up(
     if sampling and environment.enabled:
         episodes = Episodes.of(networks.source, environment, sampling, config.data.max_prompt_length)
 
-    data = _datasets(config, splits, networks, episodes, generating=purpose == "generate")
+    data = _datasets(config, splits, networks, episodes, generating)
     optimizer = _optimizer(config, data)
-    rewards = _rewards(config, data, episodes, optimizer.steps, generating=purpose == "generate")
-    memory = _memory(
-        config, networks, data, rewards, optimizer, purpose == "generate", hardware or Hardware.here()
-    )
+    rewards = _rewards(config, data, episodes, optimizer.steps, generating)
+    memory = _memory(config, networks, data, rewards, optimizer, generating, hardware or Hardware.here())
     sizes, train = memory.sizes, config.train
     for model, rows in zip(memory.reward_models, sizes.reward, strict=True):
         model.rows = rows
@@ -199,15 +233,14 @@ def make_networks(config: ConfigDict) -> Networks:
     if algorithm.critic:
         name = config.reward.classifier.name if config.critic.from_reward else config.critic.name
         critic = from_config(CriticSettings, config.critic, name=name)
-        if not (name or critic.new_head) and os.path.isdir(beside := f"{model.name}_critic"):
+        if not (name or critic.new_head) and os.path.isdir(exported := f"{model.name}_critic"):
             log.warning(
-                f"The critic starts afresh. To go on with that of {model.name}, set critic.name={beside}."
+                f"The critic starts afresh. To go on with that of {model.name}, set critic.name={exported}."
             )
-    networks = (
-        algorithm.networks(model, critic, settings)
-        if algorithm.networks
-        else Networks.of_policy(model, critic)
-    )
+    if algorithm.networks:
+        networks = algorithm.networks(model, critic, settings)
+    else:
+        networks = Networks.of_policy(model, critic)
     if algorithm.generates and networks.source.has_algorithm_heads and not networks.keeps_head:
         log.warning(
             f"{model.name} has heads that only the algorithm which trained them, such as 'ilql', uses."
@@ -215,7 +248,7 @@ def make_networks(config: ConfigDict) -> Networks:
     for role, name in algorithm.frozen_roles(settings).items() if algorithm.frozen_roles else ():
         networks = networks.with_frozen(role, name)
     networks = networks.with_frozen("reference", config.reference.name)
-    _ = networks.trained_shapes  # refuses impossible adapters
+    _ = networks.trained_shapes  # raises if the adapter settings do not fit the model
     return networks
 
 
@@ -227,7 +260,7 @@ def sampling_settings(config: ConfigDict) -> dict[str, Any]:
 
 
 def _algorithm_settings(config: ConfigDict, convert: bool = False) -> Settings:
-    """Converting imports the user's functions, so it is left to the modes that call them."""
+    """Returns the algorithm's settings. `convert` imports the user's functions that they name."""
     algorithm = algorithm_of(config.algorithm)
     if algorithm.settings is None:
         return None
@@ -255,14 +288,14 @@ def _kl_penalty(config: ConfigDict, convert: bool) -> KLPenalty:
         return KLPenalty(0.0)
     if not (convert and algorithm.online):
         return from_config(KLPenalty, config.kl)
-    default = algorithm.kl_estimator or ("k3" if algorithm.kl_in_loss else "k1")  # k1's mean gradient is 0
+    default = algorithm.kl_estimator or ("k3" if algorithm.kl_in_loss else "k1")  # k1 has no mean gradient
     builtin = {"k1": lambda: k1, "k3": lambda: k3}
     estimator = hooks.array_function(config.kl.estimator or default, "kl.estimator", builtin=builtin)
     return from_config(KLPenalty, config.kl, estimator=estimator)
 
 
 def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:
-    """In the result, `dynamic_reward` is the name of a reward, or None for the weighted sum of them all."""
+    """Returns the settings with `dynamic_reward` as a reward's name, or as None for the weighted sum."""
     options, names = from_config(RolloutSettings, config.rollout), [x.name for x in rewards.functions]
     name = options.dynamic_reward
     if options.dynamic_batches == 1 or name in names:
@@ -271,13 +304,13 @@ def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:
         return dataclasses.replace(options, dynamic_reward=None)
     raise UserError(
         f"rollout.dynamic_reward is {name!r}, but dynamic sampling must know whose ties count, since a "
-        f"reward such as a length penalty hides those of the others. Name one of {names} (DAPO uses "
+        f"reward such as a length penalty hides ties in the others. Name one of {names} (DAPO uses "
         "correctness), or 'total' for their weighted sum."
     )
 
 
 def _warn_if_biased(sampling: Sampling, networks: Networks) -> None:
-    if (processor := networks.processor_shapes) and processor.masks_tokens:  # the loss then applies these too
+    if (processor := networks.processor_shapes) and processor.masks_tokens:  # its mask covers these filters
         sampling = dataclasses.replace(sampling, top_k=0, top_p=1.0, no_repeat_ngram_size=0)
     if sampling.filtered:
         log.warning(
@@ -296,6 +329,15 @@ def _optimizer(config: ConfigDict, data: Datasets) -> AdamW:
     return from_config(AdamW, config.optimizer, "optimizer", steps=steps)
 
 
+def _selection(config: ConfigDict, data: Datasets) -> Selection:
+    evaluation = config.evaluation
+    metric, lower_is_better = evaluation.best_metric, evaluation.lower_is_better
+    if lower_is_better is None:
+        lower_is_better = (metric or "").split("/")[0] in ("loss", "perplexity", "teacher_kl")
+    every = _steps_of(evaluation.every_epochs, config, data) if evaluation.every_epochs else evaluation.every
+    return Selection(every, metric, lower_is_better, evaluation.patience)
+
+
 def _steps_of(epochs: float, config: ConfigDict, data: Datasets) -> int:
     return math.ceil(epochs * len(data.splits["train"]) / config.train.batch_size)
 
@@ -305,12 +347,12 @@ def _steps_of(epochs: float, config: ConfigDict, data: Datasets) -> int:
 
 def _datasets(
     config: ConfigDict,
-    splits: Mapping[str, Any],
+    splits: Splits,
     networks: Networks,
     episodes: Episodes | None,
     generating: bool,
 ) -> Datasets:
-    """A run that is only `generating` reads only the prompts."""
+    """Reads and tokenizes the splits. If the run is only `generating`, it reads only the prompts."""
     algorithm, settings = algorithm_of(config.algorithm), from_config(DataSettings, config.data)
     if config.environment.factory is not None and not settings.train and splits.get("train") is None:
         # An environment may write the prompts itself, and then needs no data.
@@ -334,14 +376,14 @@ def _encoder(
     pretraining: bool = False,
     scored: bool = False,
 ) -> Encoder:
-    """For the `pretraining` mix, rows are plain text, unless the model or the task needs a prompt."""
-    c, task = config.data, TASKS[config.task]
+    """Builds an encoder. `pretraining` rows are plain text, unless the model or task needs a prompt."""
+    data, task = config.data, TASKS[config.task]
     if pretraining and task.reads_plain_text and not source.arch.encoder:
         task = TASKS["prompts"]
     if pretraining:
         context = dataclasses.replace(context, response_field="pretraining.max_length")
-    limits = c.max_prompt_length, config[context.response_field]
-    plain = Encoder(source, kind, task.prepare, *limits, c.truncation_side, context, c.legacy_tokens)
+    limits = data.max_prompt_length, config[context.response_field]
+    plain = Encoder(source, kind, task.prepare, *limits, data.truncation_side, context, data.legacy_tokens)
     if episodes and kind == "prompts":
         plain = EpisodeEncoder(**vars(plain), schemas=episodes.environments.schemas)
     if (algorithm := algorithm_of(config.algorithm)).encoder:
@@ -361,7 +403,7 @@ def _user_values(config: ConfigDict) -> hooks.UserValues:
 def _rewards(
     config: ConfigDict, data: Datasets, episodes: Episodes | None, steps: int, generating: bool
 ) -> Rewards:
-    """Plain generation scores nothing, so it loads no reward."""
+    """Returns the rewards and metrics. Generation needs no reward unless it keeps the best of n samples."""
     algorithm, source, functions = algorithm_of(config.algorithm), data.encoder.model, []
     if not generating or config.evaluation.best_of > 1:
         is_required = generating or (algorithm.online and algorithm.needs_reward)
@@ -374,7 +416,7 @@ def _rewards(
     metrics = []
     if algorithm.generates and data.splits:
         metrics = make_metrics(config.evaluation.metrics, TASKS[config.task].metrics, _user_values(config))
-    if algorithm.generates and not config.data.legacy_tokens:  # a stored run cannot lower its limits
+    if algorithm.generates and not config.data.legacy_tokens:  # an old run's limits cannot be changed
         check_lengths([*functions, *metrics], data.splits, source, config.generation.max_new_tokens)
     steps_per_epoch = (
         len(data.splits["train"]) / config.train.batch_size if "train" in data.splits else math.inf
@@ -392,12 +434,11 @@ def _reward_functions(config: ConfigDict, data: Datasets) -> list[Reward]:
         attention=config.model.attention,
         pack=config.train.pack_tokens,
     )
-    options = {
-        "has_environment": config.environment.factory is not None,
-        "win_rate": config.evaluation.win_rate,
-    }
+    has_environment, win_rate = config.environment.factory is not None, config.evaluation.win_rate
     for split, examples in data.splits.items() if rewards else ():
-        check_columns(rewards, split, examples.summary.filled, **options)
+        check_columns(
+            rewards, split, examples.summary.filled, has_environment=has_environment, win_rate=win_rate
+        )
     return rewards
 
 
@@ -424,7 +465,7 @@ def _memory(
         evaluation=from_config(EvaluationSettings, config.evaluation),
         networks=networks,
         optimizer=optimizer,
-        reward_models=[fn for fn in (x.fn for x in rewards.functions) if isinstance(fn, ModelReward)],
+        reward_models=[x.fn for x in rewards.functions if isinstance(x.fn, ModelReward)],
         shape=shape,
         hardware=hardware,
         columns=first.summary.numeric if first else (),
@@ -432,40 +473,8 @@ def _memory(
 
 
 def _validates_by_sampling(config: ConfigDict) -> bool:
-    """An algorithm that generates and does not read `evaluation.generate` always validates by sampling."""
-    c = config.evaluation
-    asked = c.generate or c.metrics or c.distinct or config.reward.functions
+    """Returns True if validation samples, as it always does if `evaluation.generate` does not apply."""
+    evaluation = config.evaluation
+    asked = evaluation.generate or evaluation.metrics or evaluation.distinct or config.reward.functions
     always = not is_read(config, "evaluation.generate")
     return algorithm_of(config.algorithm).generates and bool(asked or always)
-
-
-SPLITS = {"train_data": "train", "validation_data": "validation", "test_data": "test"}
-FIELDS = {
-    "rewards": "reward.functions",
-    "loss_terms": "train.loss_terms",
-    "advantage_estimator": "{section}.advantage_estimator",
-    "kl_estimator": "kl.estimator",
-    "optimizer": "optimizer.custom",
-    "metrics": "evaluation.metrics",
-    "experience_maker": "train.experience_maker",
-    "tools": "environment.tools",
-    "environment_factory": "environment.factory",
-}
-
-
-def with_arguments(
-    config: ConfigDict, arguments: Mapping[str, object]
-) -> tuple[ConfigDict, dict[str, object]]:
-    """Returns a copy of the config with these keywords applied, and each split's rows or None."""
-    if unknown := arguments.keys() - SPLITS.keys() - FIELDS.keys():
-        raise TypeError(f"There is no argument {min(unknown)!r}. There are: {', '.join([*SPLITS, *FIELDS])}.")
-    config = complete(config)
-    algorithm, given = algorithm_of(config.algorithm), {k: x for k, x in arguments.items() if x is not None}
-    if "advantage_estimator" in given and "advantage_estimator" not in config.get(algorithm.section, ()):
-        raise UserError(f"The algorithm {algorithm.name!r} takes no advantage estimator.")
-    override(
-        config, {FIELDS[k].format(section=algorithm.section): x for k, x in given.items() if k in FIELDS}
-    )
-    if "train_data" in given:
-        without_stock_validation(config, given["train_data"])
-    return config, {split: given.get(name) for name, split in SPLITS.items()}

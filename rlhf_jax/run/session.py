@@ -10,10 +10,9 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -28,15 +27,20 @@ from rlhf_jax.data.datasets import cache_folder
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.matmul import precision
 from rlhf_jax.parallel import hosts, sharding
-from rlhf_jax.workdir.folders import is_remote
+from rlhf_jax.workdir.folders import AnyPath, is_remote
 from rlhf_jax.workdir.logs import Display
+
+_SHOW_CURSOR = "\x1b[?25h"  # the progress bar hides it
 
 log = logging.getLogger("rlhf_jax")
 
 
 @contextlib.contextmanager
 def session(config: ConfigDict, *, training: bool = True, runs_code: bool = True) -> Iterator[Display]:
-    """`runs_code` says whether the user's functions will be called, and so need their credentials."""
+    """Checks the config, enters its mesh, and yields the display. It explains an out-of-memory error.
+
+    `runs_code` is true if the user's functions will be called, in which case they need their credentials.
+    """
     if runs_code:
         record.require_credentials(config)
     check(config, training=training)
@@ -55,10 +59,10 @@ def session(config: ConfigDict, *, training: bool = True, runs_code: bool = True
     except Exception as error:
         if isinstance(error, UserError):
             error.args = (redact(str(error)),)
-        if not (found := re.search(r"Out of memory.*|RESOURCE_EXHAUSTED.*(?i:memory|allocat).*", str(error))):
+        if not (match := re.search(r"Out of memory.*|RESOURCE_EXHAUSTED.*(?i:memory|allocat).*", str(error))):
             raise
         raise UserError(
-            f"The device ran out of memory ({found[0][:200]}). {_ways_to_shrink(config)}"
+            f"The device ran out of memory ({match[0][:200]}). {_ways_to_save_memory(config)}"
         ) from error
 
 
@@ -67,15 +71,16 @@ def _set_up_compilation_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # a step also has many small programs
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # the run can do without
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # the cache is optional
     if jax.process_count() > 1:
         _cache_only_if_shared()
 
 
 def _cache_only_if_shared() -> None:
-    """Only the first host writes the cache, and XLA divides GPU autotuning among all hosts.
+    """Disables the compilation cache unless all hosts share it.
 
-    A host that finds a program in the cache skips its part, and those that do not find it wait for ever.
+    XLA divides GPU autotuning among the hosts, and only the first host writes the cache. A host that found a
+    program there would skip its part of the autotuning, and the others would wait for it forever.
     """
 
     def enable(on: bool) -> None:
@@ -84,7 +89,7 @@ def _cache_only_if_shared() -> None:
 
     folder = jax.config.values["jax_compilation_cache_dir"]
     wanted = bool(folder) and jax.config.values["jax_enable_compilation_cache"]
-    enable(False)  # asking the other hosts compiles too
+    enable(False)  # the `all_gather` below is itself compiled
     folders = hosts.all_gather(folder if wanted else "")
     remote = any(map(is_remote, folders))
     if all(folders) and (len(set(folders)) == 1 if remote else hosts.is_shared(Path(folder))):
@@ -96,19 +101,19 @@ def _cache_only_if_shared() -> None:
         )
 
 
-def _ways_to_shrink(config: ConfigDict) -> str:
-    c = config.train
-    more = {
+def _ways_to_save_memory(config: ConfigDict) -> str:
+    train = config.train
+    is_untried = {
         "model.remat": not config.model.remat,
         "model.dtype = 'bfloat16'": config.model.dtype != "bfloat16",
         "mesh.fsdp = None": config.mesh.fsdp == 1 and jax.device_count() > 1,
         "model.lora_rank": not (config.model.lora_rank or config.model.adapter_width),
     }
-    others = ", ".join(name for name, untried in more.items() if untried)
+    others = ", ".join(name for name, untried in is_untried.items() if untried)
     return (
-        f"Lower train.microbatch_size (now {c.microbatch_size or 'chosen; see config.json'}), "
-        f"train.rollout_microbatch_size ({c.rollout_microbatch_size or 'chosen'}) or train.logits_chunk "
-        f"({c.logits_chunk}), which change no result{f', or set {others}' if others else ''}. "
+        f"Lower train.microbatch_size (now {train.microbatch_size or 'chosen; see config.json'}), "
+        f"train.rollout_microbatch_size ({train.rollout_microbatch_size or 'chosen'}) or train.logits_chunk "
+        f"({train.logits_chunk}), which change no result{f', or set {others}' if others else ''}. "
         "--mode=plan shows the chosen sizes, and what uses the memory."
     )
 
@@ -125,24 +130,26 @@ def _check_hosts(config: ConfigDict, training: bool) -> None:
             raise UserError(f"{name} is {config[name]}, but must be a multiple of the {count} hosts.")
 
 
-_terminated: list[str] = []  # the workdir of a run that SIGTERM stopped
+# Signals
+
+_terminated: list[str] = []  # holds the workdir of the last run if SIGTERM stopped it
 
 
-def exit_if_terminated(workdir: Any) -> None:
-    """After SIGTERM, a sweep must not start its next run. Asking for the stopped one again resumes it."""
+def exit_if_terminated(workdir: AnyPath | None) -> None:
+    """Exits if SIGTERM stopped the last run, so that a sweep ends. Resuming that same run is allowed."""
     if _terminated and _terminated.pop() != str(workdir):
         raise SystemExit(128 + signal.SIGTERM)
 
 
-def note_terminated(workdir: Any) -> None:
+def note_terminated(workdir: AnyPath | None) -> None:
     _terminated[:] = [str(workdir)]
 
 
 @contextlib.contextmanager
 def safe_interrupts(*, may_exit: bool = False) -> Iterator[None]:
-    """Keeps Ctrl-C from raising during a compilation, which would free the program under XLA's thread.
+    """Keeps Ctrl-C from raising during compilation, which would free memory that XLA's thread still uses.
 
-    If the process `may_exit`, it does so at once, as after a kill. Otherwise the interrupt waits for XLA.
+    With `may_exit`, the process exits at once, as if killed. Otherwise the interrupt waits for XLA.
     """
     retries: list[threading.Timer] = []
 
@@ -153,9 +160,7 @@ def safe_interrupts(*, may_exit: bool = False) -> Iterator[None]:
             raise KeyboardInterrupt
         if may_exit:
             with contextlib.suppress(OSError, RuntimeError):
-                print(
-                    "\x1b[?25h" if sys.stdout.isatty() else "", end="", flush=True
-                )  # shows the cursor again
+                print(_SHOW_CURSOR if sys.stdout.isatty() else "", end="", flush=True)
             os._exit(128 + number)
         retries.append(threading.Timer(0.05, signal.raise_signal, [number]))
         retries[-1].start()
@@ -165,20 +170,21 @@ def safe_interrupts(*, may_exit: bool = False) -> Iterator[None]:
         if is_default and threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
         yield
-        if retries:  # the compilation was the last thing to do
+        if retries:  # the block ended before the postponed interrupt was raised
             interrupt(signal.SIGINT, None)
 
 
 class Stop:
-    """Inside the `with` block the first signal only sets `reason`; a second one acts as usual.
+    """Turns SIGINT, SIGTERM and the time limit into a request to stop at the next safe point.
 
+    Inside the `with` block, the first signal only sets `reason`, and a second one has its usual effect.
     Reading `signal` or `reason` is a collective operation, so that all hosts stop at the same step.
     """
 
     def __init__(self, time_limit: float | None = None) -> None:
         self._deadline = None if time_limit is None else time.monotonic() + time_limit
         self._signal: str | None = None
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Callable | int | None] = {}  # each signal's handler
 
     @property
     def signal(self) -> str | None:
@@ -192,18 +198,17 @@ class Stop:
 
     def __enter__(self) -> "Stop":
         if threading.current_thread() is threading.main_thread():  # only it may handle signals
-            self._previous = {x: signal.signal(x, self._note) for x in (signal.SIGINT, signal.SIGTERM)}
+            self._previous = {x: signal.signal(x, self._handle) for x in (signal.SIGINT, signal.SIGTERM)}
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         while self._previous:
             number, handler = self._previous.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, _: Any) -> None:
+    def _handle(self, number: int, _: FrameType | None) -> None:
         self._signal = signal.Signals(number).name
         self.__exit__()
-        with contextlib.suppress(OSError):  # unbuffered, as the signal may have interrupted a print
-            os.write(
-                2, f"\n{self._signal}: stopping once this step is saved. Repeat it to stop now.\n".encode()
-            )
+        message = f"\n{self._signal}: stopping once this step is saved. Repeat it to stop now.\n"
+        with contextlib.suppress(OSError):
+            os.write(2, message.encode())  # unbuffered, as the signal may have interrupted a print

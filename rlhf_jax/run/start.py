@@ -113,7 +113,9 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
             # Its score came from other code and is not comparable, but the checkpoint may still be the best.
             current["kept_steps"] = sorted({*current["kept_steps"], int(state.best.step)})
             state = state.replace(best=sharding.create(Best.none))
-        display.say(f"Resuming after step {step} of {run.loop.steps}.{_schedule_notice(run, earlier['steps'])}")
+        display.say(
+            f"Resuming after step {step} of {run.loop.steps}.{_schedule_notice(run, earlier['steps'])}"
+        )
     else:
         state = _first_state(run, frozen, initial)
         initial = state.trained  # frees a second copy of the same weights
@@ -176,7 +178,7 @@ def _load_weights(run: Run, data_fingerprints: dict[str, str]) -> tuple[Params, 
 def _make_record(run: Run, fingerprints: dict[str, str], earlier: Record, branch: "Branch | None") -> Record:
     current = record.make(run.config, run.loop.steps, fingerprints, run.data.given)
     current["plain_chat_template"] = run.networks.source.tokenizer.chat_template == PLAIN_TEMPLATE
-    # Keeping the microbatch size keeps the rounding the same. A branch with longer rows may need a smaller one.
+    # The same microbatch size gives the same rounding. A branch with longer rows may need a smaller one.
     is_resized = branch and any(name.startswith(_SIZING) for name in branch.changes)
     keeps_size = earlier.get("devices") == current["devices"] and not is_resized
     earlier_size = earlier.get("microbatch_size") if keeps_size else None
@@ -227,7 +229,9 @@ def _has_result(run: Run, workdir: Workdir) -> bool:
     return needed <= hosts.on_main(lambda: workdirs.read_summary(workdir.path)).keys()
 
 
-def _announce_finished(run: Run, workdir: Workdir, display: Display, state: State, code_edits: list[str]) -> None:
+def _announce_finished(
+    run: Run, workdir: Workdir, display: Display, state: State, code_edits: list[str]
+) -> None:
     """Says that the run has finished, or raises if the user's code has been edited since."""
     advice = "" if run.loop.selection.exhausted(state.best) else "; to continue, raise train.steps"
     if code_edits:
@@ -303,7 +307,7 @@ class Parent(NamedTuple):
         return self._replace(step=hosts.on_main(lambda: checkpoints.kept_step(self.workdir, self.step)))
 
     def branch_workdir(self, config: ConfigDict) -> Path:
-        """Returns a branch's default workdir, which stays the same when the parent saves a newer checkpoint."""
+        """Returns a branch's default workdir, which does not change when the parent trains further."""
         origin = "branch" if self.step is None else f"from-{self.step}"
         return Path("runs") / f"{self.name}-{origin}-{record.identity(config)}"
 
@@ -363,7 +367,7 @@ class Branch:
             raise self._error("; ".join(reasons))
 
     def restore(self, shapes: State, current: Record) -> State:
-        """Returns the parent's state. Its KL coefficient and best score are reset where they no longer apply."""
+        """Returns the parent's state, and resets its KL coefficient and best score if they do not apply."""
         stored = checkpoints.shapes(self._checkpoints, self.step)
         needed = {sharding.path_name(path): x.shape for path, x in jax.tree.leaves_with_path(shapes)}
         if different := sorted(name for name in stored | needed if stored.get(name) != needed.get(name)):
@@ -397,9 +401,11 @@ class Branch:
         return f"Branching from step {self.step} of {self._parent.workdir}: {listed}."
 
     def _inherits_best(self, best: int, current: Record) -> bool:
-        """Returns True if the parent's best checkpoint still exists and was scored as the branch will score."""
+        """Returns True if the parent's best checkpoint still exists and its score is comparable."""
         exists = best in hosts.on_main(lambda: checkpoints.steps(self._checkpoints))
-        same_rows = self.record["fingerprints"].get("data.validation") == current["fingerprints"]["data.validation"]
+        same_rows = (
+            self.record["fingerprints"].get("data.validation") == current["fingerprints"]["data.validation"]
+        )
         same_settings = not any(name.startswith(_SELECTION) for name in self.changes)
         return exists and same_rows and same_settings and best > workdirs.last_code_change(current)
 

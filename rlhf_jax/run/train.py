@@ -27,7 +27,16 @@ from rlhf_jax.report.symptoms import SymptomMonitor, blew_up, data_notes
 from rlhf_jax.run import workdirs
 from rlhf_jax.run.assessment import Assessment
 from rlhf_jax.run.export import write_export
-from rlhf_jax.run.prepare import Data, Function, Functions, Run, prepare, run_arguments, sampling_settings, with_arguments
+from rlhf_jax.run.prepare import (
+    Data,
+    Function,
+    Functions,
+    Run,
+    prepare,
+    run_arguments,
+    sampling_settings,
+    with_arguments,
+)
 from rlhf_jax.run.session import Stop, exit_if_terminated, note_terminated, session
 from rlhf_jax.run.start import Parent, RunRecord, start
 from rlhf_jax.run.workdirs import Location
@@ -146,7 +155,9 @@ def _train(
         display.say(f"Stopped by {reason} after step {step} of {run.loop.steps}. Run it again to resume.")
         return Result(workdir.path, summary, state, policy, reason)
 
-    write_export(run.config, run.networks, workdir, display, frozen, trained, summary["result"]["step"], run=run)
+    write_export(
+        run.config, run.networks, workdir, display, frozen, trained, summary["result"]["step"], run=run
+    )
     _write_report(workdir)
     _show_results(run, workdir, display, int(state.step), summary)
     return Result(workdir.path, summary, state, policy, None)
@@ -188,12 +199,16 @@ class _Callbacks(Callbacks):
         self._first_step = first_step
         with contextlib.ExitStack() as stack:
             stack.callback(_write_report, workdir)
-            checkpoints = Checkpoints(workdir.checkpoints, config.train.keep_checkpoints, record["kept_steps"])
+            checkpoints = Checkpoints(
+                workdir.checkpoints, config.train.keep_checkpoints, record["kept_steps"]
+            )
             self._checkpoints = stack.enter_context(checkpoints)
             with hosts.synchronized_errors():
                 trackers = [tensorboard(workdir.files, first_step)] if config.log.tensorboard else []
                 if project := config.log.wandb_project:
-                    trackers.append(weights_and_biases(workdir.files, project, workdir.path.name, record["config"]))
+                    trackers.append(
+                        weights_and_biases(workdir.files, project, workdir.path.name, record["config"])
+                    )
                 writers = [stack.enter_context(tracker) for tracker in trackers if hosts.is_main()]
                 self._logs = stack.enter_context(Logs(workdir.files, first_step, writers, workdir.publish))
             self._monitor = SymptomMonitor(config.generation)
@@ -243,7 +258,7 @@ class _Callbacks(Callbacks):
         return list(itertools.chain.from_iterable(by_host))
 
     def _profile(self, step: int) -> None:
-        """Traces three steps if `log.profile` is set. The first step is skipped, as it includes compilation."""
+        """Traces three steps if `log.profile` is set. It skips the first, which includes compilation."""
         if self.run.config.log.profile and hosts.is_main() and step == self._first_step + 1:
             self._trace.enter_context(jax.profiler.trace(self.workdir.files / "profile"))
         if step == self._first_step + 4:
@@ -279,13 +294,17 @@ def _policy(run: Run, frozen: Params, trained: Params) -> Policy | None:
     )
 
 
-def _show_results(run: Run, workdir: Workdir, display: Display, last_step: int, summary: dict[str, Any]) -> None:
+def _show_results(
+    run: Run, workdir: Workdir, display: Display, last_step: int, summary: dict[str, Any]
+) -> None:
     if metric := run.loop.selection.metric:
         early = f"Patience ran out at step {last_step}. " if last_step < run.loop.steps else ""
         display.say(f"{early}The result is step {summary['result']['step']}, the best by {metric}.")
     before, after = (summary.get(section, {}).get("loss") for section in ("before", "after"))
     if before is not None and after is not None and blew_up(before, after):
-        log.warning(f"The validation loss has risen from {before:.3g} to {after:.3g}. Lower the learning rate.")
+        log.warning(
+            f"The validation loss has risen from {before:.3g} to {after:.3g}. Lower the learning rate."
+        )
     display.results({name: section for name, section in summary.items() if name not in ("result", "data")})
     for note in data_notes(summary):
         display.say(note, "yellow")

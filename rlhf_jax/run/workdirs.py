@@ -64,8 +64,8 @@ def new(name: str) -> Path:
 def trained_like(workdir: Path, config: ConfigDict, resolve: Callable[[ConfigDict], ConfigDict]) -> Path:
     """Returns the default `workdir` if it has a checkpoint, or else the recipe's run of the same model.
 
-    Settings for evaluation change the default workdir, which must not hide the trained run. `resolve` replaces
-    the stages in a config.
+    Settings for evaluation change the default workdir, which must not hide the trained run. `resolve`
+    replaces the stages in a config.
     """
 
     def has_same_model(other: Path) -> bool:
@@ -107,7 +107,7 @@ def restore_defaults(config: ConfigDict, *workdirs: AnyPath | None) -> ConfigDic
 
 
 def restore_keep_checkpoints(config: ConfigDict, workdir: AnyPath | None) -> None:
-    """Keeps a recipe from lowering a resumed run's `train.keep_checkpoints`. An explicit override still can."""
+    """Keeps a recipe from lowering a resumed run's `train.keep_checkpoints`. An override still can."""
     if not field_objects(config)["train.keep_checkpoints"].is_override and workdir and _is_resumable(workdir):
         recorded = record.read(workdir)["config"]["train"]["keep_checkpoints"]
         config.train.keep_checkpoints = max(config.train.keep_checkpoints, recorded)
@@ -221,7 +221,7 @@ def _locations(config: ConfigDict) -> dict[str, str]:
 
 
 def resolve_stages(config: ConfigDict, train: Callable[[ConfigDict, Path], None] | None = None) -> ConfigDict:
-    """Replaces each stage, in place, by its export. `train(stage, workdir)` runs one that has not finished."""
+    """Replaces each stage, in place, by its export. `train(stage, workdir)` runs an unfinished one."""
 
     def export_of(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> str:
         name, recipe = config[field], config[field].removeprefix(STAGE_PREFIX)

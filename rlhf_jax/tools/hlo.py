@@ -1,4 +1,4 @@
-"""Reads a compiled program's text: what a loop launches, and what it sends between devices."""
+"""Parses a compiled program's HLO text, to count the kernels and the collectives in a loop."""
 
 import math
 import re
@@ -25,17 +25,17 @@ class Instruction(NamedTuple):
 
 class Program:
     def __init__(self, text: str) -> None:
-        found = re.findall(r"^(?:ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}", text, re.S | re.M)
-        self._computations = {k: [Instruction(*x) for x in _INSTRUCTION.findall(body)] for k, body in found}
+        computations = re.findall(r"^(?:ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}", text, re.S | re.M)
+        self._computations = {name: _instructions(body) for name, body in computations}
 
     def loops(self, scope: str) -> list[list[Instruction]]:
-        """One iteration of each loop that was traced directly under `jax.named_scope(scope)`.
+        """Returns one iteration of each loop that was traced directly under `jax.named_scope(scope)`.
 
         A nested loop counts as one iteration.
         """
-        own = re.compile(rf'op_name="[^"]*\b{scope}\)*/while"')
+        in_scope = re.compile(rf'op_name="[^"]*\b{scope}\)*/while"')
         loops = (x for body in self._computations.values() for x in body if x.operation == "while")
-        return [list(self._executed(_CALLED.findall(x.rest))) for x in loops if own.search(x.rest)]
+        return [list(self._executed(_CALLED.findall(x.rest))) for x in loops if in_scope.search(x.rest)]
 
     def _executed(self, names: list[str]) -> Iterator[Instruction]:
         for x in (x for name in names for x in self._computations[name]):
@@ -45,10 +45,14 @@ class Program:
                 yield x
 
 
+def _instructions(body: str) -> list[Instruction]:
+    return [Instruction(*parts) for parts in _INSTRUCTION.findall(body)]
+
+
 def kernels(instructions: list[Instruction]) -> int:
     return sum(x.operation not in _FREE and not x.operation.endswith("-done") for x in instructions)
 
 
 def collectives(instructions: list[Instruction]) -> list[Instruction]:
-    """A collective's result type is what each device holds afterwards."""
+    """Returns the collectives. The `bytes` of each are those that a device holds after it."""
     return [x for x in instructions if x.operation.removesuffix("-done") in COLLECTIVES]

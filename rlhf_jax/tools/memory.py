@@ -1,16 +1,17 @@
 """Estimates a run's memory on one device of the current mesh from shapes alone, and picks sizes that fit.
 
-State, the sampler's weights and its cache are exact. Activations come from formulas, which were fitted to
-what XLA's GPU compiler assigns. They assume that no row has padding to leave out.
+The sizes of the state, the sampler's weights and the KV cache are exact. Those of activations come from
+formulas that were fitted to what XLA's GPU compiler allocates, and that assume rows of full length.
 """
 
 import copy
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,10 +37,10 @@ from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.sampling.rules import GenerationSettings
 from rlhf_jax.sampling.sampler import Layout, queue_length
 
-HEADROOM = 0.8  # the share of the memory beside the state that an estimate may fill
-OVERESTIMATE = 3  # no compiled phase has needed less than its estimate beside the state, divided by this
-CPU_MICROBATCH, CPU_ROLLOUT = 16, 64  # larger ones are no faster there
-CPU_TOKENS = 2048  # in a microbatch's responses, unless that leaves fewer than four of them
+HEADROOM = 0.8  # a phase may fill this share of the memory that the state leaves free
+OVERESTIMATE = 3  # apart from the state, no estimate has exceeded the compiler's figure by a larger factor
+CPU_MICROBATCH, CPU_ROLLOUT = 16, 64  # limits on a CPU, where larger batches are no faster
+CPU_TOKENS = 2048  # the most response tokens in a microbatch on a CPU, although four rows are always allowed
 FEWEST_ROWS = 8  # a sampling layout fits if it leaves room to decode this many responses together
 
 log = logging.getLogger("rlhf_jax")
@@ -47,8 +48,8 @@ log = logging.getLogger("rlhf_jax")
 
 class Hardware(NamedTuple):
     capacity: float  # the bytes that each device may use
-    hosts: int = 1  # each holds the reward models once
-    fused: bool = False  # assume a fused kernel, whatever this machine has
+    hosts: int = 1  # each host holds its own copy of the reward models
+    fused: bool = False  # True to assume fused attention, even if this machine has none
 
     @classmethod
     def here(cls) -> "Hardware":
@@ -58,12 +59,12 @@ class Hardware(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """Of a step's batch."""
+    """The shape of a step's batch."""
 
     prompts: int
-    group: int
-    prompt: int
-    response: int
+    group: int  # responses per prompt
+    prompt: int  # tokens
+    response: int  # tokens
 
 
 class Sizes(NamedTuple):
@@ -77,10 +78,10 @@ class Sizes(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """Bytes on one device."""
+    """The bytes that a phase of the run needs on one device."""
 
-    state: int  # all of `Memory.roles`, which stay through every phase
-    weights: int = 0  # copies that last for the phase: in another type or layout, or their gradients
+    state: int  # the sum of `Memory.roles`, which is the same in every phase
+    weights: int = 0  # temporary copies of the weights in another dtype or layout, and their gradients
     cache: int = 0
     activations: int = 0
 
@@ -91,8 +92,10 @@ class Phase(NamedTuple):
 
 @dataclass(kw_only=True)
 class Memory:
+    """Estimates each phase of a run. A `limit` is the most responses that a device processes at once."""
+
     algorithm: Algorithm
-    settings: Settings  # the algorithm's
+    settings: Settings  # those of the algorithm
     train: TrainSettings
     generation: GenerationSettings
     evaluation: EvaluationSettings
@@ -101,39 +104,38 @@ class Memory:
     reward_models: list[ModelReward]
     shape: Shape
     hardware: Hardware
-    columns: Sequence[str] = ()  # the data's numeric ones
+    columns: Sequence[str] = ()  # the numeric columns of the data
 
     def __post_init__(self) -> None:
-        networks, self.model = self.networks, self.networks.model
-        self.trained, self.processor = networks.trained_shapes, networks.processor_shapes
+        networks = self.networks
+        self.model = networks.model
+        self.trained = networks.trained_shapes
+        self.processor = networks.processor_shapes
         self.frozen = jax.eval_shape(networks.frozen, networks.shapes(), self.trained)
         self._copied: dict[Layout, int] = {}
-        self.samples, self.samplers = (
-            self.algorithm.generates,
-            1 + (self.processor.policy_copies if self.processor else 0),
-        )
+        self._policy_copies = 1 + (self.processor.policy_copies if self.processor else 0)  # during sampling
 
     @functools.cached_property
     def roles(self) -> dict[str, int]:
-        """What stays on a device for the whole run."""
+        """The bytes of each thing that stays on a device for the whole run."""
         base = "frozen base" if "reference" in self.frozen else "frozen base and reference"
         names = {"base": base, "critic_base": "frozen critic base"}
-        found = {f"{name} weights": sharding.device_bytes(tree) for name, tree in self.trained.items()}
+        sizes = {f"{name} weights": sharding.device_bytes(tree) for name, tree in self.trained.items()}
         moments = jax.eval_shape(self.optimizer.transformation().init, optimized(self.trained))
-        found["optimizer"] = sharding.device_bytes(moments)
-        found |= {
+        sizes["optimizer"] = sharding.device_bytes(moments)
+        sizes |= {
             names.get(name, f"frozen {name}"): sharding.device_bytes(tree)
             for name, tree in self.frozen.items()
         }
         with self.on_one_host():
-            return found | {"reward models": sharding.device_bytes([x.shapes for x in self.reward_models])}
+            return sizes | {"reward models": sharding.device_bytes([x.shapes for x in self.reward_models])}
 
     @property
     def state(self) -> int:
         return sum(self.roles.values())
 
-    def on_one_host(self) -> Any:
-        """The mesh of the reward models."""
+    def on_one_host(self) -> AbstractContextManager:
+        """Returns a context with the mesh of one host, on which the reward models run."""
         sizes, count = tuple(map(sharding.axis_size, sharding.AXES)), self.hardware.hosts
         return sharding.abstract_mesh(sizes if count == 1 else (1, math.prod(sizes) // count, 1))
 
@@ -141,26 +143,28 @@ class Memory:
 
     @functools.cached_property
     def sizes(self) -> Sizes:
-        """The config's, or else the largest powers of two that fit and have a use."""
-        c, on_cpu = self.train, sharding.platform() == "cpu"
+        """The sizes that the user set, or else the largest useful powers of two that fit."""
+        on_cpu = sharding.platform() == "cpu"
 
         def largest(phase: Callable[[int], Phase], needed: int, given: int | None, cpu_limit: int) -> int:
             powers = [2**n for n in range((needed - 1).bit_length() + 1) if not on_cpu or 2**n <= cpu_limit]
             fitting = max((n for n in powers if self.fits(phase(n))), default=1)
             return given or fitting
 
-        layout, rollout = self._layout(), (c.rollout_microbatch_size, CPU_ROLLOUT)
+        layout, rollout = self._layout(), (self.train.rollout_microbatch_size, CPU_ROLLOUT)
         # Evaluation may have more responses per prompt than training, and a beam search has more rows.
-        e, g = self.evaluation, self.generation
-        group = max(self.shape.group, g.beams, e.beams or 1, (e.responses_per_prompt or 1) * e.best_of)
+        evaluated = (self.evaluation.responses_per_prompt or 1) * self.evaluation.best_of
+        group = max(self.shape.group, self.generation.beams, self.evaluation.beams or 1, evaluated)
         most = self.shape.prompts * group
-        sample = largest(functools.partial(self.sample, layout), most, *rollout) if self.samples else 1
+        sample = 1
+        if self.algorithm.generates:
+            sample = largest(functools.partial(self.sample, layout), most, *rollout)
         reward = [
             largest(functools.partial(self.reward, x), 2 * most, x.has_fixed_rows and x.rows, neural.ROWS)
             for x in self.reward_models
         ]
         cpu_rows = min(max(CPU_TOKENS // max(self.shape.response, 1), 4), CPU_MICROBATCH)
-        update = largest(self.update, self._minibatch, c.microbatch_size, cpu_rows)
+        update = largest(self.update, self._minibatch, self.train.microbatch_size, cpu_rows)
         return Sizes(layout, sample, largest(self.measure, most, *rollout), reward, update)
 
     def fits(self, phase: Phase) -> bool:
@@ -174,7 +178,7 @@ class Memory:
             )
 
     def refuse_longest_row(self, examples: Examples, *, trained: bool) -> None:
-        """Refuses a row whose length alone takes the run far beyond a device's memory.
+        """Raises if a single row is so long that the run would need far more memory than a device has.
 
         A run that is nearer to the limit only gets a warning, as the estimate may be too high.
         """
@@ -182,8 +186,8 @@ class Memory:
         longest = int((index["prompt"] + index["response"]).argmax())
         prompt, response = int(index["prompt"][longest]), int(index["response"][longest])
         online = self.algorithm.online and not response  # the pretraining mix has its own responses
-        shortest = self._least(1, self.shape.response if online else 1, trained)
-        needed = self._least(prompt, self.shape.response if online else response, trained)
+        shortest = self._lower_bound(1, self.shape.response if online else 1, trained)
+        needed = self._lower_bound(prompt, self.shape.response if online else response, trained)
         # Simulated CPU devices share the host's memory, and any of them may take all of it.
         capacity = self.hardware.capacity * (jax.local_device_count() if sharding.platform() == "cpu" else 1)
         if shortest <= capacity < needed:
@@ -196,44 +200,46 @@ class Memory:
                 f"and {field}. To try regardless of this estimate, set data.check_memory to false."
             )
 
-    def _least(self, prompt: int, response: int, trained: bool) -> float:
-        """A lower bound on the bytes that rows of these lengths need, when they are taken one at a time."""
+    def _lower_bound(self, prompt: int, response: int, trained: bool) -> float:
+        """Returns the fewest bytes that rows of these lengths could need, when processed one at a time."""
         memory = copy.copy(self)
         memory.shape = self.shape._replace(prompt=prompt, response=response)
         phase = memory.update(1) if trained else memory.measure(1)
         return phase.state + (phase.total - phase.state) / OVERESTIMATE
 
     def _layout(self) -> Layout:
-        """The first that fits, of layouts from the fastest to the smallest."""
+        """Returns the fastest layout of the sampler's weights that fits, or else the smallest."""
 
         def layouts() -> Iterator[Layout]:
             count = sharding.axis_size(sharding.AXES)
-            if sharding.platform() != "cpu":  # which launches no kernels
+            if sharding.platform() != "cpu":  # joining matrices saves kernel launches, which a CPU lacks
                 yield Layout(1, merge=True, join=True)
             for tensor in (n for n in range(1, count + 1) if count % n == 0):
                 yield from (Layout(tensor, merge=True), Layout(tensor))
 
         rows = self.train.rollout_microbatch_size or FEWEST_ROWS
-        return next((x for x in layouts() if self.samples and self.fits(self.sample(x, rows))), Layout())
+        if not self.algorithm.generates:
+            return Layout()
+        return next((x for x in layouts() if self.fits(self.sample(x, rows))), Layout())
 
     # Phases
 
     def phases(self) -> dict[str, Phase]:
         sizes, trained = self.sizes, sharding.device_bytes(self.trained)
-        # A resumed run holds the weights that it started from beside its state, until that is restored.
-        found = {"load": Phase(self.state, trained)}
+        # While a resumed run restores its state, it also holds the initial trainable weights.
+        phases = {"load": Phase(self.state, trained)}
         if self.algorithm.online:
-            found["sample"] = self.sample(sizes.layout, sizes.sample)
-        found["measure"] = self.measure(sizes.measure)
+            phases["sample"] = self.sample(sizes.layout, sizes.sample)
+        phases["measure"] = self.measure(sizes.measure)
         if self.reward_models:
-            found["reward"] = max(map(self.reward, self.reward_models, sizes.reward), key=sum)
-        found["update"] = self.update(sizes.update)
+            phases["reward"] = max(map(self.reward, self.reward_models, sizes.reward), key=sum)
+        phases["update"] = self.update(sizes.update)
         copies = 1 if sharding.axis_size(sharding.AXES) == 1 else 2  # gathered, and then transposed
-        return found | {"export": Phase(self.state, copies * 4 * self.largest_tensor.size)}
+        return phases | {"export": Phase(self.state, copies * 4 * self.largest_tensor.size)}
 
     @property
     def largest_tensor(self) -> jax.ShapeDtypeStruct:
-        """Of those that an export fetches from the devices. Several hosts gather it whole."""
+        """The largest array that an export fetches from the devices, on each of which it is gathered."""
         exported = self.trained, self.frozen if self.model.dtype == jnp.float32 else ()
         return max(jax.tree.leaves(exported), key=lambda x: x.size)
 
@@ -241,12 +247,10 @@ class Memory:
         arch, prompt = self.model.arch, self.shape.prompt
         weights, response = self._sampling_weights(layout), self.generation.max_new_tokens
         (prompts, rows), tensor = self.decoded_together(layout, limit), layout.mesh_shape[-1]
-        remembered = prompt if arch.encoder else prompt - 1  # a causal prompt's last token is slot 0
+        cached = prompt if arch.encoder else prompt - 1  # a causal model decodes the prompt's last token
         heads = arch.kv_heads // tensor if arch.kv_heads % tensor == 0 else arch.kv_heads
-        keys_values = (
-            2 * (prompts * remembered + rows * response) * heads * arch.head_dim * _itemsize(self.model)
-        )
-        cache = self.samplers * sum(
+        keys_values = 2 * (prompts * cached + rows * response) * heads * arch.head_dim * _itemsize(self.model)
+        cache = self._policy_copies * sum(
             (prompts + rows) * _state_bytes(self.model, x.recurrence, tensor) if x.recurrence else keys_values
             for x in arch.blocks
         )
@@ -255,18 +259,18 @@ class Memory:
         prefill = self._block(self.model, prompts * prompt, prompt)
         step = rows * 4 * (4 * arch.vocab_size + 3 * arch.heads * (prompt + response))
         gathering = self._gathered(self.frozen["base"]) // tensor
-        return Phase(self.state, weights * self.samplers, cache, max(prefill, step, gathering))
+        return Phase(self.state, weights * self._policy_copies, cache, max(prefill, step, gathering))
 
     def decoded_together(self, layout: Layout, limit: int) -> tuple[int, int]:
-        """How many prompts a device holds while it decodes, and how many rows its cache has."""
-        prompts, group, g = self.shape.prompts, self.shape.group, self.generation
-        queued = queue_length(g, limit, self.shape.prompt, group)
+        """Returns how many prompts a device holds while it decodes, and how many rows its KV cache has."""
+        prompts, group, beams = self.shape.prompts, self.shape.group, self.generation.beams
+        queued = queue_length(self.generation, limit, self.shape.prompt, group)
         with sharding.abstract_mesh(layout.mesh_shape):
             pieces = group_pieces(prompts, group, queued)
-            prompts, group = (prompts, g.beams) if g.beams > 1 else (prompts * pieces, group // pieces)
+            prompts, group = (prompts, beams) if beams > 1 else (prompts * pieces, group // pieces)
             on_device = math.ceil(prompts / sharding.axis_size(sharding.ROWS))
         prompts = _per_chunk(on_device, max(queued // group, 1))
-        return prompts, min(prompts * group, max(limit, g.beams))
+        return prompts, min(prompts * group, max(limit, beams))
 
     def measure(self, limit: int) -> Phase:
         rows = self._microbatch(self._on_device, limit)
@@ -278,10 +282,10 @@ class Memory:
 
     def reward(self, reward_model: ModelReward, limit: int) -> Phase:
         _, group, prompt, response = self.shape
-        shared, own = reward_model.lengths(prompt, response, group)
+        prefix, suffix = reward_model.lengths(prompt, response, group)
         rows = _per_chunk(self._on_device, limit)
-        tokens = math.ceil(rows / group) * shared + rows * own
-        one_pass = self._block(reward_model.model, tokens, shared + own)
+        tokens = math.ceil(rows / group) * prefix + rows * suffix
+        one_pass = self._block(reward_model.model, tokens, prefix + suffix)
         with self.on_one_host():
             return Phase(self.state, self._gathered(reward_model.shapes), 0, one_pass + self._batch())
 
@@ -289,22 +293,22 @@ class Memory:
         rows, roles = self._microbatch(self._minibatch, limit), self.networks.roles
         tokens, weights = self._tokens(rows), optimized(self.trained)
         heads, arch = self.networks.vocabulary_heads, self.model.arch
-        # On several devices, each sums a whole gradient of the vocabulary matrix.
+        # With several devices, each accumulates the full gradient of the LM head.
         table = 4 * arch.vocab_size * arch.width // sharding.axis_size("tensor")
         table *= bool(arch.lm_head) and sharding.axis_size(sharding.ROWS) > 1
-        # The peak is in the logits or in one block, each with its gradient.
-        others = [x for name, x in roles.items() if name == x.base != "reference"]  # frozen, as a teacher is
-        block = max(self._block(x, tokens, self._length) for x in (self.model, *(x.model for x in others)))
-        copies = 2 * heads + len(others)  # those have no gradient
+        # The peak comes either in the logits or in one block, and includes the gradient of that part.
+        teachers = [x for name, x in roles.items() if name == x.base != "reference"]  # other frozen models
+        block = max(self._block(x, tokens, self._length) for x in (self.model, *(x.model for x in teachers)))
+        copies = 2 * heads + len(teachers)  # a teacher's logits have no gradient
         total = self._batch() + max(2 * block + table, copies * (self._logits(rows) + table))
         for role in (roles[name] for name in weights if not roles[name].trunk):
             model, arch = role.model, role.model.arch
             blocks = arch.layers - (role.depth or 0)
             blocks += arch.encoder.layers if arch.encoder and role.depth is None else 0
-            inputs = tokens * arch.width * _itemsize(model)  # all that remat keeps
+            inputs = tokens * arch.width * _itemsize(model)  # remat keeps only each block's input
             total += blocks * (inputs if model.remat else self._block(model, tokens, self._length))
-        gradients = 2 * sharding.device_bytes(weights)  # the running sum, and a microbatch's or Adam's change
-        gathered = max(self._gathered(self.frozen[name]) for name in ("base", *(x.base for x in others)))
+        gradients = 2 * sharding.device_bytes(weights)  # the accumulator, and one microbatch's or update's
+        gathered = max(self._gathered(self.frozen[name]) for name in ("base", *(x.base for x in teachers)))
         return Phase(self.state, gradients + self._cast() + gathered, 0, total)
 
     # Parts
@@ -315,7 +319,7 @@ class Memory:
 
     @property
     def _on_device(self) -> int:
-        """A step's responses per device."""
+        """The number of a step's responses on each device."""
         return math.ceil(self.shape.prompts * self.shape.group / sharding.axis_size(sharding.ROWS))
 
     @property
@@ -331,45 +335,42 @@ class Memory:
         return prompts * self.shape.prompt + rows * self.shape.response
 
     def _sampling_weights(self, layout: Layout) -> int:
-        """Those that the sampler cannot read in their training layout."""
+        """Returns the bytes of the weights that the sampler must copy into its own layout."""
         if layout not in self._copied:
             params = self.networks.roles.params("policy", self.frozen, self.trained)
             self._copied[layout] = _copied_bytes(self.model, layout, params)
         return self._copied[layout]
 
     def _logits(self, rows: int) -> int:
-        """Of one chunk."""
+        """Returns the bytes of one chunk of logits."""
         tokens = min(rows * self.shape.response, self.train.logits_chunk)
         return tokens * self.model.arch.vocab_size * 4 if self.model.arch.lm_head else 0
 
     def _block(self, model: Model, tokens: int, length: int) -> int:
-        """Ten arrays of the model's width, two of the MLP's, and without a fused kernel float32 attention."""
-        arch, lora = (
-            model.arch,
-            bool(self.networks.settings.lora_rank),
-        )  # LoRA's products are arrays of their own
+        """Returns the bytes of one block's activations. Unfused attention adds its scores in float32."""
+        arch, lora = model.arch, bool(self.networks.settings.lora_rank)
         fusable = arch.causal and not arch.encoder and not arch.attention_cap
         fused = model.attention != PLAIN or (self.hardware.fused and fusable)
         widths = max(_block_width(x, lora) for x in set(arch.blocks)) * _itemsize(model)
         return tokens * (widths if fused else widths + 8 * arch.heads * length)
 
     def _cast(self) -> int:
-        """A copy of the trained weights in the compute type."""
+        """Returns the bytes of a copy of the trained weights in the compute dtype, if that is not float32."""
         return 0 if self.model.dtype == jnp.float32 else sharding.device_bytes(optimized(self.trained)) // 2
 
     def _batch(self) -> int:
-        """The large arrays of a step's batch: the frozen blocks' outputs, and the algorithm's `extras`."""
+        """Returns the bytes of a batch's large arrays: the frozen-layer activations and the `extras`."""
         bases = {role.base: role.model for role in self.networks.roles.values() if role.depth is not None}
-        stems = self._tokens(self._on_device) * sum(x.arch.width * _itemsize(x) for x in bases.values())
-        return stems + self._on_device * self._extras
+        activations = self._tokens(self._on_device) * sum(x.arch.width * _itemsize(x) for x in bases.values())
+        return activations + self._on_device * self._extras
 
     @functools.cached_property
     def _extras(self) -> int:
-        """Per response. A shipped algorithm has none, which saves tracing the networks."""
+        """The bytes per response that a user's `measure` adds. Shipped algorithms add none."""
         if (measure := self.algorithm.measure) is None or self.algorithm in ALGORITHMS.values():
             return 0
 
-        def extras(frozen: Params, trained: Params, sequences: Sequences) -> Any:
+        def extras(frozen: Params, trained: Params, sequences: Sequences) -> Mapping[str, jax.Array]:
             batch, zeros = Experience(sequences), jnp.zeros(sequences.response.shape)
             if self.algorithm.online:
                 measured = dict.fromkeys(["logprobs", "ref_logprobs", "values"], zeros)
@@ -385,13 +386,16 @@ class Memory:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)) // group
 
     def _gathered(self, params: Params) -> int:
-        """Under fsdp, the two largest parts of a network, whole: the one in use and the one on its way."""
+        """Returns the bytes that FSDP gathers at once: the layer in use and one that is prefetched."""
         sizes = sorted(sharding.device_bytes({name: part}, without="fsdp") for name, part in params.items())
         return sum(sizes[-2:]) if sharding.axis_size("fsdp") > 1 else 0
 
 
 def _block_width(arch: Architecture, lora: bool) -> int:
-    """Experts compute up to twice their tokens, and a recurrence has float32 copies of its inputs."""
+    """Returns the activations per token: ten of the model's width, and two of the MLP's or three with LoRA.
+
+    Experts process up to twice their share of tokens, and a recurrence keeps float32 copies of its inputs.
+    """
     mlp = (2 + lora) * arch.mlp_width
     if experts := arch.experts:
         mlp = 2 * experts.per_token * (arch.width + experts.width)
@@ -400,19 +404,14 @@ def _block_width(arch: Architecture, lora: bool) -> int:
 
 def _state_bytes(model: Model, sizes: Recurrence, tensor: int) -> int:
     heads = sizes.value_heads // tensor if sizes.value_heads % tensor == 0 else sizes.value_heads
-    return 4 * heads * sizes.key_dim * sizes.value_dim + (sizes.convolution - 1) * sum(
-        sizes.widths
-    ) * _itemsize(model)
+    convolution = (sizes.convolution - 1) * sum(sizes.widths) * _itemsize(model)
+    return 4 * heads * sizes.key_dim * sizes.value_dim + convolution
 
 
 def _copied_bytes(model: Model, layout: Layout, params: Params) -> int:
     before = flatten_dict(params, sep="/")
-    after = flatten_dict(
-        jax.eval_shape(
-            functools.partial(model.decoding_weights, merge=layout.merge, join=layout.join), params
-        ),
-        sep="/",
-    )
+    convert = functools.partial(model.decoding_weights, merge=layout.merge, join=layout.join)
+    after = flatten_dict(jax.eval_shape(convert, params), sep="/")
     held = {path: (x.dtype, sharding.device_bytes({path: x})) for path, x in before.items()}
     merged = {path.replace("lora_a", "weight") for path in before.keys() - after.keys()}
     with sharding.abstract_mesh(layout.mesh_shape):
@@ -423,7 +422,7 @@ def _copied_bytes(model: Model, layout: Layout, params: Params) -> int:
 
 
 def _per_chunk(rows: int, limit: int) -> int:
-    """Chunks are made equal, so they may be smaller than the limit."""
+    """Returns the size of the fewest equal chunks of at most `limit` rows."""
     return math.ceil(rows / math.ceil(rows / limit))
 
 

@@ -1,4 +1,8 @@
-"""`--mode=selftest` checks and times this machine, with no config, download or network."""
+"""`--mode=selftest` checks and times this machine, with no config, download or network.
+
+Each check and each timing takes a scratch folder, and returns a dict with a `message`. A check also returns
+`passed`, which is None if it does not apply to this machine.
+"""
 
 import contextlib
 import functools
@@ -19,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays.batch import Sequences
+from rlhf_jax.arrays.batch import Metrics, Sequences
 from rlhf_jax.config import base_config
 from rlhf_jax.config.fields import override
 from rlhf_jax.errors import UserError
@@ -33,11 +37,12 @@ from rlhf_jax.run.train import train
 
 # The distributions whose versions matter: JAX with its plugins and device libraries, and what builds on it.
 PACKAGES = r"rlhf.jax|jax(lib|.*plugin)?|libtpu|nvidia.cudnn.cu\d+|flax|optax|orbax.checkpoint|transformers"
+Result = dict[str, Any]
 VERDICTS = {True: "passed", False: "FAILED", None: "does not apply"}
 
 
 def run(folder: Path) -> bool:
-    """Writes `selftest.json` in `folder` and prints a block for a bug report. True if nothing failed."""
+    """Writes `selftest.json` in `folder`, prints a block for bug reports, and returns True if all passed."""
     if jax.process_count() > 1:
         raise UserError("The self-test checks one host, but JAX is connected to several. Run it on one host.")
     file = folder / "selftest.json"
@@ -65,7 +70,7 @@ def run(folder: Path) -> bool:
     return not failed
 
 
-def _attempt(part: Callable[[Path], dict[str, Any]], scratch: Path) -> dict[str, Any]:
+def _attempt(part: Callable[[Path], Result], scratch: Path) -> Result:
     print(f"Running {part.__name__}", flush=True)
     started = time.perf_counter()
     try:
@@ -78,7 +83,7 @@ def _attempt(part: Callable[[Path], dict[str, Any]], scratch: Path) -> dict[str,
 
 
 def _without_paths(text: str) -> str:
-    """Paths reveal user and project names. The home folder is removed first, as it may contain spaces."""
+    """Hides paths, which reveal user and project names. The home folder goes first, as it may have spaces."""
     text = text.replace(f"{Path.home()}/", "/")
     return re.sub(r"(?<![\w)\]])(?:/|[A-Z]:\\)[^\s'\"]+", "<path>", text)
 
@@ -96,6 +101,8 @@ def _machine() -> dict[str, str]:
     }
 
 
+# Short training runs
+
 QUIET = {"log": {"quiet": True, "tensorboard": False}, "evaluation.before": False}
 
 
@@ -105,14 +112,14 @@ class _Interrupted(Exception):
 
 def metrics_of(
     workdir: Path, fields: dict, rows: list[dict], reward: Callable | None = None, until: int | None = None
-) -> list[dict[str, Any]]:
+) -> list[Metrics]:
     """Trains or resumes, and returns the metrics of the steps that ran.
 
     Step `until` ends the run as a crash would, which saves the time of validating, saving and exporting.
     """
     steps = []
 
-    def on_step(metrics: dict[str, Any], _: Any) -> None:
+    def on_step(metrics: Metrics, _: list[dict]) -> None:
         steps.append(metrics)
         if metrics["step"] == until:
             raise _Interrupted
@@ -125,8 +132,8 @@ def metrics_of(
     return steps
 
 
-def has_bfloat16(device: Any) -> bool:
-    """Whether it has bfloat16 matrix units: a TPU, or a GPU from Ampere on."""
+def has_bfloat16(device: jax.Device) -> bool:
+    """Returns True if the device has bfloat16 matrix units, as TPUs do and GPUs since Ampere."""
     before_ampere = getattr(device, "compute_capability", "").startswith(("5.", "6.", "7."))
     return device.platform != "cpu" and not before_ampere
 
@@ -135,9 +142,9 @@ def fastest_dtype() -> str:
     return "bfloat16" if has_bfloat16(jax.devices()[0]) else "float32"
 
 
-Result = dict[str, Any]
+# Checks
 
-# Four query heads on two key heads, of a size that the fused kernels accept.
+# These models have four query heads and two key heads, of a size that the fused kernels accept.
 CAUSAL = "tiny-random:llama,hidden_size=128,head_dim=64"
 WINDOWED = "tiny-random:mistral,hidden_size=128,head_dim=64,sliding_window=12"
 # Two responses share each prompt. The lengths straddle the kernels' blocks of 128.
@@ -166,17 +173,17 @@ def plain_attention(_: Path) -> Result:
 
 
 def float32_products(_: Path) -> Result:
-    """TF32 and bfloat16 products both exceed the limit."""
+    """Checks that float32 matmuls are exact by default. TF32 and bfloat16 would both exceed the limit."""
     return _within(_error_from_numpy(CAUSAL), 1e-4, "At the default precision, logits differ from float64")
 
 
 def fused_attention(_: Path) -> Result:
-    """Both attentions run in bfloat16, so the limit allows for the rounding of the whole model."""
+    """Compares the fused kernel with plain attention. The limit allows for a whole model in bfloat16."""
     errors = []
     for name in (CAUSAL, WINDOWED):
         arch, params = _model(name)
         kernel, reason = attention.choose("auto", arch, jnp.bfloat16)
-        if kernel == "plain":  # a failure on a device that should have a kernel
+        if kernel == "plain":  # this is a failure only on a device that should have a fused kernel
             passed = False if has_bfloat16(jax.devices()[0]) else None
             return {"passed": passed, "message": f"Training uses plain attention: {reason}."}
         fused, plain = (
@@ -188,7 +195,7 @@ def fused_attention(_: Path) -> Result:
 
 
 def sampler_against_trainer(scratch: Path) -> Result:
-    """On all devices. The second step also shows whether the sampler got the updated weights."""
+    """Compares log-probs on all devices. The second step shows that the sampler gets updated weights."""
     export(Pretrained(CAUSAL), jax.device_put(_model(CAUSAL)[1]), scratch / "model")
     fields = {
         "algorithm": "grpo",
@@ -205,7 +212,7 @@ def sampler_against_trainer(scratch: Path) -> Result:
 
 
 def ppo_learns(scratch: Path) -> Result:
-    """A policy that ignores the prompt gets 0.5."""
+    """Checks that PPO learns to use the prompt. A policy that ignores it gets a reward of 0.5."""
     rewards = [step["reward"] for step in _uninterrupted_ppo(scratch)]
     last = float(np.mean(rewards[-5:]))
     message = f"In {len(rewards)} steps, reward went from {rewards[0]:.2f} to {last:.2f} (must exceed 0.7)."
@@ -217,17 +224,21 @@ def all_devices_against_one(scratch: Path) -> Result:
         return {"passed": None, "message": "There is only one device."}
     mesh = {"mesh.fsdp": None, "mesh.tensor": 2 if count % 4 == 0 else 1}
     steps = metrics_of(scratch / "sharded", PPO | mesh, CUES, _cued, until=2)
-    return _within(_departure(steps, scratch), 0.01, f"PPO's metrics on {count} devices and on 1 differ")
+    return _within(
+        _error_from_uninterrupted(steps, scratch), 0.01, f"PPO's metrics on {count} devices and on 1 differ"
+    )
 
 
 def save_and_resume(scratch: Path) -> Result:
-    """The run is interrupted one step after its checkpoint."""
+    """Interrupts a run one step after its checkpoint, resumes it, and compares it with an unbroken run."""
     fields = PPO | {"train.checkpoint_every": 2}
     metrics_of(scratch / "resumed", fields, CUES, _cued, until=3)
     steps = metrics_of(scratch / "resumed", fields, CUES, _cued, until=4)
     if steps[0]["step"] != 3:
         return {"passed": False, "message": f"The run resumed at step {steps[0]['step']}, not at step 3."}
-    return _within(_departure(steps, scratch), 0.01, "Metrics of resumed and uninterrupted runs differ")
+    return _within(
+        _error_from_uninterrupted(steps, scratch), 0.01, "Metrics of resumed and uninterrupted runs differ"
+    )
 
 
 CHECKS = (
@@ -241,17 +252,17 @@ CHECKS = (
 )
 
 
-def _within(error: Any, limit: float, what: str) -> Result:
-    """A NaN fails."""
+def _within(error: float, limit: float, what: str) -> Result:
+    """Returns a result that passes if the error is at most `limit`, and so fails for NaN."""
     return {"passed": bool(error <= limit), "message": f"{what} by {error:.1e} (limit {limit:g})."}
 
 
-def _relative_error(found: Any, expected: Any) -> float:
-    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
-def _model(name: str) -> tuple[Any, Params]:
-    """An architecture, and weights large enough that the logits depend on what each token attends to."""
+def _model(name: str) -> tuple[Architecture, Params]:
+    """Returns an architecture, and random weights large enough that the logits depend on attention."""
     source, random = Pretrained(name), np.random.default_rng(0)
 
     def draw(x: jax.ShapeDtypeStruct) -> np.ndarray:
@@ -261,17 +272,17 @@ def _model(name: str) -> tuple[Any, Params]:
 
 
 def _logits(model: Transformer, params: Params, sequences: Sequences) -> jax.Array:
-    """[B, G, R, V], and 0 in the padding."""
+    """Returns logits of shape [B, G, R, V], which are 0 in the padding."""
     logits = model.logits(params, model.hidden(params, sequences))
     return jnp.where(sequences.response_mask[..., None], logits, 0)
 
 
 def _error_from_numpy(name: str) -> float:
-    """The relative error of the worst response."""
+    """Returns the largest relative error of any response's logits, compared with the NumPy model."""
     arch, params = _model(name)
     sequences, errors = Sequences.from_lists(PROMPTS, RESPONSES), []
-    found = jax.jit(_logits, static_argnums=0)(Transformer(arch), params, sequences)
-    for prompt, responses, rows in zip(PROMPTS, RESPONSES, np.asarray(found), strict=True):
+    logits = jax.jit(_logits, static_argnums=0)(Transformer(arch), params, sequences)
+    for prompt, responses, rows in zip(PROMPTS, RESPONSES, np.asarray(logits), strict=True):
         for response, row in zip(responses, rows, strict=True):
             expected = _numpy_logits(arch, params, prompt + response)[len(prompt) - 1 : -1]
             errors.append(_relative_error(row[: len(response)], expected))
@@ -279,36 +290,36 @@ def _error_from_numpy(name: str) -> float:
 
 
 def _logits_and_gradients(model: Transformer, params: Params) -> tuple[Params, np.ndarray]:
-    def loss(params: Params, s: Sequences) -> tuple[jax.Array, jax.Array]:
-        logits = _logits(model, params, s)
-        return jnp.take_along_axis(logits, s.response[..., None], -1).sum(), logits
+    def loss(params: Params, sequences: Sequences) -> tuple[jax.Array, jax.Array]:
+        logits = _logits(model, params, sequences)
+        return jnp.take_along_axis(logits, sequences.response[..., None], -1).sum(), logits
 
     sequences = Sequences.from_lists(PROMPTS, RESPONSES)
     return jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(params, sequences))
 
 
-def _cued(completion_ids: list[list[int]], high: list[bool], **_: Any) -> list[float]:
+def _cued(completion_ids: list[list[int]], high: list[bool], **_: object) -> list[float]:
     return [float((ids[0] >= 132) == wanted) for ids, wanted in zip(completion_ids, high, strict=True)]
 
 
 @functools.cache
-def _uninterrupted_ppo(scratch: Path) -> list[dict[str, Any]]:
-    """An uninterrupted run on one device, including its export."""
+def _uninterrupted_ppo(scratch: Path) -> list[Metrics]:
+    """Returns the metrics of a whole run on one device, which also tests the export."""
     return metrics_of(scratch / "uninterrupted", PPO, CUES, _cued)
 
 
-def _departure(steps: list[dict[str, Any]], scratch: Path) -> float:
-    """The largest relative difference from the same steps of the uninterrupted run."""
+def _error_from_uninterrupted(steps: list[Metrics], scratch: Path) -> float:
+    """Returns the largest relative difference from the same steps of the uninterrupted run."""
     expected = [_uninterrupted_ppo(scratch)[step["step"] - 1] for step in steps]
-    errors = [
-        _relative_error(*(np.array([step[name] for step in run]) for run in (steps, expected)))
-        for name in ("reward", "entropy", "approx_kl", "grad_norm")
-    ]
-    return np.max(errors)
+
+    def error(name: str) -> float:
+        return _relative_error(np.array([x[name] for x in steps]), np.array([x[name] for x in expected]))
+
+    return np.max([error(name) for name in ("reward", "entropy", "approx_kl", "grad_norm")])
 
 
 def _numpy_logits(arch: Architecture, params: Params, tokens: list[int]) -> np.ndarray:
-    """[T] ids -> [T, V]."""
+    """Returns a Llama's [T, V] logits in float64 NumPy. It shares no code with the library's model."""
     assert isinstance(arch.positions, Rotary)
     length = len(tokens)
     seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-(arch.window or length), dtype=bool)
@@ -342,13 +353,15 @@ def _numpy_logits(arch: Architecture, params: Params, tokens: list[int]) -> np.n
     return dense(norm(x, params["final_norm"]), params["lm_head"])
 
 
-# Wide enough to fill the device and overflow its caches, with few layers so that they compile quickly.
+# Timings, on one device and relative to its measured bandwidth and FLOP/s
+
+# These models are wide enough to fill a device and overflow its caches, but have few layers to compile.
 _LLAMA = "tiny-random:llama,head_dim=128,num_attention_heads={},hidden_size={},intermediate_size={}"
 SMALL = _LLAMA.format(8, 1024, 3072) + ",num_hidden_layers=2,vocab_size=8192"
 LARGE = _LLAMA.format(16, 2048, 8192) + ",num_hidden_layers=4,vocab_size=32768"
 
 
-def decoding(_: Path) -> dict[str, Any]:
+def decoding(_: Path) -> Result:
     name, tokens = (SMALL, 32) if _on_cpu() else (LARGE, 256)
     dtype, rows = fastest_dtype(), 8
     policy = Policy.from_pretrained(name, dtype=dtype, min_new_tokens=tokens, max_new_tokens=tokens)
@@ -365,7 +378,7 @@ def decoding(_: Path) -> dict[str, Any]:
     }
 
 
-def update(scratch: Path) -> dict[str, Any]:
+def update(scratch: Path) -> Result:
     name, rows, length = (SMALL, 4, 128) if _on_cpu() else (LARGE, 32, 512)
     dtype = fastest_dtype()
     fields = {
@@ -393,7 +406,7 @@ TIMINGS = (decoding, update)
 
 
 def memory_bandwidth() -> float:
-    """Bytes read and written per second, when an array far larger than the caches is changed in place."""
+    """Returns the bytes read and written per second when an array far larger than the caches is updated."""
     x, add = jnp.zeros(2**26 if _on_cpu() else 2**28), jax.jit(lambda x: x + 1, donate_argnums=0)
 
     def eight_passes() -> None:  # queued together, so that the time to launch them does not count
@@ -406,7 +419,7 @@ def memory_bandwidth() -> float:
 
 
 def product_flops(dtype: str) -> float:
-    """Floating-point operations per second in a large matrix product."""
+    """Returns the floating-point operations per second of a large matmul."""
     size = 2048 if _on_cpu() else 8192
     x = jnp.ones((size, size), dtype)
     product = jax.jit(functools.partial(jnp.matmul, precision="highest" if dtype == "float32" else None))
@@ -418,5 +431,5 @@ def _on_cpu() -> bool:
 
 
 def _multiplied_weights(name: str) -> int:
-    """All but the embedding table, which is only looked up."""
+    """Returns the number of weights other than the embedding table, which is only looked up."""
     return sum(x.size for x in jax.tree.leaves(Pretrained(name).shapes() | {"embed": None}))

@@ -34,7 +34,7 @@ def memory_of(config, capacity=1e12):
 def assert_every_phase_compiles(config, splits):
     with session(config):
         run = set_up(config, splits, "train")
-        compiled = compile_phases(run, jax.sharding.get_mesh(), lambda _: None)
+        compiled = compile_phases(run.trainer, run.memory, jax.sharding.get_mesh(), lambda _: None)
         assert compiled.keys() == run.memory.phases().keys()
         [update] = compiled["update"]
         assert update.peak_bytes > run.memory.state
@@ -71,7 +71,9 @@ def test_a_long_update_holds_no_whole_logits():
     config = small_config(model=model, generation=generation, ppo={"minibatches": 1, "entropy_coef": 0.1})
     with session(config):
         setup = set_up(config, {"train": PROMPTS}, "train")
-        [(program, *_)] = compile_phases(setup, jax.sharding.get_mesh(), lambda _: None)["update"]
+        [(program, *_)] = compile_phases(
+            setup.trainer, setup.memory, jax.sharding.get_mesh(), lambda _: None
+        )["update"]
     shapes = [list(map(int, x.split(","))) for x in set(re.findall(r"f32\[([\d,]+)\]", program.as_text()))]
     assert max(math.prod(shape) for shape in shapes if 152_000 in shape) == 1024 * 152_000
     assert program.memory_analysis().temp_size_in_bytes < 16 * 1024 * 152_000 * 4 / 2
@@ -241,7 +243,7 @@ with tempfile.TemporaryDirectory() as folder:
     config = memory_plans.config_of("ppo", "Pythia-6.9B", "all", folder, layers=2)
     with session(config):
         setup, found = set_up(config, {}, "train"), {}
-        for phase, programs in compile_phases(setup, jax.sharding.get_mesh(), lambda _: None).items():
+        for phase, programs in compile_phases(setup.trainer, setup.memory, jax.sharding.get_mesh(), lambda _: None).items():
             text = "".join(p.program.as_text() for p in programs)
             shapes = set(re.findall(r"(?:bf16|f32)\\[([\\d,]+)\\]", text))
             largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
