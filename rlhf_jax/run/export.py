@@ -175,7 +175,7 @@ def _stored_results(folder: Path, step: int) -> Sections:
     summary = workdirs.read_summary(folder)
     if summary.get("result", {}).get("step") == step:
         return summary
-    logged = {}
+    logged: dict[str, float] = {}
     for row in read_lines(folder / "metrics.jsonl"):
         if row.get("step") == step:
             logged |= row

@@ -457,6 +457,7 @@ def _memory(
     shape = Shape(config.train.batch_size, 2 if algorithm.data == "pairs" else 1, prompt, response)
     if algorithm.online or generating:
         shape = shape._replace(group=generation.responses_per_prompt, response=generation.max_new_tokens)
+    functions = [reward.fn for reward in rewards.functions]
     return Memory(
         algorithm=algorithm,
         settings=_algorithm_settings(config),
@@ -465,7 +466,7 @@ def _memory(
         evaluation=from_config(EvaluationSettings, config.evaluation),
         networks=networks,
         optimizer=optimizer,
-        reward_models=[x.fn for x in rewards.functions if isinstance(x.fn, ModelReward)],
+        reward_models=[fn for fn in functions if isinstance(fn, ModelReward)],
         shape=shape,
         hardware=hardware,
         columns=first.summary.numeric if first else (),

@@ -255,7 +255,7 @@ def show_estimate(memory: Memory, display: Display) -> None:
 
 def _decoding_cost(memory: Memory, sampler: "Compiled", display: Display) -> dict[str, int]:
     """Shows and returns what it costs a device to decode one token."""
-    [step] = hlo.Program(sampler.program.as_text()).loops(DECODE)
+    [step] = hlo.Program(sampler.program.as_text() or "").loops(DECODE)
     _, rows = memory.decoded_together(memory.sizes.layout, memory.sizes.sample)
     kernels, exchanged = hlo.kernels(step), sum(x.bytes for x in hlo.collectives(step))
     display.say(

@@ -243,7 +243,8 @@ with tempfile.TemporaryDirectory() as folder:
     config = memory_plans.config_of("ppo", "Pythia-6.9B", "all", folder, layers=2)
     with session(config):
         setup, found = set_up(config, {}, "train"), {}
-        for phase, programs in compile_phases(setup.trainer, setup.memory, jax.sharding.get_mesh(), lambda _: None).items():
+        phases = compile_phases(setup.trainer, setup.memory, jax.sharding.get_mesh(), lambda _: None)
+        for phase, programs in phases.items():
             text = "".join(p.program.as_text() for p in programs)
             shapes = set(re.findall(r"(?:bf16|f32)\\[([\\d,]+)\\]", text))
             largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
