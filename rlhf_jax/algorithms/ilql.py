@@ -372,14 +372,16 @@ def transition_mask(spec: object, size: int) -> np.ndarray | None:
 # The networks
 
 
+def head_shape(arch: Architecture, settings: ILQLSettings, outputs: int) -> Head:
+    return Head(outputs, activation="relu", width=settings.head_width or 2 * arch.width)
+
+
 def new_heads(arch: Architecture, settings: ILQLSettings, key: jax.Array) -> Params:
     """The outputs start at 0, so untrained heads guide nowhere. The Q heads differ by their first layers."""
 
     def new(outputs: int, number: int) -> Params:
-        head = Head(outputs, activation="relu", width=settings.head_width or 2 * arch.width)
-        return new_head(
-            head, arch.width, jax.random.fold_in(key, number), zero=True, standardize=settings.standardize
-        )
+        head, head_key = head_shape(arch, settings, outputs), jax.random.fold_in(key, number)
+        return new_head(head, arch.width, head_key, zero=True, standardize=settings.standardize)
 
     def new_q(number: int) -> Params:
         if settings.tied:
@@ -426,7 +428,8 @@ def networks(model: ModelSettings, critic: CriticSettings | None, settings: ILQL
         head = trained["critic"]["head"] | trained[TARGET] | {"guide": guide}
         export_policy(networks, frozen, trained | {"critic": {"head": head}}, to)
 
-    critic_role = dataclasses.replace(policy, trunk="policy", new_head=make_heads)
+    value_model = policy.model.with_head(head_shape(source.arch, settings, 1))
+    critic_role = dataclasses.replace(policy, model=value_model, trunk="policy", new_head=make_heads)
     return dataclasses.replace(
         plain,
         roles=Roles({**plain.roles, "critic": critic_role}, QForward, guidance),

@@ -55,6 +55,8 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
         conflicts.append(_rollout_conflicts(config, training))
     if algorithm.critic:
         conflicts.append(_critic_conflicts(config))
+    if "nlpo" in algorithm.sections:
+        conflicts.append(_token_mask_conflicts(config))
     for name, section in sections.items():
         if hasattr(section, "conflicts") and is_read(config, f"{name}."):
             conflicts.append(section.conflicts(config, training))
@@ -217,6 +219,13 @@ def _critic_conflicts(c: ConfigDict) -> Iterator[str]:
             "critic.from_reward starts the critic from reward.classifier.name. Set that, and unset "
             "critic.name."
         )
+
+
+def _token_mask_conflicts(c: ConfigDict) -> Iterator[str]:
+    if c.generation.beams > 1:
+        yield "NLPO's mask needs sampled rollouts. Set generation.beams to 1, or use evaluation.beams."
+    if c.nlpo.mask_evaluation and (c.evaluation.beams or 1) > 1:
+        yield "Beam search cannot apply NLPO's mask. Unset evaluation.beams or nlpo.mask_evaluation."
 
 
 def _rewriting_conflicts(c: ConfigDict, algorithm: Algorithm) -> Iterator[str]:
