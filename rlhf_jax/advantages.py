@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "center_groups",
     "explained_variance",
+    "fill_groups",
     "gae",
     "group_relative",
     "leave_one_out",

@@ -187,6 +187,8 @@ def guarded(fn: Callable, field: str) -> Callable:
 
 def array_function(spec: Any, field: str, results: int = 1, builtin: Any = None) -> Callable:
     """Wraps a user's function that must return `results` arrays, each shaped like its first argument."""
+    if builtin and isinstance(spec, str) and spec in builtin:  # the library's own need no checks
+        return builtin[spec]()
     fn = guarded(function(spec, field, builtin), field)
 
     def call(*args: Any) -> Any:

@@ -17,6 +17,8 @@ from rlhf_jax.arrays.masking import masked_mean, select
 from rlhf_jax.logprobs import exact_kl
 
 __all__ = [
+    "DPO_KINDS",
+    "REDUCTIONS",
     "Clipped",
     "bradley_terry_loss",
     "cispo_loss",

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rlhf_jax.errors import UserError
 
-__all__ = ["FINITE", "FRACTION", "POSITIVE", "Range", "section", "setting"]
+__all__ = ["BELOW_ONE", "FINITE", "FRACTION", "POSITIVE", "Idle", "Range", "section", "setting"]
 
 T = TypeVar("T")
 Idle = Iterator[tuple[Collection[str], str]]

@@ -24,6 +24,8 @@ from rlhf_jax.extend import (
 )
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, setting
 
+__all__ = ["PPO", "PPOSettings"]
+
 
 @dataclass(frozen=True)
 class PPOSettings(UpdateSettings):

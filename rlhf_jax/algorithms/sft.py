@@ -1,7 +1,6 @@
 """Supervised fine-tuning: the cross-entropy of the tokens that the data marks as trained."""
 
-from rlhf_jax.core.algorithm import Algorithm, Term
-from rlhf_jax.evaluation.forward import forward_evaluator, summarize_token_losses, token_losses
+from rlhf_jax.extend import Algorithm, Term, forward_evaluator, summarize_token_losses, token_losses
 
 
 def terms(settings: None) -> dict[str, Term]:

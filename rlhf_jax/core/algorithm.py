@@ -1,6 +1,7 @@
 """The record that describes an algorithm, whether it is shipped or the user's own."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
@@ -171,7 +172,7 @@ class Algorithm:
         if self.kl_in_loss and not self.online:
             yield "is offline, so it cannot have kl_in_loss"
 
-    @property
+    @functools.cached_property
     def online(self) -> bool:
         return self.advantages is not None
 
