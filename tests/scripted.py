@@ -9,7 +9,7 @@ from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.sampling.decode import Decoder, LogitsProcessor
-from rlhf_jax.sampling.sampler import Sampler
+from rlhf_jax.sampling.sampler import PolicyWeights, Sampler
 from rlhf_jax.sampling.settings import sampling_for
 
 JUNK = 7  # what it would write in the slots of the environment's tokens
@@ -20,9 +20,9 @@ class Script(LogitsProcessor):
     size: int = struct.field(pytree_node=False)
 
     def decoder(self, model, params, request):
-        def step(state, previous, rows):
-            wanted = jnp.take_along_axis(self.tokens, rows.slots[..., None], 2)[..., 0]
-            return 1e4 * jax.nn.one_hot(rows.computed.take(wanted), self.size), state
+        def step(cache, previous, batch):
+            wanted = jnp.take_along_axis(self.tokens, batch.slots[..., None], 2)[..., 0]
+            return 1e4 * jax.nn.one_hot(batch.computed.take(wanted), self.size), cache
 
         return Decoder(step, (), jnp.zeros(self.tokens.shape[:2], jnp.int32))
 
@@ -34,14 +34,12 @@ def run(source, scripts, *, rows=None, limit=400, generation=None, **settings):
     for at in np.ndindex(tokens.shape[:2]):
         ids, trained = scripts[at[0]][at[1]]
         tokens[at][: len(ids)] = np.where(trained, ids, JUNK)
-    steering = Script(tokens, len(source.tokenizer))
-    sampler = Sampler(Transformer(source.arch), {}, sampling, 64, steering)
+    sampler = Sampler(Transformer(source.arch), sampling)
+    policy = PolicyWeights({}, Script(tokens, len(source.tokenizer)))
     rows = rows or [{"prompt": "Go."}] * len(scripts)
-    where, episodes = (
-        [f"row {i}" for i in range(len(rows))],
-        Episodes.of(source, EnvironmentSettings(**settings), sampling),
-    )
-    return episodes.run(sampler, rows, where, np.arange(len(rows)), jax.random.key(0), len(scripts[0]))
+    where, numbers = [f"row {i}" for i in range(len(rows))], np.arange(len(rows))
+    episodes = Episodes.of(source, EnvironmentSettings(**settings), sampling)
+    return episodes.run(sampler, policy, rows, where, numbers, jax.random.key(0), len(scripts[0]))
 
 
 def multiply(a: int, b: int) -> int:

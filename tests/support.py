@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 import rlhf_jax
+from rlhf_jax.arrays.batch import merged
 from rlhf_jax.core import offline, online
-from rlhf_jax.core.update import gradients, initial_state
+from rlhf_jax.core.update import gradients, initial_state, update
 from rlhf_jax.parallel import sharding
 from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
@@ -90,18 +91,21 @@ def train(workdir, hooks=None, **overrides):
     return rlhf_jax.train(small_config(**overrides), workdir, **arguments)
 
 
-@contextlib.contextmanager
 def parts(rows=PROMPTS, **overrides):
+    return parts_of(small_config(**overrides), rows)
+
+
+@contextlib.contextmanager
+def parts_of(config, rows=PROMPTS):
     """A run before its first step, inside its mesh. `collect()` gives the batch of a step."""
-    config = small_config(**overrides)
     with session(config):
         run = set_up(config, {"train": rows}, "train")
         trainer, data = run.trainer, run.data.splits["train"]
         frozen, trained, _ = run.networks.load(config.seed)
         state = sharding.create(lambda trained: initial_state(trainer, trained), trained)
 
-        def collect(state=state):
-            rows, key = data.batch(range(config.train.batch_size)), jax.random.key(1)
+        def collect(state=state, count=config.train.batch_size):
+            rows, key = data.batch(range(count)), jax.random.key(1)
             if not run.algorithm.online:
                 return Collected(offline.prepare(trainer, frozen, state.trained, rows), (), {}, [])
             rollout = online.collect(
@@ -109,9 +113,8 @@ def parts(rows=PROMPTS, **overrides):
             )
             rollout = online.replace_tied_groups(trainer, frozen, state.trained, rollout, key)
             rollout, state = online.add_advantages(trainer, rollout, state)
-            return Collected(
-                rollout.batch, state.carry, rollout.statistics | rollout.metrics, rollout.samples
-            )
+            metrics = merged(rollout.statistics, rollout.metrics)
+            return Collected(rollout.batch, state.carry, metrics, rollout.samples)
 
         yield types.SimpleNamespace(
             config=config, networks=run.networks, data=data, trainer=trainer, frozen=frozen, state=state,
@@ -126,6 +129,12 @@ def grads_of(p, trained, batch, microbatch_size=64, terms=None):
     fn = jax.jit(lambda frozen, trained, batch: gradients(trainer, frozen, trained, batch))
     grads, metrics = jax.device_get(fn(p.frozen, trained, batch))
     return grads, {name: float(x) for name, x in metrics.items()}
+
+
+def updated(p, batch, state=None):
+    """The state after a step's updates on `batch`, and each minibatch's metrics. `state` is not donated."""
+    state = sharding.place(jax.device_get(state or p.state))
+    return update(p.trainer, p.frozen, state, batch, jax.random.key(0), int(state.step))
 
 
 def nudged(tree, scale=0.02, seed=0):

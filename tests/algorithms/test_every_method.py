@@ -8,8 +8,6 @@ import shutil
 import numpy as np
 import pytest
 from public_surface import recipes
-from rlhf_jax.evaluation.perplexity import of_references
-from rlhf_jax.rl.offline import Validator
 from shared_runs import EXPERTS, SETTINGS
 from support import (
     ROOT,
@@ -17,21 +15,20 @@ from support import (
     assert_equal,
     by_name,
     lines,
-    parts,
     read_checkpoint,
     saved_steps,
+    small_config,
     timeless_metrics,
     train,
 )
 
-from rlhf_jax import Policy, load_config
+from rlhf_jax import Policy, evaluate, load_config
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config.checks import check
 from rlhf_jax.config.fields import SHIPPED
-from rlhf_jax.data.encoding import Encoder
 from rlhf_jax.evaluation.samples import distinct
 from rlhf_jax.main import main
-from rlhf_jax.tasks import TASKS, sentiment
+from rlhf_jax.tasks import sentiment
 
 
 def test_every_algorithm_has_a_shared_run():
@@ -119,14 +116,12 @@ def test_distinct_n_grams_are_counted_over_all_responses():
     assert [distinct(tokens, n).value for n in (1, 2, 3)] == pytest.approx([3 / 7, 3 / 5, 1])
 
 
-def test_a_chats_reference_is_measured_on_the_tokens_that_sft_trains(monkeypatch):
+@pytest.mark.slow
+def test_a_chats_reference_is_measured_on_the_tokens_that_sft_trains():
     rows = [{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "r"}]}]
-    monkeypatch.setattr(Validator, "_measure_rows", lambda self, frozen, trained, rows, step: rows.sequences)
-    with parts(rows, algorithm="sft") as p:
-        batch = p.data.batch([0])
-        encoder = Encoder(p.networks.source, "demonstrations", TASKS["prompts"].prepare)
-        seen = of_references(p.rollouts.passes, {}, p.data.response_width, encoder).measure({}, {}, batch, 0)
-    assert seen.response.tolist() == batch.sequences.response.tolist() and seen.response_mask.all()
+    configs = small_config("sft"), small_config("ppo", evaluation={"perplexity": True})
+    trained_on, measured = (evaluate(config, validation_data=rows)["perplexity"] for config in configs)
+    assert measured == pytest.approx(trained_on, rel=1e-5)
 
 
 @pytest.mark.slow

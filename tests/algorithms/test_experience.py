@@ -80,7 +80,7 @@ def test_the_critic_reads_the_response_only_if_asked(reads):
     with parts(algorithm="coati", coati={"critic_reads_response": reads}) as p:
         trained = nudged(p.state.trained)
         batch = p.collect(p.state.replace(trained=trained)).batch
-        loss, _ = p.method.terms["value"].fn(p.method.forward(p.frozen, trained, batch), batch)
+        loss, _ = p.trainer.terms["value"].fn(p.trainer.forward(p.frozen, trained, batch), batch)
     assert (np.ptp(batch.values, axis=1).max() > 1e-3) == reads
     assert_close(loss, 0.5 * batch.advantages**2)
 
@@ -108,7 +108,7 @@ def test_the_pretraining_mix_is_a_convex_sum_on_fresh_texts(tmp_path, algorithm)
     settings = {"pretraining": {"data": path, "coef": 0.75, "batch_size": 3}, algorithm: {"epochs": 3}}
     settings |= {"coati.value_coef": 0.1} if algorithm == "coati" else {}
     with parts(algorithm=algorithm, **settings) as p:
-        drawn = p.method.mix.draw(0).sequences
+        drawn = p.trainer.algorithm.mix.draw(p.trainer, 0).sequences
     assert sorted(drawn.response_mask.sum(-1).ravel()) == [len(row["text"]) + 1 for row in TEXTS]
 
     train(tmp_path / "run", algorithm=algorithm, **settings)

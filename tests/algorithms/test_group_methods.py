@@ -1,6 +1,5 @@
 """GRPO and RLOO on the one loop."""
 
-import jax
 import numpy as np
 import pytest
 from support import assert_close, grads_of, nudged, parts
@@ -18,13 +17,20 @@ def test_tied_groups_and_groups_of_one_have_no_advantage(scale):
 @pytest.mark.slow
 def test_a_kl_weight_of_0_spares_the_reference_pass():
     def flops(coef):
+        costs = {}
+
+        def record(phase, jitted):
+            def run(*args, **kwargs):
+                cost = jitted.lower(*args, **kwargs).compile().cost_analysis()["flops"]
+                costs[phase] = costs.get(phase, 0) + cost
+                return jitted(*args, **kwargs)
+
+            return run
+
         with parts(algorithm="grpo", **{"kl.coef": coef, "model.trained_blocks": None}) as p:
-            rows = p.data.batch(range(4))
-            weights = p.frozen, p.state.trained
-            sampled = p.rollouts.generate(*weights, rows, rows.indices, jax.random.key(0))
-            lowered = p.rollouts._measure.lower(*weights, sampled, False)
-            assert list(p.state.trained) == ["policy"] and ("kl" in lowered.out_info[1]) == bool(coef)
-            return lowered.compile().cost_analysis()["flops"]
+            p.trainer.program, p.trainer.recompute_logprobs = record, True
+            assert list(p.state.trained) == ["policy"] and ("kl" in p.collect().metrics) == bool(coef)
+        return costs["measure"]
 
     assert flops(0.0) < 0.6 * flops(0.1)
 

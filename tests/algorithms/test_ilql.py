@@ -4,13 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rlhf_jax.training.update import make_update
-from support import PAIRS, assert_close, assert_equal, grads_of, lines, nudged, parts, small_config
+from support import PAIRS, assert_close, assert_equal, grads_of, lines, nudged, parts, small_config, updated
 
 from rlhf_jax import Policy, UserError, evaluate, load_config, losses, train
-from rlhf_jax.algorithms.ilql import q_heads_in
+from rlhf_jax.algorithms.ilql import apply_head, q_heads_in
 from rlhf_jax.run import modes
-from rlhf_jax.run.prepare import make_method, set_up
+from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
 from rlhf_jax.tasks import randomwalks
 
@@ -21,11 +20,9 @@ def episodes(rows, **overrides):
     """Each example's prompt, its response with others' tokens as `_`, and its return."""
     config = small_config("ilql", **overrides)
     with session(config):
-        setup = set_up(config, {"train": rows})
-        data, decode = setup.data.splits["train"], setup.networks.source.tokenizer.decode
-        returns = (
-            make_method(setup).collect(None, None, data.batch(range(len(data))), None).batch.scores[:, 0]
-        )
+        run = set_up(config, {"train": rows}, "train")
+        data, decode = run.data.splits["train"], run.networks.source.tokenizer.decode
+        returns = run.trainer.experience(data.batch(range(len(data)))).scores[:, 0]
     shown = [
         (
             decode(x.prompt),
@@ -68,13 +65,13 @@ def test_validation_is_split_off_and_generation_has_its_prompts(layout):
     rows = [forms[layout](i) | {"reward": i} for i in range(9)]
     config = small_config("ilql", data={"validation": None}, ilql={"forbidden": np.eye(264, dtype=bool)})
     with session(config):
-        found = [
-            set_up(config, {"train": rows, "validation": None}, generating=x).data.splits["validation"]
-            for x in (False, True)
-        ]
+        validated, generated = (
+            set_up(config, {"train": rows, "validation": None}, purpose).data.splits["validation"]
+            for purpose in ("train", "generate")
+        )
         with pytest.raises(UserError, match="no `prompt_length`"):
-            set_up(config, {"validation": [{"input_ids": [1, 2]}]}, generating=True)
-    assert len(found[0]) == 1 and found[0][0].prompt == found[1][0].prompt
+            set_up(config, {"validation": [{"input_ids": [1, 2]}]}, "generate")
+    assert len(validated) == 1 and validated[0].prompt == generated[0].prompt
 
 
 def test_a_long_answer_is_cut_and_keeps_its_context():
@@ -150,10 +147,7 @@ def test_targets_get_no_gradient_and_sync_to_the_exact_blend_on_a_mesh():
         optimizer={"weight_decay": 0.1},
     ) as p:
         state, batch = p.state.replace(trained=nudged(p.state.trained)), p.collect().batch
-        update = jax.jit(make_update(p.method, p.optimizer, 64))
-        early, due = (
-            update(state.replace(step=jnp.int32(n)), p.frozen, batch, jax.random.key(0))[0] for n in (0, 1)
-        )
+        early, due = (updated(p, batch, state.replace(step=jnp.int32(n)))[0] for n in (0, 1))
     assert "target" not in str(jax.tree.structure(state.opt_state))
     assert_equal(early.trained["target"], state.trained["target"])
     heads = q_heads_in(due.trained["critic"]["head"])
@@ -167,7 +161,9 @@ def test_q_at_the_actions_is_the_whole_heads_and_chunks_and_microbatches_change_
     with parts(PAIRS, algorithm="ilql", ilql={"cloning_beta": 1.0}, train={"logits_chunk": 8}) as p:
         trained, batch = nudged(p.state.trained, 0.1), p.collect().batch
         assert_close(grads_of(p, trained, batch, 1), grads_of(p, trained, batch))
-        now = p.method.forward(p.frozen, trained, batch)
+        now = p.trainer.forward(p.frozen, trained, batch)
+        last = now.final_hidden("critic")
+        assert_close(now.final_values, apply_head(trained["critic"]["head"], last)[..., 0])
         hidden, tokens = np.asarray(now.hidden()), batch.sequences.response[..., None]
         for i, name in enumerate(("q_0", "q_1")):
             own, target = (
@@ -255,11 +251,11 @@ def test_standardized_tied_heads_by_hand_and_through_an_export(tmp_path):
     result = train(small_config("ilql", **settings), tmp_path, train_data=rows, validation_data=rows[:4])
     head = jax.device_get(result.state.trained["critic"]["head"])
     with parts(rows, algorithm="ilql", **settings) as p:
-        batch = p.method.collect(p.frozen, p.state, p.data.batch(range(len(rows))), None).batch
-        states = np.asarray(p.method.forward(p.frozen, p.state.trained, batch).hidden())[batch.mask]
-        now = p.method.forward(p.frozen, result.state.trained, batch)
+        batch = p.collect(count=len(rows)).batch
+        states = np.asarray(p.trainer.forward(p.frozen, p.state.trained, batch).hidden())[batch.mask]
+        now = p.trainer.forward(p.frozen, result.state.trained, batch)
         hidden, q, values = (np.asarray(x)[batch.mask] for x in (now.hidden(), now.q, now.values))
-        table = np.asarray(now._params["policy"]["embed"]["tokens"]["weight"])  # also its output layer
+        table = np.asarray(now.params["policy"]["embed"]["tokens"]["weight"])  # also its output layer
     moments = {"mean": states.mean(0), "std": states.std(0) + 1e-3}
     assert_close([head["input"], head["q_1"]["input"]], [moments] * 2)
 

@@ -7,16 +7,15 @@ from scipy.special import log_softmax
 from support import PAIRS, PROMPTS, assert_close, grads_of, nudged, parts, small_config, train
 
 from rlhf_jax import UserError, losses
-from rlhf_jax.algorithms import kto
-from rlhf_jax.config.checks import check
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.run.prepare import prepare, set_up
+from rlhf_jax.run.session import session
 from rlhf_jax.sampling.rules import FORBIDDEN
 
 
 def labelled(rows):
-    return set_up(small_config("kto"), {"train": rows}).data.splits["train"]
+    return set_up(small_config("kto"), {"train": rows}, "train").data.splits["train"]
 
 
 def test_kto_reads_labels_pairs_and_the_last_reply_of_a_chat():
@@ -43,7 +42,8 @@ def test_kto_refuses_an_unclear_label(tmp_path, label, message):
 
 def test_ktos_gap_has_the_standard_error_of_two_independent_means():
     ratios, labels = np.array([[3.0], [5], [7], [-1], [-2], [0]]), np.array([[1.0]] * 3 + [[0]] * 3)
-    summarize = kto.validation(kto.KTOSettings(beta=0.5)).summarize
+    [evaluator] = set_up(small_config("kto", kto={"beta": 0.5}), {}, "evaluate").evaluators
+    summarize = evaluator.summarize
     gap = summarize({"log_ratio": ratios, "label": labels})["score_gap"]
     assert (gap.value, gap.stderr) == pytest.approx((3, 0.5 * np.sqrt((8 + 2) / 9 * 6 / 5)))
     assert "score_gap" not in summarize({"log_ratio": ratios[:3], "label": labels[:3]})
@@ -63,8 +63,9 @@ def test_distillation_by_hand_with_a_wider_teacher_and_a_padded_output():
     teacher = {"teacher.name": "tiny-random:llama,hidden_size=64,vocab_size=272", "train.logits_chunk": 16}
     with parts(algorithm="distillation", **teacher, **{"generation.temperature": 0.5}) as p:
         trained = nudged(p.state.trained, 0.1)
-        batch = p.collect(p.state.replace(trained=trained)).batch
-        now = p.method.forward(p.frozen, trained, batch)
+        p.trainer.recompute_logprobs = True  # as in validation, which reports `teacher_kl`
+        batch, _, metrics, _ = p.collect(p.state.replace(trained=trained))
+        now = p.trainer.forward(p.frozen, trained, batch)
         student, teacher = (
             log_softmax(np.asarray(now.raw_logits(now.hidden(role), role), float)[..., :264] / 0.5, -1)
             for role in ("policy", "teacher")
@@ -73,10 +74,7 @@ def test_distillation_by_hand_with_a_wider_teacher_and_a_padded_output():
         assert grads_of(p, trained, batch, 2)[1]["loss"] == pytest.approx(
             expected[batch.mask].mean(), rel=1e-4
         )
-        assert_close(
-            p.rollouts._teacher_kl(p.frozen, trained, batch),
-            np.mean(expected, -1, where=np.asarray(batch.mask)),
-        )
+        assert_close(metrics["teacher_kl"], np.mean(expected, -1, where=np.asarray(batch.mask)))
         assert batch.ref_logprobs is None and batch.mask.any(-1).all()
 
 
@@ -97,8 +95,9 @@ def test_a_teacher_with_another_vocabulary_is_refused_by_name(tmp_path):
     ],
 )
 def test_conflicts(algorithm, fields, message):
-    with pytest.raises(UserError, match=message):
-        check(small_config(algorithm, **fields))
+    config = small_config(algorithm, **fields)
+    with pytest.raises(UserError, match=message), session(config):
+        set_up(config, {}, "train")
 
 
 def test_the_best_student_is_the_one_closest_to_its_teacher():
@@ -111,5 +110,6 @@ def test_a_student_without_a_chat_template_takes_the_teachers(tmp_path):
     teacher.tokenizer.chat_template = "{% for x in messages %}<{{ x.content }}>{% endfor %}"
     export(teacher, teacher.load(), tmp_path / "teacher")
     rows = [{"prompt": [{"role": "user", "content": "q"}]}]
-    setup = set_up(small_config("distillation", teacher={"name": str(tmp_path / "teacher")}), {"train": rows})
-    assert teacher.tokenizer.decode(setup.data.splits["train"][0].prompt) == "<q>"
+    config = small_config("distillation", teacher={"name": str(tmp_path / "teacher")})
+    [example] = set_up(config, {"train": rows}, "train").data.splits["train"].items
+    assert teacher.tokenizer.decode(example.prompt) == "<q>"

@@ -1,19 +1,19 @@
 """MIXER's forced count, loss split and schedule, against values worked out by hand."""
 
-import dataclasses
 import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rlhf_jax.rl.method import Method
 from support import PROMPTS, assert_equal, grads_of, nudged, parts, small_config, timeless_metrics, train
 
-from rlhf_jax import UserError, evaluate
+from rlhf_jax import Algorithm, UserError, evaluate
 from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.algorithms import mixer, ppo
 from rlhf_jax.arrays.batch import Experience, Sequences
+from rlhf_jax.core.roles import Roles
+from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import loss
 
 # A letter is a token, and none of these is a stop token.
@@ -40,9 +40,10 @@ def test_the_loss_is_one_mean_over_forced_and_chosen_tokens():
         advantages=jnp.array([[[7.0, 7.0, 2.0, 1.0]], [[7.0, -1.0, 7.0, 7.0]]]),
     )
     now = types.SimpleNamespace(logprobs=logprobs, raw_logprobs=logprobs)
-    plain = Method(None, None, None, lambda *_: now, {"policy": ppo.terms(ppo.PPOSettings())["policy"]})
-    method = dataclasses.replace(plain, terms=mixer.terms(plain, coef=0.5))
-    total, metrics = loss(method, {}, {}, batch, {name: x.weights(batch) for name, x in method.terms.items()})
+    terms = mixer.with_cloning({"policy": ppo.terms(ppo.PPOSettings())["policy"]}, coef=0.5)
+    algorithm = Algorithm("mixed", lambda _: terms, data="demonstrations")
+    trainer = Trainer(algorithm=algorithm, settings=None, roles=Roles({}, lambda *_: now))
+    total, metrics = loss(trainer, {}, {}, batch, {name: x.weights(batch) for name, x in terms.items()})
     # Cross-entropy 1 + 2 + 3; surrogates -2, -1.2 (clipped) and 0.9; six tokens.
     assert total == pytest.approx((0.5 * 6 - 2.3) / 6)
     assert (metrics["loss/mixer"], metrics["loss/policy"]) == pytest.approx((1, -2.3 / 6))
@@ -58,7 +59,7 @@ def test_exactly_k_tokens_are_forced_and_they_get_only_the_cross_entropy(algorit
         batch = jax.device_get(p.collect(state).batch)
         assert batch.forced.sum(-1).tolist() == [[3, 3], [1, 1], [0, 0], [3, 3]]
         said = [
-            p.rollouts.tokenizer.decode(ids[on])
+            p.networks.source.tokenizer.decode(ids[on])
             for ids, on in zip(batch.sequences.response[:, 1], batch.forced[:, 1], strict=True)
         ]
         assert said == ["wxy", "q", "", "rst"]
@@ -86,8 +87,8 @@ def test_it_shrinks_without_recompiling_and_across_a_resume(tmp_path, caplog):
     with jax.log_compiles():
         whole = train(tmp_path / "whole", data, **settings)
     # One sampler for training, and one for validation, which forces nothing.
-    assert caplog.text.count("Compiling jit(sample_responses)") == 2
-    assert caplog.text.count("Compiling jit(update)") == 1
+    assert caplog.text.count("Compiling jit(sample)") == 2
+    assert caplog.text.count("Compiling jit(_scan_minibatches)") == 1
     metrics = timeless_metrics(tmp_path / "whole")
     assert [row["mixer_length"] for row in metrics] == [3, 2, 1, 1]  # four updates a step
     resumed = train(tmp_path / "parts", data | {"start_from": f"{whole.workdir}@1"}, **settings)

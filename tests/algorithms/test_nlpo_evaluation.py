@@ -42,7 +42,7 @@ def test_a_loaded_policy_is_its_own_mask_model(family):
     tokens = masked.sample(["ab"], sample_len=2).tokens
     assert_close(masked.eval(["ab"], tokens).logprobs, plain.eval(["ab"], tokens).logprobs)
     for settings, message in (
-        ({"beams": 2}, "cannot apply NLPO's mask"),
+        ({"beams": 2}, "cannot apply a token mask"),
         ({"beta": 1}, "no generation setting"),
     ):
         with pytest.raises(UserError, match=message):
@@ -85,7 +85,7 @@ def test_a_run_samples_under_the_lagged_model_of_the_checkpoint_it_uses(tmp_path
 @pytest.mark.slow
 def test_a_checkpoint_without_a_mask_model_is_refused(shared_run, tmp_path):
     workdir = shared_run("ppo").copy(tmp_path / "run")
-    with pytest.raises(UserError, match="no `lagged`"):
+    with pytest.raises(UserError, match="no lagged copy of the policy"):
         modes.export(small_config("nlpo", nlpo={"mask_evaluation": True}), workdir)
 
 
@@ -104,6 +104,9 @@ def test_a_bad_mask_is_refused(mask, message):
         Policy.from_pretrained("tiny-random:gpt2", nlpo=mask)
 
 
-def test_validation_by_beam_search_is_refused():
+def test_beam_search_under_the_mask_is_refused():
     with pytest.raises(UserError, match="Beam search cannot apply"):
         check(small_config("nlpo", nlpo={"mask_evaluation": True}, evaluation={"beams": 2}))
+    with pytest.raises(UserError, match="needs sampled rollouts"):
+        check(small_config("nlpo", generation={"beams": 2}))
+    check(small_config("nlpo", evaluation={"beams": 2}))

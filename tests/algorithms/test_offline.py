@@ -302,8 +302,8 @@ def test_a_standardized_reward_head_exports_the_same_scores(tmp_path, family):
     settings |= {"model.name": f"tiny-random:{family}", "model.trained_blocks": 0}
     result = train(tmp_path / "run", {"train_data": PAIRS, "validation_data": PAIRS}, **settings)
     with parts(PAIRS, **settings) as p:
-        batch = p.method.collect(p.frozen, p.state, p.data.batch(range(len(PAIRS))), None).batch
-        states = np.asarray(p.method.forward(p.frozen, p.state.trained, batch).final_hidden("reward"))
+        batch = p.collect(count=len(PAIRS)).batch
+        states = np.asarray(p.trainer.forward(p.frozen, p.state.trained, batch).final_hidden("reward"))
     head = jax.device_get(result.state.trained["reward"]["head"])
     scaled = (states - states.mean((0, 1))) / (states.std((0, 1)) + 1e-3)
     expected = scaled[:, 0] @ head["score"]["weight"][0] + head["score"]["bias"]

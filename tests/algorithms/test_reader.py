@@ -9,7 +9,7 @@ import pytest
 from support import nudged
 
 from rlhf_jax import UserError
-from rlhf_jax.algorithms.reader import ReaderTrainingSettings, experience, terms
+from rlhf_jax.algorithms.reader import ReaderTrainingSettings, terms, windows_as_batch
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.tasks.rewriting import metrics
 from rlhf_jax.tasks.rewriting.reader import (
@@ -114,7 +114,7 @@ def test_heads_and_losses_against_numpy(kind):
     head = nudged(init_head(kind, 4, jax.random.key(0)), 0.5)
     hidden = np.random.default_rng(0).normal(size=(2, 8, 4))
     targets = np.array([[3, 4, -1, 2, 5], [0, 0, 2, 0, 0]])
-    batch = experience(WINDOWS, targets, 8)
+    batch = windows_as_batch(WINDOWS, targets, 8)
     now = apply_head(head, hidden, batch.sequences.response_mask[:, 0])
     ours = sum(
         x.coef * (x.weights(batch) * x.fn(now, batch)).sum()

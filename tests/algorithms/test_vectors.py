@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rlhf_jax.rl import kl_control
-from rlhf_jax.rl.method import Method
-from rlhf_jax.rl.online import terms_of
 from support import ROOT
 
-from rlhf_jax import advantages, logprobs, losses
+from rlhf_jax import Algorithm, advantages, logprobs, losses
+from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.algorithms import grpo, ppo, rloo
 from rlhf_jax.arrays.batch import Experience, Sequences, pad
 from rlhf_jax.arrays.masking import select
+from rlhf_jax.core.roles import Roles
+from rlhf_jax.core.trainer import Sizes, Trainer
 from rlhf_jax.core.update import gradients
 from rlhf_jax.data.encoding import Dropped
 from rlhf_jax.losses import wins
@@ -59,11 +59,14 @@ def experience(x, **fields):
 def trained_on(batch, terms, outputs):
     """Runs a method's terms through the trainer's accumulation, with the networks' outputs as the weights."""
 
-    def forward(frozen, trained, batch):
+    def forward(roles, frozen, trained, batch, *_):
         return types.SimpleNamespace(**{name: y[batch.sequences.prompt[:, 0]] for name, y in trained.items()})
 
-    method, two_groups = Method(None, None, None, forward, terms), 2 * batch.mask.shape[1]
-    return jax.jit(lambda: gradients(method, {}, outputs, batch, two_groups))()
+    algorithm, two_groups = Algorithm("given", lambda _: terms, data="pairs"), 2 * batch.mask.shape[1]
+    trainer = Trainer(
+        algorithm=algorithm, settings=None, roles=Roles({}, forward), sizes=Sizes(update=two_groups)
+    )
+    return jax.jit(lambda: gradients(trainer, {}, outputs, batch))()
 
 
 @cases("ppo_gae_loss")
@@ -100,7 +103,7 @@ def test_the_trainers_own_step(case, check):
         lam=h["lam"], whiten_rewards=h["whiten_rewards"], extra_slot=True,
     )  # fmt: skip
     batch = experience(x, scores=x["scores"], values=x["old_values"])
-    kl = kl_control.KLPenalty(h["kl_coef"], estimator)
+    kl = KLPenalty(h["kl_coef"], estimator)
     rewards, _ = jax.jit(lambda batch: ppo.token_rewards(batch, settings, kl))(batch)
     batch, _ = jax.jit(lambda batch: ppo.add_advantages(batch, settings, kl))(batch)
     grads, metrics = trained_on(batch, ppo.terms(settings), {name: x[name] for name in case["gradients"]})
@@ -123,7 +126,7 @@ def test_the_trainers_own_step(case, check):
 def test_kl_controllers(case, check):
     h = case["hyperparameters"]
     controller = h["variant"] if h["target"] else "fixed"  # which RL4LMs spells as no target
-    penalty = kl_control.KLPenalty(controller=controller, target=h["target"], horizon=h.get("horizon"))
+    penalty = KLPenalty(controller=controller, target=h["target"], horizon=h.get("horizon"))
     # Three live tokens and junk in the padding: `horizon` must read their sum, `fixed_gain` their mean.
     mask = jnp.broadcast_to(jnp.arange(4) < 3, (h.get("n_steps", 2) // 2, 2, 4))
     coefs = [jnp.asarray(h["init_kl_coef"])]
@@ -220,7 +223,8 @@ def test_grpo_loss(case, check):
         sequence_ratio=h["importance_sampling_level"] == "sequence",
         reduction=h["loss_type"],
     )
-    terms = terms_of(grpo.GRPO, settings, kl_control.KLPenalty(h["beta"], logprobs.k3))
+    kl = KLPenalty(h["beta"], logprobs.k3)
+    terms = Trainer(algorithm=grpo.GRPO, settings=settings, roles=Roles({}), kl=kl).terms
     grads, metrics = trained_on(experience(x, advantages=x["advantages"]), terms, {"logprobs": x["logprobs"]})
     check(metrics, case["expected"])
     check({"logprobs": grads["logprobs"][:, 0, :width]}, case["gradients"])
@@ -232,7 +236,7 @@ def test_rloo(case, check):
     x = {name: y.reshape(-1, h["num_generations"], *y.shape[1:]) for name, y in arrays(case).items()}
     settings = rloo.RLOOSettings(clip=h["epsilon"], normalize_advantages=h["normalize_advantages"])
     batch = rloo.add_advantages(
-        experience(x, scores=x["rewards"]), settings, kl_control.KLPenalty(h["beta"], logprobs.k1)
+        experience(x, scores=x["rewards"]), settings, KLPenalty(h["beta"], logprobs.k1)
     )
     grads, metrics = trained_on(batch, rloo.terms(settings), {"logprobs": x["logprobs"]})
     check(

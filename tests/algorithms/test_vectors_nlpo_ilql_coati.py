@@ -11,11 +11,11 @@ from test_vectors import cases, check, trained_on  # noqa: F401
 from rlhf_jax import Experience, logprobs, losses
 from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.algorithms import coati, ilql
-from rlhf_jax.algorithms.ilql import guided_logits, moments
-from rlhf_jax.algorithms.nlpo import NLPOSettings
+from rlhf_jax.algorithms.ilql import guided_logits, return_moments
+from rlhf_jax.algorithms.nlpo import MaskSettings, allowed_tokens
 from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.arrays.masking import masked_mean, select
-from rlhf_jax.core.roles import Forward, Role
+from rlhf_jax.core.roles import Forward, Role, Roles
 from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
 from rlhf_jax.tasks import randomwalks
 
@@ -36,8 +36,9 @@ def numbered(mask):
 @cases("nlpo_masks")
 def test_nlpo_masks(case, check):
     h, x = case["hyperparameters"], inputs(case)
-    rule = NLPOSettings(**h | {"special_ids": tuple(h["special_ids"])})
-    mask = rule(x["mask_model_logits" if rule.learned else "policy_logits"])
+    settings = MaskSettings(**{name: value for name, value in h.items() if name != "special_ids"})
+    ranked = x["mask_model_logits" if settings.learned else "policy_logits"]
+    mask = allowed_tokens(ranked, settings, tuple(h["special_ids"]))
     sequences = numbered(jnp.ones((len(mask), 1))).replace(
         response=x["actions"][:, None, None], allowed=jnp.packbits(mask, axis=-1)[:, None, None]
     )
@@ -50,9 +51,8 @@ def test_nlpo_masks(case, check):
     )
 
     def total(logits):
-        now = Forward(
-            {"policy": Role(model)}, {"base": {"logits": logits}}, {}, Experience(sequences), Sampling(1), 64
-        )
+        roles = Roles({"policy": Role(model)})
+        now = Forward(roles, {"base": {"logits": logits}}, {}, Experience(sequences), Sampling(1), 64)
         found = {
             "raw_logprobs": now.raw_logprobs,
             "masked_logprobs": now.logprobs,
@@ -99,7 +99,7 @@ def test_ilql_losses(case, check):
     check(actual, case["expected"])
     check(grads, case["gradients"])
     if raw := case["inputs"]["raw_returns"]:
-        mean, spread = moments(np.array(raw))
+        mean, spread = return_moments(np.array(raw))
         check({"returns": (np.array(raw) - mean) / spread}, {"returns": x["rewards"].sum(-1)})
 
 

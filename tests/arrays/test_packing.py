@@ -5,14 +5,14 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from rlhf_jax.training.update import Schedule
 from support import assert_close, grads_of, nudged, parts
 
 from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.batch import Budget, Sequences
 from rlhf_jax.arrays.microbatches import balanced_chunks, deal_responses
 from rlhf_jax.arrays.packing import Packing
-from rlhf_jax.core.update import gradients
+from rlhf_jax.core import online
+from rlhf_jax.core.update import Minibatcher, gradients
 
 LENGTHS = (3, 250, 20, 1, 4, 9, 13, 12)
 ROWS = [
@@ -88,17 +88,18 @@ def test_offline_gradients_are_the_same_with_less_work(algorithm, model, mesh):
     )
     lengths = {"max_prompt_length": 250, "max_completion_length": 251}
     settings = {"model": model, "mesh": mesh, "data": lengths, "train.batch_size": 8, "reward.functions": ()}
-    with parts(rows, algorithm=algorithm, **settings) as p:
+    with parts(rows, algorithm=algorithm, **settings, **{"train.microbatch_size": 4}) as p:
         trained, batch = nudged(p.state.trained), p.collect().batch
-        packed = Schedule.of(p.method, 4).packed(batch, KEY)
+        minibatcher = Minibatcher.of(p.trainer)
+        packed = batch.replace(sequences=packing.fitted(batch.sequences, Budget(8, 8), minibatcher, KEY))
         assert None not in packed.sequences.budget[:2] and batch.sequences.budget == Budget()
-        rows = np.asarray(Schedule.of(p.method, 4).minibatch_rows(KEY, 8)[0])
+        rows = np.asarray(minibatcher.minibatch_rows(KEY, 8)[0])
         packed = jax.tree.map(lambda x: np.asarray(x)[rows], packed)
         for ours, plain in zip(grads_of(p, trained, packed, 4), grads_of(p, trained, batch, 4), strict=True):
             assert_close(ours, plain)
 
         def flops(batch):
-            step = jax.jit(lambda trained, batch: gradients(p.method, p.frozen, trained, batch, 4))
+            step = jax.jit(lambda trained, batch: gradients(p.trainer, p.frozen, trained, batch))
             return step.lower(trained, batch).cost_analysis()["flops"]
 
         assert flops(packed) < 0.9 * flops(batch)
@@ -111,12 +112,10 @@ def test_a_rollout_is_the_same_and_keeps_no_budget():
         trained, rows = nudged(p.state.trained), p.data.batch(range(8))
         start = Sequences.unanswered(rows.sequences.prompt, rows.sequences.prompt_mask, 2)
         assert packing.for_groups(start, 64).budget.prompt == 512
-        packed, plain = (
-            dataclasses.replace(p.rollouts, passes=dataclasses.replace(p.rollouts.passes, pack=on))(
-                p.frozen, trained, rows, rows.indices, KEY, 0
-            ).experience
-            for on in (True, False)
-        )
+        trainers = [
+            dataclasses.replace(p.trainer, sizes=p.trainer.sizes._replace(pack=on)) for on in (True, False)
+        ]
+        packed, plain = (online.collect(x, p.frozen, trained, rows, KEY, 0).batch for x in trainers)
     assert (
         packed.sequences.budget == Budget() and (packed.sequences.response == plain.sequences.response).all()
     )
@@ -127,11 +126,11 @@ def test_a_rollout_is_the_same_and_keeps_no_budget():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
-def test_the_samplers_logprobs_give_the_update_of_a_second_pass(algorithm, monkeypatch):
+def test_the_samplers_logprobs_give_the_update_of_a_second_pass(algorithm):
     found = []
     for trusted in (True, False):
-        monkeypatch.setattr("rlhf_jax.rl.online._sampler_suffices", lambda _, x=trusted: x)
         with parts(algorithm=algorithm, **{"generation.min_new_tokens": 2}) as p:
+            p.trainer.recompute_logprobs = not trusted
             state = p.state.replace(trained=nudged(p.state.trained))
             collected = p.collect(state)
             grads, metrics = grads_of(p, state.trained, collected.batch)

@@ -42,7 +42,7 @@ def test_nothing_is_broadcast_or_ignored_silently():
     assert losses.masked_mean(np.array([[1.0, 3.0], [9.0, 9.0]]), np.array([[True], [False]])) == 2
 
 
-@pytest.mark.parametrize("name", sorted(set(losses.__all__) - {"Clipped"}))
+@pytest.mark.parametrize("name", sorted(set(losses.__all__) - {"DPO_KINDS", "REDUCTIONS", "Clipped"}))
 def test_a_loss_under_jit_grad_and_vmap(name):
     random = np.random.default_rng(0)
     args = [random.normal(0, 0.2, SHAPES[kind]).astype(np.float32) for kind in SIGNATURES[name]]

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 from scipy import special
 from support import nudged
-from test_sampling import KEY, responses, run
+from test_sampling import KEY, decoded, responses, run
 
 from rlhf_jax import Policy, UserError
 from rlhf_jax.arrays.batch import Sequences
-from rlhf_jax.functional import sample
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.models.transformer import Transformer
-from rlhf_jax.sampling import ngrams
+from rlhf_jax.models.transformer import Cache, Transformer
 from rlhf_jax.sampling.beams import search
 from rlhf_jax.sampling.decode import Decoder, row_keys
-from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
+from rlhf_jax.sampling.rules import FORBIDDEN, Sampling, repeated_ngrams
+
+NO_CACHE = Cache([], [], None)
 
 
 def banned(tokens, n):
@@ -36,20 +36,20 @@ def constant(logits, context, group, **fields):
     def step(state, tokens, rows):
         return jnp.broadcast_to(jnp.asarray(logits), (*tokens.shape, len(logits))), state
 
-    return Decoder(step, 0, jnp.zeros((1, group), jnp.int32), context=jnp.array([context]), **fields)
+    return Decoder(step, NO_CACHE, jnp.zeros((1, group), jnp.int32), context=jnp.array([context]), **fields)
 
 
 @pytest.mark.parametrize("n", [1, 2, 3, 6, 7])
 def test_the_banned_tokens_of_every_short_history(n):
     rows = [list(x) for size in range(7) for x in itertools.product(range(3), repeat=size)]
-    found = np.asarray(ngrams.repeats(jnp.array([[-1] * (6 - len(x)) + x for x in rows]), n, 4))
+    found = np.asarray(repeated_ngrams(jnp.array([[-1] * (6 - len(x)) + x for x in rows]), n, 4))
     assert [set(np.flatnonzero(x)) for x in found] == [banned(x, n) for x in rows]
 
 
 def test_samples_are_renormalised_over_the_rest_before_top_k():
     logits, sampling = np.array([3.0, 2, 1, 0, -1, -2]), Sampling(6, top_k=2, no_repeat_ngram_size=2)
     start, keys = Sequences.from_lists([[1]], [[[], [0, 0]] * 10]), row_keys(KEY, jnp.arange(1), 20)
-    sampled, _ = sample(constant(logits, [-1, 0, 1, 0], 20), start, keys, sampling)
+    sampled, _ = decoded(constant(logits, [-1, 0, 1, 0], 20), start, keys, sampling)
     for i, response in enumerate(responses(sampled)[0]):
         for t in range(2 * (i % 2), 6):
             left = sorted({*range(6)} - banned([0, 1, 0, *response[:t]], 2))[:2]
@@ -62,28 +62,28 @@ def test_samples_are_renormalised_over_the_rest_before_top_k():
 def test_the_ban_is_lifted_when_other_rules_leave_only_repeats(rule, temperature):
     settings = {"stop_tokens": (2,), "min_new_tokens": 6} if rule == "minimum length" else {}
     sampling = Sampling(6, temperature=temperature, no_repeat_ngram_size=1, **settings)
-    allow = (lambda *_, rows: jnp.arange(3) < 2) if rule == "allow" else None
+    allow = (lambda *_: jnp.arange(3) < 2) if rule == "allow" else None
     decoder = constant([0, 200, FORBIDDEN if rule == "logits" else 400.0], [-1], 1, allow=allow)
-    sampled, _ = sample(decoder, Sequences.from_lists([[1]], [[[]]]), KEY[None, None], sampling)
+    sampled, _ = decoded(decoder, Sequences.from_lists([[1]], [[[]]]), KEY[None, None], sampling)
     assert responses(sampled) == [[[1, 0, 1, 1, 1, 1]]]
 
 
 def test_wide_beams_find_the_best_sequences_without_a_repeat():
     table = special.log_softmax(np.random.default_rng(0).normal(size=(4, 4)) * 2, -1)
 
-    def step(slot, tokens, rows):
-        return jnp.broadcast_to(jnp.asarray(table)[slot], (*tokens.shape, 4)), slot + 1
+    def step(cache, tokens, batch):
+        return jnp.asarray(table)[batch.slots], cache
 
-    decoder = Decoder(step, 0, jnp.zeros((1, 64), jnp.int32), context=jnp.array([[-1, 2, 2, 0]]))
+    decoder = Decoder(step, NO_CACHE, jnp.zeros((1, 64), jnp.int32), context=jnp.array([[-1, 2, 2, 0]]))
     start, sampling = Sequences.from_lists([[1]], [[[]] * 8]), Sampling(4, beams=64, no_repeat_ngram_size=2)
     ranked = sorted(map(list, itertools.product(range(4), repeat=4)), key=lambda x: -table[range(4), x].sum())
     best = [x for x in ranked if obeys([2, 2, 0], x, 2)][:8]
-    assert responses(search(decoder, lambda slot, _: slot, start, sampling)) == [best] != [ranked[:8]]
+    assert responses(search(decoder, start, sampling)) == [best] != [ranked[:8]]
 
 
 def test_beams_go_on_when_every_token_is_banned():
     start, sampling = Sequences.from_lists([[1]], [[[]]]), Sampling(4, beams=2, no_repeat_ngram_size=1)
-    found = search(constant([0.0, 1.0], [1], 2), lambda state, _: state, start, sampling)
+    found = search(constant([0.0, 1.0], [1], 2), start, sampling)
     assert responses(found) == [[[0, 1, 1, 1]]]
 
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import assert_close, assert_equal, parts
+from test_sampling import decoded
 
 from rlhf_jax import functional as F
 from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.batch import Budget, Sequences
 from rlhf_jax.arrays.packing import refill
-from rlhf_jax.functional import sample
 from rlhf_jax.sampling.decode import DECODE, Decoder, row_keys
 from rlhf_jax.tools import hlo
 
@@ -56,9 +56,9 @@ def test_a_row_is_never_idle_while_a_response_waits():
         ends = rows.computed.take(rows.slots + 1 == lengths)
         return jax.nn.one_hot(ends.astype(int), 2), costs + jnp.array([1, ends.size])
 
-    decoder = Decoder(step, jnp.zeros(2, int), jnp.zeros((8, 8), jnp.int32), rows=16)
+    decoder = Decoder(step, jnp.zeros(2, int), jnp.zeros((8, 8), jnp.int32), cache_rows=16)
     start, rules = Sequences.from_lists([[1]] * 8, [[[]] * 8] * 8), F.Sampling(99, (1,), temperature=0)
-    found, costs = jax.jit(lambda: sample(decoder, start, row_keys(KEY, jnp.arange(8), 8), rules))()
+    found, costs = jax.jit(lambda: decoded(decoder, start, row_keys(KEY, jnp.arange(8), 8), rules))()
     assert_equal(found.sequences.response_mask.sum(-1), lengths)
     # Five turns of 8 steps start every response. Then only the 8 long ones are left, the last at slot 8.
     assert costs.tolist() == [40 + 56, 40 * 16 + 56 * 8]

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rlhf_jax.sampling.respond import respond
 from scipy import special, stats
 from support import assert_equal, nudged
 
@@ -12,15 +11,23 @@ from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.functional import sample
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.logprobs import token_logprobs
-from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.models.transformer import Cache, Transformer
+from rlhf_jax.sampling import decode
 from rlhf_jax.sampling.beams import search
-from rlhf_jax.sampling.decode import Decoder, row_keys
+from rlhf_jax.sampling.decode import Decoder, ForcedTokens, row_keys
 from rlhf_jax.sampling.rules import Sampling, top_k_mask, top_p_mask
 from rlhf_jax.sampling.sampler import texts_of
 from rlhf_jax.sampling.stop_strings import MATCHED, START, StopStrings
 
 KEY = jax.random.key(0)
 PROBS = np.array([0.05, 0.4, 0.1, 0.25, 0.15, 0.03, 0.02])
+
+
+def decoded(decoder, start, keys, sampling):
+    """Runs the decode loop on any decoder. Returns the samples and the decoder's last cache."""
+    forced = ForcedTokens.of(start, sampling.max_new_tokens)
+    state = decode.decode(decoder, decode.initial_state(decoder, sampling), forced, keys, sampling)
+    return decode.result(start, state.outputs, state.lengths, state.finished, forced.mask), state.cache
 
 
 def from_table(table, sampling, prefixes, seen=None):
@@ -32,7 +39,7 @@ def from_table(table, sampling, prefixes, seen=None):
         return jnp.broadcast_to(table[step], (*tokens.shape, table.shape[-1])), step + 1
 
     decoder = Decoder(next_logits, 0, jnp.zeros(keys.shape, jnp.int32), seen)
-    return jax.jit(lambda: sample(decoder, start, keys, sampling))()
+    return jax.jit(lambda: decoded(decoder, start, keys, sampling))()
 
 
 def responses(sampled):
@@ -159,19 +166,17 @@ def test_wide_beams_find_the_best_of_all_sequences(prefix):
     table = special.log_softmax(np.random.default_rng(0).normal(size=(64, 3)) * 2, -1)
     sampling = Sampling(3, stop_tokens=(0,), beams=18, length_penalty=0.7)
 
-    def step(code, tokens, rows):
-        code = code * 3 + tokens
-        return jnp.asarray(table)[code], code
+    def step(cache, tokens, batch):
+        code = cache.responses * 3 + tokens
+        return jnp.asarray(table)[code], cache.replace(responses=code)
 
     def score(tokens):
         codes = itertools.accumulate(tokens, lambda code, token: code * 3 + token, initial=1)
         return sum([table[code, token] for code, token in zip(codes, tokens, strict=False)][len(prefix) :])
 
-    decoder = Decoder(step, jnp.zeros((1, 18), jnp.int32), jnp.ones((1, 18), jnp.int32))
+    decoder = Decoder(step, Cache([], jnp.zeros((1, 18), jnp.int32), None), jnp.ones((1, 18), jnp.int32))
     start = Sequences.from_lists([[1]], [[prefix] * 4])
-    found = jax.jit(
-        lambda: search(decoder, lambda code, order: jnp.take_along_axis(code, order, 1), start, sampling)
-    )()
+    found = jax.jit(lambda: search(decoder, start, sampling))()
     complete = {t[: t.index(0) + 1] if 0 in t else t for t in itertools.product(range(3), repeat=3)}
     best = sorted(
         (list(t) for t in complete if list(t[: len(prefix)]) == prefix),
@@ -189,8 +194,8 @@ def model(request):
 
 def run(model, prompts, prefixes, sampling, rows=None, **padding):
     start = Sequences.from_lists(prompts, prefixes, **padding)
-    keys = row_keys(KEY, jnp.asarray(rows or range(len(prompts))), len(prefixes[0]))
-    return jax.jit(respond, static_argnums=(0, 4))(*model, start, keys, sampling)
+    rows = jnp.asarray(rows or range(len(prompts)))
+    return jax.jit(sample, static_argnums=(0, 4))(*model, start, KEY, sampling, rows=rows)
 
 
 @pytest.mark.parametrize(("temperature", "beams"), [(0, 1), (0.7, 1), (1, 4)])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import PROMPTS, assert_close, assert_equal, nudged, parts, train
 
-from rlhf_jax.algorithms.nlpo import NLPOSettings, Restriction
+from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling.sampler import Layout
 
@@ -15,23 +15,14 @@ LORA = {"name": "tiny-random:qwen2", "lora_rank": 2, "trained_blocks": None}
 
 
 def sampled(layouts, mesh, model, lagged=False):
-    with parts(model=model, mesh=mesh) as p:
-        trained = sharding.place(nudged(p.state.trained, 0.1))
-        steering = None
-        if lagged:
-            steering = Restriction(
-                sharding.place(nudged(p.state.trained["policy"], 0.1, 1)), NLPOSettings(top_mask=30)
-            )
-        found = []
-        for layout in layouts:
-            rollouts = dataclasses.replace(
-                p.rollouts, passes=dataclasses.replace(p.rollouts.passes, layout=layout)
-            )
-            drawn = rollouts.generate(
-                p.frozen, trained, p.data.batch(range(8)), np.arange(8), jax.random.key(0), steering
-            )
-            found.append(jax.device_get(drawn))
-        return found
+    nlpo = {"algorithm": "nlpo", "nlpo.top_mask": 30.0} if lagged else {}
+    with parts(model=model, mesh=mesh, **nlpo) as p:
+        # The noise differs from leaf to leaf, so NLPO's lagged copy is not the policy.
+        policy = p.trainer.roles.policy(p.frozen, sharding.place(nudged(p.state.trained, 0.1)))
+        s = p.data.batch(range(8)).sequences
+        inputs = Sequences.unanswered(s.prompt, s.prompt_mask, 2), np.arange(8), jax.random.key(0)
+        samplers = [dataclasses.replace(p.trainer.sampler, layout=layout) for layout in layouts]
+        return [jax.device_get(sampler.generate(policy, *inputs)) for sampler in samplers]
 
 
 @pytest.mark.slow
@@ -59,5 +50,5 @@ def test_the_sampler_compiles_once_whatever_the_token_budgets(tmp_path, caplog):
     settings = {"data.max_prompt_length": 400, "train": {"batch_size": 1, "steps": 4}}
     with jax.log_compiles():
         train(tmp_path, hooks, algorithm="rloo", evaluation={"before": False}, **settings)
-    assert logs[-1].count("Compiling jit(sample_responses)") == 1
-    assert logs[-1].count("Compiling jit(measure_responses)") > 1  # so the budgets did differ
+    assert logs[-1].count("Compiling jit(sample)") == 1
+    assert logs[-1].count("Compiling jit(_forward)") > 1  # so the budgets did differ

@@ -1,13 +1,17 @@
 """Dynamic sampling and the sampler's correction."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
-from rlhf_jax.rl.rollout_options import without_ties
 from support import assert_close, grads_of, nudged, parts, small_config
 
 from rlhf_jax.arrays.batch import Experience, Sequences
-from rlhf_jax.run.prepare import make_method, set_up
+from rlhf_jax.core import online
+from rlhf_jax.core.trainer import RolloutSettings
+from rlhf_jax.run.prepare import set_up
 
 
 def batch_of(first, scores):
@@ -19,12 +23,18 @@ def batch_of(first, scores):
 
 
 @pytest.mark.parametrize(("most", "prompts", "used"), [(2, [5, 2, 3], 2), (9, [5, 2, 8], 3)])
-def test_tied_groups_are_replaced_in_order_until_none_is_left(most, prompts, used):
-    later = {1: batch_of(4, [[1, 1], [2, 3], [0, 0]]), 2: batch_of(8, [[4, 5], [6, 7], [8, 9]])}
-    batch, replaced, count = without_ties(batch_of(1, [[0, 0], [0, 1], [5, 5]]), later.get, most)
-    assert (batch.sequences.prompt[:, -1].tolist(), count) == (prompts, used)
+def test_tied_groups_are_replaced_in_order_until_none_is_left(monkeypatch, most, prompts, used):
+    scores = {1: [[0, 0], [0, 1], [5, 5]], 4: [[1, 1], [2, 3], [0, 0]], 8: [[4, 5], [6, 7], [8, 9]]}
+    first, *later = (online.Rollout(None, 0, batch_of(*x)) for x in scores.items())
+    monkeypatch.setattr(online, "collect", mock.Mock(side_effect=later))
+    data = SimpleNamespace(splits={"train": mock.MagicMock(__len__=lambda _: 9)})
+    trainer = SimpleNamespace(options=RolloutSettings(dynamic_batches=most), data=data, seed=0)
+    rollout = online.replace_tied_groups(trainer, {}, {}, first, jax.random.key(0))
+    batch = rollout.batch
+    assert (batch.sequences.prompt[:, -1].tolist(), rollout.metrics["sampled_batches"]) == (prompts, used)
     assert batch.scores.tolist() == [[2, 3], [0, 1], [4, 5] if used == 3 else [5, 5]]
-    assert replaced.tolist() == [True, False, used == 3] and batch.mask[1, 0].tolist()[:2] == [True, False]
+    assert rollout.replaced.tolist() == [True, False, used == 3]
+    assert batch.mask[1, 0].tolist()[:2] == [True, False]
 
 
 def by_level(completion_ids, level, **_):
@@ -36,9 +46,9 @@ def test_a_step_trains_on_untied_groups_and_logs_the_first_batch():
     fields = {"rollout.dynamic_batches": 9, "reward.functions": (by_level,), "mesh.data": 2}
     with parts(algorithm="grpo", **fields) as p:
         batch, _, metrics, samples = p.collect()
-        again = p.rollouts.forward(p.frozen, p.state.trained, batch.replace(stems={}))
+        again = p.trainer.forward(p.frozen, p.state.trained, batch.replace(frozen_activations={}))
         assert_close(again.logprobs, batch.logprobs)
-        assert_close(p.rollouts.forward(p.frozen, p.state.trained, batch).logprobs, batch.logprobs)
+        assert_close(p.trainer.forward(p.frozen, p.state.trained, batch).logprobs, batch.logprobs)
     assert (
         (batch.columns["level"] % 2 == 1).all()
         and batch.advantages.all()
@@ -66,7 +76,7 @@ def test_the_correction_weights_a_whole_response_in_rloo():
 
 def test_the_correction_also_weights_a_policy_term_of_the_users():
     fields = {"rollout.sampler_cap": 2.0, "train.loss_terms": {"policy": lambda now, batch: batch.logprobs}}
-    term = make_method(set_up(small_config("grpo", **fields), {})).terms["policy"]
+    term = set_up(small_config("grpo", **fields), {}, "train").trainer.terms["policy"]
     batch = batch_of(1, [[0, 0]])
     ones = np.ones(batch.mask.shape)
     assert_close(term.fn(None, batch.replace(logprobs=-ones, sampler_logprobs=-9 * ones))[0], -2 * ones)

@@ -9,21 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rlhf_jax.rl.offline import mean_terms
-from rlhf_jax.rl.online import terms_of
-from rlhf_jax.rl.rollouts import Rollouts
-from support import PAIRS, PROMPTS, ROOT, SMALL, lines, small_config
+from support import PAIRS, ROOT, SMALL, grads_of, lines, parts_of, small_config
 
 import rlhf_jax
 from rlhf_jax import Algorithm, Policy, Term, UpdateSettings, UserError
 from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.arrays.batch import prompt_mean, response_mean, token_mean
+from rlhf_jax.arrays.batch import Batch, Sequences, prompt_mean, response_mean, token_mean
 from rlhf_jax.config import base_config
 from rlhf_jax.config.fields import override
-from rlhf_jax.core.update import gradients
+from rlhf_jax.core.roles import Roles
+from rlhf_jax.core.trainer import Trainer
+from rlhf_jax.evaluation.forward import forward_evaluator
 from rlhf_jax.logprobs import k3
-from rlhf_jax.run.prepare import make_method, set_up
+from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
 from rlhf_jax.settings import setting
 
@@ -85,8 +84,8 @@ def test_the_memory_plan_counts_a_frozen_role_and_extra_arrays():
                 dataclasses.replace(IMITATION, measure=measure), **{"data.max_prompt_length": 8}
             )
         ):
-            found = set_up(config, {}).memory
-            return found.roles, found.phases()["update"].total
+            estimate = set_up(config, {}, "inspect").memory
+            return estimate.roles, estimate.phases()["update"].total
 
     roles, with_logits = memory(
         lambda now, batch, _: batch.replace(extras={"all": now.raw_logits(now.hidden())})
@@ -101,38 +100,26 @@ def online_config(advantages, terms=(), **fields):
     return config_of(algorithm, generation=SMALL["generation"], reward=SMALL["reward"])
 
 
-def first_step(config):
-    setup = set_up(config, {"train": PROMPTS})
-    method, (frozen, trained, _) = make_method(setup), setup.networks.load(0)
-    state = rlhf_jax.rl.method.State(0, trained, None, method.carry(trained), 0, None)
-    rows = setup.data.splits["train"].batch(range(4))
-    return method, frozen, state, method.collect(frozen, state, rows, jax.random.key(0))
+def scores_as_advantages(batch, *_):
+    return batch.replace(advantages=batch.scores)
 
 
 def collect(config):
-    with session(config):
-        return first_step(config)[-1]
+    with parts_of(config) as p:
+        return p.collect()
 
 
-def test_a_step_of_collection_can_be_replaced():
-    class ByLength(Rollouts):
-        def score(self, completions, width, step):
-            scores, parts = super().score(completions, width, step)
-            return dataclasses.replace(scores, sequence=np.float32([len(x) for x in completions.ids])), parts
+def test_the_advantages_get_the_scores_of_the_rewards():
+    def length(completion_ids, **_):
+        return list(map(len, completion_ids))
 
-    batch = collect(
-        online_config(lambda batch, *_: batch.replace(advantages=batch.scores), rollouts=ByLength)
-    ).batch
+    batch = collect(override(online_config(scores_as_advantages), {"reward.functions": (length,)})).batch
     np.testing.assert_array_equal(batch.advantages, batch.mask.sum(-1))
 
 
 def test_advantages_that_are_not_in_a_batch_are_refused():
     with pytest.raises(UserError, match=r"must return batch\.replace\(advantages=\.\.\.\).*\(4, 2\)"):
         collect(online_config(lambda batch, *_: batch.scores))
-
-
-def scores_as_advantages(batch, *_):
-    return batch.replace(advantages=batch.scores)
 
 
 def test_a_metric_of_the_advantages_cannot_replace_one_of_the_library():
@@ -146,10 +133,14 @@ def test_terms_and_measure_see_whole_groups_even_in_microbatches_of_one():
 
     terms = {"group": Term(lambda now, batch: jnp.full(batch.mask.shape, float(batch.mask.shape[1])))}
     sizes = {"train.microbatch_size": 1, "train.rollout_microbatch_size": 1}
-    with session(config := override(online_config(scores_as_advantages, terms, measure=measure), sizes)):
-        method, frozen, state, batch = first_step(config)
-        metrics = jax.jit(lambda: gradients(method, frozen, state.trained, batch.batch, 1)[1])()
-    assert (batch.batch.extras["group"] == 2).all() and metrics["loss/group"] == pytest.approx(2)
+    with parts_of(override(online_config(scores_as_advantages, terms, measure=measure), sizes)) as p:
+        batch = p.collect().batch
+        _, metrics = grads_of(p, p.state.trained, batch, microbatch_size=1)
+    assert (batch.extras["group"] == 2).all() and metrics["loss/group"] == pytest.approx(2)
+
+
+def terms_of(algorithm, kl):
+    return Trainer(algorithm=algorithm, settings=UpdateSettings(), roles=Roles({}), kl=kl).terms
 
 
 @pytest.mark.parametrize(("weights", "axes"), [(token_mean, ()), (response_mean, 2), (prompt_mean, (1, 2))])
@@ -157,25 +148,30 @@ def test_the_kl_in_the_loss_has_the_shape_of_the_policy_term(weights, axes):
     mask = np.arange(3) < np.array([[1, 3], [2, 2]])[..., None]
     batch = SimpleNamespace(mask=mask, ref_logprobs=np.full(mask.shape, -2.0))
     algorithm = Algorithm("mine", lambda _: {"policy": Term(print, weights=weights)}, advantages=print)
-    term = terms_of(dataclasses.replace(algorithm, kl_in_loss=True), None, KLPenalty(0.1, k3))["kl"]
-    found = term.fn(SimpleNamespace(logprobs=np.full(mask.shape, -1.0)), batch) * weights(batch)
-    np.testing.assert_allclose(found, (np.exp(-1) * mask).sum(axes) * weights(batch), rtol=1e-6)
+    term = terms_of(dataclasses.replace(algorithm, kl_in_loss=True), KLPenalty(0.1, k3))["kl"]
+    penalties = term.fn(SimpleNamespace(logprobs=np.full(mask.shape, -1.0)), batch) * weights(batch)
+    np.testing.assert_allclose(penalties, (np.exp(-1) * mask).sum(axes) * weights(batch), rtol=1e-6)
 
 
 def test_a_term_called_kl_is_not_replaced_by_kl_in_loss():
     algorithm = Algorithm("mine", lambda _: {"kl": Term(print)}, advantages=print, kl_in_loss=True)
     with pytest.raises(UserError, match="a term `kl` as well as kl_in_loss"):
-        terms_of(algorithm, None, KLPenalty())
+        terms_of(algorithm, KLPenalty())
 
 
 def test_the_default_validation_uses_the_weights_and_checks_the_shapes():
-    batch, values = SimpleNamespace(), np.float32([[1, 5], [np.nan, 2]])
-    term = Term(lambda now, _: now, 2.0, lambda _: np.float32([[0.1, 0.3], [0, 0.6]]))
-    validation = mean_terms({"mine": term})
-    found = validation.summarize(validation.weigh(batch, validation.measure(values, batch)))
-    assert found["loss"].value == pytest.approx(2 * (0.1 + 1.5 + 1.2))
+    def validate(values):
+        """The forward pass gives `values`, and the algorithm's one term returns them."""
+        term = Term(lambda now, _: now, 2.0, lambda _: np.float32([[0.1, 0.3], [0, 0.6]]))
+        algorithm = Algorithm("mine", lambda _: {"mine": term}, data="pairs")
+        trainer = Trainer(algorithm=algorithm, settings=None, roles=Roles({}, lambda *_: values))
+        evaluator, rows = forward_evaluator(trainer), Batch([], [], None, Sequences.blank(2, 1, 2, 1), {})
+        return evaluator.summarize(evaluator.measure({}, {}, rows, 0))
+
+    values = np.float32([[1, 5], [np.nan, 2]])
+    assert validate(values)["loss"].value == pytest.approx(2 * (0.1 + 1.5 + 1.2))
     with pytest.raises(UserError, match=r"gave loss/mine of shape \(2,\)"):
-        validation.measure(values[0], batch)
+        validate(values[0])
 
 
 def test_a_renamed_algorithm_has_a_section_of_that_name():
@@ -185,9 +181,9 @@ def test_a_renamed_algorithm_has_a_section_of_that_name():
 def test_only_training_imports_the_advantage_estimator():
     config = small_config(**{"ppo.advantage_estimator": "gone.py:estimator"})
     with session(config):
-        setup = set_up(config, {})
+        set_up(config, {}, "inspect")
         with pytest.raises(UserError, match=r"gone\.py"):
-            make_method(setup)
+            set_up(config, {}, "train")
 
 
 @dataclass(frozen=True)
@@ -231,11 +227,17 @@ def test_an_edited_algorithm_file_is_read_again(tmp_path):
 
 
 def test_no_shared_code_asks_which_algorithm_is_running():
-    """The reward "reader" and the reduction "grpo" in `losses` share their names with algorithms."""
-    names, found = set(ALGORITHMS), []
+    """The reduction "grpo" in `losses.py` only shares its name with an algorithm."""
+    names, comparisons = set(ALGORITHMS), set()
     for path in (ROOT / "rlhf_jax").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Compare) and path.parent.name not in ("algorithms", "losses"):
+            if isinstance(node, ast.Compare) and path.parent.name != "algorithms":
                 constants = {x.value for x in ast.walk(node) if isinstance(x, ast.Constant)}
-                found += [(path.name, name) for name in constants & names]
-    assert set(found) <= {("task.py", "reader"), ("migrations.py", "reward_model")}  # of a stored record
+                comparisons |= {(path.name, name) for name in constants & names}
+    assert comparisons <= {
+        ("losses.py", "grpo"),
+        ("rewriter.py", "reader"),  # the reward of that name
+        ("checks.py", "reader"),  # that reward, and the config section
+        ("checks.py", "nlpo"),  # the config section
+        ("migrations.py", "reward_model"),  # of a stored record
+    }

@@ -1,20 +1,16 @@
 """Invariants of a rollout and its update."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from rlhf_jax.training.update import init_state, make_update
-from support import assert_close, assert_equal, grads_of, nudged, parts
+from support import assert_close, assert_equal, grads_of, nudged, parts, updated
 
 from rlhf_jax import Term, logprobs
 from rlhf_jax.arrays.batch import response_mean
 from rlhf_jax.core.update import gradients
 
-KEY = jax.random.key(0)
 LAYOUTS = {
     "shared, top block": {},
     "separate, top block": {"critic.trunk": "separate"},
@@ -24,12 +20,6 @@ LAYOUTS = {
     "LoRA": {"model.name": "tiny-random:llama", "model.lora_rank": 2, "model.trained_blocks": None},
     "adapters": {"model.name": "tiny-random:bart", "model.adapter_width": 4},
 }
-
-
-def update(p, batch, method=None, optimizer=None):
-    method = method or p.method
-    state = init_state(method, optimizer, p.state.trained) if optimizer else p.state
-    return jax.jit(make_update(method, optimizer or p.optimizer, 64))(state, p.frozen, batch, KEY)
 
 
 CASES = LAYOUTS | {
@@ -44,12 +34,11 @@ CASES = LAYOUTS | {
 def test_the_first_kl_is_0_and_the_first_ratio_1(case):
     with parts(**CASES[case]) as p:
         batch, _, collected, _ = p.collect()
-        state, metrics = update(p, batch)
+        state, metrics = updated(p, batch)
     exact = p.config.model.dtype == "float32"
     assert np.abs(collected["kl"]).max() < 1e-5
-    assert (metrics["sampler_gap"][0] if p.method.from_sampler else collected["sampler_gap"]) < (
-        1e-5 if exact else 1e-2
-    )
+    gap = metrics["sampler_gap"][0] if batch.logprobs_from_sampler else collected["sampler_gap"]
+    assert gap < (1e-5 if exact else 1e-2)
     assert abs(metrics["ratio"][0] - 1) < (1e-5 if exact else 1e-3) and metrics["clip_fraction"][0] == 0
     assert metrics["approx_kl"][0] < 1e-3 * metrics["approx_kl"][-1]
     assert {x.dtype.name for x in jax.tree.leaves((state.trained, state.opt_state)) if x.ndim} == {"float32"}
@@ -58,7 +47,7 @@ def test_the_first_kl_is_0_and_the_first_ratio_1(case):
 @pytest.mark.slow
 def test_tiny_steps_move_the_weights_under_bfloat16():
     with parts(**{"model.dtype": "bfloat16", "optimizer.learning_rate": 1e-6}) as p:
-        state, _ = update(p, p.collect().batch)
+        state, _ = updated(p, p.collect().batch)
     before, after = (s.trained["policy"]["block_1"]["mlp"]["up"]["weight"] for s in (p.state, state))
     assert p.frozen["base"]["block_0"]["mlp"]["up"]["weight"].dtype == jnp.bfloat16
     assert np.mean(before != after) > 0.9
@@ -74,19 +63,19 @@ def test_only_the_top_blocks_have_overlays_and_optimizer_state():
 
 
 @pytest.mark.slow
-def test_the_shared_stem_changes_no_gradient():
+def test_sharing_the_frozen_activations_changes_no_gradient():
     with parts(**LAYOUTS["separate, top block"]) as p:
         batch, trained = p.collect().batch, nudged(p.state.trained)
-        assert [stem.depth for stem in batch.stems.values()] == [1]
-        assert_close(grads_of(p, trained, batch), grads_of(p, trained, batch.replace(stems={})))
+        assert [x.depth for x in batch.frozen_activations.values()] == [1]
+        assert_close(grads_of(p, trained, batch), grads_of(p, trained, batch.replace(frozen_activations={})))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("trunk", "reaches"), [("shared", True), ("separate", False)])
 def test_the_value_loss_reaches_the_policy_only_through_a_shared_trunk(trunk, reaches):
     with parts(**{"critic.trunk": trunk}) as p:
-        method = dataclasses.replace(p.method, terms={"value": p.method.terms["value"]})
-        grads, _ = grads_of(p, p.state.trained, p.collect().batch, method=method)
+        terms = {"value": p.trainer.terms["value"]}
+        grads, _ = grads_of(p, p.state.trained, p.collect().batch, terms=terms)
     assert optax.tree.norm(grads["critic"]) > 0 and (optax.tree.norm(grads["policy"]) > 0) == reaches
 
 
@@ -149,13 +138,13 @@ def test_eight_devices_equal_one_on_a_batch_of_six(on_one_device, mesh):
 
 def test_the_update_equals_a_python_loop_over_shuffled_minibatches():
     seen = Term(lambda now, batch: 2.0 ** batch.columns["level"], 0, response_mean)
-    with parts(**{"train.loss_terms": {"seen": seen}}) as p:
+    with parts(**{"train.loss_terms": {"seen": seen}, "optimizer.custom": optax.sgd(0.1)}) as p:
         batch = p.collect().batch
-        state, metrics = update(p, batch, optimizer=optax.sgd(0.1))
+        state, metrics = updated(p, batch)
         # The mean of 2^row over a minibatch of two spells its rows out in binary.
         minibatches = [np.flatnonzero(round(2 * x) >> np.arange(4) & 1) for x in metrics["seen"].tolist()]
         trained = p.state.trained
-        gradient = jax.jit(lambda trained, batch: gradients(p.method, p.frozen, trained, batch, 64)[0])
+        gradient = jax.jit(lambda trained, batch: gradients(p.trainer, p.frozen, trained, batch)[0])
         for rows in minibatches:
             grads = gradient(trained, jax.tree.map(lambda x, rows=rows: np.asarray(x)[rows], batch))
             trained = optax.tree.add_scale(trained, -0.1, grads)
@@ -168,9 +157,9 @@ def test_the_update_equals_a_python_loop_over_shuffled_minibatches():
 def test_epochs_stop_at_the_kl_threshold():
     with parts() as p:
         batch = p.collect().batch
-        kls = update(p, batch)[1]["approx_kl"]
+        kls = updated(p, batch)[1]["approx_kl"]
     with parts(**{"ppo.stop_kl": float(kls[1]) / 2 / 1.5}) as p:
-        state, metrics = update(p, batch)
+        state, metrics = updated(p, batch)
     assert metrics["applied"].tolist() == [1, 0, 0, 0] and metrics["ran"].tolist() == [1, 1, 0, 0]
     assert optax.tree.get(state.opt_state, "count") == 1
 
@@ -178,10 +167,10 @@ def test_epochs_stop_at_the_kl_threshold():
 def test_a_non_finite_minibatch_is_skipped_and_the_others_apply():
     with parts() as p:
         batch = p.collect().batch
-        state, metrics = update(p, batch.replace(advantages=batch.advantages.at[0, 0, 0].set(jnp.nan)))
+        state, metrics = updated(p, batch.replace(advantages=batch.advantages.at[0, 0, 0].set(jnp.nan)))
         assert metrics["non_finite"].sum() == metrics["applied"].sum() == 2
         assert all(np.isfinite(x).all() for x in jax.tree.leaves((state.trained, state.opt_state)))
-        state, _ = update(p, batch.replace(returns=batch.returns + jnp.inf))
+        state, _ = updated(p, batch.replace(returns=batch.returns + jnp.inf))
     assert_equal((state.trained, state.opt_state), (p.state.trained, p.state.opt_state))
     assert state.bad_updates == 4
 
