@@ -84,7 +84,7 @@ def test_the_selftest_judges_a_fused_kernel(selftest, monkeypatch, sound):
 
 @pytest.mark.parametrize(("capable", "verdict"), [(True, False), (False, None)])
 def test_plain_attention_is_a_failure_only_where_a_kernel_should_run(selftest, monkeypatch, capable, verdict):
-    monkeypatch.setattr(checks, "has_bfloat16", lambda _: capable)
+    monkeypatch.setattr(tool, "has_bfloat16", lambda _: capable)
     monkeypatch.setattr(attention, "choose", lambda *_: ("plain", "cudnn does not run here"))
     status, report = selftest([tool.fused_attention])
     result = report["checks"]["fused_attention"]

@@ -1,5 +1,6 @@
 """Workdirs in a bucket, and what goes wrong around a workdir: one message, and no checkpoint lost."""
 
+import functools
 import itertools
 import json
 import os
@@ -12,10 +13,9 @@ from unittest import mock
 
 import pytest
 from etils import epath
-from support import assert_equal, timeless_metrics, train
+from support import PROMPTS, assert_equal, timeless_metrics, train
 
 from rlhf_jax import UserError
-from rlhf_jax.evaluation.summary import Summary
 from rlhf_jax.main import main
 from rlhf_jax.workdir import checkpoints, folders
 
@@ -139,9 +139,14 @@ def test_orbax_gets_a_buckets_address_as_it_is(monkeypatch):
 
 @pytest.mark.slow
 def test_a_run_without_a_first_validation_keeps_its_summary(tmp_path):
-    summary = train(tmp_path, **{"evaluation.before": False}).summary
-    assert set(summary) == {"data", "after", "result"}
-    assert Summary(tmp_path, ("before", "after", "result")).parts == summary
+    run = functools.partial(train, tmp_path, {"test_data": PROMPTS[:2]}, **{"evaluation.before": False})
+    summary = run().summary
+    assert set(summary) == {"data", "after", "result", "test"}
+    # As if the run had been stopped before its test. The marked result shows that it is not measured again.
+    stopped = {name: summary[name] for name in ("data", "result")} | {"after": {"reward": 123.0}}
+    (tmp_path / "summary.json").write_text(json.dumps(stopped))
+    resumed = run().summary
+    assert resumed["after"] == stopped["after"] and resumed["test"]["reward"] == summary["test"]["reward"]
 
 
 def test_a_second_run_in_the_same_process_is_refused(tmp_path):
