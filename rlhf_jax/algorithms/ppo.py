@@ -60,18 +60,15 @@ def add_advantages(batch: Experience, settings: PPOSettings, kl: KLPenalty) -> t
     values = select(value_mask, batch.values)
     gae = functools.partial(advantages.gae, gamma=settings.gamma, lam=settings.lam)
     token_advantages, returns = (settings.advantage_estimator or gae)(rewards, values, value_mask)
-    token_advantages = (
-        advantages.whiten(token_advantages, batch.mask)
-        if settings.whiten_advantages
-        else select(batch.mask, token_advantages)
-    )
+    token_advantages = select(batch.mask, token_advantages)
+    if settings.whiten_advantages:
+        token_advantages = advantages.whiten(token_advantages, batch.mask)
     metrics = {
         "value": masked_mean(values, value_mask),
         "explained_variance": advantages.explained_variance(values, returns, value_mask),
     }
-    return batch.replace(
-        values=values, advantages=token_advantages, returns=returns, value_mask=value_mask
-    ), metrics
+    batch = batch.replace(values=values, advantages=token_advantages, returns=returns, value_mask=value_mask)
+    return batch, metrics
 
 
 def terms(settings: PPOSettings) -> dict[str, Term]:
