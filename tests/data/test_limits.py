@@ -11,8 +11,7 @@ from support import PAIRS, parts, small_config
 
 import rlhf_jax
 from rlhf_jax import UserError
-from rlhf_jax.run.modes import check
-from rlhf_jax.run.modes import plan
+from rlhf_jax.run.modes import check, plan
 from rlhf_jax.run.prepare import prepare
 from rlhf_jax.run.session import session
 
