@@ -458,6 +458,7 @@ def _memory(
     if algorithm.online or generating:
         shape = shape._replace(group=generation.responses_per_prompt, response=generation.max_new_tokens)
     functions = [reward.fn for reward in rewards.functions]
+    assumed_columns = ("label",) if algorithm.data == "labelled" else ()  # a plan may read no data
     return Memory(
         algorithm=algorithm,
         settings=_algorithm_settings(config),
@@ -469,7 +470,7 @@ def _memory(
         reward_models=[fn for fn in functions if isinstance(fn, ModelReward)],
         shape=shape,
         hardware=hardware,
-        columns=first.summary.numeric if first else (),
+        columns=first.summary.numeric if first else assumed_columns,
     )
 
 

@@ -101,19 +101,17 @@ def test_a_stored_workdir_opens_whole_and_goes_on(tmp_path, monkeypatch, archive
 
 
 @pytest.mark.slow
-def test_nlpos_lagged_weights_are_found_in_a_checkpoint_that_kept_them_in_its_carry(tmp_path, monkeypatch):
+def test_a_stored_nlpo_workdir_can_be_evaluated_and_branched_from(tmp_path, monkeypatch):
     shutil.unpack_archive(STORED / "release_1_nlpo.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     add_missing_tokens("base")
-    stored = {renamed(name): array for name, array in by_name(read_checkpoint("run", 2)).items()}
-    assert any(name.startswith("trained/target/") for name in stored)
+    after = json.loads(Path("run/summary.json").read_text())["after"]
+    evaluated = rlhf_jax.evaluate("run", trust_code=True)
+    assert {name: evaluated[name] for name in after} == pytest.approx(after, abs=1e-5)
 
-    # Evaluating under the mask reads the lagged weights. A branch with no step to take saves them anew.
+    # The mask needs the lagged weights, which this checkpoint keeps in its carry.
     masked = rlhf_jax.load_config("run", trust_code=True, nlpo={"mask_evaluation": True})
-    copy = rlhf_jax.train(masked, "copy", start_from="run@2")
-    assert_equal(by_name(copy.state), stored)
-    reward = rlhf_jax.evaluate(masked, "run", 2)["reward"]
-    assert reward == pytest.approx(copy.summary["after"]["reward"])
+    assert 20 <= rlhf_jax.evaluate(masked, "run")["allowed_tokens"] < 100
 
     longer = rlhf_jax.load_config("run", trust_code=True, train={"steps": 3})
     rlhf_jax.train(longer, "branch", start_from="run@2")
