@@ -14,12 +14,13 @@ from jax.typing import DTypeLike
 from rlhf_jax.core.roles import TARGET, Role, Roles
 from rlhf_jax.data import templates
 from rlhf_jax.errors import UserError
+from rlhf_jax.flax_module import FlaxModel, FlaxModule, FlaxSource
 from rlhf_jax.hf.export import export as export_model
 from rlhf_jax.hf.export import rounded, rounded_overlay
 from rlhf_jax.hf.model_card import Provenance
 from rlhf_jax.hf.peft_export import export_peft
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.models import adapters
+from rlhf_jax.models import adapters, attention
 from rlhf_jax.models.architecture import Architecture, Head, Params, signature
 from rlhf_jax.models.attention import CHOICES
 from rlhf_jax.models.layers import HeadLayer
@@ -32,6 +33,7 @@ from rlhf_jax.settings import POSITIVE, setting
 
 DTYPES = ("float32", "bfloat16")
 STORED_HEAD = "stored_head"  # the entry of `Networks.bases` that holds the head of an export
+GIVE_MODULE = "Give it in Python, as `model=rlhf_jax.from_flax(module, tokenizer)`."
 _WITH_LORA = (lambda s: s.lora_rank, "without model.lora_rank")
 
 
@@ -46,6 +48,7 @@ class ModelSettings:
     """The checkpoint, how to compute it, and which of its weights train."""
 
     name: str = setting("", location=True)
+    module: FlaxModule | None = None  # if set, it is the policy, and `name` is only a label
     dtype: str = setting("float32", DTYPES)
     matmul_precision: str | None = setting(None, ("highest", "high", "default"), free=True)
     remat: bool = setting(False, free=True)
@@ -60,8 +63,11 @@ class ModelSettings:
     chat_template: str | None = None  # "tools" or a Jinja file, in place of the checkpoint's
 
     def __post_init__(self) -> None:
-        if not self.name:
-            raise UserError("model.name is empty. Give a hub name or a folder.")
+        if not (self.name or self.module):
+            raise UserError("model.name is empty. Give a hub name or a folder, or a Flax module as `model=`.")
+        if not isinstance(self.module, FlaxModule | None):
+            shown = self.module if isinstance(self.module, str) else f"a {type(self.module).__name__}"
+            raise UserError(f"The model is {shown}, which is not what `from_flax` returns. {GIVE_MODULE}")
         if self.lora_rank and self.adapter_width:
             raise UserError("Set model.lora_rank or model.adapter_width, not both.")
 
@@ -69,15 +75,24 @@ class ModelSettings:
     def lora_scale(self) -> float:
         return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
 
+    def require_checkpoint(self, feature: str) -> None:
+        """Refuses a Flax module, for a feature that needs the library's own transformer."""
+        if self.module:
+            raise UserError(f"{feature} needs a Hugging Face checkpoint, but the model is a Flax module.")
+
     def source(self) -> Pretrained:
         """Opens the checkpoint as a language model. Nothing is read until it is needed."""
         template = templates.named(self.chat_template) if self.chat_template else None
+        if self.module:
+            return FlaxSource(self.module.name, chat_template=template, module=self.module)
         return Pretrained(
             self.name, added_tokens=self.added_tokens, type_markers=self.type_markers, chat_template=template
         )
 
     def role(self, source: Pretrained, base: str = "base") -> Role:
         """Returns a role that trains, on the checkpoint `source`."""
+        if isinstance(source, FlaxSource):
+            return Role(FlaxModel(source.module, source.arch), base, trains=True)
         options = compute_dtype(self.dtype), self.remat, self.lora_scale
         model = Transformer(source.arch, *options, second_type=source.second_type).fused(self.attention)
         depth = None if self.added_tokens else frozen_depth(source.arch, self.trained_blocks)
@@ -178,6 +193,13 @@ class Networks:
     def model(self) -> Model:
         """The main role's model."""
         return next(iter(self.roles.values())).model
+
+    def describe_attention(self) -> str:
+        """Names the main role's attention kernel, and says why it is the plain one if it is."""
+        if self.settings.module:
+            return "the module's own attention"
+        kernel, reason = attention.choose(self.settings.attention, self.model.arch, self.model.dtype)
+        return f"{kernel} attention" + (f" ({reason})" if reason else "")
 
     # Adding roles
 
@@ -316,9 +338,12 @@ class Networks:
         return frozen, trained
 
     def write(self, source: Pretrained, params: Params, to: Destination, **options: Any) -> None:
-        """Writes a Transformers checkpoint. `options` are those of `hf.export.export`."""
+        """Writes a checkpoint in the format of `source`. `options` are those of `hf.export.export`."""
         options |= {"lora_scale": self.settings.lora_scale, "provenance": to.provenance}
-        notices = export_model(source, params, to.folder, dtype=to.dtype, **options)
+        if isinstance(source, FlaxSource):
+            notices = source.export(params, to.folder, to.provenance)
+        else:
+            notices = export_model(source, params, to.folder, dtype=to.dtype, **options)
         to.say(" ".join([f"Exported {to.folder}.", *notices]))
 
     def write_lora(self, role: str, trained: Params, to: Destination, **options: Any) -> None:

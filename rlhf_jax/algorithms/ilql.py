@@ -399,6 +399,7 @@ def settings_of(head: Params) -> ILQLSettings:
 
 def networks(model: ModelSettings, critic: CriticSettings | None, settings: ILQLSettings) -> Networks:
     """A model that ILQL exported keeps its heads, and by default its `beta` and `forbidden`."""
+    model.require_checkpoint("ILQL")
     plain = Networks.of_policy(model)
     source, policy = plain.source, plain.roles["policy"]
     stored = source.side("value_head") if source.has_algorithm_heads else {}

@@ -127,6 +127,7 @@ def with_mask(networks: Networks, settings: MaskSettings) -> Networks:
 
 def networks(model: ModelSettings, critic: CriticSettings | None, settings: NLPOSettings) -> Networks:
     """The lagged copy is a target network, which starts as the policy."""
+    model.require_checkpoint("NLPO")
     masked = with_mask(Networks.of_policy(model, critic), settings.mask)
     if not settings.mask.learned:
         return masked

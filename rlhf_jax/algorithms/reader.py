@@ -198,6 +198,7 @@ def networks(
     model: ModelSettings, critic: CriticSettings | None, settings: ReaderTrainingSettings
 ) -> Networks:
     """Returns an encoder in the role `reader`. Any heads that its checkpoint lacks are new."""
+    model.require_checkpoint("A reader")
     if jax.process_count() > 1:
         raise UserError(f"A reader trains on one host only. To run alone, {hosts.HOW_TO_RUN_ALONE}.")
     source, kind = open_reader(model.name, with_span_head=False), settings.heads

@@ -143,6 +143,7 @@ def networks(model: ModelSettings, critic: CriticSettings | None, settings: Rewa
 
     Under `keep_head`, a classifier continues from its own head. Any other checkpoint gets a new one.
     """
+    model.require_checkpoint("A reward model")
     checkpoint = model.source()
     keeps_head = settings.keep_head and checkpoint.has_class_head
     source = dataclasses.replace(checkpoint, use="classifier" if keeps_head else "trunk")

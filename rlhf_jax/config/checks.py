@@ -30,6 +30,12 @@ _GENERATING = (
 )
 _ONLINE = ("kl.", "score.", "pretraining.", "mixer.", "rollout.", "train.experience_maker", "environment.")
 _CRITIC = ("critic.", "optimizer.critic_learning_rate")
+# The fields that need the library's own transformer, which a user's Flax module takes the place of.
+_NOT_FOR_FLAX = (
+    *("model.lora_rank", "model.adapter_width", "model.trained_blocks", "model.added_tokens"),
+    *("model.type_markers", "model.dtype", "model.remat", "model.attention"),
+    *("critic.name", "critic.from_reward", "export.dtype"),
+)
 
 
 def check(config: ConfigDict, *, training: bool = True) -> None:
@@ -42,6 +48,12 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
         if not is_read(config, name):
             raise UserError(f"{name} is set, but the algorithm {algorithm.name!r} does not read it.")
     sections, unmet = _sections(config), _unmet_needs(config)
+    if config.model.module is not None and (refused := [x for x in changed if x in _NOT_FOR_FLAX]):
+        raise UserError(
+            f"A Flax module computes in its own way and trains all its weights, so it does not support "
+            f"{' or '.join(refused)}. Restore the default: "
+            f"{', '.join(f'{name} = {settings[name].default!r}' for name in refused)}."
+        )
     for name in changed:
         needs = settings[name].needs
         if needs and not needs[0](sections[name.partition(".")[0]]):

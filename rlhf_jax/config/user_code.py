@@ -35,6 +35,7 @@ from rlhf_jax.config.fields import SHIPPED, algorithm_of, is_users_field, settin
 from rlhf_jax.config.migrations import is_same_fingerprint
 from rlhf_jax.core.algorithm import Algorithm
 from rlhf_jax.errors import UserError
+from rlhf_jax.flax_module import FlaxModule
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.settings import Setting
 
@@ -322,6 +323,8 @@ class _Walk:
         public = {name: x for name, x in attributes.items() if not name.startswith("_")}
         if isinstance(value, staticmethod | classmethod):
             return self._parts(value.__func__)
+        if isinstance(value, FlaxModule):  # its weights and attributes have a fingerprint of their own
+            return {cls.__name__: cls for cls in value.classes}
         if isinstance(value, ModelReward):  # its weights have a fingerprint of their own
             attributes = {name: x for name, x in public.items() if isinstance(x, _SCALARS)}
             return {

@@ -97,6 +97,3 @@ class Model(Protocol):
         self, params: Params, cache: Cache, tokens: jax.Array, batch: DecodeBatch, types: jax.Array | None, /
     ) -> tuple[jax.Array, Cache]:
         """Reads one more token [B, G]. Returns the hidden states of `batch.computed`, and the new cache."""
-
-    def seen_tokens(self, prompt: jax.Array, mask: jax.Array) -> jax.Array:
-        """Returns a [B, V] mask of the prompt's tokens, for the repetition penalty."""

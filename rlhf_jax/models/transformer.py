@@ -254,13 +254,6 @@ class Transformer:
         hidden = self._final_norm(params, x).reshape(*rows.computed.take(tokens).shape, -1)
         return hidden, Cache(cache.prompt, responses, cache.metadata)
 
-    def seen_tokens(self, prompt: jax.Array, mask: jax.Array) -> jax.Array:
-        """Returns a [B, V] mask of the tokens in the decoder's prompt. An encoder's input is left out."""
-        if self.arch.encoder:
-            prompt, mask = self._first_token(prompt), mask[:, -1:]
-        seen = jnp.zeros((len(prompt), self.arch.vocab_size), bool)
-        return seen.at[jnp.arange(len(prompt))[:, None], select(mask, prompt)].max(mask)
-
     # Heads
 
     def logits(self, params: Params, hidden: jax.Array) -> jax.Array:

@@ -126,10 +126,18 @@ def path_name(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
+def key_for(axes: Sequence[str | None]) -> str:
+    """Returns a dict key that gives the array under it these mesh axes, in place of those from `RULES`."""
+    return f"axes({','.join(axis or '' for axis in axes)})"
+
+
 def spec_for(path: Sequence[Any], leaf: Any, without: str | None = None) -> PartitionSpec:
     """Returns the partition spec of the leaf at `path`, replicated along the mesh axis `without`."""
     name = path_name(path)
-    axes = next((axes for pattern, axes in RULES if re.search(pattern, name)), ())
+    if key := re.search(r"axes\(([\w,]*)\)$", name):
+        axes: Sequence[Axis] = [axis or None for axis in key[1].split(",")]
+    else:
+        axes = next((axes for pattern, axes in RULES if re.search(pattern, name)), ())
     return fit(leaf.shape, [None if axis == without else axis for axis in axes])
 
 

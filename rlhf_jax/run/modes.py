@@ -30,6 +30,7 @@ from rlhf_jax.core.loop import MAX_WEIGHT
 from rlhf_jax.data.encoding import Example
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.evaluation.evaluate import run_evaluators
+from rlhf_jax.flax_module import FlaxModule
 from rlhf_jax.models import attention, matmul
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
@@ -66,6 +67,7 @@ def evaluate(
     workdir: Location = None,
     step: int | None = None,
     *,
+    model: FlaxModule | None = None,
     train_data: Data = None,
     validation_data: Data = None,
     test_data: Data = None,
@@ -84,6 +86,7 @@ def evaluate(
         config: By default the one that the run recorded, so `evaluate(workdir)` is enough.
         workdir: Without one, the config's `model.name` is evaluated as it is, and nothing is written.
         step: By default the best checkpoint, or else the newest.
+        model: The Flax module that the run started from, if it trained one.
         train_data, validation_data, test_data, rewards, loss_terms, metrics, tools, environment_factory: As
             in `train`. Those that the run was given as Python objects have to be given again.
         trust_code: Allows a workdir that another user began to import the code that it names.

@@ -34,6 +34,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.evaluate import EvaluationSettings
 from rlhf_jax.evaluation.forward import forward_evaluator, perplexity_evaluator
 from rlhf_jax.evaluation.samples import SampleEvaluator, fixed_answers, longer_side
+from rlhf_jax.flax_module import FlaxModule
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params
@@ -59,6 +60,7 @@ HELD_OUT: Splits = {"validation": None, "test": None}
 # The keyword arguments of `train`, each with the split or the config field that it replaces.
 SPLITS = {"train_data": "train", "validation_data": "validation", "test_data": "test"}
 FIELDS = {
+    "model": "model.module",
     "rewards": "reward.functions",
     "loss_terms": "train.loss_terms",
     "advantage_estimator": "{section}.advantage_estimator",
@@ -91,6 +93,8 @@ def with_arguments(
         raise UserError(f"The algorithm {algorithm.name!r} takes no advantage estimator.")
     fields = {name: field.format(section=algorithm.section) for name, field in FIELDS.items()}
     override(config, {fields[name]: value for name, value in given.items() if name in fields})
+    if isinstance(module := config.model.module, FlaxModule):
+        config.model.name = module.name  # for messages and the report, in place of any recipe's checkpoint
     if "train_data" in given:
         without_stock_validation(config, given["train_data"])
     return config, {split: given.get(name) for name, split in SPLITS.items()}

@@ -109,6 +109,8 @@ def _ways_to_save_memory(config: ConfigDict) -> str:
         "mesh.fsdp = None": config.mesh.fsdp == 1 and jax.device_count() > 1,
         "model.lora_rank": not (config.model.lora_rank or config.model.adapter_width),
     }
+    if config.model.module is not None:  # the fields of `model` do not apply to a Flax module
+        is_untried = {name: x for name, x in is_untried.items() if not name.startswith("model.")}
     others = ", ".join(name for name, untried in is_untried.items() if untried)
     return (
         f"Lower train.microbatch_size (now {train.microbatch_size or 'chosen; see config.json'}), "

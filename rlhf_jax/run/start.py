@@ -21,7 +21,6 @@ from rlhf_jax.config.user_code import UserCode
 from rlhf_jax.core.update import Best, State, initial_state
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
-from rlhf_jax.models import attention
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.neural import ModelReward
@@ -205,10 +204,9 @@ def _introduce(run: Run, workdir: Workdir, display: Display, initial: Params, cu
     display.say(
         f"Training {size:,} weights of {settings.name} on {len(devices)} x {devices[0]}, in {workdir.path}"
     )
-    kernel, reason = attention.choose(settings.attention, model.arch, model.dtype)
     display.say(
         f"Computing in {settings.dtype}, in microbatches of up to {current['microbatch_size']} per device, "
-        f"with {kernel} attention" + (f" ({reason})" if reason else "")
+        f"with {run.networks.describe_attention()}"
     )
 
 

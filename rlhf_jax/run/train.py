@@ -20,6 +20,7 @@ from rlhf_jax.core.algorithm import Term
 from rlhf_jax.core.loop import Callbacks
 from rlhf_jax.core.update import State
 from rlhf_jax.credentials import without_credentials
+from rlhf_jax.flax_module import FlaxModule
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
 from rlhf_jax.policy import Policy
@@ -60,11 +61,19 @@ class Result:
     policy: Policy | None = field(repr=False)  # with the weights that were exported; None for a reward model
     stopped: str | None  # "SIGINT", "SIGTERM" or "time limit" if the run has yet to finish
 
+    @property
+    def params(self) -> Any:
+        """The weights of `policy` as the parameter tree of the user's Flax module; None for a checkpoint."""
+        if not (self.policy and (module := self.policy.networks.settings.module)):
+            return None
+        return module.users_tree(self.policy.trained["policy"])
+
 
 def train(
     config: ConfigDict,
     workdir: Location = None,
     *,
+    model: FlaxModule | None = None,
     train_data: Data = None,
     validation_data: Data = None,
     test_data: Data = None,
@@ -85,6 +94,7 @@ def train(
     Args:
         config: As `load_config` returns it. It is not changed.
         workdir: A folder or a bucket's address; by default a new folder under `runs/`.
+        model: A Flax module from `from_flax`, to train in place of `model.name`.
         train_data, validation_data, test_data: A path, a list of dicts or of bare prompts, a dict of
             columns, a DataFrame or a `datasets.Dataset`.
         rewards: A function with TRL's calling convention, or a list of them, weighted by `reward.weights`.

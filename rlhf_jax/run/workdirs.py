@@ -24,7 +24,7 @@ from rlhf_jax.core.update import State
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.networks import Networks
+from rlhf_jax.networks import GIVE_MODULE, Networks
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.workdir import artifacts, checkpoints
 from rlhf_jax.workdir.folders import AnyPath, Workdir, holds_run
@@ -102,7 +102,10 @@ def restore_defaults(config: ConfigDict, *workdirs: AnyPath | None) -> ConfigDic
     """Gives `config`, in place, the defaults that the first of these runs with a checkpoint began with."""
     for workdir in workdirs:
         if workdir and _is_resumable(workdir):
-            return record.restore_defaults(config, record.read(workdir))
+            earlier = record.read(workdir)
+            if (model := earlier["config"]["model"]).get("module") and config.model.module is None:
+                raise UserError(f"{workdir} is a run of the Flax module {model['name']}. {GIVE_MODULE}")
+            return record.restore_defaults(config, earlier)
     return config
 
 

@@ -69,9 +69,10 @@ def model_decoder(
         return model.logits(params, hidden), cache
 
     context = first[:, :1] if model.arch.encoder else jnp.where(mask, prompt, NO_TOKEN)
-    return Decoder(
-        step, cache, first, model.seen_tokens(prompt, mask), context=context, cache_rows=cache_rows
-    )
+    is_token, rows = context != NO_TOKEN, jnp.arange(len(context))[:, None]
+    seen = jnp.zeros((len(context), model.arch.vocab_size), bool)
+    seen = seen.at[rows, select(is_token, context)].max(is_token)
+    return Decoder(step, cache, first, seen, context=context, cache_rows=cache_rows)
 
 
 class LogitsProcessor(struct.PyTreeNode):

@@ -192,7 +192,8 @@ class Memory:
         capacity = self.hardware.capacity * (jax.local_device_count() if sharding.platform() == "cpu" else 1)
         if shortest <= capacity < needed:
             field = "generation.max_new_tokens" if online else "data.max_completion_length"
-            remat = "set model.remat, " if trained and not self.model.remat else ""
+            can_remat = trained and not (self.model.remat or self.networks.settings.module)
+            remat = "set model.remat, " if can_remat else ""
             raise UserError(
                 f"{examples[longest].where}: with its {prompt + response:,} tokens, this row needs at least "
                 f"{needed / 1e9:,.1f} GB per device, but a device has {capacity / 1e9:,.1f} "

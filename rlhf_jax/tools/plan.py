@@ -26,7 +26,6 @@ from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import State, initial_state, update
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.forward import forward_evaluator
-from rlhf_jax.models import attention
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling.decode import DECODE
@@ -212,11 +211,7 @@ def estimated_plan(memory: Memory, display: Display) -> dict[str, Any]:
 def compiled_plan(trainer: Trainer, memory: Memory, target: Target, display: Display) -> dict[str, Any]:
     """Compiles every phase for a GPU target, shows the results, and returns the contents of `plan.json`."""
     assert target.card and target.mesh is not None
-    kernel, reason = attention.choose(
-        memory.networks.settings.attention, memory.model.arch, memory.model.dtype
-    )
-    reason = reason and f" ({reason})"
-    display.say(f"For {target.mesh.size} x {target.card.name}, with {kernel} attention{reason}")
+    display.say(f"For {target.mesh.size} x {target.card.name}, with {memory.networks.describe_attention()}")
     show_estimate(memory, display)
     programs = compile_phases(
         trainer, memory, target.mesh, lambda phase: display.say(f"Compiled a program for: {phase}")
