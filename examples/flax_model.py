@@ -48,7 +48,7 @@ def main(workdir=None):
         algorithm="grpo",
         generation={"max_new_tokens": 4},
         optimizer={"learning_rate": 1e-2},
-        train={"steps": 30, "batch_size": 8},
+        train={"steps": 15, "batch_size": 8},
     )
     prompts = [f"{n} + {n} =" for n in range(100)]
     result = rlhf_jax.train(config, workdir, model=model, train_data=prompts, rewards=digits)
