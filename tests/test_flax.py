@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import runpy
 import shutil
 
@@ -13,10 +14,12 @@ from flax import core, nnx
 from flax import linen as nn
 from flax.traverse_util import flatten_dict
 from safetensors.numpy import load_file
-from support import PAIRS, ROOT, assert_equal, letters, timeless_metrics
+from support import PAIRS, ROOT, assert_equal, letters, small_config, timeless_metrics
+from talk import SETTINGS
 
 import rlhf_jax
 from rlhf_jax import Policy, UserError, from_flax
+from rlhf_jax.config.fields import override
 from rlhf_jax.hf import tiny
 from rlhf_jax.networks import ModelSettings, Networks
 from rlhf_jax.parallel import sharding
@@ -30,10 +33,10 @@ TOKENS = np.arange(10, 16)[None]
 class Nnx(nnx.Module):
     """Has hidden states, a cache, dropout, a constant, and names that the library's own trees use."""
 
-    def __init__(self, seed=0, sharpness=1.0):
+    def __init__(self, seed=0, sharpness=1.0, positions=POSITIONS):
         rngs = nnx.Rngs(seed)
         self.embed, self.sharpness = nnx.Embed(V, WIDTH, rngs=rngs), sharpness
-        self.positions = nnx.Param(rngs.normal((POSITIONS, WIDTH)) / 4)
+        self.positions = nnx.Param(rngs.normal((positions, WIDTH)) / 4)
         self.head = nnx.List(nnx.Linear(WIDTH, WIDTH, rngs=rngs) for _ in range(3))
         self.dropout, self.gain = nnx.Dropout(0.5, rngs=rngs), nnx.Variable(jnp.full(WIDTH, 2.0))
         self.lm_head = nnx.Linear(WIDTH, V, rngs=rngs)
@@ -118,8 +121,8 @@ def untrained_policy(kind):
 
 def config_of(algorithm, devices=1, **overrides):
     settings = {
-        "optimizer": {"learning_rate": 1e-2},
-        "train": {"steps": 20, "batch_size": 8, "checkpoint_every": 15},
+        "optimizer": {"learning_rate": 3e-2},
+        "train": {"steps": 30, "batch_size": 16, "checkpoint_every": 27},
         "log": {"quiet": True, "tensorboard": False},
         "mesh": {"data": 1, "fsdp": devices},
     }
@@ -165,7 +168,7 @@ def test_beams_keep_their_own_caches():
 def test_a_module_learns_comes_back_and_resumes_exactly(tmp_path, kind, algorithm, devices):
     config, workdir = config_of(algorithm, devices), tmp_path / "unbroken"
     result = train(config, workdir, model_of(kind))
-    assert result.summary["after"]["reward"] > 2 * result.summary["before"]["reward"] > 0
+    assert result.summary["after"]["reward"] > 3 * result.summary["before"]["reward"] > 0
     assert (workdir / "report.html").exists()
     largest = max(jax.tree.leaves(result.state.opt_state), key=jnp.size)
     assert largest.addressable_shards[0].data.size == largest.size // devices
@@ -182,12 +185,12 @@ def test_a_module_learns_comes_back_and_resumes_exactly(tmp_path, kind, algorith
     )
     np.testing.assert_allclose(measured.ref_logprobs[0, 0], logprobs_by_hand(kind, [5, 6], [70, 71]), 1e-4)
 
-    shutil.copytree(workdir, tmp_path / "resumed", ignore=shutil.ignore_patterns("20", "export*"))
+    shutil.copytree(workdir, tmp_path / "resumed", ignore=shutil.ignore_patterns("30", "export*"))
     steps = []
     resumed = train(
         config, tmp_path / "resumed", model_of(kind), on_step=lambda x, _: steps.append(x["step"])
     )
-    assert steps == [16, 17, 18, 19, 20]
+    assert steps == [28, 29, 30]
     assert timeless_metrics(resumed.workdir) == timeless_metrics(workdir)
     assert_equal(resumed.params, params)
 
@@ -243,6 +246,16 @@ def test_dpo_learns_from_bare_frozen_parameters(tmp_path):
 def test_an_outside_algorithm_learns(tmp_path):
     result = train(config_of(f"{ROOT}/examples/reinforce_pp.py:reinforce_pp"), tmp_path, model_of("linen"))
     assert result.summary["after"]["reward"] > 2 * result.summary["before"]["reward"]
+
+
+@pytest.mark.slow
+def test_episodes_keep_their_caches_while_they_wait_for_an_answer(capsys):
+    model = from_flax(Nnx(positions=256), TOKENIZER, max_length=256, cache=True)
+    config = small_config("grpo", model={"trained_blocks": None})
+    override(config, SETTINGS | {"log.quiet": False})
+    rlhf_jax.check(config, model=model, train_data=PAIRS)
+    gap = re.search(r"log-probs differ by (\S+) nats", capsys.readouterr().out)[1]
+    assert float(gap) < 1e-5
 
 
 @pytest.mark.slow

@@ -199,7 +199,7 @@ def _first_state(run: Run, frozen: Params, initial: Params) -> State:
 
 
 def _introduce(run: Run, workdir: Workdir, display: Display, initial: Params, current: Record) -> None:
-    settings, model, devices = run.networks.settings, run.networks.model, current["devices"]
+    settings, devices = run.networks.settings, current["devices"]
     size = sum(x.size for x in jax.tree.leaves(initial))
     display.say(
         f"Training {size:,} weights of {settings.name} on {len(devices)} x {devices[0]}, in {workdir.path}"
