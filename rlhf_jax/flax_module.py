@@ -90,6 +90,9 @@ class FlaxModule:
     """A user's module with its tokenizer, and a float32 copy of its weights on the host."""
 
     arch: Architecture  # set by `from_flax`, which has to run the module to find it
+    parts: list[nnx.Module | nn.Module]  # the module, and in NNX those inside it
+    _graph: nnx.GraphDef | nn.Module
+    _other_state: Tree  # NNX's variables that are not parameters, such as random keys
 
     def __init__(
         self,
@@ -104,7 +107,8 @@ class FlaxModule:
             module = nnx.clone(module)
             module.eval()  # dropout would make the same response's log-probs differ between passes
             self.parts = [part for _, part in nnx.iter_modules(module)]
-            self._graph, params, self._other_state = nnx.split(module, nnx.Param, ...)
+            self._graph = nnx.graphdef(module)
+            params, self._other_state = nnx.state(module, nnx.Param), nnx.state(module, nnx.Not(nnx.Param))
         elif isinstance(module, nn.Module) and isinstance(params, Mapping):
             self.parts, self._graph, self._other_state = [module], module, {}
         else:
@@ -237,8 +241,8 @@ class FlaxModel:
         logits, features = jnp.split(hidden, [self.arch.vocab_size], -1)
         if not features.shape[-1]:
             logits = logits[..., :: self.arch.vocab_size // self.arch.width][..., : self.arch.width]
-            floor = logits.max(-1, keepdims=True) - 30  # a token that the module forbids must not dominate
-            features = jax.nn.standardize(jnp.maximum(logits, floor), algorithm="stable")
+            gaps = logits - logits.max(-1, keepdims=True)
+            features = jax.nn.standardize(jnp.maximum(gaps, -30))  # a forbidden token must not dominate
         return Transformer(self.arch).head(params, features)
 
     # Decoding. Each response has its own copy of the module's cache, or else of its row of tokens.
@@ -441,7 +445,7 @@ def _checked_architecture(module: FlaxModule, params: Params, max_length: int | 
 
     run = jax.jit(hooks.guarded(module.outputs, f"{name}(tokens)"))
     traced = run.trace(params, tokens)
-    shapes = [getattr(x, "shape", type(x).__name__) for x in traced.out_info]
+    shapes: list = [getattr(x, "shape", type(x).__name__) for x in traced.out_info]
     if len(shapes) not in (1, 2) or any(x[:-1] != tokens.shape for x in shapes):
         raise UserError(
             f"{name} returned {', '.join(map(str, shapes))} for tokens of shape {tokens.shape}. It must "
