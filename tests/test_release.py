@@ -47,7 +47,7 @@ UNDOCUMENTED = {
     "rlhf_jax.EmbeddingReward": ("run", "tokenize"),
     "rlhf_jax.Experience": ("stems", "frozen_activations"),
     "rlhf_jax.Term": ("evaluate",),
-    "rlhf_jax.functional.Model": ("hidden", "hidden_and_routed", "stem"),
+    "rlhf_jax.functional.Model": ("hidden", "hidden_and_routed", "seen_tokens", "stem"),
     "rlhf_jax.functional.sample": ("layout", "steering"),
 }
 
