@@ -1,4 +1,4 @@
-"""Converts chats to the normal form, the only one that chat templates and reward functions see.
+"""Converts chats to one message format, the "normal form", which chat templates and reward functions see.
 
 A message has a `role` and a string `content`. It may have `name`, `tool_call_id`, `reasoning_content`,
 `weight`, and `tool_calls` as in Transformers: `{"type": "function", "function": {"name", "arguments"}}`, with
@@ -43,11 +43,11 @@ warn_once = functools.cache(logging.getLogger("rlhf_jax").warning)
 
 
 class Misreading(str):
-    """A note that a row would probably be trained wrongly. In a data set, it becomes an error."""
+    """A warning that a row would probably be trained wrongly. When a data set is loaded, it is an error."""
 
 
 def note(text: str) -> None:
-    """Reports data that is not used as its author may expect. Each distinct `text` is logged once."""
+    """Warns that part of a row is ignored or used unexpectedly. Each distinct `text` is logged once."""
     if (notes := _notes.get()) is None:
         warn_once(f"In a prompt: {text}")
     else:
@@ -56,7 +56,7 @@ def note(text: str) -> None:
 
 @contextlib.contextmanager
 def collected_notes() -> Iterator[list[str]]:
-    """Collects notes in a list instead of logging them, so that the caller can add the row's location."""
+    """Collects the warnings from `note` in a list, so that the caller can add the row's location."""
     notes: list[str] = []
     token = _notes.set(notes)
     try:
@@ -72,7 +72,7 @@ class Converted(dict):
 
 
 class Finished(list):
-    """A prefix of a longer chat. If it ends in a reply, that reply is complete, and is not continued."""
+    """The first messages of a longer chat. A final assistant message is complete, and is not a prefill."""
 
 
 def is_chat(value: object) -> TypeGuard[list]:
@@ -88,7 +88,7 @@ def is_begun(prompt: list[Message]) -> bool:
 
 
 def joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    """Concatenates a prompt and a reply. A partial reply and its continuation become one message."""
+    """Concatenates a prompt and a reply. An assistant prefill and its continuation become one message."""
     if not (is_begun(prompt) and reply[0]["role"] == "assistant"):
         return prompt + reply
     content = prompt[-1]["content"] + reply[0]["content"]
@@ -107,7 +107,7 @@ def shared(a: Sequence, b: Sequence) -> int:
     return bisect.bisect_left(range(1, min(len(a), len(b)) + 1), True, key=lambda n: a[:n] != b[:n])
 
 
-def chat(value: Any, name: str, template: str = "") -> list[Message]:
+def chat(value: object, name: str, template: str = "") -> list[Message]:
     """Normalises the messages of column `name`. Extra roles and keys that `template` uses are allowed."""
     value = parsed(value, f"`{name}`")
     items = [value] if isinstance(value, dict) else value
@@ -122,8 +122,8 @@ def chat(value: Any, name: str, template: str = "") -> list[Message]:
     return messages
 
 
-def text_or_chat(value: Any, name: str, template: str = "") -> Any:
-    """Returns `value` as a normalised chat if it holds messages, even as JSON text, else unchanged."""
+def text_or_chat(value: object, name: str, template: str = "") -> object:
+    """Converts `value` to a chat if it holds messages, even as JSON text, and otherwise returns it as is."""
     if not isinstance(value, str):
         items = value if isinstance(value, list | tuple) else [value]
         holds_messages = any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in items)
@@ -143,7 +143,7 @@ def text_or_chat(value: Any, name: str, template: str = "") -> Any:
     return value if (messages := text_or_chat(decoded, name, template)) is decoded else messages
 
 
-def tools(value: Any, name: str, *, bare: bool = False) -> list:
+def tools(value: object, name: str, *, bare: bool = False) -> list:
     """Validates and returns a list of tool definitions, or of Python functions as Transformers accepts.
 
     With `bare`, each definition is put in OpenAI's `{"type": "function", "function": ...}` wrapper.
@@ -162,7 +162,7 @@ def tool_name(tool: object) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def parsed(value: Any, what: str) -> Any:
+def parsed(value: object, what: str) -> Any:
     """Parses a string as JSON, or as the Python literal that pandas writes. Other values pass through."""
     if not isinstance(value, str):
         return value
@@ -180,7 +180,7 @@ def to_python(value: Any) -> Any:
 # `chat` prefixes the errors raised below with a subject, such as "message 2 of `prompt`".
 
 
-def _message(given: Any, template: str) -> Message:
+def _message(given: object, template: str) -> Message:
     if not isinstance(given, dict):
         raise UserError(f"is {given!r:.40}, not an object with `role` and `content`.")
     if any(hasattr(value, "tolist") for value in given.values()):  # pandas holds lists as arrays
@@ -188,7 +188,7 @@ def _message(given: Any, template: str) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if "from" in message and "role" not in message:
         message = _from_sharegpt(message)
-    if "loss_weight" in message:  # LLaMA-Factory's name
+    if "loss_weight" in message:  # LLaMA-Factory's name for `weight`
         message.setdefault("weight", message.pop("loss_weight"))
     _check_keys(message, template)
     role = message["role"] = _role(message.get("role"), template)
@@ -247,7 +247,7 @@ def _check_keys(message: Message, template: str) -> None:
             continue
         if key in ("audio", "image", "images"):
             raise UserError(f"has `{key}`, but only text can be trained.")
-        if key in ("train", "training") and value is False:  # Axolotl's names
+        if key in ("train", "training") and value is False:  # Axolotl marks untrained messages this way
             note(Misreading(f"a message has `{key}` set to false. To leave a reply out, give it `weight` 0."))
         else:
             note(f"the key `{key}` of a message is not used.")
@@ -263,10 +263,10 @@ def _closest_key(key: object) -> str | None:
     return next(iter(difflib.get_close_matches(f"{key}".lower(), _KEYS, 1, 0.8)), None)
 
 
-def _role(role: Any, template: str) -> str:
+def _role(role: object, template: str) -> str:
     if role is None:
         raise UserError("has no `role`.")
-    if role in ROLES or (isinstance(role, str) and role in _template_roles(template)):
+    if isinstance(role, str) and (role in ROLES or role in _template_roles(template)):
         return role
     if role in ("developer", "function"):
         return "system" if role == "developer" else "tool"
@@ -275,7 +275,7 @@ def _role(role: Any, template: str) -> str:
 
 @functools.cache
 def _template_roles(template: str) -> set[str]:
-    """Returns the roles that a template tests for, except assistant aliases, which are never trained."""
+    """Returns the roles that a chat template mentions, except for other names of the assistant's role."""
     tests = re.findall(r"""role["'\]\s]*(?:==|!=|(?:not )?in)\s*(\[.*?\]|\(.*?\)|\S+)""", template)
     return set(re.findall(r"""["'](\w+)["']""", " ".join(tests))) - {"model", "gpt", "bot", "ai"}
 
@@ -298,7 +298,7 @@ def _is_part(value: object) -> bool:
 
 
 def _take_parts(message: Message, *kinds: str) -> list[str]:
-    """Removes the parts of these types from a reply's content, and returns their texts."""
+    """Removes the parts with these types from a message's list of content parts, and returns their texts."""
     parts = [part for part in message["content"] if isinstance(part, dict) and part.get("type") in kinds]
     message["content"] = [part for part in message["content"] if part not in parts]
     return [_text_of_part(part, _REPLY_PARTS[part["type"]]) for part in parts]

@@ -1,9 +1,11 @@
 """The tokenised data sets of a run: how they are loaded, cached, split and padded into batches."""
 
 import array
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import inspect
 import json
 import logging
 import math
@@ -32,10 +34,10 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.parallel import hosts
 from rlhf_jax.settings import POSITIVE, Range, setting
 
-MAX_HOLDOUT = 1000  # prompts
-MAX_NOTES = 20
+MAX_HOLDOUT = 1000  # the most prompts that are split off the training set for validation
+MAX_NOTES = 20  # the most warnings about unused data that one data set logs
 # The in-memory index entry of each example. `item` is its position in `Examples.items`, `place` its row
-# number, `topic` a hash of its subject (usually the prompt) and `tokens` a hash of its token ids.
+# number, `topic` a hash of its prompt and `tokens` a hash of its token ids. The last four are token counts.
 _FIELDS = ("item", "place", "topic", "tokens", "prompt", "response", "prompt_cut", "response_cut")
 INDEX = np.dtype([(name, np.int64) for name in _FIELDS])
 _INTACT = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own CRC-32
@@ -50,19 +52,19 @@ class DataSettings:
     test: str | None = setting(None, location=True)
     validation_fraction: float = setting(0.05, Range(lambda x: 0 < x < 1, "above 0 and below 1"))
     columns: tuple[str, ...] = ()
-    # These two may change on resume, because the data fingerprint already covers the resulting rows.
+    # `text_columns` and `encoding` may change on resume, because the rows that they give are compared anyway.
     text_columns: tuple[str, ...] = setting((), free=True)
     encoding: str = setting("utf-8", free=True)
     max_prompt_length: int | None = setting(None, POSITIVE)
     max_completion_length: int | None = setting(None, POSITIVE)
     truncation_side: str = setting("left", ("left", "right"))
     check_memory: bool = setting(True, free=True)
-    # Tokenises as earlier releases did, which their workdirs need to resume: chats are truncated like plain
-    # text, BART's labels have no `<s>`, and some rows are kept that would otherwise be dropped or refused.
+    # Tokenises as earlier releases did, so that their runs can resume: chats are truncated like plain text,
+    # BART's labels have no `<s>`, and some rows are kept that would otherwise be dropped or refused.
     legacy_tokens: bool = False
 
     def __post_init__(self) -> None:
-        Columns(self.columns)  # refuses malformed entries
+        Columns(self.columns)  # raises an error if an entry is malformed
         try:
             "".encode(self.encoding)
         except (LookupError, ValueError):
@@ -77,10 +79,10 @@ class Summary(NamedTuple):
 
     entries: np.ndarray  # one per example, with dtype INDEX
     filled: dict[str, int]  # how many examples have a value in each column
-    numeric: list[str]
+    numeric: list[str]  # the columns that hold a number in every example
     dropped: dict[int, tuple[str, str]]  # row number -> (location, reason)
-    chat: bool
-    digest: str
+    chat: bool  # whether any prompt is a list of messages
+    digest: str  # a hash of all the examples
     notes: dict[str, str]  # warning about unused data -> location of the first row that it applies to
 
 
@@ -92,7 +94,7 @@ class Examples:
     summary: Summary
     width: int  # the padded prompt length of every batch, so that a run compiles one shape
     response_width: int
-    context: Context  # every example fits these limits, but `width + response_width` may exceed them
+    context: Context  # the models' length limits, which each example fits but a padded batch may exceed
 
     @property
     def index(self) -> np.ndarray:
@@ -105,7 +107,7 @@ class Examples:
         return self.items[int(self.index["item"][i])]
 
     def training_batch(self, batch_size: int, seed: int, step: int) -> Batch:
-        """Returns this host's rows of a training step, which is counted from 0."""
+        """Returns this host's share of the batch for a training step. Steps are counted from 0."""
         return self.batch(hosts.local_slice(batch_indices(len(self), batch_size, seed, step)))
 
     def batch(self, indices: Iterable[int]) -> Batch:
@@ -142,7 +144,10 @@ class Examples:
         return self._part(np.sort(np.unique(self.index["topic"], return_index=True)[1]), {})
 
     def split(self, fraction: float) -> tuple["Examples", "Examples"]:
-        """Returns (training, validation), whatever the seed or method. A prompt's rows stay together."""
+        """Splits off `fraction` of the prompts, and returns (training, validation).
+
+        The split depends only on the prompts, not on the seed, and rows with the same prompt stay together.
+        """
         topics = np.unique(self.index["topic"])
         if len(topics) < 2:
             raise UserError("data.train has one prompt, too few for a validation split. Set data.validation.")
@@ -163,7 +168,7 @@ def batch_indices(count: int, batch_size: int, seed: int, step: int) -> list[int
 
 @functools.lru_cache(maxsize=2)
 def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(count)  # this generator's stream never changes
+    return np.random.RandomState([seed, epoch]).permutation(count)  # stable across NumPy versions
 
 
 class DataCounts(TypedDict):
@@ -177,15 +182,17 @@ class DataCounts(TypedDict):
 
 
 class Datasets:
-    """Loads the splits named in `given`. A split whose value is None is read from its field in `settings`.
+    """Loads and holds the data sets of a run.
 
-    `text_encoder(pretraining)` returns the encoder for `demonstrations`. `max_rows` caps the validation set.
+    `given` maps each split to load to its rows or path, or to None to take the path from `settings`.
+    `text_encoder(pretraining)` returns the encoder for extra supervised data, such as a pretraining mix.
+    `max_rows` caps the size of the validation set.
     """
 
     def __init__(
         self,
         settings: DataSettings,
-        given: Mapping[str, Any],
+        given: Mapping[str, object],
         encoder: Encoder,
         text_encoder: Callable[[bool], Encoder],
         builtin: Builtin,
@@ -193,11 +200,15 @@ class Datasets:
     ) -> None:
         self.encoder, self._text_encoder = encoder, text_encoder
         self._settings, self._builtin, self._max_rows = settings, builtin, max_rows
-        self._encoders: dict[str, Encoder] = {}  # by the field that names the data
+        self._encoders: dict[str, Encoder] = {}  # keyed by the data set's config field, as in "data.train"
         # The name recorded for each split that was passed in Python: its path, or "<rows>".
-        self.given = {split: _name_of(rows) for split, rows in given.items() if rows is not None}
+        self.given = {
+            split: os.fspath(rows) if isinstance(rows, str | os.PathLike) else "<rows>"
+            for split, rows in given.items()
+            if rows is not None
+        }
         self.splits = self._read_splits(given) if given else {}
-        self.others: dict[str, Examples] = {}  # the method's other data sets, by the field that names them
+        self.others: dict[str, Examples] = {}  # the algorithm's extra data sets, keyed by config field
 
     @property
     def held_out(self) -> dict[str, Examples]:
@@ -208,11 +219,11 @@ class Datasets:
         return {f"data.{split}": examples for split, examples in self.splits.items()} | self.others
 
     def training_rows(self) -> Examples:
-        """Returns the training split, loading it on demand in a mode that does not train."""
+        """Returns the training split. If it was not loaded, as in an evaluation, it is loaded now."""
         return self.splits.get("train") or self._read_splits({"train": None, "validation": None})["train"]
 
     def demonstrations(self, source: object, field: str, *, pretraining: bool = False) -> Examples:
-        """Loads `source`, the value of the setting `field`. Pretraining data has its own length limit."""
+        """Loads extra supervised data from `source`, which is the value of the config field `field`."""
         return self._load(source, field, self._text_encoder(pretraining))
 
     def describe(self) -> Iterator[str]:
@@ -251,7 +262,7 @@ class Datasets:
         columns = columns or Columns((), self._settings.text_columns)
         return open_source(source, field, columns, self._settings.encoding, self._builtin)
 
-    def _read_splits(self, given: Mapping[str, Any]) -> dict[str, Examples]:
+    def _read_splits(self, given: Mapping[str, object]) -> dict[str, Examples]:
         """Loads the splits and pads them all to the same widths, so that they share compiled programs."""
         sources = {split: getattr(self._settings, split) or None for split in ("train", "validation", "test")}
         sources |= {split: rows for split, rows in given.items() if rows is not None}
@@ -287,12 +298,8 @@ class Datasets:
             raise UserError(f"{where}: the row has a prompt but no completion to learn from.")
         if summary.chat and not model.tokenizer.chat_template:
             log.warning(f"{model.name} has no chat template, so it gets a plain `User:` / `Assistant:` one.")
-            model.use_default_chat_template(templates.PLAIN_TEMPLATE)  # so that the export includes it
+            model.use_default_chat_template(templates.PLAIN_TEMPLATE)  # the exported model gets it too
         return examples
-
-
-def _name_of(source: object) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "<rows>"
 
 
 # Tokenising a data set
@@ -395,7 +402,7 @@ class _Tally:
         return Summary(index, dict(self._filled), numeric, self.dropped, self._has_chat, digest, self._notes)
 
     def _without_opposite_labels(self, index: np.ndarray) -> np.ndarray:
-        """Drops rows that truncation made identical to one with the opposite label. Uncut ones are kept."""
+        """Drops rows that truncation has made identical to a row with the opposite label."""
         ids, good = index["tokens"], np.array([label for label, _ in self._labels])
         cut = (index["prompt_cut"] > 0) | (index["response_cut"] > 0)
         clashing = np.isin(ids, ids[good]) & np.isin(ids, ids[~good]) & np.isin(ids, ids[cut])
@@ -408,12 +415,13 @@ class _Tally:
 class _RowDigests:
     """Hashes the examples of one row, for the data fingerprint and for the validation split.
 
-    A workdir resumes only if these hashes stay the same across versions, so they use each message as the user
-    gave it rather than its normal form. The examples share their messages, so each is serialised only once.
+    A run resumes only if these hashes stay the same across versions, so they use each message as the user
+    gave it, before any conversion. The examples share their messages, so each is serialised only once.
     """
 
     def __init__(self, row: Row) -> None:
-        self._row, self._texts = row, dict[int, str]()  # JSON texts, cached by `id`
+        self._row = row
+        self._texts: dict[int, str] = {}  # the JSON of each value seen so far, keyed by its `id`
 
     def topic(self, example: Example) -> int:
         subject = self._json(example.subject or layouts.subject(self._row))
@@ -421,20 +429,18 @@ class _RowDigests:
 
     def content(self, example: Example) -> bytes:
         row, tokens = example.row, [example.prompt, example.responses, example.trained]
-        if example.rewards is not None:  # `str` of a NumPy array in the row would round and elide them
+        if example.rewards is not None:  # the row's copy may be a NumPy array, whose `str` loses digits
             tokens = [*tokens, example.rewards]
         answer = row.get("answer") if row.get("completion") is None else None
         is_question = answer is not None and row["prompt"] == f"{row.get('question')}\n"
-        if is_question and not layouts.is_text_or_number(
-            answer
-        ):  # hash it as `completion`, like a text answer
-            row = row | {"completion": str(answer)}
+        if is_question and not layouts.is_text_or_number(answer):
+            row = row | {"completion": str(answer)}  # an answer of any type is hashed as the `completion`
         if not isinstance(row["prompt"], list):
             return _dumps([sorted(row.items()), *tokens]).encode()
         columns = ", ".join(f"[{_dumps(name)}, {self._json(value)}]" for name, value in sorted(row.items()))
         return f"[[{columns}], {_dumps(tokens)[1:]}".encode()
 
-    def _json(self, value: Any) -> str:
+    def _json(self, value: object) -> str:
         if text := self._texts.get(id(value)):
             return text
         if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -516,16 +522,20 @@ def _checksum(path: Path) -> int:
 
 
 def _cache_name(source: Source, columns: Columns, encoder: Encoder) -> str:
-    """Hashes the data, the settings, the tokenizer and the library's code, so that any change is a miss."""
+    """Names a cache file after a hash of everything that affects it: data, settings, tokenizer and code."""
     model, prepare = encoder.model, encoder.prepare
     backend = getattr(model.tokenizer, "backend_tokenizer", None)
     names = [field.name for field in dataclasses.fields(encoder) if field.name not in ("model", "prepare")]
+    code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    # A user's algorithm may bring a subclass of `Encoder`. One that is defined in a notebook has no file.
+    with contextlib.suppress(OSError, TypeError):
+        code.append(Path(inspect.getfile(type(encoder))).read_bytes())
     parts = [
-        (source.key, columns.renames, prepare.__module__, prepare.__qualname__),
+        (source.key, columns.renames, prepare.__module__, prepare.__qualname__, type(encoder).__qualname__),
         [getattr(encoder, name) for name in names],
         backend.to_str() if backend else sorted(model.tokenizer.get_vocab().items()),
         (model.tokenizer.chat_template, model.tokenizer.special_tokens_map, model.stop_tokens),
         (model.prompt_affixes, encoder.opening, model.arch.vocab_size, model.arch.encoder is None),
-        [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))],
+        code,
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

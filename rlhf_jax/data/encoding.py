@@ -1,4 +1,4 @@
-"""Turns a row into the examples that a method needs, such as prompts or pairs, within the length limits."""
+"""Tokenises a row as the examples that an algorithm needs, such as prompts or pairs, and truncates them."""
 
 import math
 import numbers
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -20,11 +20,12 @@ from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Architecture
 
 Kind = Literal["prompts", "demonstrations", "pairs", "episodes", "labelled"]
-# (row, token counter, prompt limit) -> (the row with its `prompt`, whether the prompt was shortened to fit)
+# A task's prompt formatter. It takes a row, a function that counts tokens, and the prompt length limit.
+# It returns the row with its `prompt`, and whether it had to shorten the prompt.
 Prepare = Callable[[Row, Callable[[str], int], int], tuple[Row, bool]]
 _Untruncated = tuple[Row, list[int], list[Tokens]]  # an example's row, prompt ids and responses
 
-ASSUMED_LENGTHS = 512, 256  # (prompt, response) lengths to plan for when there are no data or limits
+ASSUMED_LENGTHS = 512, 256  # prompt and response lengths for estimating memory without data or limits
 # The limit for models such as T5, whose relative positions impose none. T5's attention memory is quadratic in
 # the length, so no device could train on this many tokens.
 WITHOUT_POSITION_LIMIT = 2**16
@@ -41,11 +42,11 @@ class Example(NamedTuple):
     where: str
     prompt: list[int]
     responses: list[list[int]]  # empty, one demonstration, or the chosen and the rejected response
-    trained: list[list[bool]]
-    prompt_cut: int  # tokens lost to truncation
-    response_cut: int  # the same, for the longest response
-    subject: str | None = None  # groups examples that must stay in one split; None means the row's prompt
-    rewards: list[float] | None = None  # per response token, if an episode's `reward` is a list
+    trained: list[list[bool]]  # the loss mask of each response
+    prompt_cut: int  # the number of prompt tokens that truncation removed
+    response_cut: int  # the number of tokens that truncation removed from the longest response
+    subject: str | None = None  # examples with one subject stay in the same split; by default the prompt
+    rewards: list[float] | None = None  # one per response token, if the row's `reward` is a list
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def _limits(arch: Architecture) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class Encoder:
-    """Tokenises rows as one `kind` of example. The method `_KIND` builds them before they are truncated."""
+    """Tokenises rows as one `kind` of example. Each kind has a method of that name, such as `_pairs`."""
 
     model: Pretrained
     kind: Kind
@@ -103,11 +104,11 @@ class Encoder:
     side: str = "left"
     context: Context = field(default_factory=Context)
     legacy: bool = False  # see `data.legacy_tokens`
-    abridges: bool = True  # whether tokenisation may skip the middle of a very long text
+    abridges: bool = True  # whether to save time by not tokenising the middle of a very long text
 
     @property
     def longest(self) -> tuple[int, int]:
-        """The lengths of a prompt and a response to plan for when there is no data to measure."""
+        """The prompt and response lengths to assume when memory is estimated without any data."""
         prompt, response = ASSUMED_LENGTHS
         return self.prompt_limit or prompt, 0 if self.kind == "prompts" else self.response_limit or response
 
@@ -122,7 +123,7 @@ class Encoder:
         return self.model.prompt_affixes[0] if generates and not self.legacy else []
 
     def describe(self, index: np.ndarray, read: int) -> str:
-        """Returns a one-line summary of the examples in `index` (an `Examples.index`), of `read` in all."""
+        """Summarises the examples in `index` in one line. `read` is the number that were loaded in all."""
         kind = "labelled completions" if self.kind == "labelled" else self.kind
         line = f"{len(index):,} {kind}" + (f" of the {read:,} read" if read > len(index) else "")
         if self.prompt_limit:
@@ -132,7 +133,7 @@ class Encoder:
         return f"{line}; the longest has {(index['prompt'] + index['response']).max():,} tokens"
 
     def __call__(self, row: Row, where: str) -> list[Example]:
-        """Tokenises a row with the standard columns. `prepare` formats the prompt; excess is truncated."""
+        """Formats a row's prompt with `prepare`, tokenises the row, and truncates it to the length limits."""
         row = layouts.as_prompt(row) if self.kind == "prompts" else row
         prepared, shortened = self.prepare(row, self._count, self.prompt_limit or sys.maxsize)
         examples, limit = [], self.response_limit
@@ -150,7 +151,7 @@ class Encoder:
         return examples
 
     def reference_ids(self, row: Row) -> list[int]:
-        """Tokenises the `completion` of an example's row as in training, uncut. Returns [] if it has none."""
+        """Returns the untruncated token ids of a row's `completion`, or [] if it has none."""
         if (completion := row.get("completion")) is None:
             return []
         if not is_chat(row["prompt"]) and not isinstance(completion, str):
@@ -170,21 +171,21 @@ class Encoder:
     def _with_rewards(self, row: Row) -> list[tuple[_Untruncated, list[float] | None]]:
         """Returns the row's examples, each with its per-token rewards, or None if the row lists none."""
         rewards = to_python(row.get("reward")) if self.kind == "episodes" else None
-        if isinstance(rewards, str) and rewards.lstrip().startswith("["):  # as in a CSV file
+        if isinstance(rewards, str) and rewards.lstrip().startswith("["):  # a CSV file holds a list as text
             rewards = parsed(rewards, "`reward`")
         if not isinstance(rewards, list | tuple):
             return [(x, None) for x in getattr(self, f"_{self.kind}")(row)]
-        episodes = replace(self, abridges=False)._episodes(row)  # so that token counts are exact
+        episodes = replace(self, abridges=False)._episodes(row)  # per-token rewards need every token
         sides = [side for _, _, (side,) in episodes]
         if _is_pair(row):
             note("`reward` is not used, as the sides of a pair have the returns 1 and -1.")
-        elif any(side.response for side in sides):  # a bare prompt has no actions
+        elif any(side.response for side in sides):  # a row with only a prompt has no token to reward
             return list(zip(episodes, _token_rewards(rewards, sides, self.response_limit), strict=True))
         return [(x, None) for x in episodes]
 
     @property
     def _keep(self) -> int | None:
-        """The token count above which a text is always truncated or refused; None if `abridges` is off."""
+        """The most tokens of any text that survive truncation, or None if all must be tokenised."""
         response = 0 if self.kind == "prompts" else self.response_limit or self.context.response
         return max(self.prompt_limit or self.context.prompt, response) if self.abridges else None
 
@@ -210,7 +211,7 @@ class Encoder:
         row = _with_reference(row)
         whole_chat = is_chat(row.get("messages")) and row.get("chosen") is None
         _require(row, "prompt", *([] if whole_chat else ["completion"]))
-        if self.kind == "demonstrations":  # an episode keeps a bad completion, with reward 0
+        if self.kind == "demonstrations":  # offline RL keeps a completion that is labelled bad
             _check_label(row)
         if not is_chat(row["prompt"]) and not whole_chat:
             side = self._side(row, "completion")
@@ -230,10 +231,10 @@ class Encoder:
 
     @property
     def _shared_limits(self) -> tokens.Limits:
-        """The token limits within which a chat's replies share one sequence.
+        """The token limits within which several replies of a chat are trained as one sequence.
 
-        The later turns of a sequence count as its completion. If only the prompt has a limit, that limit must
-        also apply to those turns, or it would never truncate a chat.
+        In such a sequence, everything after the first prompt counts as the completion. So if only the prompt
+        has a limit, it is also applied to the later turns. Otherwise a long chat would never be truncated.
         """
         if self.response_limit:
             return tokens.Limits(response=self.response_limit)
@@ -265,12 +266,13 @@ class Encoder:
         _require(row, "prompt", "completion", "label")
         if (label := row["label"]) not in (False, True):
             raise UserError(f"`label` is {label!r:.40}. Give true or 1 if it is good, and else false or 0.")
-        columns = row | ({"label": True} if label else {"label": False, "completion": None})  # no reference
+        # A bad completion is removed from the row, so that no metric takes it for the reference answer.
+        columns = row | ({"label": True} if label else {"label": False, "completion": None})
         side = self._side(row, "completion")
         return [(columns, side.prompt, [side])]
 
     def _episodes(self, row: Row) -> list[_Untruncated]:
-        """Returns demonstrations of any quality. A bare prompt has no response, and is only for sampling."""
+        """Returns examples for offline RL. A row that has only a prompt gets an empty response."""
         if layouts.has_only(row, "input_ids"):
             return [self._token_ids(row)]
         if layouts.has_only(row, "dialogue"):
@@ -297,7 +299,7 @@ class Encoder:
         return row | {"prompt": self.model.tokenizer.decode(side.prompt)}, side.prompt, [side]
 
     def _dialogue(self, row: Row) -> list[_Untruncated]:
-        """Tokenises alternating prompts and replies, as in trlX. Seq2seq gets one example per reply."""
+        """Tokenises trlX's list of alternating prompts and replies. Seq2seq gets one example per reply."""
         turns = row["dialogue"]
         is_texts = isinstance(turns, list) and all(isinstance(x, str) for x in turns)
         if not is_texts or not turns or len(turns) % 2:
@@ -339,7 +341,7 @@ def _with_reference(row: Row) -> Row:
 
 
 def _check_label(row: Row) -> None:
-    """Drops a row whose `label` is false. Other labels may be classes, or CarperAI's TL;DR summaries."""
+    """Drops an SFT row whose `label` is false, and warns of a `label` that is not a boolean."""
     if (label := row.get("label")) is False:
         raise Dropped("its `label` is false")
     if isinstance(label, str) and label.strip().lower() in ("true", "false"):
@@ -373,9 +375,8 @@ def _require(row: Row, *names: str) -> None:
 def _token_rewards(given: Sequence, sequences: Sequence[Tokens], limit: int | None) -> list[list[float]]:
     """Aligns a row's list of rewards with the first `limit` response tokens of each of its sequences.
 
-    The row's layout determines what the list means; the list's length never does. A dialogue or chat has one
-    entry per reply: either a number, which goes to the reply's last token, or a list with one number per
-    token. Any other row has one number per token.
+    A dialogue or chat has one entry per reply: either a number, which goes to the reply's last token, or a
+    list with one number per token. Any other row has one number per token.
 
     Values are not bootstrapped past the end of a sequence, so its last trained token also receives the row's
     later rewards: those of truncated tokens and of the following sequences.
@@ -408,7 +409,7 @@ def _per_reply(given: Sequence, sizes: list[int]) -> list[float]:
     return rewards
 
 
-def _per_token(given: Sequence[Any], size: int, name: str) -> list[float]:
+def _per_token(given: Sequence, size: int, name: str) -> list[float]:
     if len(given) != size:
         raise UserError(
             f"{name} has {len(given)} entries, but needs {size}: one per trained token, before truncation "

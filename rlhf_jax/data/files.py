@@ -19,16 +19,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlhf_jax.data.conversations import to_python
-from rlhf_jax.data.layouts import TEXTS
+from rlhf_jax.data.layouts import TEXTS, Row
 from rlhf_jax.errors import UserError
 
 if TYPE_CHECKING:
     import pyarrow
 
-Rows = Iterator[tuple[Any, str]]  # each row with its location, such as "train.jsonl, line 3"
+Rows = Iterator[tuple[object, str]]  # each row with its location, such as "train.jsonl, line 3"
 
 MAX_LINE = 2**24  # characters
-MAX_DOCUMENT = 2**29  # characters; a document is read into memory, whereas JSON Lines is streamed
+MAX_DOCUMENT = 2**29  # characters in a .json file, which unlike JSON Lines is read into memory
 MAX_DEPTH = 100  # levels of lists and objects in a row, whatever its format
 TOO_DEEP = f"a value is nested too deeply: the limit is {MAX_DEPTH} levels."
 # A file may expand to `MAX_EXPANSION` times its compressed size, or to `SMALL_EXPANSION` bytes if larger.
@@ -36,7 +36,7 @@ MAX_EXPANSION, SMALL_EXPANSION = 200, 2**26
 SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",  # it starts with the mark of UTF-16, so it must come first
+    codecs.BOM_UTF32_LE: "utf-32",  # this mark starts with that of UTF-16, so it must be tested first
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
@@ -44,7 +44,8 @@ _BYTE_ORDER_MARKS = {
 _WRAPPERS = ("data", "rows", "records", "examples", "items")  # keys under which a JSON document holds rows
 _SPACE = re.compile(r"\s*")
 _ARROW_BATCH = 256  # rows
-_CHAT_KEYS = ({"role"}, {"from", "value"}, {"function"}, {"name", "parameters"})  # of a message or a tool
+# A dict that has all the keys in one of these sets is a chat message or a tool definition.
+_CHAT_KEYS = ({"role"}, {"from", "value"}, {"function"}, {"name", "parameters"})
 
 
 # Text files
@@ -95,7 +96,7 @@ def _zstd(file: io.BufferedReader) -> io.BufferedReader:
     return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
 
 
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {  # by the file's first bytes
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {  # keyed by a regex for the file's first bytes
     b"\x1f\x8b": gzip.open,
     b"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     b"\xfd7zXZ": lzma.open,
@@ -141,7 +142,7 @@ def json_rows(path: Path, encoding: str) -> Rows:
         yield from values
 
 
-def transposed(columns: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+def transposed(columns: Mapping[str, object]) -> list[Row] | None:
     """Converts {name: [values]} to rows. Returns None unless the columns are lists of equal length."""
     lists = [to_python(x) for x in columns.values()]
     if not all(isinstance(x, list | tuple) for x in lists) or len({len(x) for x in lists}) != 1:
@@ -150,16 +151,16 @@ def transposed(columns: Mapping[str, Any]) -> list[dict[str, Any]] | None:
 
 
 def _table(value: object) -> list | None:
-    """Returns the rows in a file's only JSON object if it is a whole table, or None if it is one row."""
+    """Returns the rows of a JSON object that holds a whole table, or None if the object is a single row."""
     if not isinstance(value, dict) or any(isinstance(value.get(name), str) for name in TEXTS):
         return None
     if name := next((name for name in _WRAPPERS if isinstance(value.get(name), list)), None):
         return value[name]
-    if all(isinstance(x, dict) and all(map(str.isdecimal, x)) for x in value.values()):  # as pandas saves it
+    if all(isinstance(x, dict) and all(map(str.isdecimal, x)) for x in value.values()):  # pandas' format
         value = {name: list(column.values()) for name, column in value.items()}
     records = transposed(value)
     if records and any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in records[0].values()):
-        return None  # the lists are the chats of one row
+        return None  # these lists are chats, not columns, so the object is one row
     return records
 
 
@@ -261,15 +262,16 @@ def arrow_table_rows(tables: Iterable["pyarrow.Table"], locate: Callable[[int], 
                 index += 1
 
 
-def without_padding(name: str, value: Any) -> Any:
+def without_padding(name: str, value: object) -> object:
     """Removes the null fields that Arrow adds to messages, tools and template arguments in column `name`.
 
     Arrow gives each object the fields of all the others, as nulls, and a chat template would render them.
     Other columns keep their nulls, so that a reward function finds every field.
     """
     if isinstance(value, list) and value and _is_message_or_tool(value[0]):
-        return [item and _without_nulls(item, keep="content") for item in value]  # null beside a tool call
-    is_request = isinstance(value, dict) and "messages" in value  # the `input` of OpenAI's pairs
+        # A message that only calls a tool has a null `content` on purpose.
+        return [item and _without_nulls(item, keep="content") for item in value]
+    is_request = isinstance(value, dict) and "messages" in value  # as in OpenAI's preference format
     if is_request or _is_message_or_tool(value) or name in ("tools", "chat_template_kwargs"):
         return _without_nulls(value)
     return value
@@ -279,7 +281,7 @@ def _is_message_or_tool(value: object) -> bool:
     return isinstance(value, dict) and any(keys <= value.keys() for keys in _CHAT_KEYS)
 
 
-def _without_nulls(value: Any, keep: str | None = None) -> Any:
+def _without_nulls(value: object, keep: str | None = None) -> object:
     value = to_python(value)  # pandas holds Arrow's lists as arrays
     if isinstance(value, dict):
         return {name: _without_nulls(x) for name, x in value.items() if x is not None or name == keep}

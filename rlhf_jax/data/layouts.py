@@ -1,7 +1,7 @@
-"""Detects a row's layout from its columns and adds the standard columns. Other columns are kept.
+"""Detects a row's layout, such as Alpaca's or ShareGPT's, and adds the standard columns to the row.
 
-The standard columns are `prompt`, `completion`, `chosen` and `rejected`, each a text or a chat in normal
-form, and `text` for plain text.
+The standard columns are `prompt`, `completion`, `chosen` and `rejected`, each a string or a list of
+messages, and `text` for plain text.
 """
 
 import math
@@ -21,7 +21,7 @@ TEXTS = (
 )
 KNOWN = (*TEXTS, "label", "margin", "reward")
 _TURN_TEXTS = ("answers", "history", "passage", "rewrite")  # the text columns of the question rewriting task
-# Only some layouts use these columns. Elsewhere they are left for reward functions, with their names as is.
+# Only some layouts use these columns. In any other layout they are passed to reward functions unchanged.
 _OPTIONAL = (
     *("instruction", "input", "output", "history", "system"),  # Alpaca
     *("conversations", "tools", "kto_tag"),  # ShareGPT and LLaMA-Factory
@@ -75,7 +75,7 @@ class Columns:
             if new in renamed:
                 raise UserError(f"two columns would be called `{new}`. Rename one in data.columns.")
             renamed[new] = value
-        if self._joins_input and isinstance(renamed.get("prompt"), str):  # Alpaca's layout, as texts
+        if self._joins_input and isinstance(renamed.get("prompt"), str):  # Alpaca's `input` is appended
             renamed["prompt"] = _with_input(renamed["prompt"], _optional(renamed))
             return _Joined(renamed)
         return renamed
@@ -87,7 +87,7 @@ class _Joined(dict):
 
 def standard(row: Row, template: str = "") -> Row:
     """Adds the standard columns to a row. `template` is the chat template, which may define extra roles."""
-    optional = _optional(row)  # each layout pops the columns that it uses
+    optional = _optional(row)  # the functions below remove the columns that they use from this dict
     if isinstance(row, _Joined):
         optional.pop("input", None)
     for name in ("prompt", "completion", "chosen", "rejected"):
@@ -102,14 +102,14 @@ def standard(row: Row, template: str = "") -> Row:
         row = row | layout(row)
     for addition in (_system, _tools, _kto_tag):
         row = row | addition(row, optional)
-    if "completions" in row and "labels" in row:  # `completions` is an argument of reward functions
+    if "completions" in row and "labels" in row:  # reward functions reserve the name `completions`
         row["steps"] = row.pop("completions")
     _refuse_media(row)
     _note_unused(row, optional)
     return row
 
 
-def subject(row: Row) -> Any:
+def subject(row: Row) -> object:
     """Returns a grouping key that is equal for rows with the same prompt."""
     if text := row.get("prompt") or row.get("post") or row.get("text"):
         return text
@@ -118,7 +118,7 @@ def subject(row: Row) -> Any:
 
 
 def prompt_form(given: Row, row: Row) -> str:
-    """Describes the kind of prompt in `row`, the standard form of `given`. A data set should have one."""
+    """Names the format of a row's prompt, to warn of mixed formats. `given` is the row before conversion."""
     if isinstance(row.get("prompt"), list):
         return "a chat"
     implicit = isinstance(given.get("chosen"), str) and given["chosen"] != row["chosen"]
@@ -126,12 +126,12 @@ def prompt_form(given: Row, row: Row) -> str:
 
 
 def has_only(row: Row, name: str) -> bool:
-    """Returns True if the row has this column and no text column, which would take precedence."""
+    """Returns True if the row has the column `name`, but no `prompt`, `text` or `post` to use instead."""
     return row.get(name) is not None and all(row.get(text) is None for text in ("prompt", "text", "post"))
 
 
 def as_prompt(row: Row) -> Row:
-    """Makes a prompt of the row's `text`: all of it, or a transcript up to its last reply."""
+    """Uses a row's `text` as its prompt. A `Human:` / `Assistant:` transcript is split at its last reply."""
     text = row.get("text")
     if row.get("prompt") is not None or not isinstance(text, str):
         return row

@@ -35,9 +35,9 @@ COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 SUFFIXES = FORMATS + COMPRESSIONS
 _SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?)(?![a-z])")
 _SYNONYMS = {"training": "train", "testing": "test"} | dict.fromkeys(("val", "valid", "dev"), "validation")
-_SHARD = re.compile(r"([^/]*)-\d+-of-(\d+)[^/]*$")  # as the hub names them: train_sft-00000-of-00002.parquet
+_SHARD = re.compile(r"([^/]*)-\d+-of-(\d+)[^/]*$")  # matches train_sft-00000-of-00002.parquet
 _COUNTED = re.compile(r"(.*?)([0-9]{1,6})([-_]of[-_]([0-9]{1,6}))(?![0-9])(.*)")  # part-2-of-3.jsonl
-# train-002.jsonl or shard_2.jsonl. A bare number, as in 002.json, may be the id of a document.
+# Matches train-002.jsonl or shard_2.jsonl, but not 002.json, whose number may be the id of a document.
 _NUMBERED = re.compile(r"(.*?(?:(?:part|shard|chunk)[-_.]?|[^0-9](?=0[0-9]{2,5}\.)))([0-9]{1,6})([-_.].*)")
 _NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?)\.|~\$", re.IGNORECASE)
 _UNFINISHED = (".part", ".partial", ".crdownload", ".incomplete")
@@ -52,7 +52,7 @@ class Record(NamedTuple):
 class Source(NamedTuple):
     name: str
     rows: Callable[[], Rows]
-    key: str | None = None  # identifies the content of a large set, for the cache
+    key: str | None = None  # a cache key for the contents; None if the data set is too small to cache
 
     def records(self) -> Iterator[Record]:
         empty = True
@@ -66,7 +66,7 @@ class Source(NamedTuple):
 class Shard(NamedTuple):
     path: Path
     sheet: str | None = None
-    # "name" if the user named the file or it is named after the split; "folder" if the whole folder is read.
+    # How the file was selected: by its name, by a glob, or because its whole folder is read.
     chosen_by: Literal["name", "glob", "folder"] = "name"
 
 
@@ -77,7 +77,7 @@ def open_source(
     encoding: str = "utf-8",
     builtin: Builtin | None = None,
 ) -> Source:
-    """Opens the data set `source`. The name of its setting, `field`, decides which split is read.
+    """Opens the data set `source`. Its config field, such as "data.test", decides which split is read.
 
     `encoding` applies to text files without a byte-order mark.
     """
@@ -118,16 +118,16 @@ def from_rows(rows: Any, name: str) -> Source:
     key = None
     if hasattr(rows, "_fingerprint") and len(rows) >= LARGE_ROWS:
         key = f"{name} {rows._fingerprint} {rows.column_names}"
-    if hasattr(rows, "with_format") and getattr(rows, "features", None):  # also a streamed data set
+    if hasattr(rows, "with_format") and getattr(rows, "features", None):  # a Hugging Face data set
         if getattr(rows, "format", {}).get("type") != "custom":
             batches = rows.with_format("arrow").iter
             return Source(name, lambda: files.arrow_table_rows(batches(1024), locate), key)
     elif hasattr(rows, "iloc") and hasattr(rows, "columns"):
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-        for row in rows:  # an array in a cell comes from Arrow
+        for row in rows:  # a cell that holds an array was read from Arrow, which may have added null fields
             row |= {k: files.without_padding(k, x.tolist()) for k, x in row.items() if hasattr(x, "tolist")}
-    elif hasattr(rows, "schema") and (hasattr(rows, "to_pylist") or hasattr(rows, "to_arrow")):  # or Polars
-        table = rows.to_arrow() if hasattr(rows, "to_arrow") else rows
+    elif hasattr(rows, "schema") and (hasattr(rows, "to_pylist") or hasattr(rows, "to_arrow")):
+        table = rows.to_arrow() if hasattr(rows, "to_arrow") else rows  # a Polars or an Arrow table
         return Source(name, lambda: files.arrow_table_rows([table], locate))
     elif hasattr(rows, "to_pylist"):  # one Arrow column
         rows = rows.to_pylist()
@@ -235,7 +235,7 @@ def _check_values(values: Iterable[object], where: str, depth: int) -> None:
 
 
 def _listed_paths(values: object) -> list[str]:
-    """Returns `values` if it is a list of paths, or [] if it may hold rows. Raises if it could be either."""
+    """Returns `values` as strings if it is a list of paths, or else []. Raises if that is ambiguous."""
     if not (isinstance(values, list | tuple | set) and values and all(map(_is_path, values))):
         return []
     if all(isinstance(x, str) and "/" not in x and not _has_suffix(x) for x in values):
@@ -284,7 +284,7 @@ def _find(name: str, split: str) -> list[Shard]:
 
 
 def _matching(name: str, split: str) -> list[Shard]:
-    root = next((x for x in Path(name).parents if os.path.isdir(x)), Path())  # not treated as a glob
+    root = next((x for x in Path(name).parents if os.path.isdir(x)), Path())  # the part that exists
     pattern = Path(name).relative_to(root)
     matches = _sorted_naturally(glob.glob(str(pattern), root_dir=root, recursive=True))
     parents = {parent for x in matches for parent in Path(x).parents}  # `**` matches a folder and its files
@@ -307,7 +307,7 @@ def _shards_at(path: Path, split: str) -> list[Shard]:
 
 def _in_folder(folder: Path, split: str, required: bool = False) -> list[Shard]:
     """Returns a folder's data files for one split. `required` means that the user wrote `FOLDER:SPLIT`."""
-    if (folder / "dataset_dict.json").is_file():  # `save_to_disk` wrote this
+    if (folder / "dataset_dict.json").is_file():  # written by `DatasetDict.save_to_disk`
         splits = _saved_entry(folder / "dataset_dict.json", "splits")
         if split not in splits:
             raise _no_split(folder, split, splits)
@@ -378,7 +378,7 @@ def _missing_shards(paths: Sequence[Path]) -> Iterator[Path]:
             start = int(last == total or is_unpadded)  # some programs count from 1
             expected = range(start, start + total)
         else:
-            expected = range(first, last if first <= 1 else 0)  # other numbers may be dates or ids
+            expected = range(first, last if first <= 1 else 0)  # numbers from 2 up may be dates or ids
         match = present[first]
         digits, suffix = len(match[2]), match.string[match.end(2) :]
         yield from (folder / f"{prefix}{i:0{digits}}{suffix}" for i in expected if i not in present)
@@ -397,7 +397,7 @@ def _first_few(names: list[str]) -> str:
 
 
 def check_separate(sources: Mapping[str, object]) -> None:
-    """Raises if two splits read one file by accident. `sources` maps splits to sources, training first."""
+    """Raises if two splits read the same file by accident. `sources` maps each split to its data."""
     shards = {split: _local_files(source, split) for split, source in sources.items()}
     for first, second in itertools.combinations(shards, 2):
         for path in sorted(shards[first].keys() & shards[second].keys()):
@@ -426,7 +426,7 @@ def _local_files(source: object, split: str) -> dict[str, Shard]:
     names = [str(source)] if isinstance(source, str | os.PathLike) else _listed_paths(source)
     try:
         return {os.path.realpath(shard.path): shard for name in names for shard in _find(name, split)}
-    except UserError:  # the same error is raised when the split is read, and some modes never read it
+    except UserError:  # this error is raised later, if the split is ever read
         return {}
 
 
@@ -436,7 +436,7 @@ def _choose_sheet(titles: list[str], shard: Shard, split: str) -> str | None:
         return None
     if shard.sheet:
         chosen = [title for title in titles if title.lower() == shard.sheet.lower()]
-    elif len(titles) > 1:  # `train (2)` beside `train` is ambiguous, since one of them would go unread
+    elif len(titles) > 1:  # sheets named `train` and `train (2)` both match, which is an error below
         chosen = [title for title in titles if _split_of(title) == split]
         chosen = chosen if split in map(str.lower, chosen) else []
     else:
@@ -453,9 +453,8 @@ def _choose_sheet(titles: list[str], shard: Shard, split: str) -> str | None:
 def _check_all_assigned(folder: Path, names: list[str], split: str) -> None:
     """Refuses a folder in which only some data files are named after a split, as the others would be lost."""
     chosen = [x for x in names if _split_of(x) == split]
-    side_formats = {".json", ".txt"} - {
-        _format_of(Path(x)) for x in chosen
-    }  # for statistics, notes and so on
+    # JSON and text files beside data in another format usually hold statistics or notes, so they are ignored.
+    side_formats = {".json", ".txt"} - {_format_of(Path(x)) for x in chosen}
     unassigned = [x for x in names if not (_split_of(x) or _SHARD.search(x))]
     if lost := [x for x in unassigned if _format_of(Path(x)) not in side_formats]:
         raise UserError(

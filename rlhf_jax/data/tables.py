@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rlhf_jax.data import files
 from rlhf_jax.data.files import TOO_DEEP, Rows
@@ -29,21 +29,21 @@ if TYPE_CHECKING:
     from openpyxl.cell import Cell
     from openpyxl.worksheet.worksheet import Worksheet
 
-HEADER_WITHIN = 100  # lines
-MAX_WORKBOOK = 2**28  # bytes, unpacked; a sheet is read into memory
+HEADER_WITHIN = 100  # the header must be among this many first lines
+MAX_WORKBOOK = 2**28  # the limit in bytes after unpacking, as a sheet is read into memory
 MAX_ROWS, MAX_COLUMNS = 2**20, 2**10
-_ONE_COLUMN = "\x1f"  # a delimiter that never occurs: commas in a one-column file are often unquoted
+_ONE_COLUMN = "\x1f"  # a dummy delimiter for one-column files, whose commas are often unquoted
 _MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 _NESTED = re.compile(r"""(\[\s*)?\{\s*['"]|\[\]$|\{\}$""")
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]+)?")  # 007 stays text
-_CODE = re.compile(r"\s*[-+]?0[0-9]+\s*")  # such as a postcode, whose leading zeros matter
+_CODE = re.compile(r"\s*[-+]?0[0-9]+\s*")  # a number whose leading zeros matter, such as a postcode
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")  # 1.200 is a decimal, or 1200 in German
 # What spreadsheets leave in a column of numbers: formatted numbers, dashes, errors and words for "no value".
 _PLACEHOLDER = re.compile(r"(?i)\W*([0-9][0-9,.'\s]*)?\W*|#\S+[!?]|#?n/?a|nan|null|none|-?inf")
 log = logging.getLogger("rlhf_jax")
 
 Body = Iterable[tuple[Sequence[str], str]]  # the cells of each row below the header, and its location
-Parser = Callable[[str], object]  # returns None for a cell of another type
+Parser = Callable[[str], object]  # parses a cell as one type, and returns None if it has another
 Sheet = dict[int, dict[int, "Cell"]]  # the filled cells, by row number and column number
 
 
@@ -59,7 +59,7 @@ class Header(NamedTuple):
 def _find_header(
     start: Iterable[dict[str, list[str]]], known: Collection[str], name: str, unit: str = "line"
 ) -> Header:
-    """Finds the header. For each of the first lines, `start` maps every candidate delimiter to the cells."""
+    """Finds the header line. `start` holds each of the first lines, split by every possible delimiter."""
     candidates, filled, seen = [], [], []
     for number, cells_by_delimiter in enumerate(start, 1):
         seen.append(cells_by_delimiter)
@@ -90,7 +90,7 @@ def _find_header(
 
 
 def _is_within_table(header: Header, lines: list[list[str]], known: Collection[str]) -> bool:
-    """Returns True if the header is really a data row, in which one cell is a known name like "question"."""
+    """Returns True if the supposed header is a data row that happens to hold a word like "question"."""
     above, width = lines[: header.number - 1], len(header.names)
     is_table = len(above) > 1 and width > 1 and all(len(cells) == width and all(cells) for cells in above)
     return is_table and "prompt" not in header.names and len({*header.names} & {*known}) == 1
@@ -98,16 +98,16 @@ def _is_within_table(header: Header, lines: list[list[str]], known: Collection[s
 
 @dataclass
 class ColumnType:
-    """Counts the cells of a column that each parser accepts, and keeps the first one that it rejects."""
+    """Infers a column's type by counting how many of its cells each parser accepts."""
 
     name: str
     parsers: Sequence[Parser]  # empty for a column that is always text
     filled: int = 0
-    texts: int = 0  # cells that are neither parsed nor placeholders
-    codes: int = 0  # numbers with leading zeros
+    texts: int = 0  # the number of cells with real text, as opposed to numbers or placeholders like "n/a"
+    codes: int = 0  # the number of cells with leading zeros
     widths: set[int] = field(default_factory=set)  # the lengths of the cells
     accepted: Counter[Parser] = field(default_factory=Counter)
-    rejected: dict[Parser, tuple[str, str]] = field(default_factory=dict)  # a cell and its location
+    rejected: dict[Parser, tuple[str, str]] = field(default_factory=dict)  # the first (cell, location)
     forms: dict[str, tuple[str, str]] = field(default_factory=dict)  # number format -> first (cell, location)
 
     def add(self, cell: str, where: str) -> None:
@@ -127,13 +127,12 @@ class ColumnType:
     def _form(self, cell: str) -> str:
         if not _GROUPED.fullmatch(cell):
             return "whole" if cell.lstrip("+-").isdecimal() else "decimal"
-        # This may be a thousands separator: among integers, a decimal would have no trailing zero, and in a
-        # semicolon-delimited file it would use a comma.
+        # A cell like 1.200 probably means 1200 if it ends in a zero, or if the file uses decimal commas.
         is_doubtful = cell.endswith("0") or ("." in cell and _decimal_comma in self.parsers)
         return "doubtful" if is_doubtful else "grouped"
 
     def parser(self) -> Parser:
-        """Returns the column's parser. Raises if a few odd cells would turn numbers or booleans into text."""
+        """Returns the column's parser. Raises if most cells are numbers or booleans, but a few are not."""
         holds_codes = self.codes and (len(self.widths) == 1 or 2 * self.codes >= self.filled)
         if not self.parsers or holds_codes:
             return str
@@ -208,7 +207,7 @@ def _decimal_comma(cell: str) -> float | None:
     return None if "." in cell else _number(cell.replace(",", "."))
 
 
-def _nested(cell: str, where: str) -> Any:
+def _nested(cell: str, where: str) -> object:
     """Parses a chat or its tools, as JSON or as the Python literal that pandas writes."""
     for parse in (json.loads, ast.literal_eval):
         try:
@@ -289,7 +288,7 @@ def _csv_body(path: Path, encoding: str, header: Header, quoted: bool = True) ->
             return
         if not "".join(cells).strip():
             continue
-        row_width = row_width or max(len(cells), width)  # extra empty cells must be in every row
+        row_width = row_width or max(len(cells), width)  # extra empty cells are allowed if all rows have them
         if len(cells) < min_cells or "".join(cells[width:]).strip() or max(len(cells), width) != row_width:
             raise UserError(
                 f"{where}: {len(cells)} cell(s), but the header has {width}. Put quotes around a cell that "
@@ -388,7 +387,7 @@ def _sheet_cells(path: Path, title: str) -> Sheet:
 
 
 def _filled_rows(sheet: "Worksheet", path: Path) -> Iterator[tuple[int, dict[int, "Cell"]]]:
-    sheet.reset_dimensions()  # the stated size may be wrong, and would cut or pad every row
+    sheet.reset_dimensions()  # the file may state a wrong size, which would cut or pad every row
     for number, row in enumerate(sheet.iter_rows(), 1):
         if number > MAX_ROWS or len(row) > MAX_COLUMNS:
             raise UserError(

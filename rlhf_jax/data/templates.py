@@ -18,7 +18,7 @@ from rlhf_jax.hf.pretrained import Pretrained
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# For a model that has no chat template of its own.
+# The chat template that is used for a model without one.
 PLAIN_TEMPLATE = (
     "{{ bos_token if bos_token and bos_token != eos_token }}"
     "{% for m in messages %}"
@@ -29,9 +29,11 @@ PLAIN_TEMPLATE = (
 )
 # Some templates insert today's date. It is fixed, or a run could not be resumed on another day.
 TEMPLATE_DATE = datetime.date(2024, 7, 26)
-FEW_REPLIES = 4  # for a chat's first replies, up to this many, the whole prefix is always rendered
-_MARK = "\ue000"  # a placeholder for a reply's text
-_QUESTION, _MARKED = {"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}
+FEW_REPLIES = 4  # incremental rendering starts only after this many replies of a chat
+# Parts of dummy chats, which are rendered to see how a chat template behaves.
+DUMMY_TEXT = "\ue000"  # a private-use character, which no template writes
+DUMMY_QUESTION = {"role": "user", "content": "?"}
+DUMMY_REPLY = {"role": "assistant", "content": DUMMY_TEXT}
 _INSTRUCTIONS = ("system", "developer")
 
 
@@ -51,13 +53,13 @@ def named(name: str) -> str:
 
 
 def source(model: Pretrained) -> str:
-    """Returns the source of all the model's templates, which tells what roles and keys a message may have."""
+    """Returns the Jinja source of all the model's chat templates, joined into one string."""
     templates = model.tokenizer.chat_template or PLAIN_TEMPLATE
     return templates if isinstance(templates, str) else "".join(templates.values())
 
 
 class Template:
-    """A model's chat template, bound to one row's `tools` and other options. It takes normalised chats."""
+    """A model's chat template, together with one row's `tools` and other template arguments."""
 
     def __init__(self, model: Pretrained, options: Mapping[str, Any] | None = None) -> None:
         self.tokenizer, self.options = model.tokenizer, options or {}
@@ -67,7 +69,7 @@ class Template:
             with self._refusals():
                 self.source = _dated(self.tokenizer.get_chat_template(tools=self.options.get("tools")))
 
-    def render(self, messages: list[Message], generate: bool = False, **more: Any) -> str:
+    def render(self, messages: list[Message], generate: bool = False, **more: object) -> str:
         options = {**self.options, **more, "add_generation_prompt": generate}
         with self._refusals():
             messages = [self._as_expected(message) for message in messages]
@@ -76,7 +78,7 @@ class Template:
             )
 
     def prompt(self, messages: list[Message]) -> str:
-        """Renders a chat for generation, ending in the generation prompt or in a partial reply left open."""
+        """Renders a chat for generation. It ends in the generation prompt, or in the assistant's prefill."""
         if not is_begun(messages):
             text = self.render(messages, generate=True)
         else:
@@ -97,21 +99,21 @@ class Template:
             yield before, reply
 
     def continuation(self, prompt: list[Message], message: Message) -> tuple[str, str]:
-        """Returns the prompt and reply texts for a `message` that continues the partial reply in `prompt`."""
+        """Returns the prompt and reply texts for a `message` that continues the prefill in `prompt`."""
         before, whole = self.prompt(prompt), conversations.joined(prompt, [message])
         if (after := self.render(whole)).startswith(before):
             reply = after[len(before) :]
         else:
-            reply = message["content"] + self._alone(message | _MARKED).partition(_MARK)[2]
+            reply = message["content"] + self._alone(message | DUMMY_REPLY).partition(DUMMY_TEXT)[2]
         self._check_reply(message, len(prompt), reply)
         return before, reply
 
     def _prefixes(self, messages: list[Message], turns: list[int], local: bool) -> Iterator[tuple[str, str]]:
-        """Yields the chat rendered up to each turn, with the generation prompt, and up to that turn's end.
+        """Yields two texts per reply: the chat up to its generation prompt, and the chat up to its end.
 
-        Rendering every prefix takes quadratic time. So if `local`, the chat is rendered without its middle,
-        and the change at its end is applied to the text so far. The result is checked against a full
-        rendering at turns 4, 8, 16, ... and at the last, and a mismatch raises `NotLocal`.
+        Rendering every prefix in full takes quadratic time. So if `local` is true, only the start and the
+        latest turns are rendered, and the new text is appended to the previous prefix. The result is compared
+        with a full rendering at replies 4, 8, 16, ... and at the last, and a mismatch raises `NotLocal`.
         """
         after = ""
         for i, turn in enumerate(turns):
@@ -127,7 +129,7 @@ class Template:
             yield before, after
 
     def _extended(self, text: str, messages: list[Message], last: int, turn: int) -> tuple[str, str] | None:
-        """Derives both `_prefixes` texts for `turn` from `text`, the chat rendered through reply `last`."""
+        """Extends `text`, the chat rendered through message `last`, to the start and the end of `turn`."""
 
         def latest(role: str, end: int) -> int:
             return next((i for i in range(end - 1, 0, -1) if messages[i]["role"] == role), 0)
@@ -147,10 +149,10 @@ class Template:
         return (before, after) if before and after else None
 
     def _reply(self, message: Message) -> str:
-        """Renders a reply separately, for when the rendered chat does not extend the generation prompt."""
+        """Renders a reply on its own, for templates whose generation prompt is not a prefix of the reply."""
         opening = self._alone()
-        start = opening[: shared(opening, self._alone(_MARKED))]
-        start = start if start == opening else re.sub(r"<[^<>]*\Z", "", start)  # not within a tag
+        start = opening[: shared(opening, self._alone(DUMMY_REPLY))]
+        start = start if start == opening else re.sub(r"<[^<>]*\Z", "", start)  # never split a tag
         thought = ""
         if opening[len(start) :].rstrip().endswith("<think>"):  # such templates drop the reasoning of a reply
             split = re.match(r"(?:\s*<think>\n?)?(.*</think>\s*)?(.*)", message["content"], re.DOTALL)
@@ -169,7 +171,7 @@ class Template:
 
     def _alone(self, *reply: Message, **more: Any) -> str:
         """Renders a dummy question with no system message or tools, then `reply` or the generation prompt."""
-        return self.render([_QUESTION, *reply], generate=not reply, tools=None, **more)
+        return self.render([DUMMY_QUESTION, *reply], generate=not reply, tools=None, **more)
 
     def _check_reply(self, message: Message, index: int, reply: str) -> None:
         """Refuses a message whose text or tool calls are missing from its rendering, `reply`."""
@@ -190,7 +192,7 @@ class Template:
                 note(f"the chat template does not write the `{key}` of a reply, so it is not trained.")
 
     def _note_omissions(self, messages: list[Message], prompt: str) -> None:
-        """Notes the options and the parts of `messages` that are missing from their rendering, `prompt`."""
+        """Warns about template arguments and message contents that are missing from the rendered `prompt`."""
         for name in self.options:
             if name not in self.source:
                 note(f"the chat template does not use `{name}`.")
@@ -215,7 +217,7 @@ class Template:
         if "tool_calls" in message:
             return _with_text_arguments(message) if _takes_text(self.tokenizer, self.source) else message
         original = message.given.get("content") if isinstance(message, conversations.Converted) else None
-        # Llama 3's template quotes a string, so content that was given as an object is passed as one.
+        # Llama 3's template would put quotes around JSON text, so it gets a tool result as the original dict.
         is_object = isinstance(original, dict) and "content is mapping" in self.source
         return message | {"content": original} if is_object else message
 
@@ -255,12 +257,12 @@ def _takes_text(tokenizer: "PreTrainedTokenizerBase", template: str) -> bool:
 
     def writes(arguments: dict[str, str] | str) -> bool:
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        messages = [DUMMY_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
         try:
             text = tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template)
         except (jinja2.TemplateError, TypeError, ValueError):
             return False
-        return "VALUE" in text and "{'key'" not in text  # and not as Python prints a dict
+        return "VALUE" in text and "{'key'" not in text  # the second is Python's repr, not JSON
 
     return not writes({"key": "VALUE"}) and writes('{"key": "VALUE"}')
 
@@ -305,7 +307,7 @@ class ChatCutter:
         """
         user_turns = [i for i, message in enumerate(messages) if message["role"] == "user"]
         last_user = user_turns[-1] if user_turns else -1
-        # A turn begins with a user message. Within the last turn, rounds of tool calls can be dropped too.
+        # The kept part may start at any user message, or at a round of tool calls after the last one.
         rounds = [i for i in range(last_user + 1, len(messages) - 1) if messages[i]["role"] == "assistant"]
         starts = sorted({0, *user_turns, *rounds}, reverse=True)
         pinned = [i for i, x in enumerate(messages) if i == last_user or x["role"] in _INSTRUCTIONS]
@@ -321,7 +323,7 @@ class ChatCutter:
         return self._with_texts_cut(newest(1), characters, self.side)
 
     def _with_texts_cut(self, messages: list[Message], guess: int, side: str) -> Prompt | None:
-        """Cuts all texts to one character limit that fits. System messages and a partial reply stay whole."""
+        """Cuts all messages to one length that fits, except system messages and an assistant prefill."""
         end = len(messages) - is_begun(messages)
         cuttable = {i for i in range(end) if messages[i]["role"] not in _INSTRUCTIONS}
 
@@ -334,9 +336,9 @@ class ChatCutter:
         return self._longest(cut_to, max((len(messages[i]["content"]) for i in cuttable), default=0), guess)
 
     def _longest(self, candidate: Callable[[int], list[Message]], most: int, guess: int) -> Prompt | None:
-        """Returns the longest of `candidate(1)` to `candidate(most)` that fits. They must grow in length.
+        """Returns the longest chat among `candidate(1)` to `candidate(most)` that fits the limit.
 
-        Each try renders and tokenises a chat, so the search widens from `guess` before it bisects.
+        The candidates must grow in length. Each one is slow to tokenise, so the search starts at `guess`.
         """
         best = None
         fitting, too_long = 0, most + 1

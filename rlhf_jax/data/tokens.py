@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from rlhf_jax.arrays.batch import pad
 from rlhf_jax.data import conversations, templates
@@ -27,19 +26,20 @@ Options = Mapping[str, Any] | None  # the arguments of a chat template
 Tokenise = Callable[[str], list[int]]
 
 PAD = -1  # marks padding in the token ids that the Python API takes and returns
-# The limit on a chat's replies times its characters: each reply may become an example holding the whole chat.
+# The limit on (number of replies) x (characters) in a chat, as each reply may get its own copy of the chat.
 MAX_CHAT = 10**9
 MAX_WHOLE_TEXT = 2**16  # a text of up to this many characters is always tokenised whole
-_MARGIN = 1024  # spare tokens between the kept tokens and the skipped middle
-_PERIOD = 3 * 1024  # skipping a multiple of this keeps token boundaries in a run of digits or of one letter
-# The number of characters retokenised before a change, and how many of their tokens must match the old ones.
+_MARGIN = 1024  # extra tokens kept at each end of a long text, since tokens near a cut may be wrong
+# A multiple of this many characters is skipped, so a long run of digits or of one letter tokenises the same.
+_PERIOD = 3 * 1024
+# When a text grows, its last `_CONTEXT` characters are tokenised again, and `_OVERLAP` tokens must match.
 _CONTEXT, _OVERLAP = 128, 8
 
 
 class Tokens(NamedTuple):
     prompt: list[int]
     response: list[int]
-    trained: list[bool]  # per response token; false for the other roles' messages between two replies
+    trained: list[bool]  # the response's loss mask; false for user and tool messages between replies
     turn: int = 0  # in a chat, the number of messages in the prompt
     reply_lengths: tuple[int, ...] = ()  # in a chat or dialogue, the number of tokens in each trained reply
 
@@ -55,7 +55,7 @@ class Tokens(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """The token limits within which a reply shares a sequence with the previous reply."""
+    """The token limits within which a chat's reply is trained in the same sequence as the previous reply."""
 
     prompt: int = sys.maxsize  # tokens in everything before the reply
     response: int = sys.maxsize  # tokens from the sequence's first reply to the end of this one
@@ -69,11 +69,10 @@ def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
     return options | ({"tools": row["tools"]} if row.get("tools") else {})
 
 
-def encode(model: Pretrained, prompt: Any, options: Options = None, keep: int | None = None) -> list[int]:
-    """Tokenises a string as it is, or messages through the chat template. Either gets at most one BOS."""
-    templated = not isinstance(prompt, str)
-    text = chat_text(model, prompt, generate=True, options=options) if templated else prompt
-    if not (ids := _prompt(model, text, templated, keep)):
+def encode(model: Pretrained, prompt: object, options: Options = None, keep: int | None = None) -> list[int]:
+    """Tokenises a prompt: a string as it is, or messages through the chat template. BOS is never doubled."""
+    text = prompt if isinstance(prompt, str) else chat_text(model, prompt, generate=True, options=options)
+    if not (ids := _prompt(model, text, templated=not isinstance(prompt, str), keep=keep)):
         raise UserError("the prompt is empty.")
     return ids
 
@@ -103,7 +102,7 @@ def continuation(model: Pretrained, text: str, keep: int | None = None) -> list[
 
 
 def completion(model: Pretrained, text: str, keep: int | None = None) -> list[int]:
-    """Tokenises a completion, ending in one stop token, or for an encoder as the second text of a pair."""
+    """Tokenises a completion and appends EOS. For a model like BERT, formats it as a pair's second text."""
     ids = continuation(model, text, keep)
     if model.arch.causal:
         return _with_stop(model, ids)
@@ -144,9 +143,9 @@ def replies(
     """Tokenises the assistant's replies from message `start` on, except those with a `weight` of 0.
 
     A reply is what the template writes after the generation prompt, up to its stop token, so the template
-    needs no `{% generation %}` markers. Replies share a sequence while each one's prompt begins with the
-    tokens so far and they fit `limits`. Where a template rewrites earlier turns, as reasoning templates do,
-    each reply gets a sequence of its own. If `begun`, message `start` continues the reply before it.
+    needs no `{% generation %}` markers. Replies are joined into one sequence as long as they fit `limits`. If
+    the template rewrites earlier turns, as reasoning templates do, each reply gets its own sequence. `begun`
+    means that message `start` continues an assistant prefill.
     """
     if not model.arch.causal:
         raise UserError(
@@ -190,7 +189,7 @@ def _sequences(
     for turn, (text, reply_text) in zip(turns, texts, strict=True):
         if text[-20:].rstrip().endswith("<think>") and "</think>" not in reply_text:
             note("the generation prompt ends in <think>, which a reply does not close with </think>.")
-        start, end = len(prompt.ids), len(prompt.ids) + len(reply)  # the place of the previous reply
+        start, end = len(prompt.ids), len(prompt.ids) + len(reply)  # where the previous reply should be
         old_skipped = prompt.skipped
         follows = prompt.update(text) and prompt.ids[start:end] == reply and not model.arch.encoder
         reply = _reply(model, reply_text, keep)
@@ -290,14 +289,18 @@ def response_ids(
     return (tokens * mask).reshape(shape), mask.reshape(shape)
 
 
-def _normalised(model: Pretrained, query: Any) -> Any:
+def _normalised(model: Pretrained, query: object) -> object:
     """Converts messages in any format to a chat in normal form. A text or token ids pass through."""
     holds_messages = isinstance(query, list | tuple) and query and isinstance(query[0], dict)
     return _chat(model, query, "prompt") if holds_messages else query
 
 
-def _checked_ids(model: Pretrained, row: ArrayLike) -> list[int]:
-    ids, size = np.asarray(row), model.arch.vocab_size
+def _checked_ids(model: Pretrained, row: object) -> list[int]:
+    size = model.arch.vocab_size
+    try:
+        ids = np.asarray(row)
+    except ValueError:  # nested lists of unequal lengths
+        ids = np.asarray(row, object)
     if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < PAD or ids.max() >= size)):
         raise UserError(
             f"Expected a row of token ids below {size}, with -1 for padding, but found {row!r:.60}. "
@@ -306,7 +309,7 @@ def _checked_ids(model: Pretrained, row: ArrayLike) -> list[int]:
     return ids.tolist()
 
 
-# Long texts, which take time in proportion to the part that is kept, or to the part that changed
+# Fast tokenisation of very long texts
 
 
 class Abridged(list):
@@ -332,7 +335,7 @@ def length(ids: list[int]) -> int:
 
 
 def _abridged(ids: list[int], keep: int | None, missing: int) -> list[int]:
-    """Copies `ids`, keeping over `keep` from each end. `missing` ids were already skipped in the middle."""
+    """Returns a little over `keep` ids from each end of `ids`, which already lacks `missing` ids."""
     if keep is None or len(ids) <= 2 * (end := keep + _MARGIN):
         return _with_skipped(ids[:], missing)
     return _with_skipped(ids[:end] + ids[-end:], missing + len(ids) - 2 * end)

@@ -12,23 +12,20 @@ from rlhf_jax.data import conversations, tokens
 from rlhf_jax.data.conversations import Message, note
 from rlhf_jax.data.encoding import Dropped, Encoder, Example
 from rlhf_jax.data.layouts import Row
-from rlhf_jax.data.templates import ChatCutter, Template
+from rlhf_jax.data.templates import DUMMY_QUESTION, DUMMY_REPLY, DUMMY_TEXT, ChatCutter, Template
 from rlhf_jax.data.tokens import length
 from rlhf_jax.episodes.environments import Name, environment_name
 from rlhf_jax.episodes.parsing import Parser, parser_for
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 
-# Parts of dummy chats, which are rendered to see how a chat template behaves.
-_QUESTION = {"role": "user", "content": "?"}
-_MARK = "\ue000"
 _PROBE = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
 _SHIPPED = "Set model.chat_template = 'tools' for one that is shipped, and teach it to the model with SFT."
 _TOO_LONG = "its prompt and tools exceed data.max_prompt_length"
 
 
 class Chat:
-    """A model's chat template and tokenizer. Construction fails if the template cannot write episodes."""
+    """A model's chat template and tokenizer. Creating one fails if the template cannot render episodes."""
 
     def __init__(self, source: Pretrained, stop_tokens: Collection[int], *, with_tools: bool) -> None:
         self._source = source
@@ -39,7 +36,8 @@ class Chat:
         self._special = _any_of(self._tokenizer.all_special_tokens)
         self._end_of_turn = _any_of(added[i] for i in stop_tokens if i in added)
         self._parse = self._parser() if with_tools else None
-        self.after_turn([{"role": "tool", "name": "f", "content": "?"} if with_tools else _QUESTION], {}, 0)
+        reply = {"role": "tool", "name": "f", "content": "?"} if with_tools else DUMMY_QUESTION
+        self.after_turn([reply], {}, 0)  # raises now if the template ends no turn with a stop token
 
     @functools.cached_property
     def writes_lists(self) -> bool:
@@ -66,17 +64,17 @@ class Chat:
     def after_turn(self, messages: list[Message], options: Mapping[str, Any], last: int) -> list[int]:
         """Returns the ids between two turns of the model: `messages`, and the template's tokens around them.
 
-        `last` is the token that ended the first turn. The ids are cut from a short dummy chat, since a
-        template may rewrite the earlier turns of a real one.
+        `last` is the id of the token that ended the model's turn. The messages are rendered in a short dummy
+        chat, because a template may rewrite the earlier turns of the real one.
         """
         template = Template(self._source, {name: x for name, x in options.items() if name != "tools"})
-        turns: list[Message] = [{"role": "assistant", "content": _MARK}]
-        if messages[0]["role"] == "tool":  # some templates need the call, and others do not render it
-            turns.insert(0, _calling(messages[0]["name"], {"x": _MARK}))
+        turns: list[Message] = [DUMMY_REPLY]
+        if messages[0]["role"] == "tool":  # some templates render a tool result only after a tool call
+            turns.insert(0, _calling(messages[0]["name"], {"x": DUMMY_TEXT}))
 
         def render(messages: list[Message]) -> str:
-            texts = (template.render([_QUESTION, turn, *messages], generate=True) for turn in turns)
-            rest = next((x for x in texts if _MARK in x), "").partition(_MARK)[2]
+            texts = (template.render([DUMMY_QUESTION, turn, *messages], generate=True) for turn in turns)
+            rest = next((x for x in texts if DUMMY_TEXT in x), "").partition(DUMMY_TEXT)[2]
             if not (end := self._end_of_turn.search(rest)):
                 raise UserError(
                     f"{template.name} does not end the model's turn with a stop token. Add the token that it "
@@ -87,7 +85,10 @@ class Chat:
         return self._encode_pieces(self._pieces(render, messages))
 
     def message(self, ids: list[int], prompt: str, schemas: list) -> tuple[Message, bool]:
-        """Returns the turn as a message, and whether a call is malformed. As in TRL, it then stays text."""
+        """Parses the model's turn. Returns the message, and whether it holds a malformed tool call.
+
+        As in TRL, a malformed call is kept as plain text.
+        """
         text = self.decode(ids[:-1] if ids[-1] in self._stops else ids)
         message, malformed = {"role": "assistant", "content": text}, False
         try:
@@ -105,15 +106,16 @@ class Chat:
         return [token for piece in pieces for token in self._source.encode_continuation(piece)]
 
     def _pieces(self, render: Callable[[Any], str], untrusted: object, more: object = None) -> list[str]:
-        """Returns `render(untrusted)`, split inside every special token that `untrusted` spells out.
+        """Renders text from a tool or an environment so that it cannot inject special tokens.
 
-        Encoding the pieces separately keeps the text but avoids those tokens, so no output can forge a turn.
+        The result is split in the middle of each special token that `untrusted` contains. When the pieces are
+        tokenised separately, such a token becomes ordinary text. `more` is any other text that is rendered.
         """
         taken = set(json.dumps([untrusted, more], ensure_ascii=False, default=str))
         mark = next(x for x in map(chr, range(0xF0000, 0x110000)) if x not in taken)
         inside = re.compile(f"(?={self._added.pattern})(.)", re.DOTALL)
 
-        def marked(x: Any) -> Any:
+        def marked(x: object) -> object:
             if isinstance(x, dict):
                 return {marked(name): marked(value) for name, value in x.items()}
             if isinstance(x, str):  # JSON can encode lone surrogates, which tokenizers reject
@@ -126,7 +128,7 @@ class Chat:
         template = Template(self._source, {"tools": [{"type": "function", "function": _PROBE}]})
         result = {"role": "tool", "name": "f", "content": "probe_result"}
         try:
-            example = template.render([_QUESTION, _calling("f", {}), result], generate=True)
+            example = template.render([DUMMY_QUESTION, _calling("f", {}), result], generate=True)
         except UserError:
             example = ""
         if "probe_tool" not in example or "probe_result" not in example:
@@ -173,13 +175,13 @@ class EpisodeEncoder(Encoder):
 
     def __call__(self, row: Row, where: str) -> list[Example]:
         [example] = super().__call__(row, where)
-        if self.legacy and example.prompt_cut:  # the task shortened it
+        if self.legacy and example.prompt_cut:  # the task's `prepare` shortened the prompt
             raise Dropped(_TOO_LONG)
         # A row without a prompt is identified by all its columns, since `reset` receives them.
         return [example if row.get("prompt") else example._replace(subject=json.dumps(row, default=str))]
 
     def _cut(self, row: Row, prompt: list[int], limit: int) -> tuple[Row, list[int]]:
-        """Drops whole messages from the row, since episodes start from it. No message is cut in part."""
+        """Drops the oldest messages. They leave the row too, because episodes start from the row."""
         cutter = ChatCutter(partial(self._encode, options=options_of(row, self.schemas)), limit, side=None)
         if self.legacy or (kept := cutter(row["prompt"], length(prompt))) is None:
             raise Dropped(_TOO_LONG)

@@ -1,10 +1,10 @@
-"""Defines what users plug into episodes, tools and environments, and loads and pools them."""
+"""Loads the user's tools and environments for multi-turn episodes, and keeps a pool of environments."""
 
 import collections
 import inspect
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,6 @@ from rlhf_jax.settings import POSITIVE, setting
 Name = str | None  # an environment's key in a dict of factories; None if there is no such dict
 _FACTORY = "environment.factory"
 LIMITS = ("max_turns", "max_result_length", "timeout", "concurrency")
-
-
 _IN_EPISODES = (lambda s: s.enabled, "without environment.tools or environment.factory")
 
 
@@ -46,8 +44,8 @@ class ContractError(UserError):
 class Feedback:
     """A tool, or an environment that plays the user, may return this instead of a plain value."""
 
-    content: Any = None  # shown to the model; in a user reply, None ends the episode
-    reward: float = 0.0  # the reward for the turn being answered
+    content: object = None  # shown to the model; if the environment plays the user, None ends the episode
+    reward: float = 0.0  # the reward for the model's latest turn
     done: bool = False  # ends the episode
 
     def __post_init__(self) -> None:
@@ -66,7 +64,7 @@ class Feedback:
         return str(self.content)
 
 
-def environment_name(row: Mapping[str, Any], names: Mapping[Name, Any]) -> Name:
+def environment_name(row: Mapping[str, Any], names: Collection[Name]) -> Name:
     """Returns the name of the environment that a row uses."""
     if None in names:
         return None
@@ -76,12 +74,12 @@ def environment_name(row: Mapping[str, Any], names: Mapping[Name, Any]) -> Name:
 
 
 class Environments:
-    """A run's environments. Without a factory there is just one, None, which has only the plain tools."""
+    """A pool of a run's environments. If the run has tools but no factory, every environment is None."""
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         self._plain = [hooks.function(spec, "environment.tools") for spec in settings.tools]
         factory = settings.factory
-        if isinstance(factory, tuple) and len(factory) == 1:  # a dict of factories is stored in a tuple
+        if isinstance(factory, tuple) and len(factory) == 1:  # the config wraps a dict in a tuple
             [factory] = factory
         factory = hooks.resolve(factory, _FACTORY)
         self._factories: dict[Name, Callable] = {None: lambda: None}
@@ -99,7 +97,7 @@ class Environments:
         self.rewards = [Reward(cls.__name__, _reward_of(cls)) for cls in classes]
 
     def tools(self, environment: object) -> dict[str, Callable]:
-        """Returns the plain tools, followed by the environment's public methods in alphabetical order."""
+        """Returns the functions in `environment.tools`, then the environment's public methods, by name."""
         names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
         public = [x for x in names if not x.startswith("_") and x not in ("reset", "get_reward")]
         tools = [(hooks.name_of(x), x) for x in self._plain] + [(x, getattr(environment, x)) for x in public]
@@ -108,7 +106,7 @@ class Environments:
                 raise UserError(f"Two tools are called `{name}`. Rename one.")
         return dict(tools)
 
-    def instances(self, names: Sequence[Name]) -> list[Any]:
+    def instances(self, names: Sequence[Name]) -> list[object]:
         """Returns a separate instance for each entry of `names`. Later calls reuse the instances."""
         for name, count in collections.Counter(names).items():
             self._pool[name] += [self._factories[name]() for _ in range(count - len(self._pool[name]))]
@@ -132,7 +130,7 @@ def reset(environment: Any, columns: Mapping[str, Any]) -> str:
 
 
 def as_text(result: object, method: str) -> str | None:
-    """Validates the text that an environment's method returned for the model, and joins a list of blocks."""
+    """Checks that an environment's `method` returned text or None. A list of text blocks is joined."""
     if isinstance(result, list):
         return conversations.chat([{"role": "user", "content": result}], method)[0]["content"]
     if not isinstance(result, str | None):
@@ -140,11 +138,11 @@ def as_text(result: object, method: str) -> str | None:
     return result
 
 
-def _reward_of(cls: Any) -> Callable:
+def _reward_of(cls: type) -> Callable:
     def get_reward(environments: list[Any]) -> list:
         return [await_result(x.get_reward()) if type(x) is cls else None for x in environments]
 
-    get_reward.__module__ = cls.__module__  # so that it gets the slow-call warning for user code
+    get_reward.__module__ = cls.__module__  # counts as user code, so a slow call gives a warning
     return get_reward
 
 

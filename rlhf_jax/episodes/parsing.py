@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Schema = Mapping[str, object]
-# (the turn's ids with any stop token, the prompt's text, the tools' schemas) -> the assistant's message
+# Parses a turn into a message. It takes the turn's token ids, the prompt's text and the tools' schemas.
 Parser = Callable[[list[int], str, list], Message]
 
 _TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
@@ -37,7 +37,7 @@ class CallFormat:
     example: str  # a pattern that finds a call in what the family's chat template writes
     opening: str  # pattern that starts a call; its optional group `name` is the tool's name
     closing: str  # pattern that ends a call; STOP stands for the token that ended the turn
-    is_json: bool = True  # otherwise each argument is a text between tags
+    is_json: bool = True  # false if each argument is written as text between tags
     has_reasoning: bool = True
     strips_content: bool = True
 
@@ -110,7 +110,7 @@ class FormatParser:
         return message | ({"reasoning_content": reasoning} if reasoning else {})
 
     def _text(self, ids: list[int]) -> str:
-        """Decodes a turn. A tag that has its own token counts as plain text when spelled with others."""
+        """Decodes a turn. A tag like `<tool_call>` that is spelled with ordinary tokens is disabled."""
         pieces = []
         for is_tag, run in itertools.groupby(ids, self._tags.__contains__):
             piece = self._decode(list(run))
@@ -120,7 +120,7 @@ class FormatParser:
         return "".join(pieces)
 
     def _regions(self, text: str, stop: str) -> Iterator[tuple[re.Match | None, str]]:
-        """Yields the text of each call or reasoning block with its opening, and other text with None."""
+        """Splits a turn into calls, reasoning and text. Yields (the opening tag's match or None, body)."""
         call_closing, position = self._format.closing.replace("STOP", re.escape(stop)), 0
         while opening := self._opening.search(text, position):
             yield None, text[position : opening.start()].replace(_BREAK, "")

@@ -40,21 +40,21 @@ from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.sampler import PolicyWeights, Sampler
 from rlhf_jax.sampling.turns import sample_episodes
 
-BUCKET = 64  # widths that depend on `reset` are rounded up to a multiple of this, to limit recompilation
+BUCKET = 64  # prompts that `reset` lengthens are padded to a multiple of this, to limit recompilation
 
 log = logging.getLogger("rlhf_jax")
 
 
 @dataclass
 class Episode:
-    """One episode on the host: parses each model turn, runs its tool calls, and builds the reply."""
+    """One running episode. It parses each turn of the model, runs its tool calls, and replies."""
 
     chat: Chat
     settings: EnvironmentSettings
     max_tokens: int
-    environment: Any
+    environment: object
     tools: Mapping[str, Callable]
-    options: Mapping[str, Any]  # for the chat template
+    options: Mapping[str, Any]  # the chat template's arguments
     prompt: list[Message]
     context: str  # the text before the model's next turn
 
@@ -67,11 +67,11 @@ class Episode:
     tool_calls: int = 0
     tool_failures: int = 0
     got_feedback: bool = False
-    hung: bool = False  # a call that timed out may still be changing the environment
+    hung: bool = False  # true after a call timed out, as it may still be changing the environment
 
     def answer(self, ids: list[int], stopped: bool) -> list[int] | None:
         """Processes a turn of the model, and returns the ids that follow it, or None if the episode ends."""
-        if not ids:  # the previous answer used up the token budget
+        if not ids:  # the last tool result or user message used up the token limit
             return None
         message, malformed = self.chat.message(ids, self.context, self.options.get("tools", []))
         self._add([message], ids, trained=True)
@@ -151,7 +151,7 @@ class Episode:
             raise ContractError(f"Its result cannot be written as text: {describe(error)}") from error
 
     def _reply(self, message: Message) -> list[Message]:
-        """Returns a callable environment's user message. Unlike a tool error, an error here ends the run."""
+        """Calls the environment for the next user message. Unlike a tool's error, its error ends the run."""
         reply = None
         try:
             if callable(self.environment) and not self.hung:
@@ -163,8 +163,8 @@ class Episode:
         self.finished |= text is None
         return [] if text is None else [{"role": "user", "content": text}]
 
-    def _run(self, fn: Callable[[], Any]) -> Any:
-        """Calls `fn`, and applies any `Feedback`."""
+    def _run(self, fn: Callable[[], object]) -> object:
+        """Calls a tool or the environment. If that returns a `Feedback`, records its reward and end flag."""
         if self.hung and self.environment is not None:
             raise TimeoutError("An earlier call has not returned.")
         result = self._in_time(fn) if self.settings.concurrency else await_result(fn())
@@ -175,7 +175,7 @@ class Episode:
         self.finished |= bool(result.done)
         return result.content
 
-    def _in_time(self, fn: Callable[[], Any]) -> Any:
+    def _in_time(self, fn: Callable[[], object]) -> object:
         """Calls `fn` on a new thread, with a timeout. A thread that hangs is abandoned."""
         future: futures.Future = futures.Future()
         timeout = self.settings.timeout
@@ -298,7 +298,7 @@ class Episodes:
 
 
 class _Responder:
-    """Answers the turns of this host's episodes, and exchanges the answers with the other hosts."""
+    """Computes the replies to the model's turns in this host's episodes, and shares them with all hosts."""
 
     def __init__(self, episodes: list[Episode], where: Sequence[str], concurrency: int) -> None:
         first = len(episodes) * jax.process_index()
@@ -324,7 +324,10 @@ class _Responder:
 
 
 def _split_prompts(prompts: list[list[int]], group: int, width: int) -> Sequences:
-    """Splits a group's prompts into a common prefix, computed once, and suffixes that open the responses."""
+    """Splits each group's prompts into a shared prefix, which is computed once, and differing suffixes.
+
+    The suffixes are stored as the first tokens of the responses.
+    """
     groups = [prompts[i : i + group] for i in range(0, len(prompts), group)]
     common = [common_prefix(members) for members in groups]
     suffixes = [ids[len(common[i // group]) :] for i, ids in enumerate(prompts)]
@@ -341,7 +344,7 @@ def _split_prompts(prompts: list[list[int]], group: int, width: int) -> Sequence
 def _turn_rewards(has_functions: bool, completions: list, _transcripts: Sequence[Transcript] = ()) -> list:
     """Returns each episode's per-token `Feedback` rewards.
 
-    An episode without `Feedback` gets zeros if nothing else could score it, and otherwise None.
+    An episode without `Feedback` gets None if another reward can score it, and zeros otherwise.
     """
     no_other_reward = [not (has_functions or hasattr(x.environment, "get_reward")) for x in _transcripts]
     if no_other_reward and all(no_other_reward) and not any(x.got_feedback for x in _transcripts):

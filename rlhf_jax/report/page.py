@@ -52,20 +52,21 @@ PHASES = ("sample", "score", "update")
 SHOWN = 4  # the number of samples shown for a training step
 LEFT, RIGHT, TOP, BOTTOM = 48, 332, 8, 172  # the plot area's edges in a 344 x 208 image
 AXES = {"step": "step", "tokens": "response tokens", "time": "seconds, without compilation", "kl": "KL"}
-MAX_POINTS = 400  # per line; longer lines are downsampled by averaging neighbouring steps
-MAX_DOTS = 40  # the limit when x is the KL, which is not monotonic and so is drawn as dots
+MAX_POINTS = 400  # a line with more points is downsampled by averaging neighbouring steps
+MAX_DOTS = 40  # the most points per run in a plot against the KL, which is drawn as dots
 
-Series = dict[int, tuple[float, float]]  # x and y, by step
+Series = dict[int, tuple[float, float]]  # the (x, y) point of each step
 
 
 class Line(NamedTuple):
     label: str
     color: int
     points: np.ndarray  # [N, 2]
-    errors: np.ndarray | None = None  # [N], half the height of the band
-    style: str = ""  # "parent" before a branch point; "alone" where a run continues past the other seeds
+    errors: np.ndarray | None = None  # [N], the standard error, which is drawn as a band
+    # "parent" marks steps inherited from another run, and "alone" steps that the other seeds did not reach.
+    style: str = ""
     joined: bool = True  # if False, the points are drawn as dots
-    marked: bool = False  # whether its last point is a branch point
+    marked: bool = False  # whether the run branched from its parent at the last point
 
 
 class Chart(NamedTuple):
@@ -166,7 +167,7 @@ def _configs(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[str, l
     fields = {name: row(name, configs) for name in names}
     diff = {name: x for name, x in fields.items() if name.startswith("user.")}
     if len(groups) == 1:
-        algorithm = groups[0].runs[0].config.get("algorithm")  # a user-defined one is not imported
+        algorithm = groups[0].runs[0].config.get("algorithm")  # a user-defined algorithm is not imported
         defaults = [[record.defaults(algorithm if algorithm in ALGORITHMS else "ppo") | {"algorithm": "ppo"}]]
         return fields, diff | {name: x for name, x in fields.items() if x != row(name, defaults)}
     settings = [[group.settings] for group in groups]
@@ -250,9 +251,10 @@ def series(run: Run, x: str, y: str) -> Series:
 
 
 def lines(label: str, color: int, seeds: Sequence[Series], branches: Sequence[int], x: str) -> list[Line]:
-    """Returns the mean over the steps that all seeds share, plus separate lines where runs go on longer.
+    """Returns the mean curve of several seeds, and a separate line for each run that goes on longer.
 
-    A mean thus always covers every seed. `branches` are the steps at which the runs left their parents.
+    The mean covers only the steps that all seeds reached. `branches` are the steps at which the runs were
+    branched from earlier runs.
     """
     shared, joined = sorted(set.intersection(*map(set, seeds))), x != "kl"
 

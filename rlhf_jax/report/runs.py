@@ -16,13 +16,13 @@ from rlhf_jax.workdir.logs import read_lines
 
 Folders = str | os.PathLike | Iterable[str | os.PathLike]
 Workdirs = Folders | Mapping[str, Folders]
-Settings = dict[str, Any]  # by dotted name
+Settings = dict[str, Any]  # config values by dotted name, such as "kl.coef"
 
 PARTS = ("after", "before", "change", "test", "evaluation")
 MAX_DEPTH = 5  # how many levels below a sweep's folder to search for workdirs
 BRANCH = "branch.step"
-LENGTH = ("train.steps", "train.epochs")  # may change on resume, yet affect the result
-MAX_NAMED = 3  # if more settings differ, a label names only those needed to tell runs apart
+LENGTH = ("train.steps", "train.epochs")  # these may change on resume, but still tell runs apart
+MAX_NAMED = 3  # if more settings than this differ, a label names only those that tell its run apart
 
 
 class Run(NamedTuple):
@@ -31,7 +31,7 @@ class Run(NamedTuple):
     record: dict[str, Any]  # the saved config and provenance; empty if the folder has none
     metrics: list[dict[str, Any]]
     summary: dict[str, Any]  # `summary.json`, and `evaluation.json` under "evaluation"
-    evaluated: int | None  # the step of `evaluation.json`, if nothing was trained here
+    evaluated: int | None  # the step that was evaluated, if the folder holds an evaluation but no training
 
     @classmethod
     def read(cls, name: str, folder: AnyPath) -> "Run":
@@ -194,14 +194,14 @@ def settings_of(runs: Sequence[Run]) -> list[Settings]:
     declared, defaults = settings_for(), record.defaults()  # avoids importing a user-defined algorithm
     free = {name for name, x in declared.items() if x.free and name not in LENGTH} | {"seed"}
     locations = {name for name, x in declared.items() if x.location}
-    contents: dict[str, dict[str, str]] = {}  # by field and fingerprint
+    contents: dict[str, dict[str, str]] = {}  # display names, by config field and then by fingerprint
 
     def fields(config: Mapping[str, Any]) -> Settings:
         flat = defaults | flatten_dict(config, sep=".")  # fields added after the run get their defaults
         return {name: record.unplaced(x) for name, x in flat.items() if name not in free}
 
     def content(field: str, fingerprint: str, location: str | None) -> str:
-        """Returns the first name seen for this fingerprint, plus its hash if the name is ambiguous."""
+        """Names a data set or model by its first path, and adds its hash if that path is not unique."""
         seen = contents.setdefault(field, {})
         ambiguous = not location or location in seen.values()
         name = f"{location or ''}#{fingerprint[:8]}" if ambiguous else str(location)
@@ -209,7 +209,7 @@ def settings_of(runs: Sequence[Run]) -> list[Settings]:
 
     def settings(run: Run) -> Settings:
         configured, fingerprints = fields(run.config), run.record.get("fingerprints", {})
-        hashed = locations if "model.name" in fingerprints else ()  # an evaluation hashes only its data
+        hashed = locations if "model.name" in fingerprints else ()  # an evaluation hashes no model
         resolved = configured | {name: defaults[name] for name in hashed}
         resolved["train.steps"] = run.record.get("steps", configured["train.steps"])
         for name, fingerprint in fingerprints.items():

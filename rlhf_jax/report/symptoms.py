@@ -1,4 +1,4 @@
-"""Recognises the known ways in which a run goes wrong, from its metrics alone."""
+"""Detects common training failures, such as a diverging loss or collapsing entropy, from the metrics."""
 
 import math
 from collections import deque
@@ -18,10 +18,7 @@ def blew_up(first: float, loss: float) -> bool:
 
 
 class SymptomMonitor:
-    """Warns about each symptom once. `generation` is that section of the config.
-
-    The advice names only fields that the run reads, which its metrics tell.
-    """
+    """Watches a run's metrics, and warns once about each problem. `generation` is that config section."""
 
     def __init__(self, generation: Mapping[str, Any]) -> None:
         self._may_stop = generation["min_new_tokens"] < generation["max_new_tokens"]
@@ -35,11 +32,11 @@ class SymptomMonitor:
         self._seen: set[str] = set()
 
     def see(self, metrics: Mapping[str, Any]) -> list[str]:
-        """The warnings that are new at this step."""
+        """Records one step's metrics, and returns the warnings that are new at this step."""
         self._recent.append(metrics)
         if math.isnan(self._first_entropy):
             self._first_entropy = self._mean("entropy")
-        if math.isnan(self._first_loss) and "kl_coef" not in metrics:  # an online loss follows the rewards
+        if math.isnan(self._first_loss) and "kl_coef" not in metrics:  # RL losses may rise, so skip them
             self._first_loss = self._mean("loss")
         symptoms = self._symptoms().items()
         new = {name: text for name, (is_present, text) in symptoms if is_present and name not in self._seen}
@@ -47,7 +44,7 @@ class SymptomMonitor:
         return [f"At step {metrics['step']}, {text}" for text in new.values()]
 
     def _mean(self, name: str) -> float:
-        """NaN if the method has no such metric, so that every comparison with it is false."""
+        """Returns a metric's recent mean. If the run lacks it, returns NaN, which triggers no warning."""
         return nan_mean([row[name] for row in self._recent if row.get(name) is not None])
 
     def _symptoms(self) -> dict[str, tuple[bool, str]]:
@@ -56,7 +53,7 @@ class SymptomMonitor:
         per_token, settled = kl / max(self._mean("length"), 1), len(self._recent) == WINDOW
         latest = self._recent[-1]
         restrain = "lower the learning rate"
-        if "kl_coef" in latest:  # distillation has no KL penalty
+        if "kl_coef" in latest:  # the run has a KL penalty, which distillation lacks
             restrain += " or raise kl.coef (under a KL controller, lower kl.target)"
         limits = "generation.max_new_tokens" + " or environment.max_turns" * ("turns" in latest)
         return {

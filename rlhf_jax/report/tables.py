@@ -1,4 +1,4 @@
-"""The results of groups of runs as records, CSV and Markdown."""
+"""Tabulates the results of groups of runs as records, CSV or Markdown."""
 
 import csv
 import io

@@ -31,10 +31,10 @@ from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.rewards.text import column, plain, said
 
-# Marks a reward model that rlhf_jax trained, whose input must be tokenised as it was in training.
+# This file marks a reward model that rlhf_jax trained. Its input must be tokenised as it was in training.
 REWARD_FILE = "rlhf_jax_reward.json"
-ROWS = 8  # default batch size per device, used outside a run and on a CPU
-_STAND_IN = "."  # placeholder for a prompt or response, used to count the remaining tokens
+ROWS = 8  # the batch size per device, unless a run on an accelerator finds that more texts fit
+_STAND_IN = "."  # a one-token prompt or response, used to measure the length of everything else
 
 Text = str | list[Message]
 # A classifier's input: (prompt ids, response ids), or (the whole text's ids, []).
@@ -44,7 +44,7 @@ log = logging.getLogger("rlhf_jax")
 
 
 class ForwardPass(NamedTuple):
-    """One call of a jitted function, `fn(model, params, *args)`. Scoring runs it, and the plan lowers it."""
+    """A pending call `fn(model, params, *args)`, which is either run or compiled to estimate its memory."""
 
     fn: Callable[..., Any]
     args: tuple
@@ -79,9 +79,9 @@ def run_passes(model: Transformer, params: Params, passes: Sequence[ForwardPass]
 
 
 class ModelReward(abc.ABC):
-    """A frozen model whose config is checked on construction and whose weights load on first use.
+    """A frozen model that gives a reward. Its config is checked at once, and its weights load on first use.
 
-    It scores `rows` texts per device at a time. If `rows` is None, a run sets it to as many as fit.
+    `rows` is the batch size per device. If it is None, a training run picks the largest that fits in memory.
     """
 
     def __init__(
@@ -102,7 +102,7 @@ class ModelReward(abc.ABC):
 
     @abc.abstractmethod
     def largest_pass(self, prompts: int, prompt: int, response: int, group: int) -> ForwardPass:
-        """Batches `prompts` x `group` dummy texts of these lengths, with the code that batches real ones."""
+        """Returns a pass over `prompts` x `group` dummy texts of these lengths, for estimating memory."""
 
     @functools.cached_property
     def shapes(self) -> Params:
@@ -116,8 +116,8 @@ class ModelReward(abc.ABC):
         with hosts.local_mesh():
             return self.source.fingerprint(self.params)
 
-    def plan(self, compile_: Callable[..., Any], params: Params, prompts: int, *sizes: int) -> None:
-        """Compiles the largest program that would score these prompts. `sizes` are as in `lengths`."""
+    def plan(self, compile_: Callable[..., object], params: Params, prompts: int, *sizes: int) -> None:
+        """Compiles the largest scoring pass, to estimate memory. `sizes` are (prompt, response, group)."""
         fn, args, _ = self.largest_pass(prompts, *sizes)
         compile_("reward", fn, self.model, params, *args)
 
@@ -133,7 +133,7 @@ class ModelReward(abc.ABC):
     def _padded_passes(
         self, fn: Callable[..., jax.Array], ids: list[list[int]], types: list[list[int]] | None = None
     ) -> list[ForwardPass]:
-        """Caps the batch size at the next power of two, so that a few texts get little padding."""
+        """Batches the texts. If there are only a few, the batch size shrinks to the next power of two."""
         devices = sharding.axis_size(sharding.ROWS)
         enough = max(1 << ((len(ids) - 1) // devices).bit_length(), ROWS)
         return padded_passes(fn, ids, types, devices * min(self.rows, enough), self.limit)
@@ -188,7 +188,7 @@ class EmbeddingReward(ModelReward):
         self.pool = _mean_state if modes[0].startswith("mean") else _first_state
 
     def __call__(
-        self, completions: list, log_metric: Callable[[str, float], None] | None = None, **columns: Any
+        self, completions: list, log_metric: Callable[[str, float], None] | None = None, **columns: object
     ) -> list[float | None]:
         completions, targets = list(map(said, completions)), column(columns, self.column)
         texts = list(dict.fromkeys(plain(text) for text in [*completions, *targets] if text is not None))
@@ -227,9 +227,9 @@ class EmbeddingReward(ModelReward):
 
 
 class _Sample(NamedTuple):
-    prompt: Any  # a string or a list of messages, like `completion`
+    prompt: Any  # both are strings, or both are lists of messages
     completion: Any
-    options: dict  # for the chat template
+    options: dict  # the chat template's arguments
 
 
 class ClassifierReward(ModelReward):
@@ -260,7 +260,7 @@ class ClassifierReward(ModelReward):
         super().__init__(Pretrained(name, "classifier"), dtype, rows, attention)
         self.pack, self.truncate = pack, truncate
         self.as_trained = bool(self.source.json(REWARD_FILE) or self.source.arch.encoder)
-        if self.as_trained:  # training was not bound by the tokenizer's `model_max_length`
+        if self.as_trained:  # rlhf_jax trains on texts beyond the tokenizer's `model_max_length`
             self.limit = self.source.arch.max_positions or 2**31
         if self.as_trained and not with_prompt:
             raise UserError(f"{name} needs the prompt as input. Set reward.classifier.with_prompt.")
@@ -282,7 +282,7 @@ class ClassifierReward(ModelReward):
         completions: list,
         log_metric: Callable[[str, float], None] | None = None,
         continuations: Sequence[str] | None = None,
-        **columns: Any,
+        **columns: object,
     ) -> list[float]:
         samples = []
         for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
@@ -302,7 +302,7 @@ class ClassifierReward(ModelReward):
             inputs = [(self._without_padding(ids), []) for ids, _ in inputs]
         group = _group_size([start for start, _ in inputs] if self.as_trained else prompts)
         passes = self._passes(inputs, group)
-        if self.pack and self.model.arch.causal:  # a decoder has one pass, whose padding can be skipped
+        if self.pack and self.model.arch.causal:  # pack the tokens, so that no padding is computed
             passes = [x._replace(args=(packing.for_groups(*x.args), self.rows)) for x in passes]
         logits = np.array(run_passes(self.model, self.params, passes))
         if log_metric:
@@ -384,7 +384,7 @@ class ClassifierReward(ModelReward):
         return ids
 
     def _passes(self, inputs: list[Input], group: int) -> list[ForwardPass]:
-        """Batches the inputs, of which each `group` adjacent ones have the same prompt."""
+        """Batches the inputs. Each run of `group` consecutive inputs shares one prompt."""
         if self.as_trained:  # pad the prompt and the response separately, as in training, if there is room
             prompts, responses = [start for start, _ in inputs[::group]], [rest for _, rest in inputs]
             widths = _padded_width(prompts), _padded_width(responses)
@@ -404,7 +404,7 @@ class ClassifierReward(ModelReward):
         suffixes = [row[len(prefixes[i // group]) :] for i, row in enumerate(ids)]
         suffix_width = _padded_width(suffixes) if any(suffixes) else 0
         width = min(_padded_width(prefixes), self.limit - suffix_width)
-        if not all(prefixes) or width < max(map(len, prefixes)):  # nothing in common, or no room to pad
+        if not all(prefixes) or width < max(map(len, prefixes)):  # sharing is not possible
             return self._decoder_pass(ids, 1)
         return self._shared_prefix_pass(prefixes, suffixes, width, suffix_width)
 
@@ -418,7 +418,7 @@ class ClassifierReward(ModelReward):
 
 
 def can_score(rewards: Sequence[Reward], row: Row, text: str, where: str) -> bool:
-    """True if a dataset text, which `max_new_tokens` does not bound, fits into every reward model."""
+    """Returns True if `text`, such as a reference answer, fits into every reward model, and warns if not."""
     for reward in rewards:
         model = reward.fn
         if isinstance(model, ModelReward) and model.length_problem(row, count_tokens(model.source, [text])):
@@ -436,7 +436,7 @@ def count_tokens(source: Pretrained, texts: list[str]) -> int:
 
 
 def _shortest(prompt: Text) -> Text:
-    """Returns the least that truncation leaves of a prompt: any system message, and one token of text."""
+    """Returns the shortest prompt that truncation can leave: any system message, and one token of text."""
     if isinstance(prompt, str):
         return _STAND_IN
     return [*(x for x in prompt if x["role"] == "system"), {"role": "user", "content": _STAND_IN}]
@@ -454,7 +454,7 @@ def _with_valid_calls(message: Message) -> Message:
 
 
 def _group_size(prompts: list) -> int:
-    """Returns the largest size for which each group of adjacent prompts is one repeated prompt."""
+    """Returns the largest n for which the list consists of blocks of n equal prompts."""
     return int(np.gcd.reduce([len(list(run)) for _, run in itertools.groupby(prompts)]))
 
 

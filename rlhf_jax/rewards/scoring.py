@@ -18,6 +18,7 @@ import numpy as np
 
 from rlhf_jax.arrays.batch import Batch, merged
 from rlhf_jax.credentials import redact
+from rlhf_jax.data.conversations import Message
 from rlhf_jax.errors import UserError
 from rlhf_jax.parallel import hosts
 from rlhf_jax.sampling.rules import Sampling
@@ -33,10 +34,10 @@ SAMPLE_FIELDS = (
     *("step", "prompt", "completion", "completion_ids", "reward"),
     *("tokens", "token_kl", "token_advantage"),
 )
-NOT_IN_TRL = ("continuations", "_transcripts")  # passed only to functions that declare them by name
+NOT_IN_TRL = ("continuations", "_transcripts")  # these arguments are never passed to `**kwargs`
 SLOW = 30.0  # seconds that a reward may take before a warning
 
-_longest_call: dict[str, float] = {}  # seconds, by reward name
+_longest_call: dict[str, float] = {}  # each reward's longest call so far, in seconds
 log = logging.getLogger("rlhf_jax")
 
 
@@ -50,18 +51,19 @@ class TrainerState(NamedTuple):
 class Transcript(NamedTuple):
     """What happened in an episode. `ids`, `trained` and `rewards` have one entry per token."""
 
-    prompt: list[dict[str, Any]]  # with any text from the environment's `reset`
-    messages: list[dict[str, Any]]  # the messages after the prompt
+    prompt: list[Message]  # includes any text from the environment's `reset`
+    messages: list[Message]  # the messages after the prompt
     ids: list[int]
     trained: list[bool]  # true where the model wrote the token
     rewards: list[float]  # a turn's reward is at its last token
-    finished: bool  # false if a limit cut it short
+    finished: bool  # false if a token or turn limit ended the episode
     turns: int
     tool_calls: int
     tool_failures: int
     environment: Any
     got_feedback: bool  # whether any turn was rewarded, even with 0
-    start: int = 0  # offset of `ids` in the response, which begins with the unshared end of the prompt
+    # Where `ids` start in the response tensor. Before them are the prompt tokens that differ within a group.
+    start: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,9 @@ class Completions:
     rows: Sequence[Mapping[str, Any]]
     where: Sequence[str]  # each row's location in the data, for error messages
     texts: Sequence[str]
-    ids: Sequence[list[int]]  # with the stop token
-    continuations: Sequence[str] | None = None  # the texts, with any space that joins them to their prompts
-    transcripts: Sequence[Transcript] | None = None  # if the completions are episodes
+    ids: Sequence[list[int]]  # each includes its stop token
+    continuations: Sequence[str] | None = None  # `texts` with any leading space that decoding strips
+    transcripts: Sequence[Transcript] | None = None  # set only for multi-turn episodes
 
     def keywords(self, part: slice = slice(None)) -> dict[str, list]:
         """Returns the arguments of a reward function, each a list with one entry per completion."""
@@ -120,7 +122,10 @@ class Completions:
         return counts | {"length": np.array([sum(x.trained) for x in episodes], np.int32)}
 
     def token_slots(self, i: int) -> np.ndarray:
-        """Returns where each token's reward goes. A tool token's goes to the last model token before it."""
+        """Returns the response position that receives each token's reward in completion `i`.
+
+        The reward of a token that a tool wrote goes to the last token that the model wrote before it.
+        """
         positions = np.arange(len(self.ids[i]))
         if not self.transcripts:
             return positions
@@ -128,7 +133,7 @@ class Completions:
 
 
 def episode_of(sample: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns a logged sample's `episode`, or {}. Outside episodes, `log_extra` may use that name too."""
+    """Returns the `episode` entry of a logged sample, or {} if the sample is not a multi-turn episode."""
     episode = sample.get("episode")
     return episode if isinstance(episode, dict) and "trained" in episode else {}
 
@@ -138,9 +143,9 @@ class Scores:
     sequence: np.ndarray  # [N], the weighted sum of the functions that score whole completions
     tokens: np.ndarray  # [N, R], the weighted sum of those that score each token
     scored: np.ndarray  # [N], whether any function gave a number
-    parts: dict[str, np.ndarray] = field(default_factory=dict)  # [N] per function, unweighted; NaN for None
-    metrics: dict[str, float] = field(default_factory=dict)  # the mean of each name in `log_metric`
-    extras: dict[str, list] = field(default_factory=dict)  # from `log_extra`, [N] each
+    parts: dict[str, np.ndarray] = field(default_factory=dict)  # each function's [N] scores; NaN for None
+    metrics: dict[str, float] = field(default_factory=dict)  # the means of the values given to `log_metric`
+    extras: dict[str, list] = field(default_factory=dict)  # the [N] values of each call of `log_extra`
 
     @property
     def total(self) -> np.ndarray:
@@ -169,7 +174,7 @@ class Rewards:
     functions: Sequence[Reward]
     tokenizer: "PreTrainedTokenizerBase"
     metrics: Sequence[Reward] = ()
-    max_steps: int = 0  # these two are for `trainer_state`
+    max_steps: int = 0  # this and `steps_per_epoch` are passed to reward functions in `trainer_state`
     steps_per_epoch: float = math.inf
 
     def completions(
@@ -190,7 +195,11 @@ class Rewards:
             reported = score(every_step, completions, width, self._state(step)).parts
         if not self.functions:
             return scores, reported
-        warn_if_unscored(scores, completions)
+        if (unscored := np.flatnonzero(~scores.scored)).size:
+            log.warning(
+                f"Every reward returned None for {unscored.size} completion(s), which are left out of the "
+                f"loss and the mean reward (the first answers {completions.where[unscored[0]]})."
+            )
         parts = {f"reward/{name}": x for name, x in scores.parts.items()}
         return scores, merged({"reward": scores.total}, parts, reported)
 
@@ -199,7 +208,7 @@ class Rewards:
         return score(self.functions, completions, completions.width, self._state(step)).total
 
     def validation_scores(self, completions: Completions, step: int) -> Scores:
-        """Calls `evaluation.metrics`, which no training step does."""
+        """Calls the functions in `evaluation.metrics`, which run only during validation."""
         metrics = [metric for metric in self.metrics if metric.validation_only]
         with hosts.synchronized_errors():
             return score(metrics, completions, completions.width, self._state(step))
@@ -208,9 +217,8 @@ class Rewards:
         """Returns the responses as the logs show them."""
         samples = []
         for i, total in enumerate(scores.total.tolist()):
-            samples.append(
-                {name: values[i] for name, values in scores.extras.items()} | completions.sample(i)
-            )
+            extras = {name: values[i] for name, values in scores.extras.items()}
+            samples.append(extras | completions.sample(i))
             if self.functions:
                 samples[i]["reward"] = total if scores.scored[i] else None
         return samples
@@ -236,7 +244,7 @@ def score(rewards: Sequence[Reward], batch: Completions, width: int, state: Trai
     def log_metric(name: str, value: float) -> None:
         logged.setdefault(name, []).append(float(value))
 
-    services = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
+    services: dict[str, object] = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
     for reward in rewards:
         values = _call(reward, batch, services | ({"user": reward.user} if reward.user else {}))
         part = scores.parts[reward.name] = np.full(count, np.nan, np.float32)
@@ -245,7 +253,7 @@ def score(rewards: Sequence[Reward], batch: Completions, width: int, state: Trai
                 continue
             value = _checked(value, reward, batch, i)
             part[i] = value.sum()
-            scores.scored[i] |= bool(reward.weight) or not weighted  # at weight 0 it is only reported
+            scores.scored[i] |= bool(reward.weight) or not weighted  # a reward of weight 0 is only logged
             if value.ndim:
                 np.add.at(scores.tokens[i], batch.token_slots(i), reward.weight * value)
             else:
@@ -254,15 +262,7 @@ def score(rewards: Sequence[Reward], batch: Completions, width: int, state: Trai
     return scores
 
 
-def warn_if_unscored(scores: Scores, batch: Completions) -> None:
-    if (unscored := np.flatnonzero(~scores.scored)).size:
-        log.warning(
-            f"Every reward returned None for {unscored.size} completion(s), which are left out of the loss "
-            f"and the mean reward (the first answers {batch.where[unscored[0]]})."
-        )
-
-
-def _call(reward: Reward, batch: Completions, services: dict[str, Any]) -> Sequence:
+def _call(reward: Reward, batch: Completions, services: dict[str, object]) -> Sequence:
     """Returns the reward's value for each completion, and turns any failure into a UserError."""
     try:
         with _warn_if_slow(reward, batch.where[0]):
@@ -294,7 +294,7 @@ def _invoke(fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     return await_result(result)
 
 
-def _find_failing_row(reward: Reward, batch: Completions, services: dict[str, Any]) -> str:
+def _find_failing_row(reward: Reward, batch: Completions, services: dict[str, object]) -> str:
     """Reruns a failed reward on one row at a time to find the row, which its exception does not name."""
     quiet = services | {"log_extra": lambda *_, **__: None}
     for i in range(len(batch.texts)):
@@ -346,8 +346,8 @@ def _warn_if_slow(reward: Reward, where: str) -> Iterator[None]:
 
 
 def accepted_keywords(
-    fn: Callable[..., Any], keywords: Mapping[str, Any], by_name_only: Collection[str] = ()
-) -> dict[str, Any]:
+    fn: Callable[..., Any], keywords: Mapping[str, object], by_name_only: Collection[str] = ()
+) -> dict[str, object]:
     """Returns the keywords that `fn` accepts. Those in `by_name_only` are never passed to `**kwargs`."""
     parameters = inspect.signature(fn).parameters
     accepted = set(parameters)
@@ -356,7 +356,7 @@ def accepted_keywords(
     return {name: value for name, value in keywords.items() if name in accepted}
 
 
-def await_result(result: Any, timeout: float | None = None) -> Any:
+def await_result(result: object, timeout: float | None = None) -> object:
     """Returns `result`, awaiting it first if it is a coroutine."""
     if not inspect.iscoroutine(result):
         return result
@@ -364,7 +364,7 @@ def await_result(result: Any, timeout: float | None = None) -> Any:
     try:
         return future.result(timeout)
     finally:
-        future.cancel()  # after Ctrl-C or the timeout
+        future.cancel()  # stops the coroutine after Ctrl-C or a timeout
 
 
 @functools.cache

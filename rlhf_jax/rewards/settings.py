@@ -30,7 +30,7 @@ log = logging.getLogger("rlhf_jax")
 class EmbeddingSettings:
     name: str = setting("sentence-transformers/all-MiniLM-L6-v2", location=True)
     column: str = "prompt"
-    truncate: bool = setting(False, free=True)  # free to change on resume: it only avoids an error
+    truncate: bool = setting(False, free=True)  # may change on resume, as it only avoids an error
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def make_rewards(
     attention: str,
     pack: bool,
 ) -> list[Reward]:
-    """Builds the rewards in `settings.functions`. `dtype`, `attention` and `pack` are the policy's."""
+    """Builds the reward functions. Reward models use the policy's `dtype`, `attention` and `pack`."""
     options: dict = {"dtype": dtype, "attention": "plain" if attention == "plain" else "auto"}
     builtin: dict[str, Callable[[], Callable]] = {
         **task_rewards,
@@ -101,7 +101,7 @@ def make_rewards(
 def make_metrics(
     functions: Sequence[str | Callable], task_metrics: Mapping[str, Callable], user: Mapping[str, Any]
 ) -> list[Reward]:
-    """Returns the task's metrics, and `functions` as validation-only ones. Both are called like rewards."""
+    """Returns the task's metrics and the user's `functions`. The latter are computed only in validation."""
     metrics = {name: Reward(name, fn, user=user) for name, fn in task_metrics.items()}
     for spec in functions:
         if (name := name_of(spec)) in (*metrics, *SAMPLE_METRICS):

@@ -52,9 +52,9 @@ class Rouge:
     kind: str = "rouge1"
     column: str = "completion"
 
-    def __call__(self, completions: list, **columns: Any) -> list[float | None]:
+    def __call__(self, completions: list, **columns: object) -> list[float | None]:
         scorer = _scorer(self.kind)
-        if self.column == "completion":  # a task reports ROUGE wherever there are references
+        if self.column == "completion":  # a data set without reference answers gets None, not an error
             columns.setdefault(self.column, [None] * len(completions))
         return [
             None if reference is None else scorer.score(plain(reference), said(text))[self.kind].fmeasure

@@ -20,7 +20,7 @@ def opening(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[R
 
 
 def first_half(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    """Uses the first half of the words as the prompt, as RL4LMs does. Rewards see it untruncated."""
+    """Uses the first half of the words as the prompt, as RL4LMs does. Rewards get the prompt untruncated."""
     return _split(row, lambda words: len(words) // 2), False
 
 

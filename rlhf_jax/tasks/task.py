@@ -21,18 +21,18 @@ Settings = Any  # an instance of a task's `settings` class, or None if it has no
 @dataclass(frozen=True)
 class Task:
     prepare: Prepare
-    metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # called like rewards
-    baselines: Mapping[str, Answers] = field(default_factory=dict)  # trivial answering rules to compare with
-    reads_plain_text: bool = True  # whether the pretraining mix is plain text
-    settings: type | None = None  # a dataclass with one field for each section of settings that it uses
-    # Takes the default encoder, and the entries of `reward.functions` that will score the rows.
+    metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # called as rewards are
+    baselines: Mapping[str, Answers] = field(default_factory=dict)  # simple rules to compare the model with
+    reads_plain_text: bool = True  # false if pretraining data is also formatted by this task
+    settings: type | None = None  # a dataclass with one field for each config section that the task uses
+    # Returns the task's encoder, given the default one, the entries of `reward.functions`, and the settings.
     encoder: Callable[[Encoder, Sequence, Settings], Encoder] = lambda plain, rewards, settings: plain
-    # Builds each of the task's named rewards, in the policy's dtype.
+    # The task's own rewards by name, each as a function that builds it from the settings and the dtype.
     rewards: Mapping[str, Callable[[Settings, DTypeLike], Callable]] = field(default_factory=dict)
     evaluator: Callable[[SampleEvaluator, Sequence[Reward], Datasets, Settings], Evaluator] = (
         lambda samples, rewards, data, settings: samples.evaluator
     )
-    # Given `reward.functions`, names the settings that the task's rewards read.
+    # Given `reward.functions`, returns the names of the config fields that the task's rewards use.
     reads: Callable[[Sequence], tuple[str, ...]] = lambda rewards: ()
 
 

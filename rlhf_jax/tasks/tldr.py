@@ -44,7 +44,7 @@ def _lengths(post: str) -> Iterator[int]:
 
 
 def prepare(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    """Builds the query from a raw post or a `prompt`. Adds `shown_text`: the title and truncated post."""
+    """Builds the prompt from a raw post or a `prompt`. Adds `shown_text`: the title and truncated post."""
     if row.get("prompt") is None and "post" not in row:  # plain text, or an unknown layout
         return row | {"shown_text": None}, False
     if row.get("completion") is None:

@@ -1,4 +1,4 @@
-"""A damaged cache file is rebuilt, and a row too deep to store is refused."""
+"""A damaged or foreign cache file is never used, and a row too deep to store is refused."""
 
 import pytest
 
@@ -14,9 +14,10 @@ from rlhf_jax.tasks import TASKS
 def load(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "LARGE_FILE", 0)
     monkeypatch.setattr(datasets, "cache_folder", lambda: tmp_path)
-    encoder = Encoder(Pretrained("tiny-random:gpt2"), "prompts", TASKS["prompts"].prepare, 20, 5, "left")
+    model = Pretrained("tiny-random:gpt2")
 
-    def load(text):
+    def load(text, encoder_class=Encoder):
+        encoder = encoder_class(model, "prompts", TASKS["prompts"].prepare, 20, 5, "left")
         (tmp_path / "rows").write_text(text)
         examples = datasets.load(sources.open_source(tmp_path / "rows"), Columns(), encoder)
         return [examples[i].row["prompt"] for i in range(len(examples))]
@@ -49,3 +50,12 @@ def test_the_deepest_row_that_is_read_can_be_cached(load):
     assert load(row(100)) == ["a"]
     with pytest.raises(UserError, match="line 1: a value is nested too deeply"):
         load(row(900))
+
+
+def test_a_subclass_of_the_encoder_has_a_cache_file_of_its_own(load):
+    class Shouting(Encoder):
+        def __call__(self, row, where):
+            return super().__call__({"prompt": row["prompt"].upper()}, where)
+
+    assert load('"first"') == ["first"]
+    assert load('"first"', Shouting) == ["FIRST"]

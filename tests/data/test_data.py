@@ -339,3 +339,8 @@ def test_the_built_in_posts_are_distinct():
     assert len(train) >= 200 and len(validation) >= 64
     for name in ("title", "post", "summary"):
         assert len({row[name] for row in train + validation}) == len(train + validation)
+
+
+def test_token_ids_that_are_nested_unevenly_are_refused():
+    with pytest.raises(UserError, match="Expected a row of token ids"):
+        tokens.query_ids(Pretrained("tiny-random:gpt2"), [[[1, 2], [3]]])

@@ -121,7 +121,7 @@ def by_turn(turns: Sequence[Row], answers: Sequence[str | None]) -> dict[str, np
     for turn, row in zip(turns, rows, strict=True):
         if "f1" in row:
             row["em_plus_f1"] = row["em"] + row["f1"]
-        if turn["style"] == "quac":  # a conversation's HEQ-D is stored at its first turn
+        if turn["style"] == "quac":  # HEQ-D is per conversation, so it is stored at the first turn
             first = first_rows.setdefault(turn["conversation_id"], row)
             first["heq_d"] = min(first.get("heq_d", 1.0), row.get("heq_q", 1.0))
     names = sorted({"f1", "em", "em_plus_f1"}.union(*rows), key=lambda name: ("/" in name, name))

@@ -1,7 +1,7 @@
-"""An extractive reader: its input windows, its output heads, its training targets and its answers.
+"""The reader, an extractive question answering model: its input windows, heads, targets and answers.
 
-There are three kinds of head, which their parameters identify. The standard span head has `score`, QuAC's
-adds `unanswerable`, and CoQA's has neither.
+There are three kinds of head, told apart by their parameter names. The standard span head has `score`,
+QuAC's adds `unanswerable`, and CoQA's has neither.
 """
 
 import dataclasses
@@ -34,12 +34,12 @@ from rlhf_jax.tasks.rewriting.metrics import words
 from rlhf_jax.tasks.rewriting.turns import NO_ANSWER
 
 QUERY_WORDS = 100  # the most words of the question and history that the reader sees
-QUAC_UTTERANCES = 3  # the most utterances, including the question, that it sees in QuAC
-KINDS = ("span", "quac", "coqa")  # of head
+QUAC_UTTERANCES = 3  # the most utterances, including the question, that the reader sees in QuAC
+KINDS = ("span", "quac", "coqa")  # the kinds of output head
 WORDS = ("yes", "no", "unknown")  # CoQA's answers that are not spans
 LABEL_NAMES = ("start", "end", "word", "rationale_start", "rationale_stop")
-SIDE = "reader"  # heads that Transformers lacks are stored under this key in an export's side file
-# The answers that may replace a CoQA answer of a single character.
+SIDE = "reader"  # an export stores the heads that Transformers lacks in a separate file, under this key
+# If the best CoQA answer is a single character, the best candidate among these words is used instead.
 _SHORT = {*"one two three four five six seven eight nine ten eleven twelve true false".split()}  # noqa: SIM905
 
 
@@ -70,7 +70,7 @@ class Window(NamedTuple):
 
 
 def query_of(turn: Row, question: str, use_history: bool) -> str:
-    """Joins `question`, which replaces the turn's original one, with the history, newest first."""
+    """Builds the reader's query from `question`, which may be a rewrite, and the history, newest first."""
     utterances = [question, *turn["history"][::-1]] if use_history else [question]
     utterances = utterances[:QUAC_UTTERANCES] if turn["style"] == "quac" else utterances
     return " ".join(" ".join(utterances).split()[:QUERY_WORDS])
@@ -84,7 +84,7 @@ class Windows:
         if settings.window > (limit := source.arch.max_positions or settings.window):
             raise UserError(f"reader.window is {settings.window}, but {source.name} has {limit} positions.")
         pair = self._tokenizer("a", "b", return_token_type_ids=True)
-        # The pair template: special tokens, and one slot each for the query (0) and the passage (1).
+        # How the tokenizer lays out a pair of texts: special tokens, the query (0) and the passage (1).
         self._layout = list(zip(pair.sequence_ids(), pair["input_ids"], pair["token_type_ids"], strict=True))
         self._room = settings.window - pair.sequence_ids().count(None)
         if self._room // 2 <= (0 if settings.advance else settings.overlap):
@@ -267,7 +267,7 @@ def candidates(
     settings: ReaderSettings,
     max_context: np.ndarray | None = None,
 ) -> list[Candidate]:
-    """Returns candidate spans, best first. Token i may start one only in window `max_context[i]`."""
+    """Returns candidate spans, best first. Only window `max_context[i]` may start a span at token i."""
     spans = []
     for number, (window, output) in enumerate(zip(windows, logits, strict=True)):
         starts, ends = (np.argsort(-x, kind="stable")[: settings.n_best] - window.at for x in output[:2])
@@ -309,7 +309,7 @@ def _decode_coqa(
 
 
 class ReaderCheckpoint(Pretrained):
-    """A checkpoint whose weights include any reader heads in the export's side file."""
+    """A checkpoint that also loads the reader heads that Transformers lacks, from their separate file."""
 
     def load(self, like: Params | None = None) -> Params:
         stored = {"head": head} if (head := self.side(SIDE)) else {}

@@ -4,7 +4,6 @@ A prompt is the last few utterances, each after its speaker's token, and then `<
 """
 
 import bisect
-import functools
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
@@ -29,14 +28,7 @@ from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.settings import POSITIVE, declared, setting
 from rlhf_jax.tasks.rewriting import metrics
 from rlhf_jax.tasks.rewriting.metrics import RECORDS
-from rlhf_jax.tasks.rewriting.reader import (
-    SIDE,
-    Reader,
-    ReaderSettings,
-    Window,
-    open_reader,
-    query_of,
-)
+from rlhf_jax.tasks.rewriting.reader import SIDE, Reader, ReaderSettings, Window, open_reader, query_of
 from rlhf_jax.tasks.rewriting.turns import subject, turns, with_passages
 from rlhf_jax.tasks.task import Task
 
@@ -44,7 +36,8 @@ ASKER, ANSWERER, START = TOKENS = ("<speaker1>", "<speaker2>", "<bos>")
 TYPE_MARKERS = (f"{ASKER}=0", f"{ANSWERER}=1", f"{START}=1")
 WRONG = -0.1  # the reward for an F1 of 0
 MAX_CACHED_ANSWERS = 2**18
-BASELINES = ("original", "start", "reference")  # the question, the untrained policy's rewrite, a human's
+# The policy's rewrite is compared with the original question, the untrained policy's rewrite and a human's.
+BASELINES = ("original", "start", "reference")
 
 log = logging.getLogger("rlhf_jax")
 
@@ -129,16 +122,12 @@ class ReaderReward(ModelReward):
         if self.source.side(SIDE) and not settings.abstain:
             log.warning(f"{name} has learnt when to give no answer, but reader.abstain is false.")
 
-    @functools.cached_property
-    def params(self) -> Params:
-        return self.source.load(self.shapes)
-
     def largest_pass(self, prompts: int, prompt: int, response: int, group: int) -> ForwardPass:
         ids = [0] * self.reader.settings.window
         return self.reader.passes([Window(ids, ids, at=0, first=0, offsets=np.zeros((0, 2)))])[0]
 
     def context(self, row: Row) -> str:
-        return ""  # nothing else must fit: the passage is windowed, and the history is truncated first
+        return ""  # the passage and the history always fit, since they are split or truncated
 
     def length_problem(self, row: Row, response_length: int) -> str | None:
         if response_length <= (limit := self.reader.windows.longest_question):

@@ -62,7 +62,7 @@ def with_passages(record: Row) -> list[Row]:
 
 
 def subject(turn: Row) -> str:
-    """Returns the key of the turns that must stay in one split: the passage, or else the conversation ID."""
+    """Returns the turn's passage, or else its conversation ID. Turns that share it stay in one split."""
     return turn["passage"] or turn["conversation_id"]
 
 
@@ -212,7 +212,7 @@ def as_coqa(split: str) -> list[Row]:
 
 
 def as_quac(split: str) -> list[Row]:
-    """Returns the built-in conversations in QuAC's layout, with the rationale where an answer is no span."""
+    """Returns the built-in conversations in QuAC's layout. A free-form answer becomes its rationale."""
 
     def answer(passage: str, turn: Row) -> Row:
         if not (rationale := turn["rationale"]):
