@@ -138,7 +138,7 @@ def as_text(result: object, method: str) -> str | None:
     return result
 
 
-def _reward_of(cls: type) -> Callable:
+def _reward_of(cls: Any) -> Callable:
     def get_reward(environments: list[Any]) -> list:
         return [await_result(x.get_reward()) if type(x) is cls else None for x in environments]
 
