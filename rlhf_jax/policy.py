@@ -121,7 +121,7 @@ class Policy:
         else from a new random head. The reference is `reference`, else the model itself. With `nlpo`, the
         fields of that config section, it samples under NLPO's mask, with itself as the mask model.
         """
-        model = ModelSettings(str(name), dtype)
+        model = ModelSettings(str(name), dtype=dtype)
         networks = Networks.of_policy(model, CriticSettings(name=critic and str(critic)))
         if networks.source.has_algorithm_heads:
             networks = _guided(networks, has_critic=bool(critic), has_mask=nlpo is not None)

@@ -54,7 +54,7 @@ class DefaultExperienceMaker(ExperienceMaker):
         max_new_tokens: int = 32,
         **settings: Any,
     ) -> None:
-        model = ModelSettings(str(actor), dtype, trained_blocks=trained_blocks, lora_rank=lora_rank)
+        model = ModelSettings(str(actor), dtype=dtype, trained_blocks=trained_blocks, lora_rank=lora_rank)
         networks = Networks.of_policy(model, CriticSettings(name=critic and str(critic), zero_head=True))
         networks = networks.with_frozen("reference", initial_model)
         self._source = source = networks.source

@@ -27,7 +27,7 @@ def checkpoint(tmp_path_factory):
 
 
 def networks_of(folder, dtype, **tuning):
-    return Networks.of_policy(ModelSettings(str(folder), dtype, **tuning))
+    return Networks.of_policy(ModelSettings(str(folder), dtype=dtype, **tuning))
 
 
 def test_each_tensor_reaches_the_devices_in_its_final_type_and_layout(checkpoint, monkeypatch):
