@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-import logging
 import os
 import re
 import signal
@@ -35,13 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (args.config or flags or args.workdir or args.start_from or args.mode == "selftest"):
         parser.error("give a --config, an algorithm with its model and data, or the --workdir of a run")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that PyTorch is missing
-    is_program = argv is None  # a caller that passes arguments keeps its process as it is, and gets a status
-    if is_program:
-        _hide_abandoned_io()
     try:
         if args.mode == "selftest":
             return _selftest(args, flags)
-        with safe_interrupts(may_exit=is_program):
+        with safe_interrupts(may_exit=argv is None):  # a Python caller's process must not exit
             stopped = _run(args, flags)
     except (UserError, DivergenceError) as error:
         print(f"Error: {printable(redact(str(error)))}", file=sys.stderr)
@@ -49,13 +45,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         stopped = "SIGINT"
     return 128 + signal.Signals[stopped] if stopped in ("SIGINT", "SIGTERM") else 0
-
-
-def _hide_abandoned_io() -> None:
-    """Keeps a failed checkpoint to one line. Orbax abandons the other arrays, and each reports that later."""
-    logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in logging.Formatter().format(record))
-    report = sys.unraisablehook
-    sys.unraisablehook = lambda args: str(args.exc_value) == "Event loop is closed" or report(args)
 
 
 def _parser() -> argparse.ArgumentParser:

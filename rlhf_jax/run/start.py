@@ -18,7 +18,7 @@ from rlhf_jax.config import record
 from rlhf_jax.config.fields import flatten
 from rlhf_jax.config.recipes import config_of, recorded
 from rlhf_jax.config.user_code import UserCode
-from rlhf_jax.core.update import Best, State, initial_state
+from rlhf_jax.core.update import Best, State, initial_state, optimized
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
@@ -200,7 +200,7 @@ def _first_state(run: Run, frozen: Params, initial: Params) -> State:
 
 def _introduce(run: Run, workdir: Workdir, display: Display, initial: Params, current: Record) -> None:
     settings, devices = run.networks.settings, current["devices"]
-    size = sum(x.size for x in jax.tree.leaves(initial))
+    size = sum(x.size for x in jax.tree.leaves(optimized(initial)))
     display.say(
         f"Training {size:,} weights of {settings.name} on {len(devices)} x {devices[0]}, in {workdir.path}"
     )

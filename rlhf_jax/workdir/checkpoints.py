@@ -6,8 +6,10 @@ import gc
 import logging
 import os
 import re
+import sys
+import time
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
@@ -17,6 +19,10 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.workdir.folders import UNWRITABLE, AnyPath, as_epath, is_remote, unwritable
+
+ABANDONED_IO_SECONDS = 0.5  # Orbax has no way to wait for the transfers that it abandons
+StateParts = Any  # a `State`, or a dict with some of its fields
+T = TypeVar("T")
 
 
 def steps(folder: AnyPath) -> list[int]:
@@ -95,6 +101,8 @@ class Checkpoints:
                     self._manager.delete(old)
 
     def _has_additions(self, old: int, newest: int) -> bool:
+        """Returns True if checkpoint `old` has files that `newest` lacks. The user has added those."""
+
         def names(step: int) -> set[str]:
             folder = self._folder / str(step)
             parts = [x for x in (folder, folder / "default") if x.exists()]
@@ -124,6 +132,7 @@ class Checkpoints:
         except UserError:
             raise
         except Exception as error:  # Orbax and TensorStore raise many types, including plain Exception
+            _wait_for_abandoned_io()
             cause = _cause(error)
             if cause in map(os.strerror, UNWRITABLE):
                 raise unwritable(self._folder, cause) from error
@@ -131,11 +140,11 @@ class Checkpoints:
             raise UserError(message) from error
 
 
-def restore(folder: AnyPath, step: int, like: Any) -> Any:
+def restore(folder: AnyPath, step: int, like: StateParts) -> StateParts:
     """Loads the parts of a checkpoint that match the tree `like` onto the current mesh."""
     if not any(name.startswith("carry/ppo/") for name in _stored_shapes(folder, step)):
         return _restore(folder, step, like)
-    # Releases up to 0.2 kept NLPO's lagged weights in the carry, beside PPO's own carry.
+    # Versions up to 0.2 stored NLPO's lagged policy in `State.carry`, not in `State.trained`.
     parts = dict(vars(like) if isinstance(like, State) else like)
     carry = {"ppo": parts.pop("carry")} if "carry" in parts else {}
     if TARGET in parts.get("trained", ()):
@@ -147,7 +156,7 @@ def restore(folder: AnyPath, step: int, like: Any) -> Any:
     return State(**parts, carry=carry["ppo"]) if isinstance(like, State) else parts
 
 
-def _restore(folder: AnyPath, step: int, like: Any) -> Any:
+def _restore(folder: AnyPath, step: int, like: StateParts) -> StateParts:
     import orbax.checkpoint as ocp
 
     target = sharding.abstract(like)
@@ -165,11 +174,15 @@ def shapes(folder: AnyPath, step: int) -> dict[str, tuple[int, ...]]:
 
 
 def _stored_shapes(folder: AnyPath, step: int) -> dict[str, tuple[int, ...]]:
-    tree = _read(folder, step, lambda checkpointer, path: checkpointer.metadata(path).item_metadata.tree)
-    return {sharding.path_name(path): tuple(x.shape) for path, x in jax.tree.leaves_with_path(tree)}
+    metadata = _read(folder, step, lambda checkpointer, path: checkpointer.metadata(path).item_metadata)
+    if metadata is None:
+        raise _unreadable(folder, step, "its index is missing or damaged")
+    leaves = jax.tree.leaves_with_path(metadata.tree)
+    return {sharding.path_name(path): tuple(x.shape) for path, x in leaves}
 
 
-def _read(folder: AnyPath, step: int, read: Callable[[Any, Any], Any]) -> Any:
+def _read(folder: AnyPath, step: int, read: Callable[[Any, AnyPath], T]) -> T:
+    """Returns `read(checkpointer, path)`, and raises a UserError if the checkpoint cannot be read."""
     import orbax.checkpoint as ocp
 
     with _quietly():
@@ -181,8 +194,12 @@ def _read(folder: AnyPath, step: int, read: Callable[[Any, Any], Any]) -> Any:
                 return read(checkpointer, path)
         except Exception as error:
             cause = _cause(error)
-        gc.collect()  # other failed reads log errors when freed, so free them while logging is muted
-    raise UserError(
+        _wait_for_abandoned_io()
+    raise _unreadable(folder, step, cause)
+
+
+def _unreadable(folder: AnyPath, step: int, cause: str) -> UserError:
+    return UserError(
         f"The checkpoint {folder / str(step)} cannot be read ({cause}). "
         "If it is damaged, move it away to use the previous one."
     )
@@ -201,7 +218,7 @@ def weights(folder: AnyPath, step: int, like: Params) -> Params:
 
 
 def _restore_index(path: AnyPath) -> None:
-    """Merges the per-host stores into an index, which format 1 lacks under a path with brackets."""
+    """Rebuilds a checkpoint's index, which old versions failed to write if the path had brackets.."""
     import tensorstore as ts
 
     parts = sorted(path.glob("ocdbt.process_*"))
@@ -210,7 +227,7 @@ def _restore_index(path: AnyPath) -> None:
 
     context = ts.Context()  # stores can be merged only if they share a context
 
-    def store(folder: AnyPath) -> Any:
+    def store(folder: AnyPath) -> ts.KvStore:
         spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
         return ts.KvStore.open(spec, context=context).result()
 
@@ -236,13 +253,26 @@ def _cause(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Mutes the traceback that Orbax logs for each failed array. The error itself is still raised."""
+    """Mutes the tracebacks that Orbax prints for each array after a failure. The error is still raised."""
+    unraisable_hook = sys.unraisablehook
 
     def hide(_: logging.LogRecord) -> bool:
         return False
+
+    def hide_closed_loop(args: "sys.UnraisableHookArgs") -> None:
+        if args.object is not None or str(args.exc_value) != "Event loop is closed":
+            unraisable_hook(args)
 
     with contextlib.ExitStack() as stack:
         for logger in map(logging.getLogger, ("absl", "asyncio")):
             logger.addFilter(hide)
             stack.callback(logger.removeFilter, hide)
+        sys.unraisablehook = hide_closed_loop
+        stack.callback(setattr, sys, "unraisablehook", unraisable_hook)
         yield
+
+
+def _wait_for_abandoned_io() -> None:
+    """Lets the other arrays' reads and writes end after one has failed, while their errors are muted."""
+    time.sleep(ABANDONED_IO_SECONDS)
+    gc.collect()

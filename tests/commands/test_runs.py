@@ -242,3 +242,12 @@ def test_a_filtered_sampler_is_warned_of_and_shows_in_the_gap(caplog):
     with parts(**{"generation.top_k": 5}) as p:
         assert p.collect().metrics["sampler_gap"] > 1
     assert "biased" in caplog.text
+
+
+def test_the_count_of_trained_weights_leaves_out_target_networks(tmp_path, capsys, monkeypatch):
+    """NLPO trains the same weights as PPO, and also keeps a lagged copy of the policy."""
+    monkeypatch.setattr("rlhf_jax.core.loop.Loop.run", lambda self, frozen, state, callbacks: state)
+    for algorithm in ("ppo", "nlpo"):
+        train(tmp_path / algorithm, algorithm=algorithm, **{"log.quiet": False, "evaluation.before": False})
+    ppo, nlpo = re.findall(r"Training ([\d,]+) weights", capsys.readouterr().out)
+    assert ppo == nlpo

@@ -40,7 +40,7 @@ def test_orbax_itself_can_read_a_checkpoint_from_such_a_path(tmp_path, plain, mo
     mesh = plain.state.step.sharding.mesh
     with jax.set_mesh(mesh), checkpoints.Checkpoints(tmp_path / "run[1]", keep=1) as saver:
         saver.save(plain.state)
-        assert (sys.unraisablehook, threading.excepthook) == hooks
+    assert (sys.unraisablehook, threading.excepthook) == hooks
     assert (tmp_path / "run[1]/3/default/manifest.ocdbt").exists()
 
 
@@ -62,7 +62,17 @@ def test_a_checkpoint_that_was_saved_without_its_index_is_recovered(tmp_path, pl
     assert_equal(train(workdir, **SFT).state, plain.state)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # reads that Orbax abandons
+def test_a_damaged_checkpoint_gives_a_python_caller_one_error_and_no_tracebacks(tmp_path, plain, monkeypatch):
+    folder = shutil.copytree(plain.workdir / "checkpoints", tmp_path / "checkpoints")
+    for path in (folder / "3").rglob("d/*"):
+        path.write_bytes(b"")
+    unraisable = []
+    monkeypatch.setattr(sys, "unraisablehook", unraisable.append)
+    with jax.set_mesh(plain.state.step.sharding.mesh), pytest.raises(UserError, match="its index is missing"):
+        checkpoints.restore(folder, 3, plain.state)
+    assert not unraisable and sys.unraisablehook == unraisable.append
+
+
 def test_an_unreadable_save_deletes_no_earlier_one(tmp_path, monkeypatch):
     read = checkpoints.best_step
 
