@@ -33,13 +33,13 @@ _ASSIGNMENT = re.compile(
     r"""(?i)(?<![\w-])([\w-]{0,40}(?:key|token|secret|password|passwd|authorization))"""
     r"""(["']?\s?[:=]\s?["']?)([^\s"',;&)}]+)"""
 )
-_MIN_LENGTH = 8  # a shorter text may well occur by chance, so it is hidden only under its own name
+_MIN_LENGTH = 8  # shorter secrets are not searched for in other text, where they may occur by chance
 
 _recognised: set[str] = set()
 
 
 def names_credential(name: str) -> bool:
-    """Whether whatever a field, argument, header or environment variable of this name holds is secret."""
+    """Whether a field, argument, header or environment variable of this name always holds a secret."""
     return bool(_CERTAIN_NAME.search(_words(name)))
 
 
@@ -58,24 +58,24 @@ def is_credential(name: str, value: str) -> bool:
 
 
 def _is_surely_credential(name: str, value: str) -> bool:
-    """A stricter `is_credential`, for where hiding an ordinary value would change a result."""
+    """A stricter `is_credential`, for use where wrongly hiding an ordinary value would do harm."""
     is_clear = names_credential(name) or has_known_form(value) or _KEY_LIKE.search(value)
     return is_credential(name, value) and bool(is_clear)
 
 
 def without_credentials(text: str, name: str = "") -> str:
-    """Hides the credentials in the value of `name`, and remembers them. The rest of the value is kept."""
+    """Hides and remembers the credentials in `text`, which is the value of the field `name`."""
     return _without(_recognised | _exported(), _scrubbed(text, name, is_credential, _remember))
 
 
 def for_fingerprint(text: str, name: str = "") -> str:
-    """Hides only what is surely a credential, so that a new key is no change but any other new value is."""
+    """Hides sure credentials before hashing, so that a run can resume after an API key is replaced."""
     _scrubbed(text, name, is_credential, _remember)
     return _without(_exported(), _scrubbed(text, name, _is_surely_credential, lambda _: HIDDEN))
 
 
 def for_record(value: Any, name: str = "") -> Any:
-    """Returns a user's value as a file may hold it. Whatever looks like a random key is hidden too."""
+    """Hides credentials, and anything that looks like a random key, in a value for `config.json`."""
     if isinstance(value, Mapping):
         return {key: for_record(item, f"{name}.{key}") for key, item in value.items()}
     if isinstance(value, list):
@@ -92,7 +92,7 @@ def for_record(value: Any, name: str = "") -> Any:
 
 
 def redact(text: str) -> str:
-    """Hides credentials and URL query values in a message. It keeps the rest, which a model may read."""
+    """Hides credentials and URL query values in a message for the user or the model."""
     text = _without(_recognised | _exported(), _scrubbed(text, "", _is_surely_credential, lambda _: HIDDEN))
     return _URL_WITH_QUERY.sub(lambda url: _QUERY.sub(rf"\1={HIDDEN}", url[0]), text)
 

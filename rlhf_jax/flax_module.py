@@ -32,8 +32,8 @@ from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf import export, storage, weights
+from rlhf_jax.hf.export import Provenance
 from rlhf_jax.hf.family import Config
-from rlhf_jax.hf.model_card import Provenance
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hf.storage import Lazy
 from rlhf_jax.models.architecture import Architecture, Head, Params

@@ -18,12 +18,13 @@ import jax.numpy as jnp
 from rlhf_jax.credentials import redact
 from rlhf_jax.errors import UserError
 
+Builtins = Mapping[str, Callable[[], Any]]  # maps a built-in function's name to a factory for it
 _imported: list[dict[Path, ModuleType]] = []  # the files that each open `importing_once` has run
 
 
 @contextlib.contextmanager
 def importing_once() -> Iterator[None]:
-    """Inside this, each file runs only once, so that its functions share what it loads."""
+    """Within this context each user file is executed once, so its functions share what it loads."""
     _imported.append({})
     try:
         yield
@@ -31,8 +32,8 @@ def importing_once() -> Iterator[None]:
         _imported.pop()
 
 
-def resolve(spec: Any, field: str) -> Any:
-    """Returns the object that `spec` names. Anything but a string is already that object."""
+def resolve(spec: object, field: str) -> Any:
+    """Imports the object named by `module:name` or `file.py:name`. A non-string is returned as it is."""
     if not isinstance(spec, str):
         return spec
     refuse_placeholder(spec, field)
@@ -49,12 +50,12 @@ def resolve(spec: Any, field: str) -> Any:
         raise UserError(f"{field}: {place} has no {name!r}.") from None
 
 
-def is_placeholder(value: Any) -> bool:
-    """Whether this is what a run's record holds in place of a Python object."""
+def is_placeholder(value: object) -> bool:
+    """Whether this is a `<name>` string, which `config.json` holds in place of a Python object."""
     return isinstance(value, str) and value.startswith("<") and value.endswith(">")
 
 
-def refuse_placeholder(value: Any, field: str) -> None:
+def refuse_placeholder(value: object, field: str) -> None:
     if is_placeholder(value):
         raise UserError(
             f"{field} was given in Python ({value}), so the run's record does not hold it. Give it again, "
@@ -76,8 +77,8 @@ def resolve_value(spec: object, field: str) -> Any:
     return guarded(value, field)() if callable(value) else value
 
 
-def takes_user(fn: Callable, user: Mapping[str, Any] | None) -> bool:
-    """Whether to pass `user=` to the function. If there are no user values, a default is left to apply."""
+def takes_user(fn: Callable, user: Mapping[str, object] | None) -> bool:
+    """Whether to pass `config.user` as `user=`. If it is empty, a default in the signature is used."""
     try:
         parameter = inspect.signature(fn).parameters.get("user")
     except ValueError:  # some built-in functions have no signature
@@ -85,7 +86,7 @@ def takes_user(fn: Callable, user: Mapping[str, Any] | None) -> bool:
     return parameter is not None and (bool(user) or parameter.default is parameter.empty)
 
 
-def name_of(spec: Any) -> str:
+def name_of(spec: object) -> str:
     """Returns a short name for logs and errors."""
     if isinstance(spec, str):
         return spec.rpartition(":")[2]
@@ -112,7 +113,7 @@ def import_file(path: Path) -> ModuleType:
         return known[path]
     module = ModuleType(f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
     module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # dataclasses and pickle look there
+    sys.modules[module.__name__] = module  # dataclasses and pickle look the module up by name
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     try:
@@ -150,14 +151,14 @@ def _import_module(name: str) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
-    """Describes an exception in a user's code, with the last line of theirs in its traceback."""
+    """Describes an exception from the user's code in one line, with the file and line that raised it."""
     frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if "site-packages" not in f.filename]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames and frames[-1].line else ""
     return f"{type(error).__name__}: {redact(str(error))}{place}"
 
 
-def function(spec: Any, field: str, builtin: Mapping[str, Callable[[], Any]] | None = None) -> Any:
-    """Returns a callable that is given as itself, as `place:name`, or by the name of a built-in one."""
+def function(spec: object, field: str, builtin: Builtins | None = None) -> Any:
+    """Returns the function for `spec`: a callable, `module:name`, `file.py:name` or a built-in's name."""
     if builtin and isinstance(spec, str) and ":" not in spec and not is_placeholder(spec):
         if spec not in builtin:
             raise UserError(
@@ -174,7 +175,7 @@ def function(spec: Any, field: str, builtin: Mapping[str, Callable[[], Any]] | N
 def guarded(fn: Callable, field: str) -> Callable:
     """Wraps a user's function, so that an exception becomes a UserError with the field and the line."""
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> object:
         try:
             return fn(*args)
         except UserError:
@@ -185,9 +186,9 @@ def guarded(fn: Callable, field: str) -> Callable:
     return call
 
 
-def array_function(spec: Any, field: str, results: int = 1, builtin: Any = None) -> Callable:
+def array_function(spec: object, field: str, results: int = 1, builtin: Builtins | None = None) -> Callable:
     """Wraps a user's function that must return `results` arrays, each shaped like its first argument."""
-    if builtin and isinstance(spec, str) and spec in builtin:  # the library's own need no checks
+    if builtin and isinstance(spec, str) and spec in builtin:  # built-in functions need no checks
         return builtin[spec]()
     fn = guarded(function(spec, field, builtin), field)
 

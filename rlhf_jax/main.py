@@ -7,7 +7,6 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -33,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, flags = parser.parse_known_args(argv)
     if not (args.config or flags or args.workdir or args.start_from or args.mode == "selftest"):
         parser.error("give a --config, an algorithm with its model and data, or the --workdir of a run")
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that PyTorch is missing
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # hides the warning about PyTorch
     try:
         if args.mode == "selftest":
             return _selftest(args, flags)
@@ -88,7 +87,7 @@ def _selftest(args: argparse.Namespace, flags: list[str]) -> int:
 
 def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
     """Runs the mode, and returns the reason if training stopped early."""
-    # Slow to import, so not before --help.
+    # These are slow to import, and `--help` does not need them.
     from rlhf_jax.run import modes, train, workdirs
 
     if args.devices is not None and args.mode != "plan":
@@ -128,7 +127,7 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
 
 
 def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[ConfigDict, AnyPath]:
-    """Without a --config, the flags apply to the config of the workdir or parent, or to the defaults."""
+    """Applies the flags to the --config, or else to the config of --workdir or --from, or the defaults."""
     from rlhf_jax.run import start, workdirs
 
     parent = start.Parent.parse(args.start_from) if args.start_from else None
@@ -167,7 +166,7 @@ def _apply_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
             closest = closest_field(flag.lstrip("-").replace("-", "_"), config.algorithm)
             hint = f" Did you mean {closest}?" if closest else ""
             raise UserError(f"{flag} is not a flag. A field is set as --config.section.field=value.{hint}")
-    if isinstance(texts.get("algorithm"), str):  # first, as it may bring a section of its own
+    if isinstance(texts.get("algorithm"), str):  # set first, as an algorithm may add its own fields
         override(config, {"algorithm": texts["algorithm"]})
     values = {name: _parse(config, name, str(text)) for name, text in texts.items()}
     for name, value in values.items():
@@ -176,7 +175,7 @@ def _apply_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
     return override(config, values)
 
 
-def _parse(config: ConfigDict, name: str, text: str) -> Any:
+def _parse(config: ConfigDict, name: str, text: str) -> object:
     """Converts a flag's text to its field's type. What does not parse is left for `override` to refuse."""
     if name.startswith("user."):
         return _user_value(config, name, text)
@@ -197,13 +196,13 @@ def _parse(config: ConfigDict, name: str, text: str) -> Any:
         return text
     value = _literal(text)
     if name == "generation.stop_strings" and not isinstance(value, tuple | list):
-        # One string, commas and spaces included, in which a shell's `\n` is a line break.
+        # The text is one stop string, even if it has commas. A typed `\n` or `\t` is unescaped.
         return re.sub(r"\\[nt]", lambda match: {"n": "\n", "t": "\t"}[match[0][1]], text)
     return tuple(_literal(item.strip()) for item in text.split(",")) if value is text else value
 
 
-def _user_value(config: ConfigDict, name: str, text: str) -> Any:
-    """A field that holds a text or a number keeps its kind. Otherwise the text is read as Python reads it."""
+def _user_value(config: ConfigDict, name: str, text: str) -> object:
+    """Parses a `--config.user` flag as the type that the field has, or else as a Python literal."""
     old = flatten(config).get(name)
     value = {"true": True, "false": False, "none": None}.get(text.lower(), _literal(text))
     if isinstance(old, str) and text != "None":
@@ -213,7 +212,7 @@ def _user_value(config: ConfigDict, name: str, text: str) -> Any:
     return float(value) if isinstance(old, float) and type(value) is int else value
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):

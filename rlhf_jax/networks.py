@@ -15,9 +15,8 @@ from rlhf_jax.core.roles import TARGET, Role, Roles
 from rlhf_jax.data import templates
 from rlhf_jax.errors import UserError
 from rlhf_jax.flax_module import FlaxModel, FlaxModule, FlaxSource
+from rlhf_jax.hf.export import Provenance, rounded, rounded_overlay
 from rlhf_jax.hf.export import export as export_model
-from rlhf_jax.hf.export import rounded, rounded_overlay
-from rlhf_jax.hf.model_card import Provenance
 from rlhf_jax.hf.peft_export import export_peft
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models import adapters, attention

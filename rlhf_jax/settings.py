@@ -25,7 +25,7 @@ class Range(NamedTuple):
     """The values that a number may have."""
 
     contains: Callable[[Any], bool]
-    description: str  # completes "... must be"
+    description: str  # ends the error message "NAME must be ..."
 
 
 NON_NEGATIVE = Range(lambda x: x >= 0, "at least 0")
@@ -36,7 +36,7 @@ FINITE = Range(lambda x: True, "finite")
 
 
 def setting(
-    default: Any,
+    default: object,
     allowed: Range | Collection[str] = NON_NEGATIVE,
     *,
     needs: tuple[Callable[[Any], Any], str] | None = None,
@@ -46,12 +46,13 @@ def setting(
     shapes_weights: bool = False,
     static: bool = False,
 ) -> Any:
-    """A dataclass field with more than a default. A plain `name: float = 1.0` is `setting(1.0)`.
+    """Declares a config field with rules. A plain `name: float = 1.0` means the same as `setting(1.0)`.
 
     Args:
-        default: Its type comes from the annotation.
+        default: The default value. The field's type comes from its annotation.
         allowed: A range for a number, or the choices for a string.
-        needs: A test of the section's settings, and the end of the error "NAME has no effect ...".
+        needs: `(test, reason)`. If the field is set and `test(section)` is false, the error is "NAME has no
+            effect REASON".
         convert: Turns `(value, dotted name)` into what the dataclass holds, unless the value is None.
         free: It changes how a run is computed or shown but not its result, so it may change on resume.
         location: It names a model or a data set. Resuming compares the contents, so these may move.
@@ -63,12 +64,12 @@ def setting(
     return dataclasses.field(default=default, metadata={**rules, **flags})
 
 
-def section(name: str, default: Any) -> Any:
+def section(name: str, default: object) -> Any:
     """A dataclass field that holds the top-level section `name`, which the class of `default` declares."""
     return dataclasses.field(default=default, metadata={"section": name})
 
 
-def derived(default: Any = None) -> Any:
+def derived(default: object = None) -> Any:
     """A dataclass field that the code fills in, and that the config does not have."""
     return dataclasses.field(default=default, metadata={"derived": True})
 
@@ -127,7 +128,7 @@ def sections_of(cls: Any) -> dict[str, type]:
 
 
 def from_config(
-    cls: type[T], values: Any, name: str | None = None, /, sections: Any = None, **more: Any
+    cls: type[T], values: Any, name: str | None = None, /, sections: Any = None, **more: object
 ) -> T:
     """Builds the dataclass from the values of one section.
 

@@ -22,7 +22,7 @@ from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.settings import from_config
 from rlhf_jax.tasks import TASKS
 
-# The starts of the field names that only some kinds of algorithm read.
+# Prefixes of the fields that only algorithms which generate, train online or have a critic read.
 _GENERATING = (
     *("generation.", "reward.", "evaluation.temperature", "evaluation.beams", "evaluation.best_of"),
     *("evaluation.responses_per_prompt", "evaluation.win_rate", "evaluation.metrics", "evaluation.distinct"),
@@ -77,7 +77,7 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
 
 
 def without_effect(config: ConfigDict) -> Iterator[str]:
-    """Yields warnings about idle fields. They are not errors, as a recipe may have set the field."""
+    """Yields warnings about fields that have no effect. These are not errors, as a recipe may set them."""
     changed = _changed(config)
     for prefix, section in _sections(config).items():
         if hasattr(section, "idle") and is_read(config, f"{prefix}."):
@@ -156,7 +156,7 @@ def _algorithm_conflicts(c: ConfigDict, algorithm: Algorithm, training: bool) ->
 
 
 def _unmet_needs(c: ConfigDict) -> dict[str, str]:
-    """The fields that another section leaves without effect, each with the end of its error message."""
+    """Maps each field that other settings make useless to a reason, as in "without beams"."""
     unmet = {}
     if not c.reward.functions and c.environment.factory is None:
         unmet["evaluation.best_of"] = unmet["evaluation.win_rate"] = "without reward.functions"

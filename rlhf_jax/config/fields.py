@@ -38,16 +38,17 @@ from rlhf_jax.settings import FINITE, POSITIVE, Range, Setting, declared, settin
 from rlhf_jax.tasks import TASKS
 from rlhf_jax.tasks.rewriting.rewriter import RewritingSettings
 
+AlgorithmSpec = str | Algorithm  # a built-in algorithm's name, `file.py:name`, or the object itself
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-ADAPTER_RATE = 10  # the default learning rate of an adapter, as a multiple of that of all weights
-# Each entry is a field in steps, the same field in epochs, and the value that turns the first off.
+ADAPTER_RATE = 10  # with LoRA or adapters, the default learning rate is multiplied by this
+# Settings given in steps or in epochs: (field in steps, field in epochs, value that disables the first).
 TWO_UNITS = ("train.steps", "train.epochs", None), ("evaluation.every", "evaluation.every_epochs", 0)
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 MAX_USER_DEPTH = 8
-# The names in TRL, PEFT and Transformers, each with ours. `{}` stands for the algorithm's section.
-# Where there are several, the first that exists is suggested.
+# Maps option names in TRL, PEFT and Transformers to this library's, for "Did you mean" hints. `{}` stands for
+# the algorithm's section. If several names are listed, the first that exists is suggested.
 OTHER_NAMES = {
     "adam_beta1": "optimizer.b1",
     "adam_beta2": "optimizer.b2",
@@ -106,7 +107,7 @@ OTHER_NAMES = {
     "vf_coef": "{}.value_coef",
     "warmup_ratio": "optimizer.warmup_steps",
 }
-# Where several sections have a field of the same name, these are the likeliest.
+# If several sections have a field of the same name, a hint prefers these sections.
 _COMMON_SECTIONS = ("train", "generation", "model", "optimizer", "data")
 
 log = logging.getLogger("rlhf_jax")
@@ -167,14 +168,14 @@ for _algorithm in ALGORITHMS.values():
 
 
 class Field(FieldReference):
-    """A field whose value is `default()` until something is assigned, so that it follows the algorithm."""
+    """A config field whose value is `default()` until assigned, so defaults can depend on the algorithm."""
 
     def __init__(self, default: Callable[[], object], kind: type) -> None:
         super().__init__(None, field_type=kind)
         self.default = default
         self.is_set = False
         self.is_override = False  # it was set after the recipe or the workdir's record was loaded
-        self.recorded: tuple[object, ...] = ()  # if it holds a value, that was the default when the run began
+        self.recorded: tuple[object, ...] = ()  # empty, or holds the default that a resumed run began with
 
     def get(self) -> object:
         return super().get() if self.is_set else self.default()
@@ -184,11 +185,11 @@ class Field(FieldReference):
         self.is_set = self.is_override = True
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        self.__dict__.update(state)  # the base class restores only its own attributes in a copy
+        self.__dict__.update(state)  # on `deepcopy`, the base class would drop the attributes added here
 
 
 class Section(ConfigDict):
-    """A ConfigDict that answers an assignment to an unknown field with one line."""
+    """A ConfigDict that raises a short UserError, with a hint, if an unknown field is assigned."""
 
     @classmethod
     def of(cls, fields: Mapping[str, object], explain: Callable[[str], str], prefix: str = "") -> "Section":
@@ -213,7 +214,7 @@ class Section(ConfigDict):
 class UserSection(ConfigDict):
     """A ConfigDict that takes new names and other types, even inside a locked config."""
 
-    def __init__(self, values: Any = None, *_: Any, **__: Any) -> None:
+    def __init__(self, values: Any = None, *_: object, **__: object) -> None:
         super().__init__(values, type_safe=False)
 
     def lock(self) -> "UserSection":
@@ -229,7 +230,7 @@ class Declarations(dict[str, Setting]):
         return Setting(None, object, optional=True, allowed=FINITE)
 
 
-def algorithm_of(spec: Any) -> Algorithm:
+def algorithm_of(spec: object) -> Algorithm:
     """Returns the `Algorithm` that the field `algorithm` names or holds."""
     if isinstance(spec, str) and ":" not in spec and not hooks.is_placeholder(spec):
         if spec not in ALGORITHMS:
@@ -251,12 +252,12 @@ def algorithm_of(spec: Any) -> Algorithm:
 
 
 @functools.lru_cache(maxsize=16)
-def _imported(spec: str, path: Path, source: bytes) -> Any:
-    """A run asks many times, so the file is imported again only once it has changed."""
+def _imported(spec: str, path: Path, source: bytes) -> object:
+    """Imports a user's algorithm. `path` and `source` are the cache key, so an edited file is reloaded."""
     return hooks.resolve(spec, "algorithm")
 
 
-def sections_for(algorithm: Any) -> dict[str, type]:
+def sections_for(algorithm: object) -> dict[str, type]:
     """Returns the class of each section: those of every shipped algorithm, and those of this one.
 
     An outside algorithm may share a section if its class has the same fields, types and defaults.
@@ -277,7 +278,7 @@ def sections_for(algorithm: Any) -> dict[str, type]:
     return SECTIONS | added
 
 
-def settings_for(algorithm: Any = "ppo") -> dict[str, Setting]:
+def settings_for(algorithm: object = "ppo") -> dict[str, Setting]:
     """Returns the declaration of every field, by its dotted name."""
     settings = Declarations(declared(TopLevel))
     for section, cls in sections_for(algorithm).items():
@@ -291,7 +292,7 @@ def is_users_field(name: str) -> bool:
 
 
 def flatten(config: ConfigDict) -> dict[str, Any]:
-    """Every value by its dotted name."""
+    """Returns every value in the config, by its dotted name."""
     return flatten_dict(config.to_dict(), sep=".")
 
 
@@ -311,8 +312,8 @@ def unset_fields(config: ConfigDict) -> dict[str, Field]:
     return {name: field for name, field in field_objects(config).items() if not field.is_set}
 
 
-def base_config(algorithm: Any = "ppo") -> ConfigDict:
-    """Every field at the algorithm's default. A field that is not set follows a later change of algorithm."""
+def base_config(algorithm: object = "ppo") -> ConfigDict:
+    """Returns the default config. If the algorithm is changed later, unset fields take its defaults."""
     settings = settings_for(algorithm)
     fields: dict[str, Field] = {}
     for name, declaration in settings.items():
@@ -327,7 +328,7 @@ def base_config(algorithm: Any = "ppo") -> ConfigDict:
 
 
 def _default(fields: Mapping[str, Field], name: str, declared_default: object) -> object:
-    """The value of a field that has not been set."""
+    """Returns the value of a field that has not been set."""
     for steps, epochs, off in TWO_UNITS:
         other = fields[epochs if name == steps else steps]
         if name in (steps, epochs) and other.is_set and other.get():
@@ -388,7 +389,7 @@ def complete(config: ConfigDict) -> ConfigDict:
 
 
 def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
-    """Sets fields in place. A length or an interval in steps replaces one in epochs, and the reverse."""
+    """Sets fields in place. Setting `train.steps` unsets `train.epochs`, and vice versa (`TWO_UNITS`)."""
     if values.get("algorithm", config.algorithm) is not config.algorithm:
         _switch_algorithm(config, values["algorithm"])
     settings = settings_for(config.algorithm)
@@ -422,7 +423,7 @@ def _dotted(values: Any, known: Collection[str], prefix: str = "") -> Iterator[t
             yield prefix + key, value
 
 
-def _typed(value: Any, name: str, declaration: Setting) -> Any:
+def _typed(value: object, name: str, declaration: Setting) -> object:
     """Converts a value to the type of its field, or refuses it."""
     kind = declaration.kind
     if isinstance(value, np.generic):
@@ -444,7 +445,7 @@ def _typed(value: Any, name: str, declaration: Setting) -> Any:
     return value
 
 
-def _switch_algorithm(config: ConfigDict, algorithm: Any) -> None:
+def _switch_algorithm(config: ConfigDict, algorithm: object) -> None:
     """Sets the algorithm, adds its sections, and removes those of the outside algorithm that it replaces."""
     new, unset = base_config(algorithm), unset_fields(config)
     with config.unlocked():
@@ -458,7 +459,7 @@ def _switch_algorithm(config: ConfigDict, algorithm: Any) -> None:
     config.lock().algorithm = algorithm
 
 
-def without_stock_validation(config: ConfigDict, train: Any) -> None:
+def without_stock_validation(config: ConfigDict, train: object) -> None:
     """Unsets a recipe's built-in or hub validation set and references when its training data is replaced."""
     if not (isinstance(train, str) and (train == config.data.train or train.startswith("builtin:"))):
         for section, name in ((config.data, "validation"), (config.reward_model, "references")):
@@ -467,12 +468,12 @@ def without_stock_validation(config: ConfigDict, train: Any) -> None:
 
 
 def _warn_of_misspelling(name: str, existing: list[str]) -> None:
-    """`config.user` takes any name, so a misspelt one would silently leave the intended value as it was."""
+    """Warns if a new `config.user` field resembles an existing one, as that may be a typing mistake."""
     if name not in existing and (closest := difflib.get_close_matches(name, existing, 1, 0.8)):
         log.warning(f"user.{name} is a new field. Did you mean user.{closest[0]}?")
 
 
-def _set_user_field(config: ConfigDict, name: str, value: Any) -> None:
+def _set_user_field(config: ConfigDict, name: str, value: object) -> None:
     *parents, key = name.split(".")
     if len(parents) > MAX_USER_DEPTH or not all(map(str.isidentifier, [*parents, key])):
         raise UserError(f"{name} cannot be a field. Use up to {MAX_USER_DEPTH} Python names, joined by dots.")
@@ -485,7 +486,7 @@ def _set_user_field(config: ConfigDict, name: str, value: Any) -> None:
         config[key] = _recordable(value, name)
 
 
-def _recordable(value: Any, name: str, depth: int = 0) -> Any:
+def _recordable(value: object, name: str, depth: int = 0) -> object:
     """Refuses a value that `config.json` would not give back unchanged."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, tuple | list) and depth < MAX_USER_DEPTH:

@@ -8,9 +8,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from rlhf_jax.config.fields import settings_for
 
 FORMAT = 2
-_FORMAT_1_TEXT = "<unmasked text"  # marks the hash of a text that the user's code held
+_FORMAT_1_TEXT = "<unmasked text"  # marks a hash that format 1 made of a string in the user's code
 
-# Format 1 had one set of defaults for all algorithms. These differ from today's, or name what it always did.
+# Format 1 had one set of defaults for all algorithms. These values reproduce its behaviour.
 _FORMAT_1_DEFAULTS = {
     "data.legacy_tokens": True,
     "data.max_prompt_length": 512,
@@ -39,28 +39,28 @@ def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_same_fingerprint(recorded: str, current: str) -> bool:
-    """Format 1 hashed a text with its credential or folder, so a text that is now masked counts as equal."""
+    """Compares two fingerprints. Format 1 hashed credentials and folders too, so such texts always match."""
     if recorded.startswith(_FORMAT_1_TEXT):
         return current.startswith("<masked") or recorded.replace(_FORMAT_1_TEXT, "<text") == current
     return recorded == current
 
 
 def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds the newer fields, and the list of the fields that were set."""
+    """Adds the fields that format 1 lacked, and the list of those that the user set."""
     defaults = format_1_defaults()
     given = flatten_dict(record["config"], sep=".")
-    # Reward models cut long texts without asking, and dynamic sampling read the sum of the rewards.
+    # In format 1, reward models always truncated long texts, and dynamic sampling used the total reward.
     rewards = given.get("reward.functions", ())
     defaults |= {f"reward.{name}.truncate": True for name in ("classifier", "embedding") if name in rewards}
     if given.get("rollout.dynamic_batches", 1) > 1:
         defaults["rollout.dynamic_reward"] = "total"
     fields = defaults | given
-    if fields["algorithm"] == "reward_model":  # which did not read it
+    if fields["algorithm"] == "reward_model":  # format 1 ignored the template for reward models
         fields["model.chat_template"] = None
     # A value that a shipped recipe gave counts as a default, since today's recipe may no longer state it.
     defaults |= (record.get("recipe") or {}).get("values") or {}
     were_set = [name for name, value in fields.items() if value != defaults.get(name, ...)]
-    if fields["train.epochs"]:  # which took precedence
+    if fields["train.epochs"]:  # in format 1, epochs took precedence over steps
         fields["train.steps"] = None
     kept = {name: value for name, value in record.items() if name != "recipe"}
     if "captured" in kept:

@@ -15,7 +15,15 @@ from ml_collections import ConfigDict
 
 from rlhf_jax import hooks
 from rlhf_jax.config import record, user_code
-from rlhf_jax.config.fields import SHIPPED, base_config, complete, field_objects, override, settings_for
+from rlhf_jax.config.fields import (
+    SHIPPED,
+    AlgorithmSpec,
+    base_config,
+    complete,
+    field_objects,
+    override,
+    settings_for,
+)
 from rlhf_jax.errors import UserError
 from rlhf_jax.workdir.folders import AnyPath, as_path, holds_run, is_remote
 
@@ -59,7 +67,7 @@ def _load_recipe(path: str | os.PathLike) -> ConfigDict:
 
 
 def _loaded(config: ConfigDict) -> ConfigDict:
-    """Marks the values so far as those of the recipe or record, so that later ones count as overrides."""
+    """Marks a config as fully loaded, so that only later assignments count as the user's overrides."""
     for field in field_objects(config).values():
         field.is_override = False
     return config
@@ -77,17 +85,19 @@ def split_variant(spec: str | os.PathLike) -> tuple[str, str]:
     return file.partition(":")[::2]
 
 
-def recorded(workdir: AnyPath, algorithm: Any = None, trust_code: bool = False) -> ConfigDict:
-    """Returns a run's config. A Python object has become a `<placeholder>`, which is refused on use."""
+def recorded(
+    workdir: AnyPath, algorithm: AlgorithmSpec | None = None, trust_code: bool = False
+) -> ConfigDict:
+    """Returns the config saved in a workdir. Python objects in it are only `<placeholder>` strings."""
     if not holds_run(workdir):
         raise UserError(f"{workdir} holds no run, as it has no config.json. To start one, give a --config.")
     return config_of(record.read_as_written(workdir), workdir, algorithm, trust_code)
 
 
 def config_of(
-    saved: Mapping[str, Any], workdir: AnyPath, algorithm: Any = None, trust_code: bool = False
+    saved: record.Record, workdir: AnyPath, algorithm: AlgorithmSpec | None = None, trust_code: bool = False
 ) -> ConfigDict:
-    """Returns the config in `saved`, which is the record in `workdir` or one of that record's parents."""
+    """Builds a config from `saved`: the `config.json` in `workdir`, or that of a run it branched from."""
     here, began = Path.cwd(), Path(saved.get("directory", "")).resolve()
     enclosing = () if is_remote(workdir) else workdir.resolve().parents
     project_was_copied_here = here in enclosing and began not in enclosing
@@ -95,7 +105,7 @@ def config_of(
 
     values = flatten_dict(saved["config"], sep=".")
     values["algorithm"] = algorithm or _relocated(values["algorithm"], folders, is_path=False)
-    if not (algorithm or trust_code):  # first, as the algorithm is imported for its fields
+    if not (algorithm or trust_code):  # checked first, because `settings_for` imports the algorithm
         user_code.require_trust(saved, "algorithm", values["algorithm"], settings_for()["algorithm"])
     settings = settings_for(values["algorithm"])
     for name in values.keys() & settings.keys() - {"algorithm"}:
@@ -132,7 +142,7 @@ def variant_of(name: str, variants: Mapping[str, Callable[[], ConfigDict]], vari
 
 
 def variants(file: str, default: Callable[[], ConfigDict], *others: Callable[[], ConfigDict]) -> Callable:
-    """A recipe's `get_config(variant="")`. Each of `others` is a variant, named after its function."""
+    """Builds a recipe's `get_config(variant)`. Each of `others` is a variant, named after its function."""
     name = f"configs/{Path(file).name}" if Path(file).parent.resolve() == SHIPPED.resolve() else file
     return lambda variant="": variant_of(name, {"": default} | {f.__name__: f for f in others}, variant)
 

@@ -25,6 +25,7 @@ from ml_collections import ConfigDict
 from rlhf_jax import credentials
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config.fields import (
+    AlgorithmSpec,
     algorithm_of,
     base_config,
     flatten,
@@ -39,13 +40,12 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import is_placeholder, name_of, named_arguments
 from rlhf_jax.workdir.folders import AnyPath
 
+Record = dict[str, Any]  # the contents of a run's `config.json`
 PACKAGES = ("rlhf-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 _NETWORKS = ("model.", "critic.")
 
 
-def make(
-    config: ConfigDict, steps: int, fingerprints: Mapping[str, str], given: Mapping[str, str]
-) -> dict[str, Any]:
+def make(config: ConfigDict, steps: int, fingerprints: Mapping[str, str], given: Mapping[str, str]) -> Record:
     """Returns a run's record. `given` names the data splits that were given as Python objects."""
     data = {f"data.{split}": name for split, name in given.items()}
     unset = unset_fields(config)
@@ -54,7 +54,7 @@ def make(
         "format": FORMAT,
         "config": unflatten_dict(values, sep="."),
         "set": [name for name in values if name in data or name not in unset],  # the others are defaults
-        "directory": os.getcwd(),  # from which its relative paths start
+        "directory": os.getcwd(),  # relative paths in the config start here
         "steps": steps,
         "fingerprints": dict(fingerprints),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
@@ -62,10 +62,10 @@ def make(
     }
 
 
-def read(workdir: AnyPath) -> dict[str, Any]:
+def read(workdir: AnyPath) -> Record:
     """Returns the record, without the credentials that an earlier version may have written to it."""
 
-    def cleaned(run: Mapping[str, Any]) -> dict[str, Any]:
+    def cleaned(run: Record) -> Record:
         values = _without_credentials(flatten_dict(run["config"], sep="."))
         return {**run, "config": unflatten_dict(values, sep=".")}
 
@@ -73,7 +73,7 @@ def read(workdir: AnyPath) -> dict[str, Any]:
     return record | ({"parents": list(map(cleaned, record["parents"]))} if "parents" in record else {})
 
 
-def read_as_written(workdir: AnyPath) -> dict[str, Any]:
+def read_as_written(workdir: AnyPath) -> Record:
     path = workdir / "config.json"
     try:
         record = json.loads(path.read_bytes())
@@ -89,25 +89,25 @@ def read_as_written(workdir: AnyPath) -> dict[str, Any]:
     return upgraded(record)
 
 
-def restore_defaults(config: ConfigDict, earlier: Mapping[str, Any]) -> ConfigDict:
-    """Gives the unset fields, in place, the defaults that the run with the record `earlier` began with."""
+def restore_defaults(config: ConfigDict, earlier: Record) -> ConfigDict:
+    """Sets `config`'s defaults, in place, to those that applied when the run `earlier` began."""
     values = flatten_dict(earlier["config"], sep=".")
     settings = settings_for(config.algorithm)
     for name, field in unset_fields(config).items():
-        if any(named_code(name, values.get(name), settings[name])):  # no default ever named code
+        if any(named_code(name, values.get(name), settings[name])):  # never import code as a default
             continue
         if name in values and name not in earlier["set"]:
             field.recorded = (tuple(values[name]) if isinstance(values[name], list) else values[name],)
     return config
 
 
-def changes(old: Mapping[str, Any], new: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
+def changes(old: Record, new: Record, config: ConfigDict) -> dict[str, str]:
     """Describes each field that differs between the record `old` and `new`, the record of `config`."""
     # A field that was added since has its default, which keeps the older behaviour.
     before = defaults(config.algorithm) | flatten_dict(old["config"], sep=".")
     now = flatten_dict(new["config"], sep=".")
 
-    def shown(values: Mapping[str, Any], name: str) -> str:
+    def shown(values: Mapping[str, object], name: str) -> str:
         return repr(values[name]) if name in values else "not set"
 
     return {
@@ -117,9 +117,7 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], config: ConfigDict) 
     }
 
 
-def differences(
-    old: Mapping[str, Any], new: Mapping[str, Any], config: ConfigDict, *, complete: bool
-) -> list[str]:
+def differences(old: Record, new: Record, config: ConfigDict, *, complete: bool) -> list[str]:
     """Says why the run with the record `old` cannot continue as `new`, the record of `config`.
 
     Unless `complete` is true, only the fingerprints that `new` has so far are compared.
@@ -132,9 +130,7 @@ def differences(
     return reasons
 
 
-def network_differences(
-    old: Mapping[str, Any], config: ConfigDict, fingerprints: Mapping[str, str]
-) -> list[str]:
+def network_differences(old: Record, config: ConfigDict, fingerprints: Mapping[str, str]) -> list[str]:
     """Says why the weights of the run with the record `old` would not fit the networks of `config`."""
     settings = settings_for(config.algorithm)
     algorithms = algorithm_of(config.algorithm), ALGORITHMS.get(old["config"]["algorithm"])
@@ -150,8 +146,8 @@ def network_differences(
     return reasons + other_contents(old["fingerprints"], fingerprints, networks)
 
 
-def _fixed_changes(old: Mapping[str, Any], new: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
-    """Returns the changes that make another run. A model or data set is compared by its contents instead."""
+def _fixed_changes(old: Record, new: Record, config: ConfigDict) -> dict[str, str]:
+    """Returns the changed fields that forbid resuming. Paths are exempt, as their contents are compared."""
     settings = settings_for(config.algorithm)
     return {
         name: text
@@ -169,8 +165,8 @@ def other_contents(was: Mapping[str, str], now: Mapping[str, str], names: Iterab
 
 
 def identity(config: ConfigDict) -> str:
-    """Returns six characters that differ between configs whose fields keep them from sharing a run."""
-    # The baseline never changes, so that a stored run keeps its name.
+    """Hashes the fields that may not change on resume to six characters, for the default workdir's name."""
+    # Fields are compared with a fixed, old set of defaults, so that an existing run keeps its name.
     usual, settings = format_1_defaults(config.algorithm), settings_for(config.algorithm)
     fixed = {
         name: x for name, x in fields(config).items() if not settings[name].free and x != usual.get(name, ...)
@@ -178,19 +174,19 @@ def identity(config: ConfigDict) -> str:
     return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:6]
 
 
-def defaults(algorithm: Any = "ppo") -> dict[str, Any]:
+def defaults(algorithm: AlgorithmSpec = "ppo") -> dict[str, Any]:
     return fields(base_config(algorithm))
 
 
 def fields(config: ConfigDict) -> dict[str, Any]:
     """Returns the config as a record holds it: by dotted name, in JSON's types, and without credentials."""
     values = {name: _plain(value) for name, value in flatten(config).items()}
-    _without_credentials(values)  # learns each credential, so that it is also hidden in an earlier field
+    _without_credentials(values)  # this first pass finds all credentials, so that the second hides every use
     return _without_credentials(values)
 
 
 def require_credentials(config: ConfigDict) -> None:
-    """Refuses a config that came from a record and still has the mark of a hidden credential."""
+    """Refuses a config, loaded from a workdir, in which a credential still reads `[hidden]`."""
     fields(config)  # from here on, messages hide the credentials that the config does have
     for name, value in flatten(config).items():
         if is_users_field(name) and credentials.HIDDEN in str(value):
@@ -220,7 +216,7 @@ def _without_credentials(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Converts a value to JSON's types. Code is recorded by its name here, and `UserCode` fingerprints it."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -244,7 +240,7 @@ def _plain(value: Any) -> Any:
     return f"<{name_of(value)}>"
 
 
-def unplaced(value: Any) -> Any:
+def unplaced(value: object) -> object:
     """Removes the folder from each `folder/file.py:function`, as the user's files may move."""
     if isinstance(value, dict):
         return {name: unplaced(item) for name, item in value.items()}

@@ -44,8 +44,8 @@ _SHIPPED_NAME = re.compile(
     r"(rlhf_jax\.(?:tasks|algorithms|advantages|logprobs|losses)(?:\.[a-z]\w*)*):([a-zA-Z]\w*)"
 )
 _INSTALLED = re.compile("(site|dist)-packages")
-MAX_ITEMS = 100  # a longer collection has one entry for all of its items
-MAX_NESTING = 2  # so has a collection that lies inside this many others
+MAX_ITEMS = 100  # a longer collection has one fingerprint for all of its items
+MAX_NESTING = 2  # a collection nested inside this many others also has a single fingerprint
 MAX_DEPTH = 50
 _LIBRARY_FOLDERS = tuple(
     f"{folder}{os.sep}" for folder in (Path(os.__file__).parent, Path(hooks.__file__).parent)
@@ -57,7 +57,7 @@ Parts = Mapping[str, object]
 
 
 class UserCode:
-    """The functions, classes and objects that a run's settings name. `values` has those by dotted name."""
+    """The user's functions, classes and objects that a config names. `values` is the flattened config."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
@@ -67,7 +67,7 @@ class UserCode:
         for field, value in values.items():
             if holds_code(field, self._settings[field]):
                 self._add_roots(field, value if isinstance(value, tuple | list) else [value])
-        # The record hides what merely looks like a key, so a change there has to show here.
+        # `config.json` hides user values that look like API keys, so changes to them are detected here.
         for field, value in values.items():
             if is_users_field(field) and credentials.HIDDEN in str(credentials.for_record(value, field)):
                 self._roots[field] = value
@@ -93,10 +93,10 @@ class UserCode:
         return differences(recorded, {name: x for name, x in current.items() if again.get(name) == x})
 
     def trust(self, record: Mapping[str, Any]) -> None:
-        """Notes that this user has run this code for the run with this record."""
+        """Remembers that the user has run this code, so that reopening the run needs no `--trust_code`."""
         for name, value in self._values.items():
             for spec in named_code(name, value, self._settings[name]):
-                with contextlib.suppress(OSError):  # without a home folder, opening the run needs consent
+                with contextlib.suppress(OSError):  # without a home folder, `--trust_code` is needed
                     for mark in _marks(record, spec):
                         mark.parent.mkdir(parents=True, exist_ok=True)
                         mark.touch()
@@ -105,7 +105,7 @@ class UserCode:
         for i, spec in enumerate(specs):
             if spec is None or (isinstance(spec, str) and ":" not in spec):  # such as a built-in's name
                 continue
-            with contextlib.suppress(UserError):  # it is reported where it is used
+            with contextlib.suppress(UserError):  # a failed import is reported where the function is used
                 root = algorithm_of(spec) if field == "algorithm" else self._resolve(spec, field)
                 self._roots[f"{field}.{i}"] = root
 
@@ -118,7 +118,7 @@ class UserCode:
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """Describes the entries that changed. One that was added or removed also changes the entry above it."""
+    """Describes the changed fingerprints. An added or removed item shows as a change of its container."""
     return [
         f"{name} has changed" if value.startswith("<") else f"{name} was {old[name]} and is now {value}"
         for name, value in new.items()
@@ -144,7 +144,7 @@ def named_code(name: str, value: object, setting: Setting) -> Iterator[str]:
 
 
 def require_trust(record: Mapping[str, Any], name: str, value: object, setting: Setting) -> None:
-    """Refuses a recorded field whose code this user has not run. Its paths must already be resolved."""
+    """Raises if a workdir's setting names code that this user has not run. Resolve its paths first."""
     for spec in named_code(name, value, setting):
         if not any(os.path.exists(mark) for mark in _marks(record, spec)):
             raise UserError(
@@ -154,7 +154,7 @@ def require_trust(record: Mapping[str, Any], name: str, value: object, setting: 
 
 
 def _is_shipped(spec: str) -> bool:
-    """Whether this is a public name that one of the library's modules defines, and does not just import."""
+    """Whether `module:name` is defined by this library, as opposed to merely imported by that module."""
     if match := _SHIPPED_NAME.fullmatch(spec):
         with contextlib.suppress(ImportError, AttributeError):
             value = getattr(importlib.import_module(match[1]), match[2])
@@ -163,7 +163,7 @@ def _is_shipped(spec: str) -> bool:
 
 
 def _is_shipped_recipe(name: str) -> bool:
-    """Whether this names a shipped recipe that no file in the current folder takes the place of."""
+    """Whether `run:configs/NAME.py` is a built-in recipe, and not a local file of the same name."""
     match = re.fullmatch(r"run:(configs/\w+\.py)(:\w*)?", name)
     return match is not None and (not Path(match[1]).exists() or SHIPPED.samefile("configs"))
 
@@ -185,7 +185,7 @@ def _marks(record: Mapping[str, Any], spec: str) -> Iterator[Path]:
         return folder / "rlhf_jax" / "trusted" / name
 
     yield mark(file)
-    if file and not _INSTALLED.search(file):  # an installed package does not move with it
+    if file and not _INSTALLED.search(file):  # installed packages are trusted by location only
         yield mark(_sources(Path(file).parent))
 
 
@@ -205,7 +205,7 @@ class _Walk:
     def __init__(self, packages: set[str]) -> None:
         self._packages = packages
         self._visited: dict[int, object] = {}  # holds the objects, so that no id is used again
-        self._folders: list[str] = []  # of the user's files, which may move
+        self._folders: list[str] = []  # the user's source folders, which are removed from hashed paths
 
     def entries(
         self, value: object, path: str, name: str = "", depth: int = 0, nesting: int = 0
@@ -227,7 +227,7 @@ class _Walk:
             yield from self.entries(part, f"{path}.{label}", inner, depth + 1, (nesting + 1) * is_collection)
 
     def _leaf(self, value: object, name: str) -> str | None:
-        """Returns the entry of a value without parts: a number as it is, and anything else as a hash."""
+        """Returns a number as text, a hash of a string or array, or None if the value has parts."""
         if credentials.names_credential(name) and not (
             value is None or callable(value) or isinstance(value, (bool, _Digest, *_COLLECTIONS))
         ):
@@ -249,7 +249,7 @@ class _Walk:
             text = credentials.for_fingerprint(text, name) if len(text) < 10_000 else text
             return _digest("text" if text == str(value) else "masked", text)
         if isinstance(value, np.ndarray | jax.Array):
-            with contextlib.suppress(TypeError, RuntimeError):  # a random key, or not on this host
+            with contextlib.suppress(TypeError, RuntimeError):  # a PRNG key, or an array on another host
                 array = np.asarray(value)
                 if array.dtype.kind in "biuf" and array.size <= MAX_ITEMS:
                     return str(array.tolist())
@@ -286,14 +286,14 @@ class _Walk:
             options = value if isinstance(value, ConfigDict) else vars(value)
             return {f"option {name}": x for name, x in options.items()}
         if isinstance(value, dict):
-            # A key may be a text of any length, or a secret, so only a short name is shown.
+            # A dict key may be long or secret, so only short, harmless keys appear in labels.
             items = {_label(key, place): item for place, (key, item) in enumerate(list(value.items()))}
             return {**items, "all keys": _Digest(self._hash_of_items(list(value), MAX_DEPTH))}
         if isinstance(value, tuple | list):
             return {str(i): item for i, item in enumerate(value)}
         if isinstance(value, set | frozenset):
             return {"all items": _Digest(self._hash_of_items(value, MAX_DEPTH))}
-        if isinstance(value, functools.partial):  # a keyword takes the place of its default
+        if isinstance(value, functools.partial):  # its arguments override the function's defaults
             return {**self._parts(value.func), **hooks.named_arguments(value)}
         if inspect.ismethod(value):
             return {**self._parts(value.__func__), **self._parts(value.__self__)}
@@ -318,7 +318,7 @@ class _Walk:
         return {"class name": f"{cls.__qualname__} {sorted(members)}", **members}
 
     def _of_object(self, value: object) -> Parts:
-        """A library's client, lock or model counts by its type alone. Its plain data counts by value."""
+        """Returns the attributes to fingerprint. For a library's client, lock or model, that is its type."""
         cls, attributes = type(value), dict(getattr(value, "__dict__", {}))
         public = {name: x for name, x in attributes.items() if not name.startswith("_")}
         if isinstance(value, staticmethod | classmethod):
@@ -348,7 +348,7 @@ class _Walk:
     def _of_function(self, fn: types.FunctionType) -> Parts:
         code, parts = fn.__code__, {}
         for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # not assigned yet
+            with contextlib.suppress(ValueError):  # the closure variable is not assigned yet
                 parts[name] = cell.cell_contents
         if not self._is_users(fn.__globals__):
             return parts
@@ -378,12 +378,12 @@ class _Walk:
         return parts
 
     def _imported(self, modules: list[str]) -> dict[str, object]:
-        """Modules that a function imports when it is called may not be loaded yet, so their source counts.
+        """Hashes the source of the user's modules that a function imports in its body, and of their imports.
 
-        So does that of the user's modules which they import in turn. A name that is no module is skipped.
+        Source is used because these modules may not be loaded yet. Names that are not modules are skipped.
         """
         sources: dict[str, object] = {}
-        for module in modules:  # which grows
+        for module in modules:  # the loop appends each module's own imports
             with contextlib.suppress(ImportError, ValueError, OSError, SyntaxError, AttributeError):
                 package = module.partition(".")[0]
                 is_users = self._is_users({"__file__": hooks.module_file(package), "__name__": package})
@@ -447,7 +447,7 @@ def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _instructions(code: types.CodeType) -> tuple[object, ...]:
-    """Returns what a block does, without its file, its line numbers or any credential written in it."""
+    """Returns a code object's bytecode, names and constants, without line numbers or credentials."""
 
     def constant(value: object) -> object:
         if isinstance(value, frozenset):  # its order differs between processes

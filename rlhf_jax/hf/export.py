@@ -1,12 +1,13 @@
-"""Writes a folder that Transformers 4.57 and 5 load, and rounds weights as such an export does."""
+"""Writes a model folder that Transformers 4.57 and 5 load, with a model card that describes the run."""
 
 import functools
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +16,10 @@ from jax.typing import DTypeLike
 
 from rlhf_jax import credentials
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf import model_card, storage, vocabulary, weights
+from rlhf_jax.hf import storage, tiny, vocabulary, weights
 from rlhf_jax.hf.family import Config, Use, labels
-from rlhf_jax.hf.model_card import Provenance
 from rlhf_jax.hf.pretrained import RUN_STOPS, Pretrained
-from rlhf_jax.hf.storage import SIDE_FILE, Lazy, Writer, under
+from rlhf_jax.hf.storage import CARD, SIDE_FILE, TAG, Lazy, Writer, exported_card, under
 from rlhf_jax.models.architecture import Architecture, Params
 from rlhf_jax.models.transformer import shapes_of
 from rlhf_jax.parallel import sharding
@@ -33,6 +33,26 @@ _PRIVATE_KEY = re.compile(r"(^|_)(file|path|dir|secret)$|^(hub_)?token$")
 _ABSOLUTE_PATH = re.compile(r"(~|/[\w.-]+|[A-Za-z]:)[/\\]\w")
 
 
+Results = Mapping[str, Mapping[str, str]]  # column -> metric -> formatted value
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """The details of a training run that are recorded in its export."""
+
+    method: str
+    step: int
+    version: str | None  # of this library
+    config: Mapping[str, object]  # settings by dotted name, with private values removed
+    results: Results  # measured with the checkpoint's float32 weights
+    other_model: str = "critic"  # the card's name for an exported model that is not a language model
+    generation: Config | None = None  # for `generation_config.json`; None keeps the base's
+    notices: Sequence[str] = ()  # warnings about how sampling in Transformers differs from the run's
+    base_fingerprint: str = ""  # of the model that the run started from
+    rounded_to: str | None = None  # the dtype of the exported weights; None for float32
+    rounded_results: Results | None = None  # measured with the rounded weights; None if not evaluated
+
+
 def export(
     pretrained: Pretrained,
     params: Params,
@@ -41,7 +61,7 @@ def export(
     arch: Architecture | None = None,
     lora_scale: float | None = None,
     config: Config | None = None,
-    files: Mapping[str, Any] | None = None,
+    files: Mapping[str, Config] | None = None,
     dtype: DTypeLike = jnp.float32,
     shard_bytes: int = 5 * 10**9,
     provenance: Provenance | None = None,
@@ -76,11 +96,11 @@ def export(
         if arch.type_markers:
             key = vocabulary.MARKERS
             notices.append(f"Transformers needs the token_type_ids that `{key}` in config.json implies.")
-        return model_card.write(writer, pretrained, provenance, use, notices)
+        return write_card(writer, pretrained, provenance, use, notices)
 
 
 def export_use(pretrained: Pretrained, arch: Architecture) -> Use:
-    """Chooses the kind of Transformers class that can represent the largest part of this model."""
+    """Chooses the Transformers class to export as. If none has this head, it is the headless model."""
     if arch.lm_head or not arch.head:
         return "lm" if arch.lm_head else "trunk"
     use: Use = "qa" if pretrained.use == "qa" else "classifier"
@@ -93,7 +113,7 @@ def export_use(pretrained: Pretrained, arch: Architecture) -> Use:
 
 
 def _leaves(params: Params, arch: Architecture, lora_scale: float | None) -> dict[str, Lazy]:
-    """Checks `params` against `arch` and returns the leaves to write, which are merged and fetched lazily."""
+    """Checks `params` against `arch`. Returns lazy arrays, which merge LoRA when they are read."""
     flat = flatten_dict(params, sep="/")
     if lora_scale is None and any(path.endswith("lora_a") for path in flat):
         raise UserError("These weights hold LoRA factors. Pass lora_scale, the model's alpha / rank.")
@@ -112,7 +132,7 @@ def _leaves(params: Params, arch: Architecture, lora_scale: float | None) -> dic
 
 
 def write_side_file(writer: Writer, leaves: Mapping[str, Lazy], arch: Architecture) -> list[str]:
-    """Writes the side file unless `leaves` is empty, and returns a notice for each kind of weight in it."""
+    """Writes any weights that Transformers cannot load to `SIDE_FILE`, and returns notices about them."""
     if arch.lm_head:  # a head on a language model is its value head
         leaves = {re.sub("^head/", "value_head/", path): leaf for path, leaf in leaves.items()}
     if leaves:
@@ -148,7 +168,7 @@ def _config(pretrained: Pretrained, arch: Architecture, use: Use, dtype: str) ->
 
 
 def generation_config(pretrained: Pretrained, provenance: Provenance | None) -> Config:
-    """Returns the base's special token ids with the run's generation settings, or else with the base's."""
+    """Returns `generation_config.json`, with the run's sampling settings or else the base model's."""
     keys = ("bos_token_id", "pad_token_id")
     config = {key: pretrained.config[key] for key in keys if pretrained.config.get(key) is not None}
     config |= without_private(pretrained.generation_config)
@@ -235,7 +255,7 @@ def rounded(params: Params, dtype: str) -> Params:
 
 
 def rounded_overlay(base: Params, trained: Params, lora_scale: float, dtype: str) -> Params:
-    """Rounds the overlay `trained` to `dtype`, replacing each pair of LoRA factors with the merged matrix."""
+    """Rounds the trained weights to `dtype`, after merging each pair of LoRA factors into its matrix."""
     leaves = flatten_dict(trained, sep="/")
     all_leaves = flatten_dict(base, sep="/") | leaves
     for module in [path.removesuffix("lora_a") for path in leaves if path.endswith("lora_a")]:
@@ -243,3 +263,91 @@ def rounded_overlay(base: Params, trained: Params, lora_scale: float, dtype: str
         matrix = _merged_leaf(all_leaves, module + "weight", lora_scale).astype(jnp.dtype(dtype))
         leaves |= sharding.place({module + "weight": matrix})
     return rounded(unflatten_dict(leaves, sep="/"), dtype)
+
+
+# The model card, `README.md`
+
+
+def write_card(
+    writer: Writer,
+    source: Pretrained,
+    run: Provenance | None,
+    use: Use,
+    notices: list[str],
+    adapter: bool = False,
+) -> list[str]:
+    """Writes the card if `run` is given. Returns `notices`, plus the run's notices for a language model."""
+    if run is None:
+        return notices
+    kind = "policy" if use == "lm" else run.other_model
+    notices = [*notices, *run.notices] if use == "lm" else notices
+    if writer.active:
+        text = _card_text(source, run, kind, notices, adapter)
+        (writer.folder / CARD).write_card_text(text, encoding="utf-8", errors="backslashreplace")
+    return notices
+
+
+def _card_text(source: Pretrained, run: Provenance, kind: str, notices: list[str], adapter: bool) -> str:
+    from huggingface_hub import ModelCardData
+
+    files = source.files
+    start = "a local model" if files.folder else _escaped(str(files))
+    metadata = ModelCardData(
+        base_model=None if adapter and files.folder else _hub_ancestor(source),
+        library_name="peft" if adapter else "transformers",
+        pipeline_tag="text-generation" if kind == "policy" and not source.arch.encoder else None,
+        tags=[TAG, run.method, "lora"] if adapter else [TAG, run.method],
+    )
+    # No line of this JSON starts with a backtick, so no value can end the code block.
+    fields = ",\n".join(f"  {_json(name)}: {_json(value)}" for name, value in run.config.items())
+    library = f"{TAG} {run.version}" if run.version else TAG
+    parts = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {kind.capitalize()}{' (LoRA adapter)' if adapter else ''} trained with {_escaped(run.method)}",
+        f"This is step {run.step} of a run of {library} that started from {start}.",
+        *map(_escaped, notices),
+        "## Results",
+        _card_results(run, adapter),
+        "## Config",
+        "The settings that affect the result and differ from the algorithm's defaults:",
+        f"```json\n{{\n{fields}\n}}\n```",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _hub_ancestor(source: Pretrained) -> str | None:
+    """Returns the card's `base_model`, a Hub name. If the base is a local export, its card has that."""
+    if source.files.folder:
+        return exported_card(source.files.folder).get("base_model")
+    return None if tiny.is_tiny(source.name) else source.files.name
+
+
+def _card_results(run: Provenance, adapter: bool) -> str:
+    """Formats the results that were measured in the export's dtype. Adapters are always float32."""
+    if adapter or not run.rounded_to:
+        return _markdown_table(run.results, "as the run measured them")
+    if run.rounded_results is None:
+        return (
+            f"These weights were rounded to {run.rounded_to} for this export, and were not evaluated after "
+            "that. Rounding can undo a small update, so the run's own figures do not apply to them."
+        )
+    return _markdown_table(
+        run.rounded_results, f"measured after the weights were rounded to {run.rounded_to}"
+    )
+
+
+def _markdown_table(columns: Results, how: str) -> str:
+    if not (names := dict.fromkeys(name for column in columns.values() for name in column)):
+        return "This step was not evaluated."
+    rows = [["Metric", *columns], ["---"] * (1 + len(columns))]
+    rows += [[_escaped(name), *(column.get(name, "-") for column in columns.values())] for name in names]
+    return f"Mean +/- standard error, {how}:\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _escaped(words: str) -> str:
+    """Escapes Markdown syntax. An underscore after a letter or digit is kept, as it starts no emphasis."""
+    return re.sub(r"[^\w /.,:'=@-]|(?<![^\W_])_", lambda match: f"&#{ord(match[0])};", words)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Writes a LoRA overlay as adapter files that PEFT loads."""
+"""Writes trained LoRA weights as adapter files that PEFT loads."""
 
 from pathlib import Path
 from typing import Any
@@ -7,10 +7,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf import model_card, storage, weights
-from rlhf_jax.hf.export import export_use, generation_config, write_side_file
-from rlhf_jax.hf.family import labels
-from rlhf_jax.hf.model_card import Provenance
+from rlhf_jax.hf import storage, weights
+from rlhf_jax.hf.export import Provenance, export_use, generation_config, write_card, write_side_file
+from rlhf_jax.hf.family import Config, labels
 from rlhf_jax.hf.peft_import import CONFIG, LOCAL_BASE, PREFIX, WEIGHTS
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hf.storage import Files, Lazy
@@ -26,10 +25,10 @@ def export_peft(
     *,
     lora_scale: float,
     arch: Architecture | None = None,
-    files: dict[str, Any] | None = None,
+    files: dict[str, Config] | None = None,
     provenance: Provenance | None = None,
 ) -> list[str]:
-    """Writes the overlay `trained` (LoRA factors and an optional head), and returns notices for the user.
+    """Writes the weights `trained` (LoRA factors and an optional head), and returns notices for the user.
 
     `arch`, `files` and `provenance` are as in `export`. With several processes, all of them must call this.
     """
@@ -83,11 +82,11 @@ def export_peft(
             writer.json("generation_config.json", generation_config(pretrained, provenance))
         writer.tensors(WEIGHTS, {PREFIX + name: Lazy.of(array) for name, array in tensors.items()})
         notices = write_side_file(writer, side, arch)
-        return model_card.write(writer, pretrained, provenance, use, notices, adapter=True)
+        return write_card(writer, pretrained, provenance, use, notices, adapter=True)
 
 
 def _base_name(base: Files, run: Provenance | None) -> str:
-    """Names the base. A run's export omits a local path, which `Adapter` later looks up in the workdir."""
+    """Returns `base_model_name_or_path`. A run's export hides a local path behind a fingerprint."""
     if not base.folder:
         return base.name
     return LOCAL_BASE + run.base_fingerprint if run else str(base.folder.resolve())

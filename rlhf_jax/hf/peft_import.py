@@ -31,6 +31,8 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others chan
 
 
 class Adapter:
+    """A saved PEFT adapter. Anything but plain LoRA is refused."""
+
     def __init__(self, files: Files) -> None:
         self.files, self.config = files, files.json(CONFIG)
         refused = {key: value for key, value in self.config.items() if value and key not in _UNDERSTOOD}
@@ -150,7 +152,7 @@ class Adapter:
         return Lazy(weight.shape, read)
 
     def _setting(self, module: str, default: str, patterns: str) -> float:
-        """Returns the value of the first pattern that matches the end of `module`, or else of `default`."""
+        """Returns a module's rank or alpha from the config entry `patterns`, or else from `default`."""
         for pattern, value in (self.config.get(patterns) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value

@@ -24,7 +24,7 @@ from rlhf_jax.parallel import sharding
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-RUN_STOPS = "rlhf_jax_run_stop_tokens"  # in generation_config.json: which EOS ids are `learned_stop_tokens`
+RUN_STOPS = "rlhf_jax_run_stop_tokens"  # a key of generation_config.json: the EOS ids that training added
 _WRAPPERS = {family.wrapper: kind for kind, family in FAMILIES.items() if family.wrapper}
 _WRAPPER_KEYS = (  # entries of a multimodal config that also apply to its text model
     *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"),
@@ -43,7 +43,7 @@ class Pretrained:
     name: str
     use: Use = "lm"
     added_tokens: tuple[str, ...] = ()
-    type_markers: tuple[str, ...] = ()  # entries of the form `token=type`; saved in an export's config
+    type_markers: tuple[str, ...] = ()  # `token=type` gives a token type id to all text from that token on
     extra_stop_tokens: tuple[int, ...] = ()  # further ids with which training teaches it to end a response
     chat_template: str | None = None  # Jinja source that overrides the checkpoint's template
 
@@ -123,7 +123,7 @@ class Pretrained:
 
     @functools.cached_property
     def stop_tokens(self) -> tuple[int, ...]:
-        """The checkpoint's own EOS ids. Every completion in training data ends with one of them."""
+        """The EOS ids that the checkpoint declares. Each training completion ends with one of them."""
         eos_ids = [self.tokenizer.eos_token_id]
         for config in (self.generation_config, self.config):
             ids = config.get("eos_token_id")
@@ -163,6 +163,7 @@ class Pretrained:
 
     @functools.cached_property
     def second_affixes(self) -> tuple[list[int], list[int]]:
+        """The special ids before and after the second text of a pair, for a model such as BERT."""
         return vocabulary.affixes(self.tokenizer, second=True)
 
     @property
@@ -192,7 +193,7 @@ class Pretrained:
 
     @functools.cached_property
     def _line_break(self) -> list[int]:
-        """The ids of a newline if a decoder's tokenizer adds a leading space (SentencePiece); else empty."""
+        """The ids of a newline, if the tokenizer adds a space before a text as SentencePiece does."""
         if self.arch.encoder or not self.arch.causal:
             return []
         first, second, line_break = (self.tokenizer.encode(x, add_special_tokens=False) for x in "ab\n")
@@ -213,7 +214,7 @@ class Pretrained:
         return unflatten_dict(leaves, sep="/")
 
     def unrounded(self, params: Params) -> Params:
-        """Replaces each non-float32 leaf of `params`, from `load`, with a `Lazy` of its stored value."""
+        """Replaces each weight that `load` cast to 16 bits with a lazy read of the checkpoint's value."""
         flat = flatten_dict(params, sep="/")
         if not (rounded := [path for path, x in flat.items() if x.dtype != np.float32]):
             return params
@@ -260,7 +261,7 @@ class Pretrained:
         return sharding.place(head) or None
 
     def side(self, name: str) -> Params:
-        """Reads the subtree `name` of the side file to the host. The result is empty if it is absent."""
+        """Reads the weights under `name` in `SIDE_FILE` as NumPy arrays; empty if there are none."""
         leaves = {path: leaf.read() for path, leaf in self._side.items() if path.startswith(f"{name}/")}
         return unflatten_dict(leaves, sep="/").get(name, {})
 
@@ -299,7 +300,7 @@ class Pretrained:
 
     @property
     def _is_scalar_model(self) -> bool:
-        """Whether this is a reward model in the layout that `weights.scalar_model_tensors` reads."""
+        """Whether this is a `ScalarModel`, the reward model format of Huang et al. 2024."""
         return isinstance(self._file_config.get("base_config"), dict)
 
     @property
@@ -312,7 +313,7 @@ class Pretrained:
 
     @functools.cached_property
     def _side(self) -> dict[str, Lazy]:
-        """The leaves of the side file. An adapter's are laid over its base's."""
+        """The tensors in `SIDE_FILE`. Those of a PEFT adapter replace those of its base model."""
         paths = [files.path(SIDE_FILE) for files in (self._base, self.files)]
         base, top = (storage.open_safetensors(path) if path else {} for path in paths)
         return base | top

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from safetensors import SafetensorError, safe_open
 
 from rlhf_jax.errors import UserError
@@ -121,7 +121,7 @@ class Files:
 
 
 def _not_a_retry(record: logging.LogRecord) -> bool:
-    """Drops the two lines that the hub client logs per retry. If all fail, our error gives the cause."""
+    """Filters out the hub client's warnings about retries. If all retries fail, one error says why."""
     return not any(words in record.getMessage() for words in ("thrown while requesting", "Retrying in"))
 
 
@@ -152,7 +152,7 @@ def under(leaves: Mapping[str, Lazy], name: str) -> dict[str, Lazy]:
 
 
 def has_algorithm_heads(side: Mapping[str, Lazy]) -> bool:
-    """Returns True if the value head in a side file has parts that a plain `HeadLayer` does not."""
+    """Returns True if the value head in `SIDE_FILE` has extra parts, such as ILQL's Q heads."""
     parts = {path.split("/")[1] for path in under(side, "value_head")}
     return not parts <= {"input", "pool", "norm", "score"}
 
@@ -218,7 +218,7 @@ def _open_pickle(path: Path) -> dict[str, Lazy]:
     return {name: Lazy(tuple(x.shape), functools.partial(read, name)) for name, x in state.items()}
 
 
-def to_host(x: Any) -> np.ndarray:
+def to_host(x: ArrayLike | Lazy) -> np.ndarray:
     """Fetches a whole array to the host as float32. With several processes, all of them must call this."""
     return np.asarray(x.read() if isinstance(x, Lazy) else hosts.fetch(x), np.float32)
 

@@ -177,7 +177,7 @@ def read(
     use: Use,
     given: Collection[str],
 ) -> dict[str, Lazy]:
-    """Validates `stored` and returns our leaves, except those in `given`.
+    """Checks a checkpoint's tensors, and returns them by our parameter paths, apart from those `given`.
 
     Reading the leaves in order keeps one stored tensor in memory at a time.
     """

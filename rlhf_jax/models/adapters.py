@@ -1,4 +1,4 @@
-"""LoRA and bottleneck adapters, as overlays that change no output until they are trained."""
+"""Creates the weights of LoRA and bottleneck adapters, which change no output until they are trained."""
 
 import functools
 import zlib

@@ -1,4 +1,4 @@
-"""Describes a transformer. Fields name mechanisms, so no layer needs to know its model family."""
+"""A transformer's sizes and options, in one form for all model families."""
 
 import functools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Head:
     outputs: int = 1
     bias: bool = True
     activation: str | None = None  # if set, a hidden layer with this activation precedes the output
-    width: int | None = None  # of the hidden layer; D if unset
+    width: int | None = None  # the hidden layer's width; by default that of the model
     layer_bias: bool = True
     norm_eps: float | None = None  # if set, a LayerNorm without a bias follows the hidden layer
 
@@ -147,8 +147,8 @@ class Architecture:
         return replace(self, vocab_size=size, encoder=self.encoder and self.encoder.with_vocabulary(size))
 
 
-def signature(value: Any) -> Any:
-    """Converts an architecture to plain values. Omits defaults, so adding a field changes no signature."""
+def signature(value: object) -> object:
+    """Converts an architecture to JSON for hashing. Defaults are omitted, so a new field changes no hash."""
     if is_dataclass(value):
         return {f.name: signature(x) for f in fields(value) if (x := getattr(value, f.name)) != f.default}
     if isinstance(value, tuple):

@@ -14,7 +14,7 @@ from flax import linen as nn
 from jax.typing import DTypeLike
 
 from rlhf_jax.models import attention, recurrent
-from rlhf_jax.models.architecture import Architecture, Head, Learned
+from rlhf_jax.models.architecture import Architecture, Head, Learned, Params
 from rlhf_jax.models.attention.plain import AttentionMetadata, KeyValues, by_response
 from rlhf_jax.models.matmul import apply_experts, einsum, float32_linear, linear, per_row
 from rlhf_jax.models.recurrent import State
@@ -30,6 +30,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swish": jax.nn.silu,
     "tanh": jnp.tanh,
 }
+LayerCache = Any  # `KeyValues` for attention, a `State` for a recurrence, or None
 NORMAL = nn.initializers.normal(0.02)
 QKV = ("query", "key", "value")
 # Matrices that the sampler may fuse into one: (layer, name of the fused matrix) -> names of its parts.
@@ -90,7 +91,7 @@ def norm_of(arch: Architecture, name: str | None = None) -> Norm:
 
 
 class Weight(nn.Module):
-    """An array that its layer uses directly, and not through `Dense`."""
+    """A bare parameter named `weight`, for a layer that does its own multiplication."""
 
     shape: tuple[int, ...]
 
@@ -103,7 +104,7 @@ class Embedding(nn.Module):
     rows: int
     width: int
     dtype: DTypeLike
-    gathered: bool
+    gathered: bool  # True if the table is not sharded over the fsdp axis
 
     @nn.compact
     def __call__(self, ids: jax.Array) -> jax.Array:
@@ -171,7 +172,7 @@ class Attention(Layer):
 
 
 class DeltaNet(Layer):
-    """Replaces attention. In place of KV caches, it takes the states after the prompt and the response."""
+    """Gated DeltaNet, which replaces attention and keeps a recurrent state instead of a KV cache."""
 
     @nn.compact
     def __call__(
@@ -267,8 +268,12 @@ class Block(Layer):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, metadata: AttentionMetadata, prompt_kv: Any = None, cache: Any = None
-    ) -> tuple[jax.Array, Any, Any]:
+        self,
+        x: jax.Array,
+        metadata: AttentionMetadata,
+        prompt_kv: LayerCache = None,
+        cache: LayerCache = None,
+    ) -> tuple[jax.Array, LayerCache, jax.Array | None]:
         arch, scale, block_input = self.arch, self.lora_scale, x
 
         def pre_norm(name: str, x: jax.Array) -> jax.Array:
@@ -298,7 +303,7 @@ class Block(Layer):
         return x, state, chosen
 
 
-def standardized(x: jax.Array, head: Mapping[str, Any]) -> jax.Array:
+def standardized(x: jax.Array, head: Mapping[str, Params]) -> jax.Array:
     """Returns x in float32, standardised by the frozen `mean` and `std` in `head["input"]`, if present."""
     x, moments = x.astype(jnp.float32), jax.lax.stop_gradient(head.get("input"))
     return (x - moments["mean"]) / moments["std"] if moments else x

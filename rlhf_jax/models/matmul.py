@@ -53,7 +53,7 @@ def linear(x: jax.Array, weight: jax.Array, result_type: DTypeLike | None = None
 
 
 def per_row(vector: jax.Array, x: jax.Array) -> jax.Array:
-    """Prepares `vector` to broadcast against x. On a CPU, its gradient then sums the rows with a matmul."""
+    """Broadcasts a bias or scale over x. On a CPU, its gradient is a matmul, which is faster than a sum."""
     if sharding.platform() != "cpu" or x.size < 2**16:
         return vector
     return _repeated(x.size // vector.size, vector).reshape(x.shape)
@@ -150,7 +150,7 @@ def _run_experts(
 
 @jax.custom_vjp
 def _permute(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
-    """Returns x[index], with a gather as gradient. Scatters make XLA hold all layers' buffers at once."""
+    """Returns x[index]. The gradient gathers by `inverse`, as XLA's scatter needs far more memory."""
     return x.at[index].get(mode="fill", fill_value=0)
 
 

@@ -1,4 +1,4 @@
-"""Models share one base tree of weights: reference = base, policy = overlay(base, trained)."""
+"""Lets models share weights. The reference is `base`, and the policy is `overlay(base, trained)`."""
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Architecture, Params

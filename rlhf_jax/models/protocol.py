@@ -14,7 +14,8 @@ from rlhf_jax.models.transformer import Cache
 class Model(Protocol):
     """A frozen dataclass of pure functions of a parameter tree. It holds no weights.
 
-    Position t of a response, its slot, holds the state that predicts `response[t]`.
+    Shapes use B prompts, G responses per prompt, P prompt tokens, R response tokens and width D. The hidden
+    state at position t of a response is the one that predicts `response[t]`.
     """
 
     @property
@@ -43,7 +44,7 @@ class Model(Protocol):
         """Raises if sequences of these lengths exceed the model's context."""
 
     def typed(self, s: Sequences) -> Sequences:
-        """Adds token types, if the model reads any."""
+        """Adds token type ids to the sequences, if the model uses them."""
 
     # Whole sequences
 
@@ -61,13 +62,13 @@ class Model(Protocol):
     # Outputs
 
     def vocabulary(self, params: Params) -> Params:
-        """Returns the weights that `project` takes."""
+        """Returns the LM head's weights, in the form that `project` takes."""
 
     def project(self, vocabulary: Params, hidden: jax.Array) -> jax.Array:
         """Maps hidden states [..., D] to float32 logits [..., V]."""
 
     def logits(self, params: Params, hidden: jax.Array) -> jax.Array:
-        """Computes `project`, and shards the result."""
+        """Maps hidden states to logits as `project` does, and shards the result over the mesh."""
 
     def head(self, params: Params, hidden: jax.Array) -> jax.Array:
         """Maps hidden states [..., D] to the head's outputs [..., outputs]."""
@@ -78,7 +79,7 @@ class Model(Protocol):
         """Returns the model that the sampler runs, whose weights are not sharded over the fsdp axis."""
 
     def decoding_weights(self, params: Params, *, merge: bool, join: bool) -> Params:
-        """Returns the weights in the compute type. The options are those of the sampler's `Layout`."""
+        """Casts the weights for sampling. `merge` folds in LoRA, and `join` fuses matrices such as QKV."""
 
     def prefill(
         self,

@@ -108,7 +108,7 @@ def _one_token(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
 
 
 def _in_chunks(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
-    """Runs the delta rule in chunks. A write depends linearly on earlier ones, giving a triangular system."""
+    """Runs the delta rule chunk by chunk. Solving one triangular system gives all of a chunk's updates."""
     length = arrays[0].shape[3]
     count = -(-length // CHUNK)
     size = -(-length // count) if count else 1

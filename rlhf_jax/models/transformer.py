@@ -46,7 +46,7 @@ class Cache:
 
 @functools.partial(jax.jit, static_argnames=("layer", "remat"))
 def _run(layer: nn.Module, remat: bool, params: Params, *args: Any) -> Any:
-    # Jitted so that a deep model traces its block once. XLA inlines the calls: the layers stay unrolled.
+    # This is jitted so that a deep model traces its block only once. XLA still inlines every call.
     apply: Any = jax.checkpoint(layer.apply) if remat else layer.apply
     return apply({"params": params}, *args)
 
@@ -58,6 +58,7 @@ def _self_metadata(mask: jax.Array, budget: int | None) -> AttentionMetadata:
 
 
 def _joined(block: Params) -> Params:
+    """Fuses a block's matrices that share an input, such as query, key and value."""
     block = dict(block)
     for (layer, name), parts in JOINED.items():
         if all(part in block.get(layer, ()) for part in parts):
@@ -80,7 +81,7 @@ class Transformer:
     second_type: int = 0  # an encoder's token type for the second text of a pair
 
     def fused(self, wanted: str) -> Self:
-        """Returns a copy with the attention kernel that the setting `wanted` gives on these devices."""
+        """Returns a copy that uses the attention kernel `wanted`; "auto" picks the best for the devices."""
         return dataclasses.replace(self, attention=attention.choose(wanted, self.arch, self.dtype)[0])
 
     def with_head(self, head: Head) -> Self:
@@ -103,7 +104,7 @@ class Transformer:
                 )
 
     def typed(self, s: Sequences) -> Sequences:
-        """Adds the token types that `type_markers` imply. A response takes its prompt's last type."""
+        """Adds token type ids from `type_markers`. A response has the type of its prompt's last token."""
         if not self.arch.type_markers:
             return s
         marked = jnp.full(s.prompt.shape, -1)
@@ -156,7 +157,7 @@ class Transformer:
     def hidden_and_routed(
         self, params: Params, sequences: Sequences, frozen: FrozenActivations | None = None
     ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        """Returns the result of `hidden`, and every MoE block's token counts per expert (`routed`)."""
+        """Returns the final hidden states, and how many tokens each MoE block routed to each expert."""
         frozen = frozen or self.frozen_activations(params, sequences)
         top = self._advance(params, frozen, sequences, self.arch.layers)
         return self._final_norm(params, top.response), top.routed
@@ -243,7 +244,7 @@ class Transformer:
         rows: DecodeBatch,
         types: jax.Array | None = None,
     ) -> tuple[jax.Array, Cache]:
-        """Runs one decoding step on [B, G] tokens. Returns `rows.computed`'s hidden states and the cache."""
+        """Decodes one step of [B, G] tokens. Returns the computed rows' hidden states, and the cache."""
         slots, packing = rows.slots[..., None], rows.computed.packing
         positions = cache.metadata.key_positions[:, None, :1] + slots
         metadata = cache.metadata._replace(query_positions=positions, packing=packing, decode_batch=rows)
@@ -338,12 +339,12 @@ class Transformer:
         return dataclasses.replace(self, arch=encoder).encode(params, tokens, mask, None, budget)
 
     def _first_token(self, prompt: jax.Array) -> jax.Array:
-        """Returns the input of slot 0, [B, 1]: the decoder's start token, or else the prompt's last."""
+        """Returns the first token to decode from, [B, 1]: the start token, or else the prompt's last."""
         start = self.arch.start_token
         return prompt[:, -1:] if start is None else jnp.full_like(prompt[:, -1:], start)
 
     def _cached_mask(self, prompt_mask: jax.Array) -> jax.Array:
-        """Returns the mask of the cached prompt tokens. Without an encoder, the last goes to slot 0."""
+        """Masks the prompt tokens in the KV cache. A decoder-only model reads the last with the response."""
         return prompt_mask if self.arch.encoder else prompt_mask[:, :-1]
 
     def _response_metadata(self, prompt_mask: jax.Array, slots: int) -> AttentionMetadata:
@@ -369,7 +370,7 @@ class Transformer:
     def _layers(
         self, params: Params, layers: range, x: jax.Array, metadata: AttentionMetadata, *states: list
     ) -> tuple[jax.Array, list, list[jax.Array]]:
-        """Runs the blocks in `layers`. Returns their output, their keys and values, and `routed`.
+        """Runs the blocks in `layers`. Returns their output, keys and values, and tokens per expert.
 
         `states` are the prompt's KV cache and then the responses', if any. Each has one entry per layer.
         """
@@ -420,9 +421,9 @@ class Transformer:
         response, _, upper_routed = self._layers(params, range(joint, depth), response, metadata, prompt_kv)
         response = metadata.packing.unpack(response)
         if prompt_metadata.packing.fill is not None:
-            # A prompt over its budget gives NaN, which a sliding window could otherwise hide.
+            # Prompts that overflow the packed buffer must give NaN, even if a sliding window hides them.
             response += prompt_metadata.packing.fill.astype(self.dtype)
-        if slots < width:  # as in `Packing`, a budget that is too small gives NaN
+        if slots < width:  # responses were cut to `slots`; a longer one gives NaN instead of a wrong result
             response = jnp.pad(response, ((0, 0), (0, 0), (0, width - slots), (0, 0)))
             response += jnp.where(s.response_mask[..., slots - 1].any(), jnp.nan, 0).astype(self.dtype)
         routed = (*frozen.routed, *lower_routed, *upper_routed)

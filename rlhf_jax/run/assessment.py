@@ -26,19 +26,19 @@ class Assessment:
     def __init__(
         self, run: Run, workdir: Workdir, display: Display, stop: Stop, frozen: Params, state: State
     ) -> None:
-        """`state` is the one that the run starts or resumes from."""
+        """`state` is the training state that the run starts or resumes from."""
         self._run, self._workdir, self._display = run, workdir, display
         self._stop, self._frozen = stop, frozen
         self._validations: dict[int, Estimates] = {}  # by step
         self.summary, self._before = self._still_valid(state)
-        if "after" not in self.summary:  # a finished run keeps the data counts that it has
+        if "after" not in self.summary:  # only an unfinished run updates its counts of rows
             self.summary.pop("data", None)
             if counts := run.data.counts():
                 self.summary = {"data": counts} | self.summary
         self._write()
 
     def _still_valid(self, state: State) -> tuple[dict[str, Any], Estimates]:
-        """Returns the sections of the stored summary that apply to `state`, and the estimates of "before"."""
+        """Returns the parts of `summary.json` that still apply, and the results from before training."""
         stored = workdirs.read_summary(self._workdir.files)
         valid = ["data", "before"] if int(state.step) else ["data"]
         if self._run.loop.finished(state) and stored.get("result", {}).get("step") == _result_step(state):
@@ -49,7 +49,7 @@ class Assessment:
         try:
             shares = np.load(io.BytesIO((self._workdir.files / "before.npz").read_bytes()))
             return summary, {name: Estimate(summary["before"][name], shares[name]) for name in shares}
-        except Exception:  # a damaged file can raise many types of exception, and all is then measured again
+        except Exception:  # a damaged file raises many types of error; everything is measured again
             return {}, {}
 
     @property
@@ -68,14 +68,14 @@ class Assessment:
             self._run.loop.selection.check(self.summary["before"])
 
     def during(self, state: State) -> dict[str, float]:
-        """Validates a step. A signal does not interrupt this, because it decides the best checkpoint."""
+        """Runs validation during training. Ctrl-C waits for it, as it decides the best checkpoint."""
         step = int(state.step)
         self._validations[step] = self._measure("validation", state.trained, step, lambda: False) or {}
         self._run.loop.selection.check(self._validations[step])
         return figures(self._validations[step])
 
     def after(self, state: State) -> Params:
-        """Evaluates and returns the best weights, or else the last, with a reward model's offset applied."""
+        """Evaluates and returns the best weights, or else the last. A reward model is first centred."""
         run, step = self._run, _result_step(state)
         trained = workdirs.weights_at(self._workdir, step, state)
         result = self.summary.get("result") or {"step": step, "offset": run.offset(self._frozen, trained)}
@@ -103,7 +103,7 @@ class Assessment:
     def _evaluate(
         self, section: str, split: str, trained: Params, step: int, known: Estimates | None = None
     ) -> Estimates | None:
-        """Returns the estimates for a section of the summary, or None if it needs none or a signal came."""
+        """Evaluates a split. Returns None if it is absent or already evaluated, or if the run is stopped."""
         if not self._is_missing(section, split) or self._stop.signal:
             return None
         self._display.say(

@@ -20,7 +20,7 @@ from rlhf_jax.config.user_code import FUNCTION_LISTS, UserCode
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.hf import tiny
-from rlhf_jax.hf.model_card import Provenance, Results
+from rlhf_jax.hf.export import Provenance, Results
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.networks import Destination, Networks
 from rlhf_jax.parallel import hosts
@@ -112,7 +112,7 @@ def _evaluate_rounded(
 
 
 def _set_up_as_trained(config: ConfigDict, workdir: Workdir) -> Run:
-    """Sets up an evaluation, and raises unless its settings, data and code are those that the card states."""
+    """Sets up an evaluation, and raises if its settings, data or code differ from those of training."""
     record.require_credentials(config)
     run = set_up(config, HELD_OUT, "evaluate")
     earlier = hosts.on_main(lambda: record.read(workdir.files))
@@ -130,7 +130,7 @@ def _set_up_as_trained(config: ConfigDict, workdir: Workdir) -> Run:
 def _provenance(
     config: ConfigDict, networks: Networks, folder: Path, step: int, rounded: Sections | None
 ) -> Provenance:
-    """Describes the run from its record, because `--mode=export` may be given other settings than it had."""
+    """Describes the run from its `config.json`, as `--mode=export` may be given different settings."""
     run = record.read(folder)
     values = flatten_dict(run["config"], sep=".")
     name = values["algorithm"] if values["algorithm"] in ALGORITHMS else config.algorithm
@@ -140,9 +140,8 @@ def _provenance(
     changed.pop("algorithm", None)
 
     results = _stored_results(folder, step)
-    if step <= workdirs.last_code_change(
-        run
-    ):  # "before" was measured again, with later code than this step's
+    # After an edit to the user's code, "before" is measured again, and is not comparable with earlier steps.
+    if step <= workdirs.last_code_change(run):
         results.pop("before", None)
     if rounded is not None:
         rounded = rounded | {"before": results.get("before", {})}

@@ -23,6 +23,7 @@ from rlhf_jax.arrays.estimates import figures
 from rlhf_jax.config import checks, record
 from rlhf_jax.config.fields import algorithm_of, flatten
 from rlhf_jax.config.recipes import recorded
+from rlhf_jax.config.record import Record
 from rlhf_jax.config.user_code import UserCode
 from rlhf_jax.core import online
 from rlhf_jax.core.algorithm import Term
@@ -51,8 +52,8 @@ from rlhf_jax.run.prepare import (
 )
 from rlhf_jax.run.session import session
 from rlhf_jax.run.start import Parent
-from rlhf_jax.run.workdirs import Location, Record
-from rlhf_jax.tools.plan import Target, compiled_plan, estimated_plan, show_estimate
+from rlhf_jax.run.workdirs import Location
+from rlhf_jax.tools.plan import Plan, Target, compiled_plan, estimated_plan, show_estimate
 from rlhf_jax.workdir import artifacts, checkpoints, folders
 from rlhf_jax.workdir.logs import Display, to_json, write_atomically, write_json
 
@@ -112,7 +113,7 @@ def evaluate(
 def evaluate_in(
     config: ConfigDict, workdir: Path | None, step: int | None, splits: Splits = HELD_OUT
 ) -> dict[str, Any]:
-    """Works like `evaluate`, for a config whose stages are resolved. The workdir need not exist yet."""
+    """Works like `evaluate`, for a config with no `run:` model names. The workdir need not exist yet."""
     with session(config, training=False) as display, contextlib.ExitStack() as stack:
         run = set_up(config, splits, "evaluate")
         opened, draft = stack.enter_context(_results_draft(workdir, step)) if workdir else (None, None)
@@ -208,7 +209,7 @@ def _describe_data(run: Run, display: Display) -> None:
 def _offset(
     config: ConfigDict, workdir: Path, frozen: Params, trained: Params, step: int, run: Run | None = None
 ) -> float | None:
-    """Returns a reward model's offset. The summary has that of the run's result, and others are measured."""
+    """Returns the bias that centres a reward model's scores: from `summary.json`, or else measured."""
     if not (step and algorithm_of(config.algorithm).offset):
         return None
     if (result := workdirs.read_result(workdir)).get("step") == step:
@@ -219,10 +220,9 @@ def _offset(
 def _evaluation_record(run: Run) -> Record:
     """Returns the settings and fingerprints that are saved beside the results of an evaluation."""
     config = run.config
-    code = UserCode(flatten(config)).fingerprints()  # comes first, as it finds credentials to hide
-    return record.make(config, config.train.steps, run.held_out_fingerprints(), run.data.given) | {
-        "captured": code
-    }
+    code = UserCode(flatten(config)).fingerprints()  # first, as this finds the credentials to hide
+    settings = record.make(config, config.train.steps, run.held_out_fingerprints(), run.data.given)
+    return settings | {"captured": code}
 
 
 def _warn_if_not_comparable(config: ConfigDict, current: Record, earlier: Record) -> None:
@@ -236,7 +236,7 @@ def _warn_if_not_comparable(config: ConfigDict, current: Record, earlier: Record
         log.warning(f"These figures are not comparable with the run's own, as {edits[0]}.")
 
 
-# Looking at a run without training it
+# Inspecting a run without training it
 
 
 def check(
@@ -286,7 +286,7 @@ def plan(
     processes: int | None = None,
     start_from: Location = None,
     **arguments: object,
-) -> dict[str, Any]:
+) -> Plan:
     """Prints the memory that each phase needs per device, and returns the contents of `plan.json`.
 
     It takes the arguments of `train`, loads no weights, and writes that file only if it is given a `workdir`.
@@ -333,7 +333,7 @@ def _as_in_training(
 
 
 def _splits_to_plan_with(config: ConfigDict, splits: Splits, display: Display) -> Splits:
-    """Returns the splits to read. The config's data is needed only if a length has no limit."""
+    """Returns the data splits that a plan must read. It needs none if all lengths have a limit."""
     limits = "data.max_prompt_length", "data.max_completion_length"
     unset = [name for name in limits if checks.is_read(config, name) and config[name] is None]
     if any(rows is not None for rows in splits.values()) or (unset and config.data.train):

@@ -102,7 +102,7 @@ def with_arguments(
 
 @dataclass(frozen=True)
 class Run:
-    """The objects that a config describes. None of them holds weights."""
+    """The networks, trainer and memory estimate that a config describes. None of them holds weights."""
 
     config: ConfigDict
     networks: Networks
@@ -149,7 +149,7 @@ class Run:
         return SampleEvaluator.of(self.trainer, from_config(EvaluationSettings, self.config.evaluation))
 
     def baselines(self) -> dict[str, dict[str, float]]:
-        """Scores each trivial baseline on the validation set."""
+        """Scores trivial baselines, such as always preferring the longer answer, on the validation set."""
         config, rows = self.config, self.data.splits["validation"]
         by_rule: dict[str, Estimates] = {}
         if not config.evaluation.baselines:
@@ -171,6 +171,7 @@ class Run:
         return dataclasses.replace(self, trainer=trainer)
 
     def offset(self, frozen: Params, trained: Params) -> float | None:
+        """Returns the bias that centres a reward model's scores, or None for other algorithms."""
         return self.algorithm.offset(self.trainer, frozen, trained) if self.algorithm.offset else None
 
 
@@ -181,7 +182,7 @@ def prepare(config: ConfigDict, splits: Splits) -> Run:
     if config.data.check_memory:
         for field, examples in run.data.by_field.items():
             run.memory.refuse_longest_row(examples, trained=field in ("data.train", "pretraining.data"))
-    _ = run.loop, run.evaluators  # building them checks their settings
+    _ = run.loop, run.evaluators  # constructing these validates their settings
     return run
 
 
@@ -292,14 +293,15 @@ def _kl_penalty(config: ConfigDict, convert: bool) -> KLPenalty:
         return KLPenalty(0.0)
     if not (convert and algorithm.online):
         return from_config(KLPenalty, config.kl)
-    default = algorithm.kl_estimator or ("k3" if algorithm.kl_in_loss else "k1")  # k1 has no mean gradient
+    # As a loss term k1 teaches nothing, because its expected gradient is 0.
+    default = algorithm.kl_estimator or ("k3" if algorithm.kl_in_loss else "k1")
     builtin = {"k1": lambda: k1, "k3": lambda: k3}
     estimator = hooks.array_function(config.kl.estimator or default, "kl.estimator", builtin=builtin)
     return from_config(KLPenalty, config.kl, estimator=estimator)
 
 
 def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:
-    """Returns the settings with `dynamic_reward` as a reward's name, or as None for the weighted sum."""
+    """Checks which reward dynamic sampling looks at. In the result, None means their weighted sum."""
     options, names = from_config(RolloutSettings, config.rollout), [x.name for x in rewards.functions]
     name = options.dynamic_reward
     if options.dynamic_batches == 1 or name in names:
@@ -314,7 +316,9 @@ def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:
 
 
 def _warn_if_biased(sampling: Sampling, networks: Networks) -> None:
-    if (processor := networks.processor_shapes) and processor.masks_tokens:  # its mask covers these filters
+    if (
+        processor := networks.processor_shapes
+    ) and processor.masks_tokens:  # the loss applies the same token mask
         sampling = dataclasses.replace(sampling, top_k=0, top_p=1.0, no_repeat_ngram_size=0)
     if sampling.filtered:
         log.warning(
@@ -328,7 +332,7 @@ def _optimizer(config: ConfigDict, data: Datasets) -> AdamW:
     steps = _steps_of(epochs, config, data) if epochs and has_rows else config.train.steps or 1
     if (has_rows or not epochs) and warmup >= steps:
         raise UserError(f"optimizer.warmup_steps = {warmup} would outlast the {steps} steps.")
-    if hooks.is_placeholder(config.optimizer.custom):  # `prepare` refuses it, and other modes do not need it
+    if hooks.is_placeholder(config.optimizer.custom):  # an optimizer given in Python, needed only to train
         return AdamW(steps=steps)
     return from_config(AdamW, config.optimizer, "optimizer", steps=steps)
 
@@ -420,7 +424,7 @@ def _rewards(
     metrics = []
     if algorithm.generates and data.splits:
         metrics = make_metrics(config.evaluation.metrics, TASKS[config.task].metrics, _user_values(config))
-    if algorithm.generates and not config.data.legacy_tokens:  # an old run's limits cannot be changed
+    if algorithm.generates and not config.data.legacy_tokens:  # runs of old versions must still resume
         check_lengths([*functions, *metrics], data.splits, source, config.generation.max_new_tokens)
     steps_per_epoch = (
         len(data.splits["train"]) / config.train.batch_size if "train" in data.splits else math.inf
@@ -479,7 +483,7 @@ def _memory(
 
 
 def _validates_by_sampling(config: ConfigDict) -> bool:
-    """Returns True if validation samples, as it always does if `evaluation.generate` does not apply."""
+    """Returns True if validation generates text. Algorithms that train on their own samples always do."""
     evaluation = config.evaluation
     asked = evaluation.generate or evaluation.metrics or evaluation.distinct or config.reward.functions
     always = not is_read(config, "evaluation.generate")

@@ -30,14 +30,14 @@ from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.workdir.folders import AnyPath, is_remote
 from rlhf_jax.workdir.logs import Display
 
-_SHOW_CURSOR = "\x1b[?25h"  # the progress bar hides it
+_SHOW_CURSOR = "\x1b[?25h"  # the terminal code that restores the cursor, which the progress bar hides
 
 log = logging.getLogger("rlhf_jax")
 
 
 @contextlib.contextmanager
 def session(config: ConfigDict, *, training: bool = True, runs_code: bool = True) -> Iterator[Display]:
-    """Checks the config, enters its mesh, and yields the display. It explains an out-of-memory error.
+    """Checks the config, sets the device mesh, and yields the display. Explains out-of-memory errors.
 
     `runs_code` is true if the user's functions will be called, in which case they need their credentials.
     """
@@ -69,7 +69,7 @@ def session(config: ConfigDict, *, training: bool = True, runs_code: bool = True
 def _set_up_compilation_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # a step also has many small programs
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # cache the many small programs too
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # the cache is optional
     if jax.process_count() > 1:
@@ -134,7 +134,7 @@ def _check_hosts(config: ConfigDict, training: bool) -> None:
 
 # Signals
 
-_terminated: list[str] = []  # holds the workdir of the last run if SIGTERM stopped it
+_terminated: list[str] = []  # the previous run's workdir, if SIGTERM stopped that run
 
 
 def exit_if_terminated(workdir: AnyPath | None) -> None:

@@ -17,6 +17,7 @@ from ml_collections import ConfigDict
 from rlhf_jax.config import record
 from rlhf_jax.config.fields import flatten
 from rlhf_jax.config.recipes import config_of, recorded
+from rlhf_jax.config.record import Record
 from rlhf_jax.config.user_code import UserCode
 from rlhf_jax.core.update import Best, State, initial_state, optimized
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
@@ -26,7 +27,6 @@ from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.run import workdirs
 from rlhf_jax.run.prepare import Run
-from rlhf_jax.run.workdirs import Record
 from rlhf_jax.workdir import artifacts, checkpoints
 from rlhf_jax.workdir.folders import AnyPath, Workdir, as_path, holds_run, is_remote
 from rlhf_jax.workdir.logs import Display, read_lines, to_json, write_atomically, write_json
@@ -75,13 +75,13 @@ class Start(NamedTuple):
 
 
 def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" = None) -> Start:
-    """Loads the weights, makes or restores the state, and writes the run's record.
+    """Loads the weights, creates or restores the training state, and writes `config.json`.
 
     A checkpoint is checked against the run twice: before the weights load, so that most mistakes show at
     once, and again when the fingerprints of the weights are known.
     """
     code = UserCode(flatten(run.config))
-    code_fingerprints = code.fingerprints()  # comes first, as it finds credentials that the record must hide
+    code_fingerprints = code.fingerprints()  # first, as this finds the credentials to hide in `config.json`
     fingerprints = {name: examples.fingerprint() for name, examples in run.data.by_field.items()}
     step, earlier, branch = _find_checkpoint(run, workdir, parent, fingerprints)
     code_edits = code.changes_since(earlier)
@@ -109,7 +109,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
             code.trust(record.read_as_written(workdir.path))
             return Start(frozen, initial, state, RunRecord(earlier, code, workdir), has_result=True)
         if 0 < int(state.best.step) <= workdirs.last_code_change(current):
-            # Its score came from other code and is not comparable, but the checkpoint may still be the best.
+            # The best score predates a code edit, so it is reset. Its checkpoint is never deleted.
             current["kept_steps"] = sorted({*current["kept_steps"], int(state.best.step)})
             state = state.replace(best=sharding.create(Best.none))
         display.say(
@@ -128,7 +128,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
     run_record = RunRecord(current, code, workdir)
     hosts.on_main(lambda: artifacts.outdate_export(workdir.path))
     with hosts.synchronized_errors():
-        if code_edits and not branch:  # cleared first, as the new record no longer shows that it is stale
+        if code_edits and not branch:  # cleared first, or a crash would leave stale results unnoticed
             write_json(workdir.files / "summary.json", {})
         run_record.write()
         workdir.publish()
@@ -140,7 +140,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
 def _find_checkpoint(
     run: Run, workdir: Workdir, parent: "Parent | None", data_fingerprints: dict[str, str]
 ) -> "tuple[int, Record, Branch | None]":
-    """Returns the step to continue from, the record of the run that saved it, and the branch if it is one.
+    """Returns the step to continue from, the `config.json` saved with it, and a `Branch` or None.
 
     A new run gets step 0 and an empty record.
     """
@@ -177,7 +177,7 @@ def _load_weights(run: Run, data_fingerprints: dict[str, str]) -> tuple[Params, 
 def _make_record(run: Run, fingerprints: dict[str, str], earlier: Record, branch: "Branch | None") -> Record:
     current = record.make(run.config, run.loop.steps, fingerprints, run.data.given)
     current["plain_chat_template"] = run.networks.source.tokenizer.chat_template == PLAIN_TEMPLATE
-    # The same microbatch size gives the same rounding. A branch with longer rows may need a smaller one.
+    # An exact resume needs the same microbatch size, but a branch with longer rows may need a smaller one.
     is_resized = branch and any(name.startswith(_SIZING) for name in branch.changes)
     keeps_size = earlier.get("devices") == current["devices"] and not is_resized
     earlier_size = earlier.get("microbatch_size") if keeps_size else None
@@ -311,7 +311,7 @@ class Parent(NamedTuple):
 
 
 def pending(given: Parent | None, workdir: AnyPath, earlier: Record, latest: int | None) -> Parent | None:
-    """Returns the parent that the run has yet to branch from, or None if it is new or can simply resume.
+    """Returns the run whose checkpoint this one must copy, or None if it is new or can simply resume.
 
     `earlier` and `latest` are the record and the newest checkpoint in `workdir`, if it has them.
     """
@@ -365,7 +365,7 @@ class Branch:
             raise self._error("; ".join(reasons))
 
     def restore(self, shapes: State, current: Record) -> State:
-        """Returns the parent's state, and resets its KL coefficient and best score if they do not apply."""
+        """Restores the parent's state. Resets the KL coefficient and best score if their settings changed."""
         stored = checkpoints.shapes(self._checkpoints, self.step)
         needed = {sharding.path_name(path): x.shape for path, x in jax.tree.leaves_with_path(shapes)}
         if different := sorted(name for name in stored | needed if stored.get(name) != needed.get(name)):

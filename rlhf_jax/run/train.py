@@ -47,7 +47,7 @@ from rlhf_jax.workdir.checkpoints import Checkpoints
 from rlhf_jax.workdir.folders import Workdir
 from rlhf_jax.workdir.logs import Display, Logs, read_lines, require_wandb, tensorboard, weights_and_biases
 
-REPORT_EVERY = 120  # the least number of seconds between reports during training, as each reads all the logs
+REPORT_EVERY = 120  # minimum seconds between rewrites of `report.html`, as each reads all the logs
 OnStep = Callable[[Metrics, list[dict]], None]
 
 log = logging.getLogger("rlhf_jax")
@@ -57,7 +57,7 @@ log = logging.getLogger("rlhf_jax")
 class Result:
     workdir: Path
     summary: dict[str, Any]  # the contents of `summary.json`
-    state: State = field(repr=False)  # after the last step
+    state: State = field(repr=False)  # the training state after the last step
     policy: Policy | None = field(repr=False)  # with the weights that were exported; None for a reward model
     stopped: str | None  # "SIGINT", "SIGTERM" or "time limit" if the run has yet to finish
 
@@ -204,7 +204,7 @@ class _Callbacks(Callbacks):
 
     @contextlib.contextmanager
     def opened(self, first_step: int) -> Iterator[None]:
-        """Opens the outputs of a loop that continues after `first_step`. Closing them writes the report."""
+        """Opens the logs, checkpoints and progress bar at `first_step`. On exit, writes the report."""
         config, workdir, record = self.run.config, self.workdir, self.record.contents
         self._first_step = first_step
         with contextlib.ExitStack() as stack:
@@ -222,7 +222,7 @@ class _Callbacks(Callbacks):
                 writers = [stack.enter_context(tracker) for tracker in trackers if hosts.is_main()]
                 self._logs = stack.enter_context(Logs(workdir.files, first_step, writers, workdir.publish))
             self._monitor = SymptomMonitor(config.generation)
-            for metrics in read_lines(workdir.files / "metrics.jsonl"):  # of the steps before a resume
+            for metrics in read_lines(workdir.files / "metrics.jsonl"):  # replays the steps before a resume
                 if "step" in metrics:
                     self._monitor.see(metrics)
             self._advance_bar = stack.enter_context(self.display.progress(first_step, self.run.loop.steps))
@@ -261,7 +261,7 @@ class _Callbacks(Callbacks):
         return bool(self.stop.reason)
 
     def _samples_to_log(self, step: int, samples: list[dict]) -> list[dict]:
-        """Returns the samples of all hosts at the first and last steps and every `log.samples_every`."""
+        """Gathers all hosts' samples at the first step, the last, and every `log.samples_every` steps."""
         every, tokenizer = self.run.config.log.samples_every, self.run.networks.source.tokenizer
         is_due = every and (step % every == 0 or step in (1, self.run.loop.steps))
         by_host = hosts.all_gather([with_tokens(sample, tokenizer) for sample in samples] if is_due else [])

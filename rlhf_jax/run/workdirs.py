@@ -19,6 +19,7 @@ from ml_collections import ConfigDict
 from rlhf_jax.config import load_config, record
 from rlhf_jax.config.fields import algorithm_of, complete, field_objects, flatten, override, settings_for
 from rlhf_jax.config.recipes import split_variant
+from rlhf_jax.config.record import Record
 from rlhf_jax.config.user_code import UserCode
 from rlhf_jax.core.update import State
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
@@ -31,7 +32,6 @@ from rlhf_jax.workdir.folders import AnyPath, Workdir, holds_run
 from rlhf_jax.workdir.logs import Display
 
 Location = str | os.PathLike | None
-Record = dict[str, Any]  # the contents of a run's `config.json`
 STAGE_PREFIX = "run:"
 MAX_STAGE_DEPTH = 8
 
@@ -57,7 +57,7 @@ def default(recipe: str | None, config: ConfigDict) -> Path:
 
 
 def new(name: str) -> Path:
-    """Returns an unused folder. Runs with data or functions given in Python cannot be told apart by name."""
+    """Returns an unused folder under `runs/`, for a call to `train` that gives no workdir."""
     return next(path for n in itertools.count(1) if not (path := Path("runs") / f"{name}-{n}").exists())
 
 
@@ -99,7 +99,7 @@ def _is_resumable(workdir: AnyPath) -> bool:
 
 
 def restore_defaults(config: ConfigDict, *workdirs: AnyPath | None) -> ConfigDict:
-    """Gives `config`, in place, the defaults that the first of these runs with a checkpoint began with."""
+    """Fills `config`'s unset fields, in place, from the first of these workdirs that has a checkpoint."""
     for workdir in workdirs:
         if workdir and _is_resumable(workdir):
             earlier = record.read(workdir)
@@ -110,7 +110,7 @@ def restore_defaults(config: ConfigDict, *workdirs: AnyPath | None) -> ConfigDic
 
 
 def restore_keep_checkpoints(config: ConfigDict, workdir: AnyPath | None) -> None:
-    """Keeps a recipe from lowering a resumed run's `train.keep_checkpoints`. An override still can."""
+    """Keeps as many checkpoints as the resumed run did, unless the user explicitly asks for fewer."""
     if not field_objects(config)["train.keep_checkpoints"].is_override and workdir and _is_resumable(workdir):
         recorded = record.read(workdir)["config"]["train"]["keep_checkpoints"]
         config.train.keep_checkpoints = max(config.train.keep_checkpoints, recorded)
@@ -125,7 +125,7 @@ def read_summary(workdir: AnyPath) -> dict[str, Any]:
 
 
 def read_result(workdir: AnyPath) -> dict[str, Any]:
-    """Returns the `step` and `offset` of the run's result, or an empty dict if the run has not finished."""
+    """Returns the exported `step` and a reward model's `offset`; empty if the run has not finished."""
     return read_summary(workdir).get("result", {})
 
 
@@ -224,7 +224,7 @@ def _locations(config: ConfigDict) -> dict[str, str]:
 
 
 def resolve_stages(config: ConfigDict, train: Callable[[ConfigDict, Path], None] | None = None) -> ConfigDict:
-    """Replaces each stage, in place, by its export. `train(stage, workdir)` runs an unfinished one."""
+    """Replaces each `run:RECIPE` name, in place, by that run's export. `train` runs an unfinished one."""
 
     def export_of(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> str:
         name, recipe = config[field], config[field].removeprefix(STAGE_PREFIX)
@@ -258,7 +258,7 @@ def with_stand_ins(config: ConfigDict, *, announce: bool = False) -> ConfigDict:
 def _replace_stages(
     config: ConfigDict, if_unfinished: Callable[[ConfigDict, str, ConfigDict, Path], str], depth: int = 0
 ) -> ConfigDict:
-    """`if_unfinished(config, field, stage, the stage's workdir)` returns the name of the model to use."""
+    """Replaces each `run:RECIPE` name by that run's export, or else by what `if_unfinished` returns."""
     for field, name in _locations(config).items():
         if not name.startswith(STAGE_PREFIX):
             continue

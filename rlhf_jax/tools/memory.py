@@ -37,11 +37,11 @@ from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.sampling.rules import GenerationSettings
 from rlhf_jax.sampling.sampler import Layout, queue_length
 
-HEADROOM = 0.8  # a phase may fill this share of the memory that the state leaves free
-OVERESTIMATE = 3  # apart from the state, no estimate has exceeded the compiler's figure by a larger factor
+HEADROOM = 0.8  # temporary arrays may fill this share of the memory left by the weights and optimizer
+OVERESTIMATE = 3  # the largest factor by which temporary memory is assumed to be overestimated
 CPU_MICROBATCH, CPU_ROLLOUT = 16, 64  # limits on a CPU, where larger batches are no faster
 CPU_TOKENS = 2048  # the most response tokens in a microbatch on a CPU, although four rows are always allowed
-FEWEST_ROWS = 8  # a sampling layout fits if it leaves room to decode this many responses together
+FEWEST_ROWS = 8  # the sampler's copy of the weights must leave room to decode this many responses at once
 
 log = logging.getLogger("rlhf_jax")
 
@@ -72,7 +72,7 @@ class Sizes(NamedTuple):
 
     layout: Layout
     sample: int
-    measure: int
+    measure: int  # in forward passes without gradients
     reward: list[int]  # for each reward model
     update: int
 
@@ -80,7 +80,7 @@ class Sizes(NamedTuple):
 class Phase(NamedTuple):
     """The bytes that a phase of the run needs on one device."""
 
-    state: int  # the sum of `Memory.roles`, which is the same in every phase
+    state: int  # the weights and optimizer state, which stay on the device in every phase
     weights: int = 0  # temporary copies of the weights in another dtype or layout, and their gradients
     cache: int = 0
     activations: int = 0
@@ -209,7 +209,7 @@ class Memory:
         return phase.state + (phase.total - phase.state) / OVERESTIMATE
 
     def _layout(self) -> Layout:
-        """Returns the fastest layout of the sampler's weights that fits, or else the smallest."""
+        """Returns the fastest sharding of the sampler's weights that fits, or else the smallest."""
 
         def layouts() -> Iterator[Layout]:
             count = sharding.axis_size(sharding.AXES)
@@ -235,7 +235,8 @@ class Memory:
         if self.reward_models:
             phases["reward"] = max(map(self.reward, self.reward_models, sizes.reward), key=sum)
         phases["update"] = self.update(sizes.update)
-        copies = 1 if sharding.axis_size(sharding.AXES) == 1 else 2  # gathered, and then transposed
+        # An export gathers a sharded tensor and then transposes it, which takes two copies.
+        copies = 1 if sharding.axis_size(sharding.AXES) == 1 else 2
         return phases | {"export": Phase(self.state, copies * 4 * self.largest_tensor.size)}
 
     @property
@@ -360,14 +361,14 @@ class Memory:
         return 0 if self.model.dtype == jnp.float32 else sharding.device_bytes(optimized(self.trained)) // 2
 
     def _batch(self) -> int:
-        """Returns the bytes of a batch's large arrays: the frozen-layer activations and the `extras`."""
+        """Returns the bytes of a batch's large arrays: cached frozen-layer activations and custom extras."""
         bases = {role.base: role.model for role in self.networks.roles.values() if role.depth is not None}
         activations = self._tokens(self._on_device) * sum(x.arch.width * _itemsize(x) for x in bases.values())
         return activations + self._on_device * self._extras
 
     @functools.cached_property
     def _extras(self) -> int:
-        """The bytes per response that a user's `measure` adds. Shipped algorithms add none."""
+        """The bytes per response that a custom `Algorithm.measure` stores in the batch."""
         if (measure := self.algorithm.measure) is None or self.algorithm in ALGORITHMS.values():
             return 0
 

@@ -10,6 +10,7 @@ import functools
 import importlib.util
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -29,12 +30,13 @@ from rlhf_jax.evaluation.forward import forward_evaluator
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling.decode import DECODE
-from rlhf_jax.tools import hlo
 from rlhf_jax.tools.memory import Hardware, Memory
 from rlhf_jax.workdir.logs import Display
 
-PyTree = Any  # of arrays or their shapes
-CUDNN = (9, 10)  # the version to compile for
+PyTree = Any  # a tree of arrays or of their shapes
+MeshAxes = Mapping[str, Any]  # the `mesh` section of a config
+Plan = dict[str, Any]  # the contents of `plan.json`
+CUDNN = (9, 10)  # the cuDNN version to compile for
 MAX_DEVICES = 16_384
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
@@ -76,7 +78,7 @@ class Card(NamedTuple):
         ).devices
 
     def mock_driver(self) -> contextlib.AbstractContextManager:
-        """Returns a context in which the driver queries of JAX's cuDNN attention get this card's answers."""
+        """Returns a context in which JAX's cuDNN attention sees this GPU's version and capability."""
 
         def cudnn_version() -> int:
             if self.capability < (8, 0):
@@ -148,7 +150,7 @@ class Target(NamedTuple):
 
     @classmethod
     def of(
-        cls, target: str | None, devices: int | None, hosts: int | None, axes: Mapping[str, Any], fused: bool
+        cls, target: str | None, devices: int | None, hosts: int | None, axes: MeshAxes, fused: bool
     ) -> "Target":
         """Builds the target that the flags describe. `axes` are the mesh settings.
 
@@ -188,7 +190,7 @@ def _parse_target(target: str) -> tuple[str, int]:
     return name, int(count or 1)
 
 
-def _mesh_shape(count: int, hosts: int, axes: Mapping[str, Any]) -> tuple[int, ...]:
+def _mesh_shape(count: int, hosts: int, axes: MeshAxes) -> tuple[int, ...]:
     if min(count, hosts) < 1 or count % hosts:
         raise UserError(f"The device count ({count}) must be a positive multiple of --processes = {hosts}.")
     return sharding.mesh_shape(count, **axes)
@@ -197,7 +199,7 @@ def _mesh_shape(count: int, hosts: int, axes: Mapping[str, Any]) -> tuple[int, .
 # Making and showing a plan
 
 
-def estimated_plan(memory: Memory, display: Display) -> dict[str, Any]:
+def estimated_plan(memory: Memory, display: Display) -> Plan:
     """Shows the estimate, and returns the contents of `plan.json`."""
     show_estimate(memory, display)
     memory.warn_if_too_large()
@@ -208,7 +210,7 @@ def estimated_plan(memory: Memory, display: Display) -> dict[str, Any]:
     return {"phases": phases, "decode": None}
 
 
-def compiled_plan(trainer: Trainer, memory: Memory, target: Target, display: Display) -> dict[str, Any]:
+def compiled_plan(trainer: Trainer, memory: Memory, target: Target, display: Display) -> Plan:
     """Compiles every phase for a GPU target, shows the results, and returns the contents of `plan.json`."""
     assert target.card and target.mesh is not None
     display.say(f"For {target.mesh.size} x {target.card.name}, with {memory.networks.describe_attention()}")
@@ -250,9 +252,9 @@ def show_estimate(memory: Memory, display: Display) -> None:
 
 def _decoding_cost(memory: Memory, sampler: "Compiled", display: Display) -> dict[str, int]:
     """Shows and returns what it costs a device to decode one token."""
-    [step] = hlo.Program(sampler.program.as_text() or "").loops(DECODE)
+    [step] = HloProgram(sampler.program.as_text() or "").loops(DECODE)
     _, rows = memory.decoded_together(memory.sizes.layout, memory.sizes.sample)
-    kernels, exchanged = hlo.kernels(step), sum(x.bytes for x in hlo.collectives(step))
+    kernels, exchanged = kernel_count(step), sum(x.bytes for x in collectives(step))
     display.say(
         f"Per decoded token, each device runs {kernels:,} kernels on {rows:,} rows, "
         f"and exchanges {exchanged / 1e6:.2f} MB with the others."
@@ -359,7 +361,7 @@ def compile_phases(
 
 
 def batch_shapes(trainer: Trainer, frozen: Params, state: State, rows: Batch, key: jax.Array) -> Experience:
-    """Runs a step up to its update, with rewards of 0. An offline algorithm is also validated."""
+    """Compiles a step up to its optimizer update, and returns the shapes of the batch to train on."""
     if not trainer.algorithm.online:
         forward_evaluator(trainer).measure(frozen, state.trained, rows, 0)
         return offline.prepare(trainer, frozen, state.trained, rows)
@@ -390,3 +392,58 @@ def _device_bytes(tree: PyTree) -> int:
     """Returns the bytes on one device. An array that appears twice in the tree counts once."""
     arrays = {id(x): x for x in jax.tree.leaves(tree) if isinstance(x, jax.ShapeDtypeStruct)}
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays.values())
+
+
+# Reading a compiled program's HLO text, to count the kernels and the collectives in a loop
+
+COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
+# Operations that launch no kernel. `while` is absent because `HloProgram.loops` expands it.
+_FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "partition-id")
+_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%?[\w.\-]+ = (.*?) ([\w\-]+)\((.*)$", re.M)
+_CALLED = re.compile(r"\b(?:body|condition|calls|to_apply|\w+_computation)=%?([\w.\-]+)")
+
+
+class Instruction(NamedTuple):
+    result: str  # its type, such as `bf16[8,128]{1,0}`, or a tuple of those
+    operation: str
+    rest: str  # operands and attributes
+
+    @property
+    def bytes(self) -> int:
+        arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", self.result)
+        return sum(int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", x))) for bits, x in arrays)
+
+
+class HloProgram:
+    def __init__(self, text: str) -> None:
+        computations = re.findall(r"^(?:ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}", text, re.S | re.M)
+        self._computations = {name: _instructions(body) for name, body in computations}
+
+    def loops(self, scope: str) -> list[list[Instruction]]:
+        """Returns one iteration of each loop that was traced directly under `jax.named_scope(scope)`.
+
+        A nested loop counts as one iteration.
+        """
+        in_scope = re.compile(rf'op_name="[^"]*\b{scope}\)*/while"')
+        loops = (x for body in self._computations.values() for x in body if x.operation == "while")
+        return [list(self._executed(_CALLED.findall(x.rest))) for x in loops if in_scope.search(x.rest)]
+
+    def _executed(self, names: list[str]) -> Iterator[Instruction]:
+        for x in (x for name in names for x in self._computations[name]):
+            if x.operation in ("while", "call", "async-start"):
+                yield from self._executed(_CALLED.findall(x.rest))
+            else:
+                yield x
+
+
+def _instructions(body: str) -> list[Instruction]:
+    return [Instruction(*parts) for parts in _INSTRUCTION.findall(body)]
+
+
+def kernel_count(instructions: list[Instruction]) -> int:
+    return sum(x.operation not in _FREE and not x.operation.endswith("-done") for x in instructions)
+
+
+def collectives(instructions: list[Instruction]) -> list[Instruction]:
+    """Returns the collectives. The `bytes` of each are those that a device holds after it."""
+    return [x for x in instructions if x.operation.removesuffix("-done") in COLLECTIVES]

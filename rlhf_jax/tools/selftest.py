@@ -115,7 +115,7 @@ def metrics_of(
 ) -> list[Metrics]:
     """Trains or resumes, and returns the metrics of the steps that ran.
 
-    Step `until` ends the run as a crash would, which saves the time of validating, saving and exporting.
+    The run is aborted after step `until`, to save the time of validating, saving and exporting.
     """
     steps = []
 
@@ -147,7 +147,7 @@ def fastest_dtype() -> str:
 # These models have four query heads and two key heads, of a size that the fused kernels accept.
 CAUSAL = "tiny-random:llama,hidden_size=128,head_dim=64"
 WINDOWED = "tiny-random:mistral,hidden_size=128,head_dim=64,sliding_window=12"
-# Two responses share each prompt. The lengths straddle the kernels' blocks of 128.
+# Two responses share each prompt. Lengths lie on both sides of the kernels' block size, 128.
 _random = np.random.default_rng(0)
 PROMPTS = [_random.integers(256, size=n).tolist() for n in (270, 100, 1)]
 _LENGTHS = ((140, 9), (1, 60), (30, 129))
@@ -409,7 +409,7 @@ def memory_bandwidth() -> float:
     """Returns the bytes read and written per second when an array far larger than the caches is updated."""
     x, add = jnp.zeros(2**26 if _on_cpu() else 2**28), jax.jit(lambda x: x + 1, donate_argnums=0)
 
-    def eight_passes() -> None:  # queued together, so that the time to launch them does not count
+    def eight_passes() -> None:  # dispatched without waiting, so that launch overhead is hidden
         nonlocal x
         for _ in range(8):
             x = add(x)
@@ -431,5 +431,5 @@ def _on_cpu() -> bool:
 
 
 def _multiplied_weights(name: str) -> int:
-    """Returns the number of weights other than the embedding table, which is only looked up."""
+    """Counts the weights that take part in matmuls, which excludes the embedding table."""
     return sum(x.size for x in jax.tree.leaves(Pretrained(name).shapes() | {"embed": None}))

@@ -16,7 +16,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.parallel import hosts
@@ -24,7 +24,7 @@ from rlhf_jax.workdir.folders import CONFIGS, SPARE, AnyPath, Workdir, is_remote
 from rlhf_jax.workdir.logs import to_json, write_json
 
 LEDGER = "written.json"
-SUFFIXES = ("", "_adapter", "_critic")  # of the folders that make up one export
+SUFFIXES = ("", "_adapter", "_critic")  # an export is up to three folders, with these name endings
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 # Training overwrites these. It only adds files to `evaluations/`, `tensorboard/`, `wandb/` and `profile/`.
 _REWRITTEN = ("metrics.jsonl", "samples.jsonl", "summary.json", "before.npz", "report.html", SPARE)
@@ -44,7 +44,7 @@ log = logging.getLogger("rlhf_jax")
 
 
 class Entry(TypedDict):
-    """What the ledger holds for one export."""
+    """The entry in `written.json` for one export."""
 
     current: bool  # False while the export is being replaced, and once training has continued past it
     files: dict[str, str]  # path inside the workdir -> hash
@@ -52,7 +52,7 @@ class Entry(TypedDict):
 
 
 def ledger(workdir: AnyPath) -> dict[str, Entry]:
-    """Returns the ledger entry of each export, keyed by folder name. Versions up to 0.2.0 wrote no ledger."""
+    """Returns the entries of `written.json` by export folder. Versions up to 0.2.0 wrote no such file."""
     try:
         return dict(json.loads((workdir / LEDGER).read_bytes())["exports"])
     except (OSError, ValueError, KeyError, TypeError):
@@ -74,7 +74,7 @@ def outdate_export(workdir: AnyPath) -> None:
 
 
 def write_export(workdir: Workdir, name: str, export: Callable[[Path, Say], None], say: Say) -> None:
-    """Calls `export(folder, say)` on a draft folder, and then moves its files to the folder `name`."""
+    """Calls `export(folder, say)` on a temporary folder, and then moves its files to the folder `name`."""
     draft = workdir.files / ".export-draft"
     shutil.rmtree(draft, ignore_errors=True)  # a killed run may have left one
     try:
@@ -86,13 +86,14 @@ def write_export(workdir: Workdir, name: str, export: Callable[[Path, Say], None
 
 
 def _install(workdir: Workdir, draft: Path, name: str) -> None:
+    """Moves a finished export into place, replacing only unedited files that an earlier export wrote."""
     root, entry = workdir.path, ledger(workdir.path).get(name) or Entry(current=False, files={})
     new = {x.relative_to(draft).as_posix(): _hash(x) for x in draft.rglob("*") if x.is_file()}
     folders = [name + suffix for suffix in SUFFIXES if (root / (name + suffix)).is_dir()]
     weights = [
         f"{x}/{file.name}" for x in folders for file in (root / x).iterdir() if _WEIGHTS.fullmatch(file.name)
     ]
-    # The ledger may come from someone else, so only its entries inside the export folders are trusted.
+    # Anyone may have written `written.json`, so entries outside the export folders are ignored.
     recorded = [x for x in entry["files"] | entry.get("previous", {}) if _is_inside(x, folders)]
     present = {x: _hash(root / x) for x in {*new, *recorded, *weights} if (root / x).exists()}
     replaceable = {
@@ -164,13 +165,13 @@ def _hash(path: AnyPath) -> str:
 
 @contextlib.contextmanager
 def evaluation_draft(workdir: Workdir) -> Iterator[Path]:
-    """Yields a temporary folder for results. These modes take no lock, so several may run at once."""
+    """Yields a temporary folder for results, since several evaluations of a run may go on at once."""
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=workdir.files) as folder:
         yield Path(folder)
 
 
 def add_evaluation(
-    workdir: Workdir, source: Path, names: Sequence[str], step: int, settings: dict[str, Any]
+    workdir: Workdir, source: Path, names: Sequence[str], step: int, settings: Mapping[str, object]
 ) -> AnyPath:
     """Copies the results `names` from `source` to a new folder in `evaluations/`, and returns it.
 

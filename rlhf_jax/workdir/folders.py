@@ -1,4 +1,4 @@
-"""Opens a workdir, which is locked against a second run and written by one host.
+"""Opens a workdir, a run's output folder. It is locked against other runs, and only host 0 writes it.
 
 Orbax writes checkpoints directly to the workdir. All other files are written locally. A bucket does not
 support appending, so its files are kept in a scratch folder and uploaded whole. The other hosts also get a
@@ -35,7 +35,7 @@ RELOADED = (
 CONFIGS = ("config.json", "adapter_config.json")
 SPARE = "export.new"  # in a bucket, holds a complete export while the main one is replaced
 UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
-_locked: set[Path] = set()  # a file lock does not exclude the process that holds it
+_locked: set[Path] = set()  # locked by this process, which the OS would let lock a file twice
 
 
 def as_path(name: str | os.PathLike) -> Any:
@@ -80,7 +80,7 @@ class _LiteralPath(type(epath.Path())):  # type: ignore[misc]
 
 
 def as_epath(name: str | os.PathLike) -> epath.Path:
-    """Returns a path in which Orbax's own globs find its files, whatever characters the name has."""
+    """Returns an `epath.Path` that Orbax can search, even if its name has characters such as `[`."""
     return _LiteralPath(name) if glob.has_magic(os.fspath(name)) else epath.Path(name)
 
 
@@ -92,13 +92,14 @@ def is_remote(name: str | os.PathLike) -> bool:
 class Workdir:
     path: AnyPath
     files: Path  # the local folder where this process reads and writes everything except checkpoints
-    _sent: dict[Path, tuple[int, int]] = field(default_factory=dict)
+    _sent: dict[Path, tuple[int, int]] = field(default_factory=dict)  # each file's mtime and size at upload
 
     @property
     def checkpoints(self) -> AnyPath:
         return self.path / "checkpoints"
 
     def download(self) -> None:
+        """Copies the files that a resumed run reads into the local scratch folder."""
         for source in (match for pattern in RELOADED for match in self.path.glob(pattern)):
             copy = self.files / source.relative_to(self.path)
             copy.parent.mkdir(parents=True, exist_ok=True)

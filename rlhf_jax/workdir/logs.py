@@ -35,7 +35,8 @@ PUBLISH_EVERY = 60  # seconds
 HEADLINE = ("reward", "kl", "loss", "accuracy")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
-Tracker = Callable[[int, Mapping[str, float], Sequence[Mapping[str, Any]]], None]
+Sample = Mapping[str, Any]  # a prompt with its completion and reward
+Tracker = Callable[[int, Mapping[str, float], Sequence[Sample]], None]
 
 log = logging.getLogger("rlhf_jax")
 
@@ -43,7 +44,7 @@ log = logging.getLogger("rlhf_jax")
 def to_json(value: object, indent: int | None = None) -> str:
     """Serialises `value` as strict JSON, writing NaN and infinities as null."""
 
-    def clean(x: Any) -> Any:
+    def clean(x: object) -> object:
         if hasattr(x, "tolist"):
             x = x.tolist()
         if isinstance(x, Mapping):
@@ -100,7 +101,7 @@ class Logs(contextlib.AbstractContextManager["Logs"]):
         self._thread = ThreadPoolExecutor(1)
         self._pending = self._thread.submit(lambda: None)
 
-    def write(self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
+    def write(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample]) -> None:
         self._pending.result()
         self._pending = self._thread.submit(self._write, step, metrics, samples)
 
@@ -109,7 +110,7 @@ class Logs(contextlib.AbstractContextManager["Logs"]):
         self._pending.result()
         self._publish()
 
-    def _write(self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
+    def _write(self, step: int, metrics: Mapping[str, float], samples: Sequence[Sample]) -> None:
         for path, rows in ((self._metrics, [metrics]), (self._samples, samples)):
             with path.open("a", encoding="utf-8") as file:
                 file.writelines(to_json({"step": step, **row}) + "\n" for row in rows)
@@ -126,7 +127,7 @@ class Logs(contextlib.AbstractContextManager["Logs"]):
 
 
 def _forget_after(path: Path, step: int) -> None:
-    """Drops the steps that will run again, and a last line that a crash truncated."""
+    """Truncates a log after `step`, since a resumed run repeats later steps. Drops a partial last line."""
     with path.open("a+b") as file:
         file.seek(0)
         size = 0
@@ -160,7 +161,9 @@ def require_wandb() -> None:
 
 
 @contextlib.contextmanager
-def weights_and_biases(folder: Path, project: str, name: str, config: Mapping[str, Any]) -> Iterator[Tracker]:
+def weights_and_biases(
+    folder: Path, project: str, name: str, config: Mapping[str, object]
+) -> Iterator[Tracker]:
     """Logs to one wandb run per workdir, even across resumes. wandb's settings give the account and mode."""
     import wandb
 
@@ -176,7 +179,7 @@ def weights_and_biases(folder: Path, project: str, name: str, config: Mapping[st
         hint = "Log in, or set WANDB_MODE=offline."
         raise UserError(f"Weights & Biases did not start: {error} {hint}") from None
 
-    def write(step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
+    def write(step: int, metrics: Mapping[str, float], samples: Sequence[Sample]) -> None:
         rows = [[step, plain(x["prompt"]), x["completion"], x.get("reward")] for x in samples]
         table = {"samples": wandb.Table(["step", "prompt", "completion", "reward"], rows)} if rows else {}
         run.log({"step": step, **metrics, **table})
@@ -193,6 +196,8 @@ def printable(text: str) -> str:
 
 
 class Display(logging.Handler):
+    """Shows a run's messages, warnings, progress bar and tables in the terminal or notebook."""
+
     def __init__(self, *, quiet: bool = False) -> None:
         super().__init__(logging.WARNING)
         self.console = Console(quiet=quiet, highlight=False, markup=False, emoji=False)
@@ -209,7 +214,7 @@ class Display(logging.Handler):
 
     @contextlib.contextmanager
     def showing_warnings(self) -> Iterator[None]:
-        """Sends warnings to the console, or to the root logger when quiet. Both would show them twice."""
+        """Shows the library's warnings without credentials: on the console, or when quiet via `logging`."""
         logger = logging.getLogger("rlhf_jax")
         propagated = logger.propagate
 
@@ -249,7 +254,7 @@ class Display(logging.Handler):
 
             yield advance
 
-    def samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+    def samples(self, step: int, samples: Sequence[Sample]) -> None:
         rows = []
         for sample in samples:
             # For a chat, show only the last message, which is the one being answered.
@@ -292,6 +297,7 @@ def metric_names(results: Iterable[Iterable[str]]) -> list[str]:
     return list(dict.fromkeys(name for names in results for name in names if not name.endswith("_stderr")))
 
 
-def figure(metrics: Mapping[str, Any], name: str) -> str:
+def figure(metrics: Mapping[str, float | None], name: str) -> str:
+    """Formats a metric with its standard error, or as a dash if it is missing."""
     value, error = (math.nan if x is None else x for x in (metrics.get(name), metrics.get(f"{name}_stderr")))
     return "-" if math.isnan(value) else f"{value:z.3f}" + ("" if math.isnan(error) else f" +/- {error:.3f}")

@@ -11,7 +11,7 @@ from rlhf_jax.main import main
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling import sampler
 from rlhf_jax.sampling.decode import DECODE
-from rlhf_jax.tools import hlo
+from rlhf_jax.tools.plan import HloProgram, collectives, kernel_count
 
 pytestmark = pytest.mark.gpu_compiler
 VOCABULARY, WIDTH, LAYERS = 8192, 512, 2
@@ -69,7 +69,7 @@ def plan(monkeypatch, tmp_path):
 
 
 def decode_step(texts):
-    [step] = hlo.Program(texts["sample"]).loops(DECODE)
+    [step] = HloProgram(texts["sample"]).loops(DECODE)
     return step
 
 
@@ -93,30 +93,30 @@ def test_on_eight_h100s_no_weight_moves_in_a_loop_and_attention_is_fused(plan):
     # No other dimension of this model is near the responses' length, with or without the prompt's.
     shapes = set(re.findall(r"(?:bf16|f32|pred)\[([\d,]+)\]", "".join(texts.values())))
     assert max(sum(840 <= int(n) < 1000 for n in shape.split(",")) for shape in shapes) == 1
-    chunk_loops = hlo.Program(update).loops(CHUNKS)
-    assert len(chunk_loops) == 2 and not any(map(hlo.collectives, chunk_loops))
+    chunk_loops = HloProgram(update).loops(CHUNKS)
+    assert len(chunk_loops) == 2 and not any(map(collectives, chunk_loops))
 
 
 def test_a_weight_gathered_while_decoding_would_be_noticed(plan, monkeypatch):
     monkeypatch.setattr(sampler, "_gathered", sharding.constrain_params)
-    assert sum(x.bytes for x in hlo.collectives(decode_step(plan("h100:8")[1]))) > WIDTH * WIDTH
+    assert sum(x.bytes for x in collectives(decode_step(plan("h100:8")[1]))) > WIDTH * WIDTH
 
 
 def test_responses_take_turns_without_leaving_their_device(plan):
     found = decode_step(plan("h100:8", fields={"train.rollout_microbatch_size": 8})[1])
-    assert sum(x.bytes for x in hlo.collectives(found)) < 64
+    assert sum(x.bytes for x in collectives(found)) < 64
     assert len(fused_calls("\n".join(x.rest for x in found))) == 2 * LAYERS
 
 
 def test_a_tensor_parallel_sampler_moves_only_activations(plan, monkeypatch):
     monkeypatch.setattr("rlhf_jax.tools.memory.Memory._layout", lambda _: sampler.Layout(2, merge=True))
-    moved = [x.bytes for x in hlo.collectives(decode_step(plan("a100:8")[1]))]
+    moved = [x.bytes for x in collectives(decode_step(plan("a100:8")[1]))]
     rows = 256 // 4
     assert moved and sum(moved) <= 4 * rows * (VOCABULARY + (2 * LAYERS + 2) * WIDTH)
 
 
 def test_a_layer_decodes_in_at_most_sixteen_kernels(plan):
-    fewer, more = (hlo.kernels(decode_step(plan("h100:1", layers)[1])) for layers in (2, 3))
+    fewer, more = (kernel_count(decode_step(plan("h100:1", layers)[1])) for layers in (2, 3))
     assert 8 < more - fewer <= 16
 
 

@@ -20,9 +20,8 @@ from rlhf_jax.parallel import sharding
 from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
 from rlhf_jax.sampling.sampler import Layout
-from rlhf_jax.tools import hlo
 from rlhf_jax.tools.memory import HEADROOM, Hardware
-from rlhf_jax.tools.plan import compile_phases
+from rlhf_jax.tools.plan import HloProgram, collectives, compile_phases, kernel_count
 
 GPU = jax.sharding.AbstractDevice("a GPU", None, "gpu")
 
@@ -184,8 +183,8 @@ ENTRY %main (x: f32[8]) -> f32[8] {
   ROOT %loop = (s32[], f32[8]{0}) while(%x), condition=%condition, body=%body, metadata={op_name="jit(f)/decode/while"}
 }
 """  # noqa: E501
-    [step] = hlo.Program(text).loops("decode")
-    assert hlo.kernels(step) == 4 and sorted(x.bytes for x in hlo.collectives(step)) == [1, 256, 512]
+    [step] = HloProgram(text).loops("decode")
+    assert kernel_count(step) == 4 and sorted(x.bytes for x in collectives(step)) == [1, 256, 512]
 
 
 def room_for(phase):

@@ -12,8 +12,7 @@ from support import STOPS, letters, lines, small_config, train
 import rlhf_jax
 from rlhf_jax import Policy, UserError
 from rlhf_jax.config.fields import settings_for
-from rlhf_jax.hf.export import export
-from rlhf_jax.hf.model_card import Provenance
+from rlhf_jax.hf.export import Provenance, export
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hf.storage import Files
 from rlhf_jax.networks import ModelSettings, Networks

@@ -17,7 +17,7 @@ from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.batch import Budget, Sequences
 from rlhf_jax.arrays.packing import refill
 from rlhf_jax.sampling.decode import DECODE, Decoder, row_keys
-from rlhf_jax.tools import hlo
+from rlhf_jax.tools.plan import HloProgram
 
 KEY = jax.random.key(0)
 PROMPTS = [[5, 6, 7, 8, 9], [10], [11, 12, 13], [14, 15]]
@@ -109,7 +109,7 @@ def test_no_step_copies_the_cache(rows):
     model, params = F.load("tiny-random:llama")
     start, rules = F.encode(model, PROMPTS, responses_per_prompt=6), F.Sampling(77, STOPS)
     program = jax.jit(lambda x: F.sample(model, x, start, KEY, rules, microbatch_size=rows)).lower(params)
-    steps = hlo.Program(program.compile().as_text()).loops(DECODE)
+    steps = HloProgram(program.compile().as_text()).loops(DECODE)
     whole = [x.operation for step in steps for x in step if f",77,{model.arch.head_dim}]" in x.result]
     assert "fusion" in whole and "copy" not in whole
 

@@ -23,7 +23,7 @@ Kernel = Callable[..., jax.Array]  # takes the arguments of `plain.attend`
 PLAIN = "plain"
 CHOICES = ("auto", PLAIN, "cudnn", "splash", "tiled")
 KERNELS: dict[str, Kernel] = {"splash": flash.splash, "cudnn": flash.cudnn}
-# Kernels for one decoding step. The plain one is unpaged: a loop over pages makes a GPU wait for the host.
+# Kernels for one decoding step. "plain" reads the whole cache, as looping over its pages would stall a GPU.
 DECODING_KERNELS: dict[str, Kernel] = {
     PLAIN: plain.decode,
     "cudnn": flash.cudnn_decode,
@@ -89,7 +89,7 @@ def cross_attention(
 def prompt_first(
     mix: Callable, inputs: Sequence[jax.Array], metadata: AttentionMetadata, prompt_kv: Any
 ) -> tuple[jax.Array, Any]:
-    """Calls `mix(inputs, metadata, prompt_kv)`. Prompt tokens at the front run first, to give `prompt_kv`."""
+    """Runs the token mixer `mix` on any packed prompt tokens, and then on the responses that follow."""
     if metadata.prompt is None:
         return mix(inputs, metadata, prompt_kv)
     prompt, response = zip(*(jnp.split(x, [metadata.prompt.packing.size], 2) for x in inputs), strict=True)
@@ -134,7 +134,7 @@ def _rotate(x: jax.Array, positions: jax.Array, rotary: Rotary) -> jax.Array:
 
 
 def _computed_once(x: jax.Array) -> jax.Array:
-    """Returns x / 1 on a CPU, where XLA recomputes a sine for every head and layer, but never a quotient."""
+    """Keeps XLA's CPU backend from recomputing x in each head and layer, by dividing it by an opaque 1."""
     return x / jax.lax.optimization_barrier(jnp.ones_like(x)) if sharding.platform() == "cpu" else x
 
 

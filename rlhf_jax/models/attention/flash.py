@@ -182,7 +182,7 @@ def _cudnn_call(
         y, lse = call(*map(rows, (q, k, v)))
         return [groups(y, q), groups(lse.swapaxes(1, 2), q)]
 
-    # The residuals that JAX saves are swapped for those in `backward`, so XLA drops this forward call.
+    # JAX's saved output and log-sum-exp are replaced by those in `backward`, so this forward call never runs.
     (y, lse), vjp = jax.vjp(call, *map(rows, (q, k, v)))
     result, joint_lse, gradient = map(rows, backward)
     replacements = {id(y): result, id(lse): joint_lse.swapaxes(1, 2)}
@@ -297,7 +297,7 @@ class Tiles(NamedTuple):
 
 
 def worth_tiling(metadata: AttentionMetadata) -> bool:
-    """Returns True if tiling beats plain attention. Prompts have less padding, so they must be longer."""
+    """Returns True if the rows are long enough for tiled attention to be faster than plain attention."""
     return metadata.key_positions.shape[1] > (2 * TILE if metadata.prompt_positions is None else TILE)
 
 

@@ -142,7 +142,7 @@ def _scores(
     """Returns masked float32 attention scores, [B, G, KV heads, T x query heads per KV head, S]."""
     q = query.reshape(*keys.shape[:3], -1, keys.shape[4])
     if query.shape[3] == 1 and sharding.platform() == "cpu":
-        # As in `matmul.linear`, the few queries go on the right, which is the operand that is repacked.
+        # The CPU kernel copies its right operand, so the few queries go on the right.
         logits = jax.lax.optimization_barrier(einsum("bgksd,bgkdq->bgksq", keys, q.mT, jnp.float32)).mT
     else:
         logits = einsum("bgkqd,bgksd->bgkqs", q, keys, jnp.float32)
@@ -213,8 +213,8 @@ def _cache_mask(slots: jax.Array, lengths: jax.Array, window: int | None) -> jax
 def _read_pages(
     arrays: list[jax.Array], masks: list[jax.Array], window: int | None, cap: float | None, at_once: int
 ) -> Partial:
-    """Numbers the filled pages of all the rows, and reads them `at_once` at a time."""
-    # The cache keeps its shape. Reshaped, XLA would write each new slot twice, into copies of the whole.
+    """Attends to only the filled pages of the KV cache, processing `at_once` pages per iteration."""
+    # The cache must not be reshaped, or XLA copies all of it at every decoding step.
     q, cache, lengths = jax.lax.collapse(arrays[0], 0, 2), arrays[1:], masks[0].ravel()
     pages = (lengths + PAGE - 1) // PAGE
     ends, last_start = pages.cumsum(), cache[0].shape[3] - PAGE

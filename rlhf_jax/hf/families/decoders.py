@@ -1,22 +1,21 @@
-"""Llama and SmolLM2, and the decoders that reuse Llama's weight names: Mistral, Qwen, SmolLM3 and Gemma."""
+"""The decoder-only families. Mistral, Qwen, SmolLM and Gemma reuse the names of Llama's weights."""
 
 import dataclasses
 
 from rlhf_jax.hf import family
-from rlhf_jax.hf.families import rope
-from rlhf_jax.hf.family import TINY, Config, Family, Stored, Use, require
+from rlhf_jax.hf.family import QKV, TINY, Config, Family, Stored, Use, require
 from rlhf_jax.models.architecture import Architecture, Experts, Recurrence, Rotary
 
 
 def llama(config: Config, use: Use) -> Architecture:
-    require(rope.parameters(config), partial_rotary_factor=1.0)
+    require(family.rope_parameters(config), partial_rotary_factor=1.0)
     base = family.base_architecture(config)
     head_dim = config.get("head_dim") or base.head_dim
     return dataclasses.replace(
         base,
         kv_heads=config.get("num_key_value_heads") or base.heads,
         head_dim=head_dim,
-        max_positions=rope.max_positions(config),
+        max_positions=family.context_length(config),
         norm="rms",
         norm_eps=config.get("rms_norm_eps", 1e-6),
         activation=config.get("hidden_act", "silu"),
@@ -24,7 +23,7 @@ def llama(config: Config, use: Use) -> Architecture:
         qkv_bias=config.get("attention_bias", False),
         out_bias=config.get("attention_bias", False),
         mlp_bias=config.get("mlp_bias", False),
-        positions=rope.rotary(rope.parameters(config), head_dim),
+        positions=family.rotary(family.rope_parameters(config), head_dim),
         lm_head=family.lm_head(use, tied=config.get("tie_word_embeddings", False)),
         head=family.score_head(config, use),
     )
@@ -79,7 +78,7 @@ LLAMA = Family(
     heads={"lm": {"lm_head": "lm_head"}, "classifier": {"score": "head/score"}},
     tiny={**TINY, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 1024},
     unused=r"\.inv_freq$",
-    spellings=lambda config: rope.both_spellings(rope.parameters(config)),
+    spellings=lambda config: family.rope_spellings(family.rope_parameters(config)),
 )
 _TINY_MISTRAL = {**LLAMA.tiny, "sliding_window": 8}
 MISTRAL = dataclasses.replace(LLAMA, architecture=mistral, title="Mistral", tiny=_TINY_MISTRAL)
@@ -127,18 +126,18 @@ _LINEAR_SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head
 
 def qwen3_5(config: Config, use: Use) -> Architecture:
     """Reads the text model of Qwen3.5's dense sizes, in which most layers are recurrent."""
-    # A text token has the same position on all three axes of the multimodal rotary embedding.
+    # For text, Qwen's multimodal RoPE is ordinary RoPE, as a token has one position on all three axes.
     unscaled = {**config, "rope_parameters": None, "rope_scaling": None, "partial_rotary_factor": None}
     base = llama({"head_dim": 256, **unscaled}, use)
     every = config.get("full_attention_interval", 4)
-    rotary = rope.rotary(rope.parameters(config, partial_rotary_factor=0.25), base.head_dim)
+    rotary = family.rotary(family.rope_parameters(config, partial_rotary_factor=0.25), base.head_dim)
     base = dataclasses.replace(
         base,
         norm_offset=1.0,
         qk_norm=True,
         gated_attention=True,
         positions=rotary,
-        max_positions=rope.max_positions(config),
+        max_positions=family.context_length(config),
     )
     recurrence = Recurrence(*(config[f"linear_{name}"] for name in _LINEAR_SIZES))
     linear = family.layer_types(config, ((i + 1) % every > 0 for i in range(base.layers)), "linear_attention")
@@ -217,21 +216,21 @@ def gemma3(config: Config, use: Use) -> Architecture:
     config = {**_GEMMA3_DEFAULTS, **config}
     unscaled = {**config, "rope_parameters": None, "rope_scaling": None}
     base = dataclasses.replace(_gemma(unscaled, use, config.get("sliding_window_pattern", 6)), qk_norm=True)
-    full, local = (rope.rotary(x, base.head_dim) for x in _gemma3_rope(config))
+    full, local = (family.rotary(x, base.head_dim) for x in _gemma3_rope(config))
     return base.varying(positions=[local if x.window else full for x in base.blocks])
 
 
 def _gemma3_rope(config: Config) -> tuple[Config, Config]:
     """Returns the RoPE parameters of the full-attention layers and of the sliding-window layers."""
     theta, local_theta = config.get("rope_theta", 1e6), config.get("rope_local_base_freq", 1e4)
-    full = rope.of_layer_type(config, "full_attention", theta, config.get("rope_scaling"))
-    return full, rope.of_layer_type(config, "sliding_attention", local_theta, None)
+    full = family.rope_of_layer_type(config, "full_attention", theta, config.get("rope_scaling"))
+    return full, family.rope_of_layer_type(config, "sliding_attention", local_theta, None)
 
 
 def _gemma3_spellings(config: Config) -> Config:
     full, local = _gemma3_rope({**_GEMMA3_DEFAULTS, **config})
     thetas = {"rope_theta": full["rope_theta"], "rope_local_base_freq": local["rope_theta"]}
-    return {**thetas, "rope_scaling": rope.scaling(full)}
+    return {**thetas, "rope_scaling": family.rope_scaling(full)}
 
 
 GEMMA2 = dataclasses.replace(
@@ -253,4 +252,97 @@ GEMMA3 = dataclasses.replace(
     tiny={**GEMMA2.tiny, "sliding_window_pattern": 2},
     spellings=_gemma3_spellings,
     wrapper="gemma3",
+)
+
+
+# GPT-2 and DistilGPT2, and GPT-NeoX and Pythia
+
+
+def gpt2(config: Config, use: Use) -> Architecture:
+    require(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+    width, heads = config["n_embd"], config["n_head"]
+    return Architecture(
+        vocab_size=config["vocab_size"],
+        width=width,
+        layers=config["n_layer"],
+        heads=heads,
+        kv_heads=heads,
+        head_dim=width // heads,
+        mlp_width=config.get("n_inner") or 4 * width,
+        max_positions=config["n_positions"],
+        norm_eps=config.get("layer_norm_epsilon", 1e-5),
+        activation=config.get("activation_function", "gelu_new"),
+        token_types="words",
+        lm_head=family.lm_head(use, tied=config.get("tie_word_embeddings", True)),
+        head=family.score_head(config, use),
+    )
+
+
+GPT2 = Family(
+    gpt2,
+    title="GPT2",
+    prefix="transformer.",
+    trunk={
+        "wte": "embed/tokens",
+        "wpe": "embed/positions",
+        "h.{i}.ln_1": "block_{i}/attention_norm",
+        "h.{i}.attn.c_attn": Stored(QKV, transposed=True),
+        "h.{i}.attn.c_proj": Stored(("block_{i}/attention/out",), transposed=True),
+        "h.{i}.ln_2": "block_{i}/mlp_norm",
+        "h.{i}.mlp.c_fc": Stored(("block_{i}/mlp/up",), transposed=True),
+        "h.{i}.mlp.c_proj": Stored(("block_{i}/mlp/down",), transposed=True),
+        "ln_f": "final_norm",
+    },
+    heads={"lm": {"lm_head": "lm_head"}, "classifier": {"score": "head/score"}},
+    tiny={"n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 512},
+    lm_class="LMHeadModel",
+    unused=r"\.attn\.(masked_)?bias$",
+)
+
+
+def _neox_rope(config: Config) -> Config:
+    theta, share = config.get("rotary_emb_base", 10000.0), config.get("rotary_pct", 0.25)
+    return family.rope_parameters(config, rope_theta=theta, partial_rotary_factor=share)
+
+
+def _neox_spellings(config: Config) -> Config:
+    rope_params = _neox_rope(config)
+    older = {"rotary_emb_base": rope_params["rope_theta"], "rotary_pct": rope_params["partial_rotary_factor"]}
+    return {**family.rope_spellings(rope_params), **older}
+
+
+def gpt_neox(config: Config, use: Use) -> Architecture:
+    base = family.base_architecture(config)
+    return dataclasses.replace(
+        base,
+        norm_eps=config.get("layer_norm_eps", 1e-5),
+        activation=config.get("hidden_act", "gelu"),
+        parallel_residual=config.get("use_parallel_residual", True),
+        qkv_bias=config.get("attention_bias", True),
+        out_bias=config.get("attention_bias", True),
+        positions=family.rotary(_neox_rope(config), base.head_dim),
+        lm_head=family.lm_head(use, tied=config.get("tie_word_embeddings", False)),
+        head=family.score_head(config, use),
+    )
+
+
+GPT_NEOX = Family(
+    gpt_neox,
+    title="GPTNeoX",
+    prefix="gpt_neox.",
+    trunk={
+        "embed_in": "embed/tokens",
+        "layers.{i}.input_layernorm": "block_{i}/attention_norm",
+        "layers.{i}.attention.query_key_value": Stored(QKV, interleaved=True),
+        "layers.{i}.attention.dense": "block_{i}/attention/out",
+        "layers.{i}.post_attention_layernorm": "block_{i}/mlp_norm",
+        "layers.{i}.mlp.dense_h_to_4h": "block_{i}/mlp/up",
+        "layers.{i}.mlp.dense_4h_to_h": "block_{i}/mlp/down",
+        "final_layer_norm": "final_norm",
+    },
+    heads={"lm": {"embed_out": "lm_head"}, "classifier": {"score": "head/score"}},
+    tiny={**TINY, "max_position_embeddings": 1024},
+    unused=r"\.attention\.(masked_)?bias$|\.inv_freq$",
+    renames={r"^lm_head\.": "embed_out."},
+    spellings=_neox_spellings,
 )

@@ -3,7 +3,6 @@
 import dataclasses
 
 from rlhf_jax.hf import family
-from rlhf_jax.hf.families import rope
 from rlhf_jax.hf.family import QKV, TINY, Config, Family, Stored, Use, require
 from rlhf_jax.models.architecture import Architecture, Head, Learned
 
@@ -107,9 +106,9 @@ def _sliding_layers(config: Config) -> list[bool]:
 def _modernbert_rope(config: Config) -> tuple[Config, Config]:
     """Returns the RoPE parameters of the global-attention layers and of the local-attention layers."""
     theta, scaling = config.get("global_rope_theta", 16e4), config.get("rope_scaling")
-    full = rope.of_layer_type(config, "full_attention", theta, scaling)
+    full = family.rope_of_layer_type(config, "full_attention", theta, scaling)
     local_theta = config.get("local_rope_theta", 1e4) or theta
-    return full, rope.of_layer_type(config, "sliding_attention", local_theta, scaling)
+    return full, family.rope_of_layer_type(config, "sliding_attention", local_theta, scaling)
 
 
 def _modernbert_spellings(config: Config) -> Config:
@@ -125,7 +124,7 @@ def modernbert(config: Config, use: Use) -> Architecture:
     require(config, norm_bias=False)
     base, eps = family.base_architecture(config), config.get("norm_eps", 1e-5)
     sliding = _sliding_layers(config)
-    full, local = (rope.rotary(x, base.head_dim) for x in _modernbert_rope(config))
+    full, local = (family.rotary(x, base.head_dim) for x in _modernbert_rope(config))
     activation, bias = config.get("classifier_activation", "gelu"), config.get("classifier_bias", False)
     head = Head(family.label_count(config), activation=activation, layer_bias=bias, norm_eps=eps)
     return dataclasses.replace(
