@@ -283,7 +283,7 @@ def write_card(
     notices = [*notices, *run.notices] if use == "lm" else notices
     if writer.active:
         text = _card_text(source, run, kind, notices, adapter)
-        (writer.folder / CARD).write_card_text(text, encoding="utf-8", errors="backslashreplace")
+        (writer.folder / CARD).write_text(text, encoding="utf-8", errors="backslashreplace")
     return notices
 
 

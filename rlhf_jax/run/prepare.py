@@ -465,7 +465,7 @@ def _memory(
     shape = Shape(config.train.batch_size, 2 if algorithm.data == "pairs" else 1, prompt, response)
     if algorithm.online or generating:
         shape = shape._replace(group=generation.responses_per_prompt, response=generation.max_new_tokens)
-    functions = [reward.fn for reward in rewards.functions]
+    functions: list[object] = [reward.fn for reward in rewards.functions]
     assumed_columns = ("label",) if algorithm.data == "labelled" else ()  # a plan may read no data
     return Memory(
         algorithm=algorithm,
