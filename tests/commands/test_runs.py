@@ -101,8 +101,8 @@ def test_no_shape_compiles_twice(tmp_path, caplog):
         return Counter(m[1] for r in records if (m := re.match(r"Compiling jit\((\w+)\)", r.getMessage())))
 
     names = compiled(caplog.records)
-    assert [names[name] for name in ("sample_responses", "prepare", "update")] == [1] * 3
-    assert names["measure_responses"] <= 2  # validation never takes the sampler's log-probs
+    assert [names[name] for name in ("sample", "compute_advantages", "_scan_minibatches")] == [1] * 3
+    assert 1 <= names["_forward"] <= 2  # validation never takes the sampler's log-probs
     assert not compiled(caplog.records[seen[1] :])
     assert len({row["kl_coef"] for row in lines(tmp_path / "metrics.jsonl")}) == 10
 
