@@ -164,7 +164,9 @@ def generate(config: ConfigDict, workdir: Path, step: int | None = None) -> None
         with _results_draft(workdir, step) as (opened, draft):
             settings = _evaluation_record(run)
             _describe_data(run, display)
-            frozen, trained, step = workdirs.load_weights(config, run.networks, workdir, display, step)
+            frozen, trained, step = workdirs.load_weights(
+                config, run.networks, workdir, display, step, needs_critic=False
+            )
             write_atomically(draft / "generations.jsonl", lines(frozen, trained))
             saved = artifacts.add_evaluation(opened, draft, ["generations.jsonl"], step, settings)
         display.say(f"Wrote {saved / 'generations.jsonl'}.")

@@ -142,7 +142,13 @@ def weights_at(workdir: Workdir, step: int, state: State) -> Params:
 
 
 def load_weights(
-    config: ConfigDict, networks: Networks, workdir: Path | None, display: Display, step: int | None = None
+    config: ConfigDict,
+    networks: Networks,
+    workdir: Path | None,
+    display: Display,
+    step: int | None = None,
+    *,
+    needs_critic: bool = True,
 ) -> tuple[Params, Params, int]:
     """Returns the frozen weights, the trained weights and their step, for the modes that do not train.
 
@@ -175,6 +181,12 @@ def load_weights(
     bases = networks.bases()
     refuse_changes(networks.fingerprints(bases))
     trained = checkpoints.weights(folder, step, jax.eval_shape(networks.initial, bases, jax.random.key(0)))
+    for role, weights in trained.items():
+        if checkpoints.is_incomplete(weights) and (needs_critic or role != "critic"):
+            raise UserError(
+                f"The checkpoint in {workdir} has no {role}, which these settings need. Use the algorithm "
+                f"that trained it, {earlier['config']['algorithm']!r}, or give its export as model.name."
+            )
     return networks.frozen(bases, trained), trained, step
 
 

@@ -208,13 +208,17 @@ def _unreadable(folder: AnyPath, step: int, cause: str) -> UserError:
 def weights(folder: AnyPath, step: int, like: Params) -> Params:
     """Loads a checkpoint's `State.trained`, which has the shapes of `like`."""
     trained = restore(folder, step, {"trained": like})["trained"]
-    # Orbax returns a ShapeDtypeStruct for each array that the checkpoint lacks.
-    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(trained.get(TARGET))):
+    if is_incomplete(trained.get(TARGET, {})):
         raise UserError(
             f"The checkpoint {folder / str(step)} has no lagged copy of the policy, which these settings "
             "sample with. Give the algorithm and the settings that it was trained with."
         )
     return trained
+
+
+def is_incomplete(restored: Params) -> bool:
+    """Returns True if the checkpoint lacked any of these arrays, for which Orbax returns only a shape."""
+    return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(restored))
 
 
 def _restore_index(path: AnyPath) -> None:

@@ -183,3 +183,14 @@ def test_a_misspelt_value_of_the_users_is_noticed(caplog):
     assert not caplog.text
     override(config, {"user.lenght_cost": 0.3})
     assert "Did you mean user.length_cost?" in caplog.text
+
+
+def test_settings_with_a_critic_that_the_checkpoint_lacks_only_generate(shared_run, tmp_path, other_rows):
+    workdir = shared_run("sft").copy(tmp_path / "run")
+    config = small_config("ppo", data={"train": other_rows, "validation": other_rows})
+    with pytest.raises(UserError, match=r"has no critic, .* that trained it, 'sft'"):
+        modes.export(config, workdir)
+    with pytest.raises(UserError, match="has no critic"):
+        rlhf_jax.evaluate(config, workdir, rewards=letters)
+    modes.generate(config, workdir)
+    assert lines(workdir / "generations.jsonl")
