@@ -113,13 +113,14 @@ def _evaluate_rounded(
 
 def _set_up_as_trained(config: ConfigDict, workdir: Workdir) -> Run:
     """Sets up an evaluation, and raises if its settings, data or code differ from those of training."""
-    record.require_credentials(config)
+    with hosts.synchronized_errors():
+        record.require_credentials(config)
     run = set_up(config, HELD_OUT, "evaluate")
     earlier = hosts.on_main(lambda: record.read(workdir.files))
     current = record.make(config, earlier["steps"], run.held_out_fingerprints(), run.data.given)
     changes = record.differences(earlier, current, config, complete=False)
     changes += UserCode(flatten(config)).changes_since(earlier)
-    if changes:
+    if changes := next(filter(None, hosts.all_gather(changes)), []):
         raise UserError(f"{'; '.join(changes)}.")
     return run
 

@@ -39,6 +39,7 @@ from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.networks import CriticSettings, ModelSettings, Networks, compute_dtype
+from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.rewards.scoring import Reward, Rewards
 from rlhf_jax.rewards.settings import RewardSettings, check_columns, check_lengths, make_metrics, make_rewards
@@ -198,9 +199,10 @@ def set_up(config: ConfigDict, splits: Splits, purpose: Purpose, hardware: Hardw
     if sampling and environment.enabled:
         episodes = Episodes.of(networks.source, environment, sampling, config.data.max_prompt_length)
 
-    data = _datasets(config, splits, networks, episodes, generating)
-    optimizer = _optimizer(config, data)
-    rewards = _rewards(config, data, episodes, optimizer.steps, generating)
+    with hosts.synchronized_errors():  # a file may be missing on only some of the hosts
+        data = _datasets(config, splits, networks, episodes, generating)
+        optimizer = _optimizer(config, data)
+        rewards = _rewards(config, data, episodes, optimizer.steps, generating)
     memory = _memory(config, networks, data, rewards, optimizer, generating, hardware or Hardware.here())
     sizes, train = memory.sizes, config.train
     for model, rows in zip(memory.reward_models, sizes.reward, strict=True):

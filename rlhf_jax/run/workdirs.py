@@ -250,7 +250,10 @@ def resolve_stages(config: ConfigDict, train: Callable[[ConfigDict, Path], None]
         train(stage, workdir)
         return str(workdir / "export")
 
-    return _replace_stages(config, export_of)
+    def is_finished_on_all_hosts(stage: ConfigDict, workdir: Path) -> bool:
+        return all(hosts.all_gather(_is_finished(stage, workdir)))
+
+    return _replace_stages(config, is_finished_on_all_hosts, export_of)
 
 
 def with_stand_ins(config: ConfigDict, *, announce: bool = False) -> ConfigDict:
@@ -264,11 +267,14 @@ def with_stand_ins(config: ConfigDict, *, announce: bool = False) -> ConfigDict:
             config.model.added_tokens += stage.model.added_tokens
         return stage.model.name
 
-    return _replace_stages(config, base_model_of)
+    return _replace_stages(config, _is_finished, base_model_of)
 
 
 def _replace_stages(
-    config: ConfigDict, if_unfinished: Callable[[ConfigDict, str, ConfigDict, Path], str], depth: int = 0
+    config: ConfigDict,
+    is_finished: Callable[[ConfigDict, Path], bool],
+    if_unfinished: Callable[[ConfigDict, str, ConfigDict, Path], str],
+    depth: int = 0,
 ) -> ConfigDict:
     """Replaces each `run:RECIPE` name by that run's export, or else by what `if_unfinished` returns."""
     for field, name in _locations(config).items():
@@ -282,10 +288,10 @@ def _replace_stages(
         stage = load_config(recipe, mesh=config.mesh, log={"quiet": config.log.quiet})
         workdir = default(recipe, stage)
         restore_defaults(stage, workdir)
-        if _is_finished(stage, workdir):
+        if is_finished(stage, workdir):
             override(config, {field: workdir / "export"})
         else:
-            _replace_stages(stage, if_unfinished, depth + 1)
+            _replace_stages(stage, is_finished, if_unfinished, depth + 1)
             override(config, {field: if_unfinished(config, field, stage, workdir)})
     return config
 

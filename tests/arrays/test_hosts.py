@@ -36,6 +36,7 @@ from rlhf_jax import UserError
 from rlhf_jax.main import main
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.run import workdirs
+from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
 from rlhf_jax.run.train import train_stage
 from rlhf_jax.workdir import folders
@@ -249,18 +250,39 @@ def check_spread(_):
     assert sum(len(pickle.dumps(call.args)) for call in gather.call_args_list) < 4096
 
 
+def config_with_stage():
+    return small_config(mesh={"data": 4}, **{"model.name": "run:configs/sft_tldr.py:tiny"})
+
+
 def check_stages(folder):
-    config = small_config(mesh={"data": 4}, **{"model.name": "run:configs/sft_tldr.py:tiny"})
+    config = config_with_stage()
     (own := folder / f"host{jax.process_index()}").mkdir()
     with contextlib.chdir(own), pytest.raises(UserError, match="the hosts do not share that folder"):
         workdirs.resolve_stages(config, train_stage)
     with contextlib.chdir(folder):
         assert Path(workdirs.resolve_stages(config, train_stage).model.name, "model.safetensors").is_file()
+    only_the_first_has_it = contextlib.chdir(folder if hosts.is_main() else own)
+    with only_the_first_has_it, pytest.raises(UserError, match="the hosts do not share that folder"):
+        workdirs.resolve_stages(config_with_stage(), train_stage)
+
+
+def check_data_on_one_host(folder):
+    if hosts.is_main():
+        (folder / "rows-0.jsonl").write_text('{"prompt": "a"}\n')
+    config = small_config(mesh={"data": 4})
+    with session(config), pytest.raises(UserError, match=r"there is no file .*rows-1\.jsonl"):
+        set_up(config, {"validation": folder / f"rows-{jax.process_index()}.jsonl"}, "evaluate")
 
 
 @pytest.mark.slow
 def test_two_hosts_upload_cache_spread_and_train_a_stage_together(tmp_path):
-    names = ("check_upload", "check_stages", "check_compilation_cache", "check_spread")
+    names = (
+        "check_upload",
+        "check_stages",
+        "check_data_on_one_host",
+        "check_compilation_cache",
+        "check_spread",
+    )
     checks = [[name, str(tmp_path)] for name in names]
     said = on_two_hosts(*checks, program=CALLER)
     assert list(map(statuses, said)) == [[0] * len(checks)] * 2, "\n".join(said)
