@@ -114,9 +114,8 @@ def group_relative(rewards: jax.Array, *, scale: str = "group", mask: jax.Array 
     if scale == "none":
         return centered
     group_variance = (centered**2).sum(-1, keepdims=True) / jnp.maximum(mask.sum(-1, keepdims=True) - 1, 1)
-    return centered / (
-        jnp.sqrt(group_variance if scale == "group" else masked_variance(rewards, mask)) + 1e-4
-    )
+    variance = group_variance if scale == "group" else masked_variance(rewards, mask)
+    return centered / (jnp.sqrt(variance) + 1e-4)
 
 
 def leave_one_out(rewards: jax.Array, mask: jax.Array | None = None) -> jax.Array:
@@ -206,8 +205,8 @@ class Shaping:
 class KLPenalty:
     """The KL penalty, and the controller that moves its coefficient towards a target once per rollout.
 
-    Both controllers use the error e = clip(kl / target - 1, -0.2, 0.2). They read different KLs, so a target
-    for one does not suit the other.
+    Both controllers use the error e = clip(kl / target - 1, -0.2, 0.2). "horizon" reads the KL per response,
+    and "fixed_gain" the KL per token, so a target for one does not suit the other.
     """
 
     coef: float = 0.05  # at the start; the running value is part of the training state

@@ -1,6 +1,6 @@
 """The parts that algorithms are written with. Every shipped algorithm imports from here, and so can yours.
 
-`docs/extending.md` says what each is for.
+`docs/extending.md` shows how to write an algorithm, and names a shipped example of each hook.
 """
 
 from rlhf_jax.advantages import KLPenalty

@@ -90,6 +90,7 @@ class FlaxModule:
     """A user's module with its tokenizer, and a float32 copy of its weights on the host."""
 
     arch: Architecture  # set by `from_flax`, which has to run the module to find it
+    half_precision: bool  # whether it computes anything in a 16-bit type; also set by `from_flax`
     parts: list[nnx.Module | nn.Module]  # the module, and in NNX those inside it
     _graph: nnx.GraphDef | nn.Module
     _other_state: Tree  # NNX's variables that are not parameters, such as random keys
@@ -173,9 +174,10 @@ class FlaxModule:
 
 @dataclass(frozen=True)
 class FlaxModel:
-    """Implements `Model`. A module computes its own logits, so a "hidden state" here holds all its outputs.
+    """Gives a user's module the `Model` interface.
 
-    That is the V logits, followed by the module's hidden state if it returns one.
+    A module computes its own logits. What the interface calls a hidden state is therefore the V logits,
+    followed by the module's own hidden state if it returns one.
     """
 
     module: FlaxModule
@@ -304,7 +306,7 @@ class FlaxModel:
 
 @dataclass(kw_only=True)
 class FlaxSource(Pretrained):
-    """A module in the place of a checkpoint. It has no files, so all that is optional in one is absent."""
+    """Lets a user's module stand in for a Hugging Face checkpoint that has no optional files."""
 
     module: FlaxModule
 
@@ -325,7 +327,7 @@ class FlaxSource(Pretrained):
         return sharding.place(self.module.params)
 
     def fingerprint(self, params: Params, more: object = None) -> str:
-        """Leaves out `more`, the architecture, as most of its sizes are only estimates."""
+        """Hashes the module. It ignores `more`, the architecture, most of whose sizes are estimates."""
         return self.module.fingerprint(params, self.stop_tokens)
 
     def export(self, params: Params, folder: Path, provenance: Provenance | None) -> list[str]:
@@ -387,7 +389,7 @@ def _dotted(path: Sequence[Any]) -> str:
 def _stored(name: str, array: np.ndarray, rules: Rules) -> dict[str, np.ndarray]:
     """Returns an array under the key that says how it is sharded."""
     axes = next((axes for pattern, axes in rules.items() if re.search(pattern, name)), None)
-    if name.endswith(("bias", "scale")):  # weight decay spares only vectors, and attention's biases are 2-D
+    if name.endswith(("bias", "scale")):  # flattened, since weight decay skips only 1-D arrays
         array, axes = array.ravel(), axes and axes[:1]
     if axes is None and array.ndim > 1 and array.size >= SMALLEST_SHARDED:
         most_divisible = max(range(array.ndim), key=lambda axis: math.gcd(array.shape[axis], 3 * 2**10))
@@ -436,7 +438,8 @@ def _check_rules(rules: Rules, arrays: Mapping[str, np.ndarray]) -> None:
 
 def _checked_architecture(module: FlaxModule, params: Params, max_length: int | None) -> Architecture:
     """Runs the module to find its sizes, and refuses one that would train wrongly without any error."""
-    name, ids = module.name, max(module.tokenizer.get_vocab().values()) + 1
+    name = module.name
+    ids = max(module.tokenizer.get_vocab().values()) + 1
     # Row t starts with the first t tokens of row 0, and differs from it in all the others.
     row = np.linspace(0, ids - 1, PROBE, dtype=np.int32)
     shared = np.arange(PROBE) < np.arange(PROBE - 1)[:, None]
@@ -458,7 +461,8 @@ def _checked_architecture(module: FlaxModule, params: Params, max_length: int | 
     outputs = np.concatenate(run(params, tokens), -1, dtype=np.float32)
     if np.isnan(outputs).any():
         raise UserError(f"{name} returns NaN. Does its embedding table have a row for each of the {ids} ids?")
-    tolerance = 0.1 if "f16" in str(traced.jaxpr) else 1e-3
+    module.half_precision = "f16" in str(traced.jaxpr)
+    tolerance = 0.1 if module.half_precision else 1e-3
 
     def differs(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
         scale = outputs[np.abs(outputs) < 1e4].std()  # without the logits of forbidden tokens
@@ -514,7 +518,7 @@ def _max_length(module: FlaxModule, params: Params, given: int | None) -> int | 
         return error.get() is not None
 
     longest = min(given or LONGEST_PROBE, LONGEST_PROBE)
-    if not fails(longest) or fails(PROBE):  # a module that fails at every length cannot be checked so
+    if not fails(longest) or fails(PROBE):  # if it fails at every length, the test says nothing
         return given
     # The limit is usually the size of a table, so those sizes are tried first.
     sizes = {size + extra for x in jax.tree.leaves(params) for size in x.shape for extra in (0, 1)}
@@ -527,7 +531,7 @@ def _max_length(module: FlaxModule, params: Params, given: int | None) -> int | 
 
 
 def _architecture(module: FlaxModule, shapes: list[tuple[int, ...]], max_length: int | None) -> Architecture:
-    """Only the vocabulary, the head's width and the length are exact. The rest is for the memory estimate."""
+    """Describes the module. `vocab_size`, `width` and `max_positions` are exact; the rest are estimates."""
     size = shapes[0][-1]
     matrices = [math.isqrt(x.size) for x in jax.tree.leaves(module.params) if x.ndim > 1]
     activations = sum(matrices) // 2

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 
 from rlhf_jax.core.roles import TARGET, Role, Roles
@@ -98,7 +99,7 @@ class ModelSettings:
         return Role(model, base, depth, trains=True)
 
     def trained_part(self, arch: Architecture, base: Params, key: jax.Array) -> Params:
-        """Returns the initial overlay: new adapters or some of the base's weights, and any token tables."""
+        """Returns the weights that train: new adapters or base weights, and embeddings for added tokens."""
         depth = frozen_depth(arch, self.trained_blocks)
         if self.lora_rank:
             part = adapters.lora(base, arch, key, rank=self.lora_rank, targets=self.lora_targets, depth=depth)
@@ -164,10 +165,10 @@ class Networks:
     roles: Roles
     sources: dict[str, Pretrained]  # by the name of the base
     settings: ModelSettings
-    keeps_head: bool = False  # the head that trains starts from the one that was exported with the base
+    keeps_head: bool = False  # if True, training continues from the head stored in the checkpoint
     initial_target: Callable[[Params], Params] | None = None  # trained -> the target networks
     export: Callable[["Networks", Params, Params, Destination], None] = export_policy
-    vocabulary_heads: int = 1  # outputs as wide as the vocabulary in an update, for the memory estimate
+    vocabulary_heads: int = 1  # how many heads have an output per token id, for the memory estimate
 
     @classmethod
     def of_policy(cls, settings: ModelSettings, critic: CriticSettings | None = None) -> "Networks":
@@ -194,7 +195,7 @@ class Networks:
         return next(iter(self.roles.values())).model
 
     def describe_attention(self) -> str:
-        """Names the main role's attention kernel, and says why it is the plain one if it is."""
+        """Names the main role's attention kernel, with the reason if no faster one can be used."""
         if self.settings.module:
             return "the module's own attention"
         kernel, reason = attention.choose(self.settings.attention, self.model.arch, self.model.dtype)
@@ -205,9 +206,8 @@ class Networks:
     def with_role(self, name: str, role: Role, source: Pretrained | None = None) -> "Networks":
         """Adds or replaces a role. `source` is the checkpoint of its base, if that is a new one."""
         roles = dataclasses.replace(self.roles, by_name={**self.roles, name: role})
-        return dataclasses.replace(
-            self, roles=roles, sources=self.sources | ({role.base: source} if source else {})
-        )
+        sources = self.sources | ({role.base: source} if source else {})
+        return dataclasses.replace(self, roles=roles, sources=sources)
 
     def with_value_head(self, *, shared: bool = True, zero: bool = False) -> "Networks":
         """Adds the role `critic`: a new head on the policy's hidden states, or on a copy of the policy."""
@@ -233,7 +233,7 @@ class Networks:
         return self.with_role(role, Role(model, role), source)
 
     def with_logits_processor(self, make: Callable[[Params, bool], LogitsProcessor | None]) -> "Networks":
-        """Sets `Roles.logits_processor`."""
+        """Samples with the processor that `make(trained, whether it is for training)` returns, if any."""
         return dataclasses.replace(self, roles=dataclasses.replace(self.roles, logits_processor=make))
 
     # Shapes
@@ -246,7 +246,7 @@ class Networks:
         return jax.eval_shape(self.initial, self.shapes(), jax.random.key(0))
 
     def loaded_shapes(self) -> Params:
-        """Weights that training starts from are loaded in float32, and the others in the compute type."""
+        """Returns the bases' shapes: float32 for weights that train, and the compute type for the rest."""
         shapes = self.shapes()
         loaded = {name: jax.eval_shape(self.model.cast, base) for name, base in shapes.items()}
         for name, role in self.roles.items():
@@ -263,7 +263,7 @@ class Networks:
     # Weights
 
     def load(self, seed: int) -> tuple[Params, Params, dict[str, str]]:
-        """Returns the frozen bases, the overlays that training starts from, and the bases' fingerprints."""
+        """Returns the frozen base models, the initial weights that train, and the bases' fingerprints."""
         bases = self.bases()
         fingerprints = self.fingerprints(bases)
         trained = sharding.create(self.initial, bases, jax.random.key(seed))
@@ -327,10 +327,14 @@ class Networks:
         A critic that is only a head stays as it is, since it goes into the side file in float32.
         """
         stored, frozen, trained = self.unrounded(frozen), dict(frozen), dict(trained)
+        scale, target_paths = self.settings.lora_scale, flatten_dict(trained.get(TARGET, {})).keys()
         for name, role in self.roles.items():
             if name in trained and not role.trunk:
+                # A lagged copy of the role is merged too, or its LoRA would be added to the role's own.
+                if target_paths and target_paths == flatten_dict(trained[name]).keys():
+                    trained[TARGET] = rounded_overlay(stored[role.base], trained[TARGET], scale, dtype)
                 part = with_moments_folded(trained[name])
-                trained[name] = rounded_overlay(stored[role.base], part, self.settings.lora_scale, dtype)
+                trained[name] = rounded_overlay(stored[role.base], part, scale, dtype)
                 # The reference keeps the unrounded originals of the weights that training changed.
                 untouched = _without(frozen[role.base], trained[name])
                 frozen[role.base] = overlay(frozen[role.base], rounded(untouched, dtype))
@@ -361,8 +365,8 @@ def new_head(
 ) -> Params:
     """Returns a head's initial weights. `zero` makes its output 0, and `standardize` adds unit moments.
 
-    A head with moments standardises its input by them. A few features of a pretrained model are often far
-    larger than the rest, and would otherwise drown them in a short run.
+    The moments are a mean and a std per feature, by which the head standardises its input. In a pretrained
+    model, a few features are often far larger than the rest, and would otherwise dominate a short run.
     """
     params = dict(HeadLayer(head).init(key, jnp.zeros(width))["params"])
     if zero:
@@ -371,7 +375,7 @@ def new_head(
 
 
 def with_moments_folded(params: Params) -> Params:
-    """Returns the same function without its head's moments, which the head's first layer absorbs."""
+    """Folds the standardisation of a head's input into its first layer. The outputs stay the same."""
     head = dict(params.get("head", {}))
     if not (moments := head.pop("input", None)):
         return params
@@ -382,7 +386,7 @@ def with_moments_folded(params: Params) -> Params:
 
 
 def _without(tree: Params, other: Params) -> Params:
-    """Returns the leaves that `other` lacks. Branches stay, even if they are empty."""
+    """Returns `tree` without the leaves that `other` has. Nested dicts stay, even if they are empty."""
     return {
         name: _without(part, other.get(name, {})) if isinstance(part, dict) else part
         for name, part in tree.items()

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -40,7 +41,7 @@ log = logging.getLogger("rlhf_jax")
 
 
 class Samples(NamedTuple):
-    """Each [batch, responses, length]. After a stop token come -1, 0, 0 and false."""
+    """Each array is [batch, responses, length]. After a stop token, `tokens` is -1 and the rest are 0."""
 
     tokens: np.ndarray
     logprobs: np.ndarray  # under the distribution that was sampled, filters included
@@ -69,7 +70,7 @@ class Generation(NamedTuple):
 class BestOfN(NamedTuple):
     texts: list[str]
     rewards: np.ndarray
-    kl_bound: float  # in nats, from the policy that was sampled
+    kl_bound: float  # an upper bound on KL(best-of-n || policy), in nats
 
 
 @dataclass
@@ -104,10 +105,10 @@ class Policy:
     @classmethod
     def from_pretrained(
         cls,
-        name: Any,
+        name: str | os.PathLike,
         *,
-        critic: Any = None,
-        reference: Any = None,
+        critic: str | os.PathLike | None = None,
+        reference: str | os.PathLike | None = None,
         dtype: Any = "float32",
         query_length: int | None = None,
         response_length: int | None = None,
@@ -122,7 +123,7 @@ class Policy:
         fields of that config section, it samples under NLPO's mask, with itself as the mask model.
         """
         model = ModelSettings(str(name), dtype=dtype)
-        networks = Networks.of_policy(model, CriticSettings(name=critic and str(critic)))
+        networks = Networks.of_policy(model, CriticSettings(name=str(critic) if critic else None))
         if networks.source.has_algorithm_heads:
             networks = _guided(networks, has_critic=bool(critic), has_mask=nlpo is not None)
         elif nlpo is not None:
@@ -154,9 +155,8 @@ class Policy:
     ) -> Samples:
         """Continues each query, or query + partial response [batch, responses, X]. Returns the new part."""
         rows = self._queries(queries)
-        partial, forced = response_ids(
-            self.networks.source, partial_responses, len(rows), responses_per_query
-        )
+        source = self.networks.source
+        partial, forced = response_ids(source, partial_responses, len(rows), responses_per_query)
         given, task = partial.shape[-1], self.response_length
         if sample_len is None:
             sample_len = (task or self._sampler(settings).sampling.max_new_tokens) - given
@@ -189,7 +189,7 @@ class Policy:
     ) -> Evaluation:
         """Measures given responses [batch, responses, length], at the temperature of the settings.
 
-        `eval_fn({"value": ..., "logits": ...}, eval_inputs)` gets the model's raw logits, whole.
+        `eval_fn({"value": ..., "logits": ...}, eval_inputs)` gets the raw logits over the whole vocabulary.
         """
         rows, sampling = self._queries(queries), self._sampler(settings).sampling
         tokens, mask = response_ids(self.networks.source, responses, len(rows), None)
@@ -197,14 +197,13 @@ class Policy:
         if not mask.size:
             raise UserError("The responses are all empty. Give [batch, responses, length] token ids.")
         sequences = self._sequences(rows, tokens, mask, mask.shape[-1])
+        read = _with_logits if eval_fn else _token_outputs
+        stats = None
         with self._on_mesh():
-            *arrays, logits = self._measure(
-                self.frozen, self.trained, sequences, sampling, _with_logits if eval_fn else _actions
-            )
+            *arrays, logits = self._measure(self.frozen, self.trained, sequences, sampling, read)
             values, logprobs, entropy, ref_logprobs = (np.where(mask, x, 0) for x in hosts.fetch(arrays))
-            stats = (
-                eval_fn({"value": jnp.asarray(values), "logits": logits}, eval_inputs) if eval_fn else None
-            )
+            if eval_fn:
+                stats = eval_fn({"value": jnp.asarray(values), "logits": logits}, eval_inputs)
         return Evaluation(values, logprobs, entropy, ref_logprobs, mask, stats)
 
     def generate(
@@ -275,10 +274,9 @@ class Policy:
         ids = [row[row != PAD].tolist() for row in generated.tokens.reshape(len(texts), -1)]
         rows, where = [{"prompt": prompts[i]} for i in owners], [f"prompts[{i}]" for i in owners]
         batch = Completions(rows, where, texts, ids, continuations(texts, ids, self.tokenizer))
+        width = generated.tokens.shape[-1]
         with self._on_mesh():
-            rewards = score(
-                [Reward("reward", reward)], batch, generated.tokens.shape[-1], TrainerState()
-            ).total
+            rewards = score([Reward("reward", reward)], batch, width, TrainerState()).total
         best = best_of(rewards, n)
         return BestOfN([texts[i] for i in best], rewards[best], best_of_n_kl(n))
 
@@ -327,9 +325,8 @@ class Policy:
 
     def _sampler(self, settings: dict[str, Any]) -> Sampler:
         """Returns the sampler for one call's settings. It is cached, so that it compiles only once."""
-        settings = (
-            {"max_new_tokens": self.response_length or Sampling.max_new_tokens} | self.settings | settings
-        )
+        defaults = {"max_new_tokens": self.response_length or Sampling.max_new_tokens}
+        settings = defaults | self.settings | settings
         settings = {name: x for name, x in settings.items() if name not in self._processor_options}
         if (key := repr(sorted(settings.items()))) not in self._samplers:
             sampling = sampling_for(self.networks.source, **settings)
@@ -337,7 +334,7 @@ class Policy:
         return self._samplers[key]
 
     def _queries(self, queries: Any) -> list[list[int]]:
-        """An array must have the task's width; texts and lists may be shorter."""
+        """Tokenizes the queries. An array must be `query_length` wide; texts and lists may be shorter."""
         rows, task = query_ids(self.networks.source, queries), self.query_length
         width = queries.shape[-1] if getattr(queries, "ndim", 0) == 2 else max(task or 0, *map(len, rows))
         if task and width != task:
@@ -350,7 +347,9 @@ class Policy:
                 f"The responses are {length} tokens long, but the task's response_length is {task}."
             )
 
-    def _sequences(self, rows: list[list[int]], tokens: Any, mask: Any, length: int) -> Sequences:
+    def _sequences(
+        self, rows: list[list[int]], tokens: np.ndarray, mask: np.ndarray, length: int
+    ) -> Sequences:
         prompts = padded_prompts(self.networks.roles, rows, length)
         return prompts.replace(response=tokens, response_mask=mask, action_mask=mask)
 
@@ -383,13 +382,13 @@ def _values(now: Forward, sequences: Sequences, sampling: Sampling) -> jax.Array
     return now.values
 
 
-def _actions(now: Forward, sequences: Sequences, sampling: Sampling) -> tuple:
+def _token_outputs(now: Forward, sequences: Sequences, sampling: Sampling) -> tuple:
     return now.values, now.logprobs, now.entropy, now.ref_logprobs, None
 
 
 def _with_logits(now: Forward, sequences: Sequences, sampling: Sampling) -> tuple:
     logits = select(sequences.response_mask[..., None], now.raw_logits(now.hidden()))
-    return *_actions(now, sequences, sampling)[:-1], logits
+    return *_token_outputs(now, sequences, sampling)[:-1], logits
 
 
 def _next_token(now: Forward, sequences: Sequences, sampling: Sampling) -> jax.Array:

@@ -14,7 +14,7 @@ from flax import core, nnx
 from flax import linen as nn
 from flax.traverse_util import flatten_dict
 from safetensors.numpy import load_file
-from support import PAIRS, ROOT, assert_equal, letters, small_config, timeless_metrics
+from support import PAIRS, ROOT, assert_equal, letters, parts_of, small_config, timeless_metrics
 from talk import SETTINGS
 
 import rlhf_jax
@@ -23,6 +23,7 @@ from rlhf_jax.config.fields import override
 from rlhf_jax.hf import tiny
 from rlhf_jax.networks import ModelSettings, Networks
 from rlhf_jax.parallel import sharding
+from rlhf_jax.run.prepare import with_arguments
 
 V, WIDTH, POSITIONS = 264, 16, 24
 TOKENIZER = tiny.tokenizer()
@@ -335,3 +336,12 @@ def test_what_needs_a_checkpoint_is_refused_by_name(algorithm, overrides, messag
 def test_a_bare_module_is_refused():
     with pytest.raises(UserError, match="is a Nnx, which is not what `from_flax` returns"):
         rlhf_jax.train(config_of("sft"), model=Nnx(), train_data=PAIRS)
+
+
+def test_the_old_logprobs_of_a_16_bit_module_are_not_the_samplers():
+    """They would differ from the training pass's by rounding, which PPO takes for a change of the policy."""
+    for dtype in (jnp.float32, jnp.bfloat16):
+        model = from_flax(Edited(lambda logits, dtype=dtype: logits.astype(dtype)), TOKENIZER)
+        config, _ = with_arguments(config_of("grpo"), {"model": model, "rewards": letters})
+        with parts_of(config, PROMPTS) as p:
+            assert p.collect(count=4).batch.logprobs_from_sampler == (dtype == jnp.float32)

@@ -24,7 +24,7 @@ class CoatiSettings(UpdateSettings):
     clip: float = setting(0.2, POSITIVE)
     value_clip: float | None = setting(0.4, POSITIVE)
     value_coef: float = 1.0
-    critic_reads_response: bool = False  # as in Coati; such a critic learns the reward, and is no baseline
+    critic_reads_response: bool = False  # as in Coati; it then predicts the reward itself, not a baseline
 
 
 def measure(now: Forward, batch: Experience, settings: CoatiSettings) -> Experience:
@@ -35,7 +35,7 @@ def add_advantages(batch: Experience, settings: CoatiSettings, kl: KLPenalty) ->
     """return = score - kl.coef * the mean KL per token;  advantage = return - value."""
     penalty = kl.coef * masked_mean(kl.per_token(batch), batch.mask, -1)
     returns = batch.scores + batch.token_scores.sum(-1) - penalty
-    values = batch.values[..., 0] if batch.values.ndim == 3 else batch.values  # slot 0 has read no response
+    values = batch.values[..., 0] if batch.values.ndim == 3 else batch.values  # the prompt's value
     explained = advantages.explained_variance(values, returns, batch.mask.any(-1))
     batch = batch.replace(values=values, returns=returns, advantages=returns - values)
     return batch, {"value": masked_mean(values, batch.counted), "explained_variance": explained}

@@ -77,14 +77,10 @@ class DefaultExperienceMaker(ExperienceMaker):
     def make_experience(self, trained: Params, prompts: Any, key: jax.Array) -> Experience:
         """`prompts` are texts, chats or rows of token ids."""
         trainer, ids = self._trainer, query_ids(self._source, prompts)
-        rows = [
-            {
-                "prompt": prompt
-                if isinstance(prompt, str) or is_chat(prompt)
-                else self._source.tokenizer.decode(row)
-            }
-            for prompt, row in zip(prompts, ids, strict=True)
-        ]
+        rows = []
+        for prompt, prompt_ids in zip(prompts, ids, strict=True):
+            is_text = isinstance(prompt, str) or is_chat(prompt)
+            rows.append({"prompt": prompt if is_text else self._source.tokenizer.decode(prompt_ids)})
         sequences = padded_prompts(trainer.roles, ids, trainer.sampler.sampling.max_new_tokens)
         batch = Batch(rows, [f"prompts[{i}]" for i in range(len(rows))], np.arange(len(rows)), sequences, {})
         scored = collect(trainer, self.frozen, trained, batch, key, step=0).batch
@@ -109,9 +105,8 @@ class ReplayBuffer:
 
     def append(self, experience: Experience) -> None:
         # The frozen blocks' activations are large, and a forward pass recomputes missing ones.
-        rows = jax.device_get(
-            split_groups(experience.replace(frozen_activations={}), experience.mask.shape[1])
-        )
+        experience = experience.replace(frozen_activations={})
+        rows = jax.device_get(split_groups(experience, pieces=experience.mask.shape[1]))
         if self._rows and len({jax.tree.structure(x) for x in (rows, self._rows[0])}) > 1:
             raise UserError("This experience has other fields than those in the buffer. Clear it first.")
         self._rows.extend(jax.tree.map(lambda x, i=i: x[i : i + 1], rows) for i in range(len(rows.mask)))

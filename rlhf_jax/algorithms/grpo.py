@@ -31,7 +31,7 @@ class GRPOSettings(UpdateSettings):
     scale: str = setting("group", ("group", "batch", "none"))
     mask_unfinished: bool = False  # a response that never stopped counts in its group, but is not trained on
     advantage_estimator: Any = setting(None, convert=array_function)  # rewards -> advantages, [B, G]
-    cispo_cap: float | None = setting(None, POSITIVE)  # if set, CISPO's loss takes the clipped one's place
+    cispo_cap: float | None = setting(None, POSITIVE)  # if set, CISPO's loss replaces the clipped loss
 
     def idle(self) -> Idle:
         yield from super().idle()
@@ -58,7 +58,7 @@ def add_advantages(batch: Experience, settings: GRPOSettings, kl: KLPenalty) -> 
 
 
 def terms(settings: GRPOSettings) -> dict[str, Term]:
-    """loss = policy + kl.coef * kl, under the same reduction. `kl_in_loss` below adds the second."""
+    """loss = policy + kl.coef * kl, with one reduction for both. `kl_in_loss` adds the KL term."""
 
     def weights(batch: Experience) -> jax.Array:
         by_token = losses.grpo_weights(batch.mask, settings.reduction)

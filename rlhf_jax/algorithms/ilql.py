@@ -269,18 +269,16 @@ class Returns:
             for start in range(0, len(local), ROWS_PER_CALL):
                 rows = train.batch(local[start : start + ROWS_PER_CALL])
                 listed = listed_rewards(rows)
-                # The second is a bound on each return's rounding error, which must not pass for a spread.
-                totals.append(np.stack([self.raw(rows) + listed.sum(-1), ROUNDING * np.abs(listed).sum(-1)]))
+                rounding_errors = ROUNDING * np.abs(listed).sum(-1)  # smaller differences count as ties
+                totals.append(np.stack([self.raw(rows) + listed.sum(-1), rounding_errors]))
         returns, errors = np.hstack([part for of_host in hosts.all_gather(totals) for part in of_host])
         return return_moments(returns, errors.max())
 
     def raw(self, rows: Batch) -> np.ndarray:
         """Returns each row's scalar reward before standardising; 0 for a bare prompt or a list of rewards."""
-        s, has_functions = jax.device_get(rows.sequences), bool(self.trainer.rewards.functions)
-        ids = [
-            tokens[mask].tolist()
-            for tokens, mask in zip(s.response[:, 0], s.response_mask[:, 0], strict=True)
-        ]
+        has_functions = bool(self.trainer.rewards.functions)
+        s = jax.device_get(rows.sequences)
+        ids = [s.response[i, 0][s.response_mask[i, 0]].tolist() for i in range(len(rows.rows))]
         returns = []
         for row, tokens, listed in zip(rows.rows, ids, rows.rewards, strict=True):
             given = row.get("reward") if tokens and listed is None else 0.0
@@ -310,7 +308,9 @@ class Returns:
 
 def check(trainer: Trainer) -> None:
     """Refuses data whose first rows have no return, before any weight loads."""
-    for examples in () if trainer.rewards.functions else trainer.data.splits.values():
+    if trainer.rewards.functions:
+        return
+    for examples in trainer.data.splits.values():
         Returns(trainer).raw(examples.batch(range(min(len(examples), ROWS_PER_CALL))))
 
 
@@ -377,7 +377,7 @@ def head_shape(arch: Architecture, settings: ILQLSettings, outputs: int) -> Head
 
 
 def new_heads(arch: Architecture, settings: ILQLSettings, key: jax.Array) -> Params:
-    """The outputs start at 0, so untrained heads guide nowhere. The Q heads differ by their first layers."""
+    """Returns the V head with the Q heads inside. All outputs start at 0, so sampling starts unguided."""
 
     def new(outputs: int, number: int) -> Params:
         head, head_key = head_shape(arch, settings, outputs), jax.random.fold_in(key, number)
@@ -403,7 +403,8 @@ def networks(model: ModelSettings, critic: CriticSettings | None, settings: ILQL
     plain = Networks.of_policy(model)
     source, policy = plain.source, plain.roles["policy"]
     stored = source.side("value_head") if source.has_algorithm_heads else {}
-    guide, make_heads = stored.pop("guide", {}), functools.partial(new_heads, source.arch, settings)
+    guide = stored.pop("guide", {})
+    make_heads = functools.partial(new_heads, source.arch, settings)
     expected = jax.eval_shape(make_heads, jax.random.key(0))
     if stored and jax.tree.map(jnp.shape, stored) != jax.tree.map(jnp.shape, expected):
         needed = settings_of(stored)

@@ -82,7 +82,7 @@ def with_cloning(terms: dict[str, Term], coef: float) -> dict[str, Term]:
     def weights(batch: Experience) -> jax.Array:
         return policy.weights(batch) * (1 - forced_weights(batch).sum())
 
-    # The second only logs, so that metrics such as `clip_fraction` stay means over the policy's own tokens.
+    # `unmixed_policy_loss` only logs. It keeps metrics such as `clip_fraction` as means over sampled tokens.
     return terms | {
         "policy": Term(loss_alone, policy.coef, weights),
         "unmixed_policy_loss": dataclasses.replace(policy, coef=0),

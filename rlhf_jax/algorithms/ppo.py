@@ -52,7 +52,9 @@ def token_rewards(batch: Experience, settings: PPOSettings, kl: KLPenalty) -> tu
         batch.scores, kl.per_token(batch), batch.mask, kl_coef=kl.coef, extra_slot=settings.extra_slot
     )
     rewards += select(batch.mask, batch.token_scores)
-    return advantages.whiten(rewards, mask, keep_mean=True) if settings.whiten_rewards else rewards, mask
+    if settings.whiten_rewards:
+        rewards = advantages.whiten(rewards, mask, keep_mean=True)
+    return rewards, mask
 
 
 def add_advantages(batch: Experience, settings: PPOSettings, kl: KLPenalty) -> tuple[Experience, Metrics]:
@@ -86,18 +88,16 @@ def terms(settings: PPOSettings) -> dict[str, Term]:
         )
         return loss, {"value_clip_fraction": clipped}
 
-    terms = {
-        "policy": Term(policy),
-        "value": Term(
-            value, settings.value_coef, lambda b: b.value_mask / jnp.maximum(b.value_mask.sum(), 1)
-        ),
-    }
+    def value_weights(batch: Experience) -> jax.Array:
+        return batch.value_mask / jnp.maximum(batch.value_mask.sum(), 1)
+
+    terms = {"policy": Term(policy), "value": Term(value, settings.value_coef, value_weights)}
     if nonzero(settings.entropy_coef):
         terms["entropy"] = Term(lambda now, _: now.entropy, -settings.entropy_coef)
     return terms
 
 
-# It measures the reference even if kl.coef is 0, so that the KL is always logged.
+# `with_reference` computes the reference's log-probs even if kl.coef is 0, so the KL is always logged.
 PPO = Algorithm(
     "ppo",
     terms,

@@ -139,9 +139,8 @@ def experience(trainer: Trainer) -> Callable[[Batch], Experience]:
     all_windows = Windows(trainer.data.encoder.model, trainer.settings)
 
     def of_rows(rows: Batch) -> Experience:
-        windows = [Window([], [], 0, 0, np.zeros((0, 2)))] * len(
-            rows.rows
-        )  # the memory plan passes empty rows
+        # The memory plan passes empty rows, which keep these empty windows.
+        windows = [Window([], [], 0, 0, np.zeros((0, 2)))] * len(rows.rows)
         targets = np.zeros((len(windows), len(qa.LABEL_NAMES)), np.int32)
         for i, row in enumerate(filter(None, rows.rows)):
             windows[i] = all_windows(row, row["question"])[row["window"]]
@@ -168,10 +167,8 @@ def evaluator(trainer: Trainer) -> Evaluator:
 
     def measure(frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
         turns = {i: row for i, row in enumerate(rows.rows) if row["window"] == 0}
-        params, questions = (
-            trainer.roles.params("reader", frozen, trained),
-            [x["question"] for x in turns.values()],
-        )
+        params = trainer.roles.params("reader", frozen, trained)
+        questions = [turn["question"] for turn in turns.values()]
         readings = reader.read(params, [*turns.values()], questions)
         totals = {f"loss/{name}": np.zeros((len(rows.rows), 2)) for name in trainer.terms}
         records = np.full(len(rows.rows), None)
@@ -205,12 +202,10 @@ def networks(
     if (stored := qa.kind_of(source.side(SIDE))) not in ("span", kind):
         raise UserError(f"{model.name} has the heads {stored!r}. Set reader.heads to that.")
     has_span_head = any("ForQuestionAnswering" in name for name in source.config.get("architectures") or [])
-    source = ReaderCheckpoint(
-        model.name, "qa" if has_span_head and kind != "coqa" else "trunk", model.added_tokens
-    )
-    role = dataclasses.replace(
-        model.role(source), new_head=functools.partial(qa.init_head, kind, source.arch.width)
-    )
+    keeps_span_head = has_span_head and kind != "coqa"
+    source = ReaderCheckpoint(model.name, "qa" if keeps_span_head else "trunk", model.added_tokens)
+    make_head = functools.partial(qa.init_head, kind, source.arch.width)
+    role = dataclasses.replace(model.role(source), new_head=make_head)
     return Networks(Roles({"reader": role}, forward), {"base": source}, model, keeps_head=True, export=export)
 
 
@@ -219,7 +214,8 @@ def export(networks: Networks, frozen: Params, trained: Params, to: Destination)
     source, params = networks.source, networks.roles.params("reader", frozen, trained)
     heads = dict(params.pop("head"))
     if "score" in heads:
-        source, params["head"] = dataclasses.replace(source, use="qa"), {"score": heads.pop("score")}
+        source = dataclasses.replace(source, use="qa")
+        params["head"] = {"score": heads.pop("score")}
     arch = dataclasses.replace(source.arch, head=Head(2) if "head" in params else None)
     networks.write(source, params | {SIDE: heads}, to, arch=arch)
 

@@ -68,7 +68,8 @@ def scores(now: Forward, batch: Experience, settings: object = None) -> Metrics:
 
 
 def per_pair(rows: Metrics, settings: RewardModelSettings) -> tuple[jax.Array, Metrics]:
-    (chosen, rejected), margin = rows["score"].T, rows["margin"][:, 0] + settings.margin
+    chosen, rejected = rows["score"].T
+    margin = rows["margin"][:, 0] + settings.margin
     loss = losses.bradley_terry_loss(chosen, rejected, margin=margin, centering=settings.centering)
     return loss, {"accuracy": wins(chosen, rejected), "score_chosen": chosen, "score_rejected": rejected}
 
@@ -98,14 +99,13 @@ def evaluator(trainer: Trainer) -> Evaluator:
 
 
 def references(trainer: Trainer) -> Examples:
-    """Returns the examples on whose first responses the model is to average 0."""
+    """Returns the examples for normalisation: their first responses are to get a mean reward of 0."""
     data, settings = trainer.data, trainer.settings
     if REFERENCES not in data.others:
-        rows = (
-            data.demonstrations(settings.references, REFERENCES)
-            if settings.references
-            else data.training_rows()
-        )
+        if settings.references:
+            rows = data.demonstrations(settings.references, REFERENCES)
+        else:
+            rows = data.training_rows()
         data.others[REFERENCES] = rows.distinct().first(settings.normalize_rows)
     return data.others[REFERENCES]
 

@@ -56,7 +56,9 @@ class Sequences(struct.PyTreeNode):
         return cls(*jax.device_put((prompt, prompt_mask, response, mask, mask)))
 
     @classmethod
-    def unanswered(cls, prompt: Any, prompt_mask: Any, group: int, prefix: Any = None) -> "Sequences":
+    def unanswered(
+        cls, prompt: Any, prompt_mask: Any, group: int, prefix: tuple | None = None
+    ) -> "Sequences":
         """Builds the sampler's input. `prefix` is the [B, K] tokens and mask that responses start with."""
         given = prefix or (np.zeros((len(prompt), 0), np.int32), np.zeros((len(prompt), 0), bool))
         tokens, mask = (np.repeat(x[:, None], group, axis=1) for x in given)
@@ -146,20 +148,18 @@ class Experience(struct.PyTreeNode):
 
     # [B, G, R]
     token_scores: jax.Array = UNSET
-    logprobs: jax.Array = UNSET  # renormalised over `sequences.allowed`, if there is that
-    unmasked_logprobs: jax.Array = (
-        UNSET  # over the whole vocabulary; set only if there is `sequences.allowed`
-    )
+    logprobs: jax.Array = UNSET  # the old log-probs, renormalised over `sequences.allowed` if it is set
+    unmasked_logprobs: jax.Array = UNSET  # over the whole vocabulary; set only with `sequences.allowed`
     ref_logprobs: jax.Array = UNSET
     forced: jax.Array = UNSET  # true at the tokens of a forced prefix; set only if the algorithm forces one
-    value_mask: jax.Array = UNSET  # `mask`, with the extra slot if the score goes there
+    value_mask: jax.Array = UNSET  # where values are trained: `mask`, and one more slot with ppo.extra_slot
 
     # [B, G, R] in PPO; [B, G] where a response is judged as a whole
     values: jax.Array = UNSET
     advantages: jax.Array = UNSET
     returns: jax.Array = UNSET
 
-    extras: dict[str, jax.Array] = struct.field(default_factory=dict)  # [B, G, ...]: an algorithm's own
+    extras: dict[str, jax.Array] = struct.field(default_factory=dict)  # any more arrays, [B, G, ...]
     # [B, G], false where every reward returned None. `mask` is then empty, and the score is its group's mean.
     scored: jax.Array = UNSET
     sampler_logprobs: jax.Array = UNSET  # [B, G, R], under the distribution that the sampler drew from

@@ -58,9 +58,8 @@ def ratio(sums: ArrayLike, counts: ArrayLike) -> Estimate:
     live = counts > 0
     with np.errstate(invalid="ignore", divide="ignore"):
         value = sums[live].sum() / counts.sum()
-        return Estimate(
-            float(value), np.where(live, (sums - value * counts) / counts.sum(), np.nan), sums / counts
-        )
+        shares = np.where(live, (sums - value * counts) / counts.sum(), np.nan)
+        return Estimate(float(value), shares, sums / counts)
 
 
 def mean(values: Any) -> Estimate:

@@ -241,7 +241,8 @@ def by_device(x: jax.Array) -> jax.Array:
 def refill(slot_table: jax.Array, live: jax.Array) -> jax.Array:
     """Frees the cache rows of responses that are no longer `live`, and gives them to waiting ones in order.
 
-    `slot_table` is [devices, responses, rows], true where a response has a row. None changes device.
+    `slot_table` is [devices, responses, rows], true where a response has a row. Responses never move between
+    devices.
     """
     live = by_device(live)
     slot_table &= live[..., None]

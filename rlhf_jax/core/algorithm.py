@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rlhf_jax.networks import CriticSettings, ModelSettings, Networks
 
 Settings = Any  # an instance of the algorithm's own settings class
+Outputs = Any  # what `Roles.forward` returns: a `Forward`, unless the algorithm has a forward pass of its own
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,11 @@ class Term:
     """One part of the loss: coef * sum(weights(minibatch) * fn(now, batch)).
 
     `fn` sees a microbatch and returns unreduced values, or those and a dict of metrics of the same shape.
-    `weights` sees the whole minibatch before it is cut, which makes accumulation exact. A term with
-    `coef=0` is only logged.
+    `weights` sees the whole minibatch, so that gradient accumulation does not change the result. A term
+    with `coef=0` is only logged.
     """
 
-    fn: Callable[
-        [Any, Experience], jax.Array | tuple[jax.Array, Metrics]
-    ]  # `now` is a `Forward` or a subclass
+    fn: Callable[[Outputs, Experience], jax.Array | tuple[jax.Array, Metrics]]
     coef: float = 1.0
     weights: Callable[[Experience], jax.Array] = token_mean
 
@@ -64,9 +63,8 @@ class Evaluator(NamedTuple):
     """A way to validate: measure each batch of held-out rows, and then summarise the results of all rows."""
 
     batch_size: int
-    measure: Callable[
-        [Params, Params, Batch, int], Metrics
-    ]  # (frozen, trained, rows, step) -> an entry per row
+    # (frozen, trained, rows, step) -> arrays with an entry per row
+    measure: Callable[[Params, Params, Batch, int], Metrics]
     summarize: Callable[[Metrics], Estimates]
     files: Callable[[Metrics], dict[str, list[str]]] | None = None  # the lines of each file of predictions
     # The title, header and rows of a table that --mode=check shows for an algorithm that generates nothing.
@@ -91,7 +89,7 @@ class Mix(NamedTuple):
 
 @dataclass(frozen=True)
 class Algorithm:
-    """All that the library knows of an algorithm. `docs/extending.md` describes each field.
+    """The definition of a training algorithm, such as GRPO or DPO. `docs/extending.md` describes each field.
 
     It is online if it has `advantages`: each step samples responses to prompts, and scores them.
     Otherwise each step is one update on rows of the data.
@@ -114,17 +112,13 @@ class Algorithm:
     splits_groups: bool = False  # `terms` and `measure` may get only some of a prompt's responses at a time
     _: KW_ONLY
     needs_reward: bool = True  # if False, any rewards are only logged
-    kl_estimator: str | None = (
-        None  # the default of kl.estimator; otherwise k3 in the loss, and k1 in the reward
-    )
+    kl_estimator: str | None = None  # the default of kl.estimator; None is k3 with `kl_in_loss`, and else k1
 
     # Settings
     settings_section: str | None = None  # the name of its config section, if that is not `name`
-    defaults: Mapping[str, object] = dataclasses.field(
-        default_factory=dict
-    )  # of shared fields, by dotted name
-    reads: tuple[str, ...] = ()  # shared fields that it reads, although others of its kind do not
-    ignores: tuple[str, ...] = ()  # prefixes of shared fields that it does not read, and that must stay unset
+    defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)  # such as {"kl.coef": 0.1}
+    reads: tuple[str, ...] = ()  # config fields that it reads, although most algorithms do not
+    ignores: tuple[str, ...] = ()  # prefixes of config fields that it does not read, which must stay unset
     check: Callable[["Trainer"], None] | None = None  # raises before any weight loads, if it cannot train
 
     # Networks
@@ -133,20 +127,19 @@ class Algorithm:
     initialize: Callable[["Trainer", Params, Params], Params] | None = None  # (frozen, trained) -> trained
     before_update: Callable[[Params, jax.Array, Settings], Params] | None = None  # (trained, step) -> trained
     after_update: Callable[[Params, jax.Array, Settings], Params] | None = None
-    offset: Callable[["Trainer", Params, Params], float | None] | None = (
-        None  # added to the final head's bias
-    )
+    # (trainer, frozen, trained) -> a number to add to the head's output bias after training
+    offset: Callable[["Trainer", Params, Params], float | None] | None = None
 
     # Batches
     encoder: Callable[[Encoder, Settings], Encoder] | None = None  # replaces the task's tokenisation of a row
     experience: Callable[["Trainer"], Callable[[Batch], Experience]] | None = None  # offline: rows to arrays
-    prepare: Callable[["Trainer", Params, Params, Experience], Experience] | None = (
-        None  # offline: whole batch
-    )
-    prefix: Callable[["Trainer", Batch, int], Prefix] | None = None  # online: (prompts, steps finished)
+    # Offline: (trainer, frozen, trained, batch) -> the batch with what depends on all its rows at once
+    prepare: Callable[["Trainer", Params, Params, Experience], Experience] | None = None
+    # Online: (trainer, prompts, steps finished) -> the tokens that the responses must start with
+    prefix: Callable[["Trainer", Batch, int], Prefix] | None = None
 
     # Loss and metrics
-    term_edits: tuple[Callable[[Terms], Terms], ...] = ()  # applied in order to all the terms
+    term_edits: tuple[Callable[[Terms], Terms], ...] = ()  # each changes the dict of terms, in this order
     mix: Mix | None = None
     response_metrics: Callable[[Forward, Experience], Metrics] | None = None  # online: [B, G] arrays to log
     evaluator: Callable[["Trainer"], Evaluator] | None = None  # offline: by default the means of the terms
@@ -182,7 +175,7 @@ class Algorithm:
 
     @property
     def sections(self) -> dict[str, type]:
-        """The settings class of each config section that it brings."""
+        """The settings class of each config section that the algorithm adds."""
         return {self.section: self.settings, **sections_of(self.settings)} if self.settings else {}
 
     def with_term_edit(self, edit: Callable[[Terms], Terms]) -> "Algorithm":

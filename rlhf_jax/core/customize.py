@@ -29,9 +29,9 @@ def with_user_terms(algorithm: Algorithm, specs: object, user: Mapping[str, Any]
     """
 
     def guarded(fn: Callable) -> Callable:
-        return hooks.guarded(
-            functools.partial(fn, user=user) if hooks.takes_user(fn, user) else fn, LOSS_TERMS
-        )
+        if hooks.takes_user(fn, user):
+            fn = functools.partial(fn, user=user)
+        return hooks.guarded(fn, LOSS_TERMS)
 
     given = _resolve_terms(specs)
 
@@ -68,7 +68,7 @@ def _resolve_terms(specs: object) -> dict[str, Term | Callable | None]:
 
 
 def with_sampler_correction(algorithm: Algorithm, cap: float) -> Algorithm:
-    """Weights the term `policy` by the trainer's probability over the sampler's, up to `cap`."""
+    """Applies truncated importance sampling: the term `policy` is weighted by p_train / p_sampler <= cap."""
 
     def edit(terms: Terms) -> Terms:
         if (policy := terms.get("policy")) is None:
@@ -95,13 +95,14 @@ class ExperienceMaker(abc.ABC):
 
     @abc.abstractmethod
     def make_experience(self, trained: Params, prompts: Any, key: jax.Array) -> Experience:
-        """Samples responses with the weights `trained`, and adds all that a loss needs to know of them."""
+        """Samples responses with the weights `trained`, and adds the log-probs, scores and advantages."""
 
 
 class MakerStep(ExperienceMaker):
-    """An online step that trains on the experience of the user's maker, which is `wrap(self)`.
+    """Replaces `online_step` if `train.experience_maker` is set, and trains on that maker's experience.
 
-    As a maker, it does what `online_step` does before the update, and keeps that rollout for the logs.
+    The user's maker is `wrap(self)`, so it can call this object's `make_experience`. That does all that
+    `online_step` does before the update, and keeps the rollout for the logs.
     """
 
     def __init__(self, wrap: Callable[[ExperienceMaker], ExperienceMaker]) -> None:
@@ -114,19 +115,21 @@ class MakerStep(ExperienceMaker):
         self, trainer: Trainer, frozen: Params, state: State, prompts: Batch, key: jax.Array
     ) -> StepResult:
         sample_key, update_key = jax.random.split(key)
-        self._inputs, self._state = (trainer, frozen, state), state
-        self._rollout: online.Rollout | None = None
-        batch, minibatches = (
-            self._maker.make_experience(state.trained, prompts, sample_key),
-            trainer.updates.minibatches,
-        )
+        self._inputs = trainer, frozen, state
+        self._outputs: tuple[online.Rollout | None, State] = None, state
+        try:
+            batch = self._maker.make_experience(state.trained, prompts, sample_key)
+            rollout, state = self._outputs
+        finally:
+            del self._inputs, self._outputs  # or their arrays would stay on the devices after the step
+        minibatches = trainer.updates.minibatches
         if not isinstance(batch, Experience) or len(batch.mask) % minibatches:
             raise UserError(
                 f"train.experience_maker must give an Experience whose prompts divide into {minibatches} "
                 "minibatch(es)."
             )
-        state, updates = update(trainer, frozen, self._state, batch, update_key, int(state.step))
-        if (rollout := self._rollout) is None:
+        state, updates = update(trainer, frozen, state, batch, update_key, int(state.step))
+        if rollout is None:
             return StepResult(state, batch, {}, updates, [])
         return StepResult(state, batch, merged(rollout.statistics, rollout.metrics), updates, rollout.samples)
 
@@ -134,5 +137,6 @@ class MakerStep(ExperienceMaker):
         trainer, frozen, state = self._inputs
         rollout = online.collect(trainer, frozen, trained, prompts, key, int(state.step), training=True)
         rollout = online.replace_tied_groups(trainer, frozen, trained, rollout, key)
-        self._rollout, self._state = online.add_advantages(trainer, rollout, state)
-        return self._rollout.batch
+        rollout, state = online.add_advantages(trainer, rollout, state)
+        self._outputs = rollout, state
+        return rollout.batch

@@ -25,7 +25,7 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.settings import POSITIVE, setting
 
-MAX_WEIGHT = 1e6  # no trained weight comes near this, and an update this large leaves nothing of the model
+MAX_WEIGHT = 1e6  # a run has diverged if a weight, or the norm of an update, exceeds this
 MAX_UNSCORED_STEPS = 8  # a run stops if no response gets a reward in this many first steps
 _LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _COMPILING = "/jax/core/compile/backend_compile_duration"
@@ -35,7 +35,7 @@ log = logging.getLogger("rlhf_jax")
 
 @dataclass(frozen=True)
 class TrainSettings:
-    steps: int | None = setting(None, POSITIVE, free=True)  # may only increase on resume
+    steps: int | None = setting(None, POSITIVE, free=True)  # a resumed run may raise it, but not lower it
     epochs: float | None = setting(1.0, POSITIVE, free=True)
     batch_size: int = setting(8, POSITIVE)
     microbatch_size: int | None = setting(None, POSITIVE, free=True)
@@ -87,7 +87,7 @@ class Selection:
 
 
 class Callbacks(Protocol):
-    """Where a run's results go, and what can stop it."""
+    """What the loop calls to validate, log and save, and to ask whether it must stop early."""
 
     def validate(self, state: State) -> dict[str, float]: ...
 
@@ -141,9 +141,7 @@ class Loop:
                 if diagnosis:
                     log.warning(f"Step {step} skipped an update that was not finite. {diagnosis}")
 
-                stopping = (
-                    callbacks.should_stop()
-                )  # asked once, so that a run never stops without having saved
+                stopping = callbacks.should_stop()  # asked only once, so that a run never stops unsaved
                 is_due = save_every and step % save_every == 0
                 if stopping or is_due or self.finished(state) or int(state.best.step) == step:
                     callbacks.save(state)
@@ -161,18 +159,18 @@ class Loop:
         """Runs a step. Returns the state, mean metrics, samples, and the cause of any non-finite update."""
         trainer = self.trainer
         with _costs() as costs:
-            result = self.step(
-                trainer, frozen, state, rows, jax.random.fold_in(jax.random.key(trainer.seed), step)
-            )
+            key = jax.random.fold_in(jax.random.key(trainer.seed), step)
+            result = self.step(trainer, frozen, state, rows, key)
             costs["time/update"] = result.updates.pop("time/update")
             of_batch = _means(hosts.all_gather(jax.device_get(result.metrics)))
         of_updates = _summarize(result.updates)
-        for name in trainer.terms.keys() & of_updates.keys() & of_batch.keys():  # such as `value` at coef 0
+        # A term with coef 0 is logged under its bare name, unless a rollout metric such as `value` has it.
+        for name in trainer.terms.keys() & of_updates.keys() & of_batch.keys():
             of_updates[f"loss/{name}"] = of_updates.pop(name)
         if trainer.optimizer.custom is None:
             of_updates["learning_rate"] = trainer.optimizer.rate(step - 1)
         metrics = merged({"step": step}, of_batch, of_updates) | costs
-        del metrics["step"]  # it was there only to reserve the name
+        del metrics["step"]  # it was added only so that `merged` refuses a user's metric of that name
         diagnosis = _diagnosis(result) if metrics["non_finite_updates"] else None
         return result.state, metrics, result.samples, diagnosis
 
@@ -206,11 +204,9 @@ def _summarize(updates: Metrics) -> dict[str, float]:
         metrics[SAMPLER_GAP] = float(updates[SAMPLER_GAP][0])
     if not np.isfinite(updates["update_norm"][updates["applied"]]).all():  # the mean would hide an overflow
         metrics["update_norm"] = np.inf
-    counts = {
-        "updates": int(updates["applied"].sum()),
-        "non_finite_updates": int(updates["non_finite"].sum()),
-    }
-    return metrics | counts
+    metrics["updates"] = int(updates["applied"].sum())
+    metrics["non_finite_updates"] = int(updates["non_finite"].sum())
+    return metrics
 
 
 def _diagnosis(result: StepResult) -> str:
@@ -231,7 +227,7 @@ def _costs() -> Iterator[dict[str, float]]:
     """Yields the block's time and peak memory, which are filled in when it ends."""
     costs, started = {"time/compile": 0.0}, time.perf_counter()
 
-    def on_event(event: str, duration_secs: float, **_: Any) -> None:
+    def on_event(event: str, duration_secs: float, **_: object) -> None:
         if event in (_LOWERING, _COMPILING):  # loading a program from the cache counts as compiling
             costs["time/compile"] += duration_secs
         if event == _COMPILING and duration_secs > 1:

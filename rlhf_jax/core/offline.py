@@ -13,8 +13,9 @@ def offline_step(trainer: Trainer, frozen: Params, state: State, rows: Batch, ke
     _, update_key = jax.random.split(key)
     batch = prepare(trainer, frozen, state.trained, rows)
     state, updates = update(trainer, frozen, state, batch, update_key, int(state.step))
-    lengths = {} if trainer.algorithm.data == "prompts" else {"length": rows.sequences.action_mask.sum(-1)}
-    return StepResult(state, batch, lengths, updates, samples=[])
+    has_responses = trainer.algorithm.data != "prompts"
+    metrics = {"length": rows.sequences.action_mask.sum(-1)} if has_responses else {}
+    return StepResult(state, batch, metrics, updates, samples=[])
 
 
 def prepare(trainer: Trainer, frozen: Params, trained: Params, rows: Batch) -> Experience:

@@ -26,34 +26,35 @@ DYNAMIC_REWARD = "dynamic_reward"  # the entry of `Experience.extras` whose ties
 
 
 def online_step(trainer: Trainer, frozen: Params, state: State, prompts: Batch, key: jax.Array) -> StepResult:
-    step, (sample_key, update_key) = int(state.step), jax.random.split(key)
+    step = int(state.step)
+    sample_key, update_key = jax.random.split(key)
     policy = trainer.roles.policy(frozen, state.trained)
     rollout = generate(trainer, policy, prompts, sample_key, step)
     rollout = forward(trainer, frozen, state.trained, rollout)  # old and reference log-probs, and values
     rollout = score(trainer, rollout)  # on the host, while the devices run the forward pass
-    rollout = replace_tied_groups(trainer, frozen, state.trained, rollout, sample_key)
+    rollout = replace_tied_groups(trainer, frozen, state.trained, rollout, sample_key)  # dynamic sampling
     rollout, state = add_advantages(trainer, rollout, state)
     state, updates = update(trainer, frozen, state, rollout.batch, update_key, step)
-    return StepResult(
-        state, rollout.batch, merged(rollout.statistics, rollout.metrics), updates, rollout.samples
-    )
+    metrics = merged(rollout.statistics, rollout.metrics)
+    return StepResult(state, rollout.batch, metrics, updates, rollout.samples)
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """Responses on their way through a step. `batch` has all hosts' rows, and the rest only this host's."""
+    """A batch of sampled responses. Each stage of a step returns a copy with more of the fields filled in.
+
+    `batch`, `tokens` and `entropy` hold the rows of all hosts. Once it is scored, the rest hold this host's.
+    """
 
     prompts: Batch
-    step: int  # the steps that had finished when the weights wrote it
+    step: int  # how many steps had finished when it was sampled
     batch: Experience
-    tokens: tuple[np.ndarray, np.ndarray] | None = None  # all responses and their mask, on the host
-    completions: Completions | None = None  # what the rewards are called with
+    tokens: tuple[np.ndarray, np.ndarray] | None = None  # a host copy of the responses and their mask
+    completions: Completions | None = None  # the texts and data rows that the reward functions get
     entropy: jax.Array | None = None  # [B, G, R], of the sampler's distribution
-    statistics: Metrics = field(default_factory=dict)  # [B, G] each; NaN where one does not apply
-    metrics: Metrics = field(default_factory=dict)  # of the batch as a whole
-    samples: list[dict[str, Any]] = field(
-        default_factory=list
-    )  # B x G texts with their rewards, for the logs
+    statistics: Metrics = field(default_factory=dict)  # metrics per response, [B, G]; NaN where undefined
+    metrics: Metrics = field(default_factory=dict)  # metrics of the whole batch
+    samples: list[dict[str, Any]] = field(default_factory=list)  # each response's text and rewards, to log
     replaced: np.ndarray | None = None  # [B], true where dynamic sampling replaced the group
 
 
@@ -67,7 +68,7 @@ def collect(
     training: bool = False,
     **options: float,
 ) -> Rollout:
-    """Returns a scored rollout, for evaluation by default. `options` go to the logits processor."""
+    """Samples responses, runs the forward pass and scores them. `options` go to the logits processor."""
     policy = trainer.roles.policy(frozen, trained, training, **options)
     rollout = generate(trainer, policy, prompts, key, step, training)
     return score(trainer, forward(trainer, frozen, trained, rollout))
@@ -84,7 +85,8 @@ def generate(
     A response's random key depends on its prompt's position in the batch in training, and on its index in
     the data set in evaluation.
     """
-    started, s, count = time.perf_counter(), prompts.sequences, len(prompts.rows)
+    started = time.perf_counter()
+    s, count = prompts.sequences, len(prompts.rows)
     rows = np.arange(count) + count * jax.process_index() if training else prompts.indices
     prefix = None
     if training and trainer.algorithm.prefix:
@@ -96,7 +98,8 @@ def generate(
             trainer.sampler, policy, prompts.rows, prompts.where, rows, key, trainer.group, s.prompt.shape[1]
         )
     else:
-        unanswered = Sequences.unanswered(s.prompt, s.prompt_mask, trainer.group, prefix and prefix[:2])
+        forced = (prefix.tokens, prefix.mask) if prefix else None
+        unanswered = Sequences.unanswered(s.prompt, s.prompt_mask, trainer.group, forced)
         sample = trainer.program("sample", trainer.sampler.generate)
         sampled = sample(policy, *hosts.to_global((unanswered, rows)), key)
         tokens = hosts.fetch((sampled.sequences.response, sampled.sequences.response_mask))
@@ -120,7 +123,8 @@ def generate(
 def _can_reuse_sampler_logprobs(trainer: Trainer, sequences: Sequences) -> bool:
     """Returns True if the sampler's log-probs can serve as the old log-probs, which saves a forward pass.
 
-    They can if they equal those of a training pass, or if their rounding error reaches no loss.
+    In float32 they equal those of a training pass. In bfloat16 they differ by rounding, which is harmless
+    only if the step has one update, whose ratio is set to 1, and there is no KL penalty in the reward.
     """
     if sequences.allowed is not None or trainer.sampler.sampling.filtered or trainer.recompute_logprobs:
         return False
@@ -144,7 +148,10 @@ def forward(trainer: Trainer, frozen: Params, trained: Params, rollout: Rollout)
 def _forward(
     trainer: Trainer, frozen: Params, trained: Params, batch: Experience, entropy: jax.Array | None
 ) -> tuple[Experience, Metrics, Metrics]:
+    """Returns the batch with the models' outputs, the metrics of each response, and those of the batch."""
     algorithm = trainer.algorithm
+    if batch.forced is not None:
+        batch = batch.replace(forced=batch.forced & ~batch.mask)
 
     def one_pass(now: Forward, batch: Experience) -> tuple[Experience, Metrics]:
         statistics = {}
@@ -154,18 +161,17 @@ def _forward(
             batch = batch.replace(ref_logprobs=now.ref_logprobs)
         if batch.sequences.allowed is not None:
             batch = batch.replace(unmasked_logprobs=now.raw_logprobs)
-        if not batch.logprobs_from_sampler:  # these make the first update's ratio exactly 1
+        if not batch.logprobs_from_sampler:  # recomputing them makes the first update's ratio exactly 1
             batch = batch.replace(logprobs=now.logprobs)
             statistics["entropy"] = masked_mean(now.entropy, batch.mask, -1)
-            statistics |= algorithm.response_metrics(now, batch) if algorithm.response_metrics else {}
-        if algorithm.measure and algorithm.advantages:
+            if algorithm.response_metrics:
+                statistics |= algorithm.response_metrics(now, batch)
+        if algorithm.measure and algorithm.online:
             batch = algorithm.measure(now, batch, trainer.settings)
         return batch, statistics
 
     batch, statistics = trainer.map_microbatches(one_pass, frozen, trained, batch)
     s, metrics = batch.sequences, {}
-    if batch.forced is not None:
-        batch = batch.replace(forced=batch.forced & ~s.action_mask)
     if not batch.logprobs_from_sampler:  # otherwise the update measures the gap
         metrics[SAMPLER_GAP] = masked_mean(abs(batch.sampler_logprobs - batch.logprobs), batch.mask)
     elif entropy is not None:
@@ -174,7 +180,7 @@ def _forward(
     if batch.ref_logprobs is not None:
         statistics["token_kl"] = select(batch.mask, k1(batch.raw_logprobs, batch.ref_logprobs))
         statistics["kl"] = statistics["token_kl"].sum(-1)
-        if "entropy" in statistics:  # like the entropy, k3 needs the whole distribution that was sampled
+        if "entropy" in statistics:  # absent under guided sampling, where k3 would be biased
             statistics["kl_k3"] = select(batch.mask, k3(batch.raw_logprobs, batch.ref_logprobs)).sum(-1)
     if s.allowed is not None:
         sizes = jax.lax.population_count(s.allowed).sum(-1, dtype=jnp.int32)
@@ -197,8 +203,9 @@ def completions_of(trainer: Trainer, rollout: Rollout) -> Completions:
 
 def score(trainer: Trainer, rollout: Rollout) -> Rollout:
     """Calls the rewards on this host's responses, and adds the scores of all hosts to the batch."""
-    started, completions = time.perf_counter(), completions_of(trainer, rollout)
-    shape = (len(rollout.prompts.rows), *rollout.batch.mask.shape[1:])
+    started = time.perf_counter()
+    completions = completions_of(trainer, rollout)
+    shape = (len(rollout.prompts.rows), *rollout.batch.mask.shape[1:])  # this host's [B, G, R]
     scores, reported = trainer.rewards(completions, shape[-1], rollout.step)
     arrays = {
         "scores": scores.sequence.reshape(shape[:2]),
@@ -208,7 +215,8 @@ def score(trainer: Trainer, rollout: Rollout) -> Rollout:
     }
     batch = rollout.batch.replace(**hosts.to_global(arrays))
 
-    statistics, samples = hosts.to_local(rollout.statistics), trainer.rewards.samples(completions, scores)
+    statistics = hosts.to_local(rollout.statistics)
+    samples = trainer.rewards.samples(completions, scores)
     if "token_kl" in statistics:
         _annotate(samples, "token_kl", statistics.pop("token_kl"))
     if completions.transcripts:  # an episode's reported length leaves out the tools' tokens
@@ -235,7 +243,10 @@ def _annotate(samples: list[dict[str, Any]], name: str, values: np.ndarray) -> N
 def replace_tied_groups(
     trainer: Trainer, frozen: Params, trained: Params, rollout: Rollout, key: jax.Array
 ) -> Rollout:
-    """Replaces groups whose rewards are all equal with groups from up to `dynamic_batches` batches in all."""
+    """Replaces each group whose rewards are all equal with a group sampled for another prompt.
+
+    It samples at most `dynamic_batches` batches, counting the first. Groups that are still tied then stay.
+    """
     if trainer.options.dynamic_batches == 1:
         return rollout
     batch, data = _with_dynamic_reward(trainer, rollout), trainer.data.splits["train"]
@@ -243,16 +254,17 @@ def replace_tied_groups(
     tied, batches = np.flatnonzero(was_tied), 1
     while len(tied) and batches < trainer.options.dynamic_batches:
         # The extra prompts are drawn at random, so that later steps keep their order of the data.
-        rows = np.random.RandomState([trainer.seed, rollout.step, batches]).randint(
-            len(data), size=len(was_tied)
-        )
-        prompts, extra_key = data.batch(hosts.local_slice(rows)), jax.random.fold_in(key, 2**31 + batches)
+        random = np.random.RandomState([trainer.seed, rollout.step, batches])
+        prompts = data.batch(hosts.local_slice(random.randint(len(data), size=len(was_tied))))
+        extra_key = jax.random.fold_in(key, 2**31 + batches)  # smaller numbers give the keys of the rows
         extra = collect(trainer, frozen, trained, prompts, extra_key, rollout.step, training=True)
         extra_batch = _with_dynamic_reward(trainer, extra)
         untied = np.flatnonzero(~hosts.fetch(_tied_groups(extra_batch)))[: len(tied)]
         order = np.arange(len(was_tied))
         order[tied[: len(untied)]] = len(order) + untied
-        batch, tied, batches = _take_rows(batch, extra_batch, order), tied[len(untied) :], batches + 1
+        batch = _take_rows(batch, extra_batch, order)
+        tied = tied[len(untied) :]
+        batches += 1
     replaced = was_tied & ~np.isin(np.arange(len(was_tied)), tied)
     metrics = rollout.metrics | {"sampled_batches": batches}
     return replace(rollout, batch=batch, metrics=metrics, replaced=hosts.local_slice(replaced))
@@ -284,8 +296,10 @@ def _take_rows(first: Experience, second: Experience, order: jax.Array) -> Exper
     """Concatenates two batches, and takes the rows `order`. Batches of episodes may differ in width."""
 
     def rows(path: tuple, *parts: jax.Array) -> jax.Array:
-        shape, side = np.max([x.shape for x in parts], 0), -1 if per_prompt(path) else 1
-        return jnp.concatenate([jnp.pad(x, [(0, n)[::side] for n in shape - x.shape]) for x in parts])[order]
+        shape, padded = np.max([x.shape for x in parts], 0), []
+        for x in parts:  # prompts are padded on the left, and responses on the right
+            padded.append(jnp.pad(x, [(n, 0) if per_prompt(path) else (0, n) for n in shape - x.shape]))
+        return jnp.concatenate(padded)[order]
 
     first, second = (x.replace(sequences=x.sequences.replace(budget=Budget())) for x in (first, second))
     return sharding.constrain_rows(jax.tree.map_with_path(rows, first, second))
@@ -295,12 +309,11 @@ def _take_rows(first: Experience, second: Experience, order: jax.Array) -> Exper
 
 
 def add_advantages(trainer: Trainer, rollout: Rollout, state: State) -> tuple[Rollout, State]:
+    """Runs `compute_advantages`, and copies the advantages into the samples for the logs."""
     batch, carry, *metrics = trainer.jit(compute_advantages)(rollout.batch, state.carry)
     if trainer.algorithm.needs_reward:
         advantages = hosts.to_local(batch.advantages)
-        if (
-            rollout.replaced is not None
-        ):  # the samples show the first batch, whose replaced groups do not train
+        if rollout.replaced is not None:  # the logs show the original groups, which were not trained on
             advantages = (advantages.T * ~rollout.replaced).T
         _annotate(rollout.samples, "token_advantage", advantages)
     rollout = replace(rollout, batch=batch, metrics=merged(rollout.metrics, *hosts.fetch(metrics)))
@@ -321,16 +334,13 @@ def compute_advantages(
     shaping, totals = trainer.shaping, batch.scores + batch.token_scores.sum(-1)
     counted = shaping.counted(batch.counted, batch.finished)
     scores, moments = shaping(totals, batch.finished, carry.moments, counted)
-    metrics = _reward_diagnostics(batch) | {
-        "score": jnp.mean(scores, where=counted),
-        "kl_coef": carry.kl_coef,
-    }
+    metrics = _reward_diagnostics(batch)
+    metrics |= {"score": jnp.mean(scores, where=counted), "kl_coef": carry.kl_coef}
     if trainer.options.dynamic_reward:  # a tied group that was not replaced would train on the other rewards
         counted &= ~_tied_groups(batch)[:, None]
     token_scores = batch.token_scores * shaping.token_factor(totals, batch.finished, moments)[..., None]
-    batch = _without_unscored(
-        batch.replace(scores=scores - token_scores.sum(-1), token_scores=token_scores), counted
-    )
+    batch = batch.replace(scores=scores - token_scores.sum(-1), token_scores=token_scores)
+    batch = _without_unscored(batch, counted)
 
     next_carry = Carry(carry.kl_coef, moments)
     if batch.ref_logprobs is not None:
@@ -346,7 +356,8 @@ def _algorithm_advantages(
     trainer: Trainer, batch: Experience, kl_coef: jax.Array
 ) -> tuple[Experience, Metrics]:
     assert trainer.algorithm.advantages is not None
-    result = trainer.algorithm.advantages(batch, trainer.settings, with_floats(trainer.kl, {"coef": kl_coef}))
+    kl = with_floats(trainer.kl, {"coef": kl_coef})
+    result = trainer.algorithm.advantages(batch, trainer.settings, kl)
     result, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     shapes = batch.mask.shape[:2], batch.mask.shape
     if not isinstance(result, Experience) or jnp.shape(result.advantages) not in shapes:
@@ -377,4 +388,6 @@ def _reward_diagnostics(batch: Experience) -> Metrics:
         "length_correlation": select(varies(rewards, mask) & varies(lengths, mask), correlation),
         "unscored": ~mask,
     }
-    return metrics | ({"tied_groups": _tied_groups(batch)} if rewards.shape[1] > 1 else {})
+    if rewards.shape[1] > 1:
+        metrics["tied_groups"] = _tied_groups(batch)
+    return metrics

@@ -1,4 +1,7 @@
-"""The policy, reference and critic as overlays on frozen base models, and what they compute on a batch."""
+"""A run's networks, such as the policy, the reference and the critic, and their outputs on a batch.
+
+Each is called a role. Its weights are those of a frozen base model, with any trained weights laid over them.
+"""
 
 import dataclasses
 import functools
@@ -85,7 +88,7 @@ class Forward:
 
     @functools.cached_property
     def values(self) -> jax.Array:
-        """The value of the state before each token. The padding is not zeroed, as it holds the last value."""
+        """The critic's value before each token. The padding is not zeroed: it starts with the final value."""
         return self._model("critic").head(self.params["critic"], self.hidden("critic"))[..., 0]
 
     @functools.cached_property
@@ -104,7 +107,7 @@ class Forward:
 
     def hidden(self, role: str = "policy") -> jax.Array:
         """Returns a role's final hidden states, [B, G, R, D]."""
-        self._model(role)
+        self._model(role)  # raises if there is no such role
         name = self.roles[role].trunk or role
         if name not in self._hidden:
             frozen_activations = self.batch.frozen_activations.get(self.roles[name].base)
@@ -179,7 +182,7 @@ class Roles(Mapping[str, Role]):
     """A run's roles by name. It holds no weights: those are the arguments `frozen` and `trained`."""
 
     by_name: Mapping[str, Role]
-    forward: Callable[..., Any] = Forward  # makes the `now` of loss terms; a subclass can add outputs to it
+    forward: Callable[..., Any] = Forward  # makes the first argument of loss terms; it may be a subclass
     # (trained, whether the rollout is for training) -> the processor to sample with, if any
     logits_processor: Callable[[Params, bool], LogitsProcessor | None] | None = None
 
@@ -225,7 +228,6 @@ def padded_prompts(roles: Roles, ids: Sequence[Sequence[int]], response_length: 
     """Pads prompts to a multiple of 16 tokens, so that few shapes compile, if the response still fits."""
     limit = min(role.model.arch.max_positions or 2**31 for role in roles.values())
     longest = max(map(len, ids))
-    width = longest + -longest % 16
-    return Sequences.unanswered(
-        *pad(ids, width if width + response_length <= limit else longest, left=True), 0
-    )
+    rounded = longest + -longest % 16
+    width = rounded if rounded + response_length <= limit else longest
+    return Sequences.unanswered(*pad(ids, width, left=True), group=0)

@@ -35,7 +35,7 @@ Floats = dict[str, Any]  # the float fields of a dataclass by name, nested as th
 
 
 class Sizes(NamedTuple):
-    """How much is computed at a time. Only `batch` changes a result."""
+    """Batch and chunk sizes. Only `batch` changes the results; the others trade speed for memory."""
 
     batch: int = 1  # prompts per step
     forward: int = 64  # responses per device in a pass without gradients
@@ -46,7 +46,7 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class RolloutSettings:
-    """Options of any online algorithm."""
+    """The config section `rollout`: the correction for the sampler's rounding, and dynamic sampling."""
 
     sampler_cap: float | None = setting(None, Range(lambda x: x >= 1, "at least 1"))
     dynamic_batches: int = setting(1, POSITIVE)
@@ -57,6 +57,8 @@ class RolloutSettings:
 
 @dataclass(eq=False, kw_only=True)
 class Trainer:
+    """The parts of a run. Those that it does not need, such as a reward model's `sampler`, stay None."""
+
     algorithm: Algorithm
     settings: Settings
     roles: Roles
@@ -73,21 +75,22 @@ class Trainer:
     kl: KLPenalty = KLPenalty(0.0)  # noqa: RUF009
     shaping: Shaping = Shaping()  # noqa: RUF009
     options: RolloutSettings = RolloutSettings()
-    recompute_logprobs: bool = False  # the sampler's log-probs never serve as the old log-probs
+    recompute_logprobs: bool = False  # if True, the old log-probs always come from a forward pass
 
-    sampling: Sampling | None = (
-        None  # gives the temperature and minimum length of the policy in a forward pass
-    )
-    whole_groups: bool = False  # no microbatch may separate a prompt's responses
+    sampling: Sampling | None = None  # forward passes apply its temperature and minimum length
+    whole_groups: bool = False  # if True, a prompt's responses always stay in the same microbatch
 
     def __post_init__(self) -> None:
         self.updates = self.settings if self.algorithm.online else UpdateSettings()
         self.terms = self._make_terms()
         self.mix_terms = self.algorithm.mix.terms if self.algorithm.mix else {}
         self._programs: dict[Hashable, Callable] = {}
+        # A user's function may branch on a setting, so settings are traced only if all the code is ours.
+        hooks = [*vars(self.algorithm).values(), *self.algorithm.term_edits]
+        self._traces_settings = all(_is_ours(getattr(fn, "func", fn)) for fn in hooks if callable(fn))
         self._coefficients = {
-            "settings": _floats(self.settings) if self._traces_settings() else {},
-            "kl": _floats(self.kl) if self._traces_settings() else {},
+            "settings": _floats(self.settings) if self._traces_settings else {},
+            "kl": _floats(self.kl) if self._traces_settings else {},
             "shaping": _floats(self.shaping),
             "optimizer": _floats(self.optimizer),
             "terms": {name: _floats(term) for name, term in self.terms.items()},
@@ -97,6 +100,7 @@ class Trainer:
     # Forward passes
 
     def forward(self, frozen: Params, trained: Params, batch: Experience) -> Forward:
+        """Returns the `now` of loss terms: the models' outputs on `batch`, each computed when it is read."""
         return self.roles.forward(self.roles, frozen, trained, batch, self.sampling, self.sizes.logits_chunk)
 
     def map(
@@ -126,7 +130,7 @@ class Trainer:
         return map_groups(one_pass, batch, batch.mask.shape[:2], self.sizes.forward, self.whole_groups)
 
     def packed(self, sequences: Sequences) -> Sequences:
-        """Adds the token budget of `map_microbatches`. It reads the masks, so call it outside `jax.jit`."""
+        """Sets the packed size that `map_microbatches` needs. It reads the masks, so it cannot be jitted."""
         if not self.sizes.pack:
             return sequences
         return packing.for_groups(sequences, self.sizes.forward, self.whole_groups)
@@ -156,33 +160,19 @@ class Trainer:
         return functools.partial(self._programs[fn], coefficients=self._coefficients)
 
     def program(self, phase: str, jitted: jax.stages.Wrapped) -> Callable:
-        """Returns what to call in order to run `jitted`. The memory plan only compiles it instead."""
+        """Returns `jitted` unchanged. The memory plan overrides this, to compile but not run programs."""
         return jitted
 
     def _with_coefficients(self, coefficients: dict[str, Floats]) -> "Trainer":
         traced = copy.copy(self)
         for name in ("settings", "kl", "shaping", "optimizer"):
             setattr(traced, name, with_floats(getattr(self, name), coefficients[name]))
-        terms = traced._make_terms() if self._traces_settings() else self.terms
+        terms = traced._make_terms() if self._traces_settings else self.terms
         traced.terms = {name: with_floats(x, coefficients["terms"][name]) for name, x in terms.items()}
         traced.mix_terms = {
             name: with_floats(x, coefficients["mix_terms"][name]) for name, x in self.mix_terms.items()
         }
         return traced
-
-    def _traces_settings(self) -> bool:
-        """Users' functions may branch on a setting, so they always get Python numbers."""
-        a = self.algorithm
-        readers = (
-            a.terms,
-            a.advantages,
-            a.measure,
-            a.before_update,
-            a.after_update,
-            a.evaluator,
-            *a.term_edits,
-        )
-        return all(_is_ours(getattr(fn, "func", fn)) for fn in readers if fn)
 
     # The loss
 
@@ -210,9 +200,10 @@ class Trainer:
 
 def _kl_term(kl: KLPenalty, weights: Callable[[Experience], jax.Array]) -> Term:
     def penalty(now: Forward, batch: Experience) -> jax.Array:
-        per_token, axes = kl.estimator(now.logprobs, batch.ref_logprobs), weights(batch).ndim
+        per_token = kl.estimator(now.logprobs, batch.ref_logprobs)
         if kl.importance_weighted:  # the gradient of k3 is then that of KL(policy || reference)
             per_token *= jnp.exp(select(batch.mask, now.logprobs - batch.logprobs))
+        axes = weights(batch).ndim  # fewer than 3 if there is one weight per response or prompt
         return per_token if axes == 3 else select(batch.mask, per_token).sum(range(axes, 3))
 
     return Term(penalty, kl.coef, weights)
@@ -224,8 +215,8 @@ def _approx_kl(now: Forward, batch: Experience) -> tuple[jax.Array, dict[str, ja
 
 
 def _map_with_settings(
-    trainer: Trainer, fn: Callable, frozen: Params, trained: Params, batch: Experience
-) -> Any:
+    trainer: Trainer, fn: Callable[..., T], frozen: Params, trained: Params, batch: Experience
+) -> T:
     return trainer.map_microbatches(lambda now, part: fn(now, part, trainer.settings), frozen, trained, batch)
 
 
@@ -248,7 +239,7 @@ def with_floats(settings: T, floats: Floats) -> T:
     return settings
 
 
-def _floats(settings: Any) -> Floats:
+def _floats(settings: object) -> Floats:
     """Returns the floats of one of the library's dataclasses. A 0 turns a feature off, so it is left out."""
     if not (dataclasses.is_dataclass(settings) and _is_ours(type(settings))):
         return {}

@@ -30,15 +30,17 @@ from rlhf_jax.settings import BELOW_ONE, FRACTION, POSITIVE, Idle, declared, der
 RESERVED_METRICS = ("loss", "grad_norm", "update_norm", "applied", "non_finite", "stop", "ran", "step")
 SAMPLER_GAP = "sampler_gap"  # the mean distance between the sampler's log-probs and the training pass's
 
+Weights = dict[str, jax.Array]  # for each loss term, the weight of each token, response or prompt
+
 
 # The training state. Checkpoints store these field names.
 
 
 class Carry(NamedTuple):
-    """What an online algorithm carries from one rollout to the next."""
+    """The running values that an online algorithm keeps from one step to the next."""
 
     kl_coef: jax.Array
-    moments: Moments  # of all scores so far
+    moments: Moments  # the running mean and variance of the scores
 
 
 class Best(NamedTuple):
@@ -46,7 +48,7 @@ class Best(NamedTuple):
 
     score: jax.Array  # higher is better
     step: jax.Array  # 0 if there is none
-    waited: jax.Array  # validations since
+    waited: jax.Array  # how many validations have followed it
 
     @classmethod
     def none(cls) -> "Best":
@@ -54,10 +56,10 @@ class Best(NamedTuple):
 
 
 class State(struct.PyTreeNode):
-    """All that changes in training, and so all that a checkpoint holds. Keys derive from seed and step."""
+    """All that changes in training, and so all that a checkpoint holds. Random keys derive from the step."""
 
     step: jax.Array  # steps finished
-    trained: Params  # a float32 overlay for each role that trains, and any target networks
+    trained: Params  # by role, the float32 weights that train; and any target networks
     opt_state: optax.OptState
     carry: Any  # a `Carry`, or () for an offline algorithm
     bad_updates: jax.Array  # how many updates in a row were not finite
@@ -68,20 +70,17 @@ class StepResult(NamedTuple):
     state: State
     batch: Experience  # what the step trained on
     metrics: Metrics  # numbers, or arrays over this host's responses
-    updates: Metrics  # as `update` returns them
-    samples: list[dict[str, Any]]  # this host's
+    updates: Metrics  # arrays with an entry for each minibatch
+    samples: list[dict[str, Any]]  # this host's responses with their rewards, to log
 
 
 def initial_state(trainer: Trainer, trained: Params) -> State:
-    zero, opt_state = jnp.zeros((), jnp.int32), trainer.optimizer.transformation().init(optimized(trained))
-    carry = (
-        Carry(jnp.asarray(trainer.kl.coef, jnp.float32), Moments.empty()) if trainer.algorithm.online else ()
-    )
+    zero = jnp.zeros((), jnp.int32)
+    opt_state = trainer.optimizer.transformation().init(optimized(trained))
+    carry = Carry(jnp.float32(trainer.kl.coef), Moments.empty()) if trainer.algorithm.online else ()
+    state = State(zero, trained, opt_state, carry, zero, Best.none())
     # A weakly typed leaf would come back from the update or a checkpoint with another type, and recompile.
-    return jax.tree.map(
-        lambda x: jnp.asarray(x, jnp.asarray(x).dtype),
-        State(zero, trained, opt_state, carry, zero, Best.none()),
-    )
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
 
 
 def optimized(trained: Params) -> Params:
@@ -99,8 +98,9 @@ def update(
     started = time.perf_counter()
     mixed = mixed_batches(trainer, trainer.algorithm.mix, step) if trainer.algorithm.mix else None
     if trainer.sizes.pack:
-        steps = Budget(prompt=8, response=8)
-        batch = batch.replace(sequences=packing.fitted(batch.sequences, steps, Minibatcher.of(trainer), key))
+        steps = Budget(prompt=8, response=8)  # packed sizes are rounded up to eighths of the padded size
+        sequences = packing.fitted(batch.sequences, steps, Minibatcher.of(trainer), key)
+        batch = batch.replace(sequences=sequences)
     shardings = jax.tree.map(lambda x: x.sharding, state)
     program = trainer.jit(_scan_minibatches, "update", donate_argnums=0, out_shardings=(shardings, None))
     state, metrics = program(state, frozen, batch, key, mixed)
@@ -108,7 +108,7 @@ def update(
 
 
 def mixed_batches(trainer: Trainer, mix: Mix, step: int) -> Experience:
-    """Returns a batch of the mix's data for each update of a step, stacked."""
+    """Returns a batch of the extra data, such as pretraining text, for each update of a step, stacked."""
     updates = trainer.updates.epochs * trainer.updates.minibatches
     numbers = range(step * updates, (step + 1) * updates)
     batches = [mix.examples.training_batch(mix.batch_size, trainer.seed, n).sequences for n in numbers]
@@ -123,12 +123,14 @@ def _scan_minibatches(
     key: jax.Array,
     mixed: Experience | None,
 ) -> tuple[State, Metrics]:
+    """Runs all the updates of a step. Once `stop_kl` has been reached, it skips those that remain."""
     if before_update := trainer.algorithm.before_update:
         state = state.replace(trained=before_update(state.trained, state.step, trainer.settings))
 
     @jax.jit  # so that `eval_shape` and the scan share one trace
     def train_on(state: State, rows: jax.Array, mixed: Experience | None) -> tuple[State, Metrics]:
-        return _descend(trainer, frozen, state, jax.tree.map(lambda x: x[rows], batch), mixed)
+        minibatch = jax.tree.map(lambda x: x[rows], batch)
+        return _optimizer_step(trainer, frozen, state, minibatch, mixed)
 
     def minibatch_step(carry: tuple[State, jax.Array], inputs: tuple) -> tuple[tuple, Metrics]:
         state, stopped = carry
@@ -144,7 +146,7 @@ def _scan_minibatches(
     return state.replace(step=state.step + 1), metrics
 
 
-def _descend(
+def _optimizer_step(
     trainer: Trainer, frozen: Params, state: State, minibatch: Experience, mixed: Experience | None
 ) -> tuple[State, Metrics]:
     """Applies one optimizer update, unless it is not finite or `stop_kl` has been reached."""
@@ -156,7 +158,8 @@ def _descend(
         grads = optax.tree.add(grads, mix_grads)
         metrics = mix_metrics | metrics | {"loss": metrics["loss"] + mix_metrics["loss"]}
     metrics["grad_norm"] = optax.tree.norm(grads)
-    finite, stop = all_finite([metrics["loss"], metrics["grad_norm"]]), jnp.array(False)
+    finite = all_finite([metrics["loss"], metrics["grad_norm"]])
+    stop = jnp.array(False)
     if trainer.updates.stop_kl is not None:
         stop = (metrics["approx_kl"] > 1.5 * trainer.settings.stop_kl) & finite
     # Adam turns finite gradients into finite updates. Another optimizer's are checked, at a cost in memory.
@@ -177,7 +180,7 @@ def _descend(
 
     state, metrics["update_norm"] = jax.lax.cond(finite & ~stop, apply, skip, state, grads)
     finite &= jnp.isfinite(metrics["update_norm"]) | is_adam
-    state = state.replace(bad_updates=select(~finite, state.bad_updates + 1))
+    state = state.replace(bad_updates=jnp.where(finite, 0, state.bad_updates + 1))
     return state, metrics | {"applied": finite & ~stop, "non_finite": ~finite, "stop": stop}
 
 
@@ -191,7 +194,8 @@ def gradients(
     counts = TokenCounts.of(minibatch.sequences)
     microbatches, real = Minibatcher.of(trainer).microbatches((minibatch, weights), counts)
 
-    def share(batch: Experience, weights: dict[str, jax.Array], real: jax.Array) -> tuple[Params, Metrics]:
+    def one_microbatch(batch: Experience, weights: Weights, real: jax.Array) -> tuple[Params, Metrics]:
+        # Rows that only pad the microbatch get a weight of 0.
         weights = {name: select(real.reshape(-1, *[1] * (x.ndim - 1)), x) for name, x in weights.items()}
         grad = jax.grad(lambda params: loss(trainer, frozen, trained | params, batch, weights), has_aux=True)
         grads, metrics = grad(optimized(trained))
@@ -200,16 +204,17 @@ def gradients(
     inputs: Any = (*microbatches, real)
     first = jax.tree.map(lambda x: x[0], inputs)
     if len(real) == 1:
-        return share(*first)
-    share = jax.jit(share)  # so that `eval_shape` and the scan share one trace
-    zeros = optax.tree.zeros_like(jax.eval_shape(share, *first))
-    return jax.lax.scan(lambda total, x: (optax.tree.add(total, share(*x)), None), zeros, inputs)[0]
+        return one_microbatch(*first)
+    jitted = jax.jit(one_microbatch)  # so that `eval_shape` and the scan share one trace
+    zeros = optax.tree.zeros_like(jax.eval_shape(jitted, *first))
+    totals, _ = jax.lax.scan(lambda total, x: (optax.tree.add(total, jitted(*x)), None), zeros, inputs)
+    return totals
 
 
 def loss(
-    trainer: Trainer, frozen: Params, trained: Params, batch: Experience, weights: dict[str, jax.Array]
+    trainer: Trainer, frozen: Params, trained: Params, batch: Experience, weights: Weights
 ) -> tuple[jax.Array, Metrics]:
-    """Returns a microbatch's share of the minibatch's loss and metrics. The shares add up."""
+    """Returns a microbatch's weighted loss and metrics. Their sums over microbatches are the means."""
     now = trainer.forward(frozen, trained, batch)
     total, metrics = jnp.zeros(()), {}
     if batch.logprobs_from_sampler:
@@ -270,7 +275,7 @@ class Minibatcher:
         return balanced_chunks(tree, counts.prompt + counts.response.sum(-1), limit)
 
     def __call__(self, counts: TokenCounts, key: jax.Array) -> TokenCounts:
-        """Returns the token counts of every microbatch of the step, from which `packing` sets the budget."""
+        """Returns the token counts of every microbatch of the step, which decide the size to pack into."""
 
         def cut(rows: jax.Array) -> TokenCounts:
             part = jax.tree.map(lambda x: x[rows], counts)
@@ -332,7 +337,7 @@ class AdamW:
         return self.learning_rate * float(self.fraction(step))
 
     def transformation(self) -> optax.GradientTransformation:
-        """Its `update` takes `step=`: Optax's own count would fall behind when updates are skipped."""
+        """Returns the Optax optimizer. Its `update` takes `step=`, as the schedule counts the run's steps."""
         if self.custom is not None:
             return self.custom
 
@@ -344,7 +349,7 @@ class AdamW:
             return scaled, state
 
         def clip(grads: Any, _: Any) -> Any:
-            """Optax's clipping divides and selects, which on CPU costs two more passes over the gradient."""
+            """Clips by the global norm. On a CPU, Optax's version takes two more passes over the gradient."""
             if self.max_grad_norm is None:
                 return grads
             return optax.tree.scale(jnp.minimum(self.max_grad_norm / optax.tree.norm(grads), 1), grads)

@@ -46,9 +46,9 @@ def forward_evaluator(
             return part, values, measure(now, part) if measure else {}
 
         batch, values, metrics = trainer.map_microbatches(one_pass, frozen, trained, batch)
-        return metrics | {
-            f"loss/{name}": _totals(values[name], x.weights(batch)) for name, x in terms.items()
-        }
+        for name, term in terms.items():
+            metrics[f"loss/{name}"] = _totals(values[name], term.weights(batch))
+        return metrics
 
     def measure_rows(frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
         batch = hosts.to_global(trainer.experience(rows))
@@ -69,7 +69,7 @@ def term_values(name: str, term: Term, now: Forward, batch: Experience) -> jax.A
 
 
 def _totals(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """Returns each row's weighted total and count, [B, 2]. A nonzero weight is 1 on average."""
+    """Returns each row's weighted sum and total weight, [B, 2]. Nonzero weights are scaled to a mean of 1."""
     live = weights != 0
     weights = select(live, weights * live.sum() / weights.sum())
     return jnp.stack([select(live, values) * weights, weights], -1).reshape(len(live), -1, 2).sum(1)
@@ -77,12 +77,14 @@ def _totals(values: jax.Array, weights: jax.Array) -> jax.Array:
 
 def summarize_terms(terms: Terms, rows: Metrics) -> Estimates:
     """Estimates each term and the loss. `rows["loss/NAME"]` is [N, 2]: each row's total, and its count."""
-    parts, value, shares = {}, 0.0, np.zeros(len(next(iter(rows.values()))))
+    row_count = len(next(iter(rows.values())))
+    parts, value, shares = {}, 0.0, np.zeros(row_count)
     for name, term in terms.items():
         totals, counts = rows[f"loss/{name}"].T
         part = parts[f"loss/{name}"] = estimates.ratio(totals, counts)
         if term.coef and counts.any():
-            value, shares = value + term.coef * part.value, shares + term.coef * part.shares
+            value += term.coef * part.value
+            shares += term.coef * part.shares
     return {"loss": estimates.Estimate(value, shares)} | parts
 
 
@@ -130,7 +132,7 @@ def map_examples(
     examples: Examples,
     view: Callable[[Sequences], Sequences],
 ) -> Metrics:
-    """Runs `trainer.map` over a whole data set, of whose sequences `view` selects the part to compute."""
+    """Runs `trainer.map` over a whole data set. `view` selects the responses to compute from each batch."""
     parts = []
     for rows, real in batches(examples, trainer.sizes.batch):
         outputs = trainer.map(fn, frozen, trained, hosts.to_global(Experience(view(rows.sequences))))

@@ -73,7 +73,7 @@ class SampleEvaluator:
         return self.trainer.group // self.settings.best_of
 
     def completions(self, frozen: Params, trained: Params, batch: Batch) -> Completions:
-        """Returns the samples that the evaluator would score, before any best-of-n selection."""
+        """Samples as the evaluator does, without best-of-n. An empty `trained` gives the base model's."""
         roles = self.trainer.roles
         policy = roles.policy(frozen, trained, training=False) if trained else PolicyWeights(frozen["base"])
         rollout = online.generate(self.trainer, policy, batch, self._key, step=0, training=False)
@@ -81,12 +81,14 @@ class SampleEvaluator:
 
     def generations(self, frozen: Params, trained: Params, data: Examples) -> Iterator[list[dict[str, Any]]]:
         """Yields, for each row in order, the responses that the evaluator would score."""
-        ranked = self.settings.best_of > 1
         for batch, real in batches(data, self.batch_size):
-            c = self.completions(frozen, trained, batch)
-            with hosts.synchronized_errors():
-                rewards = self.trainer.rewards.totals(c, 0) if ranked else np.zeros(len(c.texts))
-            samples = [c.sample(i) | ({"reward": x} if ranked else {}) for i, x in enumerate(rewards)]
+            completions = self.completions(frozen, trained, batch)
+            samples = [completions.sample(i) for i in range(len(completions.texts))]
+            rewards = np.zeros(len(samples))
+            if self.settings.best_of > 1:
+                with hosts.synchronized_errors():
+                    rewards = self.trainer.rewards.totals(completions, step=0)
+                samples = [sample | {"reward": x} for sample, x in zip(samples, rewards, strict=True)]
             groups = [[samples[i] for i in chosen] for chosen in self._best(rewards)]
             yield from [group for part in hosts.all_gather(groups) for group in part][:real]
 
@@ -101,40 +103,36 @@ class SampleEvaluator:
 
     def _sample(self, frozen: Params, trained: Params, batch: Batch, step: int, **options: float) -> Metrics:
         rollout = online.collect(self.trainer, frozen, trained, batch, self._key, step, False, **options)
-        sequences, (metrics, samples) = rollout.batch.sequences, self._with_metrics(rollout, step)
+        metrics, samples = self._with_metrics(rollout, step)
         metrics[TEXTS] = np.array([x["completion"] for x in samples], object).reshape(len(batch.rows), -1)
         tokenizer = self.trainer.rewards.tokenizer
         wanted = np.repeat(batch.indices < SHOWN_ROWS, self.trainer.group)
         shown = [with_tokens(x, tokenizer) if on else None for x, on in zip(samples, wanted, strict=True)]
         metrics[_SHOWN] = np.array(shown).reshape(len(batch.rows), -1)
         if self.settings.distinct:
-            mask, tokens = hosts.to_local((sequences.action_mask, sequences.response))
-            tokens, starts = np.where(mask, tokens, -1), mask.argmax(-1)[..., None]  # varies in episodes
+            mask, tokens = hosts.to_local((rollout.batch.mask, rollout.batch.sequences.response))
+            tokens = np.where(mask, tokens, -1)
+            starts = mask.argmax(-1)[..., None]  # an episode's first sampled token may come later than 0
             positions = starts + np.arange(self.trainer.sampler.sampling.max_new_tokens)
             metrics[_TOKENS] = np.take_along_axis(tokens, positions, -1)
         if self.settings.best_of > 1:
             # The chosen responses are not samples from the policy, so its KL estimates do not apply.
             chosen, dropped = self._best(metrics["reward"]), ("kl", "kl_k3")
             metrics = {k: x.reshape(-1, *x.shape[2:])[chosen] for k, x in metrics.items() if k not in dropped}
-            metrics = merged(
-                metrics, {"kl_bound": np.full(chosen.shape, best_of_n_kl(self.settings.best_of))}
-            )
+            kl_bound = np.full(chosen.shape, best_of_n_kl(self.settings.best_of))
+            metrics = merged(metrics, {"kl_bound": kl_bound})
         if self.settings.win_rate:
             with hosts.synchronized_errors():
                 reference = self._reference_rewards(batch, step)[:, None]
-            win_rate = np.where(
-                np.isnan(metrics["reward"] + reference), np.nan, wins(metrics["reward"], reference)
-            )
+            unscored = np.isnan(metrics["reward"] + reference)
+            win_rate = np.where(unscored, np.nan, wins(metrics["reward"], reference))
             metrics = merged(metrics, {"win_rate": win_rate, "reference_reward": reference})
         return metrics
 
     def _with_metrics(self, rollout: Rollout, step: int) -> tuple[Metrics, list[dict]]:
         """Adds `evaluation.metrics` and all logged values to a rollout's metrics and samples."""
         assert rollout.completions is not None
-        scores, shape = (
-            self.trainer.rewards.validation_scores(rollout.completions, step),
-            (-1, self.trainer.group),
-        )
+        scores = self.trainer.rewards.validation_scores(rollout.completions, step)
         logged = {name: x for name, x in rollout.metrics.items() if name.startswith("logged/")}
         logged |= {f"logged/{name}": x for name, x in scores.metrics.items()}
         # Batches may log different names, so each response carries the dict of its batch.
@@ -143,7 +141,8 @@ class SampleEvaluator:
             {name: values[i] for name, values in scores.extras.items()} | sample
             for i, sample in enumerate(rollout.samples)
         ]
-        return merged(rollout.statistics, {name: x.reshape(shape) for name, x in columns.items()}), samples
+        columns = {name: x.reshape(-1, self.trainer.group) for name, x in columns.items()}
+        return merged(rollout.statistics, columns), samples
 
     def _best(self, rewards: np.ndarray) -> np.ndarray:
         """Returns the flat batch index of the best of every n responses, with shape [B, responses]."""
@@ -161,32 +160,31 @@ class SampleEvaluator:
         if scorable:
             texts = [plain(batch.rows[i]["completion"]) for i in scorable]
             rows, where = [batch.rows[i] for i in scorable], [batch.where[i] for i in scorable]
-            rewards[scorable] = self.trainer.rewards.totals(
-                as_completions(self.trainer, rows, where, texts), step
-            )
+            completions = as_completions(self.trainer, rows, where, texts)
+            rewards[scorable] = self.trainer.rewards.totals(completions, step)
         return rewards
 
     @property
     def _key(self) -> jax.Array:
-        return jax.random.fold_in(
-            jax.random.key(self.trainer.seed), 0
-        )  # 0 is free: training steps start at 1
+        """The random key of every evaluation. Training steps fold in 1, 2, ..., so none shares it."""
+        return jax.random.fold_in(jax.random.key(self.trainer.seed), 0)
 
 
 def as_completions(
     trainer: Trainer, rows: Sequence[Mapping[str, Any]], where: Sequence[str], texts: Sequence[str]
 ) -> Completions:
     """Returns given texts as if the policy had written them, and then stopped."""
-    encode, stop = trainer.data.encoder.model.encode_continuation, trainer.sampler.sampling.stop_tokens[:1]
+    encode = trainer.data.encoder.model.encode_continuation
+    stop = trainer.sampler.sampling.stop_tokens[:1]
     return Completions(rows, where, texts, [[*encode(text), *stop] for text in texts])
 
 
 def _summarize(rows: Metrics) -> estimates.Estimates:
-    metrics = {
-        k: estimates.mean(x) for k, x in rows.items() if not k.endswith((_TOKENS, TEXTS, _SHOWN, _LOGGED))
-    }
+    not_metrics = _TOKENS, TEXTS, _SHOWN, _LOGGED
+    metrics = {name: estimates.mean(x) for name, x in rows.items() if not name.endswith(not_metrics)}
     for name in (name for name in rows if name.endswith(_LOGGED)):
-        metrics |= {name.removesuffix(_LOGGED) + k: x for k, x in _logged_means(rows[name][:, 0]).items()}
+        prefix = name.removesuffix(_LOGGED)
+        metrics |= {prefix + key: x for key, x in _logged_means(rows[name][:, 0]).items()}
     for name in (name for name in rows if name.endswith(_TOKENS)):
         prefix = name.removesuffix(_TOKENS)
         metrics = merged(metrics, {f"{prefix}distinct_{n}": distinct(rows[name], n) for n in (1, 2, 3)})
@@ -234,14 +232,18 @@ def accuracies(scores: np.ndarray, lengths: np.ndarray, scale: ArrayLike = 0.0) 
 
 
 def longer_side(pairs: Examples) -> dict[str, Estimates]:
+    """Returns the accuracy of the baseline that always prefers the longer response."""
     lengths = np.array([list(map(len, pairs[i].responses)) for i in range(len(pairs))])
     return {"longer side": reportable(accuracies(lengths, lengths), pairs.index["topic"])}
 
 
 def fixed_answers(rules: Mapping[str, Answers], trainer: Trainer, data: Examples) -> dict[str, Estimates]:
     """Returns the rewards and metrics of each rule's answers, scored as if the policy had generated them."""
-    rows = [dict.fromkeys(data.summary.filled) | data[i].row for i in range(len(data) * bool(rules))]
-    where, by_rule = [data[i].where for i in range(len(rows))], {}
+    if not rules:
+        return {}
+    rows = [dict.fromkeys(data.summary.filled) | data[i].row for i in range(len(data))]
+    where = [data[i].where for i in range(len(data))]
+    by_rule = {}
     for name, rule in rules.items():
         texts = rule(rows)
         columns: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(len(rows), np.nan))

@@ -223,7 +223,7 @@ def set_up(config: ConfigDict, splits: Splits, purpose: Purpose, hardware: Hardw
         kl=_kl_penalty(config, convert=computes_loss),
         shaping=from_config(Shaping, config.score),
         options=_rollout_options(config, rewards) if purpose == "train" else RolloutSettings(),
-        recompute_logprobs=bool(config.rollout.sampler_cap) or train.experience_maker is not None,
+        recompute_logprobs=_recomputes_logprobs(config),
         sampling=sampling if algorithm.online else None,
         whole_groups=not algorithm.splits_groups,
     )
@@ -300,6 +300,13 @@ def _kl_penalty(config: ConfigDict, convert: bool) -> KLPenalty:
     builtin = {"k1": lambda: k1, "k3": lambda: k3}
     estimator = hooks.array_function(config.kl.estimator or default, "kl.estimator", builtin=builtin)
     return from_config(KLPenalty, config.kl, estimator=estimator)
+
+
+def _recomputes_logprobs(config: ConfigDict) -> bool:
+    """Returns True if the sampler's log-probs must not serve as the old log-probs, whatever `model.dtype`."""
+    module = config.model.module
+    rounds = isinstance(module, FlaxModule) and module.half_precision
+    return rounds or bool(config.rollout.sampler_cap) or config.train.experience_maker is not None
 
 
 def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:

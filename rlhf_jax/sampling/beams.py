@@ -37,16 +37,16 @@ def search(decoder: Decoder, prompts: Sequences, sampling: Sampling) -> Sampled:
     The decoder's cache must be a model's `Cache`. All beams of a prompt begin with the forced prefix of its
     first response.
     """
-    (batch, group, _), width, length = prompts.response.shape, sampling.beams, sampling.max_new_tokens
+    batch, group, _ = prompts.response.shape
+    width, length = sampling.beams, sampling.max_new_tokens
     prefix, forced = (x[:, :1] for x in ForcedTokens.of(prompts, length)[:2])
 
     def step(loop: tuple) -> tuple:
         slot, searching, cache, history, previous, live, ended = loop
         logits, cache = decoder.step(cache, previous, DecodeBatch.together(slot, previous.shape))
         vocab, logprobs = logits.shape[-1], jax.nn.log_softmax(logits)
-        next_scores = sampling.ban_repeats(
-            sampling.forbid(sampling.penalize(logprobs, history), slot), history
-        )
+        next_scores = sampling.forbid(sampling.penalize(logprobs, history), slot)
+        next_scores = sampling.ban_repeats(next_scores, history)
         only_prefix = jnp.where(jnp.arange(vocab) == prefix[..., slot, None], 0, FORBIDDEN)
         next_scores = jnp.where(forced[..., slot, None], only_prefix, next_scores)
 

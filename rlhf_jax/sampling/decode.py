@@ -57,9 +57,8 @@ def model_decoder(
     """
     prompts, group, sampling, cache_rows = request
     prompt, mask, prompt_types = prompts.prompt, prompts.prompt_mask, prompts.prompt_types
-    cache, first = model.prefill(
-        params, prompt, mask, group, sampling.max_new_tokens, prompt_types, cache_rows
-    )
+    length = sampling.max_new_tokens
+    cache, first = model.prefill(params, prompt, mask, group, length, prompt_types, cache_rows)
     types = None if prompt_types is None else prompt_types[:, -1:].repeat(group, axis=1)
 
     def step(cache: Cache, tokens: jax.Array, batch: DecodeBatch) -> tuple[jax.Array, Cache]:
@@ -117,11 +116,11 @@ class Outputs(NamedTuple):
 class DecodeState(NamedTuple):
     """The carry of the decode loop."""
 
-    steps: jax.Array
+    steps: jax.Array  # how many times the loop has run
     lengths: jax.Array  # [B, G], how many tokens each response has
     finished: jax.Array
     history: History
-    previous: jax.Array
+    previous: jax.Array  # [B, G], each response's last token, which the next step reads
     slot_table: jax.Array | None  # maps responses to KV cache rows; None if every response has a row
     cache: Any
     outputs: Outputs
@@ -152,11 +151,13 @@ def row_keys(key: jax.Array, rows: jax.Array, group: int) -> jax.Array:
 
 
 def initial_state(decoder: Decoder, sampling: Sampling) -> DecodeState:
-    shape, slot_table, allowed_bits = decoder.first.shape, None, None
+    shape = decoder.first.shape
+    slot_table = allowed_bits = None
     if decoder.cache_rows:
         devices, responses = by_device(decoder.first).shape
         slot_table = jnp.zeros((devices, responses, decoder.cache_rows // devices), bool)
-    lengths, zeros = jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, sampling.max_new_tokens), jnp.float32)
+    lengths = jnp.zeros(shape, jnp.int32)
+    zeros = jnp.zeros((*shape, sampling.max_new_tokens), jnp.float32)
     if decoder.allow:
         batch = DecodeBatch.of(lengths, lengths == 0, slot_table)
         vocabulary = jax.eval_shape(decoder.step, decoder.cache, decoder.first, batch)[0].shape[-1]
@@ -182,13 +183,16 @@ def decode(
         state = state._replace(slot_table=refill(state.slot_table, forced.limits > 0))
 
     def step(rows: int | None, state: DecodeState) -> DecodeState:
-        slot_table, slots = state.slot_table, jnp.minimum(state.lengths, length - 1)
+        """Adds one token to each live response that has a row of the KV cache."""
+        slot_table = state.slot_table
+        slots = jnp.minimum(state.lengths, length - 1)  # the index of each response's next token
         if slot_table is not None and not in_episodes:
             slot_table = refill(slot_table, live(state, forced))
         batch = DecodeBatch.of(slots, live(state, forced), slot_table, rows)
         if slot_table is None and not in_episodes:
             batch = batch._replace(shared_slot=state.steps)
 
+        # Only the responses in `batch.computed` get logits. `take` gathers them, and `put` scatters back.
         logits, cache = decoder.step(state.cache, state.previous, batch)
         allow = decoder.allow and functools.partial(decoder.allow, cache, batch)
         key_data, row_slots, history = batch.computed.take((jax.random.key_data(keys), slots, state.history))
@@ -247,7 +251,7 @@ def result(
 
 
 def _loop_sizes(rows: int, sampling: Sampling) -> list[tuple[int | None, int]]:
-    """Returns, for each successive loop, the rows that it computes (None is all) and the rows left after it.
+    """Returns a pair for each decode loop: how many rows it computes (None is all), and how many it leaves.
 
     On a CPU, matmul time grows with the rows, so the last responses finish in a second, smaller loop.
     """
@@ -280,8 +284,8 @@ def _next_tokens(
     if sampling.temperature == 0:
         token = logits.argmax(-1)
         return Outputs(token, token_logprobs(logits, token), entropy(logits), allowed)
-    token, logprob, nats = jax.vmap(jax.vmap(_draw))(keys, slots, logits)
-    return Outputs(token, logprob, nats, allowed)
+    token, logprob, token_entropy = jax.vmap(jax.vmap(_draw))(keys, slots, logits)
+    return Outputs(token, logprob, token_entropy, allowed)
 
 
 def _whole_rows(logits: jax.Array) -> jax.Array:
@@ -303,10 +307,10 @@ def _draw(key: jax.Array, slot: jax.Array, logits: jax.Array) -> tuple[jax.Array
     peaks = blocks.max(-1)
     gaps = blocks - peaks[:, None]
     sums, weighted_gaps = jnp.exp(gaps).sum(-1), (jnp.exp(gaps) * gaps).sum(-1)
-    masses = peaks + jnp.log(sums)
+    masses = peaks + jnp.log(sums)  # each block's logsumexp
     total = jax.nn.logsumexp(masses)
     block_key, token_key = jax.random.split(jax.random.fold_in(key, slot))
     block = jax.random.categorical(block_key, masses)
     offset = jax.random.categorical(token_key, blocks[block])
-    nats = -jnp.sum(jnp.exp(peaks - total) * (weighted_gaps + sums * (peaks - total)))
-    return block * width + offset, blocks[block, offset] - total, nats
+    token_entropy = -jnp.sum(jnp.exp(peaks - total) * (weighted_gaps + sums * (peaks - total)))
+    return block * width + offset, blocks[block, offset] - total, token_entropy

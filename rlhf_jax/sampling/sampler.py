@@ -29,7 +29,7 @@ MAX_RESPONSES_PER_ROW = 4
 
 
 class PolicyWeights(NamedTuple):
-    """All the arrays that define a sampling distribution."""
+    """The policy's parameters, and any logits processor to sample with."""
 
     params: Params
     processor: LogitsProcessor | None = None
@@ -108,13 +108,15 @@ class Sampler:
         return sampled._replace(sequences=sampled.sequences.replace(response_types=types))
 
     def _sample_in_chunks(self, policy: PolicyWeights, prompts: Sequences, keys: jax.Array) -> Sampled:
+        """Decodes as many prompts at a time as fit in the KV cache and its queue."""
         policy, sampling = _gathered(policy), self.sampling
 
         def sample_chunk(chunk: tuple[Sequences, jax.Array]) -> Sampled:
             prompts, keys = chunk
             decoder = self.decoder(policy, prompts)
             forced = ForcedTokens.of(prompts, sampling.max_new_tokens)
-            state = decode.decode(decoder, decode.initial_state(decoder, sampling), forced, keys, sampling)
+            state = decode.initial_state(decoder, sampling)
+            state = decode.decode(decoder, state, forced, keys, sampling)
             return decode.result(prompts, state.outputs, state.lengths, state.finished, forced.mask)
 
         def search_chunk(prompts: Sequences) -> Sampled:
@@ -128,9 +130,8 @@ class Sampler:
 
     def decoding_weights(self, policy: PolicyWeights) -> PolicyWeights:
         """Returns the weights in the compute type, merged and fused as the layout says."""
-        convert = functools.partial(
-            self.model.decoding_weights, merge=self.layout.merge, join=self.layout.join
-        )
+        layout = self.layout
+        convert = functools.partial(self.model.decoding_weights, merge=layout.merge, join=layout.join)
         processor = policy.processor and policy.processor.for_decoding(policy.params, convert)
         return PolicyWeights(convert(policy.params), processor)
 

@@ -46,18 +46,20 @@ def sample_episodes(
     `max_new_tokens` covers all turns and answers. `prompts.response` holds the part of each prompt that its
     group does not share, and those tokens do not count towards the limit.
     """
-    (batch, group, unshared), length = prompts.response.shape, sampler.sampling.max_new_tokens
+    batch, group, unshared = prompts.response.shape
+    length = sampler.sampling.max_new_tokens
     limit = queue_length(sampler.sampling, sampler.max_rows, prompts.prompt.shape[1], group)
     sampling = dataclasses.replace(sampler.sampling, max_new_tokens=unshared + length)
     sampler = dataclasses.replace(sampler, sampling=sampling)
 
-    def by_episode(x: Any) -> np.ndarray:
+    def by_episode(x: np.ndarray) -> np.ndarray:
         return x.reshape(batch * group, -1)
 
     padding = (0, 0), (0, 0), (0, length)
     tokens, mask = (by_episode(np.pad(x, padding)) for x in (prompts.response, prompts.response_mask))
     keys = by_episode(hosts.fetch(jax.random.key_data(decode.row_keys(key, jnp.asarray(rows), group))))
     limits = mask.sum(-1, dtype=np.int32) + length
+    key_impl = jax.random.key_impl(key)
 
     parts = []
     with sampler.layout.placed(jax.tree.map(jnp.asarray, sampler.decoding_weights(policy))) as policy:
@@ -68,9 +70,7 @@ def sample_episodes(
             owners = chunk[:, 0] // group
             shared = Sequences.unanswered(prompts.prompt[owners], prompts.prompt_mask[owners], chunk.shape[1])
             forced = ForcedTokens(tokens[chunk], mask[chunk], limits[chunk] * real.reshape(chunk.shape))  # type: ignore[arg-type]
-            advance = functools.partial(
-                _advance, sampler, jax.random.key_impl(key), policy, shared, keys[chunk]
-            )
+            advance = functools.partial(_advance, sampler, key_impl, policy, shared, keys[chunk])
             state = _converse(advance, _prefill(sampler, policy, shared), forced, chunk, partner)
             results = hosts.fetch((state.outputs, state.lengths, state.finished, forced.mask))
             parts.append(jax.tree.map(lambda x, real=real: x.reshape(-1, *x.shape[2:])[real], results))
@@ -87,9 +87,8 @@ def _converse(
     waiting = resumed = np.zeros(numbers.shape, bool)
     while forced.limits.any():
         state, busy = advance(state, forced, resumed)
-        busy, tokens, lengths, stopped = hosts.fetch(
-            (busy, state.outputs.token, state.lengths, state.finished)
-        )
+        progress = busy, state.outputs.token, state.lengths, state.finished
+        busy, tokens, lengths, stopped = hosts.fetch(progress)
         ended = (forced.limits > 0) & (stopped | (lengths >= forced.limits))
         for at in map(tuple, np.argwhere(ended & ~waiting)):
             partner.submit(int(numbers[at]), tokens[at][starts[at] : lengths[at]].tolist(), bool(stopped[at]))

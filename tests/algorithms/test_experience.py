@@ -1,7 +1,9 @@
 """Coati's API and method: experience, its makers, the buffer, the critic and the pretraining mix."""
 
 import dataclasses
+import gc
 import re
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,8 @@ from support import ROOT, assert_close, assert_equal, letters, lines, nudged, pa
 
 from rlhf_jax import DefaultExperienceMaker, Experience, ExperienceMaker, Policy, ReplayBuffer, UserError
 from rlhf_jax.arrays.batch import Sequences
+from rlhf_jax.core.customize import MakerStep
+from rlhf_jax.core.update import mixed_batches
 
 TEXTS = [{"text": "abcdefghijkl"[: 3 + i]} for i in range(9)]
 
@@ -102,13 +106,24 @@ def test_a_maker_replaces_the_trainers_own(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_step_with_a_maker_keeps_no_batch_alive():
+    step = MakerStep(lambda own: own)
+    with parts(algorithm="coati") as p:
+        result = step(p.trainer, p.frozen, p.state, p.data.batch(range(4)), jax.random.key(0))
+    advantages = weakref.ref(result.batch.advantages)
+    del result
+    gc.collect()
+    assert advantages() is None
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["coati", "grpo"])
 def test_the_pretraining_mix_is_a_convex_sum_on_fresh_texts(tmp_path, algorithm):
     (path := tmp_path / "texts.txt").write_text("\n".join(row["text"] for row in TEXTS))
     settings = {"pretraining": {"data": path, "coef": 0.75, "batch_size": 3}, algorithm: {"epochs": 3}}
     settings |= {"coati.value_coef": 0.1} if algorithm == "coati" else {}
     with parts(algorithm=algorithm, **settings) as p:
-        drawn = p.trainer.algorithm.mix.draw(p.trainer, 0).sequences
+        drawn = mixed_batches(p.trainer, p.trainer.algorithm.mix, 0).sequences
     assert sorted(drawn.response_mask.sum(-1).ravel()) == [len(row["text"]) + 1 for row in TEXTS]
 
     train(tmp_path / "run", algorithm=algorithm, **settings)

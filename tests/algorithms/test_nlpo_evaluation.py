@@ -4,7 +4,18 @@ import json
 
 import numpy as np
 import pytest
-from support import PROMPTS, STOPS, assert_close, assert_equal, lines, small_config, train
+from support import (
+    PROMPTS,
+    STOPS,
+    assert_close,
+    assert_equal,
+    by_name,
+    lines,
+    nudged,
+    parts,
+    small_config,
+    train,
+)
 
 from rlhf_jax import Policy, UserError, evaluate
 from rlhf_jax.config.checks import check
@@ -110,3 +121,12 @@ def test_beam_search_under_the_mask_is_refused():
     with pytest.raises(UserError, match="needs sampled rollouts"):
         check(small_config("nlpo", generation={"beams": 2}))
     check(small_config("nlpo", evaluation={"beams": 2}))
+
+
+def test_merging_the_policys_lora_for_an_export_leaves_the_mask_model_as_it_was():
+    with parts(algorithm="nlpo", **{"model.lora_rank": 2, "nlpo.mask_evaluation": True}) as p:
+        trained = p.state.trained | {"policy": nudged(p.state.trained["policy"], 0.3)}
+        policy = p.networks.roles.policy(*p.networks.as_exported(p.frozen, trained, "float32"))
+        mask_model = policy.processor.for_decoding(policy.params, lambda params: params).lagged
+    base = by_name(p.frozen["base"])  # the lagged copy is still the untrained policy
+    assert_close({name: by_name(mask_model)[name] for name in base}, base)

@@ -139,6 +139,18 @@ def test_terms_and_measure_see_whole_groups_even_in_microbatches_of_one():
     assert (batch.extras["group"] == 2).all() and metrics["loss/group"] == pytest.approx(2)
 
 
+def test_a_users_hook_in_a_shipped_algorithm_gets_settings_that_it_can_branch_on():
+    def prepare(trainer, frozen, trained, batch):
+        def is_small(now, part, settings):
+            return jnp.full(part.mask.shape[:2], 1 if settings.beta < 1 else 0)
+
+        return batch.replace(extras={"is_small": trainer.map(is_small, frozen, trained, batch)})
+
+    algorithm = dataclasses.replace(ALGORITHMS["dpo"], prepare=prepare)
+    with parts_of(config_of(algorithm), PAIRS) as p:
+        assert p.collect().batch.extras["is_small"].all()
+
+
 def terms_of(algorithm, kl):
     return Trainer(algorithm=algorithm, settings=UpdateSettings(), roles=Roles({}), kl=kl).terms
 
