@@ -119,7 +119,8 @@ def test_distinct_n_grams_are_counted_over_all_responses():
 @pytest.mark.slow
 def test_a_chats_reference_is_measured_on_the_tokens_that_sft_trains():
     rows = [{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "r"}]}]
-    configs = small_config("sft"), small_config("ppo", evaluation={"perplexity": True})
+    online = {"evaluation.perplexity": True, "reward.functions": (lambda prompts: [0.0] * len(prompts),)}
+    configs = small_config("sft"), small_config("ppo", **online)
     trained_on, measured = (evaluate(config, validation_data=rows)["perplexity"] for config in configs)
     assert measured == pytest.approx(trained_on, rel=1e-5)
 
