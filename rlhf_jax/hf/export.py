@@ -33,7 +33,8 @@ _PRIVATE_KEY = re.compile(r"(^|_)(file|path|dir|secret)$|^(hub_)?token$")
 _ABSOLUTE_PATH = re.compile(r"(~|/[\w.-]+|[A-Za-z]:)[/\\]\w")
 
 
-Results = Mapping[str, Mapping[str, str]]  # column -> metric -> formatted value
+# A table of results: column heading -> metric name -> formatted value.
+Results = Mapping[str, Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,19 @@ class Provenance:
 
     method: str
     step: int
-    version: str | None  # of this library
+    version: str | None  # the version of rlhf_jax
     config: Mapping[str, object]  # settings by dotted name, with private values removed
-    results: Results  # measured with the checkpoint's float32 weights
-    other_model: str = "critic"  # the card's name for an exported model that is not a language model
-    generation: Config | None = None  # for `generation_config.json`; None keeps the base's
-    notices: Sequence[str] = ()  # warnings about how sampling in Transformers differs from the run's
-    base_fingerprint: str = ""  # of the model that the run started from
+    results: Results  # the evaluation results of the float32 weights
+    # What the model card calls the exported model if it is not a language model.
+    other_model: str = "critic"
+    # The sampling settings for `generation_config.json`. None keeps the base model's settings.
+    generation: Config | None = None
+    # Warnings for the user about how Transformers will sample differently from the training run.
+    notices: Sequence[str] = ()
+    base_fingerprint: str = ""  # a hash of the model that the run started from
     rounded_to: str | None = None  # the dtype of the exported weights; None for float32
-    rounded_results: Results | None = None  # measured with the rounded weights; None if not evaluated
+    # The evaluation results after the weights were rounded to `rounded_to`; None if not evaluated.
+    rounded_results: Results | None = None
 
 
 def export(
@@ -66,11 +71,12 @@ def export(
     shard_bytes: int = 5 * 10**9,
     provenance: Provenance | None = None,
 ) -> list[str]:
-    """Writes the whole tree `params` in the format of `pretrained`, and returns notices for the user.
+    """Writes all of a model's weights as a Hugging Face checkpoint, and returns notices for the user.
 
-    `arch` is needed if the heads differ from `pretrained`'s, as for a critic. A "head" on a language model is
-    its value head. LoRA factors are merged at `lora_scale`. `config` updates `config.json`, and `files` maps
-    the names of extra JSON files to their content. A `provenance` adds a model card and the run's generation
+    The checkpoint has the format of `pretrained`. Pass `arch` if the model's heads differ from those of
+    `pretrained`, as a critic's do. For a language model, `params["head"]` is the value head. LoRA updates are
+    multiplied by `lora_scale` and merged. `config` overrides entries of `config.json`, and `files` maps the
+    names of extra JSON files to their content. A `provenance` adds a model card and the run's generation
     settings. With several processes, all of them must call this.
     """
     arch, family = arch or pretrained.arch, pretrained.family
@@ -100,7 +106,10 @@ def export(
 
 
 def export_use(pretrained: Pretrained, arch: Architecture) -> Use:
-    """Chooses the Transformers class to export as. If none has this head, it is the headless model."""
+    """Chooses which kind of Transformers model to export: "lm", "classifier", "qa" or "trunk".
+
+    "trunk", the model without a head, is also chosen if no Transformers class has the head in `arch`.
+    """
     if arch.lm_head or not arch.head:
         return "lm" if arch.lm_head else "trunk"
     use: Use = "qa" if pretrained.use == "qa" else "classifier"
@@ -113,7 +122,10 @@ def export_use(pretrained: Pretrained, arch: Architecture) -> Use:
 
 
 def _leaves(params: Params, arch: Architecture, lora_scale: float | None) -> dict[str, Lazy]:
-    """Checks `params` against `arch`. Returns lazy arrays, which merge LoRA when they are read."""
+    """Checks `params` against `arch`, and returns a lazy array for each parameter path.
+
+    Reading an array adds its LoRA update, if it has one.
+    """
     flat = flatten_dict(params, sep="/")
     if lora_scale is None and any(path.endswith("lora_a") for path in flat):
         raise UserError("These weights hold LoRA factors. Pass lora_scale, the model's alpha / rank.")
@@ -172,13 +184,15 @@ def generation_config(pretrained: Pretrained, provenance: Provenance | None) -> 
     keys = ("bos_token_id", "pad_token_id")
     config = {key: pretrained.config[key] for key in keys if pretrained.config.get(key) is not None}
     config |= without_private(pretrained.generation_config)
-    config.pop("_from_model_config", None)  # otherwise Transformers rebuilds the settings from config.json
+    # With `_from_model_config` set, Transformers would rebuild the generation settings from config.json.
+    config.pop("_from_model_config", None)
     config.pop("forced_bos_token_id", None)  # this library forces no BOS token in training or sampling
     learned = list(pretrained.learned_stop_tokens)
     if provenance and provenance.generation:
         config = {key: config[key] for key in keys if key in config} | dict(provenance.generation)
         learned = [i for i in config.get("eos_token_id", ()) if i not in pretrained.stop_tokens]
-    config.pop("max_new_tokens", None)  # vLLM would take it as a limit on every request
+    # vLLM would apply `max_new_tokens` as a hard limit to every request.
+    config.pop("max_new_tokens", None)
     if learned:
         config[RUN_STOPS] = learned
     if stops := [*pretrained.stop_tokens, *learned]:
@@ -211,13 +225,15 @@ def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
     config = without_private(json.loads(path.read_bytes()))
-    # Transformers 4 uses different keys for the list of extra tokens and for the named ones.
+    # Transformers 4 reads the list of extra tokens from `additional_special_tokens`, and the named ones from
+    # `extra_special_tokens`.
     config["additional_special_tokens"] = config.pop("extra_special_tokens", None) or []
     if named := config.pop("model_specific_special_tokens", None):
         config["extra_special_tokens"] = named
     if (backend := folder / "tokenizer.json").exists():
-        # Both versions have PreTrainedTokenizerFast, which loads tokenizer.json unchanged. Transformers 4 may
-        # lack the model's own tokenizer class, or rebuild its pipeline with different defaults.
+        # The generic PreTrainedTokenizerFast loads tokenizer.json unchanged in both Transformers 4 and 5, so
+        # use that class. Transformers 4 may lack the model's own tokenizer class, or build it with different
+        # defaults.
         pre_tokenizer = json.loads(backend.read_bytes())["pre_tokenizer"] or {}
         config |= {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -226,15 +242,17 @@ def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
         }
         if "add_prefix_space" in pre_tokenizer:
             config["add_prefix_space"] = pre_tokenizer["add_prefix_space"]
-    config.pop("auto_map", None)  # the code that it names is not exported
+    # `auto_map` points to custom code, which is not exported.
+    config.pop("auto_map", None)
     path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
     vocab_file = Path(getattr(tokenizer, "vocab_file", None) or "")
-    if vocab_file.suffix == ".model" and vocab_file.is_file():  # llama.cpp reads SentencePiece's own file
+    # llama.cpp needs the original SentencePiece `.model` file.
+    if vocab_file.suffix == ".model" and vocab_file.is_file():
         shutil.copyfile(vocab_file, folder / vocab_file.name)
 
 
 def _merged_leaf(flat: Params, path: str, lora_scale: float | None) -> np.ndarray:
-    """Returns a leaf of a flattened tree with its LoRA update merged, on the host to save device memory."""
+    """Returns the parameter at `path` with any LoRA update added, computed on the host to save memory."""
     module, name = path.rsplit("/", 1)
     if name == "weight" and f"{module}/lora_a" in flat and lora_scale is not None:
         weight, a, b = (storage.to_host(flat[f"{module}/{x}"]) for x in ("weight", "lora_a", "lora_b"))
@@ -276,7 +294,10 @@ def write_card(
     notices: list[str],
     adapter: bool = False,
 ) -> list[str]:
-    """Writes the card if `run` is given. Returns `notices`, plus the run's notices for a language model."""
+    """Writes the model card if `run` is given, and returns the notices for the user.
+
+    For a language model, `run.notices` are appended to `notices`.
+    """
     if run is None:
         return notices
     kind = "policy" if use == "lm" else run.other_model
@@ -298,7 +319,8 @@ def _card_text(source: Pretrained, run: Provenance, kind: str, notices: list[str
         pipeline_tag="text-generation" if kind == "policy" and not source.arch.encoder else None,
         tags=[TAG, run.method, "lora"] if adapter else [TAG, run.method],
     )
-    # No line of this JSON starts with a backtick, so no value can end the code block.
+    # No line of this JSON starts with a backtick, so a config value cannot close the card's Markdown code
+    # block.
     fields = ",\n".join(f"  {_json(name)}: {_json(value)}" for name, value in run.config.items())
     library = f"{TAG} {run.version}" if run.version else TAG
     parts = [
@@ -316,14 +338,20 @@ def _card_text(source: Pretrained, run: Provenance, kind: str, notices: list[str
 
 
 def _hub_ancestor(source: Pretrained) -> str | None:
-    """Returns the card's `base_model`, a Hub name. If the base is a local export, its card has that."""
+    """Returns the Hub name to give as `base_model` in the model card, or None.
+
+    If `source` is a local export, the name is copied from that export's model card.
+    """
     if source.files.folder:
         return exported_card(source.files.folder).get("base_model")
     return None if tiny.is_tiny(source.name) else source.files.name
 
 
 def _card_results(run: Provenance, adapter: bool) -> str:
-    """Formats the results that were measured in the export's dtype. Adapters are always float32."""
+    """Formats the model card's results, using only those measured in the dtype of the exported weights.
+
+    A LoRA adapter is always exported in float32.
+    """
     if adapter or not run.rounded_to:
         return _markdown_table(run.results, "as the run measured them")
     if run.rounded_results is None:

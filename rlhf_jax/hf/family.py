@@ -24,10 +24,16 @@ class Stored:
 
     ours: tuple[str, ...]  # our module paths; several if they are fused along the output axis
     transposed: bool = False  # the stored weight is [in, out]
-    interleaved: bool = False  # the fused modules alternate per attention head
-    buffer: bool = False  # stored as a bare [1, N] array, zero if absent; `ours` is then a leaf's path
-    bare: bool = False  # the name has no `.weight` or `.bias` suffix; `ours` is then a leaf's path
-    only_if: Callable[[Architecture], bool] = lambda arch: True  # for a module whose name varies
+    interleaved: bool = False  # the fused modules' rows are grouped by attention head, as in q0 k0 v0 q1 ...
+    # True for a [1, N] tensor with no `.weight` suffix, which is read as zeros if the checkpoint lacks it.
+    # `ours` then names a parameter instead of a module.
+    buffer: bool = False
+    # True if the tensor's name has no `.weight` or `.bias` suffix. `ours` then names a parameter instead of a
+    # module.
+    bare: bool = False
+    # Whether this entry applies to an architecture. Needed if a module's Hugging Face name depends on the
+    # config.
+    only_if: Callable[[Architecture], bool] = lambda arch: True
 
 
 # Hugging Face's module name -> ours. {i} is the block index. Modules that a model lacks are skipped.
@@ -37,19 +43,23 @@ Rows = Mapping[str, str | Stored]
 @dataclass(frozen=True)
 class Family:
     architecture: Callable[[Config, Use], Architecture]
-    title: str  # the prefix of Transformers' class names
-    prefix: str  # such as `model.`; a checkpoint without a head omits it from its tensors' names
+    title: str  # the start of the family's class names in Transformers, such as `Llama`
+    # The start of tensor names, such as `model.`. A checkpoint saved without a head leaves it out.
+    prefix: str
     trunk: Rows  # the modules of the model without its head
-    heads: Mapping[Use, Rows]  # keyed by full module name; `prefix` is not added
-    tiny: Config  # a `config.json` for small random weights
+    # The modules of the head for each use, under their full Hugging Face names (`prefix` is not added).
+    heads: Mapping[Use, Rows]
+    tiny: Config  # the `config.json` of the family's small random test model
     lm_class: str = "ForCausalLM"  # the suffix of the language model's class name
     unused: str = "^$"  # a regex for the checkpoint's tensors that are ignored
-    renames: Mapping[str, str] = field(default_factory=dict)  # regex for an alternative name -> usual name
+    # Renames a checkpoint's non-standard tensor names: regex -> replacement.
+    renames: Mapping[str, str] = field(default_factory=dict)
     token_copies: tuple[str, ...] = ()  # tensors tied to the token embeddings
     # Returns entries that an export adds to `config.json`, so that Transformers 4 and 5 both read it.
     spellings: Callable[[Config], Config] = lambda config: {}
     wrapper: str | None = None  # the `model_type` of a multimodal model that has this one as `text_config`
-    unwrapped_lm: bool = False  # AutoModelForCausalLM loads only the text model from such a checkpoint
+    # True if AutoModelForCausalLM loads only the text model from the family's multimodal checkpoints.
+    unwrapped_lm: bool = False
 
 
 def require(config: Config, **supported: object) -> None:
@@ -60,7 +70,7 @@ def require(config: Config, **supported: object) -> None:
 
 
 def base_architecture(config: Config) -> Architecture:
-    """Builds an `Architecture` from the sizes under Transformers' standard keys, with defaults otherwise."""
+    """Builds an `Architecture` from the sizes under Transformers' standard keys; the rest keep defaults."""
     width, heads = config["hidden_size"], config["num_attention_heads"]
     return Architecture(
         vocab_size=config["vocab_size"],
@@ -112,7 +122,10 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def rope_parameters(config: Config, **defaults: float) -> Config:
-    """Returns Transformers 5's `rope_parameters` from either format, with the same order of precedence."""
+    """Returns the RoPE settings of a Transformers 4 or 5 config, as Transformers 5's `rope_parameters`.
+
+    If a setting is given in both formats, the value that Transformers 5 would use is taken.
+    """
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if any(isinstance(value, dict) for value in given.values()):
         raise UserError("config.json sets rope_parameters for each kind of layer; only one set is supported.")
@@ -132,7 +145,10 @@ def context_length(config: Config) -> int:
 
 
 def rope_of_layer_type(config: Config, kind: str, theta: float, scaling: Config | None) -> Config:
-    """Returns the RoPE parameters of one layer type. `theta` and `scaling` are the Transformers 4 values."""
+    """Returns the RoPE parameters of the layers of type `kind`.
+
+    `theta` and `scaling` are the values that a Transformers 4 config gives for those layers.
+    """
     given = {**((config.get("rope_parameters") or {}).get(kind) or {}), **(scaling or {})}
     of_kind = {"rope_parameters": given, "max_position_embeddings": config["max_position_embeddings"]}
     return rope_parameters(of_kind, rope_theta=theta)
@@ -145,7 +161,8 @@ def rotary(rope: Config, head_dim: int) -> Rotary:
     if kind == "linear":
         frequencies /= rope["factor"]
     elif kind == "llama3":
-        # Low frequencies (few turns in the original context) are divided by `factor`; high ones are kept.
+        # Low frequencies, which complete few rotations in the original context length, are divided by
+        # `factor`. High frequencies are unchanged.
         turns = rope[_ORIGINAL] * frequencies / (2 * np.pi)
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         kept = np.clip((turns - low) / (high - low), 0, 1)
@@ -158,10 +175,10 @@ def rotary(rope: Config, head_dim: int) -> Rotary:
 
 
 def _yarn(rope: Config, frequencies: np.ndarray) -> Rotary:
-    """Applies YaRN (Peng et al. 2024), which divides the low frequencies by `factor`.
+    """Applies YaRN (Peng et al. 2024), which divides the low RoPE frequencies by `factor`.
 
-    The blend is linear in the index, from the frequency that turns `beta_fast` times in the original context
-    to the one that turns `beta_slow` times.
+    Frequencies that complete over `beta_fast` rotations in the original context length are unchanged. Those
+    with under `beta_slow` rotations are fully divided. The ones in between are interpolated linearly.
     """
     count, factor = len(frequencies), rope["factor"]
     turns = np.array([rope.get("beta_fast") or 32, rope.get("beta_slow") or 1])

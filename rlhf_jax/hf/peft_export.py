@@ -40,7 +40,7 @@ def export_peft(
     table = weights.table(family, use, family.architecture(config, use))
 
     tensors, ranks = {}, {}
-    full_modules = set()  # saved whole, and not as LoRA factors
+    full_modules = set()  # the modules that are saved in full instead of as LoRA factors
     transposed = False
     wrapped = pretrained.is_wrapped and not (use == "lm" and family.unwrapped_lm)
     for name, tensor in table.items():
@@ -56,7 +56,8 @@ def export_peft(
 
     rank, base = min(ranks.values()), pretrained.files
     wider = {module: r for module, r in ranks.items() if r != rank}
-    # If task_type is set, PEFT expects that task's head among the tensors.
+    # If `task_type` is set, PEFT expects the adapter to contain that task's head. So set it only for a
+    # language model, or if a head is saved.
     task = _TASKS[use] if use == "lm" or full_modules else None
     if use == "lm" and arch.encoder:
         task = "SEQ_2_SEQ_LM"
@@ -86,14 +87,20 @@ def export_peft(
 
 
 def _base_name(base: Files, run: Provenance | None) -> str:
-    """Returns `base_model_name_or_path`. A run's export hides a local path behind a fingerprint."""
+    """Returns the adapter's `base_model_name_or_path`.
+
+    If `run` is given, a local path is replaced by the base model's hash, to keep the path private.
+    """
     if not base.folder:
         return base.name
     return LOCAL_BASE + run.base_fingerprint if run else str(base.folder.resolve())
 
 
 def _factors(tensor: weights.Tensor, leaves: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
-    """Returns LoRA's A and B for `tensor`. For a fused matrix, the As are stacked and B is block-diagonal."""
+    """Returns the LoRA factors A and B of `tensor`, or None if it has none.
+
+    If `tensor` fuses several matrices, their A factors are concatenated and B is block-diagonal.
+    """
     modules = {path.removesuffix("weight"): leaf.shape[0] for path, leaf in tensor.leaves.items()}
     a = [leaves[module + "lora_a"] for module in modules if module + "lora_a" in leaves]
     if not a:

@@ -16,10 +16,12 @@ from rlhf_jax.hf.family import Config, Family, labels
 from rlhf_jax.hf.storage import Files, Lazy
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-LOCAL_BASE = "local:"  # an export names a local base as this prefix plus a fingerprint, to hide its path
+# An exported adapter refers to a local base model by this prefix plus the model's hash, to keep its path
+# private.
+LOCAL_BASE = "local:"
 
-# Options that are implemented here, or that affect only the saved tensors. All others must be unset, so
-# that a new variant of LoRA is rejected instead of being merged as plain LoRA.
+# The PEFT options that are implemented here, or that affect only which tensors are saved. Any other option
+# must be unset, so that a new variant of LoRA is rejected instead of being merged as plain LoRA.
 _UNDERSTOOD = {
     *("peft_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "rank_pattern"),
     *("alpha_pattern", "fan_in_fan_out", "modules_to_save", "bias", "init_lora_weights", "target_modules"),
@@ -27,7 +29,8 @@ _UNDERSTOOD = {
     *("peft_version", "inference_mode", "lora_dropout", "megatron_core", "qalora_group_size"),
     *("eva_config", "runtime_config"),
 }
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights
+# The supported values of `init_lora_weights`. Other initialisations also modify the base model's weights.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class Adapter:
@@ -49,7 +52,7 @@ class Adapter:
 
     @functools.cached_property
     def base(self) -> Files:
-        """The base model's files. As in Transformers, a full model saved beside the adapter is preferred."""
+        """The base model's files. As in Transformers, a full model in the adapter's folder is preferred."""
         if self.files.path("config.json") and storage.has_weights(self.files):
             return self.files
         if not (name := self.config.get("base_model_name_or_path")):
@@ -76,9 +79,13 @@ class Adapter:
         return base
 
     def _base_of_run(self, name: str) -> str:
-        """Looks up the path of the local base `name` in the `config.json` of the enclosing workdir."""
+        """Returns the path of the local base model that the placeholder `name` stands for.
+
+        The path is read from the `config.json` of the training run whose folder contains the adapter.
+        """
         for workdir in self.files.folder.resolve().parents if self.files.folder else ():
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # not a run's config.json
+            # Skip a folder whose config.json is missing or was not written by a training run.
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
                 run = json.loads((workdir / "config.json").read_bytes())
                 if LOCAL_BASE + run["fingerprints"]["model.name"] == name:
                     model = Path(run["config"]["model"]["name"]).expanduser()
@@ -93,7 +100,7 @@ class Adapter:
         return weights.text_tensors(renamed)
 
     def amend(self, config: Config, family: Family) -> Config:
-        """Updates the base's config with the labels, vocabulary size and tying that the adapter implies."""
+        """Updates the base model's config with the adapter's labels, vocabulary size and embedding tying."""
         tensors = {weights.full_name(name, family): x for name, x in self.tensors.items()}
         changes: dict[str, Any] = {}
         for module, row in family.heads.get("classifier", {}).items():
@@ -116,7 +123,11 @@ class Adapter:
     def apply(
         self, base: Mapping[str, Lazy], family: Family, table: Mapping[str, weights.Tensor]
     ) -> dict[str, Lazy]:
-        """Merges the adapter into `base`: full tensors replace the base's, and LoRA updates are added."""
+        """Returns the `base` tensors with the adapter merged in.
+
+        LoRA updates are added to their matrices. A tensor that the adapter saved in full replaces the
+        original.
+        """
         merged, pairs = dict(base), {}
         for name, tensor in self.tensors.items():
             if match := re.fullmatch(r"(.+)\.lora_(embedding_)?[AB](\.weight)?", name):
@@ -127,7 +138,8 @@ class Adapter:
             target = weights.full_name(f"{module}.weight", family)
             if target not in merged:
                 raise UserError(f"the adapter changes {module}, which its base {self.base} lacks.")
-            # PEFT overrides `fan_in_fan_out` by layer type, so the layout is taken from the family's table.
+            # PEFT ignores `fan_in_fan_out` if it contradicts the layer's type. So whether a weight is stored
+            # transposed is looked up in `table`, not in the adapter's config.
             transposed = "embedding_A" in names[0] or (target in table and table[target].transposed)
             merged[target] = self._add(merged[target], module, names, transposed)
         return merged
@@ -152,7 +164,11 @@ class Adapter:
         return Lazy(weight.shape, read)
 
     def _setting(self, module: str, default: str, patterns: str) -> float:
-        """Returns a module's rank or alpha from the config entry `patterns`, or else from `default`."""
+        """Returns a module's LoRA rank or alpha.
+
+        `patterns` is the config key of the per-module overrides, and `default` is the key of the general
+        value.
+        """
         for pattern, value in (self.config.get(patterns) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value

@@ -24,7 +24,8 @@ from rlhf_jax.parallel import sharding
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-RUN_STOPS = "rlhf_jax_run_stop_tokens"  # a key of generation_config.json: the EOS ids that training added
+# The key in generation_config.json that lists the stop token ids that training added.
+RUN_STOPS = "rlhf_jax_run_stop_tokens"
 _WRAPPERS = {family.wrapper: kind for kind, family in FAMILIES.items() if family.wrapper}
 _WRAPPER_KEYS = (  # entries of a multimodal config that also apply to its text model
     *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"),
@@ -43,8 +44,10 @@ class Pretrained:
     name: str
     use: Use = "lm"
     added_tokens: tuple[str, ...] = ()
-    type_markers: tuple[str, ...] = ()  # `token=type` gives a token type id to all text from that token on
-    extra_stop_tokens: tuple[int, ...] = ()  # further ids with which training teaches it to end a response
+    # Entries of the form `token=type`: the text from that token onwards gets that token type id.
+    type_markers: tuple[str, ...] = ()
+    # The ids of additional tokens that the model is trained to end a response with.
+    extra_stop_tokens: tuple[int, ...] = ()
     chat_template: str | None = None  # Jinja source that overrides the checkpoint's template
 
     # Config and architecture
@@ -112,7 +115,7 @@ class Pretrained:
         return self._tokenizer_and_new_ids[0]
 
     def use_default_chat_template(self, template: str | None) -> None:
-        """Adopts `template` if the tokenizer has none. Exports and copies of this object then have it too."""
+        """Sets the chat template to `template` if the tokenizer has none. Exports and copies inherit it."""
         if not self.tokenizer.chat_template:
             self.chat_template = self.tokenizer.chat_template = template
 
@@ -133,10 +136,11 @@ class Pretrained:
 
     @property
     def learned_stop_tokens(self) -> tuple[int, ...]:
-        """The ids, besides `stop_tokens`, with which training teaches this model to end a response.
+        """The ids of further tokens, not in `stop_tokens`, that the model is trained to end a response with.
 
-        These are the chat template's end-of-turn token, `extra_stop_tokens`, and the stop tokens of the
-        run that exported the checkpoint. They are separate because data fingerprints depend on `stop_tokens`.
+        They are the chat template's end-of-turn token, `extra_stop_tokens`, and any stop tokens added by the
+        run that exported the checkpoint. Adding them to `stop_tokens` would change the hashes of the
+        tokenised data.
         """
         ending = vocabulary.turn_ending(self.tokenizer)
         end_of_turn = [] if set(ending) & set(self.stop_tokens) else ending[:1]
@@ -157,7 +161,7 @@ class Pretrained:
 
     @functools.cached_property
     def prompt_affixes(self) -> tuple[list[int], list[int]]:
-        """The special ids before and after a prompt's text. Decoder-only models get none after it."""
+        """The special token ids to put before a prompt and after it. A decoder-only model gets none after."""
         prefix, suffix = vocabulary.affixes(self.tokenizer)
         return prefix, [] if self.arch.causal and not self.arch.encoder else suffix
 
@@ -184,7 +188,11 @@ class Pretrained:
         return ids if ids[len(ids) - len(suffix) :] == suffix else ids + suffix
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Encodes a response. A decoder-only model continues its prompt, so no leading space is added."""
+        """Tokenises a response, without special tokens.
+
+        For a decoder-only model, the response directly continues the prompt. The leading space that
+        tokenizers such as SentencePiece add to a text is therefore left out.
+        """
         if self._line_break:
             ids = self.tokenizer.encode("\n" + text, add_special_tokens=False, verbose=False)
             if ids[: len(self._line_break)] == self._line_break:
@@ -193,7 +201,10 @@ class Pretrained:
 
     @functools.cached_property
     def _line_break(self) -> list[int]:
-        """The ids of a newline, if the tokenizer adds a space before a text as SentencePiece does."""
+        """The token ids of a newline if the tokenizer adds a leading space, as SentencePiece does; else [].
+
+        Tokenising a text after a newline, and then dropping these ids, avoids the added space.
+        """
         if self.arch.encoder or not self.arch.causal:
             return []
         first, second, line_break = (self.tokenizer.encode(x, add_special_tokens=False) for x in "ab\n")
@@ -214,7 +225,7 @@ class Pretrained:
         return unflatten_dict(leaves, sep="/")
 
     def unrounded(self, params: Params) -> Params:
-        """Replaces each weight that `load` cast to 16 bits with a lazy read of the checkpoint's value."""
+        """Replaces each 16-bit weight in `params` with a lazy read of the checkpoint's original value."""
         flat = flatten_dict(params, sep="/")
         if not (rounded := [path for path, x in flat.items() if x.dtype != np.float32]):
             return params
@@ -240,7 +251,10 @@ class Pretrained:
         return {path: grown(x) if path in per_token else x for path, x in leaves.items()}
 
     def fingerprint(self, params: Params, more: object = None) -> str:
-        """Hashes loaded weights. Tiny random models are hashed by name, as low bits vary by JAX version."""
+        """Hashes loaded weights.
+
+        A tiny random model is hashed by its name instead, as its weights vary slightly between JAX versions.
+        """
         if tiny.is_tiny(self.name):
             return weights.fingerprint({}, [self.name, more])
         return weights.fingerprint(params, more)
@@ -252,16 +266,16 @@ class Pretrained:
 
     @property
     def has_algorithm_heads(self) -> bool:
-        """Whether the exported value head has extra parts, which only the algorithm that wrote it can use."""
+        """Whether the exported value head has algorithm-specific parts, such as ILQL's Q heads."""
         return storage.has_algorithm_heads(self._side)
 
     def value_head(self) -> Params | None:
-        """Loads the weights of the exported value head, with any extra heads in it; None if there is none."""
+        """Loads the exported value head, with any extra parts such as ILQL's Q heads, or returns None."""
         head = {name: part for name, part in self.side("value_head").items() if name != "guide"}
         return sharding.place(head) or None
 
     def side(self, name: str) -> Params:
-        """Reads the weights under `name` in `SIDE_FILE` as NumPy arrays; empty if there are none."""
+        """Returns the weights saved under `name` in `SIDE_FILE`, as NumPy arrays, or {} if there are none."""
         leaves = {path: leaf.read() for path, leaf in self._side.items() if path.startswith(f"{name}/")}
         return unflatten_dict(leaves, sep="/").get(name, {})
 
@@ -276,7 +290,7 @@ class Pretrained:
         return peft_import.Adapter(self.files) if self.files.path(peft_import.CONFIG) else None
 
     def json(self, name: str) -> Any:
-        """Reads a JSON file from the checkpoint or its adapter's base. Returns None if it is absent."""
+        """Reads a JSON file from the checkpoint or, for a PEFT adapter, its base model. None if absent."""
         return (self.files if self.files.path(name) else self._base).json(name)
 
     @property
@@ -287,7 +301,7 @@ class Pretrained:
 
     @property
     def _base(self) -> Files:
-        """The checkpoint that stores the config and the full weights."""
+        """The files with the config and the full weights. For a PEFT adapter, its base model's files."""
         return self.adapter.base if self.adapter else self.files
 
     @functools.cached_property
@@ -313,14 +327,17 @@ class Pretrained:
 
     @functools.cached_property
     def _side(self) -> dict[str, Lazy]:
-        """The tensors in `SIDE_FILE`. Those of a PEFT adapter replace those of its base model."""
+        """The tensors that Transformers cannot load, which an export saves in `SIDE_FILE`.
+
+        If both a PEFT adapter and its base model have a tensor, the adapter's is used.
+        """
         paths = [files.path(SIDE_FILE) for files in (self._base, self.files)]
         base, top = (storage.open_safetensors(path) if path else {} for path in paths)
         return base | top
 
     @functools.cached_property
     def _stored_arch(self) -> Architecture:
-        """The architecture before tokens are added."""
+        """The checkpoint's own architecture, before `added_tokens` enlarge the vocabulary."""
         family = self.family
         with self._named_errors():
             try:
@@ -333,7 +350,8 @@ class Pretrained:
             return arch
         head = Head(1) if self._is_scalar_model else arch.head
         has_bias = "head/score/bias" in self._side
-        if weight := self._side.get("head/score/weight"):  # the family has no such head in Transformers
+        # The head's weight is in `SIDE_FILE` if Transformers has no classifier class for this model family.
+        if weight := self._side.get("head/score/weight"):
             head = Head(weight.shape[0], bias=has_bias)
         elif head and has_bias:
             head = dataclasses.replace(head, bias=True)
@@ -353,7 +371,7 @@ class Pretrained:
         return tokenizer, new_ids
 
     def _base_tensors(self) -> dict[str, Lazy]:
-        """Returns the tensors under their stored names, before any adapter is merged."""
+        """Returns the checkpoint's tensors under their original names, without any PEFT adapter merged in."""
         base = self._base
         if tiny.is_tiny(base.name):
             arch = self.family.architecture(self._base_config, self.use)

@@ -20,21 +20,26 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf import tiny
 from rlhf_jax.parallel import hosts
 
-CARD, TAG = "README.md", "rlhf-jax"  # the tag marks the model cards that exports write
+# `TAG` is put in the metadata of every model card that this library writes, so that the card can be
+# recognised.
+CARD, TAG = "README.md", "rlhf-jax"
 _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 _QUANTISED = "Quantised weights are not supported; use a float32, bfloat16 or float16 checkpoint."
 
-# An export's side file holds the weights that Transformers cannot load, under our parameter paths:
-#   head/...         a bias, or a head that the family lacks
-#   value_head/...   a head on a language model. An algorithm's other arrays are under value_head/guide/
-#   reader/...       a QA reader's extra heads
+# An export saves the weights that Transformers cannot load in this file, under these parameter paths:
+#   head/...         a classifier's bias, or a whole head that Transformers lacks for the model family
+#   value_head/...   a language model's value head; an algorithm's other arrays are in value_head/guide/
+#   reader/...       the extra heads of a question answering model
 #   .../adapter/...  bottleneck adapters
 SIDE_FILE = "rlhf_jax.safetensors"
 
 
 class Files:
-    """A folder, a hub name or `name@revision`. `huggingface_hub` handles login and caching."""
+    """A checkpoint's files, in a local folder or on the Hub (`name` or `name@revision`).
+
+    `huggingface_hub` handles login and caching.
+    """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
@@ -75,7 +80,7 @@ class Files:
             raise UserError(f"{path} is not valid JSON: {error}") from None
 
     def lacks(self, what: str, remedy: str) -> UserError:
-        """Returns the error for a missing required file. In offline mode only the cache was searched."""
+        """Returns the error to raise when the required file `what` is missing."""
         if self.folder:
             return UserError(f"{self} has no {what}. {remedy}")
         if _offline():
@@ -96,8 +101,10 @@ class Files:
         except errors.LocalEntryNotFoundError as error:
             cause = error.__cause__
             if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
-                return None  # a mirror's 404, which lacks the hub's error header
-            # The hub did not answer. The cache also records which files are known not to exist.
+                # A Hub mirror reports a missing file with a plain 404, without the Hub's error header.
+                return None
+            # The Hub is unreachable. Treat the file as absent in offline mode, or if the cache records it as
+            # absent.
             if _offline() or try_to_load_from_cache(self.name, file, revision=self.revision) is not None:
                 return None
             raise UserError(
@@ -113,7 +120,8 @@ class Files:
                 f"{self.name!r} is neither a folder nor a model that the Hugging Face hub serves "
                 f"({_reason(error)}). Check the name and, for a private model, HF_TOKEN."
             ) from None
-        except Exception as error:  # a broken transfer raises the HTTP client's own types
+        except Exception as error:
+            # An interrupted download raises exception types that are specific to the HTTP client.
             raise UserError(
                 f"{file} of {self} could not be fetched ({_reason(error)}). Check the network and the free "
                 "disk space, and try again."
@@ -136,7 +144,7 @@ def _reason(error: BaseException) -> str:
 
 
 class Lazy(NamedTuple):
-    """A tensor that is not fetched until `read` returns it as a float32 array on the host."""
+    """A tensor that is loaded on demand: `read()` returns it as a float32 array on the host."""
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
@@ -147,7 +155,7 @@ class Lazy(NamedTuple):
 
 
 def under(leaves: Mapping[str, Lazy], name: str) -> dict[str, Lazy]:
-    """Returns the leaves whose path has the component `name`."""
+    """Returns the leaves whose slash-separated path has `name` as one of its parts."""
     return {path: leaf for path, leaf in leaves.items() if name in path.split("/")}
 
 
@@ -213,7 +221,8 @@ def _open_pickle(path: Path) -> dict[str, Lazy]:
     def read(name: str) -> np.ndarray:
         if not state[name].is_floating_point() or state[name].element_size() < 2:
             raise UserError(f"{name} in {path} has type {state[name].dtype}. {_QUANTISED}")
-        return state[name].detach().to(torch.float32, copy=True).numpy()  # not a view of the mapped file
+        # Copy, so that the array is not a view of the memory-mapped file.
+        return state[name].detach().to(torch.float32, copy=True).numpy()
 
     return {name: Lazy(tuple(x.shape), functools.partial(read, name)) for name, x in state.items()}
 
@@ -238,7 +247,10 @@ class Writer:
             (self.folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
     def tensors(self, name: str, tensors: Mapping[str, Lazy], dtype: DTypeLike = np.float32) -> None:
-        """Writes a safetensors file tensor by tensor. The `safetensors` writer needs them all in memory."""
+        """Writes a safetensors file one tensor at a time.
+
+        The `safetensors` package is not used, because its writer needs all the tensors in memory at once.
+        """
         header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         end, path, type_name = 0, self.folder / name, _TYPES[np.dtype(dtype).name]
         for key, tensor in tensors.items():
@@ -310,7 +322,8 @@ def exported_card(folder: Path) -> dict[str, Any]:
     try:
         metadata = metadata_load(folder / CARD) or {}
         return metadata if TAG in metadata["tags"] else {}
-    except Exception:  # reading the file, parsing its YAML and looking up fields raise different types
+    except Exception:
+        # A missing file, invalid YAML and a missing field each raise a different exception type.
         return {}
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 PREFIX = "tiny-random:"
-EOS = 256  # after the 256 bytes
+EOS = 256  # the EOS token's id; ids 0 to 255 are the bytes
 
 
 def is_tiny(name: str) -> bool:

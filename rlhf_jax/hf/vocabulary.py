@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 
 _FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
 _REPLY = "\ue000"  # a placeholder for the text of a reply
-MARKERS = "token_type_markers"  # a key in an export's config.json
-PER_TOKEN = ("embed/tokens/weight", "lm_head/weight", "lm_head/bias")  # the leaves with a row for each token
+MARKERS = "token_type_markers"  # the key in an export's config.json that lists the `token=type` entries
+# The paths of the parameters that have one row per vocabulary token.
+PER_TOKEN = ("embed/tokens/weight", "lm_head/weight", "lm_head/bias")
 
 
 def has_tokenizer(files: Files) -> bool:
@@ -35,7 +36,10 @@ def load_tokenizer(files: Files) -> "PreTrainedTokenizerBase":
 
 
 def affixes(tokenizer: "PreTrainedTokenizerBase", *, second: bool = False) -> tuple[list[int], list[int]]:
-    """Returns the special ids that the tokenizer puts before and after a text, or a pair's `second` text."""
+    """Returns the ids of the special tokens that the tokenizer puts before a text, and those after it.
+
+    With `second`, returns the ids around the second text of a text pair.
+    """
     text, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     if second:
         whole = tokenizer.encode("a", "a")[len(whole) :]
@@ -52,7 +56,8 @@ def turn_ending(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
     try:
         ending = tokenizer.apply_chat_template(chat, tokenize=False).partition(_REPLY)[2]
-    except (jinja2.TemplateError, TypeError, ValueError):  # reported later, if a data row uses the template
+    except (jinja2.TemplateError, TypeError, ValueError):
+        # A broken chat template is reported later, if a data row uses it.
         return []
     added = {i for token, i in tokenizer.get_added_vocab().items() if token.strip()}
     return [i for i in tokenizer.encode(ending, add_special_tokens=False) if i in added]

@@ -21,11 +21,12 @@ from rlhf_jax.models.transformer import shapes_of
 
 @dataclass(frozen=True)
 class Tensor:
-    """Describes a Hugging Face tensor: which of our leaves it holds, their shapes, and their layout."""
+    """Describes one Hugging Face tensor: which leaves of our parameter tree it holds, and in what layout."""
 
     leaves: Mapping[str, jax.ShapeDtypeStruct]
     transposed: bool = False
-    groups: int = 1  # the leaves are interleaved this many times along the output axis
+    # The fused leaves are each cut into this many blocks, which alternate along the output axis.
+    groups: int = 1
     buffer: bool = False
 
     @property
@@ -42,7 +43,7 @@ class Tensor:
         return {path: x.reshape(leaf.shape) for (path, leaf), x in named_parts}
 
     def stack(self, parts: Sequence[np.ndarray]) -> np.ndarray:
-        """Fuses one array per leaf along the output axis, in Hugging Face's row order."""
+        """Concatenates `parts` along the output axis, in the row order of Hugging Face's fused tensor."""
         grouped = [x.reshape(self.groups, -1, *x.shape[1:]) for x in parts]
         return np.concatenate(grouped, axis=1).reshape(-1, *parts[0].shape[1:])
 
@@ -55,7 +56,10 @@ class Tensor:
 
 
 def table(family: Family, use: Use, arch: Architecture) -> dict[str, Tensor]:
-    """Maps Hugging Face's tensor names to our leaves, omitting any head that the family has no names for."""
+    """Maps each Hugging Face tensor name to the parameters of ours that the tensor holds.
+
+    A head that Transformers does not have for this model family is left out.
+    """
     leaves = flatten_dict(shapes_of(arch), sep="/")
     rows = {family.prefix + name: row for name, row in family.trunk.items()} | dict(family.heads.get(use, {}))
     tensors = {}
@@ -79,7 +83,7 @@ def table(family: Family, use: Use, arch: Architecture) -> dict[str, Tensor]:
 
 
 def full_name(name: str, family: Family) -> str:
-    """Converts a stored tensor name to the form that `table` uses."""
+    """Normalises a tensor's name in a checkpoint to the full Hugging Face name that `table` uses as a key."""
     if family.wrapper:
         name = re.sub(r"^(model\.)?language_model\.", "", name)
     for pattern, replacement in family.renames.items():
@@ -95,9 +99,10 @@ def text_tensors(stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
 
 
 def scalar_model_tensors(stored: Mapping[str, Lazy], config: Config) -> dict[str, Lazy]:
-    """Renames a reward model of Huang et al. 2024 ("The N+ Implementation Details") to a classifier.
+    """Renames the tensors of a reward model of Huang et al. 2024 to those of a sequence classifier.
 
-    Its trunk is under `lm_backbone`, and its reward is `scalar_head(hidden) - config.bias`.
+    In that format ("The N+ Implementation Details"), the transformer's tensors are under `lm_backbone`, and
+    the reward is `scalar_head(hidden) - config.bias`.
     """
     tensors = {name.removeprefix("lm_backbone."): x for name, x in stored.items()}
     tensors = {re.sub(r"^scalar_head\.", "score.", name): x for name, x in tensors.items()}
@@ -128,7 +133,10 @@ def _stacked(parts: Sequence[Lazy]) -> np.ndarray:
 
 
 def unstack_experts(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    """Undoes `stack_experts`. A layer's three stacked tensors are cached while its experts are read."""
+    """Splits each stacked mixture-of-experts tensor into one tensor per expert, undoing `stack_experts`.
+
+    A layer's three stacked tensors are cached, so that they are not read again for each expert.
+    """
     read_stack = functools.lru_cache(3)(lambda name: tensors[name].read())
     unstacked = {name: x for name, x in tensors.items() if ".experts." not in name}
     for name in (name for name in tensors if name not in unstacked):
@@ -139,7 +147,10 @@ def unstack_experts(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
 
 
 def token_names(family: Family) -> tuple[str, list[str]]:
-    """Returns the stored names of the token embeddings, and of the output matrix if it can be untied."""
+    """Returns the checkpoint's name for the token embeddings, and a list with its output matrix's name.
+
+    The list is empty if the model family has no separate output matrix.
+    """
     module = next(name for name, row in family.trunk.items() if row == "embed/tokens")
     output = [f"{name}.weight" for name, row in family.heads.get("lm", {}).items() if row == "lm_head"]
     return f"{family.prefix}{module}.weight", output
@@ -148,9 +159,10 @@ def token_names(family: Family) -> tuple[str, list[str]]:
 def resolve_ties(
     stored: Mapping[str, Lazy], family: Family, arch: Architecture, config: Config
 ) -> dict[str, Lazy]:
-    """Keeps only one of the tensors tied to the token embeddings, since a checkpoint may store any of them.
+    """Reduces the tensors tied to the token embeddings to one, since a checkpoint may store any of them.
 
-    If `config` ties the output matrix but `arch` does not, a missing one is copied from the embeddings.
+    If `config` ties the output matrix but `arch` keeps it separate, a missing output matrix is copied from
+    the embeddings.
     """
     stored = dict(stored)
     tokens, output = token_names(family)
@@ -177,9 +189,10 @@ def read(
     use: Use,
     given: Collection[str],
 ) -> dict[str, Lazy]:
-    """Checks a checkpoint's tensors, and returns them by our parameter paths, apart from those `given`.
+    """Checks a checkpoint's tensors, and returns them as lazy arrays keyed by our parameter paths.
 
-    Reading the leaves in order keeps one stored tensor in memory at a time.
+    The paths in `given` are loaded from elsewhere, so the checkpoint need not have them. If the arrays are
+    read in order, only one checkpoint tensor is in memory at a time.
     """
     spare = [rows for other, rows in family.heads.items() if use == "trunk" or other == "lm"]
     spare_modules = {name for rows in spare for name in rows}
@@ -202,7 +215,8 @@ def read(
         if stored[name].shape != tensor.shape:
             raise UserError(f"{name} has shape {stored[name].shape}, but config.json implies {tensor.shape}.")
 
-    @functools.lru_cache(1)  # the leaves of a fused tensor are read consecutively
+    # The parameters that one fused tensor holds are read one after another, so caching one tensor is enough.
+    @functools.lru_cache(1)
     def parts(name: str) -> dict[str, np.ndarray]:
         return needed[name].split(stored[name].read())
 
@@ -232,7 +246,8 @@ def fingerprint(params: Params, more: object = None) -> str:
 def _checksum(x: Any) -> Any:
     bits = x.astype(np.float32).view(np.uint32)
     bits ^= bits >> 16
-    for axis, size in enumerate(x.shape):  # odd per-position factors, so that order affects the sum
+    # Multiply each element by an odd number that depends on its position, so that reordering changes the sum.
+    for axis, size in enumerate(x.shape):
         factors = np.arange(size, dtype=np.uint32) * np.uint32(2 * 40503 ** (axis + 1) % 2**32) + 1
         bits *= np.expand_dims(factors, [a for a in range(x.ndim) if a != axis])
     return bits.sum(dtype=np.uint32)

@@ -31,20 +31,23 @@ from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.rewards.text import column, plain, said
 
-# This file marks a reward model that rlhf_jax trained. Its input must be tokenised as it was in training.
+# A checkpoint with this file is a reward model trained by rlhf_jax. Its input must be tokenised as in
+# training.
 REWARD_FILE = "rlhf_jax_reward.json"
-ROWS = 8  # the batch size per device, unless a run on an accelerator finds that more texts fit
-_STAND_IN = "."  # a one-token prompt or response, used to measure the length of everything else
+# The default number of texts per device in a batch. A run on an accelerator raises it if more texts fit.
+ROWS = 8
+# A one-token placeholder for a prompt or response, used to measure how long the rest of an input is.
+_STAND_IN = "."
 
 Text = str | list[Message]
-# A classifier's input: (prompt ids, response ids), or (the whole text's ids, []).
+# A classifier's input: (prompt ids, response ids), or (all ids, []) if both were tokenised as one text.
 Input = tuple[list[int], list[int]]
 
 log = logging.getLogger("rlhf_jax")
 
 
 class ForwardPass(NamedTuple):
-    """A pending call `fn(model, params, *args)`, which is either run or compiled to estimate its memory."""
+    """A deferred call `fn(model, params, *args)`. It can be run, or only compiled to estimate its memory."""
 
     fn: Callable[..., Any]
     args: tuple
@@ -54,7 +57,10 @@ class ForwardPass(NamedTuple):
 def padded_passes(
     fn: Callable[..., Any], ids: Sequence[list[int]], types: Sequence[list[int]] | None, size: int, limit: int
 ) -> list[ForwardPass]:
-    """Batches texts of similar length, `size` at a time, in a few shapes so as to limit recompilation."""
+    """Sorts texts by length, and returns one forward pass for each batch of `size` texts.
+
+    Batches are padded to one of a few standard widths, to limit recompilation.
+    """
     order = sorted(range(len(ids)), key=lambda i: len(ids[i]))
     passes = []
     for start in range(0, len(order), size):
@@ -69,7 +75,7 @@ def padded_passes(
 
 
 def run_passes(model: Transformer, params: Params, passes: Sequence[ForwardPass]) -> list:
-    """Returns the output for each input, on the host and in the order of the inputs."""
+    """Runs the forward passes, and returns one output per input text, on the host and in input order."""
     batches = jax.device_get([x.fn(model, params, *x.args) for x in passes])
     outputs = {}
     for forward_pass, batch in zip(passes, batches, strict=True):
@@ -79,7 +85,7 @@ def run_passes(model: Transformer, params: Params, passes: Sequence[ForwardPass]
 
 
 class ModelReward(abc.ABC):
-    """A frozen model that gives a reward. Its config is checked at once, and its weights load on first use.
+    """A frozen reward model. Its config is checked on construction, and its weights load on first use.
 
     `rows` is the batch size per device. If it is None, a training run picks the largest that fits in memory.
     """
@@ -94,15 +100,21 @@ class ModelReward(abc.ABC):
 
     @abc.abstractmethod
     def context(self, row: Row) -> str:
-        """Returns the text of a row that the model reads besides the response."""
+        """Returns the text in a data row, such as the prompt, that the model reads with the response."""
 
     @abc.abstractmethod
     def length_problem(self, row: Row, response_length: int) -> str | None:
-        """Returns why a response of `response_length` reward-model tokens would not fit, or None."""
+        """Returns an error message if a response to `row` would be too long for the model, or else None.
+
+        `response_length` is counted in the reward model's tokens.
+        """
 
     @abc.abstractmethod
     def largest_pass(self, prompts: int, prompt: int, response: int, group: int) -> ForwardPass:
-        """Returns a pass over `prompts` x `group` dummy texts of these lengths, for estimating memory."""
+        """Returns the largest forward pass that scoring needs, on dummy texts, for estimating memory.
+
+        There are `prompts` prompts of `prompt` tokens, each with `group` responses of `response` tokens.
+        """
 
     @functools.cached_property
     def shapes(self) -> Params:
@@ -117,23 +129,33 @@ class ModelReward(abc.ABC):
             return self.source.fingerprint(self.params)
 
     def plan(self, compile_: Callable[..., object], params: Params, prompts: int, *sizes: int) -> None:
-        """Compiles the largest scoring pass, to estimate memory. `sizes` are (prompt, response, group)."""
+        """Compiles the reward model's largest forward pass, to estimate its memory.
+
+        `sizes` are the prompt length, the response length and the number of responses per prompt.
+        """
         fn, args, _ = self.largest_pass(prompts, *sizes)
         compile_("reward", fn, self.model, params, *args)
 
     def lengths(self, prompt: int, response: int, group: int) -> tuple[int, int]:
-        """Returns the padded lengths of a group's shared prefix and of each suffix, for memory planning."""
+        """Returns two padded lengths for memory estimates: the prefix that a group shares, and the rest.
+
+        A group is the `group` responses to one prompt. The prefix length is 0 if nothing is shared.
+        """
         batch = self.largest_pass(1, prompt, response, group).args[0]
         if not isinstance(batch, Sequences):
             return 0, batch.shape[1]
         prefix, (_, sharing, suffix) = batch.prompt.shape[1], batch.response.shape
-        is_shared = sharing == group and self.model.arch.causal  # a bidirectional model reads whole texts
+        # A bidirectional model cannot share a prefix, as the prefix's hidden states depend on the response.
+        is_shared = sharing == group and self.model.arch.causal
         return (prefix, suffix) if is_shared else (0, prefix + suffix)
 
     def _padded_passes(
         self, fn: Callable[..., jax.Array], ids: list[list[int]], types: list[list[int]] | None = None
     ) -> list[ForwardPass]:
-        """Batches the texts. If there are only a few, the batch size shrinks to the next power of two."""
+        """Batches the texts into forward passes.
+
+        If the texts do not fill a batch, the batch size shrinks to a power of two that holds them.
+        """
         devices = sharding.axis_size(sharding.ROWS)
         enough = max(1 << ((len(ids) - 1) // devices).bit_length(), ROWS)
         return padded_passes(fn, ids, types, devices * min(self.rows, enough), self.limit)
@@ -142,7 +164,10 @@ class ModelReward(abc.ABC):
         return self.source.tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
 
     def _tokenize_truncated(self, text: str, side: str) -> list[int]:
-        """Returns the ids of a text that is cut to the limit on `side`. Special tokens are kept."""
+        """Tokenises `text`, truncating its `side` ("left" or "right") to the model's length limit.
+
+        Special tokens are kept.
+        """
         self.source.tokenizer.truncation_side = side
         return self.source.tokenizer(text, truncation=True, max_length=self.limit)["input_ids"]
 
@@ -157,9 +182,10 @@ class ModelReward(abc.ABC):
 
 
 class EmbeddingReward(ModelReward):
-    """The cosine similarity between embeddings of the completion and of a column, by default the prompt.
+    """The cosine similarity between the embeddings of the completion and of `column` (default: the prompt).
 
-    A text beyond the model's limit is refused. With `truncate`, the column's text is cut at its end instead.
+    A text longer than the model's limit raises an error. With `truncate`, the end of the column's text is cut
+    off instead. The completion is never cut.
     """
 
     def __init__(
@@ -227,7 +253,8 @@ class EmbeddingReward(ModelReward):
 
 
 class _Sample(NamedTuple):
-    prompt: Any  # both are strings, or both are lists of messages
+    # `prompt` and `completion` are either both strings or both lists of messages.
+    prompt: Any
     completion: Any
     options: dict  # the chat template's arguments
 
@@ -235,12 +262,15 @@ class _Sample(NamedTuple):
 class ClassifierReward(ModelReward):
     """Scores prompt + completion with a sequence classifier.
 
-    A text beyond the model's limit is refused. With `truncate`, the prompt is cut instead: a text loses its
-    start, and a chat its oldest turns. The completion is never cut.
-    With one label the reward is the logit; with several, the probability of `label` (a name or an index).
-    `output` overrides that. A decoder is read at the last token that is not padding, as in Transformers.
-    `add_eos` appends EOS and reads the score there, for reward models that were trained that way.
-    A reward model that rlhf_jax trained has its input tokenised as in training, EOS included.
+    A text longer than the model's limit raises an error. With `truncate`, the prompt is cut instead: plain
+    text loses its start, and a chat loses its oldest turns. The completion is never cut.
+
+    If the classifier has one label, the reward is its logit. If it has several, the reward is the probability
+    of `label` (a name or an index). Set `output` to "logit" or "probability" to override this default.
+
+    As in Transformers, a decoder's score is taken at the last token that is not padding. `add_eos` appends
+    EOS and takes the score there, for reward models that were trained that way. For a reward model that
+    rlhf_jax trained, the input is tokenised as in training, including EOS.
     """
 
     def __init__(
@@ -260,7 +290,9 @@ class ClassifierReward(ModelReward):
         super().__init__(Pretrained(name, "classifier"), dtype, rows, attention)
         self.pack, self.truncate = pack, truncate
         self.as_trained = bool(self.source.json(REWARD_FILE) or self.source.arch.encoder)
-        if self.as_trained:  # rlhf_jax trains on texts beyond the tokenizer's `model_max_length`
+        # rlhf_jax does not apply the tokenizer's `model_max_length` when it trains a reward model, so ignore
+        # it here.
+        if self.as_trained:
             self.limit = self.source.arch.max_positions or 2**31
         if self.as_trained and not with_prompt:
             raise UserError(f"{name} needs the prompt as input. Set reward.classifier.with_prompt.")
@@ -302,7 +334,8 @@ class ClassifierReward(ModelReward):
             inputs = [(self._without_padding(ids), []) for ids, _ in inputs]
         group = _group_size([start for start, _ in inputs] if self.as_trained else prompts)
         passes = self._passes(inputs, group)
-        if self.pack and self.model.arch.causal:  # pack the tokens, so that no padding is computed
+        # Pack the sequences together, so that no computation is spent on padding.
+        if self.pack and self.model.arch.causal:
             passes = [x._replace(args=(packing.for_groups(*x.args), self.rows)) for x in passes]
         logits = np.array(run_passes(self.model, self.params, passes))
         if log_metric:
@@ -323,7 +356,8 @@ class ClassifierReward(ModelReward):
     def largest_pass(self, prompts: int, prompt: int, response: int, group: int) -> ForwardPass:
         response = min(response, self.limit - 1)
         prompt = min(prompt, self._room_for_prompt(response)) if self.with_prompt else 0
-        inputs = [([0] * prompt, [i] * response) for i in range(group)]  # responses share no prefix
+        # Each response repeats a different token, so that the responses have no common prefix.
+        inputs = [([0] * prompt, [i] * response) for i in range(group)]
         return self._passes(inputs * prompts, group)[0]
 
     def _encode(self, *samples: _Sample) -> list[Input]:
@@ -344,7 +378,7 @@ class ClassifierReward(ModelReward):
         return (plain(prompt + completion) if self.with_prompt else said(completion)) + self.end
 
     def _length(self, parts: Input, more_response: int = 0) -> int:
-        """Returns the positions that an input needs. For an encoder-decoder, only the longer part counts."""
+        """Returns an input's length in tokens. For an encoder-decoder, the longer of prompt and response."""
         prompt, response = len(parts[0]), len(parts[1]) + more_response
         return max(prompt, response + 1) if self.source.arch.encoder else prompt + response
 
@@ -352,7 +386,10 @@ class ClassifierReward(ModelReward):
         return self.limit if self.source.arch.encoder else self.limit - response_length
 
     def _problem(self, sample: _Sample, more_response: int = 0) -> str | None:
-        """Returns why a sample would not fit if its response had `more_response` more tokens, or None."""
+        """Returns an error message if the sample is too long for the model, or else None.
+
+        The response is counted as `more_response` tokens longer than it is.
+        """
         [shortest] = self._encode(sample._replace(prompt=_shortest(sample.prompt)))
         problem = self._response_too_long(self._length(shortest, more_response))
         if problem or self.truncate:
@@ -362,7 +399,7 @@ class ClassifierReward(ModelReward):
         return self._too_long("the prompt and the response", self._length(whole, more_response), advice)
 
     def _encode_truncated(self, sample: _Sample) -> Input:
-        """Truncates the prompt of a sample whose response is known to fit."""
+        """Tokenises a sample, truncating its prompt to fit the model. The response alone must already fit."""
 
         def limited_ids(chat: list[Message]) -> list[int]:
             [(prompt, response)] = self._encode(sample._replace(prompt=chat))
@@ -377,15 +414,17 @@ class ClassifierReward(ModelReward):
         return encoding.truncate(self.source, prompt, self._room_for_prompt(len(response)), "left"), response
 
     def _without_padding(self, ids: list[int]) -> list[int]:
-        """Drops trailing padding, because Transformers reads a decoder at the last token before it."""
+        """Drops trailing pad tokens, as Transformers takes a decoder's score at the last non-pad token."""
         padding = None if self.end else self.source.config.get("pad_token_id")
         while len(ids) > 1 and ids[-1] == padding:
             ids.pop()
         return ids
 
     def _passes(self, inputs: list[Input], group: int) -> list[ForwardPass]:
-        """Batches the inputs. Each run of `group` consecutive inputs shares one prompt."""
-        if self.as_trained:  # pad the prompt and the response separately, as in training, if there is room
+        """Batches the inputs into forward passes. Each block of `group` consecutive inputs has one prompt."""
+        # As in the reward model's training, pad prompts and responses separately, provided that the result
+        # fits.
+        if self.as_trained:
             prompts, responses = [start for start, _ in inputs[::group]], [rest for _, rest in inputs]
             widths = _padded_width(prompts), _padded_width(responses)
             if self.source.arch.encoder:
@@ -399,12 +438,17 @@ class ClassifierReward(ModelReward):
         return self._padded_passes(_pooled_logits, ids, types if self.as_trained else None)
 
     def _decoder_pass(self, ids: list[list[int]], group: int) -> ForwardPass:
-        """Batches a decoder's texts so that each group's longest common prefix is computed only once."""
+        """Returns a forward pass of a decoder-only model that computes each group's common prefix only once.
+
+        A group is `group` consecutive texts.
+        """
         prefixes = [common_prefix(ids[start : start + group]) for start in range(0, len(ids), group)]
         suffixes = [row[len(prefixes[i // group]) :] for i, row in enumerate(ids)]
         suffix_width = _padded_width(suffixes) if any(suffixes) else 0
         width = min(_padded_width(prefixes), self.limit - suffix_width)
-        if not all(prefixes) or width < max(map(len, prefixes)):  # sharing is not possible
+        # If a group has no common prefix, or its prefix does not fit beside the padded suffixes, share
+        # nothing.
+        if not all(prefixes) or width < max(map(len, prefixes)):
             return self._decoder_pass(ids, 1)
         return self._shared_prefix_pass(prefixes, suffixes, width, suffix_width)
 
@@ -443,7 +487,10 @@ def _shortest(prompt: Text) -> Text:
 
 
 def _with_valid_calls(message: Message) -> Message:
-    """Turns tool calls that lack a name or object arguments into text, as chat templates reject them."""
+    """Returns `message`, with its tool calls turned into plain text if any of them is malformed.
+
+    Chat templates reject a call that has no name, or whose arguments are not a JSON object.
+    """
     try:
         if "tool_calls" in message:
             conversations.chat([message], "completion")
@@ -492,7 +539,10 @@ def _pooled_logits(
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def _last_logits(model: Transformer, params: Params, sequences: Sequences, rows: int) -> jax.Array:
-    """Returns the class logits after each response's last token, [B x G, labels], `rows` at a time."""
+    """Returns the class logits at each response's last token, as [B x G, labels].
+
+    The model runs on `rows` responses at a time.
+    """
     head = functools.partial(model.last_head, params)
     logits = map_groups(head, sequences, sequences.response.shape[:2], rows)
     return logits.reshape(-1, logits.shape[-1])

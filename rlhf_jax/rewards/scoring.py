@@ -34,7 +34,8 @@ SAMPLE_FIELDS = (
     *("step", "prompt", "completion", "completion_ids", "reward"),
     *("tokens", "token_kl", "token_advantage"),
 )
-NOT_IN_TRL = ("continuations", "_transcripts")  # these arguments are never passed to `**kwargs`
+# A reward function receives these arguments only if it names them, never through `**kwargs`.
+NOT_IN_TRL = ("continuations", "_transcripts")
 SLOW = 30.0  # seconds that a reward may take before a warning
 
 _longest_call: dict[str, float] = {}  # each reward's longest call so far, in seconds
@@ -45,7 +46,7 @@ class TrainerState(NamedTuple):
     global_step: int = 0  # steps finished so far
     max_steps: int = 0
     epoch: float = 0.0  # passes over the training data so far
-    num_train_epochs: int = 0  # rounded up
+    num_train_epochs: int = 0  # the total number of epochs in the run, rounded up
 
 
 class Transcript(NamedTuple):
@@ -55,14 +56,15 @@ class Transcript(NamedTuple):
     messages: list[Message]  # the messages after the prompt
     ids: list[int]
     trained: list[bool]  # true where the model wrote the token
-    rewards: list[float]  # a turn's reward is at its last token
+    rewards: list[float]  # the environment's reward for a turn is stored at the turn's last token
     finished: bool  # false if a token or turn limit ended the episode
     turns: int
     tool_calls: int
     tool_failures: int
     environment: Any
-    got_feedback: bool  # whether any turn was rewarded, even with 0
-    # Where `ids` start in the response tensor. Before them are the prompt tokens that differ within a group.
+    got_feedback: bool  # whether the environment gave a reward, even of 0, for any turn
+    # The index in the response tensor at which `ids` begin. If the prompts within a group differ, the
+    # response tensor starts with the differing prompt tokens.
     start: int = 0
 
 
@@ -73,8 +75,9 @@ class Completions:
     rows: Sequence[Mapping[str, Any]]
     where: Sequence[str]  # each row's location in the data, for error messages
     texts: Sequence[str]
-    ids: Sequence[list[int]]  # each includes its stop token
-    continuations: Sequence[str] | None = None  # `texts` with any leading space that decoding strips
+    ids: Sequence[list[int]]  # each completion's token ids, including its stop token
+    # The same as `texts`, but keeping the leading space that decoding a completion on its own can strip.
+    continuations: Sequence[str] | None = None
     transcripts: Sequence[Transcript] | None = None  # set only for multi-turn episodes
 
     def keywords(self, part: slice = slice(None)) -> dict[str, list]:
@@ -116,15 +119,15 @@ class Completions:
         return record
 
     def episode_counts(self) -> dict[str, np.ndarray]:
-        """Returns the metrics of each episode. `length` counts only the model's tokens."""
+        """Returns each episode's counts of turns, tool calls, tool failures and generated tokens."""
         episodes, names = self.transcripts or (), ("turns", "tool_calls", "tool_failures")
         counts = {name: np.array([getattr(x, name) for x in episodes], np.int32) for name in names}
         return counts | {"length": np.array([sum(x.trained) for x in episodes], np.int32)}
 
     def token_slots(self, i: int) -> np.ndarray:
-        """Returns the response position that receives each token's reward in completion `i`.
+        """Returns, for each token of completion `i`, the position in the response that gets its reward.
 
-        The reward of a token that a tool wrote goes to the last token that the model wrote before it.
+        The reward for a token of tool output goes to the last preceding token that the model generated.
         """
         positions = np.arange(len(self.ids[i]))
         if not self.transcripts:
@@ -141,11 +144,13 @@ def episode_of(sample: Mapping[str, Any]) -> Mapping[str, Any]:
 @dataclass
 class Scores:
     sequence: np.ndarray  # [N], the weighted sum of the functions that score whole completions
-    tokens: np.ndarray  # [N, R], the weighted sum of those that score each token
+    tokens: np.ndarray  # [N, R], the weighted sum of the functions that score each token
     scored: np.ndarray  # [N], whether any function gave a number
-    parts: dict[str, np.ndarray] = field(default_factory=dict)  # each function's [N] scores; NaN for None
+    # Each reward function's [N] scores by name, with NaN where it returned None.
+    parts: dict[str, np.ndarray] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)  # the means of the values given to `log_metric`
-    extras: dict[str, list] = field(default_factory=dict)  # the [N] values of each call of `log_extra`
+    # The lists passed to `log_extra`, by name; each has N values.
+    extras: dict[str, list] = field(default_factory=dict)
 
     @property
     def total(self) -> np.ndarray:
@@ -163,8 +168,10 @@ class Reward(NamedTuple):
     name: str
     fn: Callable[..., Any]
     weight: float = 1.0
-    user: Mapping[str, Any] | None = None  # the user's own settings, passed to `fn` unless they are empty
-    validation_only: bool = False  # true for `evaluation.metrics`
+    # The user's custom settings. If there are any, `fn` receives them as its `user` argument.
+    user: Mapping[str, Any] | None = None
+    # True for the functions in `evaluation.metrics`, which run only in validation.
+    validation_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,7 +181,8 @@ class Rewards:
     functions: Sequence[Reward]
     tokenizer: "PreTrainedTokenizerBase"
     metrics: Sequence[Reward] = ()
-    max_steps: int = 0  # this and `steps_per_epoch` are passed to reward functions in `trainer_state`
+    # `max_steps` and `steps_per_epoch` are used to fill the `trainer_state` that reward functions receive.
+    max_steps: int = 0
     steps_per_epoch: float = math.inf
 
     def completions(
@@ -188,7 +196,10 @@ class Rewards:
     def __call__(
         self, completions: Completions, width: int, step: int
     ) -> tuple[Scores, dict[str, np.ndarray]]:
-        """Returns the scores, and every number to report per response. `width` is the padded length."""
+        """Scores the completions. Returns the `Scores`, and each reward and metric by name for logging.
+
+        `width` is the padded response length.
+        """
         with hosts.synchronized_errors():
             scores = score(self.functions, completions, width, self._state(step))
             every_step = [metric for metric in self.metrics if not metric.validation_only]
@@ -214,7 +225,7 @@ class Rewards:
             return score(metrics, completions, completions.width, self._state(step))
 
     def samples(self, completions: Completions, scores: Scores) -> list[dict[str, Any]]:
-        """Returns the responses as the logs show them."""
+        """Returns a dict to log for each completion: its prompt, text, reward and `log_extra` values."""
         samples = []
         for i, total in enumerate(scores.total.tolist()):
             extras = {name: values[i] for name, values in scores.extras.items()}
@@ -253,7 +264,9 @@ def score(rewards: Sequence[Reward], batch: Completions, width: int, state: Trai
                 continue
             value = _checked(value, reward, batch, i)
             part[i] = value.sum()
-            scores.scored[i] |= bool(reward.weight) or not weighted  # a reward of weight 0 is only logged
+            # A reward of weight 0 is only logged, so it does not mark a completion as scored, unless all
+            # weights are 0.
+            scores.scored[i] |= bool(reward.weight) or not weighted
             if value.ndim:
                 np.add.at(scores.tokens[i], batch.token_slots(i), reward.weight * value)
             else:
@@ -276,7 +289,8 @@ def _call(reward: Reward, batch: Completions, services: dict[str, object]) -> Se
             f"Reward `{reward.name}` raised {type(error).__name__}: {redact(str(error))}{location}, "
             f"{_find_failing_row(reward, batch, services)}."
         ) from error
-    if hasattr(values, "tolist"):  # NumPy, JAX, PyTorch, pandas
+    # Convert a NumPy, JAX, PyTorch or pandas array to a list.
+    if hasattr(values, "tolist"):
         values = values.tolist()
     is_list = isinstance(values, list | tuple)
     if not is_list or len(values) != len(batch.texts):
@@ -289,13 +303,14 @@ def _call(reward: Reward, batch: Completions, services: dict[str, object]) -> Se
 
 
 def _invoke(fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-    with hosts.local_mesh():  # each host scores its own rows, so a reward model is loaded on each
+    # Each host scores its own rows, so each host loads its own copy of a reward model.
+    with hosts.local_mesh():
         result = fn(**accepted_keywords(fn, keywords, by_name_only=NOT_IN_TRL))
     return await_result(result)
 
 
 def _find_failing_row(reward: Reward, batch: Completions, services: dict[str, object]) -> str:
-    """Reruns a failed reward on one row at a time to find the row, which its exception does not name."""
+    """Reruns a reward function that raised, one row at a time, and describes the first row that fails."""
     quiet = services | {"log_extra": lambda *_, **__: None}
     for i in range(len(batch.texts)):
         try:
@@ -331,12 +346,13 @@ def _row(batch: Completions, i: int) -> str:
 
 @contextlib.contextmanager
 def _warn_if_slow(reward: Reward, where: str) -> Iterator[None]:
-    """Warns once a call has run for both `SLOW` seconds and three times the longest earlier call."""
+    """Logs a warning if a reward call exceeds both `SLOW` seconds and three times its longest time so far."""
     name, started = reward.name, time.monotonic()
     seconds = max(SLOW, 3 * _longest_call.get(name, 0))
     message = f"Reward `{name}` has not returned after {seconds:.0f} s, on the batch that starts at {where}."
     timer = threading.Timer(seconds, log.warning, [message], {"extra": {"kind": message}})
-    if not str(getattr(reward.fn, "__module__", "")).startswith("rlhf_jax."):  # built-in rewards never hang
+    # Time only the user's reward functions, since the built-in ones never hang.
+    if not str(getattr(reward.fn, "__module__", "")).startswith("rlhf_jax."):
         timer.start()
     try:
         yield
@@ -369,15 +385,18 @@ def await_result(result: object, timeout: float | None = None) -> object:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the process-wide event loop, as semaphores and HTTP clients bind to the first loop they use.
+    """Returns the one event loop on which all async functions run.
 
-    The loop runs on a separate thread, because a notebook's main thread already runs one.
+    There is only one, because semaphores and HTTP clients are tied to the first loop that uses them. It runs
+    on its own thread, because a notebook's main thread already runs a loop.
     """
     loop = asyncio.new_event_loop()
 
     def serve() -> None:
         while True:
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # the caller gets it through the future
+            # Keep the loop alive if a coroutine raises one of these. Its caller gets the exception from the
+            # future.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
 
     threading.Thread(target=serve, name="rewards", daemon=True).start()

@@ -21,7 +21,9 @@ from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge, plain
 from rlhf_jax.settings import setting
 
 SAMPLE_METRICS = ("reward", "score", "kl", "kl_k3", "entropy", "length", "finished", "loss", "perplexity")
-CHECKED_ROWS = 256  # how many of each split's longest rows are tokenised before training
+# Before training, this many of the longest rows in each split are checked against the reward models' length
+# limits.
+CHECKED_ROWS = 256
 
 log = logging.getLogger("rlhf_jax")
 
@@ -30,7 +32,9 @@ log = logging.getLogger("rlhf_jax")
 class EmbeddingSettings:
     name: str = setting("sentence-transformers/all-MiniLM-L6-v2", location=True)
     column: str = "prompt"
-    truncate: bool = setting(False, free=True)  # may change on resume, as it only avoids an error
+    # `truncate` may be changed when a run resumes, because it affects only texts that would otherwise raise
+    # an error.
+    truncate: bool = setting(False, free=True)
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ def make_rewards(
     attention: str,
     pack: bool,
 ) -> list[Reward]:
-    """Builds the reward functions. Reward models use the policy's `dtype`, `attention` and `pack`."""
+    """Builds the reward functions. Reward models take `dtype`, `attention` and `pack` from the policy."""
     options: dict = {"dtype": dtype, "attention": "plain" if attention == "plain" else "auto"}
     builtin: dict[str, Callable[[], Callable]] = {
         **task_rewards,
@@ -113,7 +117,10 @@ def make_metrics(
 def check_columns(
     rewards: Sequence[Reward], split: str, filled: Mapping[str, int], *, has_environment: bool, win_rate: bool
 ) -> None:
-    """Rejects data that lacks a column the rewards need. `filled` counts the values in each column."""
+    """Rejects data that lacks a column that the reward functions need.
+
+    `filled` maps each column's name to the number of rows that have a value in it.
+    """
     keywords = set(RESERVED)
     if any(reward.user for reward in rewards):
         keywords.add("user")
@@ -156,7 +163,8 @@ def check_lengths(
                 key=lambda example: len(model.context(example.row).encode(errors="replace")),
             )
             prompts = [plain(example.row["prompt"]) for example in longest]
-            # The two tokenizers may differ, so estimate the ratio of their token counts from the prompts.
+            # The policy's and the reward model's tokenizers may differ, so use the prompts to estimate how
+            # many reward-model tokens correspond to one policy token.
             ratio = count_tokens(model.source, prompts) / max(count_tokens(policy, prompts), 1)
             for example in longest:
                 if problem := model.length_problem(example.row, math.ceil(max_new_tokens * max(ratio, 1))):

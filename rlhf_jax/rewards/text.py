@@ -11,12 +11,12 @@ import regex
 from rlhf_jax.errors import UserError
 
 ROUGE_KINDS = ("rouge1", "rouge2", "rougeL")
-# A letter of a script that has no spaces between words, such as Chinese, Japanese or Thai. Unicode gives
-# these their own line-breaking classes. Only a dictionary could find the words, so each letter counts as one.
+# Matches a letter of a script without spaces between words, such as Chinese, Japanese or Thai, by its Unicode
+# line-breaking class. Finding real words there would need a dictionary, so each letter counts as a word.
 _UNSPACED = r"[[\p{lb=ID}\p{lb=CJ}\p{lb=SA}]&&[\p{L}\p{N}]]"
 _SPACED = rf"[[\p{{L}}\p{{N}}_]--{_UNSPACED}]"
 _WORD = regex.compile(rf"{_UNSPACED}\p{{M}}*|{_SPACED}[{_SPACED}\p{{M}}]*", regex.V1)
-# Matches what `str.split` would return, except that each letter of an unspaced script is a match of its own.
+# Matches each whitespace-separated word. In scripts without spaces, such as Chinese, matches each letter.
 SEGMENT = regex.compile(rf"{_UNSPACED}\p{{M}}*|[^\s\x1c-\x1f{_UNSPACED}]+", regex.V1)
 
 
@@ -47,7 +47,10 @@ def column(columns: Mapping[str, Any], name: str) -> list:
 
 @dataclass(frozen=True)
 class Rouge:
-    """The ROUGE F-measure, in any script, against a column; None where a row has no reference."""
+    """The ROUGE F-measure of each completion against the reference in `column`, or None if there is none.
+
+    Non-Latin scripts are supported.
+    """
 
     kind: str = "rouge1"
     column: str = "completion"

@@ -1,4 +1,7 @@
-"""A tool-use task: questions about a staff directory, whose hashed entries only the tools can look up."""
+"""A tool-use task: questions about a staff directory, which can be answered only by calling the tools.
+
+Each directory entry is a hash of the person's name, so the model cannot guess it.
+"""
 
 import itertools
 import random

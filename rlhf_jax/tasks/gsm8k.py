@@ -20,7 +20,8 @@ from rlhf_jax.tasks.task import Task
 
 T = TypeVar("T")
 INSTRUCTION = 'End your reply with "The answer is" and the number.'
-_NUMBER = (  # ASCII mode, `(?a:`: in scripts without spaces, a minus sign may directly follow a letter
+# `(?a:` limits `\w` to ASCII, so that a minus sign right after, say, a Chinese character still counts.
+_NUMBER = (
     r"(?a:(?:(?<![\w)])[-\u2212])?\$?"
     r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?<![\w.])(?=\.[0-9]))(?:\.[0-9]+)?)"
 )
@@ -68,7 +69,10 @@ def lenient(completions: list, solution: list) -> list[float]:
 
 
 def formatted(completions: list) -> list[float]:
-    """Scores 0.5 for an answer in the requested format, or 1 if it appears once and ends the reply."""
+    """Scores 1 if the reply ends with its only answer in the requested format.
+
+    Scores 0.5 if more text follows the first such answer, and 0 if there is none.
+    """
     scores = []
     for text in map(said, completions):
         match = _FINAL.search(text)

@@ -16,7 +16,7 @@ NODES, MAX_LENGTH, WALKS, EDGE_SHARE, FAILURE = 21, 10, 1000, 0.1, -100.0
 
 
 class Graph(NamedTuple):
-    edges: np.ndarray  # [from, to]
+    edges: np.ndarray  # edges[a, b] is true if there is an edge from node a to node b
     walks: list[list[int]]
 
     def shortest(self) -> np.ndarray:
@@ -27,14 +27,20 @@ class Graph(NamedTuple):
         return lengths
 
     def length(self, path: Sequence[int]) -> int | None:
-        """Returns the length to the goal, or None unless valid edges reach it within MAX_LENGTH nodes."""
+        """Returns the number of nodes in `path` up to and including the goal.
+
+        Returns None if the path uses a missing edge, or does not reach the goal within MAX_LENGTH nodes.
+        """
         if 0 not in (path := list(path[:MAX_LENGTH])):
             return None
         path = path[: path.index(0) + 1]
         return len(path) if max(path) < NODES and self.edges[path[:-1], path[1:]].all() else None
 
     def optimality(self, path: Sequence[int]) -> float | None:
-        """Returns 1 for a shortest path, 0 for a failure, and None if the shortest has MAX_LENGTH nodes."""
+        """Scores a path from 0 (does not reach the goal) to 1 (is a shortest path).
+
+        Returns None if even the shortest path from its start node has MAX_LENGTH nodes or more.
+        """
         best = self.shortest()[path[0]]
         if best == MAX_LENGTH:
             return None

@@ -10,7 +10,7 @@ from rlhf_jax.tasks.task import Task
 
 
 def opening(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    """Uses as many leading words as fit in `limit` tokens as the prompt, but at most half of the text."""
+    """Makes the prompt from the text's first words: as many as fit in `limit` tokens, but at most half."""
 
     def fitting(words: list[str]) -> int:
         counts = range(2, min(len(words) // 2, limit) + 1)
@@ -20,7 +20,10 @@ def opening(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[R
 
 
 def first_half(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    """Uses the first half of the words as the prompt, as RL4LMs does. Rewards get the prompt untruncated."""
+    """Uses the first half of the text's words as the prompt, as RL4LMs does.
+
+    Reward functions receive that whole half, even if the policy's prompt is truncated.
+    """
     return _split(row, lambda words: len(words) // 2), False
 
 

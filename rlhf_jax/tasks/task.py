@@ -1,4 +1,4 @@
-"""The `Task` record: a prompt format, metrics to report, and optional encoder, rewards and evaluator."""
+"""Defines `Task`: a prompt format, metrics to report, and an optional encoder, rewards and evaluator."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -15,19 +15,23 @@ from rlhf_jax.data.layouts import Row
 from rlhf_jax.evaluation.samples import Answers, SampleEvaluator
 from rlhf_jax.rewards.scoring import Reward
 
-Settings = Any  # an instance of a task's `settings` class, or None if it has none
+Settings = Any  # an instance of the dataclass `Task.settings`, or None if the task has no settings
 
 
 @dataclass(frozen=True)
 class Task:
     prepare: Prepare
-    metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # called as rewards are
-    baselines: Mapping[str, Answers] = field(default_factory=dict)  # simple rules to compare the model with
-    reads_plain_text: bool = True  # false if pretraining data is also formatted by this task
+    # Functions that are called like reward functions, but whose values are only reported.
+    metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    # Simple rule-based answers, by name, that evaluation compares the model with.
+    baselines: Mapping[str, Answers] = field(default_factory=dict)
+    # If true, pretraining data is read as plain text. If false, this task formats it like its other data.
+    reads_plain_text: bool = True
     settings: type | None = None  # a dataclass with one field for each config section that the task uses
-    # Returns the task's encoder, given the default one, the entries of `reward.functions`, and the settings.
+    # Builds the task's encoder, which turns data rows into tokenised examples. The arguments are the default
+    # encoder, the entries of `reward.functions`, and the task's settings.
     encoder: Callable[[Encoder, Sequence, Settings], Encoder] = lambda plain, rewards, settings: plain
-    # The task's own rewards by name, each as a function that builds it from the settings and the dtype.
+    # Maps the name of each reward that the task provides to a function `(settings, dtype)` that builds it.
     rewards: Mapping[str, Callable[[Settings, DTypeLike], Callable]] = field(default_factory=dict)
     evaluator: Callable[[SampleEvaluator, Sequence[Reward], Datasets, Settings], Evaluator] = (
         lambda samples, rewards, data, settings: samples.evaluator

@@ -14,19 +14,25 @@ from rlhf_jax.tasks.task import Task, shipped_rows
 TEMPLATE = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
 FIELDS = ("subreddit", "title", "post")
 _QUERY = re.compile(r"(SUBREDDIT: [^\n]*\n+TITLE: ([^\n]*)\n+POST: )(.*?)(\n\n?TL;DR: ?)\Z", re.DOTALL)
-_SENTENCE_END = re.compile(r"(?<=[.?!\u061f\u0964])\s|(?<=[\u3002\uff01\uff1f])|\n")  # in several scripts
+# Matches the end of a sentence in Latin, Arabic, Devanagari, Chinese or Japanese text.
+_SENTENCE_END = re.compile(r"(?<=[.?!\u061f\u0964])\s|(?<=[\u3002\uff01\uff1f])|\n")
 
 
 def cut_post(post: str, fits: Callable[[str], bool]) -> str:
-    """Truncates a post as OpenAI does: cuts at the last newline, or else by one character, until it fits."""
+    """Truncates a post until it `fits`, by the rule of OpenAI's TL;DR code.
+
+    Each step drops the last line, or the last character once only one line is left.
+    """
     if fits(post):
         return post
     size = 4096
     while size < len(post) and fits(post[:size]):
         size *= 2
-    post = post[: 2 * size]  # nothing beyond this can fit, so skip the rest of a huge post
-    # Applied naively, the rule tokenises once per dropped character. Adding words never removes tokens,
-    # so bisect for the first word that does not fit, and add two words as a margin for unusual tokenizers.
+    # At most `size` characters can fit, so avoid scanning the rest of a huge post.
+    post = post[: 2 * size]
+    # Cutting one character at a time would tokenise the post once per character, so first find an upper bound
+    # on the length. Bisect for the first word that does not fit, as more words never give fewer tokens. Add
+    # two words as a margin for unusual tokenizers.
     ends = [match.end() for match in re.finditer(r"\S{1,32}", post)]
     beyond = bisect.bisect_left(ends, True, key=lambda end: not fits(post[:end])) + 2
     longest = ends[beyond] if beyond < len(ends) else len(post)
@@ -44,21 +50,27 @@ def _lengths(post: str) -> Iterator[int]:
 
 
 def prepare(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    """Builds the prompt from a raw post or a `prompt`. Adds `shown_text`: the title and truncated post."""
+    """Builds a row's prompt from a raw Reddit post, or from its `prompt`, truncating the post to fit.
+
+    Also adds the column `shown_text`, which holds the title and the truncated post.
+    """
     if row.get("prompt") is None and "post" not in row:  # plain text, or an unknown layout
         return row | {"shown_text": None}, False
     if row.get("completion") is None:
-        # CarperAI's copy of the data calls the summary `label`.
+        # CarperAI's version of the TL;DR data has the summary in the column `label`.
         summary = row["label"] if isinstance(row.get("label"), str) else row.get("summary")
         row = row | {"completion": f" {summary.strip()}" if isinstance(summary, str) else summary}
     if not isinstance(row["completion"], str | list | None):
         raise UserError(f"the reference summary must be text, not {row['completion']!r}.")
     if (prompt := row.get("prompt")) is not None:
         query = _query(row)
-        if query is None:  # not a TL;DR query, so the encoder truncates it by tokens
+        # The prompt is not in the TL;DR format, so leave it to the generic truncation by tokens.
+        if query is None:
             return row | {"shown_text": prompt}, False
         start, title, post, end = query.groups()
-        if end.endswith(" "):  # CarperAI's copy has a trailing space; move it to the summary
+        # CarperAI's version of the data ends the prompt with a space. Move the space to the start of the
+        # summary.
+        if end.endswith(" "):
             answers = [x for x in ("completion", "chosen", "rejected") if isinstance(row.get(x), str)]
             end, row = end[:-1], row | {name: f" {row[name].lstrip(' ')}" for name in answers}
     elif missing := [name for name in FIELDS if not isinstance(row.get(name), str)]:
@@ -74,7 +86,10 @@ def prepare(row: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[R
 
 
 def copied(completions: list, shown_text: list) -> list[float]:
-    """Returns the fraction of each summary's word trigrams that occur in `shown_text`, or 0 without any."""
+    """Returns the fraction of each summary's word trigrams that also occur in `shown_text`.
+
+    A summary of fewer than three words gets 0.
+    """
 
     def trigrams(text: str) -> list[tuple[str, ...]]:
         words = split_words(text)
@@ -103,7 +118,10 @@ def abstractive(
 
 
 def pairs(split: str) -> list[Row]:
-    """Returns preference pairs of each post's summary against four flawed ones, both shorter and longer."""
+    """Returns four preference pairs per post: its summary is chosen, and a flawed summary is rejected.
+
+    Some flawed summaries are shorter than the chosen one, and some are longer.
+    """
     rows, pair_rows = shipped_rows("tldr", split), []
     for i, row in enumerate(rows):
         words = row["summary"].split()

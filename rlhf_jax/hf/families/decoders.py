@@ -94,7 +94,8 @@ SMOLLM3 = dataclasses.replace(
 
 
 def _expert_count(config: Config) -> int:
-    return config.get("num_local_experts") or config["num_experts"]  # Transformers 5 saves the first name
+    # Transformers 5 saves this setting as `num_local_experts`.
+    return config.get("num_local_experts") or config["num_experts"]
 
 
 def qwen3_moe(config: Config, use: Use) -> Architecture:
@@ -125,8 +126,9 @@ _LINEAR_SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head
 
 
 def qwen3_5(config: Config, use: Use) -> Architecture:
-    """Reads the text model of Qwen3.5's dense sizes, in which most layers are recurrent."""
-    # For text, Qwen's multimodal RoPE is ordinary RoPE, as a token has one position on all three axes.
+    """Builds the architecture of a dense Qwen3.5 text model, in which most layers are recurrent."""
+    # For text, Qwen's multimodal RoPE equals ordinary RoPE, because a text token has the same position on the
+    # time, height and width axes.
     unscaled = {**config, "rope_parameters": None, "rope_scaling": None, "partial_rotary_factor": None}
     base = llama({"head_dim": 256, **unscaled}, use)
     every = config.get("full_attention_interval", 4)

@@ -109,7 +109,8 @@ def t5(config: Config, use: Use) -> Architecture:
         scale_attention=False,
         positions=Relative(buckets, config.get("relative_attention_max_distance", 128)),
     )
-    # Transformers 5 saves every T5 as tied, and marks an untied one only by scale_decoder_outputs = false.
+    # Transformers 5 saves `tie_word_embeddings = true` for every T5. Only `scale_decoder_outputs = false`
+    # shows that the embeddings are untied.
     tied = config.get("tie_word_embeddings", True)
     scaled = config.get("scale_decoder_outputs", tied)
     start = config.get("decoder_start_token_id")

@@ -1,6 +1,7 @@
-"""F1, exact match and HEQ as the official CoQA and QuAC scorers compute them, and those scorers' input files.
+"""F1, exact match and HEQ (human equivalence score), as the official CoQA and QuAC scorers compute them.
 
-A record is a dict of an evaluated turn's columns and its `answer`. An unanswered row's record is None.
+This module also formats the prediction files that those scorers read. A "record" is a dict of one evaluated
+turn's columns and its predicted `answer`, or None if the turn was not answered.
 """
 
 import itertools
@@ -28,8 +29,8 @@ IN_DOMAIN = {
     "wikipedia": "wikipedia",
 }
 OUT_OF_DOMAIN = ("reddit", "science")
-MIN_HUMAN_F1 = 0.4  # QuAC leaves out the turns on which its annotators agree less than this
-RECORDS = "records"  # the key of the records among an evaluator's metrics
+MIN_HUMAN_F1 = 0.4  # QuAC's scorer skips turns where the F1 between human answers is below this
+RECORDS = "records"  # the key under which an evaluator returns each turn's question and answers
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 # Matches a non-Latin letter, or punctuation that English does not use.
 _NOT_ENGLISH = regex.compile(r"[[\p{L}--\p{Latin}]«»¿¡„\u3001-\u303f\uff01-\uff65]", regex.V1)
@@ -38,7 +39,7 @@ _NOT_ENGLISH = regex.compile(r"[[\p{L}--\p{Latin}]«»¿¡„\u3001-\u303f\uff01
 def words(text: str) -> list[str]:
     """Splits a text into lower-case words, without punctuation or English articles.
 
-    The official scorers remove only ASCII punctuation, so English keeps its curly quotes and dashes here too.
+    In English text, only ASCII punctuation is removed, to match the official CoQA and QuAC scorers.
     """
     text = unicodedata.normalize("NFC", text).lower().translate(_NO_PUNCTUATION)
     if _NOT_ENGLISH.search(text):
@@ -50,7 +51,8 @@ def f1(answer: str, reference: str) -> float:
     predicted, expected = words(answer), words(reference)
     if not predicted or not expected:
         return float(predicted == expected)
-    # HEQ compares F1 values exactly, so use the official scorer's formula to get the same rounding.
+    # QuAC's HEQ metric compares F1 values exactly, so use the official scorer's formula, which rounds the
+    # same way.
     shared = (Counter(predicted) & Counter(expected)).total()
     precision, recall = shared / len(predicted), shared / len(expected)
     return 2 * precision * recall / (precision + recall) if shared else 0.0
@@ -82,7 +84,10 @@ def coqa_scores(answer: str | None, references: Sequence[str]) -> dict[str, floa
 
 
 def quac_references(references: Sequence[str]) -> list[str]:
-    """Returns only "no answer" if at least half of the references say so, and otherwise only the spans."""
+    """Returns the QuAC references to score against.
+
+    If at least half of them are "no answer", that is the only reference. Otherwise "no answer" is dropped.
+    """
     spans = [text for text in references if text != NO_ANSWER["quac"]]
     return spans if 2 * len(spans) > len(references) else [NO_ANSWER["quac"]]
 
@@ -121,7 +126,8 @@ def by_turn(turns: Sequence[Row], answers: Sequence[str | None]) -> dict[str, np
     for turn, row in zip(turns, rows, strict=True):
         if "f1" in row:
             row["em_plus_f1"] = row["em"] + row["f1"]
-        if turn["style"] == "quac":  # HEQ-D is per conversation, so it is stored at the first turn
+        # HEQ-D has one value per conversation, which is stored in the row of the conversation's first turn.
+        if turn["style"] == "quac":
             first = first_rows.setdefault(turn["conversation_id"], row)
             first["heq_d"] = min(first.get("heq_d", 1.0), row.get("heq_q", 1.0))
     names = sorted({"f1", "em", "em_plus_f1"}.union(*rows), key=lambda name: ("/" in name, name))
@@ -138,7 +144,7 @@ def summarize(records: Sequence[Row | None]) -> estimates.Estimates:
 
 
 def by_row(records: Sequence[Row | None], column: str) -> dict[str, np.ndarray]:
-    """Returns per-row metrics of the answers in `column`, with NaN for rows that have no answer."""
+    """Returns each metric per record for the answers under the key `column`, or NaN without an answer."""
     answered = {i: x for i, x in enumerate(records) if x and column in x}
     columns = {}
     for name, values in by_turn([*answered.values()], [x[column] for x in answered.values()]).items():
@@ -158,7 +164,8 @@ def prediction_files(rows: Mapping[str, np.ndarray]) -> dict[str, list[str]]:
     for _, group in itertools.groupby(quac, key=lambda x: x["conversation_id"]):
         turns = list(group)
         line = {"qid": [x["turn_id"] for x in turns], "best_span_str": [x["answer"] for x in turns]}
-        # The official scorer requires dialogue acts, which our readers do not predict.
+        # The official QuAC scorer requires `yesno` and `followup` labels, which our QA models do not predict.
+        # Fill them with constants.
         line |= {"yesno": ["x"] * len(turns), "followup": ["m"] * len(turns)}
         contents.setdefault("quac.jsonl", []).append(json.dumps(line) + "\n")
     return contents

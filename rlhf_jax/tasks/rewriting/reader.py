@@ -1,7 +1,7 @@
 """The reader, an extractive question answering model: its input windows, heads, targets and answers.
 
-There are three kinds of head, told apart by their parameter names. The standard span head has `score`,
-QuAC's adds `unanswerable`, and CoQA's has neither.
+There are three kinds of output head, told apart by their parameter names. The standard span head has a
+`score` layer. The QuAC head has `score` and `unanswerable`. The CoQA head has neither.
 """
 
 import dataclasses
@@ -33,23 +33,26 @@ from rlhf_jax.settings import POSITIVE, setting
 from rlhf_jax.tasks.rewriting.metrics import words
 from rlhf_jax.tasks.rewriting.turns import NO_ANSWER
 
-QUERY_WORDS = 100  # the most words of the question and history that the reader sees
-QUAC_UTTERANCES = 3  # the most utterances, including the question, that the reader sees in QuAC
+QUERY_WORDS = 100  # the QA model's query (question plus history) is cut to this many words
+# In QuAC, the QA model's query holds at most this many utterances, counting the question.
+QUAC_UTTERANCES = 3
 KINDS = ("span", "quac", "coqa")  # the kinds of output head
 WORDS = ("yes", "no", "unknown")  # CoQA's answers that are not spans
 LABEL_NAMES = ("start", "end", "word", "rationale_start", "rationale_stop")
-SIDE = "reader"  # an export stores the heads that Transformers lacks in a separate file, under this key
-# If the best CoQA answer is a single character, the best candidate among these words is used instead.
+# The key under which an export saves the QA heads that Transformers cannot load, in a separate file.
+SIDE = "reader"
+# If the best CoQA answer is a single character, the best candidate that is one of these words replaces it.
 _SHORT = {*"one two three four five six seven eight nine ten eleven twelve true false".split()}  # noqa: SIM905
 
 
 @dataclass(frozen=True)
 class ReaderSettings:
-    name: str | None = setting(None, location=True)  # the frozen checkpoint that gives the reward
+    name: str | None = setting(None, location=True)  # the checkpoint of the frozen QA model
     use_history: bool = True
     window: int = setting(512, POSITIVE)
     overlap: int = setting(128, needs=(lambda s: not s.advance, "with reader.advance"))
-    advance: int | None = setting(None, POSITIVE)  # tokens between window starts; replaces `overlap`
+    # The number of tokens from one window's start to the next. If it is set, `overlap` is not used.
+    advance: int | None = setting(None, POSITIVE)
     n_best: int = setting(20, POSITIVE)
     max_answer_length: int = setting(50, POSITIVE)
     abstain: bool = True
@@ -70,21 +73,22 @@ class Window(NamedTuple):
 
 
 def query_of(turn: Row, question: str, use_history: bool) -> str:
-    """Builds the reader's query from `question`, which may be a rewrite, and the history, newest first."""
+    """Builds the QA model's query: `question` (original or rewritten), then the history, newest first."""
     utterances = [question, *turn["history"][::-1]] if use_history else [question]
     utterances = utterances[:QUAC_UTTERANCES] if turn["style"] == "quac" else utterances
     return " ".join(" ".join(utterances).split()[:QUERY_WORDS])
 
 
 class Windows:
-    """Pairs a query with each sliding window over a turn's passage."""
+    """Splits a passage into sliding windows, and builds a QA model input (query, window) for each."""
 
     def __init__(self, source: Pretrained, settings: ReaderSettings) -> None:
         self.settings, self._tokenizer = settings, source.tokenizer
         if settings.window > (limit := source.arch.max_positions or settings.window):
             raise UserError(f"reader.window is {settings.window}, but {source.name} has {limit} positions.")
         pair = self._tokenizer("a", "b", return_token_type_ids=True)
-        # How the tokenizer lays out a pair of texts: special tokens, the query (0) and the passage (1).
+        # The tokenizer's template for a text pair, as (part, token id, token type) entries. The part is 0 for
+        # the query, 1 for the passage and None for a special token.
         self._layout = list(zip(pair.sequence_ids(), pair["input_ids"], pair["token_type_ids"], strict=True))
         self._room = settings.window - pair.sequence_ids().count(None)
         if self._room // 2 <= (0 if settings.advance else settings.overlap):
@@ -96,7 +100,7 @@ class Windows:
 
     @property
     def longest_question(self) -> int:
-        """The maximum number of question tokens that is guaranteed not to be truncated."""
+        """The length, in tokens, up to which a question is never truncated."""
         return min(self._room // 2, QUERY_WORDS)
 
     def __call__(self, turn: Row, question: str) -> list[Window]:
@@ -127,11 +131,11 @@ class Windows:
 
 
 class Logits(NamedTuple):
-    start: jax.Array  # [N, T]
-    end: jax.Array  # [N, T]
-    unanswerable: jax.Array | None = None  # [N], QuAC only
-    words: jax.Array | None = None  # [N, 3], for WORDS; CoQA only
-    rationale: jax.Array | None = None  # [N, T], CoQA only
+    start: jax.Array  # [N, T], the logit that the answer starts at each token
+    end: jax.Array  # [N, T], the logit that the answer ends at each token
+    unanswerable: jax.Array | None = None  # [N], the logit that the window has no answer; QuAC only
+    words: jax.Array | None = None  # [N, 3], the logits of "yes", "no" and "unknown"; CoQA only
+    rationale: jax.Array | None = None  # [N, T], whether each token is evidence for the answer; CoQA only
 
 
 def kind_of(head: Params) -> str:
@@ -196,7 +200,10 @@ def apply_head(head: Params, hidden: jax.Array, mask: jax.Array) -> Logits:
 
 
 def best_span(passage: str, answer: str, near: int = 0) -> list[int] | None:
-    """Returns the character span with the best word F1 against `answer`; on a tie, the closest to `near`."""
+    """Returns the character span of `passage` with the highest word F1 against `answer`.
+
+    Ties go to the span that starts closest to the character offset `near`.
+    """
     wanted = Counter(words(answer))
     segments = [(x, w) for x in SEGMENT.finditer(passage) for w in words(x[0])]
     hits = [i for i, (_, word) in enumerate(segments) if word in wanted]
@@ -205,7 +212,9 @@ def best_span(passage: str, answer: str, near: int = 0) -> list[int] | None:
         unmatched = wanted.copy()
         for last in hits[index:]:
             length = last - first + 1 + wanted.total()
-            if 2 * wanted.total() / length < best[0]:  # even a match of every word could not beat the best
+            # Stop if a span this long could not beat the best F1 so far, even by containing every word of the
+            # answer.
+            if 2 * wanted.total() / length < best[0]:
                 break
             unmatched -= Counter([segments[last][1]])
             rank = 2 * (wanted.total() - unmatched.total()) / length, -abs(segments[first][0].start() - near)
@@ -218,9 +227,10 @@ def best_span(passage: str, answer: str, near: int = 0) -> list[int] | None:
 
 
 def labels(turn: Row, windows: Sequence[Window], kind: str) -> np.ndarray:
-    """Returns the targets, with a row for each window and a column for each of LABEL_NAMES.
+    """Returns the training targets, with a row for each window and a column for each of LABEL_NAMES.
 
-    `word` is -1 if the answer is a span. Otherwise it indexes WORDS, and `start` and `end` are 0.
+    If the answer is a span, the `word` column is -1. Otherwise `word` is an index into WORDS, and the `start`
+    and `end` columns are 0.
     """
     answer, span, rationale = " ".join(words(turn["answers"][0])), turn["span"], turn["rationale"]
     if turn["style"] == "coqa" and answer != NO_ANSWER["coqa"]:
@@ -252,7 +262,7 @@ class Candidate(NamedTuple):
 def decode_answer(
     passage: str, windows: Sequence[Window], logits: Sequence[Logits], settings: ReaderSettings
 ) -> str | None:
-    """Returns the best answer, or None for "no answer". `logits` has one unbatched entry per window."""
+    """Returns the best answer, or None for "no answer". `logits[i]` is the output for `windows[i]`."""
     if logits[0].words is not None:
         return _decode_coqa(passage, windows, logits, settings)
     spans = candidates(passage, windows, logits, settings, _max_context_windows(windows))
@@ -267,7 +277,10 @@ def candidates(
     settings: ReaderSettings,
     max_context: np.ndarray | None = None,
 ) -> list[Candidate]:
-    """Returns candidate spans, best first. Only window `max_context[i]` may start a span at token i."""
+    """Returns candidate answer spans, best first.
+
+    If `max_context` is given, a span that starts at passage token i must come from window `max_context[i]`.
+    """
     spans = []
     for number, (window, output) in enumerate(zip(windows, logits, strict=True)):
         starts, ends = (np.argsort(-x, kind="stable")[: settings.n_best] - window.at for x in output[:2])
@@ -289,7 +302,9 @@ def _max_context_windows(windows: Sequence[Window]) -> np.ndarray:
     for number, window in enumerate(windows):
         before = np.arange(len(window.offsets))
         tokens = window.first + before
-        context = np.minimum(before, before[::-1]) + 0.01 * len(before)  # BERT's rule for SQuAD
+        # As in BERT's SQuAD code, a token's context is its distance to the nearer edge of the window, plus a
+        # small bonus for a longer window.
+        context = np.minimum(before, before[::-1]) + 0.01 * len(before)
         max_context[tokens[context > best[tokens]]] = number
         best[tokens] = np.maximum(best[tokens], context)
     return max_context
@@ -298,18 +313,24 @@ def _max_context_windows(windows: Sequence[Window]) -> np.ndarray:
 def _decode_coqa(
     passage: str, windows: Sequence[Window], logits: Sequence[Logits], settings: ReaderSettings
 ) -> str | None:
-    """Decodes a CoQA answer. "yes" and "no" take their maximum over windows, and "unknown" its minimum."""
-    doubled = 2 * np.array([x.words for x in logits])  # because a span's score is the sum of two logits
+    """Returns the best CoQA answer, or None for "unknown".
+
+    Across the passage's windows, "yes" and "no" get their highest score, and "unknown" gets its lowest.
+    """
+    # Double these logits to make them comparable with a span's score, which is a start logit plus an end
+    # logit.
+    doubled = 2 * np.array([x.words for x in logits])
     fixed = [*map(Candidate, [*doubled.max(0)[:2], doubled[:, 2].min()], WORDS)]
     ranked = [*candidates(passage, windows, logits, settings), *(fixed if settings.abstain else fixed[:2])]
     ranked = sorted(ranked, key=lambda x: -x.score)[: settings.n_best]
-    if len(ranked[0].text) < 2 and ranked[0].text.isascii():  # one Chinese character is a whole word
+    # A one-character answer is treated as a fragment, unless it is non-ASCII, such as a Chinese word.
+    if len(ranked[0].text) < 2 and ranked[0].text.isascii():
         return next((x.text for x in ranked if " ".join(words(x.text)) in _SHORT), None)
     return None if ranked[0] is fixed[2] else ranked[0].text
 
 
 class ReaderCheckpoint(Pretrained):
-    """A checkpoint that also loads the reader heads that Transformers lacks, from their separate file."""
+    """A checkpoint whose `load` also reads the extra QA heads, which an export saves in a separate file."""
 
     def load(self, like: Params | None = None) -> Params:
         stored = {"head": head} if (head := self.side(SIDE)) else {}
@@ -325,7 +346,7 @@ def open_reader(name: str, *, with_span_head: bool) -> Pretrained:
 
 
 class Reader:
-    """Answers questions about a passage, with the weights that each call is given."""
+    """An extractive QA model that answers questions about a passage. Its weights are passed to each call."""
 
     def __init__(self, source: Pretrained, model: Transformer, settings: ReaderSettings) -> None:
         self.model = model
@@ -333,7 +354,10 @@ class Reader:
         self.windows = Windows(source, settings)
 
     def passes(self, windows: Sequence[Window]) -> list[ForwardPass]:
-        """Batches only windows of the same padded width, so that no answer depends on the other questions."""
+        """Returns the forward passes for `windows`, batching only windows with the same padded width.
+
+        A window's padding, and so its answer, then does not depend on which other windows are in the batch.
+        """
         size = self.settings.batch_size * sharding.axis_size(sharding.ROWS)
         widths = [min(bucket(len(window.ids)), self.settings.window) for window in windows]
         passes = []

@@ -1,6 +1,6 @@
-"""The rewriting task: the rewriter's prompts, the reward from a frozen reader, and the evaluation.
+"""The question rewriting task: the policy's prompts, the reward from a frozen QA model, and evaluation.
 
-A prompt is the last few utterances, each after its speaker's token, and then `<bos>`.
+A prompt is the last few utterances, each preceded by its speaker's token, and then `<bos>`.
 """
 
 import bisect
@@ -36,7 +36,8 @@ ASKER, ANSWERER, START = TOKENS = ("<speaker1>", "<speaker2>", "<bos>")
 TYPE_MARKERS = (f"{ASKER}=0", f"{ANSWERER}=1", f"{START}=1")
 WRONG = -0.1  # the reward for an F1 of 0
 MAX_CACHED_ANSWERS = 2**18
-# The policy's rewrite is compared with the original question, the untrained policy's rewrite and a human's.
+# The questions that the policy's rewrite is compared with: the original question, the untrained policy's
+# rewrite ("start"), and a human's rewrite ("reference").
 BASELINES = ("original", "start", "reference")
 
 log = logging.getLogger("rlhf_jax")
@@ -56,15 +57,18 @@ class TaskSettings:
 
 
 def prompt_of(utterances: Sequence[str]) -> str:
-    """Prefixes each utterance with its speaker's token. Speakers alternate, and the asker comes last."""
+    """Joins utterances into a prompt, each preceded by its speaker's token.
+
+    The two speakers alternate, and the last utterance is the asker's.
+    """
     count = len(utterances)
     return "".join((ANSWERER, ASKER)[(count - i) % 2] + text for i, text in enumerate(utterances)) + START
 
 
 def prepare(turn: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[Row, bool]:
-    """Builds the prompt. If it is too long, drops the oldest words, to keep the question at the end."""
+    """Builds a turn's prompt. If the prompt is too long, drops its oldest words, so the question stays."""
     utterances = turn["utterances"]
-    starts = [(0, 0)]  # (utterance, character) of each word
+    starts = [(0, 0)]  # where each word starts: (utterance index, character index)
     for i, text in enumerate(utterances):
         starts += [(i, at) for at in range(len(text)) if (text[at - 1] == " " if at else i > 0)]
 
@@ -82,7 +86,7 @@ def prepare(turn: Row, count_tokens: Callable[[str], int], limit: int) -> tuple[
 class RewriterEncoder(Encoder):
     """Encodes each turn of a conversation as a separate example."""
 
-    history_length: int = 3  # in utterances, including the question
+    history_length: int = 3  # how many of the latest utterances the prompt holds, counting the question
     needs_passage: bool = False
 
     def __call__(self, row: Row, where: str) -> list[Example]:
@@ -107,7 +111,7 @@ def _encoder(plain: Encoder, rewards: Sequence, settings: TaskSettings) -> Encod
 
 
 class ReaderReward(ModelReward):
-    """Rewards a rewritten question with the F1 of the reader's answer against the first reference answer.
+    """Rewards a rewritten question with the F1 of the QA model's answer against the first reference answer.
 
     With `subtract_original`, the reward that the original question would get is subtracted.
     """
@@ -127,7 +131,8 @@ class ReaderReward(ModelReward):
         return self.reader.passes([Window(ids, ids, at=0, first=0, offsets=np.zeros((0, 2)))])[0]
 
     def context(self, row: Row) -> str:
-        return ""  # the passage and the history always fit, since they are split or truncated
+        # The passage is split into windows and the history is truncated, so neither can be too long.
+        return ""
 
     def length_problem(self, row: Row, response_length: int) -> str | None:
         if response_length <= (limit := self.reader.windows.longest_question):
@@ -135,7 +140,7 @@ class ReaderReward(ModelReward):
         return f"The reader reads {limit} tokens of a question. Lower generation.max_new_tokens."
 
     def answers(self, turns: Sequence[Row], questions: Sequence[str]) -> list[str]:
-        """Returns the reader's answers, cached because the reader is frozen and slow and rewrites repeat."""
+        """Returns the QA model's answers. They are cached, as the model is frozen and questions recur."""
         if len(self._cache) > MAX_CACHED_ANSWERS:
             self._cache.clear()
         keys = [self._key(turn, question) for turn, question in zip(turns, questions, strict=True)]
@@ -165,7 +170,8 @@ class ReaderReward(ModelReward):
         log_metric("f1", 100 * np.mean(scores))
         if not self.subtract_original:
             return [score or WRONG for score in scores]
-        originals = _f1(self.answers(turns, question), answers)  # cached, so each is read only once
+        # Answers are cached, so the QA model runs only once on each original question.
+        originals = _f1(self.answers(turns, question), answers)
         return [(score or WRONG) - (x or WRONG) for score, x in zip(scores, originals, strict=True)]
 
     def _key(self, turn: Row, question: str) -> bytes:
@@ -186,7 +192,10 @@ def _reward(settings: TaskSettings, dtype: DTypeLike) -> ReaderReward:
 def _evaluator(
     samples: SampleEvaluator, rewards: Sequence[Reward], data: Datasets, settings: TaskSettings
 ) -> Evaluator:
-    """Extends the sample evaluator with the reader's answers to the policy's and the baselines' rewrites."""
+    """Returns an evaluator that also scores the QA model's answers to each version of a question.
+
+    The versions are the policy's rewrite and those in `BASELINES`.
+    """
     reader = next((reward.fn for reward in rewards if isinstance(reward.fn, ReaderReward)), None)
     sampled = samples.evaluator
     if reader is None:
@@ -198,7 +207,8 @@ def _evaluator(
 
     def measure(frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
         measured, rows = sampled.measure(frozen, trained, batch, step), batch.rows
-        start = samples.completions(frozen, {}, batch)  # the starting policy, without trained weights
+        # Sample from the policy as it was before training, by passing no trained weights.
+        start = samples.completions(frozen, {}, batch)
         asked = {
             "": measured[TEXTS][:, 0],
             "original/": [turn["question"] for turn in rows],

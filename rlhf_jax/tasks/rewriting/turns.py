@@ -30,7 +30,7 @@ _READ = {
 
 
 def turns(record: Row) -> list[Row]:
-    """Splits a record into turns, each of which keeps the record's other columns."""
+    """Splits a conversation into one row per question. Columns that are not parsed are copied to each."""
     row = {plain_name(name): value for name, value in record.items() if value is not None}
     layout = next((read for column, read in _LAYOUTS.items() if column in row), None)
     if layout is None:
@@ -54,7 +54,7 @@ def turns(record: Row) -> list[Row]:
 
 
 def with_passages(record: Row) -> list[Row]:
-    """Splits a record into turns, and refuses it unless each has a passage."""
+    """Splits a conversation into turns. Raises a UserError if a turn has no passage."""
     parsed = turns(record)
     if any(turn["passage"] is None for turn in parsed):
         raise UserError("the row has no `passage` for the reader to answer from. Try CoQA or QuAC.")
@@ -62,7 +62,10 @@ def with_passages(record: Row) -> list[Row]:
 
 
 def subject(turn: Row) -> str:
-    """Returns the turn's passage, or else its conversation ID. Turns that share it stay in one split."""
+    """Returns the turn's passage, or else its conversation ID.
+
+    Turns with the same subject are kept together when the data is split into training and validation.
+    """
     return turn["passage"] or turn["conversation_id"]
 
 
@@ -197,7 +200,7 @@ def _digest(text: object) -> str:
 
 
 def as_coqa(split: str) -> list[Row]:
-    """Returns the built-in conversations, which a model wrote, in CoQA's layout."""
+    """Returns the built-in conversations in CoQA's layout. They were written by a language model."""
 
     def conversation(name: str, row: Row) -> Row:
         questions, answers = [], []
@@ -212,7 +215,10 @@ def as_coqa(split: str) -> list[Row]:
 
 
 def as_quac(split: str) -> list[Row]:
-    """Returns the built-in conversations in QuAC's layout. A free-form answer becomes its rationale."""
+    """Returns the built-in conversations in QuAC's layout.
+
+    QuAC's answers are passage spans, so a free-form answer is replaced by the span that supports it.
+    """
 
     def answer(passage: str, turn: Row) -> Row:
         if not (rationale := turn["rationale"]):
@@ -245,7 +251,7 @@ _FACTS = (
 
 
 def pronouns(split: str) -> list[Row]:
-    """Returns questions about "it", which refers to the first of two ships compared in the history."""
+    """Returns synthetic questions that use "it" for the first of two ships named in the previous question."""
     draw, rows = random.Random(split).random, []  # `random()` is stable across Python versions
 
     def three(values: str) -> list[str]:
