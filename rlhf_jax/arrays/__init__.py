@@ -1,1 +1,1 @@
-"""Arrays on devices and hosts: batch layouts, masks, packing, microbatches, sharding and statistics."""
+"""Batches of arrays: their layouts, masks, sequence packing, microbatches and statistics."""

@@ -18,11 +18,11 @@ Metrics = dict[str, Any]  # numbers or arrays, by name
 
 
 class Budget(NamedTuple):
-    """The number of packed tokens per device in one pass. None means that padding is computed too."""
+    """The buffer sizes for sequence packing, in tokens per device. None means that padding is kept."""
 
     prompt: Any = None
     response: Any = None
-    slots: Any = None  # if set, no response needs more slots than this, so attention skips the rest
+    slots: Any = None  # if set, only this many response positions are computed, as no response needs more
 
 
 class Sequences(struct.PyTreeNode):
@@ -33,10 +33,12 @@ class Sequences(struct.PyTreeNode):
     response: jax.Array  # [B, G, R], right-padded
     response_mask: jax.Array  # [B, G, R]
     action_mask: jax.Array  # [B, G, R], the response tokens that the policy chose itself
-    prompt_types: jax.Array | None = None  # [B, P]
-    response_types: jax.Array | None = None  # [B, G, R]
-    allowed: jax.Array | None = None  # [B, G, R, V / 8], a logits processor's token mask, as packed bits
-    budget: Budget = struct.field(pytree_node=False, default=Budget())  # set by `packing`, for one pass
+    prompt_types: jax.Array | None = None  # [B, P], token type ids
+    response_types: jax.Array | None = None  # [B, G, R], token type ids
+    # [B, G, R, V / 8], the tokens that could be sampled at each position, as a mask packed into bits.
+    allowed: jax.Array | None = None
+    # The buffer sizes for sequence packing. They are valid only for one way of splitting into microbatches.
+    budget: Budget = struct.field(pytree_node=False, default=Budget())
     # True if each prompt with its response is known to fit the context window, even if P + R does not.
     rows_fit: bool = struct.field(pytree_node=False, default=False)
 
@@ -59,7 +61,10 @@ class Sequences(struct.PyTreeNode):
     def unanswered(
         cls, prompt: Any, prompt_mask: Any, group: int, prefix: tuple | None = None
     ) -> "Sequences":
-        """Builds the sampler's input. `prefix` is the [B, K] tokens and mask that responses start with."""
+        """Builds the sampler's input: prompts, each with `group` responses that are yet to be generated.
+
+        `prefix`, if given, is the (tokens, mask), each [B, K], with which a prompt's responses must start.
+        """
         given = prefix or (np.zeros((len(prompt), 0), np.int32), np.zeros((len(prompt), 0), bool))
         tokens, mask = (np.repeat(x[:, None], group, axis=1) for x in given)
         return cls(prompt, prompt_mask, tokens, mask, mask)  # type: ignore[arg-type]
@@ -100,8 +105,9 @@ class Batch(NamedTuple):
 
     rows: list[dict[str, Any]]  # every row has every column, None where the file had none
     where: list[str]  # each row's location in the data, for error messages
-    indices: np.ndarray  # [B], into the data set
-    sequences: Sequences  # on the host; for bare prompts, G and R are 0
+    indices: np.ndarray  # [B], each row's index in the data set
+    # NumPy arrays; G and R are 0 if the data has only prompts
+    sequences: Sequences
     numbers: dict[str, np.ndarray]  # [B] each: the columns that hold a number in every row
     rewards: Sequence[list[float] | None] = ()  # each row's per-token rewards, if the data has them
 
@@ -115,60 +121,74 @@ class FrozenActivations:
     """The activations after the lowest `depth` blocks. Models that share those blocks can reuse them."""
 
     prompt: jax.Array  # [B, 1, P - 1, D], or the encoder's output [B, 1, P, D]
-    response: jax.Array  # [B, G, slots, D]
+    response: jax.Array  # [B, G, R, D], or R + 1 positions if a reward is read after the last token
     depth: int = struct.field(pytree_node=False)
-    routed: tuple[jax.Array, ...] = ()  # [B, G, experts] per MoE block so far: tokens routed to each expert
+    # For each MoE block already run: [B, G, experts], the number of tokens routed to each expert.
+    routed: tuple[jax.Array, ...] = ()
 
 
 UNSET: Any = None
 
 
 class Flat(NamedTuple):
-    """Experience under Coati's field names, with one row per response. The actions are the last R tokens."""
+    """`Experience` with one row per response, and with the field names of ColossalChat (Coati).
+
+    The actions are the last R tokens of each sequence.
+    """
 
     sequences: jax.Array  # [N, P + R]
     attention_mask: jax.Array  # [N, P + R]
     action_log_probs: jax.Array  # [N, R]
     action_mask: jax.Array  # [N, R]
     values: jax.Array  # [N], or [N, R] from token-level PPO
-    reward: jax.Array  # [N], less the KL penalty where a method puts that on the whole response
+    reward: jax.Array  # [N], minus the KL penalty if the algorithm applies it per response
     advantages: jax.Array  # [N], or [N, R] from token-level PPO
 
 
 class Experience(struct.PyTreeNode):
-    """Sequences and what was measured on them before the update. A method fills the fields that it needs."""
+    """A batch of sequences with their rewards, log-probs and other values from before the update.
+
+    Each algorithm fills only the fields that it needs.
+    """
 
     sequences: Sequences
     columns: dict[str, jax.Array] = struct.field(default_factory=dict)  # [B, G]: the data's numeric columns
-    frozen_activations: dict[str, FrozenActivations] = struct.field(default_factory=dict)  # by base model
+    # The output of the frozen lower blocks, keyed by the name of the frozen weights that produced it.
+    frozen_activations: dict[str, FrozenActivations] = struct.field(default_factory=dict)
 
-    # [B, G]
+    # One value per response, [B, G]
     scores: jax.Array = UNSET
     finished: jax.Array = UNSET
 
-    # [B, G, R]
+    # One value per token, [B, G, R]
     token_scores: jax.Array = UNSET
-    logprobs: jax.Array = UNSET  # the old log-probs, renormalised over `sequences.allowed` if it is set
-    unmasked_logprobs: jax.Array = UNSET  # over the whole vocabulary; set only with `sequences.allowed`
+    # The policy's log-probs before the update, renormalised over `sequences.allowed` if that mask is set.
+    logprobs: jax.Array = UNSET
+    # The old log-probs over the whole vocabulary. Set only if `sequences.allowed` restricts the tokens.
+    unmasked_logprobs: jax.Array = UNSET
     ref_logprobs: jax.Array = UNSET
-    forced: jax.Array = UNSET  # true at the tokens of a forced prefix; set only if the algorithm forces one
-    value_mask: jax.Array = UNSET  # where values are trained: `mask`, and one more slot with ppo.extra_slot
+    # True at the tokens of a response prefix that was given, not sampled. None if there is no such prefix.
+    forced: jax.Array = UNSET
+    # True where the value model is trained: at `mask`, plus one more position if ppo.extra_slot is set.
+    value_mask: jax.Array = UNSET
 
-    # [B, G, R] in PPO; [B, G] where a response is judged as a whole
+    # The next three are [B, G, R] in PPO, and [B, G] in algorithms with one advantage per response.
     values: jax.Array = UNSET
     advantages: jax.Array = UNSET
     returns: jax.Array = UNSET
 
-    extras: dict[str, jax.Array] = struct.field(default_factory=dict)  # any more arrays, [B, G, ...]
-    # [B, G], false where every reward returned None. `mask` is then empty, and the score is its group's mean.
+    # Any other arrays that an algorithm needs, each [B, G, ...].
+    extras: dict[str, jax.Array] = struct.field(default_factory=dict)
+    # [B, G], false for a response to which every reward function returned None. Such a response has an
+    # all-false `mask`, and gets its group's mean score.
     scored: jax.Array = UNSET
     sampler_logprobs: jax.Array = UNSET  # [B, G, R], under the distribution that the sampler drew from
-    # True if `logprobs` are the sampler's, and were not computed again by a training pass.
+    # True if `logprobs` were taken from the sampler, instead of recomputed by the training forward pass.
     logprobs_from_sampler: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def mask(self) -> jax.Array:
-        """[B, G, R], true at the policy's own tokens."""
+        """[B, G, R], true at the tokens that the policy generated."""
         return self.sequences.action_mask
 
     @property
@@ -178,7 +198,7 @@ class Experience(struct.PyTreeNode):
 
     @property
     def raw_logprobs(self) -> jax.Array:
-        """The old log-probs over the whole vocabulary, which the KL to the reference needs."""
+        """The policy's log-probs before the update, over the whole vocabulary, as the KL penalty needs."""
         return self.logprobs if self.unmasked_logprobs is None else self.unmasked_logprobs
 
     @property
@@ -207,27 +227,27 @@ class Experience(struct.PyTreeNode):
         return jax.device_put(self, device)
 
 
-# The weights of a loss term. Each sums to 1 over a minibatch.
+# The functions below return the weights with which a loss term is averaged. They sum to 1 over a minibatch.
 
 
 def token_mean(batch: Experience) -> jax.Array:
-    """Gives each of the policy's tokens the same weight. [B, G, R]."""
+    """Returns loss weights [B, G, R] that are equal for all tokens that the policy generated."""
     return batch.mask / jnp.maximum(batch.mask.sum(), 1)
 
 
 def response_mean(batch: Experience) -> jax.Array:
-    """Gives each response the same weight, for a term with one value per response. [B, G]."""
+    """Returns loss weights [B, G] that are equal for all non-empty responses."""
     live = batch.mask.any(-1)
     return live / jnp.maximum(live.sum(), 1)
 
 
 def prompt_mean(batch: Experience) -> jax.Array:
-    """Gives each prompt the same weight, for a term with one value per pair. [B]."""
+    """Returns loss weights [B] that are equal for all prompts, as for a loss on preference pairs."""
     return jnp.full(len(batch.mask), 1 / len(batch.mask))
 
 
 def merged(*parts: Metrics) -> Metrics:
-    """Returns the union of sets of metrics. Users name some of them, so a repeated name is an error."""
+    """Merges dicts of metrics. Raises on a duplicate name, which a user's own metric could cause."""
     metrics: Metrics = {}
     for part in parts:
         if taken := sorted(metrics.keys() & part.keys()):

@@ -1,7 +1,8 @@
-"""Validation metrics with standard errors, also for the change between two evaluations of the same rows.
+"""Validation metrics with standard errors, including for the change between two evaluations.
 
-Each metric stores `shares`, every row's first-order contribution to its error (the delta method). They sum
-to 0, and their variance gives the standard error of a mean, a ratio, a perplexity or a correlation alike.
+Each metric stores `shares`: every row's first-order contribution to the metric's error (the delta method).
+The shares sum to 0, and their variance gives the standard error, whether the metric is a mean, a ratio, a
+perplexity or a correlation.
 """
 
 import math
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike
 
 class Estimate(NamedTuple):
     value: float
-    shares: np.ndarray  # one per row; NaN where the metric does not apply
+    shares: np.ndarray  # each row's contribution to the error; NaN where the metric does not apply
     rows: np.ndarray | None = None  # each row's own value, if the metric has one
 
     @property
@@ -33,7 +34,10 @@ class Estimate(NamedTuple):
         return Estimate(self.value - other.value, np.where(neither, np.nan, shares))
 
     def clustered(self, labels: np.ndarray) -> "Estimate":
-        """Clusters the standard error by `labels`. Does nothing if all rows have the same label."""
+        """Returns the estimate with a clustered standard error: rows with the same label form one cluster.
+
+        If all rows have the same label, the estimate is returned unchanged.
+        """
         distinct, ids = np.unique(labels, return_inverse=True)
         if len(distinct) == 1:
             return self
@@ -79,7 +83,7 @@ def correlation(x: ArrayLike, y: ArrayLike) -> Estimate:
 
 
 def reportable(estimates: Estimates, labels: np.ndarray) -> Estimates:
-    """Drops the estimates that are NaN, and clusters the others' standard errors by `labels`."""
+    """Drops the estimates that are NaN. The rest get clustered standard errors, one cluster per label."""
     return {name: x.clustered(labels) for name, x in estimates.items() if not np.isnan(x.value)}
 
 
@@ -88,6 +92,6 @@ def figures(estimates: Mapping[str, Estimate]) -> dict[str, float]:
     flat: dict[str, float] = {}
     for name, estimate in estimates.items():
         flat[name] = estimate.value
-        if not np.isnan(estimate.shares).all():  # a value logged for a whole batch has no standard error
+        if not np.isnan(estimate.shares).all():  # a metric with no per-row values has no standard error
             flat[f"{name}_stderr"] = estimate.stderr
     return flat

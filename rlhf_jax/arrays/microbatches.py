@@ -16,7 +16,7 @@ from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain, constrain_row
 def chunk_rows(tree: Any, limit: int) -> Any:
     """Reshapes [N, ...] leaves to [chunks, rows, ...], with at most `limit` rows per device in a chunk.
 
-    The last row is repeated as padding, so the caller drops or masks rows from N on.
+    The last row is repeated as padding. The caller must drop or mask all rows after the first N.
     """
     count = jax.tree.leaves(tree)[0].shape[0]
     chunks, rows = _chunking(count, limit)
@@ -44,7 +44,10 @@ def balanced_chunks(tree: Any, costs: jax.Array, limit: int) -> tuple[Any, jax.A
 
 
 def deal_responses(tree: Any, costs: jax.Array, pieces: int) -> Any:
-    """Reorders each group, so that the `pieces` of `split_groups` cost about the same. `costs` is [B, G]."""
+    """Reorders each prompt's responses, so that `split_groups` cuts them into pieces of similar cost.
+
+    `costs` is [B, G].
+    """
     if pieces in (1, costs.shape[1]):
         return tree
     order = jnp.argsort(-costs)[:, _snake_order(costs.shape[1], pieces)]
@@ -59,7 +62,10 @@ def deal_responses(tree: Any, costs: jax.Array, pieces: int) -> Any:
 
 
 def _snake_order(count: int, shares: int) -> np.ndarray:
-    """Deals ranks to equal shares in snake order. Six ranks in two shares give 0 3 4 and 1 2 5."""
+    """Distributes the numbers 0 to count - 1 over `shares` equal parts, in back-and-forth order.
+
+    Returns the parts concatenated. For example, 6 numbers in 2 parts give 0 3 4 and 1 2 5.
+    """
     ranks = np.arange(count).reshape(-1, shares)
     ranks[1::2] = ranks[1::2, ::-1].copy()
     return ranks.T.ravel()
@@ -82,13 +88,17 @@ def join_rows(chunks: Any, count: int) -> Any:
 
 
 def group_pieces(prompts: int, group: int, limit: int, whole: bool = False) -> int:
-    """Returns the fewest equal pieces per group with at most `limit` responses each and no idle device."""
+    """Returns the number of equal pieces into which to split each prompt's `group` responses.
+
+    It is the smallest number that leaves at most `limit` responses in a piece and gives every device a piece.
+    If `whole` is true, it is 1.
+    """
     fitting = (n for n in range(1, group) if group % n == 0 and group // n <= limit)
     return 1 if whole else next((n for n in fitting if prompts * n >= axis_size(ROWS)), group)
 
 
 def split_groups(tree: Any, pieces: int) -> Any:
-    """Cuts every group into pieces, each a row of its own: [B, G, ...] -> [B * pieces, G / pieces, ...].
+    """Splits each prompt's responses over several rows: [B, G, ...] -> [B * pieces, G / pieces, ...].
 
     A dataclass field whose name starts with `prompt` is [B, ...], and is repeated for each piece.
     """
@@ -104,16 +114,17 @@ def split_groups(tree: Any, pieces: int) -> Any:
 
 
 def cut_groups(tree: Any, shape: tuple[int, ...], limit: int, whole: bool = False) -> Any:
-    """Splits B x G = `shape` responses into [chunks, rows, ...], at most `limit` per device in a chunk.
+    """Splits a batch of [B, G] = `shape` responses into microbatches, stacked as [chunks, rows, ...].
 
-    If `whole` is true, groups are never split, even if one exceeds the limit.
+    A microbatch has at most `limit` responses per device. If `whole` is true, a prompt's responses stay
+    together, even if they exceed the limit.
     """
     pieces = group_pieces(shape[0], shape[1], limit, whole)
     return chunk_rows(split_groups(tree, pieces), max(limit // (shape[1] // pieces), 1))
 
 
 def map_groups(fn: Callable, tree: Any, shape: tuple[int, ...], limit: int, whole: bool = False) -> Any:
-    """Computes `fn(tree)` for B x G = `shape` responses, in the chunks that `cut_groups` makes."""
+    """Computes `fn(tree)` one microbatch at a time, splitting the batch as `cut_groups` does."""
     return join_groups(jax.lax.map(fn, cut_groups(tree, shape, limit, whole)), shape, limit, whole)
 
 
@@ -125,7 +136,8 @@ def join_groups(chunks: Any, shape: tuple[int, ...], limit: int, whole: bool = F
     def join(path: Sequence[Any], x: jax.Array) -> jax.Array:
         return x[::pieces] if pieces == 1 or per_prompt(path) else x.reshape(prompts, group, *x.shape[2:])
 
-    def clear_budget(x: Any) -> Any:  # a budget is valid only for this split
+    # The packed buffer sizes were measured for the microbatches, and do not fit the joined batch.
+    def clear_budget(x: Any) -> Any:
         return x.replace(budget=Budget()) if isinstance(x, Sequences) else x
 
     results = join_rows(chunks, prompts * pieces)

@@ -1,8 +1,8 @@
-"""Sequence packing, which keeps padding out of the matmuls, and the two batch layouts built on it.
+"""Sequence packing, which keeps padding out of the matmuls in training and in decoding.
 
 Each device moves the real tokens of its rows to the front of a buffer, and unpacks them only for attention
 kernels that need padded rows. The buffer's size, called the budget, is a static shape. It is therefore
-measured on the batch just before a pass, and rounded up to limit recompilation.
+measured on the batch just before a forward pass, and rounded up to limit recompilation.
 """
 
 import functools
@@ -20,21 +20,27 @@ from rlhf_jax.arrays.microbatches import cut_groups
 from rlhf_jax.parallel import sharding
 from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain
 
-MIN_STEP = 128  # least gap between two budgets, in tokens; a smaller saving is not worth a compilation
+# Packed buffer sizes are rounded to steps of at least this many tokens. Finer steps would save too little to
+# be worth another compilation.
+MIN_STEP = 128
 
 
 class Packing(struct.PyTreeNode):
     """Converts between padded rows [B, G, T, ...] and packed tokens [devices, 1, size, ...].
 
-    If the budget would save nothing, `sources` and `targets` are None, and packing is only a reshape.
+    If dropping the padding would not shrink the array, `sources` and `targets` are None, and packing is only
+    a reshape.
     """
 
     shape: tuple[int, ...] = struct.field(pytree_node=False)
     devices: int = struct.field(pytree_node=False)
     size: int = struct.field(pytree_node=False)
     sources: Any = None  # [devices, size], each packed token's index in its device's padded rows
-    targets: Any = None  # [devices, B G T / devices], the inverse. Both are out of range at padding
-    fill: Any = None  # 0, or NaN if the budget is too small, so that no token is ever dropped unnoticed
+    # [devices, B * G * T / devices], each padded token's index in the packed buffer. At padding, `sources`
+    # and `targets` hold an out-of-range index.
+    targets: Any = None
+    # Added to unpacked values: 0, or NaN if the tokens overflowed the buffer, so that none is lost unnoticed.
+    fill: Any = None
 
     @classmethod
     def of(cls, live: jax.Array, budget: int | None) -> "Packing":
@@ -64,7 +70,10 @@ class Packing(struct.PyTreeNode):
 
 @jax.custom_vjp
 def _move(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
-    """Returns x[device, index]. No token is read twice, so the gradient is a gather, not a slow scatter."""
+    """Gathers each device's tokens of x by `index`, where `inverse` is the inverse mapping.
+
+    No token is read twice, so the backward pass can gather with `inverse` instead of using a slow scatter.
+    """
     return constrain(jax.vmap(lambda x, at: x.at[at].get(mode="fill", fill_value=0))(x, index), ROWS)
 
 
@@ -75,7 +84,10 @@ _move.defvjp(
 
 
 def live_slots(response_mask: jax.Array, slots: int) -> jax.Array:
-    """Returns a [B, G, slots] mask of each response's tokens plus one slot for the reward or last value."""
+    """Returns a [B, G, slots] mask of the positions to compute.
+
+    They are each response's tokens, plus one more position, at which the reward or final value is read.
+    """
     return jnp.arange(slots) <= response_mask.sum(-1, keepdims=True)
 
 
@@ -91,10 +103,11 @@ class TokenCounts(NamedTuple):
 
 
 def fitted(s: Sequences, steps: Budget, cut: Callable[..., TokenCounts], *args: Any) -> Sequences:
-    """Returns `s` with the token budget it needs after `cut(counts, *args)` splits it into [..., rows].
+    """Returns `s` with `budget` set to the packed buffer size that its largest microbatch needs.
 
-    The budget is rounded up to a multiple of padded size / `steps`. `cut` is a static argument, so passing a
-    different function recompiles.
+    `cut(counts, *args)` must split the token counts into microbatches, [..., rows], as the batch will be
+    split. The size is rounded up to a multiple of the padded size divided by `steps`. `cut` is a static
+    argument of jit, so passing a different function recompiles.
     """
     if max(s.prompt.size, s.response.size) <= MIN_STEP:
         return s
@@ -109,7 +122,7 @@ def fitted(s: Sequences, steps: Budget, cut: Callable[..., TokenCounts], *args: 
 
 
 def for_groups(s: Sequences, limit: int, whole: bool = False) -> Sequences:
-    """Returns `s` with the token budget that `map_groups` needs at this `limit`."""
+    """Returns `s` with the packed buffer size that it needs when `map_groups` splits it at this `limit`."""
     return fitted(s, Budget(prompt=4, response=2), _group_cutter(limit, whole))
 
 
@@ -120,7 +133,11 @@ def _group_cutter(limit: int, whole: bool) -> Callable[[TokenCounts], TokenCount
 
 @functools.partial(jax.jit, static_argnums=0)
 def _needs(cut: Callable[..., TokenCounts], s: Sequences, *args: Any) -> tuple[jax.Array, ...]:
-    """Returns the peak real tokens per device and chunk, the padded sizes, and the peak response slots."""
+    """Returns three sizes, from which `fitted` chooses the size of the packed buffers.
+
+    The first is the largest number of real tokens on a device in any microbatch, as [prompt, response]. The
+    second is the same count with padding included. The third is the longest response's length plus 1.
+    """
     counts = cut(TokenCounts.of(s), *args)
     chunks = math.prod(counts.prompt.shape[:-1]) * axis_size(ROWS)
     parts = [x.reshape(chunks, -1) for x in counts]
@@ -130,20 +147,21 @@ def _needs(cut: Callable[..., TokenCounts], s: Sequences, *args: Any) -> tuple[j
 
 def _rounded(need: int, padded: int, steps: int) -> int | None:
     step = max(MIN_STEP, math.ceil(padded / steps / 16) * 16)
-    while need <= step // 2 and step >= 2 * MIN_STEP:  # a few long rows inflate the padded size
+    # Use finer steps if the real tokens are far fewer than the padded size, as when only a few rows are long.
+    while need <= step // 2 and step >= 2 * MIN_STEP:
         step //= 2
     budget = math.ceil(need / step) * step
     return budget if budget + step // 2 <= padded else None
 
 
-CHUNKS = "logit_chunks"  # the loop's name in a compiled program and in a profile
+CHUNKS = "logit_chunks"  # names the loop of `map_tokens` in compiled programs and profiles
 
 
 def map_tokens(fn: Callable[..., Any], *arrays: Any, chunk: int = 1024) -> Any:
     """Applies a per-token `fn` to [B, G, R, ...] arrays, about `chunk` tokens per device at a time.
 
-    `fn` gets [B, C, ...] slices and returns a tree of [B, C, ...] arrays. Its intermediates, such as
-    logits, are recomputed in the backward pass instead of stored. B, the sharded axis, is never split.
+    `fn` gets [B, tokens, ...] slices and returns a tree of [B, tokens, ...] arrays. Its intermediates, such
+    as logits, are recomputed in the backward pass instead of stored. B, the sharded axis, is never split.
     """
     rows, group, length = jax.tree.leaves(arrays)[0].shape[:3]
     tokens = group * length
@@ -160,7 +178,7 @@ def map_tokens(fn: Callable[..., Any], *arrays: Any, chunk: int = 1024) -> Any:
         return x[:, :tokens].reshape(rows, group, length, *x.shape[2:])
 
     pieces = jax.tree.map(cut, arrays)
-    if chunks == 1:  # everything fits, so skip the recomputation
+    if chunks == 1:  # a single chunk needs no loop, and no recomputation in the backward pass
         return jax.tree.map(lambda x: join(x[None]), fn(*jax.tree.map(lambda x: x[0], pieces)))
     with jax.named_scope(CHUNKS):
         return jax.tree.map(join, jax.lax.map(jax.checkpoint(lambda piece: fn(*piece)), pieces))
@@ -174,7 +192,7 @@ class TokenChunks:
         self._packing, self._chunk = Packing.of(live, sequences.budget.response), chunk
 
     def bind(self, fn: Callable[..., jax.Array], weights: Any, dtype: DTypeLike | None = None) -> Callable:
-        """Binds `weights` in `fn(weights, chunk)`, so that they are all-gathered once for all chunks."""
+        """Returns `fn(weights, chunk)` as a function of `chunk`. The weights are all-gathered only once."""
         if (devices := self._packing.devices) == 1:
             return functools.partial(fn, weights)
         return functools.partial(jax.vmap(fn), sharding.copy_per_device(weights, devices, dtype))
@@ -185,7 +203,10 @@ class TokenChunks:
 
 
 class Selection(NamedTuple):
-    """A subset of the [B, G] responses, gathered as [rows, 1]. If all of them fit, they stay [B, G]."""
+    """A subset of the [B, G] responses, which `take` gathers into [rows, 1, ...] arrays.
+
+    If there is a row for every response, nothing is gathered, and the arrays stay [B, G, ...].
+    """
 
     packing: Packing
 
@@ -204,24 +225,28 @@ class Selection(NamedTuple):
 
 
 class DecodeBatch(NamedTuple):
-    """The batch of one decoding step. Each response may be at a different slot (token index)."""
+    """Describes which responses take part in one decoding step, and where each is in the KV cache."""
 
-    slots: jax.Array  # [B, G]
-    active: jax.Array  # [B, G], false if the response has stopped, or is waiting for a row
-    cached: Selection  # the response in each row of the cache
+    slots: jax.Array  # [B, G], the index of each response's current token
+    active: jax.Array  # [B, G], false if the response has stopped, or is waiting for a KV cache row
+    cached: Selection  # the responses that have a row in the KV cache, in row order
     computed: Selection  # the responses that go through the matmuls in this step
-    shared_slot: Any = None  # set if all active responses are at this slot, which makes cache writes cheaper
+    shared_slot: Any = None  # set if all active responses are at this token index; speeds up cache writes
 
     @classmethod
     def together(cls, slot: jax.Array | int, shape: tuple[int, ...]) -> "DecodeBatch":
-        """Builds a batch in which all B x G = `shape` responses are active and at the same slot."""
+        """Builds a batch of [B, G] = `shape` responses that are all active and all at token index `slot`."""
         return cls.of(jnp.full(shape, slot), jnp.ones(shape, bool), None)._replace(shared_slot=slot)
 
     @classmethod
     def of(
         cls, slots: jax.Array, live: jax.Array, slot_table: jax.Array | None, most: int | None = None
     ) -> "DecodeBatch":
-        """Builds a batch from `refill`'s `slot_table`. `most` bounds the live responses on a device."""
+        """Builds a decoding step's batch, in which `slot_table` assigns responses to KV cache rows.
+
+        `slot_table` comes from `refill`; None gives every response its own row. `most`, if set, is an upper
+        bound on the number of active responses per device.
+        """
         packing = Packing.of(live[..., None], None)
         if slot_table is not None:
             _, responses, rows = slot_table.shape
@@ -239,10 +264,10 @@ def by_device(x: jax.Array) -> jax.Array:
 
 
 def refill(slot_table: jax.Array, live: jax.Array) -> jax.Array:
-    """Frees the cache rows of responses that are no longer `live`, and gives them to waiting ones in order.
+    """Frees the KV cache rows of finished responses, and gives them to waiting responses in order.
 
-    `slot_table` is [devices, responses, rows], true where a response has a row. Responses never move between
-    devices.
+    `live` [B, G] is false for finished responses. `slot_table` is [devices, responses, cache rows], true
+    where a response has that row. Responses never move between devices.
     """
     live = by_device(live)
     slot_table &= live[..., None]

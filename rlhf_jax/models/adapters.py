@@ -28,8 +28,9 @@ def lora(
 ) -> Params:
     """Creates LoRA factors `lora_a` [rank, in] and `lora_b` [out, rank] for `targets` (Hu et al. 2021).
 
-    A is uniform within 1 / sqrt(in), as in PEFT, and B is zero. With `depth`, only the blocks from that index
-    up are adapted; without it, the encoder's are too. Only the shapes of `params` are read.
+    `lora_a` is uniform in +-1 / sqrt(in), as in PEFT, and `lora_b` is zero. With `depth`, only the blocks
+    from that index up are adapted. Without it, all blocks are, including an encoder's. Only the shapes of
+    `params` are read.
     """
     if rank < 1:
         raise UserError(f"The LoRA rank is {rank}. Choose 1 or more.")
@@ -41,7 +42,8 @@ def lora(
             if name == "weight" and module[-1] in targets and module[0] != "experts":
                 by_shape.setdefault(leaf.shape, []).append((*block, *module))
     factors = {}
-    for (outputs, inputs), paths in by_shape.items():  # one draw per matrix would take minutes to compile
+    # Initialise all matrices of one shape together. A random call per matrix would take minutes to compile.
+    for (outputs, inputs), paths in by_shape.items():
         draw = functools.partial(jax.random.uniform, shape=(rank, inputs), minval=-1, maxval=1)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, np.stack([_hash(path) for path in paths]))
         for path, a in zip(paths, jax.vmap(draw)(keys) * inputs**-0.5, strict=True):
@@ -54,7 +56,7 @@ def lora(
 def bottleneck(
     params: Params, arch: Architecture, key: jax.Array, *, width: int, depth: int | None = None
 ) -> Params:
-    """Creates an adapter after each block from index `depth` up. Its output matrix starts at zero.
+    """Creates a bottleneck adapter after each block from index `depth` up, with a zero output matrix.
 
     If a block already has an adapter, as in an earlier run's export, that adapter's weights are kept.
     """

@@ -12,7 +12,7 @@ Params = dict[str, Any]  # nested plain dicts of arrays; matrices are [out, in]
 
 @dataclass(frozen=True)
 class Head:
-    """A small network on the final hidden state: class logits, a reward, a value or span logits."""
+    """A small network that maps the final hidden state to class logits, a reward, a value or span logits."""
 
     outputs: int = 1
     bias: bool = True
@@ -26,12 +26,12 @@ class Head:
 class Learned:
     """Learned absolute position embeddings, which are added to the token embeddings."""
 
-    offset: int = 0  # rows at the start of the table that no token uses
+    offset: int = 0  # unused rows at the start of the position embedding table
 
 
 @dataclass(frozen=True)
 class Rotary:
-    """RoPE: with n frequencies, rotates query and key features i and i + n by position x frequency i."""
+    """RoPE. With n frequencies, features i and i + n are rotated as a pair, by position * frequencies[i]."""
 
     frequencies: tuple[float, ...]
     amplitude: float = 1.0  # multiplies the rotated features
@@ -86,10 +86,11 @@ class Architecture:
 
     norm: Literal["layer", "rms"] = "layer"
     norm_eps: float = 1e-5
-    post_norm: bool = False  # norms follow the embeddings and each residual sum; there is no final norm
+    # Post-LN, as in BERT: a norm follows the embeddings and each residual sum, and there is no final norm.
+    post_norm: bool = False
     norm_bias: bool = True  # applies to LayerNorm only
     norm_offset: float = 0.0  # added to a norm's weight
-    output_norms: bool = False  # a sublayer's output is normalised too, before the residual sum
+    output_norms: bool = False  # also normalise each sublayer's output, before adding it to the residual
     embed_norm: bool = False
     attention_norm: bool = True
     activation: str = "gelu"
@@ -104,15 +105,19 @@ class Architecture:
     query_scale: float | None = None  # if set, replaces 1 / sqrt(head_dim)
     attention_cap: float | None = None  # soft cap: a score s becomes cap x tanh(s / cap)
     gated_attention: bool = False  # the attention output is multiplied by sigmoid(gate(x))
-    window: int | None = None  # sliding window: a token attends only to tokens at a smaller distance
+    # Sliding window: a query attends only to keys fewer than this many positions away.
+    window: int | None = None
 
     recurrence: Recurrence | None = None  # if set, replaces attention
     experts: Experts | None = None  # if set, replaces the MLP
-    by_layer: tuple[tuple[str, tuple[Any, ...]], ...] = ()  # (field, its value in each block); see `varying`
+    # The fields that differ between blocks, as (field name, one value per block). Set by `varying`.
+    by_layer: tuple[tuple[str, tuple[Any, ...]], ...] = ()
 
     positions: Learned | Rotary | Relative = Learned()
-    token_types: int | Literal["words"] = 0  # rows of the type table; "words": use the token table; 0: none
-    type_markers: tuple[tuple[int, int], ...] = ()  # (token, type): from that token on, tokens have that type
+    # The number of token type embeddings. "words" looks the types up in the word embeddings instead.
+    token_types: int | Literal["words"] = 0
+    # (token id, type id) pairs. Each such token gives its type to itself and to the tokens that follow.
+    type_markers: tuple[tuple[int, int], ...] = ()
     embed_scale: float = 1.0
 
     # Seq2seq models: the encoder reads the prompt, and the decoder's first input is `start_token`.

@@ -1,6 +1,7 @@
 """The Linen modules. Inside a block, tokens are packed as [devices, 1, tokens, D].
 
-Only attention unpacks them to padded rows [B, G, T, ...]. A prompt or an encoder's input has G = 1.
+Only attention and recurrences unpack them to padded rows [B, G, T, ...]. A prompt or an encoder's input has G
+= 1.
 """
 
 import functools
@@ -111,7 +112,8 @@ class Embedding(nn.Module):
         weight = jnp.asarray(self.param("weight", NORMAL, (self.rows, self.width)))
         if self.gathered:
             return constrain(weight, "tensor")[ids].astype(self.dtype)
-        # The table is sharded by width over fsdp. Devices exchange the looked-up vectors, not the table.
+        # The table's width is sharded over the fsdp axis. Devices exchange the looked-up vectors, which
+        # avoids all-gathering the table.
         embeddings = weight[constrain(ids, "data")].astype(self.dtype)
         return constrain(constrain(embeddings, "data", None, None, "fsdp"), ROWS)
 
@@ -139,7 +141,7 @@ class Embedder(nn.Module):
 
 
 class Layer(nn.Module):
-    """The base class of a block and its sublayers, with their shared projections."""
+    """The base class of a transformer block and its sublayers, with helpers for linear projections."""
 
     arch: Architecture
     lora_scale: float = 1.0
@@ -225,7 +227,7 @@ class MLP(Layer):
         else:
             names = ("up", "gate") if arch.gated_mlp else ("up",)
             wide = [self.dense(name, arch.mlp_width, arch.mlp_bias, x) for name in names]
-        # Recomputing the activation in the backward pass is cheaper than storing its wide intermediates.
+        # Recomputing the activation function in the backward pass is cheaper than storing its intermediates.
         y = jax.checkpoint((lambda up, gate: up * activation(gate)) if arch.gated_mlp else activation)(*wide)
         return self.dense("down", arch.width, arch.mlp_bias, constrain(y, ROWS, None, None, "tensor"))
 
@@ -310,7 +312,7 @@ def standardized(x: jax.Array, head: Mapping[str, Params]) -> jax.Array:
 
 
 class HeadLayer(nn.Module):
-    """Maps [..., D] to [..., outputs] in float32.
+    """The value, reward or classification head. Maps [..., D] to [..., outputs] in float32.
 
     Output weights are initialised with variance 1 / (D + 1) (Stiennon et al. 2020).
     """

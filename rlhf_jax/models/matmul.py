@@ -14,8 +14,9 @@ from jax.typing import DTypeLike
 
 from rlhf_jax.parallel import sharding
 
-# `ragged_dot` has a real kernel only on TPUs. Elsewhere XLA multiplies every row by every expert. Up to this
-# many rows, that is cheap compared with reading the weights. Larger inputs are cut into tiles instead.
+# `ragged_dot` has a real kernel only on TPUs. Elsewhere XLA multiplies every row by every expert. Up to
+# `FEW_ROWS` rows, the wasted work is cheap compared with reading the weights. Larger inputs are cut into
+# tiles that each go through one expert.
 FEW_ROWS = 256
 
 
@@ -33,7 +34,10 @@ def _requested() -> str | None:
 
 
 def precision_for(x: jax.Array) -> str | None:
-    """Returns the matmul precision for x. By default, GPUs round float32 to TF32, and TPUs to bfloat16."""
+    """Returns the matmul precision that keeps a float32 x exact, or None to use JAX's current setting.
+
+    By default, GPUs round float32 to TF32, and TPUs round it to bfloat16.
+    """
     exact = _requested() is None and x.dtype == jnp.float32 and sharding.platform() != "cpu"
     return "highest" if exact else None
 
@@ -46,14 +50,17 @@ def linear(x: jax.Array, weight: jax.Array, result_type: DTypeLike | None = None
     """Computes x W^T in x's dtype: [N, in] and [out, in] -> [N, out]."""
     weight = weight.astype(x.dtype)
     if 1 < len(x) <= 64 and sharding.platform() == "cpu":
-        # The CPU kernel repacks its right operand, so put the few rows of a decoding step on the right.
-        # The barrier keeps the compiler from swapping the operands back.
+        # XLA's CPU matmul copies its right operand, so the few rows of a decoding step go on the right, and
+        # the large weights on the left. The barrier keeps XLA from swapping the operands back.
         return jax.lax.optimization_barrier(einsum("oi,ni->on", weight, x, result_type)).T
     return einsum("ni,oi->no", x, weight, result_type)
 
 
 def per_row(vector: jax.Array, x: jax.Array) -> jax.Array:
-    """Broadcasts a bias or scale over x. On a CPU, its gradient is a matmul, which is faster than a sum."""
+    """Prepares a bias or scale `vector` to be added to, or multiplied with, every row of x.
+
+    On a CPU, the vector's gradient is computed as a matmul, which is faster than a sum over the rows.
+    """
     if sharding.platform() != "cpu" or x.size < 2**16:
         return vector
     return _repeated(x.size // vector.size, vector).reshape(x.shape)
@@ -66,7 +73,8 @@ def _repeated(rows: int, vector: jax.Array) -> jax.Array:
 
 @_repeated.defjvp
 def _repeated_jvp(rows: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    # The barrier and the second row keep XLA from turning the matmul back into a slow reduction.
+    # The gradient is a matmul with ones. The barrier and the second row of ones keep XLA from simplifying
+    # that matmul into a sum, which is slow on a CPU.
     ones = jax.lax.optimization_barrier(jnp.ones((2, rows), tangents[0].dtype))
     tangent = jnp.stack([tangents[0], jnp.zeros_like(primals[0])])
     return _repeated(rows, *primals), einsum("kn,kd->nd", ones, tangent)
@@ -95,16 +103,19 @@ def apply_experts(
 ) -> jax.Array:
     """Returns the sum of the `chosen` experts' outputs, weighted by `weights`.
 
-    x is [devices, 1, T, D], `chosen` and `weights` are [devices, 1, T, k], and `matrices` is up, gate, down.
-    No token is dropped, however uneven the routing. Experts are sharded over the tensor axis, whose devices
-    hold the same tokens and sum their outputs.
+    x is [devices, 1, T, D]. `chosen` and `weights` are [devices, 1, T, experts per token]. `matrices` holds
+    the up, gate and down projections. No token is dropped, however uneven the routing. Experts are sharded
+    over the tensor axis, whose devices hold the same tokens and sum their outputs.
     """
     matrices = [w.astype(x.dtype) for w in matrices]
 
-    # Expert ids are passed as a sharded input, because `axis_index` is wrong on the sampler's mesh.
+    # Each device learns which experts it holds from a sharded array of ids. `jax.lax.axis_index` would give
+    # wrong values on the sampler's mesh.
     numbered = jnp.arange(len(matrices[0])), matrices
 
-    @jax.checkpoint  # avoids storing each tile's copy of the weights for the backward pass
+    # Recomputed in the backward pass, which would otherwise store a copy of an expert's weights for each tile
+    # of rows.
+    @jax.checkpoint
     def on_device(x: jax.Array, chosen: jax.Array, weights: jax.Array, numbered: tuple) -> jax.Array:
         expert_ids, matrices = numbered
         count, local_ids = len(expert_ids), chosen.ravel() - expert_ids[0]
@@ -128,13 +139,17 @@ def apply_experts(
 def _run_experts(
     activation: Callable, rows: jax.Array, experts: jax.Array, matrices: list[jax.Array]
 ) -> jax.Array:
-    """Runs each of the rows [N, D] through its expert. An id one past the last expert gives a row of 0."""
+    """Runs each of the rows [N, D] through the expert whose id is in `experts` [N].
+
+    A row whose id equals the number of experts is skipped, and its output is 0.
+    """
     count = len(matrices[0])
     sizes, places = jnp.bincount(experts, length=count), jnp.argsort(jnp.argsort(experts))
     matmul: Callable = functools.partial(_ragged, sizes)
     shape: tuple[int, ...] = rows.shape[:1]
     if sharding.platform() != "tpu" and len(rows) > FEW_ROWS:
-        # A tile holds rows of one expert, and is sized for the mean load. This at most doubles the rows.
+        # Group the rows into tiles of one expert each. The tile size is the mean number of rows per expert,
+        # so padding the tiles at most doubles the rows.
         tile = -(-len(rows) // count)
         tiles, shape = -(-sizes // tile), (2 * count, tile)
         places += ((tiles.cumsum() - tiles) * tile - (sizes.cumsum() - sizes))[experts]
@@ -150,7 +165,10 @@ def _run_experts(
 
 @jax.custom_vjp
 def _permute(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
-    """Returns x[index]. The gradient gathers by `inverse`, as XLA's scatter needs far more memory."""
+    """Returns x[index], where `inverse` is the inverse permutation of `index`.
+
+    The backward pass gathers with `inverse`, because XLA's default, a scatter, needs far more memory.
+    """
     return x.at[index].get(mode="fill", fill_value=0)
 
 

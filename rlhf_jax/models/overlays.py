@@ -1,4 +1,8 @@
-"""Lets models share weights. The reference is `base`, and the policy is `overlay(base, trained)`."""
+"""Lets the policy and the reference model share their frozen weights.
+
+The reference model uses the pretrained weights. The policy uses the same tree, with its trained weights
+substituted by `overlay`.
+"""
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Architecture, Params
@@ -13,7 +17,10 @@ def overlay(base: Params, top: Params) -> Params:
 
 
 def frozen_depth(arch: Architecture, trained_blocks: int | None) -> int | None:
-    """Returns the number of frozen blocks below the top `trained_blocks`, or None if every weight trains."""
+    """Returns how many blocks are frozen if only the top `trained_blocks` are trained.
+
+    Returns None if `trained_blocks` is None, which means that every weight is trained.
+    """
     if trained_blocks is None:
         return None
     if not 0 <= trained_blocks <= arch.layers:
@@ -27,7 +34,7 @@ def frozen_depth(arch: Architecture, trained_blocks: int | None) -> int | None:
 def trainable(params: Params, arch: Architecture, depth: int | None) -> Params:
     """Returns the parameters above the lowest `depth` blocks, or all of them if `depth` is None.
 
-    An encoder counts as below every block, and a tied head is frozen with the embeddings.
+    If `depth` is given, the encoder and the embeddings are left out, and so is an LM head tied to them.
     """
     if depth is None:
         return params

@@ -1,4 +1,7 @@
-"""What training and sampling need of a model. `Transformer` provides it, and so does a user's Flax module."""
+"""The interface that training and sampling need from a model.
+
+`Transformer` implements it, and so does the wrapper around a user's Flax module.
+"""
 
 from typing import Protocol, Self
 
@@ -12,7 +15,7 @@ from rlhf_jax.models.transformer import Cache
 
 
 class Model(Protocol):
-    """A frozen dataclass of pure functions of a parameter tree. It holds no weights.
+    """The interface of a model: a frozen dataclass whose methods are pure and take the weights as input.
 
     Shapes use B prompts, G responses per prompt, P prompt tokens, R response tokens and width D. The hidden
     state at position t of a response is the one that predicts `response[t]`.
@@ -35,10 +38,10 @@ class Model(Protocol):
         """The name of the attention kernel."""
 
     def with_head(self, head: Head) -> Self:
-        """Returns the same model with a head, whose weights are `params["head"]`."""
+        """Returns a copy with a value, reward or classification head, whose weights are `params["head"]`."""
 
     def cast(self, params: Params) -> Params:
-        """Casts the weights to the compute type, which changes no output."""
+        """Casts the weights to the compute dtype ahead of time. The model's outputs do not change."""
 
     def check_length(self, prompt: int, response: int = 0) -> None:
         """Raises if sequences of these lengths exceed the model's context."""
@@ -46,15 +49,15 @@ class Model(Protocol):
     def typed(self, s: Sequences) -> Sequences:
         """Adds token type ids to the sequences, if the model uses them."""
 
-    # Whole sequences
+    # Forward passes over whole sequences
 
     def frozen_activations(self, params: Params, sequences: Sequences, depth: int = 0) -> FrozenActivations:
-        """Runs the lowest `depth` blocks. It is called only if those blocks are frozen."""
+        """Returns the activations after the lowest `depth` blocks. Called only if those blocks are frozen."""
 
     def hidden_and_routed(
         self, params: Params, sequences: Sequences, frozen: FrozenActivations | None = None, /
     ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        """Returns the final hidden states [B, G, R, D], and the tokens per expert of each MoE block."""
+        """Returns the final hidden states [B, G, R, D], and each MoE block's token counts per expert."""
 
     def last_state(self, params: Params, sequences: Sequences) -> jax.Array:
         """Returns the hidden state after each response's last token, [B, G, D]."""
@@ -71,7 +74,7 @@ class Model(Protocol):
         """Maps hidden states to logits as `project` does, and shards the result over the mesh."""
 
     def head(self, params: Params, hidden: jax.Array) -> jax.Array:
-        """Maps hidden states [..., D] to the head's outputs [..., outputs]."""
+        """Applies the value, reward or classification head: [..., D] -> [..., outputs]."""
 
     # Decoding
 
@@ -92,9 +95,15 @@ class Model(Protocol):
         rows: int | None = None,
         /,
     ) -> tuple[Cache, jax.Array]:
-        """Reads the prompts [B, P]. Returns a cache for `slots` more tokens, and the first inputs [B, G]."""
+        """Runs the prefill on [B, P] prompts.
+
+        Returns a KV cache with room for `slots` tokens per response, and the first input tokens [B, G].
+        """
 
     def extend(
         self, params: Params, cache: Cache, tokens: jax.Array, batch: DecodeBatch, types: jax.Array | None, /
     ) -> tuple[jax.Array, Cache]:
-        """Reads one more token [B, G]. Returns the hidden states of `batch.computed`, and the new cache."""
+        """Runs one decoding step on [B, G] tokens.
+
+        Returns the hidden states of the responses that `batch.computed` selects, and the updated KV cache.
+        """

@@ -67,7 +67,10 @@ def _where(rows: jax.Array, yes: State, no: State) -> State:
 
 
 def _prompt_states(prompt_state: Any, rows: DecodeBatch) -> State:
-    """Gathers the prompt's state for each row of the cache. A row and its prompt are on the same device."""
+    """Returns, for each row of the decoding cache, the final recurrent state of that row's prompt.
+
+    A row and its prompt are on the same device, so no communication is needed.
+    """
     if (packing := rows.cached.packing).sources is None:
         return prompt_state
 
@@ -82,7 +85,10 @@ def _prompt_states(prompt_state: Any, rows: DecodeBatch) -> State:
 def _run(
     sizes: Recurrence, activation: Callable, taps: jax.Array, start: State, x: jax.Array, *gates: jax.Array
 ) -> tuple[jax.Array, State]:
-    """Runs the convolution and delta rule on [B, G, T, ...]. Padding must be 0, which leaves S unchanged."""
+    """Runs the convolution and the delta rule on [B, G, T, ...] inputs, from the state `start`.
+
+    Inputs must be 0 at padding, so that padding leaves the state matrix unchanged.
+    """
     length, repeats = x.shape[2], sizes.value_heads // sizes.key_heads
     history = jnp.concatenate([start.recent, x], 2)
     taps = taps.astype(x.dtype).astype(jnp.float32)
@@ -126,7 +132,11 @@ def _in_chunks(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
         kept = jnp.exp(total)[..., None]
 
         def read(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-            """Returns x's readout of the chunk's initial state, and its weights on the chunk's writes."""
+            """For queries or keys x, returns two terms of the delta rule, both with decay applied.
+
+            The first is x times the state at the chunk's start. The second is the dot products of x with the
+            chunk's keys up to the same token.
+            """
             return kept * einsum("...tk,...kv->...tv", x, matrix), fading * einsum("...tk,...sk->...ts", x, k)
 
         (k_read, overlaps), (q_read, weights) = read(k), read(q)

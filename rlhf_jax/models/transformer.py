@@ -1,12 +1,13 @@
 """The forward passes of a transformer, as pure functions of a parameter tree.
 
-A response is computed in slots. Slot t reads the token before `response[t]`, so it predicts `response[t]` and
-holds the value of the state before that token. Slot 0 reads the prompt's last token. The rest of the prompt
-is computed once for all G responses, and the slots attend to its KV cache. With an encoder, slot 0 reads the
-start token, and the keys and values come from the encoder's output.
+The positions of a response are called slots. The input at slot t is the token before `response[t]`, so the
+output at slot t predicts `response[t]`, or gives the value of the state before that token. The input at slot
+0 is the prompt's last token. The rest of the prompt is computed once for all G responses, which attend to its
+KV cache. In an encoder-decoder model, the input at slot 0 is the start token, and the prompt's keys and
+values come from the encoder's output.
 
-The tree is {"encoder", "embed", "block_0", ..., "final_norm", "lm_head", "head"}, minus what a model lacks.
-"encoder" is a tree of the same form, which shares the decoder's token embeddings.
+The parameter tree has the keys "encoder", "embed", "block_0", ..., "final_norm", "lm_head" and "head", minus
+those that a model lacks. "encoder" is a tree of the same form, which shares the decoder's token embeddings.
 """
 
 import dataclasses
@@ -40,13 +41,14 @@ class Cache:
     """The KV cache for decoding, with `KeyValues` or a `recurrent.State` for each layer."""
 
     prompt: list  # shared by a prompt's G responses, and never written while decoding
-    responses: list  # [B, G, heads, slots, head_dim], or [rows, 1, ...] under continuous batching
-    metadata: AttentionMetadata  # for all the slots
+    # Per layer: [B, G, heads, max tokens, head_dim], or [cache rows, 1, ...] under continuous batching.
+    responses: list
+    metadata: AttentionMetadata  # covers every response position that the cache can hold
 
 
 @functools.partial(jax.jit, static_argnames=("layer", "remat"))
 def _run(layer: nn.Module, remat: bool, params: Params, *args: Any) -> Any:
-    # This is jitted so that a deep model traces its block only once. XLA still inlines every call.
+    # `_run` is jitted so that a deep model traces its block only once. XLA still inlines every call.
     apply: Any = jax.checkpoint(layer.apply) if remat else layer.apply
     return apply({"params": params}, *args)
 
@@ -70,7 +72,7 @@ def _joined(block: Params) -> Params:
 
 @dataclass(frozen=True)
 class Transformer:
-    """An architecture and how to compute it. It holds no weights, so it can be a static argument."""
+    """An architecture, with options such as dtype. It holds no weights, so jit can treat it as static."""
 
     arch: Architecture
     dtype: Any = jnp.float32
@@ -88,7 +90,10 @@ class Transformer:
         return dataclasses.replace(self, arch=dataclasses.replace(self.arch, head=head))
 
     def cast(self, params: Params) -> Params:
-        """Casts matrices to the compute dtype, which changes no output. Vectors and heads stay float32."""
+        """Casts the matrices to the compute dtype. Vectors and the value or reward head stay float32.
+
+        The layers would make the same cast themselves, so no output changes.
+        """
         cast = functools.partial(jax.tree.map, lambda x: x.astype(self.dtype) if x.ndim > 1 else x)
         return {name: part if name == "head" else cast(part) for name, part in params.items()}
 
@@ -104,7 +109,10 @@ class Transformer:
                 )
 
     def typed(self, s: Sequences) -> Sequences:
-        """Adds token type ids from `type_markers`. A response has the type of its prompt's last token."""
+        """Adds token type ids, which change at the marker tokens listed in `arch.type_markers`.
+
+        A response has the type of its prompt's last token.
+        """
         if not self.arch.type_markers:
             return s
         marked = jnp.full(s.prompt.shape, -1)
@@ -115,7 +123,7 @@ class Transformer:
         response_types = jnp.broadcast_to(types[:, -1, None, None], s.response.shape)
         return s.replace(prompt_types=types, response_types=response_types)
 
-    # Whole sequences
+    # Forward passes over whole sequences
 
     def frozen_activations(
         self, params: Params, sequences: Sequences, depth: int = 0, *, final_slot: bool = False
@@ -149,7 +157,8 @@ class Transformer:
     ) -> jax.Array:
         """Returns the final hidden states [B, G, R, D], resuming from the activations `frozen` if given.
 
-        `final_slot` adds slot R, so that a reward can be read after the last token of a full-length response.
+        `final_slot` adds one more position, so that a reward can be read after the last token even if a
+        response has all R tokens.
         """
         frozen = frozen or self.frozen_activations(params, sequences, final_slot=final_slot)
         return self.hidden_and_routed(params, sequences, frozen)[0]
@@ -199,7 +208,7 @@ class Transformer:
         return dataclasses.replace(self, gathered=True)
 
     def decoding_weights(self, params: Params, *, merge: bool, join: bool) -> Params:
-        """Casts the weights. It can also `merge` LoRA into them, and `join` matrices that share an input."""
+        """Casts the weights for sampling. `merge` folds in LoRA, and `join` fuses matrices such as QKV."""
         params = self.cast(adapters.merge(params, self.lora_scale) if merge else params)
         return {name: _joined(part) if join else part for name, part in params.items()}
 
@@ -213,9 +222,10 @@ class Transformer:
         types: jax.Array | None = None,
         rows: int | None = None,
     ) -> tuple[Cache, jax.Array]:
-        """Prefills [B, P] prompts. Returns a cache of length `slots`, and the first input token [B, G].
+        """Runs the prefill on [B, P] prompts. Returns the KV cache, and the first input tokens [B, G].
 
-        The cache has one row per response, or only `rows` rows if that is given (continuous batching).
+        The cache has room for `slots` tokens per response. It has one row per response, or only `rows` rows
+        if that is given (continuous batching).
         """
         self.check_length(prompt.shape[-1], slots)
         arch, batch = self.arch, prompt.shape[0]
@@ -244,7 +254,10 @@ class Transformer:
         rows: DecodeBatch,
         types: jax.Array | None = None,
     ) -> tuple[jax.Array, Cache]:
-        """Decodes one step of [B, G] tokens. Returns the computed rows' hidden states, and the cache."""
+        """Runs one decoding step on [B, G] tokens.
+
+        Returns the hidden states of the responses that `rows.computed` selects, and the updated KV cache.
+        """
         slots, packing = rows.slots[..., None], rows.computed.packing
         positions = cache.metadata.key_positions[:, None, :1] + slots
         metadata = cache.metadata._replace(query_positions=positions, packing=packing, decode_batch=rows)
@@ -258,7 +271,11 @@ class Transformer:
     # Heads
 
     def logits(self, params: Params, hidden: jax.Array) -> jax.Array:
-        """Maps [B, ..., D] to float32 logits [B, ..., V]. For whole responses, call it in `map_tokens`."""
+        """Maps hidden states [B, ..., D] to float32 logits [B, ..., V].
+
+        For whole responses, call this method through `map_tokens`, so that not all logits are in memory at
+        once.
+        """
         logits = self.project(self.vocabulary(params), hidden)
         return constrain(logits, ROWS, *[None] * (hidden.ndim - 2), "tensor")
 
@@ -275,7 +292,7 @@ class Transformer:
         return logits.reshape(*hidden.shape[:-1], -1)
 
     def head(self, params: Params, hidden: jax.Array) -> jax.Array:
-        """Applies the head to hidden states: [..., D] -> [..., outputs] in float32."""
+        """Applies the value, reward or classification head: [..., D] -> [..., outputs] in float32."""
         assert self.arch.head is not None
         return jnp.asarray(HeadLayer(self.arch.head).apply({"params": params["head"]}, hidden))
 
@@ -325,7 +342,7 @@ class Transformer:
     def _read_prompt(
         self, params: Params, prompt: jax.Array, mask: jax.Array, types: jax.Array | None, budget: int | None
     ) -> jax.Array:
-        """Returns the prompt as the first block's input: its embeddings, or the encoder's output."""
+        """Returns the prompt's embeddings without its last token, or the encoder's output if there is one."""
         if self.arch.encoder:
             return self._run_encoder(self.arch.encoder, params, prompt, mask, budget)[:, None]
         tokens = select(mask, prompt)[:, None, :-1]
@@ -339,16 +356,22 @@ class Transformer:
         return dataclasses.replace(self, arch=encoder).encode(params, tokens, mask, None, budget)
 
     def _first_token(self, prompt: jax.Array) -> jax.Array:
-        """Returns the first token to decode from, [B, 1]: the start token, or else the prompt's last."""
+        """Returns the decoder's first input, [B, 1]: the start token if any, else the prompt's last token."""
         start = self.arch.start_token
         return prompt[:, -1:] if start is None else jnp.full_like(prompt[:, -1:], start)
 
     def _cached_mask(self, prompt_mask: jax.Array) -> jax.Array:
-        """Masks the prompt tokens in the KV cache. A decoder-only model reads the last with the response."""
+        """Returns the mask of the prompt tokens that go into the prompt's KV cache.
+
+        A decoder-only model leaves out the prompt's last token, which is the first input of each response.
+        """
         return prompt_mask if self.arch.encoder else prompt_mask[:, :-1]
 
     def _response_metadata(self, prompt_mask: jax.Array, slots: int) -> AttentionMetadata:
-        """Returns the responses' attention metadata. The causal mask alone hides their right padding."""
+        """Returns the responses' attention metadata.
+
+        Their right padding needs no mask of its own, because the causal mask hides it from every real token.
+        """
         cached_mask = self._cached_mask(prompt_mask)
         prompt_lengths = cached_mask.sum(-1, keepdims=True)
         start = jnp.zeros_like(prompt_lengths) if self.arch.encoder else prompt_lengths
@@ -358,7 +381,10 @@ class Transformer:
     def _with_bias(
         self, params: Params, metadata: AttentionMetadata, slots: jax.Array | None = None
     ) -> AttentionMetadata:
-        """Adds any relative position bias to `metadata`. In decoding, `slots` gives each query's index."""
+        """Adds the relative position bias to `metadata`, if the model has one.
+
+        In a decoding step, `slots` is each query token's index within its response.
+        """
         if not isinstance(self.arch.positions, Relative):
             return metadata
         keys = jnp.arange(metadata.key_positions.shape[1])
@@ -370,9 +396,9 @@ class Transformer:
     def _layers(
         self, params: Params, layers: range, x: jax.Array, metadata: AttentionMetadata, *states: list
     ) -> tuple[jax.Array, list, list[jax.Array]]:
-        """Runs the blocks in `layers`. Returns their output, keys and values, and tokens per expert.
+        """Runs the blocks in `layers`. Returns their output, keys and values, and token counts per expert.
 
-        `states` are the prompt's KV cache and then the responses', if any. Each has one entry per layer.
+        `states` is up to two lists with one entry per layer: the prompt's KV cache, then the responses'.
         """
         keys_values, routed = [], []
         for layer, *state in zip(layers, *states, strict=True):
@@ -390,7 +416,11 @@ class Transformer:
     def _prompt_layers(
         self, params: Params, layers: range, prompt: jax.Array, metadata: AttentionMetadata
     ) -> tuple[jax.Array, list]:
-        """Runs `_layers` on a prompt. An encoder's output is only projected to cross-attention K and V."""
+        """Runs the blocks in `layers` on the prompt. Returns their output, and each block's keys and values.
+
+        In an encoder-decoder model, `prompt` is the encoder's output. It is returned unchanged, with each
+        block's cross-attention keys and values.
+        """
         if not self.arch.encoder:
             return self._layers(params, layers, prompt, metadata)[:2]
         project = EncoderKeyValues(self.arch, self.lora_scale)
@@ -400,7 +430,7 @@ class Transformer:
     def _advance(
         self, params: Params, frozen: FrozenActivations, s: Sequences, depth: int
     ) -> FrozenActivations:
-        """Continues the forward pass from `frozen` through the blocks below `depth`."""
+        """Resumes the forward pass from the activations `frozen`, and stops before block number `depth`."""
         if frozen.depth == depth:
             return frozen
         width = frozen.response.shape[2]
@@ -411,7 +441,8 @@ class Transformer:
         metadata = metadata._replace(lengths=live.sum(-1), packing=Packing.of(live, s.budget.response))
         prompt = prompt_metadata.packing.pack(frozen.prompt)
         response = metadata.packing.pack(frozen.response[:, :, :slots])
-        # Prompt and response share each matmul, except in the last block, which needs only the prompt's KV.
+        # Prompt and response tokens are concatenated, so that they share each matmul. The last block runs
+        # them separately, because it needs only the prompt's keys and values, not the prompt's output.
         joint = frozen.depth if self.arch.encoder else max(min(depth, self.arch.layers - 1), frozen.depth)
         both = jnp.concatenate([prompt, response], 2)
         joint_metadata = metadata._replace(prompt=prompt_metadata)
@@ -421,9 +452,12 @@ class Transformer:
         response, _, upper_routed = self._layers(params, range(joint, depth), response, metadata, prompt_kv)
         response = metadata.packing.unpack(response)
         if prompt_metadata.packing.fill is not None:
-            # Prompts that overflow the packed buffer must give NaN, even if a sliding window hides them.
+            # If the prompts overflowed their packing buffer, `fill` is NaN. Add it to the responses directly,
+            # because a sliding window could keep the prompts' NaNs from reaching them.
             response += prompt_metadata.packing.fill.astype(self.dtype)
-        if slots < width:  # responses were cut to `slots`; a longer one gives NaN instead of a wrong result
+        if slots < width:
+            # Only the first `slots` response positions were computed. Pad back to the full width, and return
+            # NaN instead of a wrong result if any response was longer.
             response = jnp.pad(response, ((0, 0), (0, 0), (0, width - slots), (0, 0)))
             response += jnp.where(s.response_mask[..., slots - 1].any(), jnp.nan, 0).astype(self.dtype)
         routed = (*frozen.routed, *lower_routed, *upper_routed)
@@ -438,9 +472,9 @@ class Transformer:
 def relative_bucket(offsets: jax.Array, relative: Relative, *, causal: bool) -> jax.Array:
     """Maps offsets (key position - query position) to rows of the relative position bias table.
 
-    In each direction, half of the buckets hold one distance each, and the rest widen up to `max_distance`.
-    Bucket edges are computed on the host, because distances such as 16 lie exactly on an edge, where a
-    device's logarithm may round down.
+    In each direction, half of the buckets hold one distance each, and the rest hold ever wider ranges, up to
+    `max_distance`. Bucket edges are computed on the host, because distances such as 16 lie exactly on an
+    edge, where a device's logarithm may round down.
     """
     count = relative.buckets if causal else relative.buckets // 2
     exact, limit = count // 2, relative.max_distance

@@ -25,7 +25,7 @@ from rlhf_jax.parallel import sharding
 T = TypeVar("T")
 Rows = TypeVar("Rows", list, range, np.ndarray)
 SHUTDOWN_TIMEOUT = 60  # seconds that a finished process waits for the others
-# The TPU runtime joins the hosts of a pod by itself, regardless of JAX's settings.
+# The TPU runtime connects a pod's hosts whatever JAX's settings are, unless TPU_PROCESS_BOUNDS stops it.
 HOW_TO_RUN_ALONE = "give --coordinator=none, and on a TPU pod also set TPU_PROCESS_BOUNDS=1,1,1"
 
 
@@ -55,7 +55,8 @@ def connect(coordinator: str | None = None, count: int | None = None, index: int
     initialize = functools.partial(jax.distributed.initialize, shutdown_timeout_seconds=SHUTDOWN_TIMEOUT)
     try:
         if explicit:
-            is_loopback = str(coordinator).startswith(("127.", "localhost:"))  # keeps other machines out
+            # A coordinator on localhost listens only on that address, so other machines cannot connect.
+            is_loopback = str(coordinator).startswith(("127.", "localhost:"))
             bind: dict[str, Any] = {"coordinator_bind_address": coordinator if is_loopback else None}
             initialize(coordinator, count, index, cluster_detection_method="deactivate", **bind)
         elif coordinator == "auto" or (coordinator is None and in_cluster(os.environ)):
@@ -136,7 +137,8 @@ def to_global(tree: T) -> T:
 def _join_on_devices(rows: np.ndarray) -> jax.Array:
     """Concatenates all hosts' rows in host order, and replicates them over the current mesh.
 
-    The gather uses a separate mesh, as the current one need not divide the rows or keep the hosts in order.
+    The all-gather uses a separate mesh, because the current mesh may list the hosts out of order, and its
+    size may not divide the number of rows.
     """
     devices = sorted(jax.devices(), key=lambda device: device.process_index)
     by_host = Mesh(np.reshape(devices, (jax.process_count(), -1)), ("hosts", "devices"))

@@ -39,7 +39,10 @@ RULES: tuple[tuple[str, tuple[Axis, ...]], ...] = (
 
 
 def mesh_shape(count: int, data: int | None = None, fsdp: int | None = 1, tensor: int = 1) -> tuple[int, ...]:
-    """Returns the axis sizes for `count` devices. Spare ones go to `fsdp` if it is None, else to `data`."""
+    """Returns the (data, fsdp, tensor) axis sizes for `count` devices.
+
+    If `fsdp` is None, that axis takes the remaining devices. Otherwise the data axis does, if `data` is None.
+    """
     fsdp = fsdp or max(count // ((data or 1) * tensor), 1)
     if data is None and count % (fsdp * tensor):
         sizes = [n for n in range(1, count + 1) if count % n == 0]
@@ -59,13 +62,15 @@ def mesh_shape(count: int, data: int | None = None, fsdp: int | None = 1, tensor
 
 
 def make_mesh(data: int | None = None, fsdp: int | None = 1, tensor: int = 1) -> Mesh:
-    """Builds a mesh of the first data x fsdp x tensor devices. `mesh_shape` sizes an axis that is None."""
+    """Builds a mesh of the first data x fsdp x tensor devices. A size of None is inferred by `mesh_shape`."""
     shape = mesh_shape(jax.device_count(), data, fsdp, tensor)
     devices = jax.devices()[: math.prod(shape)]
     if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
-        # Hosts or slices linked only by a network have no common topology, so they go on the outer axis.
+        # Hosts or TPU slices linked only by a network have no common topology. Keep the devices in order, so
+        # that the slow links fall on the outermost mesh axis.
         return Mesh(np.reshape(devices, shape), AXES, AUTO)
-    # Without splitting, a TPU slice's axes would have to be products of whole physical ones.
+    # Allow splitting the TPU's physical axes. Otherwise each mesh axis's size would have to be a product of
+    # whole physical axis sizes.
     grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, AXES, AUTO)
 
@@ -82,16 +87,17 @@ def mesh_of(devices: Sequence[Any]) -> Mesh:
 
 @contextlib.contextmanager
 def abstract_mesh(shape: Sequence[int], device: AbstractDevice | None = None) -> Iterator[None]:
-    """Enters an abstract mesh, whose devices need not exist. `device` defaults to the current kind."""
+    """Enters an abstract mesh, whose devices need not exist. `device` defaults to the current mesh's."""
     device = device or jax.sharding.get_abstract_mesh().abstract_device
     mesh = AbstractMesh(tuple(shape), AXES, AUTO, abstract_device=device)
-    use = jax.sharding.use_abstract_mesh  # it can change the device count only from an empty mesh
+    # JAX lets the device count change only when the current mesh is empty, so enter an empty mesh first.
+    use = jax.sharding.use_abstract_mesh
     with use(AbstractMesh((), ())), use(mesh):
         yield
 
 
 def device() -> Any:
-    """Returns the mesh's device (`platform`, `device_kind`), which may be only a compilation target."""
+    """Returns one of the mesh's devices, or an abstract stand-in with its `platform` and `device_kind`."""
     return jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
 
 
@@ -112,12 +118,16 @@ def current_shape() -> tuple[int, ...]:
 
 
 def fit(shape: Sequence[int], axes: Sequence[Axis]) -> PartitionSpec:
-    """Returns a spec of the axes that divide their dimension. GPT-2's 50,257 tokens cannot be halved."""
+    """Returns a partition spec of `axes`, without any mesh axis whose size does not divide its dimension.
+
+    For example, GPT-2's vocabulary of 50,257 cannot be sharded over two devices, so it is replicated.
+    """
     fitted = [
         axis if axis_size(axis) > 1 and size % axis_size(axis) == 0 else None
         for size, axis in zip(shape, axes, strict=False)
     ]
-    while fitted and fitted[-1] is None:  # jit would compile for both P("x") and P("x", None)
+    # Drop trailing Nones, because jit treats P("x") and P("x", None) as different and would compile twice.
+    while fitted and fitted[-1] is None:
         fitted.pop()
     return PartitionSpec(*fitted)
 
@@ -127,7 +137,7 @@ def path_name(path: Sequence[Any]) -> str:
 
 
 def key_for(axes: Sequence[str | None]) -> str:
-    """Returns a dict key that gives the array under it these mesh axes, in place of those from `RULES`."""
+    """Returns a dict key that encodes `axes`. An array stored under it is sharded by `axes`, not `RULES`."""
     return f"axes({','.join(axis or '' for axis in axes)})"
 
 
@@ -187,7 +197,7 @@ def constrain_rows(tree: Any) -> Any:
 
 
 def constrain_params(tree: Any, without: str | None = None) -> Any:
-    """Gives the weights' sharding to a tree of the same structure, such as their gradient."""
+    """Shards a tree that mirrors the weights, such as their gradient, in the same way as the weights."""
     return jax.tree.map_with_path(lambda path, x: constrain(x, *spec_for(path, x, without)), tree)
 
 
@@ -213,7 +223,8 @@ def copy_per_device(tree: Any, count: int, dtype: DTypeLike | None = None) -> An
 def after(earlier: Any, inputs: Any) -> Any:
     """Returns `inputs` unchanged. On an accelerator, nothing reads them until `earlier` has been computed.
 
-    Otherwise XLA interleaves the passes of independent networks, and holds the activations of all at once.
+    Without this ordering, XLA interleaves the forward passes of independent models, and holds all their
+    activations in memory at once.
     """
     if platform() == "cpu" or not earlier:
         return inputs
@@ -221,9 +232,10 @@ def after(earlier: Any, inputs: Any) -> Any:
 
 
 def gradients_together(tree: Any) -> Any:
-    """Returns `tree` unchanged. On an accelerator, the backward pass waits here for all its gradients.
+    """Returns `tree` unchanged, but makes the backward pass finish all of `tree`'s gradients at this point.
 
-    Otherwise XLA delays the weights' gradients, and keeps many layers' activations for them.
+    Otherwise XLA postpones the weights' gradients, and keeps many layers' activations in memory for them. On
+    a CPU, this function does nothing.
     """
     if platform() == "cpu":
         return tree
@@ -238,7 +250,10 @@ def _together(leaves: list) -> list:
 
 @functools.partial(_together.defjvp, symbolic_zeros=True)
 def _together_jvp(primals: tuple, tangents: tuple) -> tuple[list, list]:
-    """Puts the tangents behind a barrier, except those of frozen weights, which XLA must not compute."""
+    """Passes the tangents through one optimization barrier, so that their gradients are computed together.
+
+    Frozen weights have symbolic zero tangents. These skip the barrier, or XLA would compute their gradients.
+    """
     zero = jax.custom_derivatives.SymbolicZero
     held = iter(jax.lax.optimization_barrier([x for x in tangents[0] if not isinstance(x, zero)]))
     return primals[0], [x if isinstance(x, zero) else next(held) for x in tangents[0]]

@@ -23,7 +23,8 @@ Kernel = Callable[..., jax.Array]  # takes the arguments of `plain.attend`
 PLAIN = "plain"
 CHOICES = ("auto", PLAIN, "cudnn", "splash", "tiled")
 KERNELS: dict[str, Kernel] = {"splash": flash.splash, "cudnn": flash.cudnn}
-# Kernels for one decoding step. "plain" reads the whole cache, as looping over its pages would stall a GPU.
+# Attention kernels for one decoding step. "plain" reads the whole KV cache at once, because a loop over only
+# the filled pages would stall a GPU.
 DECODING_KERNELS: dict[str, Kernel] = {
     PLAIN: plain.decode,
     "cudnn": flash.cudnn_decode,
@@ -42,15 +43,17 @@ def self_attention(
     kernel: str,
     qk_norms: Sequence[Callable[[jax.Array], jax.Array]] = (),
 ) -> tuple[jax.Array, KeyValues]:
-    """Attends packed queries to their keys and to the prompt's. Returns the output, and the keys and values.
+    """Computes self-attention on packed tokens, which also attend to the prompt's keys and values.
 
-    If the responses' `cache` is given, this is one decoding step, and the updated cache is returned.
+    Returns the output, and the tokens' keys and values. If the responses' KV `cache` is given, the call is
+    one decoding step, and returns the output and the updated cache.
     """
     in_tiles = kernel == "tiled" and cache is None and flash.worth_tiling(metadata)
     if metadata.prompt is not None and not in_tiles:
         attend = functools.partial(self_attention, cache=cache, arch=arch, kernel=kernel, qk_norms=qk_norms)
         return prompt_first(attend, qkv, metadata, prompt_kv)
-    if prompt_kv is not None and not prompt_kv.keys.size:  # a one-token prompt has no cached keys
+    if prompt_kv is not None and not prompt_kv.keys.size:
+        # A one-token prompt has no cached keys, because a prompt's KV cache omits its last token.
         prompt_kv = None
 
     layout = flash.as_one_row(metadata) if in_tiles else metadata
@@ -72,7 +75,9 @@ def self_attention(
         run = KERNELS[kernel]
     y = run(_scaled(query, arch), kv, prompt_kv, layout)
 
-    if in_tiles:  # later calls expect the keys and values as padded rows, with no prompt tokens in front
+    if in_tiles:
+        # The tiled kernel used one packed row that may include the prompts. Callers expect only the
+        # responses' keys and values, as padded rows.
         packed = (_merge_heads(x, layout)[:, :, -metadata.packing.size :] for x in kv)
         kv = KeyValues(*(split_heads(x, metadata, arch) for x in packed))
     return _merge_heads(y, layout), kv
@@ -81,7 +86,7 @@ def self_attention(
 def cross_attention(
     query: jax.Array, encoder_kv: KeyValues, metadata: AttentionMetadata, arch: Architecture
 ) -> jax.Array:
-    """Attends packed queries to the encoder's output, always with the plain kernel."""
+    """Computes cross-attention from packed queries to the encoder's output, always with the plain kernel."""
     query = _scaled(split_heads(query, metadata, arch), arch)
     return _merge_heads(plain.attend(query, None, encoder_kv, metadata, causal=False), metadata)
 
@@ -89,7 +94,7 @@ def cross_attention(
 def prompt_first(
     mix: Callable, inputs: Sequence[jax.Array], metadata: AttentionMetadata, prompt_kv: Any
 ) -> tuple[jax.Array, Any]:
-    """Runs the token mixer `mix` on any packed prompt tokens, and then on the responses that follow."""
+    """Runs `mix` (attention or a recurrence) on the prompt's tokens, if any, then on the responses'."""
     if metadata.prompt is None:
         return mix(inputs, metadata, prompt_kv)
     prompt, response = zip(*(jnp.split(x, [metadata.prompt.packing.size], 2) for x in inputs), strict=True)
@@ -101,7 +106,7 @@ def prompt_first(
 def for_decoding(
     kernel: str, prompt_cache: list, metadata: AttentionMetadata
 ) -> tuple[list, AttentionMetadata]:
-    """Lays out the prompt's KV cache for `kernel`. cuDNN needs right padding, so its prompts are reversed."""
+    """Lays out the prompt's KV cache for `kernel`. For cuDNN, reverses the tokens to get right padding."""
     if kernel != "cudnn":
         return prompt_cache, metadata
     flip = functools.partial(jax.tree.map, lambda x: jnp.flip(x, 3))
@@ -134,23 +139,27 @@ def _rotate(x: jax.Array, positions: jax.Array, rotary: Rotary) -> jax.Array:
 
 
 def _computed_once(x: jax.Array) -> jax.Array:
-    """Keeps XLA's CPU backend from recomputing x in each head and layer, by dividing it by an opaque 1."""
+    """Returns x unchanged, but keeps XLA's CPU backend from recomputing x for each head and layer.
+
+    It does so by dividing x by a 1 that is hidden behind an optimization barrier.
+    """
     return x / jax.lax.optimization_barrier(jnp.ones_like(x)) if sharding.platform() == "cpu" else x
 
 
 def choose(wanted: str, arch: Architecture, dtype: jnp.dtype) -> tuple[str, str]:
-    """Returns the kernel to use on the mesh's devices and, if that is the plain one, the reason."""
+    """Returns the attention kernel's name and, if plain attention was chosen, the reason why."""
     if wanted == PLAIN:
         return PLAIN, "model.attention asks for it"
     device = sharding.device()
     kernel = {"gpu": "cudnn", "tpu": "splash"}.get(device.platform, "tiled") if wanted == "auto" else wanted
     if not arch.causal or arch.encoder or isinstance(arch.positions, Relative):
         obstacle: str | None = "the fused kernels serve decoder-only models"
-    elif kernel == "tiled":  # ordinary JAX, so it needs no trial run
+    elif kernel == "tiled":  # ordinary JAX code, so it needs no check that it runs on this device
         obstacle = None
     elif kernel == "cudnn" and arch.attention_cap:
         obstacle = "cuDNN's kernel cannot cap the attention scores"
-    elif dtype != jnp.bfloat16 and wanted != "splash":  # splash takes float32, but rounds in its matmuls
+    elif dtype != jnp.bfloat16 and wanted != "splash":
+        # Splash accepts float32 but rounds it in its matmuls, so float32 uses splash only on request.
         obstacle = "the fused kernel needs model.dtype = 'bfloat16'"
     else:
         shape = (arch.heads, arch.kv_heads, arch.head_dim)
@@ -209,7 +218,8 @@ def _trial(
                 fused.trace(arrays)
                 return None
             outputs = jax.device_get(fused(arrays))
-        except Exception as error:  # JAX, Pallas, XLA and cuDNN each raise their own kinds
+        # JAX, Pallas, XLA and cuDNN each raise their own exception types
+        except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             return f"{kernel} does not run here ({reason[:200]})"
         expected = jax.device_get(reference(arrays))

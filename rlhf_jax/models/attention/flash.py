@@ -18,22 +18,26 @@ from rlhf_jax.models.attention import plain
 from rlhf_jax.models.attention.plain import MASKED, AttentionMetadata, KeyValues, Partial, Segments
 from rlhf_jax.models.matmul import einsum
 
-CUDNN_BLOCK, SPLASH_BLOCK = 64, 128  # each kernel's lengths are padded to a multiple of its block
-TILE = 128  # queries or keys per tile. With fewer, the loop's overhead dominates
+# Sequence lengths are padded to a multiple of the kernel's block size.
+CUDNN_BLOCK, SPLASH_BLOCK = 64, 128
+# Queries or keys per tile of the CPU kernel. With smaller tiles, the loop's overhead dominates.
+TILE = 128
 NEVER = 2**30  # larger than any position or sequence id
 
 
-# cuDNN. The helpers take [B, G, T, H, d], and mask results and gradients, as cuDNN leaves padding undefined.
+# cuDNN attention. Its helpers take arrays [B, G, T, heads, head_dim]. They zero the outputs and gradients at
+# padding, where cuDNN leaves them undefined.
 
 
 def cudnn(
     query: jax.Array, kv: KeyValues, prompt_kv: KeyValues | None, metadata: AttentionMetadata
 ) -> jax.Array:
-    """Computes the same as `attend`, through cuDNN, which skips the masked blocks.
+    """Computes the same as `plain.attend`, through cuDNN, which skips the masked blocks.
 
-    cuDNN takes right-padded rows, and aligns its causal mask at their start. Responses to a shared prompt
-    therefore need two calls: one over their keys, and one in which all G of them read a single copy of the
-    prompt's keys. The two results are weighted by their shares of the softmax's denominator.
+    cuDNN takes right-padded rows, and its causal mask aligns the first query with the first key. Responses to
+    a shared prompt therefore need two calls: one over their own keys, and one in which all G of them read a
+    single copy of the prompt's keys. The two results are weighted by their shares of the softmax's
+    denominator.
     """
     batch, group, _, length, _ = query.shape
     real, window = metadata.key_positions >= 0, metadata.window
@@ -46,7 +50,8 @@ def cudnn(
     if not window or window >= width + length:
         return _sharded_call(_after_prompt, [query, *kv, *prompt_kv], [lengths, prompt_lengths])
 
-    # A sliding window cannot span two calls, so each response is appended to a temporary copy of its prompt.
+    # A sliding window cannot be split between a prompt call and a response call to cuDNN. So append each
+    # response to a temporary copy of its prompt, and make a single call.
     prompt = [jnp.zeros_like(query, shape=(batch, 1, query.shape[2], width, query.shape[4])), *prompt_kv]
     joined = [jnp.concatenate([x.repeat(group, 1), y], 3) for x, y in zip(prompt, [query, *kv], strict=True)]
     extents = [prompt_lengths[:, None] + lengths, width - prompt_lengths]
@@ -56,14 +61,20 @@ def cudnn(
 def cudnn_decode(
     query: jax.Array, kv: KeyValues, prompt_kv: KeyValues | None, metadata: AttentionMetadata
 ) -> jax.Array:
-    """Attends in a decoding step, reading only the filled part of the cache. `prompt_kv` is right-padded."""
+    """Computes one decoding step's attention through cuDNN, reading only the filled part of the KV cache.
+
+    `prompt_kv` must be right-padded.
+    """
     window = metadata.window
     if prompt_kv is None or (window and window < metadata.prompt_positions.shape[1] + kv.keys.shape[3]):
         return plain.decode(query, kv, prompt_kv, metadata)
 
-    # Both cuDNN calls below are laid out so that the queries need no copy.
+    # Both cuDNN calls below use a layout in which the queries need not be copied.
     def over_cache(arrays: list[jax.Array], lengths: list[jax.Array]) -> list[jax.Array]:
-        """Attends to the responses' cache. Query heads that share a KV head act as tokens of one head."""
+        """Attends to the responses' KV cache.
+
+        Query heads that share a KV head are passed to cuDNN as several query tokens of one head.
+        """
         q, k, v = (jax.lax.collapse(x, 0, 2) for x in arrays)
         shape = arrays[0].shape[:3]
         q = q.reshape(len(q), k.shape[1], -1, q.shape[3])
@@ -75,7 +86,8 @@ def cudnn_decode(
         batch, group, heads = q.shape[:3]
         prompt = [x[:, 0].swapaxes(1, 2) for x in prompt]
         y, lse = _cudnn_attention(q[:, :, :, 0], *prompt, jnp.full(batch, group), lengths[0])
-        # A transpose would be a separate kernel, but a gather is fused into its consumer.
+        # Transpose the log-sum-exp by indexing: XLA fuses a gather into the next operation, whereas a
+        # transpose would launch a separate GPU kernel.
         return [y, lse.reshape(batch, -1)[:, np.arange(heads * group).reshape(heads, group).T]]
 
     rows, prompt_lengths = metadata.decode_batch, (metadata.prompt_positions >= 0).sum(-1)
@@ -95,7 +107,10 @@ def _sharded_call(fn: Callable, arrays: list[jax.Array], lengths: list[Any]) -> 
 def _causal(
     q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, start: jax.Array | None, window: int | None
 ) -> jax.Array:
-    """Runs causal self-attention. A row's `lengths` [B, G] real tokens begin at `start` [B], or else at 0."""
+    """Runs causal self-attention through cuDNN.
+
+    Each row has `lengths` [B, G] real tokens. They begin at index `start` [B], or at 0 if `start` is None.
+    """
     q, k, v = (_masked(lengths, x if start is None else _roll(x, -start)) for x in (q, k, v))
     y = _masked(lengths, _cudnn_call(q, k, v, lengths, lengths, causal=True, window=window)[0])
     return y if start is None else _roll(y, start)
@@ -103,14 +118,18 @@ def _causal(
 
 def _after_prompt(*operands: jax.Array) -> jax.Array:
     q, k, v, prompt_keys, prompt_values, lengths, prompt_lengths = operands
-    # Every query sees the whole prompt, in any order, and reversing it moves its padding to the right.
+    # cuDNN needs right padding, so reverse the left-padded prompt. The order of its keys does not matter,
+    # because every query attends to all of them.
     prompt = [_masked(prompt_lengths[:, None], x[:, :, ::-1]) for x in (prompt_keys, prompt_values)]
     response = [_masked(lengths, x) for x in (q, k, v)]
     return _masked(lengths, _joint(response + prompt, lengths, prompt_lengths))
 
 
 def _parts(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Array) -> list[tuple]:
-    """Returns the arguments of the response call and the prompt call, which has one query row per group."""
+    """Returns the arguments of two cuDNN calls: one over the responses' keys, one over the prompt's.
+
+    In the second call, the queries of a prompt's G responses are concatenated into one row.
+    """
     q, k, v, *prompt = arrays
     row = jax.lax.collapse(q, 1, 3)[:, None]
     return [
@@ -132,14 +151,18 @@ def _joint_forward(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: 
 
 
 def _merged(response: list[jax.Array], prompt: list[jax.Array], prompt_lengths: jax.Array) -> list[jax.Array]:
-    """Combines the two calls' outputs and log-sum-exps into those over all the keys."""
+    """Merges attention over the response and attention over the prompt. Each is [output, log-sum-exp]."""
     prompt_lse = jnp.where(_has_keys(prompt_lengths, prompt[1]), prompt[1], MASKED)
     y, lse = Partial(*response).merged(Partial(prompt[0], prompt_lse))
     return [y.astype(response[0].dtype), lse]
 
 
 def _joint_backward(saved: tuple, gradient: jax.Array) -> tuple:
-    """Runs each call's backward pass with the joint output and log-sum-exp, and combines the gradients."""
+    """Computes the gradients of attention that was split into a response call and a prompt call to cuDNN.
+
+    Each call's backward pass is given the merged output and log-sum-exp, so that it uses the softmax over all
+    the keys.
+    """
     arrays, lengths, prompt_lengths, y, lse = saved
     response_args, prompt_args = _parts(arrays, lengths, prompt_lengths)
     dq, dk, dv = _cudnn_call(*response_args, backward=(y, lse, gradient))
@@ -182,7 +205,9 @@ def _cudnn_call(
         y, lse = call(*map(rows, (q, k, v)))
         return [groups(y, q), groups(lse.swapaxes(1, 2), q)]
 
-    # JAX's saved output and log-sum-exp are replaced by those in `backward`, so this forward call never runs.
+    # cuDNN's backward pass is reached through `jax.vjp`, which saves the forward call's output and
+    # log-sum-exp. Both are swapped for the arrays in `backward`. Nothing then uses the forward call, so XLA
+    # removes it.
     (y, lse), vjp = jax.vjp(call, *map(rows, (q, k, v)))
     result, joint_lse, gradient = map(rows, backward)
     replacements = {id(y): result, id(lse): joint_lse.swapaxes(1, 2)}
@@ -192,8 +217,11 @@ def _cudnn_call(
 
 
 def _cudnn_attention(*operands: jax.Array, causal: bool = False, **options: Any) -> Any:
-    """Takes q, k, v, query lengths and key lengths. Returns the output and the log-sum-exp [N, H, T]."""
-    # `jax.nn.dot_product_attention` wraps this, but rounds the log-sum-exp to bfloat16.
+    """Calls cuDNN's attention on `operands`: q, k, v, the query lengths and the key lengths.
+
+    Returns the output, and the log-sum-exp of the scores as [batch, heads, queries].
+    """
+    # `jax.nn.dot_product_attention` wraps this private function, but rounds the log-sum-exp to bfloat16.
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
     queries, keys = (jnp.maximum(x, 1).ravel().astype(jnp.int32) for x in operands[3:])
@@ -205,18 +233,24 @@ def _cudnn_attention(*operands: jax.Array, causal: bool = False, **options: Any)
 
 
 def _masked(lengths: jax.Array, x: jax.Array) -> jax.Array:
-    """Zeroes x [B, G, T, ...] and its gradient beyond each row's length."""
+    """Zeroes x [B, G, T, ...] beyond each row's length, which also zeroes the gradient there."""
     return select(jnp.expand_dims(jnp.arange(x.shape[2]) < lengths[..., None], range(3, x.ndim)), x)
 
 
 def _has_keys(prompt_lengths: jax.Array, like: jax.Array) -> jax.Array:
-    """Returns a mask that is false for one-token prompts, which have no cached keys."""
+    """Returns a mask that is false for prompts with no cached keys.
+
+    A prompt's KV cache omits its last token, so the cache of a one-token prompt is empty.
+    """
     return jnp.expand_dims(prompt_lengths > 0, range(1, like.ndim))
 
 
 @jax.custom_vjp
 def _roll(x: jax.Array, shift: jax.Array) -> jax.Array:
-    """Rolls each row along T by its own `shift` [B]. The gradient rolls back, which needs no scatter."""
+    """Rolls each row of x along the token axis by that row's `shift` [B].
+
+    The backward pass rolls the gradient the other way, which avoids a scatter.
+    """
     return jax.vmap(lambda row, n: row[:, (jnp.arange(row.shape[1]) - n) % row.shape[1]])(x, shift)
 
 
@@ -234,10 +268,10 @@ def splash(
     *,
     interpret: bool = False,
 ) -> jax.Array:
-    """Runs splash attention on each group as one sequence: the prompt, then all of its responses.
+    """Runs splash attention on one sequence per prompt: the prompt, followed by all of its responses.
 
-    A static mask hides the responses from each other, and the kernel skips the blocks that it covers. Segment
-    ids hide the padding.
+    A static mask hides the responses from each other, and the kernel skips fully masked blocks. Segment ids
+    hide the padding.
     """
     from jax.experimental.pallas.ops.tpu import splash_attention as pallas
 
@@ -258,10 +292,13 @@ def splash(
         same_sequence = np.pad(same_sequence, ((0, 0), (prompt_width, 0)), constant_values=True)
         key_index = np.concatenate([np.arange(-prompt_width, 0), index])
     mask = same_sequence & (key_index <= index[:, None])
-    if metadata.window:  # the prompt is left-padded, so indices are as far apart as positions
+    if metadata.window:
+        # The prompt is left-padded, so no padding lies between it and a response. The distance between two
+        # indices is therefore the distance between their positions.
         mask &= key_index > index[:, None] - metadata.window
     mask = np.pad(mask, [(0, -n % SPLASH_BLOCK) for n in mask.shape])
-    mask[group * length :, 0] = True  # the kernel rejects a query whose keys are all masked
+    # The kernel rejects a query whose keys are all masked, so let the padding queries see key 0.
+    mask[group * length :, 0] = True
     rows, columns = (next(n for n in (512, 256, SPLASH_BLOCK) if extent % n == 0) for extent in mask.shape)
     blocks = pallas.BlockSizes(
         rows, columns, block_q_dkv=rows, block_kv_dkv=columns, block_q_dq=rows, block_kv_dq=columns
@@ -284,16 +321,16 @@ def _pad_for_splash(x: jax.Array, axis: int) -> jax.Array:
     return jnp.pad(x, [(0, -size % SPLASH_BLOCK * (i == axis)) for i, size in enumerate(x.shape)])
 
 
-# Tiled attention. A device's packed tokens form one row.
+# Tiled attention, which treats all of a device's packed tokens as one long row.
 
 
 class Tiles(NamedTuple):
     """Blocks of queries and of keys, and the pairs of blocks that are not fully masked."""
 
-    queries: Segments  # [query blocks, TILE x the query heads that share keys]
+    queries: Segments  # [query blocks, TILE x query heads per KV head]
     keys: Segments  # [key blocks, TILE]
     pairs: jax.Array  # [max pairs, 2], the indices of a query block and a key block
-    needed: jax.Array  # how many pairs to visit
+    needed: jax.Array  # the number of valid entries at the start of `pairs`
 
 
 def worth_tiling(metadata: AttentionMetadata) -> bool:
@@ -302,7 +339,7 @@ def worth_tiling(metadata: AttentionMetadata) -> bool:
 
 
 def as_one_row(metadata: AttentionMetadata) -> AttentionMetadata:
-    """Returns the attention metadata for each device's packed tokens, prompts included, as a single row."""
+    """Returns attention metadata that treats each device's packed tokens, prompts included, as one row."""
     parts = [_packed_segments(x) for x in (metadata.prompt, metadata) if x is not None]
     segments = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *parts)
     devices, size = segments.position.shape
@@ -332,10 +369,11 @@ def _prompt_segments(positions: jax.Array) -> Segments:
 def tiled(
     query: jax.Array, kv: KeyValues, prompt_kv: KeyValues | None, metadata: AttentionMetadata
 ) -> jax.Array:
-    """Runs flash attention in plain JAX, on metadata from `as_one_row`. `prompt_kv` has a row per prompt.
+    """Runs flash attention in plain JAX. `metadata` comes from `as_one_row`.
 
     A loop visits only the tiles in which a query may attend to a key, and the backward pass recomputes their
-    scores. Tokens are a tile's last axis, as XLA's CPU backend does not vectorize one as short as head_dim.
+    scores. Tokens are a tile's last axis, because head_dim is too short for XLA's CPU backend to vectorize.
+    `prompt_kv` is not packed, and has one row per prompt.
     """
     arrays, segments = [query, *kv], [metadata.segments]
     if prompt_kv is not None:
@@ -356,7 +394,10 @@ def _tiled_on_device(
         return x.reshape(-1, TILE, *x.shape[1:])
 
     def tokens_last(x: jax.Array) -> jax.Array:
-        """Reshapes to [blocks, KV heads, d, tokens]. Query heads that share keys count as more tokens."""
+        """Reshapes x to [blocks, KV heads, head_dim, tokens].
+
+        Query heads that share a KV head are laid side by side on the token axis.
+        """
         x = blocks(x.swapaxes(2, 3).reshape(-1, kv_heads, x.shape[2] // kv_heads, width))
         return jax.lax.collapse(x.transpose(0, 2, 4, 3, 1), 3)
 
@@ -370,7 +411,11 @@ def _tiled_on_device(
 
 
 def _visible_tiles(queries: Segments, keys: Segments, window: int | None) -> tuple[jax.Array, jax.Array]:
-    """Returns the block pairs to visit and their count. Compares id ranges, so some may be fully masked."""
+    """Returns the (query block, key block) pairs that attention must compute, and their count.
+
+    Only each block's range of sequence ids and positions is checked, so some returned pairs may turn out to
+    be fully masked.
+    """
 
     def lowest(x: jax.Array) -> jax.Array:
         return jnp.where(x < 0, NEVER, x).min(-1)
@@ -424,7 +469,9 @@ def _tiled_forward(
         return _put(accumulated, [y, new_peak, mass], [i] * 3)
 
     key_rows, zeros = k.mT, jnp.zeros_like(q, jnp.float32)
-    start = [zeros, zeros[:, :, :1] + MASKED, zeros[:, :, :1] + 1]  # the 1 avoids 0 / 0 in unvisited blocks
+    # The running output, maximum score and softmax denominator. Starting the denominator at 1 avoids a
+    # division by zero in blocks that the loop never visits.
+    start = [zeros, zeros[:, :, :1] + MASKED, zeros[:, :, :1] + 1]
     y, peak, mass = jax.lax.fori_loop(0, tiles.needed, add, start)
     y = (y / mass).astype(q.dtype)
     return y, (q, k, v, tiles, y, peak + jnp.log(mass))
@@ -443,7 +490,8 @@ def _tiled_backward(window: int | None, cap: float | None, saved: tuple, dy: jax
         dq, dk, dv = _tile_matmul(k[j], ds), _tile_matmul(q[i], ds.mT), _tile_matmul(dy[i], p.mT)
         return _put(sums, [sums[0][i] + dq, sums[1][j] + dk, sums[2][j] + dv], [i, j, j])
 
-    key_rows, value_rows = k.mT, v.mT  # outside the loop, as a CPU is slow with a transposed left operand
+    # Transpose once, outside the loop, because a CPU matmul is slow with a transposed left operand.
+    key_rows, value_rows = k.mT, v.mT
     zeros = [jnp.zeros_like(x, jnp.float32) for x in (q, k, v)]
     return *(x.astype(q.dtype) for x in jax.lax.fori_loop(0, tiles.needed, add, zeros)), None
 

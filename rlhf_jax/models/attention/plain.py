@@ -16,7 +16,7 @@ from rlhf_jax.models.matmul import einsum
 from rlhf_jax.parallel import sharding
 
 MASKED = -1e30  # finite, so that a padding token, which may attend to nothing, gets no NaN
-PAGE = 64  # slots per page of the KV cache
+PAGE = 64  # tokens per page of the KV cache
 
 
 class KeyValues(NamedTuple):
@@ -27,27 +27,33 @@ class KeyValues(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """Per-token ids that give the attention mask of a row of many sequences. All are -1 at padding."""
+    """Per-token ids from which the attention mask of many packed sequences is built. -1 marks padding."""
 
     position: jax.Array
-    sequence: jax.Array  # id of the token's sequence. Prompts precede responses, as in the packed row
-    prompt: jax.Array  # id of the token's prompt
+    sequence: jax.Array  # id of the token's prompt or response; prompts are numbered before responses
+    prompt: jax.Array  # sequence id of the prompt that the token is part of, or responds to
 
 
 class AttentionMetadata(NamedTuple):
-    """The positions and layout of T queries and their keys. Padding has position -1 and is not counted."""
+    """The positions and layout of T queries and their S keys.
+
+    Padding has position -1, and does not advance the positions of later tokens.
+    """
 
     query_positions: jax.Array  # [B, T], or [B, G, 1] in a decoding step
     key_positions: jax.Array  # [B, S], for the sequence's own keys
     prompt_positions: Any = None  # [B, P], for the keys in the prompt's KV cache; None if there is no prompt
-    bias: jax.Array | None = None  # [H, T, S] or [B, G, H, 1, S], added to the scores of its own keys only
+    # Added to the scores of the sequence's own keys, not the prompt's. [H, T, S] or [B, G, H, 1, S].
+    bias: jax.Array | None = None
     lengths: jax.Array | None = None  # [B, G]; if set, outputs beyond each response's length are unused
-    packing: Any = None  # the `Packing` of the query tokens, which are packed outside attention
-    prompt: "AttentionMetadata | None" = None  # set if the packed input starts with the prompt's tokens
+    packing: Any = None  # the `Packing` that converts the query tokens between packed and padded form
+    # The prompt's own metadata, set if the packed input has the prompt's tokens before the responses'.
+    prompt: "AttentionMetadata | None" = None
     decode_batch: Any = None  # the `DecodeBatch` of a decoding step
     segments: Segments | None = None  # set if one row holds many sequences
-    # These two are set inside the layer, so they are never traced.
-    window: int | None = None  # sliding window: a token attends only to tokens at a smaller distance
+    # The sliding window: a query attends only to keys fewer than `window` positions away. The attention layer
+    # sets `window` and `cap` itself, so they stay Python numbers and are never traced by jit.
+    window: int | None = None
     cap: float | None = None  # soft cap on the scores
 
 
@@ -63,11 +69,12 @@ class Partial(NamedTuple):
 
     @classmethod
     def of(cls, scores: jax.Array, mix: Callable[[jax.Array], jax.Array]) -> "Partial":
-        """Applies a softmax to `scores`. `mix` takes its weights and returns the weighted sum of values."""
+        """Takes the softmax of `scores`. `mix` maps the softmax weights to a weighted sum of values."""
         peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - peak)
         mass = weights.sum(-1, keepdims=True)
-        # Normalise before the bfloat16 matmul, or the gradient's two nearly cancelling terms are rounded.
+        # Normalise the weights before the bfloat16 matmul with the values. Otherwise the softmax's gradient
+        # is the difference of two nearly equal, rounded terms, and loses precision.
         return cls(mix(weights / mass).astype(jnp.float32), (peak + jnp.log(mass))[..., 0])
 
     def merged(self, other: "Partial") -> "Partial":
@@ -77,17 +84,20 @@ class Partial(NamedTuple):
 
 
 def positions_of(mask: jax.Array) -> jax.Array:
-    """Returns position ids for a [..., T] mask padded on either side. Padding gets -1 and is not counted."""
+    """Returns position ids for a [..., T] mask: 0, 1, ... at real tokens, and -1 at padding."""
     return jnp.where(mask, jnp.cumsum(mask, axis=-1) - 1, -1)
 
 
 def by_response(positions: jax.Array) -> jax.Array:
-    """Reshapes [B, T] positions, which a group shares, to [B, 1, T]. Leaves [B, G, T] unchanged."""
+    """Reshapes [B, T] positions, shared by a prompt's responses, to [B, 1, T]. [B, G, T] is unchanged."""
     return positions[:, None] if positions.ndim == 2 else positions
 
 
 def visible(queries: jax.Array, keys: jax.Array, *, causal: bool, window: int | None) -> jax.Array:
-    """Returns the mask [B, 1 or G, T, S] for query positions [B, T] or [B, G, T] and key positions [B, S]."""
+    """Returns the attention mask [B, 1 or G, T, S], true where a query may attend to a key.
+
+    `queries` are positions [B, T] or [B, G, T], and `keys` are positions [B, S].
+    """
     keys = keys[:, None, None]
     distance = by_response(queries)[..., None] - keys
     mask = jnp.broadcast_to(keys >= 0, distance.shape)
@@ -125,7 +135,9 @@ def _attend_to(
 ) -> Partial:
     """Computes attention over one subset of the keys. `mask` comes from `visible`."""
     batch, group, heads, length, size = query.shape
-    if part.keys.shape[1] < group:  # put a group's queries in one row, to avoid copying the prompt's KV
+    if part.keys.shape[1] < group:
+        # The keys belong to a shared prompt. Put all G responses' queries in one row, so that the keys and
+        # values need not be copied G times.
         assert bias is None
         row = query.swapaxes(1, 2).reshape(batch, 1, heads, -1, size)
         mask = jnp.broadcast_to(mask, (batch, group, *mask.shape[2:])).reshape(batch, 1, group * length, -1)
@@ -139,10 +151,13 @@ def _attend_to(
 def _scores(
     query: jax.Array, keys: jax.Array, mask: jax.Array, bias: jax.Array | None, cap: float | None
 ) -> jax.Array:
-    """Returns masked float32 attention scores, [B, G, KV heads, T x query heads per KV head, S]."""
+    """Returns masked float32 attention scores, [B, G, KV heads, queries, keys].
+
+    The queries axis holds the T tokens of every query head that shares the KV head.
+    """
     q = query.reshape(*keys.shape[:3], -1, keys.shape[4])
     if query.shape[3] == 1 and sharding.platform() == "cpu":
-        # The CPU kernel copies its right operand, so the few queries go on the right.
+        # XLA's CPU matmul copies its right operand, so the few queries go on the right, not the many keys.
         logits = jax.lax.optimization_barrier(einsum("bgksd,bgkdq->bgksq", keys, q.mT, jnp.float32)).mT
     else:
         logits = einsum("bgkqd,bgksd->bgkqs", q, keys, jnp.float32)
@@ -161,7 +176,7 @@ def on_each_device(fn: Callable, qkv: list[jax.Array], masks: list, head_axis: i
 
 
 def write_cache(cache: KeyValues, new: KeyValues, rows: DecodeBatch) -> KeyValues:
-    """Writes each response's new keys and values at its current slot, in place."""
+    """Writes each response's new keys and values into the KV cache at its current position, in place."""
     write_at = jax.lax.dynamic_update_slice_in_dim
     if rows.shared_slot is not None:
         return jax.tree.map(lambda old, x: write_at(old, x, rows.shared_slot, 3), cache, new)
@@ -171,7 +186,7 @@ def write_cache(cache: KeyValues, new: KeyValues, rows: DecodeBatch) -> KeyValue
 
 
 def cache_lengths(rows: DecodeBatch) -> jax.Array:
-    """Returns the number of filled slots in each row of the cache, or 0 for an inactive row."""
+    """Returns the number of tokens in each row of the KV cache, or 0 for an inactive row."""
     return rows.cached.take(select(rows.active, rows.slots + 1))
 
 
@@ -183,10 +198,10 @@ def decode(
     *,
     paged: bool = False,
 ) -> jax.Array:
-    """Computes a decoding step, in which each response attends to its row of the cache and to its prompt.
+    """Computes one decoding step's attention, over each response's KV cache and its prompt's.
 
-    By default every slot is read, and the unfilled ones are masked. With `paged`, a long cache is read only
-    in the filled pages of unfinished responses.
+    By default the whole cache is read, and unfilled positions are masked. With `paged`, only the filled pages
+    of unfinished responses are read, unless the cache is short.
     """
     rows, window, cap = metadata.decode_batch, metadata.window, metadata.cap
     slots = cache.keys.shape[3]
@@ -205,7 +220,10 @@ def decode(
 
 
 def _cache_mask(slots: jax.Array, lengths: jax.Array, window: int | None) -> jax.Array:
-    """Returns the attention mask [..., 1, S] for cache `slots` [..., S] and filled `lengths` [...]."""
+    """Returns the mask [..., 1, S] of the KV cache positions that the newest token may attend to.
+
+    `slots` [..., S] are positions in the cache, and `lengths` [...] is the number of tokens in each row.
+    """
     age = lengths[..., None] - 1 - slots
     return ((age >= 0) & (age < window) if window else age >= 0)[..., None, :]
 
@@ -224,7 +242,9 @@ def _read_pages(
         in_row = (ends - pages <= page_ids[:, None]) & (page_ids[:, None] < ends)  # [pages, rows]
         row = in_row.argmax(1)
         start = (page_ids - (ends - pages)[row]) * PAGE
-        begin = jnp.minimum(start, last_start)  # a row's last page may overlap the one before
+        # A row's last page is shifted back if it would run past the end of the cache. The mask below hides
+        # its overlap with the previous page.
+        begin = jnp.minimum(start, last_start)
         slots = begin[:, None] + jnp.arange(PAGE)
 
         def page(x: jax.Array, row: jax.Array, begin: jax.Array) -> jax.Array:
