@@ -1,4 +1,4 @@
-"""Converts chats to one message format, the "normal form", which chat templates and reward functions see.
+"""Converts chats to one standard message format, which chat templates and reward functions see.
 
 A message has a `role` and a string `content`. It may have `name`, `tool_call_id`, `reasoning_content`,
 `weight`, and `tool_calls` as in Transformers: `{"type": "function", "function": {"name", "arguments"}}`, with
@@ -31,7 +31,8 @@ _SHAREGPT_ROLES = {role: role for role in ROLES} | {
 REASONING = ("reasoning_content", "thinking", "reasoning")  # Transformers accepts all three keys
 _TEXT_KEYS = ("name", "tool_call_id", "refusal", *REASONING)
 _KEYS = ("role", "content", "tool_calls", "function_call", "weight", *_TEXT_KEYS)
-# Maps each type of content part to the key that holds its text. LLaMA-Factory uses `value` for all types.
+# Maps the `type` of a part in a message's `content` list to the key that holds the part's text. LLaMA-Factory
+# always uses the key `value` instead.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REPLY_PARTS = {"reasoning": "text", "thinking": "thinking", "tool_call": "value"}
 _ROLE_KEY = re.compile(
@@ -43,7 +44,7 @@ warn_once = functools.cache(logging.getLogger("rlhf_jax").warning)
 
 
 class Misreading(str):
-    """A warning that a row would probably be trained wrongly. When a data set is loaded, it is an error."""
+    """A warning that a row would likely be trained wrongly. Loading a data set turns it into an error."""
 
 
 def note(text: str) -> None:
@@ -56,7 +57,7 @@ def note(text: str) -> None:
 
 @contextlib.contextmanager
 def collected_notes() -> Iterator[list[str]]:
-    """Collects the warnings from `note` in a list, so that the caller can add the row's location."""
+    """Collects the warnings from `note` instead of logging them, so the caller can add the row's location."""
     notes: list[str] = []
     token = _notes.set(notes)
     try:
@@ -66,13 +67,13 @@ def collected_notes() -> Iterator[list[str]]:
 
 
 class Converted(dict):
-    """A message converted from another format. The data fingerprint hashes the original, `given`."""
+    """A message converted to the standard format. `given` is the original, which data set hashes use."""
 
     given: Message
 
 
 class Finished(list):
-    """The first messages of a longer chat. A final assistant message is complete, and is not a prefill."""
+    """A chat prefix whose last assistant message is complete, rather than a prefill to be continued."""
 
 
 def is_chat(value: object) -> TypeGuard[list]:
@@ -108,7 +109,10 @@ def shared(a: Sequence, b: Sequence) -> int:
 
 
 def chat(value: object, name: str, template: str = "") -> list[Message]:
-    """Normalises the messages of column `name`. Extra roles and keys that `template` uses are allowed."""
+    """Converts the messages in column `name` to the standard message format.
+
+    Non-standard roles and keys are allowed if the chat template `template` uses them.
+    """
     value = parsed(value, f"`{name}`")
     items = [value] if isinstance(value, dict) else value
     if not isinstance(items, list | tuple) or not items:
@@ -144,9 +148,9 @@ def text_or_chat(value: object, name: str, template: str = "") -> object:
 
 
 def tools(value: object, name: str, *, bare: bool = False) -> list:
-    """Validates and returns a list of tool definitions, or of Python functions as Transformers accepts.
+    """Validates and returns a list of tools. As in Transformers, each is a JSON schema or a Python function.
 
-    With `bare`, each definition is put in OpenAI's `{"type": "function", "function": ...}` wrapper.
+    If `bare` is true, a schema that lacks OpenAI's `{"type": "function", "function": ...}` wrapper gets one.
     """
     if not isinstance(value := parsed(value, f"`{name}`"), list):
         raise UserError(f"`{name}` must be a list of tool definitions, not {value!r:.40}.")
@@ -163,7 +167,7 @@ def tool_name(tool: object) -> str | None:
 
 
 def parsed(value: object, what: str) -> Any:
-    """Parses a string as JSON, or as the Python literal that pandas writes. Other values pass through."""
+    """Parses a string as JSON or as a Python literal, which pandas writes. Non-strings pass through."""
     if not isinstance(value, str):
         return value
     for parse in (json.loads, ast.literal_eval):
@@ -177,7 +181,7 @@ def to_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-# `chat` prefixes the errors raised below with a subject, such as "message 2 of `prompt`".
+# The error messages below start mid-sentence, because `chat` prepends e.g. "message 2 of `prompt`".
 
 
 def _message(given: object, template: str) -> Message:
@@ -275,7 +279,7 @@ def _role(role: object, template: str) -> str:
 
 @functools.cache
 def _template_roles(template: str) -> set[str]:
-    """Returns the roles that a chat template mentions, except for other names of the assistant's role."""
+    """Returns the roles that a chat template checks for, except aliases of "assistant" such as "model"."""
     tests = re.findall(r"""role["'\]\s]*(?:==|!=|(?:not )?in)\s*(\[.*?\]|\(.*?\)|\S+)""", template)
     return set(re.findall(r"""["'](\w+)["']""", " ".join(tests))) - {"model", "gpt", "bot", "ai"}
 

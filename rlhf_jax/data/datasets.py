@@ -34,13 +34,15 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.parallel import hosts
 from rlhf_jax.settings import POSITIVE, Range, setting
 
-MAX_HOLDOUT = 1000  # the most prompts that are split off the training set for validation
-MAX_NOTES = 20  # the most warnings about unused data that one data set logs
-# The in-memory index entry of each example. `item` is its position in `Examples.items`, `place` its row
-# number, `topic` a hash of its prompt and `tokens` a hash of its token ids. The last four are token counts.
+MAX_HOLDOUT = 1000  # the maximum number of training prompts that are held out for validation
+MAX_NOTES = 20  # the maximum number of warnings about unused data that are logged per data set
+# The fields of the in-memory index, which has one entry per example. `item` is the example's position in
+# `Examples.items`, `place` is its row number, `topic` is a hash of its prompt, and `tokens` is a hash of its
+# token ids. The last four fields are token counts.
 _FIELDS = ("item", "place", "topic", "tokens", "prompt", "response", "prompt_cut", "response_cut")
 INDEX = np.dtype([(name, np.int64) for name in _FIELDS])
-_INTACT = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own CRC-32
+# The CRC-32 of any file that ends in the CRC-32 of its preceding bytes, as an undamaged cache file does.
+_INTACT = 0x2144DF1C
 _dumps = json.JSONEncoder(default=str, skipkeys=True).encode
 log = logging.getLogger("rlhf_jax")
 
@@ -52,19 +54,20 @@ class DataSettings:
     test: str | None = setting(None, location=True)
     validation_fraction: float = setting(0.05, Range(lambda x: 0 < x < 1, "above 0 and below 1"))
     columns: tuple[str, ...] = ()
-    # `text_columns` and `encoding` may change on resume, because the rows that they give are compared anyway.
+    # `text_columns` and `encoding` may change when a run resumes. That is safe, because resuming also checks
+    # that the loaded data is unchanged.
     text_columns: tuple[str, ...] = setting((), free=True)
     encoding: str = setting("utf-8", free=True)
     max_prompt_length: int | None = setting(None, POSITIVE)
     max_completion_length: int | None = setting(None, POSITIVE)
     truncation_side: str = setting("left", ("left", "right"))
     check_memory: bool = setting(True, free=True)
-    # Tokenises as earlier releases did, so that their runs can resume: chats are truncated like plain text,
-    # BART's labels have no `<s>`, and some rows are kept that would otherwise be dropped or refused.
+    # If true, data is tokenised as in earlier releases, so that runs started with them can resume. Chats are
+    # then truncated like plain text, BART's labels have no `<s>`, and fewer rows are dropped or rejected.
     legacy_tokens: bool = False
 
     def __post_init__(self) -> None:
-        Columns(self.columns)  # raises an error if an entry is malformed
+        Columns(self.columns)  # raises an error if a `new=old` column renaming is malformed
         try:
             "".encode(self.encoding)
         except (LookupError, ValueError):
@@ -75,7 +78,7 @@ class DataSettings:
 
 
 class Summary(NamedTuple):
-    """The index and statistics collected in one pass over the rows."""
+    """A data set's index of examples and its statistics, collected while its rows are tokenised."""
 
     entries: np.ndarray  # one per example, with dtype INDEX
     filled: dict[str, int]  # how many examples have a value in each column
@@ -88,13 +91,13 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
-    """A tokenised data set. Its parts, such as a validation split, share `items` and differ in `index`."""
+    """A tokenised data set. A subset, such as a validation split, shares `items` but has its own `index`."""
 
     items: Sequence[Example]  # a list, or a memory-mapped file
     summary: Summary
-    width: int  # the padded prompt length of every batch, so that a run compiles one shape
+    width: int  # every batch's prompts are padded to this length, to avoid recompilation
     response_width: int
-    context: Context  # the models' length limits, which each example fits but a padded batch may exceed
+    context: Context  # the models' length limits; every example fits them, but a padded batch may not
 
     @property
     def index(self) -> np.ndarray:
@@ -130,7 +133,7 @@ class Examples:
         return hashlib.sha256(self.summary.digest.encode() + self.index["item"].tobytes()).hexdigest()[:16]
 
     def count_also_in(self, other: "Examples") -> int:
-        """Counts the rows that have an example which is also in `other`, with the same prompt and tokens."""
+        """Counts the rows that share an example (the same prompt and token ids) with the data set `other`."""
         ours, theirs = (x.index["topic"] ^ x.index["tokens"] for x in (self, other))
         return len(np.unique(self.index["place"][np.isin(ours, theirs)]))
 
@@ -161,14 +164,18 @@ class Examples:
 
 
 def batch_indices(count: int, batch_size: int, seed: int, step: int) -> list[int]:
-    """Returns the row indices of a step (counted from 0). Epochs are reshuffled; a batch may span two."""
+    """Returns the example indices of the batch for training step `step`, counted from 0.
+
+    Every epoch is shuffled anew, and a batch may span two epochs.
+    """
     places = range(step * batch_size, (step + 1) * batch_size)
     return [int(_shuffle(count, seed, place // count)[place % count]) for place in places]
 
 
 @functools.lru_cache(maxsize=2)
 def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(count)  # stable across NumPy versions
+    # `RandomState` gives the same order in every NumPy version.
+    return np.random.RandomState([seed, epoch]).permutation(count)
 
 
 class DataCounts(TypedDict):
@@ -184,9 +191,9 @@ class DataCounts(TypedDict):
 class Datasets:
     """Loads and holds the data sets of a run.
 
-    `given` maps each split to load to its rows or path, or to None to take the path from `settings`.
-    `text_encoder(pretraining)` returns the encoder for extra supervised data, such as a pretraining mix.
-    `max_rows` caps the size of the validation set.
+    The keys of `given` are the splits to load. Each value is rows, a path, or None for the path in
+    `settings`. `text_encoder(pretraining)` returns the encoder for extra supervised data, such as a
+    pretraining mix. `max_rows` caps the size of the validation set.
     """
 
     def __init__(
@@ -201,7 +208,7 @@ class Datasets:
         self.encoder, self._text_encoder = encoder, text_encoder
         self._settings, self._builtin, self._max_rows = settings, builtin, max_rows
         self._encoders: dict[str, Encoder] = {}  # keyed by the data set's config field, as in "data.train"
-        # The name recorded for each split that was passed in Python: its path, or "<rows>".
+        # For each split that was passed as a Python argument: its path, or "<rows>" for in-memory data.
         self.given = {
             split: os.fspath(rows) if isinstance(rows, str | os.PathLike) else "<rows>"
             for split, rows in given.items()
@@ -219,7 +226,7 @@ class Datasets:
         return {f"data.{split}": examples for split, examples in self.splits.items()} | self.others
 
     def training_rows(self) -> Examples:
-        """Returns the training split. If it was not loaded, as in an evaluation, it is loaded now."""
+        """Returns the training split. A run that only evaluates has not loaded it, so it is read now."""
         return self.splits.get("train") or self._read_splits({"train": None, "validation": None})["train"]
 
     def demonstrations(self, source: object, field: str, *, pretraining: bool = False) -> Examples:
@@ -239,7 +246,7 @@ class Datasets:
             yield line
 
     def counts(self) -> dict[str, DataCounts]:
-        """Returns counts for each data set that had rows truncated or dropped, or overlaps `data.train`."""
+        """Returns statistics for the data sets that were truncated, lost rows or overlap `data.train`."""
         counts = {}
         for field, examples in self.by_field.items():
             entry = DataCounts(
@@ -258,7 +265,7 @@ class Datasets:
         return held_out.count_also_in(train) if held_out and train else 0
 
     def open(self, source: object, field: str, columns: Columns | None = None) -> Source:
-        """Returns the rows of `source`, the value of the setting `field`, without tokenising them."""
+        """Opens the data set `source` without tokenising it. `field` is the config field that named it."""
         columns = columns or Columns((), self._settings.text_columns)
         return open_source(source, field, columns, self._settings.encoding, self._builtin)
 
@@ -321,7 +328,7 @@ def load(source: Source, columns: Columns, encoder: Encoder) -> Examples:
 
 
 def scan(source: Source, columns: Columns, encoder: Encoder, keep: Callable[[Example], None]) -> Summary:
-    """Tokenises every row, passes each example to `keep`, and returns the summary."""
+    """Tokenises every row, calls `keep` on each resulting example, and returns the data set's `Summary`."""
     template, tally = templates.source(encoder.model), _Tally(encoder)
     unseen_columns = set(columns.renames)
     for place, (given, where) in enumerate(source.records()):
@@ -413,10 +420,11 @@ class _Tally:
 
 
 class _RowDigests:
-    """Hashes the examples of one row, for the data fingerprint and for the validation split.
+    """Hashes the examples of one row, to detect changed data on resume and to choose the validation split.
 
-    A run resumes only if these hashes stay the same across versions, so they use each message as the user
-    gave it, before any conversion. The examples share their messages, so each is serialised only once.
+    The hashes must not change between library versions, or old runs could not resume. So each message is
+    hashed as the user gave it, before any conversion. Messages that several examples share are serialised
+    only once.
     """
 
     def __init__(self, row: Row) -> None:
@@ -429,12 +437,15 @@ class _RowDigests:
 
     def content(self, example: Example) -> bytes:
         row, tokens = example.row, [example.prompt, example.responses, example.trained]
-        if example.rewards is not None:  # the row's copy may be a NumPy array, whose `str` loses digits
+        # Hash the rewards as a list. `row["reward"]` may be a NumPy array, whose `str` loses digits.
+        if example.rewards is not None:
             tokens = [*tokens, example.rewards]
         answer = row.get("answer") if row.get("completion") is None else None
         is_question = answer is not None and row["prompt"] == f"{row.get('question')}\n"
         if is_question and not layouts.is_text_or_number(answer):
-            row = row | {"completion": str(answer)}  # an answer of any type is hashed as the `completion`
+            # A non-text `answer` is hashed as the `completion` too. Changing this would stop old runs from
+            # resuming.
+            row = row | {"completion": str(answer)}
         if not isinstance(row["prompt"], list):
             return _dumps([sorted(row.items()), *tokens]).encode()
         columns = ", ".join(f"[{_dumps(name)}, {self._json(value)}]" for name, value in sorted(row.items()))
@@ -476,10 +487,10 @@ def _cached(source: Source, columns: Columns, encoder: Encoder) -> "CachedExampl
 
 
 class CachedExamples(Sequence[Example]):
-    """A memory-mapped cache file.
+    """Tokenised examples that are read from a memory-mapped cache file.
 
-    It holds the pickled examples, a footer with their offsets and the summary, the footer's position in
-    8 bytes, and a checksum in 4.
+    The file holds, in order: the pickled examples, a footer with their offsets and the `Summary`, the
+    footer's position (8 bytes), and a checksum (4 bytes).
     """
 
     def __init__(self, path: Path) -> None:
@@ -527,7 +538,7 @@ def _cache_name(source: Source, columns: Columns, encoder: Encoder) -> str:
     backend = getattr(model.tokenizer, "backend_tokenizer", None)
     names = [field.name for field in dataclasses.fields(encoder) if field.name not in ("model", "prepare")]
     code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    # A user's algorithm may bring a subclass of `Encoder`. One that is defined in a notebook has no file.
+    # Also hash the source file of a custom `Encoder` subclass. A class defined in a notebook has no file.
     with contextlib.suppress(OSError, TypeError):
         code.append(Path(inspect.getfile(type(encoder))).read_bytes())
     parts = [

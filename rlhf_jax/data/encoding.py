@@ -1,4 +1,4 @@
-"""Tokenises a row as the examples that an algorithm needs, such as prompts or pairs, and truncates them."""
+"""Tokenises and truncates each row into the examples that an algorithm needs, such as prompts or pairs."""
 
 import math
 import numbers
@@ -20,14 +20,15 @@ from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Architecture
 
 Kind = Literal["prompts", "demonstrations", "pairs", "episodes", "labelled"]
-# A task's prompt formatter. It takes a row, a function that counts tokens, and the prompt length limit.
-# It returns the row with its `prompt`, and whether it had to shorten the prompt.
+# A task's function for formatting prompts. Its arguments are a row, a token-counting function and the prompt
+# length limit. It returns the row with `prompt` filled in, and whether the prompt was shortened.
 Prepare = Callable[[Row, Callable[[str], int], int], tuple[Row, bool]]
 _Untruncated = tuple[Row, list[int], list[Tokens]]  # an example's row, prompt ids and responses
 
-ASSUMED_LENGTHS = 512, 256  # prompt and response lengths for estimating memory without data or limits
-# The limit for models such as T5, whose relative positions impose none. T5's attention memory is quadratic in
-# the length, so no device could train on this many tokens.
+# The prompt and response lengths that a memory estimate assumes when it has no data and no length limits.
+ASSUMED_LENGTHS = 512, 256
+# The length limit used for models such as T5, whose relative position embeddings allow any length. It is
+# never reached in practice: T5's attention needs quadratic memory, so no device could train at this length.
 WITHOUT_POSITION_LIMIT = 2**16
 _BAD_LABELS = ("no", "bad", "rejected", "undesirable", "incorrect", "wrong")
 _MAX_REWARD = float(np.finfo(np.float32).max)
@@ -45,7 +46,9 @@ class Example(NamedTuple):
     trained: list[list[bool]]  # the loss mask of each response
     prompt_cut: int  # the number of prompt tokens that truncation removed
     response_cut: int  # the number of tokens that truncation removed from the longest response
-    subject: str | None = None  # examples with one subject stay in the same split; by default the prompt
+    # Examples with equal `subject` go to the same split (training or validation). If None, the prompt is
+    # used.
+    subject: str | None = None
     rewards: list[float] | None = None  # one per response token, if the row's `reward` is a list
 
 
@@ -61,12 +64,12 @@ class Context:
 
     @classmethod
     def of(cls, architectures: Iterable[Architecture]) -> "Context":
-        """Returns the tightest limits among a run's models, such as a policy and its critic."""
+        """Returns the smallest length limits among a run's models, such as a policy and its critic."""
         prompt, response, total = map(min, zip(*map(_limits, architectures), strict=True))
         return cls(prompt, response, total)
 
     def check(self, prompt: int, response: int) -> None:
-        """Raises `UserError` if a prompt and a response with these token counts do not fit."""
+        """Raises `UserError` if a prompt and a response with these token counts exceed the length limits."""
         output = max(response, self.new_tokens)
         if prompt <= self.prompt and output <= self.response and prompt + output <= self.total:
             return
@@ -94,7 +97,7 @@ def _limits(arch: Architecture) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class Encoder:
-    """Tokenises rows as one `kind` of example. Each kind has a method of that name, such as `_pairs`."""
+    """Tokenises rows into one `kind` of example. Each kind is handled by its own method, such as `_pairs`."""
 
     model: Pretrained
     kind: Kind
@@ -103,7 +106,7 @@ class Encoder:
     response_limit: int | None = None
     side: str = "left"
     context: Context = field(default_factory=Context)
-    legacy: bool = False  # see `data.legacy_tokens`
+    legacy: bool = False  # whether to tokenise as earlier releases did (`data.legacy_tokens`)
     abridges: bool = True  # whether to save time by not tokenising the middle of a very long text
 
     @property
@@ -114,16 +117,16 @@ class Encoder:
 
     @property
     def opening(self) -> list[int]:
-        """The ids that an encoder-decoder generates before any text: BART's `<s>`, and none for T5.
+        """The ids that an encoder-decoder generates before any text: `<s>` for BART, and none for T5.
 
-        Transformers' labels start with these ids, because its tokenizers add them to target texts too. A
-        reward model generates nothing, so it has none.
+        In Transformers, the labels start with these ids too, because the tokenizer adds them to target texts.
+        The list is empty for a reward model, which generates nothing.
         """
         generates = self.model.arch.encoder and self.model.arch.lm_head
         return self.model.prompt_affixes[0] if generates and not self.legacy else []
 
     def describe(self, index: np.ndarray, read: int) -> str:
-        """Summarises the examples in `index` in one line. `read` is the number that were loaded in all."""
+        """Summarises the examples in `index` in one line. `read` is the total number of examples loaded."""
         kind = "labelled completions" if self.kind == "labelled" else self.kind
         line = f"{len(index):,} {kind}" + (f" of the {read:,} read" if read > len(index) else "")
         if self.prompt_limit:
@@ -169,7 +172,7 @@ class Encoder:
         return row, kept.ids
 
     def _with_rewards(self, row: Row) -> list[tuple[_Untruncated, list[float] | None]]:
-        """Returns the row's examples, each with its per-token rewards, or None if the row lists none."""
+        """Returns (example, per-token rewards) pairs. The rewards are None unless `reward` is a list."""
         rewards = to_python(row.get("reward")) if self.kind == "episodes" else None
         if isinstance(rewards, str) and rewards.lstrip().startswith("["):  # a CSV file holds a list as text
             rewards = parsed(rewards, "`reward`")
@@ -185,7 +188,7 @@ class Encoder:
 
     @property
     def _keep(self) -> int | None:
-        """The most tokens of any text that survive truncation, or None if all must be tokenised."""
+        """The maximum number of tokens that truncation keeps of a text. None means to tokenise it all."""
         response = 0 if self.kind == "prompts" else self.response_limit or self.context.response
         return max(self.prompt_limit or self.context.prompt, response) if self.abridges else None
 
@@ -211,7 +214,7 @@ class Encoder:
         row = _with_reference(row)
         whole_chat = is_chat(row.get("messages")) and row.get("chosen") is None
         _require(row, "prompt", *([] if whole_chat else ["completion"]))
-        if self.kind == "demonstrations":  # offline RL keeps a completion that is labelled bad
+        if self.kind == "demonstrations":  # only SFT drops completions labelled bad; offline RL keeps them
             _check_label(row)
         if not is_chat(row["prompt"]) and not whole_chat:
             side = self._side(row, "completion")
@@ -231,10 +234,11 @@ class Encoder:
 
     @property
     def _shared_limits(self) -> tokens.Limits:
-        """The token limits within which several replies of a chat are trained as one sequence.
+        """The token limits up to which several replies of a chat are packed into one training sequence.
 
-        In such a sequence, everything after the first prompt counts as the completion. So if only the prompt
-        has a limit, it is also applied to the later turns. Otherwise a long chat would never be truncated.
+        In a packed sequence, everything after the first prompt counts as the completion, so it escapes prompt
+        truncation. If only the prompt has a length limit, packing therefore stops once the chat so far
+        exceeds that limit. Otherwise a long chat would never be truncated.
         """
         if self.response_limit:
             return tokens.Limits(response=self.response_limit)
@@ -259,14 +263,17 @@ class Encoder:
         return [(_with_reference(row), chosen.prompt, [chosen, rejected])]
 
     def _labelled(self, row: Row) -> list[_Untruncated]:
-        """Returns completions labelled good or bad. A pair gives one of each, and a chat its last reply."""
+        """Returns examples whose completion is labelled good or bad.
+
+        A preference pair gives one good and one bad example. In a chat, the label applies to the last reply.
+        """
         if _is_pair(row):
             [(row, prompt, (chosen, rejected))] = self._pairs(row)
             return [(row | {"label": True}, prompt, [chosen]), (row | {"label": False}, prompt, [rejected])]
         _require(row, "prompt", "completion", "label")
         if (label := row["label"]) not in (False, True):
             raise UserError(f"`label` is {label!r:.40}. Give true or 1 if it is good, and else false or 0.")
-        # A bad completion is removed from the row, so that no metric takes it for the reference answer.
+        # A completion labelled bad is removed from the row, so that no metric uses it as a reference answer.
         columns = row | ({"label": True} if label else {"label": False, "completion": None})
         side = self._side(row, "completion")
         return [(columns, side.prompt, [side])]
@@ -299,7 +306,10 @@ class Encoder:
         return row | {"prompt": self.model.tokenizer.decode(side.prompt)}, side.prompt, [side]
 
     def _dialogue(self, row: Row) -> list[_Untruncated]:
-        """Tokenises trlX's list of alternating prompts and replies. Seq2seq gets one example per reply."""
+        """Tokenises a `dialogue` column in trlX's format: a list of alternating prompts and replies.
+
+        An encoder-decoder model gets one example per reply. Any other model gets one for the whole dialogue.
+        """
         turns = row["dialogue"]
         is_texts = isinstance(turns, list) and all(isinstance(x, str) for x in turns)
         if not is_texts or not turns or len(turns) % 2:
@@ -335,7 +345,7 @@ def _is_pair(row: Row) -> bool:
 
 
 def _with_reference(row: Row) -> Row:
-    """Returns the row with `chosen` as its `completion` (the reference answer), unless it already has one."""
+    """Fills in a missing `completion` (the reference answer) from the row's `chosen` response."""
     unchanged = row.get("completion") is not None or row.get("chosen") is None
     return row if unchanged else row | {"completion": row["chosen"]}
 
@@ -373,13 +383,14 @@ def _require(row: Row, *names: str) -> None:
 
 
 def _token_rewards(given: Sequence, sequences: Sequence[Tokens], limit: int | None) -> list[list[float]]:
-    """Aligns a row's list of rewards with the first `limit` response tokens of each of its sequences.
+    """Converts a row's list of rewards to one reward per response token, for each of the row's `sequences`.
 
-    A dialogue or chat has one entry per reply: either a number, which goes to the reply's last token, or a
-    list with one number per token. Any other row has one number per token.
+    For a dialogue or chat, `given` has one entry per reply: either a number, which goes to the reply's last
+    token, or a list with one number per token. For any other row, `given` has one number per token.
 
-    Values are not bootstrapped past the end of a sequence, so its last trained token also receives the row's
-    later rewards: those of truncated tokens and of the following sequences.
+    Responses are truncated to `limit` tokens, and value targets do not bootstrap past the end of a sequence.
+    So that no later reward is lost, a sequence's last trained token also receives the rewards of its
+    truncated tokens and of the row's following sequences.
     """
     sizes = [size for sequence in sequences for size in sequence.reply_lengths]
     rewards = _per_reply(given, sizes) if sizes else _per_token(given, len(sequences[0].response), "`reward`")

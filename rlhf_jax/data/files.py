@@ -28,22 +28,22 @@ if TYPE_CHECKING:
 Rows = Iterator[tuple[object, str]]  # each row with its location, such as "train.jsonl, line 3"
 
 MAX_LINE = 2**24  # characters
-MAX_DOCUMENT = 2**29  # characters in a .json file, which unlike JSON Lines is read into memory
-MAX_DEPTH = 100  # levels of lists and objects in a row, whatever its format
+MAX_DOCUMENT = 2**29  # the size limit in characters for a .json file, which is read into memory whole
+MAX_DEPTH = 100  # the maximum nesting depth of lists and objects in a row, in any file format
 TOO_DEEP = f"a value is nested too deeply: the limit is {MAX_DEPTH} levels."
-# A file may expand to `MAX_EXPANSION` times its compressed size, or to `SMALL_EXPANSION` bytes if larger.
+# A compressed file may unpack to at most max(`SMALL_EXPANSION` bytes, `MAX_EXPANSION` x its own size).
 MAX_EXPANSION, SMALL_EXPANSION = 200, 2**26
 SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",  # this mark starts with that of UTF-16, so it must be tested first
+    codecs.BOM_UTF32_LE: "utf-32",  # UTF-32's mark starts with UTF-16's, so it must be tested first
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _WRAPPERS = ("data", "rows", "records", "examples", "items")  # keys under which a JSON document holds rows
 _SPACE = re.compile(r"\s*")
-_ARROW_BATCH = 256  # rows
+_ARROW_BATCH = 256  # the number of Arrow rows that are converted to Python at a time
 # A dict that has all the keys in one of these sets is a chat message or a tool definition.
 _CHAT_KEYS = ({"role"}, {"from", "value"}, {"function"}, {"name", "parameters"})
 
@@ -58,7 +58,7 @@ def lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[str]:
         for number, line in enumerate(iter(functools.partial(text.readline, limit + 1), ""), 1):
             if len(line) > limit:
                 raise UserError(f"{path}, line {number}: longer than the limit of {limit:,} characters.")
-            # UTF-16 can pass as valid UTF-8, but then it has a zero byte beside its first line break.
+            # A UTF-16 file may decode as UTF-8 without error. A zero byte by the first line break reveals it.
             has_zero = (number == 1 and "\0" in line) or (number == 2 and line.startswith("\0"))
             if has_zero or (not line.isascii() and SURROGATE.search(line)):
                 raise UserError(
@@ -66,7 +66,7 @@ def lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[str]:
                     "or set data.encoding to the encoding that it has, such as cp1252 (Excel's in Western "
                     "languages), cp1251, gbk, shift_jis or utf-16-le. A byte-order mark overrides that field."
                 )
-            yield line.lstrip("\ufeff")  # concatenated files each have a byte-order mark
+            yield line.lstrip("\ufeff")  # byte-order marks can appear mid-file if files were concatenated
 
 
 def filled_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
@@ -75,7 +75,7 @@ def filled_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
 
 
 def check_archive(path: Path) -> None:
-    """Refuses a compressed file that is damaged or expands too much, before any line is parsed."""
+    """Raises if a compressed file is damaged or unpacks to an excessive size. No line is parsed."""
     with _opened(path) as (file, raw):
         size = 0
         while raw is not file and (part := raw.read(2**20)):
@@ -120,7 +120,7 @@ def _opened(path: Path) -> Iterator[tuple[io.BufferedReader, Any]]:
 def _decoded(raw: io.BufferedReader, encoding: str) -> io.TextIOWrapper:
     start = raw.peek(4)
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), encoding)
-    # Undecodable bytes pass as surrogates, so that they can be reported with their line.
+    # Undecodable bytes become surrogate characters, so that the error can later name their line number.
     return io.TextIOWrapper(raw, encoding, "surrogateescape")
 
 
@@ -130,7 +130,7 @@ def _decoded(raw: io.BufferedReader, encoding: str) -> io.TextIOWrapper:
 def json_rows(path: Path, encoding: str) -> Rows:
     """Reads JSON Lines or a JSON document, whichever the file holds."""
     start = ""
-    with contextlib.suppress(UserError):  # a document may be one line that exceeds the line limit
+    with contextlib.suppress(UserError):  # a JSON document on a single line may exceed `MAX_LINE`
         _, start = next(filled_lines(path, encoding), (0, ""))
     is_json_lines = start.startswith('"') or (start.startswith("{") and start.endswith("}"))
     values = _json_lines(path, encoding) if is_json_lines else _json_document(path, encoding)
@@ -156,11 +156,12 @@ def _table(value: object) -> list | None:
         return None
     if name := next((name for name in _WRAPPERS if isinstance(value.get(name), list)), None):
         return value[name]
-    if all(isinstance(x, dict) and all(map(str.isdecimal, x)) for x in value.values()):  # pandas' format
+    # By default, pandas' `to_json` writes {column: {"0": value, "1": value, ...}}.
+    if all(isinstance(x, dict) and all(map(str.isdecimal, x)) for x in value.values()):
         value = {name: list(column.values()) for name, column in value.items()}
     records = transposed(value)
     if records and any(isinstance(x, dict) and x.keys() & {"role", "from"} for x in records[0].values()):
-        return None  # these lists are chats, not columns, so the object is one row
+        return None  # the object's lists hold chat messages, not columns, so the object is a single row
     return records
 
 
@@ -202,7 +203,7 @@ def _json_document(path: Path, encoding: str) -> Rows:
 
 
 def _document_text(path: Path, encoding: str) -> str:
-    """Returns a file's text. It is measured first, so that one beyond the limit is never held in memory."""
+    """Returns a file's text. Its length is checked first, so an oversized file is never held in memory."""
     with _opened(path) as (_, raw):
         text, size = _decoded(raw, encoding), 0
         while part := text.read(2**18):
@@ -225,7 +226,7 @@ def _invalid_json(where: str, error: Exception) -> UserError:
 
 
 def arrow_rows(path: Path, kind: str) -> Rows:
-    """Reads a file whose `kind` is "Parquet" or "Arrow"."""
+    """Yields the rows of a Parquet or Arrow file. `kind` is "Parquet" or "Arrow"."""
     import pyarrow
     from pyarrow import ipc, parquet
 
@@ -265,11 +266,11 @@ def arrow_table_rows(tables: Iterable["pyarrow.Table"], locate: Callable[[int], 
 def without_padding(name: str, value: object) -> object:
     """Removes the null fields that Arrow adds to messages, tools and template arguments in column `name`.
 
-    Arrow gives each object the fields of all the others, as nulls, and a chat template would render them.
-    Other columns keep their nulls, so that a reward function finds every field.
+    Arrow gives all objects in a column the same fields, and fills the missing ones with nulls. A chat
+    template would render those nulls. Other data keeps its nulls, so that reward functions find every field.
     """
     if isinstance(value, list) and value and _is_message_or_tool(value[0]):
-        # A message that only calls a tool has a null `content` on purpose.
+        # A null `content` is kept, because it is valid in a message that only calls a tool.
         return [item and _without_nulls(item, keep="content") for item in value]
     is_request = isinstance(value, dict) and "messages" in value  # as in OpenAI's preference format
     if is_request or _is_message_or_tool(value) or name in ("tools", "chat_template_kwargs"):

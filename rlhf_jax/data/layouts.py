@@ -21,7 +21,7 @@ TEXTS = (
 )
 KNOWN = (*TEXTS, "label", "margin", "reward")
 _TURN_TEXTS = ("answers", "history", "passage", "rewrite")  # the text columns of the question rewriting task
-# Only some layouts use these columns. In any other layout they are passed to reward functions unchanged.
+# Columns that only some data set layouts use. In other layouts, they go unchanged to reward functions.
 _OPTIONAL = (
     *("instruction", "input", "output", "history", "system"),  # Alpaca
     *("conversations", "tools", "kto_tag"),  # ShareGPT and LLaMA-Factory
@@ -38,9 +38,9 @@ def plain_name(name: str) -> str:
 
 
 class Columns:
-    """Renames columns by `new=old` entries, and normalises the spelling of known column names.
+    """Renames columns according to `new=old` entries, and normalises the spelling of known column names.
 
-    `text_columns` names further columns of a table whose cells are never parsed as numbers or booleans.
+    `text_columns` lists extra CSV or spreadsheet columns to keep as text, even if they look like numbers.
     """
 
     def __init__(self, mapping: Sequence[str] = (), text_columns: Sequence[str] = ()) -> None:
@@ -58,7 +58,7 @@ class Columns:
         self.text_columns = sorted(plain_name(str(name)) for name in text_columns)
 
     def texts_among(self, names: Sequence[str]) -> set[str]:
-        """Returns the columns among `names` that hold text, even where a cell looks like a number."""
+        """Returns the columns among `names` that must stay text, even if their cells look like numbers."""
         renamed = {name: plain_name(self.renames.get(name, name)) for name in names}
         texts = {*TEXTS, *_TURN_TEXTS, "instruction", "system", *self.text_columns}
         if self._joins_input:
@@ -75,7 +75,8 @@ class Columns:
             if new in renamed:
                 raise UserError(f"two columns would be called `{new}`. Rename one in data.columns.")
             renamed[new] = value
-        if self._joins_input and isinstance(renamed.get("prompt"), str):  # Alpaca's `input` is appended
+        # As in Alpaca, the `input` column is appended to the instruction, which was renamed to `prompt`.
+        if self._joins_input and isinstance(renamed.get("prompt"), str):
             renamed["prompt"] = _with_input(renamed["prompt"], _optional(renamed))
             return _Joined(renamed)
         return renamed
@@ -87,7 +88,7 @@ class _Joined(dict):
 
 def standard(row: Row, template: str = "") -> Row:
     """Adds the standard columns to a row. `template` is the chat template, which may define extra roles."""
-    optional = _optional(row)  # the functions below remove the columns that they use from this dict
+    optional = _optional(row)  # each helper below pops the columns it uses, leaving the unused ones
     if isinstance(row, _Joined):
         optional.pop("input", None)
     for name in ("prompt", "completion", "chosen", "rejected"):
@@ -102,7 +103,8 @@ def standard(row: Row, template: str = "") -> Row:
         row = row | layout(row)
     for addition in (_system, _tools, _kto_tag):
         row = row | addition(row, optional)
-    if "completions" in row and "labels" in row:  # reward functions reserve the name `completions`
+    # Reward functions already get an argument called `completions`, so this column is renamed to `steps`.
+    if "completions" in row and "labels" in row:
         row["steps"] = row.pop("completions")
     _refuse_media(row)
     _note_unused(row, optional)
@@ -118,7 +120,10 @@ def subject(row: Row) -> object:
 
 
 def prompt_form(given: Row, row: Row) -> str:
-    """Names the format of a row's prompt, to warn of mixed formats. `given` is the row before conversion."""
+    """Describes the format of a row's prompt, for the warning about a data set that mixes formats.
+
+    `given` is the same row before the standard columns were added.
+    """
     if isinstance(row.get("prompt"), list):
         return "a chat"
     implicit = isinstance(given.get("chosen"), str) and given["chosen"] != row["chosen"]
@@ -140,7 +145,7 @@ def as_prompt(row: Row) -> Row:
 
 
 def as_messages(row: Row, name: str) -> list[Message]:
-    """Returns the column `name` as a chat. A text becomes one reply of the assistant."""
+    """Returns the column `name` as a list of messages. A string becomes a single assistant message."""
     if isinstance(row[name], str):
         return [{"role": "assistant", "content": row[name]}]
     if not is_chat(row[name]):
@@ -153,7 +158,7 @@ def is_text_or_number(answer: object) -> bool:
 
 
 def _optional(row: Row) -> Row:
-    """Returns the row's `_OPTIONAL` columns that have a value."""
+    """Returns the row's layout-specific columns (those listed in `_OPTIONAL`) that are not None."""
     named = ((plain_name(name), value) for name, value in row.items() if name not in KNOWN)
     return {name: value for name, value in named if name in _OPTIONAL and value is not None}
 
@@ -189,7 +194,7 @@ def _openai_pair(optional: Row, template: str) -> Row:
 
 
 def _alpaca(row: Row, optional: Row) -> Row:
-    """Converts an Alpaca row to a chat, as LLaMA-Factory does. The replies in `history` are trained too."""
+    """Converts an Alpaca row to a chat, as LLaMA-Factory does. Replies in `history` are trained on too."""
     history = parsed(optional.pop("history", None) or [], "`history`")
     if not (isinstance(history, list) and all(isinstance(x, list | tuple) and len(x) == 2 for x in history)):
         raise UserError(f"`history` must be a list of [instruction, output] pairs, not {history!r:.40}.")
@@ -221,7 +226,7 @@ def _text(value: object, name: str) -> str:
 
 
 def _comparison(row: Row) -> Row:
-    """Converts OpenAI's comparison of two summaries, of a Reddit post or a news article, to a pair."""
+    """Converts a row of OpenAI's summarisation feedback data (two summaries and a choice) to a pair."""
     if not isinstance(info := row.get("info"), dict) or "summaries" not in row:
         return {}
     try:
@@ -238,7 +243,7 @@ def _comparison(row: Row) -> Row:
 
 
 def _steps(row: Row) -> Row:
-    """Converts TRL's stepwise supervision to one completion, which is desirable if all its steps are."""
+    """Joins TRL's stepwise supervision into one completion, labelled good only if every step is good."""
     steps, labels = row.get("completions"), row.get("labels")
     if not (isinstance(steps, list) and isinstance(labels, list) and all(isinstance(x, str) for x in steps)):
         return {}
@@ -248,9 +253,9 @@ def _steps(row: Row) -> Row:
 
 
 def _question(row: Row) -> Row:
-    """Makes `question` the prompt, and `answer` the completion if it is a text or a number.
+    """Uses `question` as the prompt. Uses `answer` as the completion if it is a string or a number.
 
-    Any other `answer`, such as a list of aliases, is only for reward functions.
+    An `answer` of another type, such as a list of aliases, is only passed to reward functions.
     """
     if row.get("prompt") is not None or not isinstance(row.get("question"), str):
         return {}
@@ -262,7 +267,11 @@ def _question(row: Row) -> Row:
 
 
 def _chat(row: Row) -> Row:
-    """Splits `messages` at the last reply, or uses them as the prompt of the row's completion or pair."""
+    """Derives the prompt and the completion from the `messages` column.
+
+    The last assistant message is the completion, and the earlier messages are the prompt. If the row gives
+    its response in `completion` or `chosen` instead, `messages` is only the prompt.
+    """
     if (messages := row.get("messages")) is None:
         return {}
     end = len(messages) - (messages[-1]["role"] == "assistant")
@@ -280,14 +289,14 @@ def _chat(row: Row) -> Row:
 
 
 def _repeats(value: object, messages: list[Message]) -> bool:
-    """Returns True if every text in `value`, a string or a chat, is also the content of one of `messages`."""
+    """Returns True if `value` (a string or a chat) only repeats texts that are already in `messages`."""
     texts = [message["content"] for message in value] if is_chat(value) else [value]
     known = {message["content"].strip() for message in messages}
     return all(isinstance(text, str) and text.strip() in known for text in texts)
 
 
 def _implicit_prompt(row: Row) -> Row:
-    """Extracts the prompt of a pair whose `chosen` and `rejected` both start with it."""
+    """Splits off the common prefix of `chosen` and `rejected` as the prompt of the preference pair."""
     prompt, chosen, rejected = (row.get(name) for name in ("prompt", "chosen", "rejected"))
     if is_chat(chosen) and is_chat(rejected) and (not is_chat(prompt) or chosen[: len(prompt)] == prompt):
         end = shared(chosen[:-1], rejected[:-1])
@@ -311,7 +320,10 @@ def _implicit_prompt(row: Row) -> Row:
 
 
 def _system(row: Row, optional: Row) -> Row:
-    """Prepends the `system` column to a chat with no system message. A text prompt becomes a user message."""
+    """Prepends the `system` column to the prompt as a system message, unless the prompt already has one.
+
+    A string prompt is first converted to a user message.
+    """
     system, prompt = optional.get("system"), row.get("prompt")
     if isinstance(prompt, str) and isinstance(system, str) and system.strip():
         if not prompt.strip():
@@ -350,14 +362,15 @@ def _kto_tag(row: Row, optional: Row) -> Row:
 
 
 def _refuse_media(row: Row) -> None:
-    """Refuses rows with media, which LLaMA-Factory lists in a column and marks in the text, as `<image>`."""
+    """Raises if the row has an image, video or audio column and its prompt has a tag such as `<image>`."""
     for kind in ("image", "video", "audio"):
         if (row.get(kind) or row.get(f"{kind}s")) and f"<{kind}>" in str(row.get("prompt")):
             raise UserError(f"the prompt refers to the row's <{kind}>, but only text can be trained.")
 
 
 def _note_unused(row: Row, optional: Row) -> None:
-    if row.get("question") is not None:  # the question rewriting task reads `history`
+    # Beside a `question`, `history` is not reported as unused, because the question rewriting task reads it.
+    if row.get("question") is not None:
         optional.pop("history", None)
     unused = optional | {name: row[name] for name in _UNUSED if row.get(name) is not None}
     if not isinstance(row.get("prompt"), list) and row.get("chat_template_kwargs"):
@@ -370,5 +383,5 @@ def _note_unused(row: Row, optional: Row) -> None:
 
 
 def _last_turn(text: str) -> int:
-    """Returns where the last reply of a `Human:` / `Assistant:` transcript starts, or 0 for other text."""
+    """Returns the index where the last reply of a `Human:` / `Assistant:` transcript starts, or else 0."""
     return text.rindex(_TURN) + len(_TURN) if text.lstrip().startswith("Human:") and _TURN in text else 0

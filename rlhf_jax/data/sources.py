@@ -1,7 +1,7 @@
-"""Turns what a user gives as a data set into a stream of rows, each with its location for error messages.
+"""Turns a user's data set into a stream of rows, each with its location for error messages.
 
-That may be a file, a folder, a glob, a list of those, a hub data set, or rows in Python. A set of files that
-is incomplete, or that mixes splits, is refused.
+The data set may be a file, a folder, a glob, a list of paths, a Hugging Face Hub data set, or in-memory rows.
+A set of files is rejected if a shard is missing or if it mixes splits.
 """
 
 import fnmatch
@@ -26,7 +26,7 @@ from rlhf_jax.hooks import refuse_placeholder
 Builtin = Mapping[str, Callable[[], Iterable[Row]]]  # the built-in data sets, by name
 
 # A data set of at least this size is tokenised once into the cache and memory-mapped.
-LARGE_FILE = 2**21  # bytes
+LARGE_FILE = 2**21  # in bytes, summed over all files of a data set
 LARGE_ROWS = 10_000
 _CSV = (".csv", ".tsv", ".tab")
 _ARROW = (".parquet", ".arrow", ".feather")
@@ -46,7 +46,7 @@ log = logging.getLogger("rlhf_jax")
 
 class Record(NamedTuple):
     row: Row
-    where: str  # the file and line, or the list and index
+    where: str  # the row's location for error messages: a file and line, or a list and index
 
 
 class Source(NamedTuple):
@@ -77,7 +77,7 @@ def open_source(
     encoding: str = "utf-8",
     builtin: Builtin | None = None,
 ) -> Source:
-    """Opens the data set `source`. Its config field, such as "data.test", decides which split is read.
+    """Opens the data set `source`. `field` is its config field, such as "data.test", and selects the split.
 
     `encoding` applies to text files without a byte-order mark.
     """
@@ -110,7 +110,10 @@ def open_source(
 
 
 def from_rows(rows: Any, name: str) -> Source:
-    """Wraps in-memory rows: dicts or bare prompts, a dict of columns, a DataFrame or a `datasets.Dataset`."""
+    """Makes a `Source` from in-memory data.
+
+    `rows` is a list of dicts or prompt strings, a dict of columns, a DataFrame or a `datasets.Dataset`.
+    """
 
     def locate(index: int) -> str:
         return f"{name}[{index}]"
@@ -124,7 +127,8 @@ def from_rows(rows: Any, name: str) -> Source:
             return Source(name, lambda: files.arrow_table_rows(batches(1024), locate), key)
     elif hasattr(rows, "iloc") and hasattr(rows, "columns"):
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-        for row in rows:  # a cell that holds an array was read from Arrow, which may have added null fields
+        # Array cells in a DataFrame come from Arrow, which fills missing dict keys with nulls. Remove those.
+        for row in rows:
             row |= {k: files.without_padding(k, x.tolist()) for k, x in row.items() if hasattr(x, "tolist")}
     elif hasattr(rows, "schema") and (hasattr(rows, "to_pylist") or hasattr(rows, "to_arrow")):
         table = rows.to_arrow() if hasattr(rows, "to_arrow") else rows  # a Polars or an Arrow table
@@ -153,7 +157,7 @@ def from_hub(spec: str, default_split: str) -> Source:
         builder = datasets.load_dataset_builder(name, config or None, revision=revision or None)
     except Exception as error:  # `datasets` raises many exception types, for the network, name and files
         raise UserError(f"The data set {name}, split {split}, cannot be loaded: {error}") from error
-    # `datasets` notices a missing shard only if the data set's card states the size of each split.
+    # `datasets` notices missing shards only if the data set card lists split sizes, so check here.
     for part, urls in (builder.config.data_files or {}).items():
         is_read = str(part) in re.findall(r"[\w.]+", split)  # a split may be written as `train[:100]+test`
         if is_read and (missing := next(_missing_shards([Path(url) for url in urls]), None)):
@@ -235,7 +239,10 @@ def _check_values(values: Iterable[object], where: str, depth: int) -> None:
 
 
 def _listed_paths(values: object) -> list[str]:
-    """Returns `values` as strings if it is a list of paths, or else []. Raises if that is ambiguous."""
+    """Returns `values` as strings if it is a list of paths, and otherwise an empty list.
+
+    Raises if the values could be either paths or prompts.
+    """
     if not (isinstance(values, list | tuple | set) and values and all(map(_is_path, values))):
         return []
     if all(isinstance(x, str) and "/" not in x and not _has_suffix(x) for x in values):
@@ -272,7 +279,7 @@ def _format_of(path: Path) -> str:
 
 
 def _find(name: str, split: str) -> list[Shard]:
-    """Returns the files of `FILE`, `BOOK.xlsx:SHEET`, `FOLDER[:SPLIT]` or a glob; empty if there are none."""
+    """Returns the files that `name` refers to: `FILE`, `BOOK.xlsx:SHEET`, `FOLDER[:SPLIT]` or a glob."""
     if os.path.exists(name := os.path.expanduser(name)):
         return _shards_at(Path(name), split)
     place, _, part = name.rpartition(":")
@@ -284,10 +291,12 @@ def _find(name: str, split: str) -> list[Shard]:
 
 
 def _matching(name: str, split: str) -> list[Shard]:
-    root = next((x for x in Path(name).parents if os.path.isdir(x)), Path())  # the part that exists
+    # The glob is matched relative to the deepest folder in its path that exists.
+    root = next((x for x in Path(name).parents if os.path.isdir(x)), Path())
     pattern = Path(name).relative_to(root)
     matches = _sorted_naturally(glob.glob(str(pattern), root_dir=root, recursive=True))
-    parents = {parent for x in matches for parent in Path(x).parents}  # `**` matches a folder and its files
+    # `**` matches both a folder and the files in it. Drop such folders, so that no file is read twice.
+    parents = {parent for x in matches for parent in Path(x).parents}
     matches = [x for x in matches if Path(x) not in parents]
     examples = {other: x for x in reversed(matches) if (other := _usual_split_of(x))}
     for other in examples.keys() - {split, _usual_split_of(str(pattern))}:
@@ -350,9 +359,9 @@ def _saved_entry(path: Path, key: str) -> list:
 
 
 def _check_complete(paths: Sequence[Path], source: str, pattern: str = "*") -> None:
-    """Refuses numbered shards with one missing or one present twice.
+    """Raises if a numbered shard is missing, or if a file is present both compressed and unpacked.
 
-    A shard whose name would not match the glob `pattern` was left out on purpose.
+    A missing shard is allowed if the glob `pattern` excludes its name, since the user left it out on purpose.
     """
     if twice := {x.with_suffix("") for x in paths if x.suffix in COMPRESSIONS} & {*paths}:
         raise UserError(f"{source} has {min(twice)} both compressed and unpacked. Choose one with a glob.")
@@ -364,7 +373,7 @@ def _check_complete(paths: Sequence[Path], source: str, pattern: str = "*") -> N
 
 
 def _missing_shards(paths: Sequence[Path]) -> Iterator[Path]:
-    """Yields the paths of missing shards, inferred from a stated total or from a gap in the numbering."""
+    """Yields the paths of missing shards, judging by names like `2-of-3` or by gaps in the numbering."""
     series: dict[tuple[Path, str, int], dict[int, re.Match[str]]] = {}
     for path in paths:
         if counted := _COUNTED.fullmatch(path.name):
@@ -375,10 +384,11 @@ def _missing_shards(paths: Sequence[Path]) -> Iterator[Path]:
         first, last = min(present), max(present)
         if total:
             is_unpadded = first > 0 and len(present[first][2]) == 1
-            start = int(last == total or is_unpadded)  # some programs count from 1
+            start = int(last == total or is_unpadded)  # shard numbers may start at 0 or at 1
             expected = range(start, start + total)
         else:
-            expected = range(first, last if first <= 1 else 0)  # numbers from 2 up may be dates or ids
+            # If the lowest number is above 1, the numbers may be dates or ids, so gaps are not reported.
+            expected = range(first, last if first <= 1 else 0)
         match = present[first]
         digits, suffix = len(match[2]), match.string[match.end(2) :]
         yield from (folder / f"{prefix}{i:0{digits}}{suffix}" for i in expected if i not in present)
@@ -393,7 +403,7 @@ def _first_few(names: list[str]) -> str:
     return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if names[10:] else "")
 
 
-# Keeping splits apart
+# Checking that splits do not share files
 
 
 def check_separate(sources: Mapping[str, object]) -> None:
@@ -422,21 +432,22 @@ def check_separate(sources: Mapping[str, object]) -> None:
 
 
 def _local_files(source: object, split: str) -> dict[str, Shard]:
-    """Returns a source's files, keyed by real path. Rows in Python and hub data sets have none."""
+    """Returns a data set's local files, keyed by real path. In-memory and hub data sets have none."""
     names = [str(source)] if isinstance(source, str | os.PathLike) else _listed_paths(source)
     try:
         return {os.path.realpath(shard.path): shard for name in names for shard in _find(name, split)}
-    except UserError:  # this error is raised later, if the split is ever read
+    except UserError:  # ignored here; the same error is raised later if the split is actually read
         return {}
 
 
 def _choose_sheet(titles: list[str], shard: Shard, split: str) -> str | None:
-    """Returns the sheet that the user named, or else the only one, or the one named after the split."""
+    """Returns the sheet to read: the one the user named, the only one, or the one named after the split."""
     if not titles:
         return None
     if shard.sheet:
         chosen = [title for title in titles if title.lower() == shard.sheet.lower()]
-    elif len(titles) > 1:  # sheets named `train` and `train (2)` both match, which is an error below
+    # If several sheets match the split, such as `train` and `train (2)`, an error is raised below.
+    elif len(titles) > 1:
         chosen = [title for title in titles if _split_of(title) == split]
         chosen = chosen if split in map(str.lower, chosen) else []
     else:
@@ -451,9 +462,10 @@ def _choose_sheet(titles: list[str], shard: Shard, split: str) -> str | None:
 
 
 def _check_all_assigned(folder: Path, names: list[str], split: str) -> None:
-    """Refuses a folder in which only some data files are named after a split, as the others would be lost."""
+    """Raises if only some of a folder's data files are named after a split, as the rest would go unread."""
     chosen = [x for x in names if _split_of(x) == split]
-    # JSON and text files beside data in another format usually hold statistics or notes, so they are ignored.
+    # Beside data in another format, .json and .txt files are usually statistics or notes, so they are
+    # ignored.
     side_formats = {".json", ".txt"} - {_format_of(Path(x)) for x in chosen}
     unassigned = [x for x in names if not (_split_of(x) or _SHARD.search(x))]
     if lost := [x for x in unassigned if _format_of(Path(x)) not in side_formats]:
@@ -473,7 +485,7 @@ def _split_of(name: str) -> str | None:
 
 
 def _usual_split_of(name: str) -> str | None:
-    """Like `_split_of`, but a variant such as `train_sft` counts as `train`."""
+    """Returns the split that a file is named after, mapping a variant such as `train_sft` to `train`."""
     return _split_of(_split_of(name) or "")
 
 

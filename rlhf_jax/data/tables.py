@@ -1,7 +1,7 @@
 """Reads rows from tables of text cells: CSV and TSV files, sheets of .xlsx workbooks, and `.txt` files.
 
-The header is the line with the most known column names, and it also decides the delimiter. The cells are read
-twice, because all the cells of a column must have one type.
+The header is the line with the most known column names, and the delimiter is detected from that line. The
+cells are read twice: first to infer one type per column, and then to parse them.
 """
 
 import ast
@@ -29,21 +29,25 @@ if TYPE_CHECKING:
     from openpyxl.cell import Cell
     from openpyxl.worksheet.worksheet import Worksheet
 
-HEADER_WITHIN = 100  # the header must be among this many first lines
-MAX_WORKBOOK = 2**28  # the limit in bytes after unpacking, as a sheet is read into memory
+HEADER_WITHIN = 100  # the number of lines at the top of a file that are searched for the header
+MAX_WORKBOOK = 2**28  # the maximum unpacked size of an .xlsx file in bytes, since sheets are read into memory
 MAX_ROWS, MAX_COLUMNS = 2**20, 2**10
-_ONE_COLUMN = "\x1f"  # a dummy delimiter for one-column files, whose commas are often unquoted
+# A delimiter that should never occur, for one-column files, whose text often has unquoted commas.
+_ONE_COLUMN = "\x1f"
 _MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 _NESTED = re.compile(r"""(\[\s*)?\{\s*['"]|\[\]$|\{\}$""")
-_NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]+)?")  # 007 stays text
+# Matches a decimal number, but not one with leading zeros such as 007, which is kept as text.
+_NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _CODE = re.compile(r"\s*[-+]?0[0-9]+\s*")  # a number whose leading zeros matter, such as a postcode
-_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")  # 1.200 is a decimal, or 1200 in German
-# What spreadsheets leave in a column of numbers: formatted numbers, dashes, errors and words for "no value".
+# Matches an ambiguous number such as 1.200, which means 1.2 in English but 1200 in German.
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+# Matches non-numeric cells that are common in numeric spreadsheet columns: formatted numbers such as "$5",
+# dashes, error codes, and words such as "n/a".
 _PLACEHOLDER = re.compile(r"(?i)\W*([0-9][0-9,.'\s]*)?\W*|#\S+[!?]|#?n/?a|nan|null|none|-?inf")
 log = logging.getLogger("rlhf_jax")
 
-Body = Iterable[tuple[Sequence[str], str]]  # the cells of each row below the header, and its location
-Parser = Callable[[str], object]  # parses a cell as one type, and returns None if it has another
+Body = Iterable[tuple[Sequence[str], str]]  # for each row below the header: its cells and its location
+Parser = Callable[[str], object]  # parses a cell as one type; returns None if the cell is not of that type
 Sheet = dict[int, dict[int, "Cell"]]  # the filled cells, by row number and column number
 
 
@@ -59,7 +63,11 @@ class Header(NamedTuple):
 def _find_header(
     start: Iterable[dict[str, list[str]]], known: Collection[str], name: str, unit: str = "line"
 ) -> Header:
-    """Finds the header line. `start` holds each of the first lines, split by every possible delimiter."""
+    """Finds a table's header line among the first lines of a file.
+
+    `start` has one dict per line, which maps each candidate delimiter to the cells that it splits the line
+    into.
+    """
     candidates, filled, seen = [], [], []
     for number, cells_by_delimiter in enumerate(start, 1):
         seen.append(cells_by_delimiter)
@@ -67,7 +75,7 @@ def _find_header(
         for delimiter, cells in cells_by_delimiter.items():
             names = [plain_name(cell.lstrip("#")) for cell in cells]
             if known_count := len(set(names) & set(known)):
-                # A title such as "Summary" has one cell, so prefer a line with more.
+                # On a tie, prefer a line with several cells. A single cell may be a title, like "Summary".
                 rank = (known_count, sum(map(bool, names)) > 1, -number)
                 candidates.append((rank, Header(names, number, delimiter)))
         if any({"prompt", "text", "messages"} & {*x.names} for _, x in candidates):
@@ -90,7 +98,7 @@ def _find_header(
 
 
 def _is_within_table(header: Header, lines: list[list[str]], known: Collection[str]) -> bool:
-    """Returns True if the supposed header is a data row that happens to hold a word like "question"."""
+    """Returns True if the candidate header is really a data row that contains a known column name."""
     above, width = lines[: header.number - 1], len(header.names)
     is_table = len(above) > 1 and width > 1 and all(len(cells) == width and all(cells) for cells in above)
     return is_table and "prompt" not in header.names and len({*header.names} & {*known}) == 1
@@ -107,8 +115,10 @@ class ColumnType:
     codes: int = 0  # the number of cells with leading zeros
     widths: set[int] = field(default_factory=set)  # the lengths of the cells
     accepted: Counter[Parser] = field(default_factory=Counter)
-    rejected: dict[Parser, tuple[str, str]] = field(default_factory=dict)  # the first (cell, location)
-    forms: dict[str, tuple[str, str]] = field(default_factory=dict)  # number format -> first (cell, location)
+    # For each parser, the first cell that it could not parse, and that cell's location.
+    rejected: dict[Parser, tuple[str, str]] = field(default_factory=dict)
+    # For each number format (see `_form`), the first cell in that format, and that cell's location.
+    forms: dict[str, tuple[str, str]] = field(default_factory=dict)
 
     def add(self, cell: str, where: str) -> None:
         self.filled += 1
@@ -127,7 +137,8 @@ class ColumnType:
     def _form(self, cell: str) -> str:
         if not _GROUPED.fullmatch(cell):
             return "whole" if cell.lstrip("+-").isdecimal() else "decimal"
-        # A cell like 1.200 probably means 1200 if it ends in a zero, or if the file uses decimal commas.
+        # The separator in a cell like 1.200 may mark thousands, if the cell ends in a zero or if the file may
+        # use decimal commas.
         is_doubtful = cell.endswith("0") or ("." in cell and _decimal_comma in self.parsers)
         return "doubtful" if is_doubtful else "grouped"
 
@@ -179,7 +190,8 @@ def _typed_rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Row
             row[name] = parse(cell) if cell.strip() else None
             if _MESSAGES.match(cell) or (name in ("messages", "conversations") and _NESTED.match(cell)):
                 row[name] = _nested(cell, f"{where}: `{name}`")
-        for name in ("tools", "chat_template_kwargs"):  # parsed only in a row that has a chat
+        # These columns are parsed only if the row holds a chat.
+        for name in ("tools", "chat_template_kwargs"):
             text = row.get(name)
             if isinstance(text, str) and _NESTED.match(text) and list in map(type, row.values()):
                 row[name] = _nested(text, f"{where}: `{name}`")
@@ -187,7 +199,7 @@ def _typed_rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Row
 
 
 def _without_repeated_headers(header: Header, body: Body) -> Body:
-    """Skips the copies of the header that concatenated tables have."""
+    """Skips rows that repeat the header, as happens when several tables were concatenated."""
     for cells, where in body:
         if any(plain_name(cell) != name for cell, name in zip(cells, header.names, strict=False)):
             yield cells, where
@@ -208,7 +220,7 @@ def _decimal_comma(cell: str) -> float | None:
 
 
 def _nested(cell: str, where: str) -> object:
-    """Parses a chat or its tools, as JSON or as the Python literal that pandas writes."""
+    """Parses a cell that holds messages or tools, written as JSON or (by pandas) as a Python literal."""
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(cell)
@@ -227,7 +239,7 @@ class _QuotingError(UserError):
 
 
 def csv_rows(path: Path, encoding: str, columns: Columns) -> Rows:
-    """Reads a delimited file as spreadsheets save it."""
+    """Yields the rows of a CSV or TSV file, detecting its header, delimiter and column types."""
     csv.field_size_limit(max(csv.field_size_limit(), files.MAX_LINE))
     first_lines = itertools.islice(files.lines(path, encoding), HEADER_WITHIN)
     header = _find_header(map(_split_by_each_delimiter, first_lines), columns.known, str(path))
@@ -239,7 +251,7 @@ def csv_rows(path: Path, encoding: str, columns: Columns) -> Rows:
     except _QuotingError as error:
         if header.delimiter != "\t":
             raise
-        try:  # many programs write TSV without quoting
+        try:  # retry with quotes as ordinary characters, since many programs write TSV without quoting
             types = _column_types(header, body(quoted=False), columns)
             body = functools.partial(body, quoted=False)
             log.warning(f"{path} is read without quoting, so its quotes are text. With quoting: {error}")
@@ -253,7 +265,7 @@ def _split_by_each_delimiter(line: str) -> dict[str, list[str]]:
 
 
 def _without_swallowed_rows(body: Body, header: Header) -> Body:
-    """Yields the rows, but raises `_QuotingError` if two stray quotes have merged TSV rows into one cell."""
+    """Yields the rows, but raises `_QuotingError` if stray quotes merged several TSV rows into one cell."""
     for cells, where in body:
         if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
             raise _QuotingError(
@@ -266,7 +278,8 @@ def _csv_body(path: Path, encoding: str, header: Header, quoted: bool = True) ->
     """Yields the non-blank rows below the header."""
     lines = itertools.islice(files.lines(path, encoding), header.number - 1, None)
     width = len(header.names)
-    spaced = next(lines).count(f"{header.delimiter} ") == width - 1 > 0  # header is written as "a, b"
+    # True if the header has a space after each delimiter, as in "a, b".
+    spaced = next(lines).count(f"{header.delimiter} ") == width - 1 > 0
     reader = csv.reader(
         lines,
         strict=True,
@@ -288,7 +301,8 @@ def _csv_body(path: Path, encoding: str, header: Header, quoted: bool = True) ->
             return
         if not "".join(cells).strip():
             continue
-        row_width = row_width or max(len(cells), width)  # extra empty cells are allowed if all rows have them
+        # Rows may have extra empty cells beyond the header, if every row has the same number of them.
+        row_width = row_width or max(len(cells), width)
         if len(cells) < min_cells or "".join(cells[width:]).strip() or max(len(cells), width) != row_width:
             raise UserError(
                 f"{where}: {len(cells)} cell(s), but the header has {width}. Put quotes around a cell that "
@@ -298,7 +312,7 @@ def _csv_body(path: Path, encoding: str, header: Header, quoted: bool = True) ->
 
 
 def txt_rows(path: Path, encoding: str, columns: Columns) -> Rows:
-    """Reads a `.txt` file as one text per line, unless it holds JSON or a spreadsheet's exported table."""
+    """Reads a `.txt` file as one text per line, unless the file looks like JSON or a CSV or TSV table."""
     start = [line for _, line in itertools.islice(files.filled_lines(path, encoding), 20)]
     if start and re.match(r'[\[\s]*\{\s*"', start[0]):
         return files.json_rows(path, encoding)
@@ -309,14 +323,14 @@ def txt_rows(path: Path, encoding: str, columns: Columns) -> Rows:
 
 
 def _is_table(start: list[str], columns: Columns) -> bool:
-    """Returns True if the first of the lines `start` is a header with several columns."""
+    """Returns True if the lines in `start` begin with a table header that has several columns."""
     cells = re.split("[\t,;]", start[0])
     known = {plain_name(x.strip('" ')) for x in cells} & columns.known
     if len(cells) < 2 or not known or max(len(x.split()) for x in cells) > 3:
         return False
     if len(known) > 1 or not (prose := re.search("[,;] ", start[0])):
         return True
-    # This could be a sentence, such as "Question, please", so the other lines must have as many cells.
+    # The first line may be prose, like "Question, please". In a table, most lines have as many cells as it.
     fits = [len(x) == len(cells) for x in csv.reader(start, delimiter=prose[0][0], skipinitialspace=True)][1:]
     has_prompts = bool(known & {"prompt", "text", "messages", "question", *columns.renames})
     return has_prompts and 2 * sum(fits) > len(fits)
@@ -387,14 +401,14 @@ def _sheet_cells(path: Path, title: str) -> Sheet:
 
 
 def _filled_rows(sheet: "Worksheet", path: Path) -> Iterator[tuple[int, dict[int, "Cell"]]]:
-    sheet.reset_dimensions()  # the file may state a wrong size, which would cut or pad every row
+    sheet.reset_dimensions()  # ignore the sheet size stated in the file; a wrong one would cut or pad rows
     for number, row in enumerate(sheet.iter_rows(), 1):
         if number > MAX_ROWS or len(row) > MAX_COLUMNS:
             raise UserError(
                 f"{path}:{sheet.title}, row {number}: beyond the limit of {MAX_ROWS:,} rows and "
                 f"{MAX_COLUMNS:,} columns. Copy the table to a new sheet."
             )
-        # A formula whose result is an empty string has the value None and the data type `str`.
+        # Also keep a formula whose result is "", which openpyxl reads as the value None with the type `str`.
         if filled := {x.column: x for x in row if x.value is not None or x.data_type == "str"}:
             yield number, filled
 
@@ -403,14 +417,18 @@ def _cell_text(cell: "Cell") -> str:
     from openpyxl.utils.escape import unescape
 
     if isinstance(value := cell.value, float):
-        return f"{value:.15g}"  # Excel's precision: it shows 0.1 + 0.2 as 0.3
+        return f"{value:.15g}"  # round to Excel's 15 digits, so that 0.1 + 0.2 reads as 0.3
     if isinstance(value, bool):
         return str(value).upper()
     return "" if value is None else unescape(str(value)).replace("\r\n", "\n")
 
 
 def _is_as_shown(cell: "Cell") -> bool:
-    """Returns False if the typed text is lost, as when `1/2`, `50%` or `$5.00` becomes a date or number."""
+    """Returns True if the cell's stored value reads the same as the text that the user typed.
+
+    It does not if the spreadsheet has converted an entry such as `1/2`, `50%` or `$5.00` to a date or a
+    number.
+    """
     if cell.data_type != "n":
         return cell.data_type not in ("d", "e")
     is_integer = cell.number_format == "0" and cell.value % 1 == 0

@@ -27,22 +27,22 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if m.role == 'assistant' }}{{ '\n\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
-# Some templates insert today's date. It is fixed, or a run could not be resumed on another day.
+# Some chat templates insert today's date. They get this fixed date, so that a run can resume on another day.
 TEMPLATE_DATE = datetime.date(2024, 7, 26)
-FEW_REPLIES = 4  # incremental rendering starts only after this many replies of a chat
+FEW_REPLIES = 4  # a chat's first few replies are rendered in full, and only later ones incrementally
 # Parts of dummy chats, which are rendered to see how a chat template behaves.
-DUMMY_TEXT = "\ue000"  # a private-use character, which no template writes
+DUMMY_TEXT = "\ue000"  # a Unicode private-use character, which no chat template outputs by itself
 DUMMY_QUESTION = {"role": "user", "content": "?"}
 DUMMY_REPLY = {"role": "assistant", "content": DUMMY_TEXT}
 _INSTRUCTIONS = ("system", "developer")
 
 
 class NotLocal(Exception):
-    """Raised when a template's output for a turn depends on distant turns, as when it numbers them."""
+    """Raised when a chat template renders a turn using distant turns, for example by numbering all turns."""
 
 
 def named(name: str) -> str:
-    """Returns the source of the template that `model.chat_template` names."""
+    """Returns the Jinja source of the chat template that the setting `model.chat_template` names."""
     path = Path(__file__).with_name("tools.jinja") if name == "tools" else Path(name).expanduser()
     try:
         return path.read_text("utf-8-sig")
@@ -78,7 +78,7 @@ class Template:
             )
 
     def prompt(self, messages: list[Message]) -> str:
-        """Renders a chat for generation. It ends in the generation prompt, or in the assistant's prefill."""
+        """Renders a chat as a prompt that ends in the generation prompt or in an assistant prefill."""
         if not is_begun(messages):
             text = self.render(messages, generate=True)
         else:
@@ -90,7 +90,7 @@ class Template:
         return text
 
     def turns(self, messages: list[Message], turns: list[int], local: bool) -> Iterator[tuple[str, str]]:
-        """Yields the prompt and reply texts for each of `turns`, the indices of assistant messages."""
+        """Yields the rendered (prompt, reply) for each assistant message whose index is in `turns`."""
         for turn, (before, after) in zip(turns, self._prefixes(messages, turns, local), strict=True):
             reply = after[len(before) :] if after.startswith(before) else self._reply(messages[turn])
             self._check_reply(messages[turn], turn, reply)
@@ -99,7 +99,7 @@ class Template:
             yield before, reply
 
     def continuation(self, prompt: list[Message], message: Message) -> tuple[str, str]:
-        """Returns the prompt and reply texts for a `message` that continues the prefill in `prompt`."""
+        """Returns the rendered (prompt, reply) when `message` continues an assistant prefill in `prompt`."""
         before, whole = self.prompt(prompt), conversations.joined(prompt, [message])
         if (after := self.render(whole)).startswith(before):
             reply = after[len(before) :]
@@ -109,11 +109,12 @@ class Template:
         return before, reply
 
     def _prefixes(self, messages: list[Message], turns: list[int], local: bool) -> Iterator[tuple[str, str]]:
-        """Yields two texts per reply: the chat up to its generation prompt, and the chat up to its end.
+        """Yields the chat rendered up to the start of each reply, and up to the end of that reply.
 
-        Rendering every prefix in full takes quadratic time. So if `local` is true, only the start and the
-        latest turns are rendered, and the new text is appended to the previous prefix. The result is compared
-        with a full rendering at replies 4, 8, 16, ... and at the last, and a mismatch raises `NotLocal`.
+        Rendering every prefix in full takes quadratic time. So if `local` is true, only the chat's first and
+        latest turns are rendered, and the new text is appended to the previous prefix. This shortcut is
+        checked against a full rendering at replies 4, 8, 16, ... and at the last reply. A mismatch raises
+        `NotLocal`.
         """
         after = ""
         for i, turn in enumerate(turns):
@@ -129,13 +130,17 @@ class Template:
             yield before, after
 
     def _extended(self, text: str, messages: list[Message], last: int, turn: int) -> tuple[str, str] | None:
-        """Extends `text`, the chat rendered through message `last`, to the start and the end of `turn`."""
+        """Returns the chat rendered up to the start of message `turn`, and up to its end, or None on failure.
+
+        Both results are built by extending `text`, which is the chat rendered up to the end of message
+        `last`.
+        """
 
         def latest(role: str, end: int) -> int:
             return next((i for i in range(end - 1, 0, -1) if messages[i]["role"] == role), 0)
 
-        # A new user message may change everything since the previous one: the template may drop reasoning or
-        # move the system message.
+        # When a user message is added, the template may rewrite everything since the previous user message,
+        # for example by dropping reasoning or moving the system message. So that part is rendered again.
         has_user_message = any(message["role"] == "user" for message in messages[last:turn])
         start = latest("assistant", latest("user", last) if has_user_message else last)
         first = next(i for i, message in enumerate(messages) if i and message["role"] == "assistant")
@@ -149,12 +154,17 @@ class Template:
         return (before, after) if before and after else None
 
     def _reply(self, message: Message) -> str:
-        """Renders a reply on its own, for templates whose generation prompt is not a prefix of the reply."""
+        """Renders a reply in a dummy chat, and returns only the reply's text.
+
+        This is needed when the chat rendered with the reply does not start with the rendered prompt.
+        """
         opening = self._alone()
         start = opening[: shared(opening, self._alone(DUMMY_REPLY))]
-        start = start if start == opening else re.sub(r"<[^<>]*\Z", "", start)  # never split a tag
+        # Do not let the common prefix end in the middle of a tag such as `<think>`.
+        start = start if start == opening else re.sub(r"<[^<>]*\Z", "", start)
         thought = ""
-        if opening[len(start) :].rstrip().endswith("<think>"):  # such templates drop the reasoning of a reply
+        # A template whose generation prompt ends in <think> drops a reply's reasoning, so it is added back.
+        if opening[len(start) :].rstrip().endswith("<think>"):
             split = re.match(r"(?:\s*<think>\n?)?(.*</think>\s*)?(.*)", message["content"], re.DOTALL)
             thought, content = split.groups("")  # type: ignore[union-attr]
             if reasoning := message.get("reasoning_content"):
@@ -170,11 +180,11 @@ class Template:
         return thought + re.sub(r"\A\s*(<think>\s*)?</think>\s*", "", text) if thought else text
 
     def _alone(self, *reply: Message, **more: Any) -> str:
-        """Renders a dummy question with no system message or tools, then `reply` or the generation prompt."""
+        """Renders a dummy user message and then `reply`, or the generation prompt if there is no `reply`."""
         return self.render([DUMMY_QUESTION, *reply], generate=not reply, tools=None, **more)
 
     def _check_reply(self, message: Message, index: int, reply: str) -> None:
-        """Refuses a message whose text or tool calls are missing from its rendering, `reply`."""
+        """Raises if the message's text or tool calls are missing from `reply`, its rendered form."""
         refusal = f"message {index + 1} cannot be trained, as {self.name}"
         calls = message.get("tool_calls", [])
         if calls and "tool_calls" not in self.source:
@@ -217,7 +227,7 @@ class Template:
         if "tool_calls" in message:
             return _with_text_arguments(message) if _takes_text(self.tokenizer, self.source) else message
         original = message.given.get("content") if isinstance(message, conversations.Converted) else None
-        # Llama 3's template would put quotes around JSON text, so it gets a tool result as the original dict.
+        # Llama 3's template would put quotes around a JSON string, so pass it the tool result as a dict.
         is_object = isinstance(original, dict) and "content is mapping" in self.source
         return message | {"content": original} if is_object else message
 
@@ -232,7 +242,10 @@ class Template:
 
 
 def _edited(text: str, old: str, new: str) -> str | None:
-    """Applies the edit from `old` to `new` to the end of `text`. Returns None if `text` ends differently."""
+    """Replaces the end of `text` in the same way that the end of `old` was replaced to give `new`.
+
+    Returns None if `text` does not end with the part of `old` that was replaced.
+    """
     common = shared(old, new)
     return text.removesuffix(old[common:]) + new[common:] if text.endswith(old[common:]) else None
 
@@ -262,13 +275,14 @@ def _takes_text(tokenizer: "PreTrainedTokenizerBase", template: str) -> bool:
             text = tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template)
         except (jinja2.TemplateError, TypeError, ValueError):
             return False
-        return "VALUE" in text and "{'key'" not in text  # the second is Python's repr, not JSON
+        # Finding `{'key'` would mean that the template printed a Python dict instead of JSON.
+        return "VALUE" in text and "{'key'" not in text
 
     return not writes({"key": "VALUE"}) and writes('{"key": "VALUE"}')
 
 
 def _appears_in(value: str, text: str) -> bool:
-    """Returns True if `text` holds `value`, which may have been trimmed, or escaped as in JSON or Python."""
+    """Returns True if `value` occurs in `text`, possibly stripped, or escaped as a JSON or Python string."""
     if (value := value.strip()) in text:
         return True
     quoted = json.dumps(value, ensure_ascii=False), json.dumps(value), repr(value)
@@ -298,16 +312,16 @@ class ChatCutter:
 
     encode: Callable[[list[Message]], list[int]]
     limit: int  # in tokens
-    side: str | None  # the side on which a message's text may be truncated; None keeps every text whole
+    side: str | None  # which end of a message's text to truncate; None means that texts are never cut
 
     def __call__(self, messages: list[Message], length: int) -> Prompt | None:
-        """Shortens a prompt of `length` tokens to fit. Returns None if no part of its last turn fits.
+        """Shortens a chat of `length` tokens to `limit` tokens. Returns None if that is impossible.
 
-        The oldest turns are dropped first. If the last turn alone is too long, its longest texts are cut.
+        The oldest turns are dropped first. If the last turn alone is too long, its longest messages are cut.
         """
         user_turns = [i for i, message in enumerate(messages) if message["role"] == "user"]
         last_user = user_turns[-1] if user_turns else -1
-        # The kept part may start at any user message, or at a round of tool calls after the last one.
+        # The truncated chat may start at any user message, or at a tool call after the last user message.
         rounds = [i for i in range(last_user + 1, len(messages) - 1) if messages[i]["role"] == "assistant"]
         starts = sorted({0, *user_turns, *rounds}, reverse=True)
         pinned = [i for i, x in enumerate(messages) if i == last_user or x["role"] in _INSTRUCTIONS]
@@ -323,7 +337,10 @@ class ChatCutter:
         return self._with_texts_cut(newest(1), characters, self.side)
 
     def _with_texts_cut(self, messages: list[Message], guess: int, side: str) -> Prompt | None:
-        """Cuts all messages to one length that fits, except system messages and an assistant prefill."""
+        """Truncates the messages to the largest common character limit at which the chat fits.
+
+        System messages and an assistant prefill are never truncated.
+        """
         end = len(messages) - is_begun(messages)
         cuttable = {i for i in range(end) if messages[i]["role"] not in _INSTRUCTIONS}
 
@@ -336,9 +353,9 @@ class ChatCutter:
         return self._longest(cut_to, max((len(messages[i]["content"]) for i in cuttable), default=0), guess)
 
     def _longest(self, candidate: Callable[[int], list[Message]], most: int, guess: int) -> Prompt | None:
-        """Returns the longest chat among `candidate(1)` to `candidate(most)` that fits the limit.
+        """Returns the longest chat among `candidate(1)` to `candidate(most)` that fits the token limit.
 
-        The candidates must grow in length. Each one is slow to tokenise, so the search starts at `guess`.
+        `candidate(n)` must get longer as n grows. Tokenising is slow, so the search starts at n = `guess`.
         """
         best = None
         fitting, too_long = 0, most + 1
@@ -364,6 +381,6 @@ def _cut(text: str, size: int, side: str) -> str:
     if side == "right":
         return _cut(text[: size + 1][::-1], size, "left")[::-1]
     kept = text[-size - 1 :]
-    # If no space is near, as in scripts written without spaces, cut between any two characters.
+    # Cut at a space. If none is within 32 characters, as in Chinese text, cut between any two characters.
     partial_word = re.match(r"\S{0,32}\s+(?=\S)", kept)
     return kept[partial_word.end() if partial_word else 1 :]

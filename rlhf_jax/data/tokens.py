@@ -1,10 +1,10 @@
 """Tokenises prompts and completions.
 
-A prompt is tokenised alone, exactly as generation will see it, and its completion separately, as a
-continuation. No token ever spans the two.
+A prompt is tokenised alone, exactly as it is for generation. Its completion is tokenised separately, as a
+continuation, so no token spans the boundary.
 
-`keep` is the maximum number of tokens that the caller keeps of a text. For a far longer text, only the ids of
-both ends are returned, as an `Abridged` list.
+Many functions take `keep`, the maximum number of tokens that the caller will keep after truncation. If a text
+is far longer than that, they return only the ids at its two ends, as an `Abridged` list.
 """
 
 import contextlib
@@ -26,13 +26,17 @@ Options = Mapping[str, Any] | None  # the arguments of a chat template
 Tokenise = Callable[[str], list[int]]
 
 PAD = -1  # marks padding in the token ids that the Python API takes and returns
-# The limit on (number of replies) x (characters) in a chat, as each reply may get its own copy of the chat.
+# The limit on a chat's number of replies times its number of characters. The work can grow with this product,
+# because each reply may need its own copy of the chat.
 MAX_CHAT = 10**9
 MAX_WHOLE_TEXT = 2**16  # a text of up to this many characters is always tokenised whole
-_MARGIN = 1024  # extra tokens kept at each end of a long text, since tokens near a cut may be wrong
-# A multiple of this many characters is skipped, so a long run of digits or of one letter tokenises the same.
+# Extra tokens kept at each end when a long text's middle is skipped, as tokens near the gap may be wrong.
+_MARGIN = 1024
+# The skipped middle of a long text is a multiple of this many characters. Tokenizers split long runs of
+# digits or of one letter into fixed-size chunks, and this keeps the chunks after the gap aligned.
 _PERIOD = 3 * 1024
-# When a text grows, its last `_CONTEXT` characters are tokenised again, and `_OVERLAP` tokens must match.
+# When text is appended to an already tokenised text, the last `_CONTEXT` old characters are tokenised again
+# with it. The new tokens are spliced in only if they overlap the old ones by `_OVERLAP` identical tokens.
 _CONTEXT, _OVERLAP = 128, 8
 
 
@@ -44,7 +48,7 @@ class Tokens(NamedTuple):
     reply_lengths: tuple[int, ...] = ()  # in a chat or dialogue, the number of tokens in each trained reply
 
     def opened_with(self, opening: list[int]) -> "Tokens":
-        """Prepends the ids `opening` to the response as trained tokens, unless it already starts so."""
+        """Prepends the ids `opening` to the response as trained tokens, unless it starts with them."""
         if self.response[: len(opening)] == opening:
             return self
         lengths = self.reply_lengths and (len(opening) + self.reply_lengths[0], *self.reply_lengths[1:])
@@ -55,10 +59,10 @@ class Tokens(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """The token limits within which a chat's reply is trained in the same sequence as the previous reply."""
+    """A reply is packed into the same training sequence as the previous reply only within these limits."""
 
-    prompt: int = sys.maxsize  # tokens in everything before the reply
-    response: int = sys.maxsize  # tokens from the sequence's first reply to the end of this one
+    prompt: int = sys.maxsize  # the maximum number of tokens before the reply
+    response: int = sys.maxsize  # the maximum tokens from a sequence's first reply to the end of its last
 
 
 def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +89,7 @@ def chat_text(model: Pretrained, messages: object, *, generate: bool, options: O
 
 
 def truncate(model: Pretrained, ids: list[int], limit: int, side: str) -> list[int]:
-    """Cuts the text on `side`, and keeps the special tokens around it, such as BOS or an encoder's EOS."""
+    """Truncates `ids` to `limit` tokens on `side`, keeping outer special tokens such as BOS and EOS."""
     if len(ids) <= limit:
         return ids
     prefix, suffix = model.prompt_affixes
@@ -102,7 +106,10 @@ def continuation(model: Pretrained, text: str, keep: int | None = None) -> list[
 
 
 def completion(model: Pretrained, text: str, keep: int | None = None) -> list[int]:
-    """Tokenises a completion and appends EOS. For a model like BERT, formats it as a pair's second text."""
+    """Tokenises a completion and appends EOS.
+
+    For an encoder like BERT, the completion instead gets the special tokens of a sentence pair's second text.
+    """
     ids = continuation(model, text, keep)
     if model.arch.causal:
         return _with_stop(model, ids)
@@ -112,7 +119,7 @@ def completion(model: Pretrained, text: str, keep: int | None = None) -> list[in
 def response(
     model: Pretrained, prompt: Any, reply: Any, options: Options, keep: int | None = None
 ) -> list[int]:
-    """Tokenises `reply` to `prompt` as in training. Each is a string or a list of messages."""
+    """Tokenises `reply` as a response to `prompt`, as training does. Both may be strings or message lists."""
     if not isinstance(prompt, list):
         return completion(model, reply, keep)
     reply = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
@@ -123,7 +130,10 @@ def response(
 
 
 def plain_text(model: Pretrained, text: str, keep: int | None = None) -> Tokens:
-    """Tokenises `text` to train on every token. The prompt is BOS, or else EOS, which separates documents."""
+    """Tokenises `text` as a response, so that every token is trained on.
+
+    The prompt is just BOS. A model without BOS gets EOS instead, the usual separator between documents.
+    """
     if model.arch.encoder:
         raise UserError(f"{model.name} is an encoder-decoder, so it needs a `prompt` and a `completion`.")
     start, ids = model.prompt_affixes[0], encode(model, text, keep=keep)
@@ -143,7 +153,7 @@ def replies(
     """Tokenises the assistant's replies from message `start` on, except those with a `weight` of 0.
 
     A reply is what the template writes after the generation prompt, up to its stop token, so the template
-    needs no `{% generation %}` markers. Replies are joined into one sequence as long as they fit `limits`. If
+    needs no `{% generation %}` markers. Replies are packed into one sequence as long as they fit `limits`. If
     the template rewrites earlier turns, as reasoning templates do, each reply gets its own sequence. `begun`
     means that message `start` continues an assistant prefill.
     """
@@ -182,14 +192,19 @@ def replies(
 def _sequences(
     model: Pretrained, turns: list[int], texts: Iterable[tuple[str, str]], limits: Limits, keep: int | None
 ) -> list[Tokens]:
-    """Tokenises each turn's prompt and reply, and appends the reply to the last sequence if it can."""
+    """Tokenises the (prompt, reply) text of each turn, and packs consecutive replies into one sequence.
+
+    A reply starts a new sequence if its prompt does not extend the previous sequence, or if `limits` is
+    exceeded.
+    """
     sequences: list[Tokens] = []
     prompt = _GrowingText(lambda text: _prompt(model, text, True, keep))
     reply: list[int] = []
     for turn, (text, reply_text) in zip(turns, texts, strict=True):
         if text[-20:].rstrip().endswith("<think>") and "</think>" not in reply_text:
             note("the generation prompt ends in <think>, which a reply does not close with </think>.")
-        start, end = len(prompt.ids), len(prompt.ids) + len(reply)  # where the previous reply should be
+        # The span that the previous reply occupies in this turn's prompt, unless the template rewrote it.
+        start, end = len(prompt.ids), len(prompt.ids) + len(reply)
         old_skipped = prompt.skipped
         follows = prompt.update(text) and prompt.ids[start:end] == reply and not model.arch.encoder
         reply = _reply(model, reply_text, keep)
@@ -216,7 +231,7 @@ def _prompt(model: Pretrained, text: str, templated: bool, keep: int | None) -> 
 
 
 def _reply(model: Pretrained, text: str, keep: int | None) -> list[int]:
-    """Tokenises a reply through the template's stop token, without the whitespace that follows it."""
+    """Tokenises a rendered reply up to and including its stop token, dropping any whitespace after that."""
     ids = continuation(model, text.rstrip(), keep)
     return ids if ids and ids[-1] in model.stop_tokens else completion(model, text, keep)
 
@@ -237,7 +252,7 @@ def _eos(model: Pretrained) -> list[int]:
     return [model.stop_tokens[0]]
 
 
-# The queries and responses of the Python API: texts, chats, or token ids
+# Queries and responses passed to the Python API, as strings, chats or token ids
 
 
 def query_ids(model: Pretrained, queries: Any) -> list[list[int]]:
@@ -258,7 +273,7 @@ def query_ids(model: Pretrained, queries: Any) -> list[list[int]]:
 
 
 def cut_query(model: Pretrained, query: object, ids: list[int], limit: int, side: str) -> list[int]:
-    """Truncates a query's full `ids` to `limit` tokens. A chat is truncated as in training."""
+    """Truncates `ids`, the tokens of `query`, to `limit`. As in training, a chat loses old turns first."""
     if len(ids) <= limit or not is_chat(messages := _normalised(model, query)):
         return truncate(model, ids, limit, side)
     if kept := ChatCutter(lambda x: encode(model, x), limit, side)(messages, len(ids)):
@@ -271,7 +286,7 @@ def cut_query(model: Pretrained, query: object, ids: list[int], limit: int, side
 def response_ids(
     model: Pretrained, responses: Any, queries: int, group: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns ids and a mask, each [queries, group, length]. If `responses` is None, the length is 0."""
+    """Returns padded response ids and their mask, both [B, G, R]. If `responses` is None, R is 0."""
     if responses is None:
         responses = [[[]] * (1 if group is None else group)] * queries
     groups = [[_checked_ids(model, response) for response in each] for each in to_python(responses)]
@@ -290,7 +305,7 @@ def response_ids(
 
 
 def _normalised(model: Pretrained, query: object) -> object:
-    """Converts messages in any format to a chat in normal form. A text or token ids pass through."""
+    """Converts a list of messages to the standard message format. Strings and token ids pass through."""
     holds_messages = isinstance(query, list | tuple) and query and isinstance(query[0], dict)
     return _chat(model, query, "prompt") if holds_messages else query
 
@@ -313,7 +328,7 @@ def _checked_ids(model: Pretrained, row: object) -> list[int]:
 
 
 class Abridged(list):
-    """The first and last token ids of a text. `skipped` counts, or estimates, the ids between them."""
+    """The token ids at both ends of a long text. `skipped` is the (estimated) number of ids left out."""
 
     skipped: int
 
@@ -330,12 +345,15 @@ def skipped(ids: list[int]) -> int:
 
 
 def length(ids: list[int]) -> int:
-    """Returns the number of tokens in the whole text, including any that were skipped."""
+    """Returns a text's token count, including the middle tokens that an `Abridged` list leaves out."""
     return len(ids) + skipped(ids)
 
 
 def _abridged(ids: list[int], keep: int | None, missing: int) -> list[int]:
-    """Returns a little over `keep` ids from each end of `ids`, which already lacks `missing` ids."""
+    """Drops the middle of a long list of ids, keeping `keep + _MARGIN` ids at each end.
+
+    `missing` is the number of ids that were dropped earlier. It is included in the result's `skipped` count.
+    """
     if keep is None or len(ids) <= 2 * (end := keep + _MARGIN):
         return _with_skipped(ids[:], missing)
     return _with_skipped(ids[:end] + ids[-end:], missing + len(ids) - 2 * end)

@@ -25,7 +25,10 @@ _TOO_LONG = "its prompt and tools exceed data.max_prompt_length"
 
 
 class Chat:
-    """A model's chat template and tokenizer. Creating one fails if the template cannot render episodes."""
+    """Renders and parses an episode's turns with a model's chat template and tokenizer.
+
+    The constructor raises if the chat template cannot render multi-turn episodes.
+    """
 
     def __init__(self, source: Pretrained, stop_tokens: Collection[int], *, with_tools: bool) -> None:
         self._source = source
@@ -37,7 +40,7 @@ class Chat:
         self._end_of_turn = _any_of(added[i] for i in stop_tokens if i in added)
         self._parse = self._parser() if with_tools else None
         reply = {"role": "tool", "name": "f", "content": "?"} if with_tools else DUMMY_QUESTION
-        self.after_turn([reply], {}, 0)  # raises now if the template ends no turn with a stop token
+        self.after_turn([reply], {}, 0)  # fails early if the template does not end turns with a stop token
 
     @functools.cached_property
     def writes_lists(self) -> bool:
@@ -62,10 +65,10 @@ class Chat:
         return "".join(pieces), ids + self._encode_pieces(rest)
 
     def after_turn(self, messages: list[Message], options: Mapping[str, Any], last: int) -> list[int]:
-        """Returns the ids between two turns of the model: `messages`, and the template's tokens around them.
+        """Tokenises what comes between two model turns: `messages`, and the template's markup around them.
 
         `last` is the id of the token that ended the model's turn. The messages are rendered in a short dummy
-        chat, because a template may rewrite the earlier turns of the real one.
+        chat, because a template may rewrite the earlier turns of the real chat.
         """
         template = Template(self._source, {name: x for name, x in options.items() if name != "tools"})
         turns: list[Message] = [DUMMY_REPLY]
@@ -108,8 +111,9 @@ class Chat:
     def _pieces(self, render: Callable[[Any], str], untrusted: object, more: object = None) -> list[str]:
         """Renders text from a tool or an environment so that it cannot inject special tokens.
 
-        The result is split in the middle of each special token that `untrusted` contains. When the pieces are
-        tokenised separately, such a token becomes ordinary text. `more` is any other text that is rendered.
+        Returns `render(untrusted)` as pieces, split in the middle of each special token that `untrusted`
+        contains. When the pieces are tokenised separately, such a token becomes ordinary text. `more` is any
+        other text that `render` outputs; it is needed to pick a split marker that occurs nowhere in the text.
         """
         taken = set(json.dumps([untrusted, more], ensure_ascii=False, default=str))
         mark = next(x for x in map(chr, range(0xF0000, 0x110000)) if x not in taken)
@@ -118,7 +122,8 @@ class Chat:
         def marked(x: object) -> object:
             if isinstance(x, dict):
                 return {marked(name): marked(value) for name, value in x.items()}
-            if isinstance(x, str):  # JSON can encode lone surrogates, which tokenizers reject
+            # Lone surrogates, which JSON can hold but tokenizers reject, are replaced with "?".
+            if isinstance(x, str):
                 return inside.sub(rf"\1{mark}", x.encode(errors="replace").decode())
             return list(map(marked, x)) if isinstance(x, list) else x
 
@@ -152,7 +157,10 @@ def _any_of(texts: Iterable[str]) -> re.Pattern:
 
 
 def prompt_of(row: Mapping[str, Any], template: str = "") -> list[Message]:
-    """Returns a row's prompt as messages. A missing prompt is an empty user message, for `reset` to fill."""
+    """Returns a row's prompt as messages.
+
+    A row without a prompt gets an empty user message, which the environment's `reset` method then fills in.
+    """
     prompt = row.get("prompt") or ""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
@@ -169,19 +177,25 @@ def options_of(row: Mapping[str, Any], schemas: Mapping[Name, list]) -> dict[str
 
 @dataclass(frozen=True)
 class EpisodeEncoder(Encoder):
-    """Encodes each prompt as a chat that includes its tools' schemas."""
+    """Tokenises each prompt as a chat that includes the schemas of the available tools."""
 
     schemas: Mapping[Name, list] = field(default_factory=dict)
 
     def __call__(self, row: Row, where: str) -> list[Example]:
         [example] = super().__call__(row, where)
-        if self.legacy and example.prompt_cut:  # the task's `prepare` shortened the prompt
+        # With `data.legacy_tokens`, a row is dropped if the task's prompt formatter had to shorten it.
+        if self.legacy and example.prompt_cut:
             raise Dropped(_TOO_LONG)
-        # A row without a prompt is identified by all its columns, since `reset` receives them.
+        # The validation split groups rows by prompt. A row without a prompt is grouped by all its columns
+        # instead, since the environment's `reset` builds the prompt from them.
         return [example if row.get("prompt") else example._replace(subject=json.dumps(row, default=str))]
 
     def _cut(self, row: Row, prompt: list[int], limit: int) -> tuple[Row, list[int]]:
-        """Drops the oldest messages. They leave the row too, because episodes start from the row."""
+        """Truncates a prompt by dropping its oldest messages.
+
+        The messages are also removed from the returned row, because each episode is built from the row's
+        prompt.
+        """
         cutter = ChatCutter(partial(self._encode, options=options_of(row, self.schemas)), limit, side=None)
         if self.legacy or (kept := cutter(row["prompt"], length(prompt))) is None:
             raise Dropped(_TOO_LONG)

@@ -14,7 +14,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.rewards.scoring import Reward, accepted_keywords, await_result
 from rlhf_jax.settings import POSITIVE, setting
 
-Name = str | None  # an environment's key in a dict of factories; None if there is no such dict
+Name = str | None  # the name of an environment in a dict of factories; None if the run has no such dict
 _FACTORY = "environment.factory"
 LIMITS = ("max_turns", "max_result_length", "timeout", "concurrency")
 _IN_EPISODES = (lambda s: s.enabled, "without environment.tools or environment.factory")
@@ -23,11 +23,13 @@ _IN_EPISODES = (lambda s: s.enabled, "without environment.tools or environment.f
 @dataclass(frozen=True)
 class EnvironmentSettings:
     tools: tuple = ()
-    factory: Any = None  # one factory, or a dict of factories keyed by a row's `environment` column
-    max_turns: int | None = setting(None, POSITIVE, needs=_IN_EPISODES)  # counts only the model's turns
-    max_result_length: int = setting(20_000, POSITIVE, needs=_IN_EPISODES)  # characters
-    timeout: float = setting(60.0, POSITIVE, needs=_IN_EPISODES)  # seconds per call
-    # Number of threads for calls. With 0, calls run on the main thread.
+    # A function that creates an environment, or a dict of such functions, keyed by the `environment` column.
+    factory: Any = None
+    max_turns: int | None = setting(None, POSITIVE, needs=_IN_EPISODES)  # the maximum number of model turns
+    # The maximum number of characters in a tool's result.
+    max_result_length: int = setting(20_000, POSITIVE, needs=_IN_EPISODES)
+    timeout: float = setting(60.0, POSITIVE, needs=_IN_EPISODES)  # in seconds, per tool or environment call
+    # The number of threads that run tool and environment calls. With 0, the calls run on the main thread.
     concurrency: int = setting(256, needs=_IN_EPISODES, free=True)
 
     @property
@@ -37,21 +39,22 @@ class EnvironmentSettings:
 
 
 class ContractError(UserError):
-    """A tool returned an invalid result. This is not the model's fault, so it stops the run."""
+    """Raised when a tool returns an invalid result. The tool is at fault, not the model, so the run stops."""
 
 
 @dataclass(frozen=True)
 class Feedback:
-    """A tool, or an environment that plays the user, may return this instead of a plain value."""
+    """A result with a reward and an end-of-episode flag, for a tool or a simulated user to return."""
 
-    content: object = None  # shown to the model; if the environment plays the user, None ends the episode
+    # The text or result shown to the model. If a simulated user returns None here, the episode ends.
+    content: object = None
     reward: float = 0.0  # the reward for the model's latest turn
-    done: bool = False  # ends the episode
+    done: bool = False  # if true, the episode ends
 
     def __post_init__(self) -> None:
         try:
             is_valid = math.isfinite(self.reward) and not isinstance(self.done, str)
-            bool(self.done)  # an array of several values raises
+            bool(self.done)  # raises ValueError if `done` is an array of several values
         except (TypeError, ValueError, OverflowError):
             is_valid = False
         if not is_valid:
@@ -74,12 +77,13 @@ def environment_name(row: Mapping[str, Any], names: Collection[Name]) -> Name:
 
 
 class Environments:
-    """A pool of a run's environments. If the run has tools but no factory, every environment is None."""
+    """A pool of reusable environment instances. A run that has only tools uses None as its environment."""
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         self._plain = [hooks.function(spec, "environment.tools") for spec in settings.tools]
         factory = settings.factory
-        if isinstance(factory, tuple) and len(factory) == 1:  # the config wraps a dict in a tuple
+        # The config parser wraps a dict of factories in a 1-tuple.
+        if isinstance(factory, tuple) and len(factory) == 1:
             [factory] = factory
         factory = hooks.resolve(factory, _FACTORY)
         self._factories: dict[Name, Callable] = {None: lambda: None}
@@ -97,7 +101,11 @@ class Environments:
         self.rewards = [Reward(cls.__name__, _reward_of(cls)) for cls in classes]
 
     def tools(self, environment: object) -> dict[str, Callable]:
-        """Returns the functions in `environment.tools`, then the environment's public methods, by name."""
+        """Maps each tool's name to its function.
+
+        The tools are the functions in the setting `environment.tools`, followed by the environment's public
+        methods.
+        """
         names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
         public = [x for x in names if not x.startswith("_") and x not in ("reset", "get_reward")]
         tools = [(hooks.name_of(x), x) for x in self._plain] + [(x, getattr(environment, x)) for x in public]
@@ -107,7 +115,7 @@ class Environments:
         return dict(tools)
 
     def instances(self, names: Sequence[Name]) -> list[object]:
-        """Returns a separate instance for each entry of `names`. Later calls reuse the instances."""
+        """Returns a separate environment instance for each entry of `names`. Later calls reuse them."""
         for name, count in collections.Counter(names).items():
             self._pool[name] += [self._factories[name]() for _ in range(count - len(self._pool[name]))]
         unused = {name: iter(instances) for name, instances in self._pool.items()}
@@ -119,11 +127,11 @@ class Environments:
 
 
 def reset(environment: Any, columns: Mapping[str, Any]) -> str:
-    """Calls `environment.reset` with the columns it accepts, and returns the text to add to the prompt."""
+    """Calls `environment.reset` with the row's columns that it accepts. Returns text to add to the prompt."""
     if environment is None:
         return ""
 
-    def reset() -> object:  # error messages quote this name
+    def reset() -> object:  # named `reset` because error messages show the function's name
         return await_result(environment.reset(**accepted_keywords(environment.reset, columns)))
 
     return as_text(hooks.guarded(reset, _FACTORY)(), "reset") or ""
@@ -142,7 +150,8 @@ def _reward_of(cls: Any) -> Callable:
     def get_reward(environments: list[Any]) -> list:
         return [await_result(x.get_reward()) if type(x) is cls else None for x in environments]
 
-    get_reward.__module__ = cls.__module__  # counts as user code, so a slow call gives a warning
+    # Attribute the function to the user's module, so that it gets the slow-call warning meant for user code.
+    get_reward.__module__ = cls.__module__
     return get_reward
 
 

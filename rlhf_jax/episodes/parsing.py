@@ -1,8 +1,8 @@
-"""Reads the tool calls in a turn of the model, as Transformers' `parse_response` does.
+"""Parses the tool calls in a model's turn, as Transformers' `parse_response` does.
 
-A tokenizer that has a `response_template` is parsed by Transformers itself. Most tokenizers have none, and
-Transformers 5.0 cannot read one, so the common formats are also implemented here. A property test compares
-the two. Every parser raises ValueError at a malformed call.
+If the tokenizer has a `response_template`, Transformers does the parsing. Most tokenizers have none, and
+Transformers 5.0 does not support it, so this module also has its own parser for the common formats. A
+property test compares the two parsers. Both raise ValueError on a malformed call.
 """
 
 import functools
@@ -25,7 +25,7 @@ Schema = Mapping[str, object]
 Parser = Callable[[list[int], str, list], Message]
 
 _TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-_BREAK = "\ufdd2"  # a Unicode noncharacter, which is put inside a tag so that no pattern matches it
+_BREAK = "\ufdd2"  # a Unicode noncharacter; inserting it into a tag stops the patterns from matching the tag
 _PREFILLED_REASONING = re.compile(r"<think>\s*(</think>\s*)?\Z")
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>(.*?)</parameter>", re.DOTALL)
 
@@ -34,9 +34,9 @@ _PARAMETER = re.compile(r"<parameter=([^>\n]+)>(.*?)</parameter>", re.DOTALL)
 class CallFormat:
     """How a family of models writes its tool calls."""
 
-    example: str  # a pattern that finds a call in what the family's chat template writes
-    opening: str  # pattern that starts a call; its optional group `name` is the tool's name
-    closing: str  # pattern that ends a call; STOP stands for the token that ended the turn
+    example: str  # a regex that recognises this tool call format in a chat template's output
+    opening: str  # a regex for the start of a tool call; its optional group `name` captures the tool's name
+    closing: str  # a regex for the end of a tool call; STOP in it stands for the turn's stop token
     is_json: bool = True  # false if each argument is written as text between tags
     has_reasoning: bool = True
     strips_content: bool = True
@@ -64,8 +64,9 @@ FORMATS = (
 def parser_for(
     tokenizer: "PreTrainedTokenizerBase", example: str, stop_tokens: Collection[int]
 ) -> Parser | None:
-    """Chooses a parser from `example`, a chat with a tool call as the template writes it."""
-    takes_tools = "tools" in inspect.signature(tokenizer.parse_response).parameters  # Transformers 5.15
+    """Chooses a tool call parser for the model. `example` is a rendered chat that contains a tool call."""
+    # `parse_response` has a `tools` parameter from Transformers 5.15 on.
+    takes_tools = "tools" in inspect.signature(tokenizer.parse_response).parameters
     if takes_tools and getattr(tokenizer, "response_template", None):
         return functools.partial(_parse_with_transformers, tokenizer)
     call_format = next((x for x in FORMATS if re.search(x.example, example)), None)
@@ -98,7 +99,7 @@ class FormatParser:
         prefilled = _PREFILLED_REASONING.search(prompt) if self._format.has_reasoning else None
         text = (prefilled[0] if prefilled else "") + self._text(ids[:-1] if stop else ids) + stop
         content, reasoning, functions = "", "", []
-        # As in Transformers, a later stretch of content or of reasoning replaces an earlier one.
+        # As in Transformers, if a turn has several blocks of text or of reasoning, the last of each is kept.
         for opening, body in self._regions(text, stop):
             if opening is None:
                 content = body.removesuffix(stop) or content
@@ -110,7 +111,11 @@ class FormatParser:
         return message | ({"reasoning_content": reasoning} if reasoning else {})
 
     def _text(self, ids: list[int]) -> str:
-        """Decodes a turn. A tag like `<tool_call>` that is spelled with ordinary tokens is disabled."""
+        """Decodes a turn, so that only real tag tokens are parsed as tags.
+
+        If ordinary tokens spell out a tag such as `<tool_call>`, `_BREAK` is inserted into it to prevent a
+        match.
+        """
         pieces = []
         for is_tag, run in itertools.groupby(ids, self._tags.__contains__):
             piece = self._decode(list(run))
@@ -120,7 +125,10 @@ class FormatParser:
         return "".join(pieces)
 
     def _regions(self, text: str, stop: str) -> Iterator[tuple[re.Match | None, str]]:
-        """Splits a turn into calls, reasoning and text. Yields (the opening tag's match or None, body)."""
+        """Splits a turn into tool calls, reasoning and plain text.
+
+        Yields (match of the opening tag, body) for each part. The match is None for plain text.
+        """
         call_closing, position = self._format.closing.replace("STOP", re.escape(stop)), 0
         while opening := self._opening.search(text, position):
             yield None, text[position : opening.start()].replace(_BREAK, "")
@@ -141,7 +149,8 @@ class FormatParser:
         if isinstance(arguments := function["arguments"], dict):
             for key, schema in tool.get("parameters", {}).get("properties", {}).items():
                 types = _declared_types(schema)
-                # JSON marks strings explicitly, so a string stays a string wherever the schema allows one.
+                # In a JSON call, quotes are deliberate, so a string is not converted if the schema allows
+                # strings.
                 if key in arguments and not (self._format.is_json and "string" in types):
                     arguments[key] = _converted(arguments[key], types)
         return function
@@ -158,7 +167,7 @@ def _declared_types(schema: Schema) -> list[str]:
 
 
 def _converted(value: object, types: list[str]) -> object:
-    """Parses a string as the first of `types` that fits. If none fits, it stays a string."""
+    """Converts a string argument to the first JSON type in `types` that it parses as, if there is one."""
     if isinstance(value, list) and "array" not in types:
         return [_converted(item, types) if isinstance(item, str) else item for item in value]
     for name in types if isinstance(value, str) else ():
@@ -176,7 +185,7 @@ def _read_as(type_name: str, text: str) -> object:
     if type_name == "boolean" and word.lower() in ("true", "false", "1", "0"):
         return word.lower() in ("true", "1")
     if type_name == "integer" and re.fullmatch(r"[+-]?[\d_]+", word):
-        return int(word)  # exact, even beyond the precision of a float
+        return int(word)  # parsed directly, since going through a float would round large integers
     if type_name in ("integer", "number") and math.isfinite(number := float(word)):
         if number.is_integer() and (type_name == "integer" or "." not in word):
             return int(number)
@@ -189,7 +198,7 @@ def _read_as(type_name: str, text: str) -> object:
 
 
 def _checked(function: object) -> dict:
-    """Checks that a call has a name. Invalid arguments are kept, so that the model is told of its mistake."""
+    """Raises if a tool call has no name. Invalid arguments pass, to be reported to the model later."""
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError("a call needs a name")
     return function if function.get("arguments") is not None else function | {"arguments": {}}

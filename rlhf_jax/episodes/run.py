@@ -1,4 +1,4 @@
-"""Runs a batch of episodes: resets the environments, and answers the model's turns on other threads."""
+"""Runs a batch of multi-turn episodes: resets the environments, and replies to the model from threads."""
 
 import copy
 import functools
@@ -40,7 +40,9 @@ from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.sampler import PolicyWeights, Sampler
 from rlhf_jax.sampling.turns import sample_episodes
 
-BUCKET = 64  # prompts that `reset` lengthens are padded to a multiple of this, to limit recompilation
+# If an environment's `reset` makes prompts longer than the padded width, they are padded to a multiple of
+# this many tokens, to limit recompilation.
+BUCKET = 64
 
 log = logging.getLogger("rlhf_jax")
 
@@ -56,7 +58,7 @@ class Episode:
     tools: Mapping[str, Callable]
     options: Mapping[str, Any]  # the chat template's arguments
     prompt: list[Message]
-    context: str  # the text before the model's next turn
+    context: str  # the text that was added just before the model's next turn
 
     messages: list[Message] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
@@ -67,11 +69,11 @@ class Episode:
     tool_calls: int = 0
     tool_failures: int = 0
     got_feedback: bool = False
-    hung: bool = False  # true after a call timed out, as it may still be changing the environment
+    hung: bool = False  # true once a call has timed out; that call may still be changing the environment
 
     def answer(self, ids: list[int], stopped: bool) -> list[int] | None:
-        """Processes a turn of the model, and returns the ids that follow it, or None if the episode ends."""
-        if not ids:  # the last tool result or user message used up the token limit
+        """Handles one model turn. Returns the ids to feed the model next, or None if the episode ends."""
+        if not ids:  # nothing was generated, because the last tool result or user message used up the tokens
             return None
         message, malformed = self.chat.message(ids, self.context, self.options.get("tools", []))
         self._add([message], ids, trained=True)
@@ -84,7 +86,7 @@ class Episode:
         replies = self._results(calls) if calls else self._reply(message)
         self.finished |= is_last
         if self.finished:
-            self.messages += replies  # only the rewards see these, as the model has no further turn
+            self.messages += replies  # the episode is over, so only reward functions see these replies
             return None
         following = self.chat.after_turn(replies, self.options, ids[-1])
         if len(self.ids) + len(following) > self.max_tokens:
@@ -120,7 +122,7 @@ class Episode:
                 raise ValueError(f"Tool {name} not found.")
             if not isinstance(arguments, dict):
                 raise TypeError("The arguments must be an object.")
-            # A copy, so that a tool which changes its arguments does not change the transcript.
+            # The tool gets a copy of the arguments, so that it cannot modify the transcript.
             result = self._run(functools.partial(self.tools[name], **copy.deepcopy(arguments)))
             content = self._content(result)
             if (size := len(str(content))) > (limit := self.settings.max_result_length):
@@ -139,7 +141,7 @@ class Episode:
         return content
 
     def _content(self, result: object) -> str | list:
-        """Converts a result to text. As in TRL, a list stays a list, unless the template would drop it."""
+        """Converts a tool's result to a string. As in TRL, a list is kept if the template can render it."""
         if inspect.isgenerator(result) or inspect.isasyncgen(result) or inspect.isawaitable(result):
             raise ContractError(f"It returned a {type(result).__name__}. Return the finished result.")
         if isinstance(result, list | tuple) and any(isinstance(item, Feedback) for item in result):
@@ -151,7 +153,7 @@ class Episode:
             raise ContractError(f"Its result cannot be written as text: {describe(error)}") from error
 
     def _reply(self, message: Message) -> list[Message]:
-        """Calls the environment for the next user message. Unlike a tool's error, its error ends the run."""
+        """Asks the environment for the next user message. An exception in the environment stops the run."""
         reply = None
         try:
             if callable(self.environment) and not self.hung:
@@ -164,7 +166,7 @@ class Episode:
         return [] if text is None else [{"role": "user", "content": text}]
 
     def _run(self, fn: Callable[[], object]) -> object:
-        """Calls a tool or the environment. If that returns a `Feedback`, records its reward and end flag."""
+        """Calls a tool or the environment. If the result is a `Feedback`, applies its `reward` and `done`."""
         if self.hung and self.environment is not None:
             raise TimeoutError("An earlier call has not returned.")
         result = self._in_time(fn) if self.settings.concurrency else await_result(fn())
@@ -240,7 +242,7 @@ class Episodes:
         group: int,
         width: int = 0,
     ) -> tuple[Sampled, Completions]:
-        """Runs `group` episodes for each of this host's rows. Prompts are padded to at least `width`."""
+        """Runs `group` episodes for each row on this host. Prompts are padded to at least `width` ids."""
         rows = [row for row in rows for _ in range(group)]
         where = [place for place in where for _ in range(group)]
         with hosts.synchronized_errors():
@@ -302,7 +304,7 @@ class _Responder:
 
     def __init__(self, episodes: list[Episode], where: Sequence[str], concurrency: int) -> None:
         first = len(episodes) * jax.process_index()
-        self._episodes = dict(enumerate(episodes, first))  # keyed by their number across all hosts
+        self._episodes = dict(enumerate(episodes, first))  # keyed by global episode index, across all hosts
         self._where = dict(enumerate(where, first))
         self._pending: dict[int, Callable[[], list[int] | None]] = {}
         self.threads = futures.ThreadPoolExecutor(concurrency, "episode") if concurrency else None
@@ -324,9 +326,10 @@ class _Responder:
 
 
 def _split_prompts(prompts: list[list[int]], group: int, width: int) -> Sequences:
-    """Splits each group's prompts into a shared prefix, which is computed once, and differing suffixes.
+    """Splits each group's prompts into a shared prefix and differing suffixes.
 
-    The suffixes are stored as the first tokens of the responses.
+    The prefix is stored as the group's prompt, so the model processes it only once. Each suffix is stored as
+    the first tokens of its response.
     """
     groups = [prompts[i : i + group] for i in range(0, len(prompts), group)]
     common = [common_prefix(members) for members in groups]
@@ -342,9 +345,10 @@ def _split_prompts(prompts: list[list[int]], group: int, width: int) -> Sequence
 
 
 def _turn_rewards(has_functions: bool, completions: list, _transcripts: Sequence[Transcript] = ()) -> list:
-    """Returns each episode's per-token `Feedback` rewards.
+    """Returns each episode's per-token rewards from the `Feedback` objects that it received.
 
-    An episode without `Feedback` gets None if another reward can score it, and zeros otherwise.
+    An episode that received no `Feedback` gets None if another reward function scores it, and zeros
+    otherwise.
     """
     no_other_reward = [not (has_functions or hasattr(x.environment, "get_reward")) for x in _transcripts]
     if no_other_reward and all(no_other_reward) and not any(x.got_feedback for x in _transcripts):
