@@ -1,7 +1,7 @@
 """Turns scores into advantages: score shaping, the KL penalty, and the estimators.
 
-Arrays are [..., R] and right-padded unless a function says otherwise. Index t holds the action y_t, its
-reward, and the value of the state before it.
+Arrays are [..., R] and right-padded unless a function says otherwise. Index t holds response token t, that
+token's reward, and the value of the state before that token.
 """
 
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ __all__ = [
 
 
 def with_extra_slot(mask: jax.Array) -> jax.Array:
-    """Extends the mask by one slot after the last token, if there is room (as in N+ and TRL)."""
+    """Extends the mask by one position past the last token, if there is room, as TRL's PPO does."""
     mask = jnp.asarray(mask, bool)
     index = jnp.arange(mask.shape[-1])
     return mask | (index == jnp.where(mask, index + 1, -1).max(-1, keepdims=True))
@@ -43,7 +43,8 @@ def token_rewards(
 ) -> jax.Array:
     """Returns r_t = -kl_coef * kl_t, plus `scores` [...] at the last token (Ziegler et al. 2019).
 
-    With `extra_slot` the score goes one slot later; then give `gae` the mask `with_extra_slot(mask)`.
+    With `extra_slot`, the score is placed one position after the last token. In that case, pass
+    `with_extra_slot(mask)` as the mask of `gae`.
     """
     chex.assert_equal_shape([kl, mask])
     chex.assert_shape(scores, mask.shape[:-1])
@@ -59,8 +60,8 @@ def gae(
 
     delta_t = r_t + gamma V_{t+1} - V_t;  A_t = delta_t + gamma lam A_{t+1};  R_t = A_t + V_t.
 
-    V is 0 after the last unmasked slot. Masked slots are skipped, so a forced prefix or another speaker's
-    turn neither discounts nor ends an episode.
+    V is 0 after the last position in the mask. Positions outside the mask, such as a forced prefix or a
+    tool's output, are skipped: they add no discounting and do not end the episode.
     """
     chex.assert_equal_shape([rewards, values, mask])
     dtype = jnp.result_type(rewards, values, jnp.float32)
@@ -89,7 +90,7 @@ def whiten(x: jax.Array, mask: jax.Array, *, keep_mean: bool = False) -> jax.Arr
 def center_groups(scores: jax.Array, mask: jax.Array | None = None) -> jax.Array:
     """Subtracts each group's mean. [..., G] -> [..., G].
 
-    A response outside `mask` is left out of the statistics and gets 0, as in the group advantages below.
+    A response outside `mask` does not count towards the mean, and its result is 0.
     """
     if mask is None:
         return scores - scores.mean(-1, keepdims=True)
@@ -97,19 +98,21 @@ def center_groups(scores: jax.Array, mask: jax.Array | None = None) -> jax.Array
 
 
 def fill_groups(scores: jax.Array, mask: jax.Array) -> jax.Array:
-    """Replaces each score outside `mask` with the mean of the rest of its group, preserving that mean."""
+    """Replaces each score outside `mask` with the mean of its group's scores inside `mask`."""
     return jnp.where(mask, scores, masked_mean(scores, mask, -1)[..., None])
 
 
 def group_relative(rewards: jax.Array, *, scale: str = "group", mask: jax.Array | None = None) -> jax.Array:
     """Returns GRPO's advantage, (r - group mean) / (std + 1e-4). [B, G] -> [B, G].
 
-    `scale` takes the std of the "group" or of the whole "batch", or is "none". A tied group gives 0.
+    `scale` is "group" for each group's std, "batch" for the whole batch's std, or "none" for no division. A
+    group whose rewards are all equal gets advantages of 0.
     """
     if scale not in ("group", "batch", "none"):
         raise ValueError(f"scale is {scale!r}. Choose 'group', 'batch' or 'none'.")
     mask = jnp.ones(rewards.shape, bool) if mask is None else mask
-    # Subtracting the first reward makes a tie exactly 0. Dividing by 1e-4 would amplify any rounding error.
+    # Subtract one of the group's rewards first, so that equal rewards give exactly 0. Otherwise the rounding
+    # error of their mean would be amplified by the division by std + 1e-4 below.
     centered = center_groups(rewards - jnp.take_along_axis(rewards, mask.argmax(-1, keepdims=True), -1), mask)
     if scale == "none":
         return centered
@@ -158,17 +161,19 @@ class Moments(NamedTuple):
 
 @dataclass(frozen=True)
 class Shaping:
-    """Transforms each response's total reward. The steps apply in the order of the fields."""
+    """Transforms each response's total reward. The transformations apply in the order of the fields."""
 
-    missing_eos_score: float | None = setting(None, FINITE)  # replaces an unfinished response's score (N+)
-    missing_eos_penalty: float = 0.0  # subtracted from an unfinished response's score (TRL)
+    # If set, replaces the score of a response that never reached a stop token (Huang et al. 2024).
+    missing_eos_score: float | None = setting(None, FINITE)
+    missing_eos_penalty: float = 0.0  # subtracted from an unfinished response's score, as in TRL
     clip: float | None = setting(None, POSITIVE)
-    scale: str = setting("none", ("none", "running", "fixed"))  # the standard deviation to divide by
+    # Whether to divide scores by nothing, by their running standard deviation, or by the fixed `std`.
+    scale: str = setting("none", ("none", "running", "fixed"))
     std: float = setting(1.0, POSITIVE, needs=(lambda s: s.scale == "fixed", "unless score.scale is 'fixed'"))
     center_groups: bool = False
 
     def counted(self, scored: jax.Array, finished: jax.Array) -> jax.Array:
-        """Returns a mask of the responses with a score. `missing_eos_score` gives unfinished ones a score."""
+        """Returns a mask of the responses that have a score, from a reward or from `missing_eos_score`."""
         return scored if self.missing_eos_score is None else scored | ~finished
 
     def __call__(
@@ -184,9 +189,10 @@ class Shaping:
         return center_groups(scores, counted) if self.center_groups else scores, moments
 
     def token_factor(self, scores: jax.Array, finished: jax.Array, moments: Moments) -> jax.Array:
-        """Returns the factor [B, G] by which shaping scales each total, to apply to its per-token rewards.
+        """Returns the factor [B, G] by which shaping scaled each response's total reward.
 
-        `scores` are the totals before shaping, and `moments` are the updated ones that shaping returned.
+        Multiply per-token rewards by it to keep them consistent with the total. `scores` are the totals
+        before shaping, and `moments` are the updated statistics that shaping returned.
         """
         factor = jnp.ones_like(scores) if self.missing_eos_score is None else finished.astype(scores.dtype)
         if self.clip is not None:
@@ -203,14 +209,15 @@ class Shaping:
 
 @dataclass(frozen=True)
 class KLPenalty:
-    """The KL penalty, and the controller that moves its coefficient towards a target once per rollout.
+    """The KL penalty. A controller can adjust its coefficient after each rollout to reach a target KL.
 
-    Both controllers use the error e = clip(kl / target - 1, -0.2, 0.2). "horizon" reads the KL per response,
-    and "fixed_gain" the KL per token, so a target for one does not suit the other.
+    The controllers "horizon" and "fixed_gain" both use the error e = clip(kl / target - 1, -0.2, 0.2).
+    "horizon" measures the KL per response and "fixed_gain" per token, so they need different targets.
     """
 
-    coef: float = 0.05  # at the start; the running value is part of the training state
-    estimator: Any = None  # (logprobs, ref_logprobs) -> KL per token; in a config, also its name
+    coef: float = 0.05  # the initial coefficient; the current one is kept in the training state
+    # A function (logprobs, ref_logprobs) -> KL per token. A config may give its name instead, such as "k3".
+    estimator: Any = None
     controller: str = setting("fixed", ("fixed", "horizon", "fixed_gain"))
     target: float | None = setting(None, POSITIVE)
     horizon: int = setting(
@@ -239,7 +246,7 @@ class KLPenalty:
             )
 
     def adapt(self, coef: jax.Array, kl: jax.Array, mask: jax.Array) -> jax.Array:
-        """Returns the next coefficient, given a rollout's k1 at each token, [B, G, R]."""
+        """Returns the next KL coefficient, given a rollout's per-token log p - log p_ref, [B, G, R]."""
         if self.controller == "fixed" or self.target is None:
             return coef
         if self.controller == "horizon":
@@ -251,12 +258,18 @@ class KLPenalty:
 def horizon(
     coef: jax.Array, kl: jax.Array, *, target: float, sequences: jax.Array, horizon: int
 ) -> jax.Array:
-    """Returns coef * (1 + e * sequences / horizon) (Ziegler et al. 2019). `kl` is the mean per sequence."""
+    """Returns the next KL coefficient, coef * (1 + e * sequences / horizon) (Ziegler et al. 2019).
+
+    e = clip(kl / target - 1, -0.2, 0.2), where `kl` is the mean KL per sequence.
+    """
     return coef * (1 + _error(kl, target) * sequences / horizon)
 
 
 def fixed_gain(coef: jax.Array, kl: jax.Array, *, target: float) -> jax.Array:
-    """Returns coef * (1 + 0.1 e) (RL4LMs). `kl` is the mean per token."""
+    """Returns the next KL coefficient, coef * (1 + 0.1 e), as in RL4LMs.
+
+    e = clip(kl / target - 1, -0.2, 0.2), where `kl` is the mean KL per token.
+    """
     return coef * (1 + 0.1 * _error(kl, target))
 
 

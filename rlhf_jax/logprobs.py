@@ -41,14 +41,15 @@ def k1(logprobs: jax.Array, ref_logprobs: jax.Array) -> jax.Array:
 def k3(logprobs: jax.Array, ref_logprobs: jax.Array) -> jax.Array:
     """Returns e^d - 1 - d, an unbiased and non-negative KL estimate (Schulman 2020).
 
-    d = log p_ref - log p is capped at 20. Capping the result instead would leave an infinite gradient.
+    d = log p_ref - log p is capped at 20 so that e^d cannot overflow. Capping the result instead would not
+    protect the gradient from the overflow.
     """
     d = jnp.minimum(-k1(logprobs, ref_logprobs), MAX_LOG_RATIO)
     return jnp.maximum(jnp.expm1(d) - d, 0)
 
 
 def best_of_n_kl(n: int) -> float:
-    """Returns log n - (n - 1) / n, an upper bound in nats on the KL of best-of-n sampling from its policy."""
+    """Returns log n - (n - 1) / n, an upper bound in nats on KL(best-of-n sampling || base policy)."""
     return math.log(n) - (n - 1) / n
 
 

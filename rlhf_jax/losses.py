@@ -116,7 +116,7 @@ def cispo_loss(
 ) -> Clipped:
     """Returns the CISPO loss per token, -min(rho, cap) A logprobs, [..., R] (MiniMax 2025).
 
-    No gradient flows through the importance ratio rho. Unlike clipping, the cap leaves every token a
+    No gradient flows through the importance ratio rho. Unlike PPO's clipping, the cap never zeroes a token's
     gradient. `clipped` is true where rho exceeds the cap.
     """
     chex.assert_shape(advantages, mask.shape[:-1])
@@ -135,8 +135,9 @@ def sampler_weights(logprobs: jax.Array, sampler_logprobs: jax.Array, *, cap: fl
 def grpo_weights(mask: jax.Array, reduction: str = "dapo", *, max_length: int | None = None) -> jax.Array:
     """Returns the weights that reduce a whole update's token losses to one loss, sum(weights * losses).
 
-    `dapo` divides by the token count. So does `bnpo`, as tokens are counted over all microbatches.
-    `grpo` averages the per-response means. `dr_grpo` divides by responses x `max_length`, by default R.
+    `dapo` divides by the token count. `bnpo` is identical here, because tokens are counted over all
+    microbatches. `grpo` averages the per-response means. `dr_grpo` divides by the number of responses times
+    `max_length`, which defaults to R.
     """
     responses = mask.size // mask.shape[-1]
     if reduction in ("dapo", "bnpo"):
@@ -151,7 +152,7 @@ def grpo_weights(mask: jax.Array, reduction: str = "dapo", *, max_length: int | 
 def coati_policy_loss(
     logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array, *, clip: float = 0.2
 ) -> Clipped:
-    """Averages `grpo_policy_loss` over each response, [...]. `clipped` is the fraction of clipped tokens."""
+    """Returns each response's mean of `grpo_policy_loss`, and its fraction of clipped tokens."""
     tokens = grpo_policy_loss(logprobs, old_logprobs, advantages, mask, clip=clip)
     return Clipped(*(masked_mean(x, mask, -1) for x in tokens))
 
@@ -159,7 +160,7 @@ def coati_policy_loss(
 def rloo_policy_loss(
     logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array, *, clip: float = 0.2
 ) -> Clipped:
-    """Returns PPO's policy loss with a whole response as one action, [...] (Ahmadian et al. 2024)."""
+    """Returns PPO's policy loss per response, treating each response as one action (Ahmadian et al. 2024)."""
     summed, old_summed = (select(mask, x).sum(-1) for x in (logprobs, old_logprobs))
     return ppo_policy_loss(summed, old_summed, advantages, jnp.any(mask, -1), clip=clip)
 
@@ -168,13 +169,13 @@ def rloo_policy_loss(
 
 
 DPO_KINDS = ("sigmoid", "hinge", "ipo", "robust")
-TIE_TOLERANCE = 1e-5  # relative; about 100 rounding errors of float32
+TIE_TOLERANCE = 1e-5  # relative tolerance, about 100 times float32's machine epsilon
 
 
 def bradley_terry_loss(
     chosen: jax.Array, rejected: jax.Array, *, margin: jax.Array | float = 0.0, centering: float = 0.0
 ) -> jax.Array:
-    """Returns -log sigmoid(r_c - r_r - margin) + centering (r_c + r_r)^2 for a pair's two rewards."""
+    """Returns -log sigmoid(chosen - rejected - margin) + centering * (chosen + rejected)^2."""
     chex.assert_equal_shape([chosen, rejected])
     return -log_sigmoid(chosen - rejected - margin) + centering * (chosen + rejected) ** 2
 
@@ -182,7 +183,8 @@ def bradley_terry_loss(
 def wins(first: Any, second: Any, *, scale: ArrayLike = 0.0) -> Any:
     """Returns 1 where `first` is larger, 0 where it is smaller, and 0.5 where they tie up to rounding.
 
-    If both are differences of much larger numbers, pass that magnitude as `scale` to widen the tolerance.
+    If the inputs were computed by subtracting much larger numbers, their rounding errors are larger too. Pass
+    the size of those numbers as `scale` to widen the tolerance.
     """
     difference, tolerance = first - second, TIE_TOLERANCE * ((abs(first) + abs(second)) / 2 + scale)
     return (difference > tolerance) + 0.5 * (abs(difference) <= tolerance)
@@ -230,18 +232,19 @@ def kto_loss(
     desirable_weight: float = 1.0,
     undesirable_weight: float = 1.0,
 ) -> jax.Array:
-    """Returns the KTO loss (Ethayarajh et al. 2024). `log_ratios` sum log pi - log pi_ref per response.
+    """Returns the KTO loss of each response (Ethayarajh et al. 2024).
 
-    With z = beta (log_ratios - max(kl, 0)), it is w_D sigmoid(-z) if `desirable`, and else w_U sigmoid(z).
-    `kl` is the mean log-ratio of mismatched prompts and responses, and gets no gradient.
+    `log_ratios` is log pi - log pi_ref, summed over a response. With z = beta (log_ratios - max(kl, 0)), the
+    loss is desirable_weight * sigmoid(-z) if `desirable`, and otherwise undesirable_weight * sigmoid(z). `kl`
+    is the mean log-ratio of responses paired with the wrong prompts, and gets no gradient.
     """
     chex.assert_equal_shape([log_ratios, desirable])
     z = beta * (log_ratios - jax.lax.stop_gradient(jnp.maximum(kl, 0)))
     return jnp.where(desirable, desirable_weight * jax.nn.sigmoid(-z), undesirable_weight * jax.nn.sigmoid(z))
 
 
-# ILQL (Snell et al. 2023). Arrays are [..., R], or [..., R, H] with an entry per Q head. Index t holds the
-# action y_t, its reward, and the value of the state before it.
+# ILQL (Snell et al. 2023). Arrays are [..., R], or [..., R, H] with an entry per Q head. Index t holds
+# response token t, that token's reward, and the value of the state before that token.
 
 
 MAX_EXPONENT = 20.0
@@ -269,14 +272,17 @@ def ilql_q_loss(
 def ilql_value_loss(
     values: jax.Array, target_q: jax.Array, mask: jax.Array, *, tau: float = 0.7
 ) -> jax.Array:
-    """Returns the expectile loss |tau - [u < 0]| u^2, where u = (the smallest target head's Q) - V."""
+    """Returns the expectile loss |tau - [u < 0]| u^2, where u = (minimum of the target Q heads) - V."""
     chex.assert_equal_shape([values, target_q[..., 0], mask])
     gap = select(mask, stop_gradient(target_q).min(-1) - values)
     return jnp.where(gap >= 0, tau, 1 - tau) * gap**2
 
 
 def ilql_cql_loss(q: jax.Array, q_logsumexp: jax.Array, mask: jax.Array) -> jax.Array:
-    """Sums -log softmax(Q)[action] over the heads. `q_logsumexp` is over the vocabulary, per head."""
+    """Returns the conservative Q-learning penalty, -log softmax(Q)[action], summed over the Q heads.
+
+    `q` is the chosen token's Q, and `q_logsumexp` is each head's logsumexp of Q over the vocabulary.
+    """
     chex.assert_equal_shape([q, q_logsumexp])
     return select(mask[..., None], q_logsumexp - q).sum(-1)
 
@@ -284,7 +290,7 @@ def ilql_cql_loss(q: jax.Array, q_logsumexp: jax.Array, mask: jax.Array) -> jax.
 def cloning_loss(
     logprobs: jax.Array, mask: jax.Array, advantages: jax.Array | None = None, *, beta: float = 1.0
 ) -> jax.Array:
-    """Returns -log p or, given advantages, -exp(beta A) log p with the exponent capped at 20."""
+    """Returns the behaviour cloning loss -log p, weighted by exp(min(beta A, 20)) if given advantages A."""
     chex.assert_equal_shape([logprobs, mask])
     if advantages is None:
         return -select(mask, logprobs)
@@ -296,7 +302,7 @@ def cloning_loss(
 
 
 def distillation_loss(logits: jax.Array, teacher_logits: jax.Array, *, beta: float = 1.0) -> jax.Array:
-    """Returns the generalised Jensen-Shannon divergence (Agarwal et al. 2024). Two [..., V] -> [...].
+    """Returns the generalised Jensen-Shannon divergence (Agarwal et al. 2024) between logits [..., V].
 
     For a student S and a teacher T, beta = 1 gives KL(S || T), and 0 gives KL(T || S). In between it is
     beta KL(T || M) + (1 - beta) KL(S || M), with M = beta T + (1 - beta) S. The teacher gets no gradient.
@@ -307,7 +313,7 @@ def distillation_loss(logits: jax.Array, teacher_logits: jax.Array, *, beta: flo
         return exact_kl(logits, teacher_logits)
     if beta == 0:
         return exact_kl(teacher_logits, logits)
-    # A finite floor keeps the gradient finite where both give a token zero probability.
+    # Clamping the log-probs keeps the gradient finite where both models give a token zero probability.
     student, teacher = (
         jnp.maximum(jax.nn.log_softmax(x.astype(jnp.float32)), -1e30) for x in (logits, teacher_logits)
     )

@@ -1,1 +1,1 @@
-"""Training itself. It takes typed arguments, and knows nothing of configs, workdirs or named algorithms."""
+"""The training machinery. It takes typed arguments, and depends on no config, workdir or algorithm name."""

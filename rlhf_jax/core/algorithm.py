@@ -1,4 +1,4 @@
-"""The record that describes an algorithm, whether it is shipped or the user's own."""
+"""Defines `Algorithm`, the dataclass that describes a built-in or user-defined training algorithm."""
 
 import dataclasses
 import functools
@@ -24,16 +24,16 @@ if TYPE_CHECKING:
     from rlhf_jax.networks import CriticSettings, ModelSettings, Networks
 
 Settings = Any  # an instance of the algorithm's own settings class
-Outputs = Any  # what `Roles.forward` returns: a `Forward`, unless the algorithm has a forward pass of its own
+Outputs = Any  # the model outputs that a loss term receives: a `Forward`, or the algorithm's own class
 
 
 @dataclass(frozen=True)
 class Term:
-    """One part of the loss: coef * sum(weights(minibatch) * fn(now, batch)).
+    """One term of the loss: coef * sum(weights(minibatch) * fn(model outputs, microbatch)).
 
-    `fn` sees a microbatch and returns unreduced values, or those and a dict of metrics of the same shape.
-    `weights` sees the whole minibatch, so that gradient accumulation does not change the result. A term
-    with `coef=0` is only logged.
+    `fn` returns unreduced values, optionally paired with a dict of metrics of the same shape. `weights` sees
+    the whole minibatch, so that gradient accumulation does not change the result. A term with `coef=0` is
+    only logged.
     """
 
     fn: Callable[[Outputs, Experience], jax.Array | tuple[jax.Array, Metrics]]
@@ -46,11 +46,12 @@ Terms = dict[str, Term]
 
 @dataclass(frozen=True)
 class UpdateSettings:
-    """How a rollout is trained on. The settings of an online algorithm extend these."""
+    """Settings for the optimizer updates on each rollout. Every online algorithm's settings extend them."""
 
     epochs: int = setting(1, POSITIVE)
     minibatches: int = setting(1, POSITIVE)
-    stop_kl: float | None = setting(None, POSITIVE)  # a step's updates end once approx_kl exceeds 1.5 x this
+    # If set, a step skips its remaining updates once approx_kl exceeds 1.5 x stop_kl.
+    stop_kl: float | None = setting(None, POSITIVE)
 
     def idle(self) -> Idle:
         if self.epochs * self.minibatches == 1:
@@ -60,27 +61,28 @@ class UpdateSettings:
 
 
 class Evaluator(NamedTuple):
-    """A way to validate: measure each batch of held-out rows, and then summarise the results of all rows."""
+    """Defines validation: `measure` runs on each batch of held-out rows, and `summarize` on all results."""
 
     batch_size: int
-    # (frozen, trained, rows, step) -> arrays with an entry per row
+    # (frozen weights, trained weights, data rows, step) -> arrays with one entry per row
     measure: Callable[[Params, Params, Batch, int], Metrics]
     summarize: Callable[[Metrics], Estimates]
-    files: Callable[[Metrics], dict[str, list[str]]] | None = None  # the lines of each file of predictions
-    # The title, header and rows of a table that --mode=check shows for an algorithm that generates nothing.
+    # results of all rows -> the name and lines of each predictions file to write
+    files: Callable[[Metrics], dict[str, list[str]]] | None = None
+    # Builds the table (title, header, rows) that --mode=check prints for an algorithm that generates no text.
     preview: Callable[[Metrics, Batch], tuple[str, list[str], list[list[str]]]] | None = None
 
 
 class Prefix(NamedTuple):
     """Tokens that every response to a prompt is forced to start with."""
 
-    tokens: np.ndarray  # [B, K], right-padded
+    tokens: np.ndarray  # [B, prefix length], right-padded
     mask: np.ndarray
-    metrics: Metrics  # to log with the step
+    metrics: Metrics  # logged with the training step's other metrics
 
 
 class Mix(NamedTuple):
-    """More loss terms, which are computed on a fresh batch of other data at every update."""
+    """Extra loss terms on a second data set, such as pretraining text. Each update draws a fresh batch."""
 
     examples: Examples
     batch_size: int
@@ -99,50 +101,62 @@ class Algorithm:
     terms: Callable[[Settings], Mapping[str, Term]]  # settings -> the parts of the loss
     settings: type | None = None  # a frozen dataclass, which becomes a config section
     data: Kind = "prompts"
-    # (batch, settings, KL penalty) -> the batch with advantages, or that and a dict of metrics
+    # (batch, settings, KL penalty) -> the batch with advantages, optionally paired with a dict of metrics
     advantages: (
         Callable[[Experience, Settings, KLPenalty], Experience | tuple[Experience, Metrics]] | None
     ) = None
-    # (forward pass, batch, settings) -> the batch with more arrays, computed once before the updates
+    # (model outputs, batch, settings) -> the batch with added arrays. Runs once per step, before the updates.
     measure: Callable[[Forward, Experience, Settings], Experience] | None = None
-    critic: bool = False  # it trains the role `critic`
-    frozen_roles: Callable[[Settings], Mapping[str, str]] | None = None  # settings -> each role's model name
-    compares_responses: bool = False  # it compares the responses to a prompt, so it needs several
-    kl_in_loss: bool = False  # the loss gets kl.coef x the KL, weighted as the term `policy` is
-    splits_groups: bool = False  # `terms` and `measure` may get only some of a prompt's responses at a time
+    critic: bool = False  # whether the algorithm trains a critic (a value model)
+    # settings -> extra frozen models, such as a teacher, as {name in the run: model to load}
+    frozen_roles: Callable[[Settings], Mapping[str, str]] | None = None
+    compares_responses: bool = False  # if True, the algorithm needs several responses per prompt
+    # If True, kl.coef x KL is added to the loss, averaged over tokens in the same way as the policy loss.
+    kl_in_loss: bool = False
+    splits_groups: bool = False  # if True, a prompt's responses may be split across microbatches
     _: KW_ONLY
     needs_reward: bool = True  # if False, any rewards are only logged
-    kl_estimator: str | None = None  # the default of kl.estimator; None is k3 with `kl_in_loss`, and else k1
+    # The default of the setting kl.estimator. None means k3 if `kl_in_loss` is set, and k1 otherwise.
+    kl_estimator: str | None = None
 
     # Settings
-    settings_section: str | None = None  # the name of its config section, if that is not `name`
-    defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)  # such as {"kl.coef": 0.1}
-    reads: tuple[str, ...] = ()  # config fields that it reads, although most algorithms do not
-    ignores: tuple[str, ...] = ()  # prefixes of config fields that it does not read, which must stay unset
-    check: Callable[["Trainer"], None] | None = None  # raises before any weight loads, if it cannot train
+    settings_section: str | None = None  # the name of the algorithm's config section; defaults to `name`
+    # Config defaults that the algorithm overrides, such as {"kl.coef": 0.1}.
+    defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    reads: tuple[str, ...] = ()  # config fields that this algorithm uses but most others do not
+    # Prefixes of the config fields that this algorithm does not use. A user must leave those fields unset.
+    ignores: tuple[str, ...] = ()
+    # Runs before any weights are loaded, and raises an error if the algorithm cannot train with this setup.
+    check: Callable[["Trainer"], None] | None = None
 
     # Networks
-    generates: bool = True  # it has the role `policy`
+    generates: bool = True  # whether there is a policy model; False when training a reward model
     networks: Callable[["ModelSettings", "CriticSettings | None", Settings], "Networks"] | None = None
-    initialize: Callable[["Trainer", Params, Params], Params] | None = None  # (frozen, trained) -> trained
-    before_update: Callable[[Params, jax.Array, Settings], Params] | None = None  # (trained, step) -> trained
+    # (trainer, frozen weights, trained weights) -> the trained weights to start from
+    initialize: Callable[["Trainer", Params, Params], Params] | None = None
+    # (trained weights, step, settings) -> new trained weights. Runs once per step, before the first update.
+    before_update: Callable[[Params, jax.Array, Settings], Params] | None = None
     after_update: Callable[[Params, jax.Array, Settings], Params] | None = None
-    # (trainer, frozen, trained) -> a number to add to the head's output bias after training
+    # (trainer, frozen weights, trained weights) -> a number to add to the reward head's bias after training
     offset: Callable[["Trainer", Params, Params], float | None] | None = None
 
     # Batches
     encoder: Callable[[Encoder, Settings], Encoder] | None = None  # replaces the task's tokenisation of a row
-    experience: Callable[["Trainer"], Callable[[Batch], Experience]] | None = None  # offline: rows to arrays
-    # Offline: (trainer, frozen, trained, batch) -> the batch with what depends on all its rows at once
+    # For offline algorithms: builds the function that turns data rows into the arrays to train on.
+    experience: Callable[["Trainer"], Callable[[Batch], Experience]] | None = None
+    # For offline algorithms: (trainer, frozen weights, trained weights, batch) -> the batch with added
+    # arrays. It sees the whole batch at once, so it can compute statistics across rows.
     prepare: Callable[["Trainer", Params, Params, Experience], Experience] | None = None
-    # Online: (trainer, prompts, steps finished) -> the tokens that the responses must start with
+    # For online algorithms: (trainer, prompts, steps finished) -> the tokens that responses must start with
     prefix: Callable[["Trainer", Batch, int], Prefix] | None = None
 
     # Loss and metrics
-    term_edits: tuple[Callable[[Terms], Terms], ...] = ()  # each changes the dict of terms, in this order
+    term_edits: tuple[Callable[[Terms], Terms], ...] = ()  # applied in order to the dict of loss terms
     mix: Mix | None = None
-    response_metrics: Callable[[Forward, Experience], Metrics] | None = None  # online: [B, G] arrays to log
-    evaluator: Callable[["Trainer"], Evaluator] | None = None  # offline: by default the means of the terms
+    # For online algorithms: computes extra metrics to log, as [B, G] arrays with one value per response.
+    response_metrics: Callable[[Forward, Experience], Metrics] | None = None
+    # For offline algorithms: builds the validation. By default, validation reports each loss term's mean.
+    evaluator: Callable[["Trainer"], Evaluator] | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.isidentifier()):
@@ -179,10 +193,10 @@ class Algorithm:
         return {self.section: self.settings, **sections_of(self.settings)} if self.settings else {}
 
     def with_term_edit(self, edit: Callable[[Terms], Terms]) -> "Algorithm":
-        """Returns the algorithm with one more function in `term_edits`."""
+        """Returns a copy of the algorithm with `edit` appended to `term_edits`."""
         return dataclasses.replace(self, term_edits=(*self.term_edits, edit))
 
 
 def with_reference(now: Forward, batch: Experience, settings: Settings) -> Experience:
-    """A `measure` that adds the reference's log-probs."""
+    """Adds the reference model's log-probs to the batch. Meant to be passed as `Algorithm.measure`."""
     return batch.replace(ref_logprobs=now.ref_logprobs)

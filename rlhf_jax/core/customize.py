@@ -1,4 +1,4 @@
-"""Changes to an algorithm that a user can ask for: loss terms, a sampler correction, an experience maker."""
+"""User customisations of an algorithm: loss terms, importance sampling, and custom rollout collection."""
 
 import abc
 import dataclasses
@@ -23,9 +23,10 @@ LOSS_TERMS = "train.loss_terms"
 
 
 def with_user_terms(algorithm: Algorithm, specs: object, user: Mapping[str, Any]) -> Algorithm:
-    """Adds the user's terms. One that has an existing term's name replaces it, and None removes it.
+    """Adds the user's loss terms to an algorithm.
 
-    A bare function that replaces a term keeps that term's coefficient and weights.
+    A term with the name of an existing term replaces it, and a value of None removes it. If the replacement
+    is a plain function rather than a `Term`, the old term's coefficient and weights are kept.
     """
 
     def guarded(fn: Callable) -> Callable:
@@ -51,7 +52,10 @@ def with_user_terms(algorithm: Algorithm, specs: object, user: Mapping[str, Any]
 
 
 def _resolve_terms(specs: object) -> dict[str, Term | Callable | None]:
-    """Imports the terms. Each spec is a term, a function or a dict of those, or the name of one."""
+    """Returns the user's loss terms by name, importing any that are given as strings.
+
+    Each spec is a `Term`, a function, a dict that maps names to either, or a string that names one of these.
+    """
     if not isinstance(specs, tuple | list):
         specs = [] if specs is None else [specs]
     terms: dict[str, Term | Callable | None] = {}
@@ -68,7 +72,7 @@ def _resolve_terms(specs: object) -> dict[str, Term | Callable | None]:
 
 
 def with_sampler_correction(algorithm: Algorithm, cap: float) -> Algorithm:
-    """Applies truncated importance sampling: the term `policy` is weighted by p_train / p_sampler <= cap."""
+    """Applies truncated importance sampling: weights the policy loss by min(p_train / p_sampler, cap)."""
 
     def edit(terms: Terms) -> Terms:
         if (policy := terms.get("policy")) is None:
@@ -79,7 +83,7 @@ def with_sampler_correction(algorithm: Algorithm, cap: float) -> Algorithm:
         def corrected(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:
             result = policy.fn(now, batch)
             values, metrics = result if isinstance(result, tuple) else (result, {})
-            # A term with one value per response gets the ratio of the whole response.
+            # If the loss has one value per response, sum the token log-probs to get a matching ratio.
             old = select(batch.mask, batch.logprobs).sum(range(values.ndim, 3))
             sampled = select(batch.mask, batch.sampler_logprobs).sum(range(values.ndim, 3))
             weights = losses.sampler_weights(old, sampled, cap=cap)
@@ -91,7 +95,7 @@ def with_sampler_correction(algorithm: Algorithm, cap: float) -> Algorithm:
 
 
 class ExperienceMaker(abc.ABC):
-    """Turns prompts into experience, in your own training loop or in the library's."""
+    """Turns prompts into a batch of scored responses to train on, in your own loop or the library's."""
 
     @abc.abstractmethod
     def make_experience(self, trained: Params, prompts: Any, key: jax.Array) -> Experience:
@@ -99,10 +103,11 @@ class ExperienceMaker(abc.ABC):
 
 
 class MakerStep(ExperienceMaker):
-    """Replaces `online_step` if `train.experience_maker` is set, and trains on that maker's experience.
+    """A training step that gets its batch from the user's `train.experience_maker`.
 
-    The user's maker is `wrap(self)`, so it can call this object's `make_experience`. That does all that
-    `online_step` does before the update, and keeps the rollout for the logs.
+    It is used in place of `online_step`. The user's maker is built by `wrap(self)`, so it can delegate to
+    this object's `make_experience`, which samples, scores and computes advantages as `online_step` does, and
+    keeps the rollout for the logs.
     """
 
     def __init__(self, wrap: Callable[[ExperienceMaker], ExperienceMaker]) -> None:
@@ -121,7 +126,7 @@ class MakerStep(ExperienceMaker):
             batch = self._maker.make_experience(state.trained, prompts, sample_key)
             rollout, state = self._outputs
         finally:
-            del self._inputs, self._outputs  # or their arrays would stay on the devices after the step
+            del self._inputs, self._outputs  # frees their device arrays, which would outlive the step
         minibatches = trainer.updates.minibatches
         if not isinstance(batch, Experience) or len(batch.mask) % minibatches:
             raise UserError(

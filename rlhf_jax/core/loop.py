@@ -26,7 +26,8 @@ from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.settings import POSITIVE, setting
 
 MAX_WEIGHT = 1e6  # a run has diverged if a weight, or the norm of an update, exceeds this
-MAX_UNSCORED_STEPS = 8  # a run stops if no response gets a reward in this many first steps
+# A run fails if this many steps pass from its start without any response getting a reward.
+MAX_UNSCORED_STEPS = 8
 _LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _COMPILING = "/jax/core/compile/backend_compile_duration"
 
@@ -35,7 +36,8 @@ log = logging.getLogger("rlhf_jax")
 
 @dataclass(frozen=True)
 class TrainSettings:
-    steps: int | None = setting(None, POSITIVE, free=True)  # a resumed run may raise it, but not lower it
+    # The number of training steps. It may be increased when a run is resumed, but not decreased.
+    steps: int | None = setting(None, POSITIVE, free=True)
     epochs: float | None = setting(1.0, POSITIVE, free=True)
     batch_size: int = setting(8, POSITIVE)
     microbatch_size: int | None = setting(None, POSITIVE, free=True)
@@ -59,10 +61,10 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class Selection:
-    """When to validate during training, which checkpoint is the best, and when patience runs out."""
+    """Decides when to validate during training, which checkpoint is the best, and when to stop early."""
 
     every: int = 0  # steps between validations; 0 disables them
-    metric: str | None = None  # if None, the final weights are the result
+    metric: str | None = None  # the metric that picks the best checkpoint; None keeps the final weights
     lower_is_better: bool = False
     patience: int | None = None  # stop after this many validations in a row without a new best
 
@@ -141,7 +143,8 @@ class Loop:
                 if diagnosis:
                     log.warning(f"Step {step} skipped an update that was not finite. {diagnosis}")
 
-                stopping = callbacks.should_stop()  # asked only once, so that a run never stops unsaved
+                # Call `should_stop` only once per step, so that the run cannot stop without saving.
+                stopping = callbacks.should_stop()
                 is_due = save_every and step % save_every == 0
                 if stopping or is_due or self.finished(state) or int(state.best.step) == step:
                     callbacks.save(state)
@@ -156,7 +159,11 @@ class Loop:
     def _train(
         self, frozen: Params, state: State, rows: Batch, step: int
     ) -> tuple[State, Metrics, list[dict], str | None]:
-        """Runs a step. Returns the state, mean metrics, samples, and the cause of any non-finite update."""
+        """Runs one training step.
+
+        Returns the new state, the mean metrics, the samples to log, and an explanation if an update was not
+        finite.
+        """
         trainer = self.trainer
         with _costs() as costs:
             key = jax.random.fold_in(jax.random.key(trainer.seed), step)
@@ -164,13 +171,15 @@ class Loop:
             costs["time/update"] = result.updates.pop("time/update")
             of_batch = _means(hosts.all_gather(jax.device_get(result.metrics)))
         of_updates = _summarize(result.updates)
-        # A term with coef 0 is logged under its bare name, unless a rollout metric such as `value` has it.
+        # A loss term with coef 0 is normally logged without the `loss/` prefix. Add the prefix if the name
+        # would clash with a rollout metric, such as `value`.
         for name in trainer.terms.keys() & of_updates.keys() & of_batch.keys():
             of_updates[f"loss/{name}"] = of_updates.pop(name)
         if trainer.optimizer.custom is None:
             of_updates["learning_rate"] = trainer.optimizer.rate(step - 1)
         metrics = merged({"step": step}, of_batch, of_updates) | costs
-        del metrics["step"]  # it was added only so that `merged` refuses a user's metric of that name
+        # "step" was passed to `merged` only to make it reject a user's metric with that reserved name.
+        del metrics["step"]
         diagnosis = _diagnosis(result) if metrics["non_finite_updates"] else None
         return result.state, metrics, result.samples, diagnosis
 
@@ -200,9 +209,12 @@ def _summarize(updates: Metrics) -> dict[str, float]:
     """Averages each metric over the minibatches that ran and were finite."""
     good = updates["ran"] & ~updates["non_finite"]
     metrics = {name: nan_mean(x[good]) for name, x in updates.items() if x.dtype != bool}
-    if SAMPLER_GAP in updates:  # only the first minibatch has the weights that sampled
+    # The gap between the sampler's and the trainer's log-probs is meaningful only in the first minibatch,
+    # before the weights have changed.
+    if SAMPLER_GAP in updates:
         metrics[SAMPLER_GAP] = float(updates[SAMPLER_GAP][0])
-    if not np.isfinite(updates["update_norm"][updates["applied"]]).all():  # the mean would hide an overflow
+    # `nan_mean` would hide an update norm that is NaN, so report any non-finite norm as inf.
+    if not np.isfinite(updates["update_norm"][updates["applied"]]).all():
         metrics["update_norm"] = np.inf
     metrics["updates"] = int(updates["applied"].sum())
     metrics["non_finite_updates"] = int(updates["non_finite"].sum())
@@ -210,7 +222,7 @@ def _summarize(updates: Metrics) -> dict[str, float]:
 
 
 def _diagnosis(result: StepResult) -> str:
-    """Names the first stage of a step at which a number was not finite."""
+    """Returns a message that says where NaN or inf first appeared: batch, loss, gradient or update."""
     leaves = jax.tree.leaves_with_path(hosts.fetch(result.batch))
     if inputs := [sharding.path_name(path) for path, x in leaves if not np.isfinite(x).all()]:
         return f"The batch held non-finite {', '.join(inputs)}: check the estimators and the weights' range."
@@ -224,7 +236,7 @@ def _diagnosis(result: StepResult) -> str:
 
 @contextlib.contextmanager
 def _costs() -> Iterator[dict[str, float]]:
-    """Yields the block's time and peak memory, which are filled in when it ends."""
+    """Yields a dict that receives the `with` block's run time, compile time and peak memory."""
     costs, started = {"time/compile": 0.0}, time.perf_counter()
 
     def on_event(event: str, duration_secs: float, **_: object) -> None:
@@ -244,6 +256,6 @@ def _costs() -> Iterator[dict[str, float]]:
 
 
 def return_free_memory() -> None:
-    """Returns freed memory to the system. glibc retains what the compiler used, 0.5 GB for a deep model."""
+    """Returns freed heap memory to the OS. glibc would keep about 0.5 GB after compiling a deep model."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

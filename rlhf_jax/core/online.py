@@ -22,7 +22,8 @@ from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.scoring import Completions, episode_of
 from rlhf_jax.sampling.sampler import PolicyWeights
 
-DYNAMIC_REWARD = "dynamic_reward"  # the entry of `Experience.extras` whose ties dynamic sampling looks for
+# The key in `Experience.extras` of the reward that dynamic sampling checks for ties within a group.
+DYNAMIC_REWARD = "dynamic_reward"
 
 
 def online_step(trainer: Trainer, frozen: Params, state: State, prompts: Batch, key: jax.Array) -> StepResult:
@@ -41,17 +42,19 @@ def online_step(trainer: Trainer, frozen: Params, state: State, prompts: Batch, 
 
 @dataclass(frozen=True)
 class Rollout:
-    """A batch of sampled responses. Each stage of a step returns a copy with more of the fields filled in.
+    """A batch of sampled responses. Sampling, the forward pass and scoring each fill in more fields.
 
-    `batch`, `tokens` and `entropy` hold the rows of all hosts. Once it is scored, the rest hold this host's.
+    `batch`, `tokens` and `entropy` hold the rows of all hosts. After scoring, the other fields hold only the
+    rows of this host.
     """
 
     prompts: Batch
-    step: int  # how many steps had finished when it was sampled
+    step: int  # the number of training steps finished before this rollout was sampled
     batch: Experience
     tokens: tuple[np.ndarray, np.ndarray] | None = None  # a host copy of the responses and their mask
     completions: Completions | None = None  # the texts and data rows that the reward functions get
-    entropy: jax.Array | None = None  # [B, G, R], of the sampler's distribution
+    # [B, G, R], the entropy of the distribution that each token was drawn from
+    entropy: jax.Array | None = None
     statistics: Metrics = field(default_factory=dict)  # metrics per response, [B, G]; NaN where undefined
     metrics: Metrics = field(default_factory=dict)  # metrics of the whole batch
     samples: list[dict[str, Any]] = field(default_factory=list)  # each response's text and rewards, to log
@@ -68,7 +71,10 @@ def collect(
     training: bool = False,
     **options: float,
 ) -> Rollout:
-    """Samples responses, runs the forward pass and scores them. `options` go to the logits processor."""
+    """Samples responses, computes their log-probs and values, and scores them.
+
+    `options` override fields of the policy's logits processor.
+    """
     policy = trainer.roles.policy(frozen, trained, training, **options)
     rollout = generate(trainer, policy, prompts, key, step, training)
     return score(trainer, forward(trainer, frozen, trained, rollout))
@@ -82,8 +88,8 @@ def generate(
 ) -> Rollout:
     """Samples `trainer.group` responses or episodes for each prompt.
 
-    A response's random key depends on its prompt's position in the batch in training, and on its index in
-    the data set in evaluation.
+    In training, a response's random key depends on its prompt's position in the batch. In evaluation, the key
+    depends on the prompt's index in the data set.
     """
     started = time.perf_counter()
     s, count = prompts.sequences, len(prompts.rows)
@@ -113,7 +119,8 @@ def generate(
         sampler_logprobs=sampled.logprobs,
         logprobs_from_sampler=guided or reuses_logprobs,
     )
-    if prefix:  # the forward pass narrows this mask to the tokens that the policy did not choose
+    if prefix:
+        # Start by marking every response token as forced. `_forward` then unmarks the sampled tokens.
         batch = batch.replace(forced=sampled.sequences.response_mask)
     metrics = (prefix.metrics if prefix else {}) | {"time/sample": time.perf_counter() - started}
     entropy = None if guided else sampled.entropy
@@ -123,8 +130,9 @@ def generate(
 def _can_reuse_sampler_logprobs(trainer: Trainer, sequences: Sequences) -> bool:
     """Returns True if the sampler's log-probs can serve as the old log-probs, which saves a forward pass.
 
-    In float32 they equal those of a training pass. In bfloat16 they differ by rounding, which is harmless
-    only if the step has one update, whose ratio is set to 1, and there is no KL penalty in the reward.
+    In float32, the sampler and the training forward pass give the same log-probs. In bfloat16 they differ by
+    rounding. That is harmless only if the reward has no KL penalty and the step has a single update, because
+    the loss then fixes the importance ratio at 1.
     """
     if sequences.allowed is not None or trainer.sampler.sampling.filtered or trainer.recompute_logprobs:
         return False
@@ -139,7 +147,7 @@ def _can_reuse_sampler_logprobs(trainer: Trainer, sequences: Sequences) -> bool:
 
 
 def forward(trainer: Trainer, frozen: Params, trained: Params, rollout: Rollout) -> Rollout:
-    """Adds the old log-probs, the reference's and the critic's values. It does not wait for the devices."""
+    """Adds the old log-probs, reference log-probs and critic values to the rollout, without blocking."""
     batch = rollout.batch.replace(sequences=trainer.packed(rollout.batch.sequences))
     batch, statistics, metrics = trainer.jit(_forward)(frozen, trained, batch, rollout.entropy)
     return replace(rollout, batch=batch, statistics=statistics, metrics=rollout.metrics | metrics)
@@ -148,7 +156,7 @@ def forward(trainer: Trainer, frozen: Params, trained: Params, rollout: Rollout)
 def _forward(
     trainer: Trainer, frozen: Params, trained: Params, batch: Experience, entropy: jax.Array | None
 ) -> tuple[Experience, Metrics, Metrics]:
-    """Returns the batch with the models' outputs, the metrics of each response, and those of the batch."""
+    """Returns (the batch with log-probs and values added, per-response metrics, whole-batch metrics)."""
     algorithm = trainer.algorithm
     if batch.forced is not None:
         batch = batch.replace(forced=batch.forced & ~batch.mask)
@@ -161,7 +169,8 @@ def _forward(
             batch = batch.replace(ref_logprobs=now.ref_logprobs)
         if batch.sequences.allowed is not None:
             batch = batch.replace(unmasked_logprobs=now.raw_logprobs)
-        if not batch.logprobs_from_sampler:  # recomputing them makes the first update's ratio exactly 1
+        # Old log-probs from a forward pass make the first update's importance ratio exactly 1.
+        if not batch.logprobs_from_sampler:
             batch = batch.replace(logprobs=now.logprobs)
             statistics["entropy"] = masked_mean(now.entropy, batch.mask, -1)
             if algorithm.response_metrics:
@@ -172,7 +181,9 @@ def _forward(
 
     batch, statistics = trainer.map_microbatches(one_pass, frozen, trained, batch)
     s, metrics = batch.sequences, {}
-    if not batch.logprobs_from_sampler:  # otherwise the update measures the gap
+    # Measure how far the sampler's log-probs are from the recomputed ones. If the log-probs were not
+    # recomputed, the loss function measures that gap instead.
+    if not batch.logprobs_from_sampler:
         metrics[SAMPLER_GAP] = masked_mean(abs(batch.sampler_logprobs - batch.logprobs), batch.mask)
     elif entropy is not None:
         statistics["entropy"] = masked_mean(entropy, batch.mask, -1)
@@ -180,7 +191,9 @@ def _forward(
     if batch.ref_logprobs is not None:
         statistics["token_kl"] = select(batch.mask, k1(batch.raw_logprobs, batch.ref_logprobs))
         statistics["kl"] = statistics["token_kl"].sum(-1)
-        if "entropy" in statistics:  # absent under guided sampling, where k3 would be biased
+        # "entropy" is missing if a logits processor changed the sampled distribution. The k3 estimate would
+        # then be biased, so it is skipped too.
+        if "entropy" in statistics:
             statistics["kl_k3"] = select(batch.mask, k3(batch.raw_logprobs, batch.ref_logprobs)).sum(-1)
     if s.allowed is not None:
         sizes = jax.lax.population_count(s.allowed).sum(-1, dtype=jnp.int32)
@@ -202,7 +215,7 @@ def completions_of(trainer: Trainer, rollout: Rollout) -> Completions:
 
 
 def score(trainer: Trainer, rollout: Rollout) -> Rollout:
-    """Calls the rewards on this host's responses, and adds the scores of all hosts to the batch."""
+    """Calls the reward functions on this host's responses, and adds all hosts' scores to the batch."""
     started = time.perf_counter()
     completions = completions_of(trainer, rollout)
     shape = (len(rollout.prompts.rows), *rollout.batch.mask.shape[1:])  # this host's [B, G, R]
@@ -219,7 +232,8 @@ def score(trainer: Trainer, rollout: Rollout) -> Rollout:
     samples = trainer.rewards.samples(completions, scores)
     if "token_kl" in statistics:
         _annotate(samples, "token_kl", statistics.pop("token_kl"))
-    if completions.transcripts:  # an episode's reported length leaves out the tools' tokens
+    if completions.transcripts:
+        # For multi-turn episodes, report a length that counts only the model's tokens, not tool output.
         del statistics["length"]
         reported = merged(reported, completions.episode_counts())
     statistics = merged({name: x.reshape(shape[:2]) for name, x in reported.items()}, statistics)
@@ -231,7 +245,10 @@ def score(trainer: Trainer, rollout: Rollout) -> Rollout:
 
 
 def _annotate(samples: list[dict[str, Any]], name: str, values: np.ndarray) -> None:
-    """Gives each sample a number per token, from [B, G, R] values, or from [B, G] for whole responses."""
+    """Stores one number per token under `name` in each logged sample.
+
+    `values` is [B, G, R], or [B, G] to repeat a response's value for all of its tokens.
+    """
     for sample, row in zip(samples, values.reshape(len(samples), -1), strict=True):
         row = np.roll(row.astype(float).round(4), -episode_of(sample).get("start", 0))
         sample[name] = np.resize(row, len(sample["completion_ids"])).tolist()
@@ -245,7 +262,8 @@ def replace_tied_groups(
 ) -> Rollout:
     """Replaces each group whose rewards are all equal with a group sampled for another prompt.
 
-    It samples at most `dynamic_batches` batches, counting the first. Groups that are still tied then stay.
+    At most `dynamic_batches` batches are sampled, including the original one. Any tied groups that are left
+    after that stay in the batch.
     """
     if trainer.options.dynamic_batches == 1:
         return rollout
@@ -253,10 +271,11 @@ def replace_tied_groups(
     was_tied = hosts.fetch(_tied_groups(batch))
     tied, batches = np.flatnonzero(was_tied), 1
     while len(tied) and batches < trainer.options.dynamic_batches:
-        # The extra prompts are drawn at random, so that later steps keep their order of the data.
+        # Draw the extra prompts at random, so that the data order of later steps is unaffected.
         random = np.random.RandomState([trainer.seed, rollout.step, batches])
         prompts = data.batch(hosts.local_slice(random.randint(len(data), size=len(was_tied))))
-        extra_key = jax.random.fold_in(key, 2**31 + batches)  # smaller numbers give the keys of the rows
+        # The offset of 2**31 avoids reusing a prompt's key, which is `key` folded with its row number.
+        extra_key = jax.random.fold_in(key, 2**31 + batches)
         extra = collect(trainer, frozen, trained, prompts, extra_key, rollout.step, training=True)
         extra_batch = _with_dynamic_reward(trainer, extra)
         untied = np.flatnonzero(~hosts.fetch(_tied_groups(extra_batch)))[: len(tied)]
@@ -271,7 +290,7 @@ def replace_tied_groups(
 
 
 def _with_dynamic_reward(trainer: Trainer, rollout: Rollout) -> Experience:
-    """Returns the rollout's batch, with the scores of the reward that decides which groups are tied."""
+    """Returns the rollout's batch, adding the scores of the `dynamic_reward` to its extras if one is set."""
     if (name := trainer.options.dynamic_reward) is None:
         return rollout.batch
     scores = hosts.to_global(rollout.statistics[f"reward/{name}"])
@@ -282,7 +301,8 @@ def _with_dynamic_reward(trainer: Trainer, rollout: Rollout) -> Experience:
 def _tied_groups(batch: Experience) -> jax.Array:
     """Returns a [B] mask of the groups whose rewards are all equal.
 
-    It compares `dynamic_reward` in the groups that this reward scored, and otherwise the total reward.
+    Ties are judged by the total reward. If the setting `dynamic_reward` names a reward, that reward is used
+    instead in every group that it scored.
     """
     tied = ~varies(batch.scores + batch.token_scores.sum(-1), batch.counted, -1)
     if (scores := batch.extras.get(DYNAMIC_REWARD)) is None:
@@ -293,7 +313,7 @@ def _tied_groups(batch: Experience) -> jax.Array:
 
 @jax.jit
 def _take_rows(first: Experience, second: Experience, order: jax.Array) -> Experience:
-    """Concatenates two batches, and takes the rows `order`. Batches of episodes may differ in width."""
+    """Concatenates two batches, padding them to the same width, and selects the rows listed in `order`."""
 
     def rows(path: tuple, *parts: jax.Array) -> jax.Array:
         shape, padded = np.max([x.shape for x in parts], 0), []
@@ -313,7 +333,9 @@ def add_advantages(trainer: Trainer, rollout: Rollout, state: State) -> tuple[Ro
     batch, carry, *metrics = trainer.jit(compute_advantages)(rollout.batch, state.carry)
     if trainer.algorithm.needs_reward:
         advantages = hosts.to_local(batch.advantages)
-        if rollout.replaced is not None:  # the logs show the original groups, which were not trained on
+        if rollout.replaced is not None:
+            # The logged samples are from before dynamic sampling. Log an advantage of 0 for the groups that
+            # it replaced, since they are not trained on.
             advantages = (advantages.T * ~rollout.replaced).T
         _annotate(rollout.samples, "token_advantage", advantages)
     rollout = replace(rollout, batch=batch, metrics=merged(rollout.metrics, *hosts.fetch(metrics)))
@@ -325,7 +347,8 @@ def compute_advantages(
 ) -> tuple[Experience, Carry, Metrics, Metrics]:
     """Shapes the scores, calls the algorithm's `advantages`, and adapts the KL coefficient for the next step.
 
-    Returns the batch, the next carry, the shared metrics and the algorithm's own.
+    Returns the batch, the updated KL coefficient and score statistics, the metrics that all algorithms log,
+    and the algorithm's own metrics.
     """
     if not trainer.algorithm.needs_reward:
         batch, algorithm_metrics = _algorithm_advantages(trainer, batch.replace(scored=None), carry.kl_coef)
@@ -336,7 +359,9 @@ def compute_advantages(
     scores, moments = shaping(totals, batch.finished, carry.moments, counted)
     metrics = _reward_diagnostics(batch)
     metrics |= {"score": jnp.mean(scores, where=counted), "kl_coef": carry.kl_coef}
-    if trainer.options.dynamic_reward:  # a tied group that was not replaced would train on the other rewards
+    if trainer.options.dynamic_reward:
+        # Drop the groups that are still tied on `dynamic_reward`. Otherwise the other rewards alone would
+        # decide their advantages.
         counted &= ~_tied_groups(batch)[:, None]
     token_scores = batch.token_scores * shaping.token_factor(totals, batch.finished, moments)[..., None]
     batch = batch.replace(scores=scores - token_scores.sum(-1), token_scores=token_scores)
@@ -369,7 +394,7 @@ def _algorithm_advantages(
 
 
 def _without_unscored(batch: Experience, counted: jax.Array) -> Experience:
-    """Masks the tokens of unscored responses, and gives those the mean score of their group."""
+    """Removes unscored responses from the action mask, and gives each the mean score of its group."""
     total = batch.scores + batch.token_scores.sum(-1)
     return batch.replace(
         sequences=batch.sequences.replace(action_mask=batch.mask & counted[..., None]),
@@ -379,7 +404,7 @@ def _without_unscored(batch: Experience, counted: jax.Array) -> Experience:
 
 
 def _reward_diagnostics(batch: Experience) -> Metrics:
-    """Measures whether the raw rewards vary within groups, and how closely they follow the length."""
+    """Measures whether the raw rewards vary within groups, and their correlation with response length."""
     rewards, mask = batch.scores + batch.token_scores.sum(-1), batch.counted
     lengths = (batch.mask if batch.forced is None else batch.mask | batch.forced).sum(-1)
     x, y = (select(mask, z - masked_mean(z, mask)) for z in (rewards, lengths))

@@ -1,6 +1,7 @@
 """A run's networks, such as the policy, the reference and the critic, and their outputs on a batch.
 
-Each is called a role. Its weights are those of a frozen base model, with any trained weights laid over them.
+Each network is called a role. A role's weights are those of a frozen pretrained model, with any trained
+weights replacing or adding to them.
 """
 
 import dataclasses
@@ -25,27 +26,31 @@ from rlhf_jax.sampling.decode import LogitsProcessor
 from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
 from rlhf_jax.sampling.sampler import PolicyWeights
 
-TARGET = "target"  # the entry of `trained` that holds target networks, which the optimizer does not update
+# The key, among the trained weights, of the target networks. The optimizer does not update them.
+TARGET = "target"
 LOGITS_CHUNK = 1024  # tokens per device whose logits are in memory at a time
 
 
 @dataclass(frozen=True)
 class Role:
-    """One network of a run. The role called `name` has the weights `overlay(frozen[base], trained[name])`."""
+    """One network of a run, such as the policy or the critic.
+
+    Its weights are the frozen pretrained weights `frozen[base]`, combined with its own entry of `trained`.
+    """
 
     model: Model
     base: str = "base"
     depth: int | None = None  # if set, the embeddings and this many of the lowest blocks are frozen
-    trunk: str | None = None  # if set, this role is only a head on the hidden states of that role
+    trunk: str | None = None  # if set, names the network whose hidden states this one's head reads
     trains: bool = False
     new_head: Callable[[jax.Array], Params] | None = None  # makes a head's initial weights from a key
 
 
 class Forward:
-    """The outputs of the current weights on a batch. Each is computed when it is first read, and then shared.
+    """The outputs of a run's networks on a batch. Each is computed on first access, and then cached.
 
-    A loss term is differentiated through these. Unless noted, they are [B, G, R], and 0 in the padding.
-    `sampling` gives the temperature and the minimum length; None leaves the logits as they are.
+    Loss terms read these outputs, and gradients flow through them. Unless noted, they are [B, G, R], and 0 in
+    the padding. `sampling` gives the temperature and the minimum length; None leaves the logits as they are.
     """
 
     def __init__(
@@ -66,7 +71,7 @@ class Forward:
 
     @property
     def logprobs(self) -> jax.Array:
-        """The policy's log-prob of each response token, renormalised over any token mask."""
+        """The policy's log-prob of each response token, renormalised if only some tokens were allowed."""
         return self._token_statistics("policy")[0]
 
     @property
@@ -75,7 +80,7 @@ class Forward:
 
     @property
     def raw_logprobs(self) -> jax.Array:
-        """The policy's log-probs over the whole vocabulary, regardless of any token mask."""
+        """The policy's log-prob of each response token, ignoring any restriction on the allowed tokens."""
         return self.logprobs_of("policy")
 
     @property
@@ -83,12 +88,15 @@ class Forward:
         return self.logprobs_of("reference")
 
     def logprobs_of(self, role: str) -> jax.Array:
-        """Returns `raw_logprobs` under any role, such as a frozen teacher."""
+        """Returns the log-prob of each response token under the network named `role`, such as a teacher."""
         return self._token_statistics(role)[2]
 
     @functools.cached_property
     def values(self) -> jax.Array:
-        """The critic's value before each token. The padding is not zeroed: it starts with the final value."""
+        """The critic's value before each response token.
+
+        Padding is not zeroed: the first padding position holds the value after the response's last token.
+        """
         return self._model("critic").head(self.params["critic"], self.hidden("critic"))[..., 0]
 
     @functools.cached_property
@@ -97,17 +105,17 @@ class Forward:
         return self.final_output("critic")
 
     def final_output(self, role: str) -> jax.Array:
-        """Returns the output of a role's scalar head after the whole response. [B, G]."""
+        """Returns the named network's scalar head output after the last response token. [B, G]."""
         return self._model(role).head(self.params[role], self.final_hidden(role))[..., 0]
 
     def final_hidden(self, role: str) -> jax.Array:
-        """Returns the hidden state that `final_output` reads. [B, G, D]."""
+        """Returns the named network's hidden state after the last response token. [B, G, D]."""
         model = self._model(role)
         return model.last_state(self.params[self.roles[role].trunk or role], self.batch.sequences)
 
     def hidden(self, role: str = "policy") -> jax.Array:
-        """Returns a role's final hidden states, [B, G, R, D]."""
-        self._model(role)  # raises if there is no such role
+        """Returns the last-layer hidden states of the network named `role`. [B, G, R, D]."""
+        self._model(role)  # raises a clear error if the run has no network with this name
         name = self.roles[role].trunk or role
         if name not in self._hidden:
             frozen_activations = self.batch.frozen_activations.get(self.roles[name].base)
@@ -118,7 +126,10 @@ class Forward:
 
     @property
     def router_load(self) -> jax.Array:
-        """The busiest expert's tokens divided by the average, as a mean over layers. [B, G], all equal."""
+        """The imbalance of MoE routing: the busiest expert's token count over the mean count.
+
+        It is averaged over layers, and the one resulting number is broadcast to [B, G].
+        """
         shape = self.hidden().shape[:2]
         counts = jnp.stack(self._routed["policy"]).sum((1, 2))
         return jnp.full(shape, (counts.max(-1) / jnp.maximum(counts.mean(-1), 1e-9)).mean())
@@ -132,10 +143,11 @@ class Forward:
         return TokenChunks(self.batch.sequences, self._logits_chunk)
 
     def map_logits(self, fn: Callable[..., Any], roles: Sequence[str] = ("policy",), *arrays: Any) -> Any:
-        """Reduces logits without ever holding them all: `fn(*logits of each role, *arrays)`, chunk by chunk.
+        """Applies `fn` to the logits one chunk of C tokens at a time, so they are never all in memory.
 
-        `fn` gets [B, C, V] logits, after the temperature and the minimum length, and the matching [B, C]
-        slices of the [B, G, R] `arrays`. It returns [B, C] arrays, which come back as [B, G, R].
+        `fn` receives the [B, C, V] logits of each network in `roles`, with the temperature and minimum length
+        applied, followed by the matching [B, C] slices of the [B, G, R] `arrays`. It returns [B, C] arrays,
+        which are reassembled into [B, G, R].
         """
         hidden_states, chunks = [self.hidden(role) for role in roles], self.token_chunks()
         projections = []
@@ -169,7 +181,7 @@ class Forward:
 def _token_statistics(
     logits: jax.Array, tokens: jax.Array, allowed: jax.Array | None
 ) -> tuple[jax.Array, ...]:
-    """Returns the log-probs and entropy within the token mask `allowed`, and the log-probs without it."""
+    """Returns (log-probs, entropy) over the `allowed` tokens, then log-probs over the whole vocabulary."""
     unmasked = token_logprobs(logits, tokens)
     if allowed is None:
         return unmasked, entropy(logits), unmasked
@@ -179,11 +191,12 @@ def _token_statistics(
 
 @dataclass(frozen=True, eq=False)
 class Roles(Mapping[str, Role]):
-    """A run's roles by name. It holds no weights: those are the arguments `frozen` and `trained`."""
+    """Maps each name, such as "policy", to a network's description. Weights are passed in separately."""
 
     by_name: Mapping[str, Role]
-    forward: Callable[..., Any] = Forward  # makes the first argument of loss terms; it may be a subclass
-    # (trained, whether the rollout is for training) -> the processor to sample with, if any
+    # Builds the object from which loss terms read model outputs. An algorithm may supply its own class.
+    forward: Callable[..., Any] = Forward
+    # (trained weights, whether the rollout is for training) -> the logits processor to sample with, or None
     logits_processor: Callable[[Params, bool], LogitsProcessor | None] | None = None
 
     def __getitem__(self, name: str) -> Role:
@@ -210,7 +223,10 @@ class Roles(Mapping[str, Role]):
         return PolicyWeights(self.params("policy", frozen, trained), processor)
 
     def with_frozen_activations(self, frozen: Params, batch: Experience) -> Experience:
-        """Runs each base's frozen lower blocks, once for all the roles on it and for all epochs."""
+        """Runs the frozen lower blocks of each pretrained model, and stores their outputs in the batch.
+
+        All networks that share those blocks then reuse the outputs, in every epoch.
+        """
         by_base = {role.base: role for role in self.values()}
         activations = {
             base: role.model.frozen_activations(frozen[base], batch.sequences, role.depth)
@@ -225,7 +241,10 @@ class Roles(Mapping[str, Role]):
 
 
 def padded_prompts(roles: Roles, ids: Sequence[Sequence[int]], response_length: int) -> Sequences:
-    """Pads prompts to a multiple of 16 tokens, so that few shapes compile, if the response still fits."""
+    """Left-pads prompts to a multiple of 16 tokens, so that few distinct shapes are compiled.
+
+    If the response would then exceed the models' context length, it pads only to the longest prompt.
+    """
     limit = min(role.model.arch.max_positions or 2**31 for role in roles.values())
     longest = max(map(len, ids))
     rounded = longest + -longest % 16

@@ -31,22 +31,22 @@ if TYPE_CHECKING:
     from rlhf_jax.episodes.run import Episodes
 
 T = TypeVar("T")
-Floats = dict[str, Any]  # the float fields of a dataclass by name, nested as the dataclass is
+Floats = dict[str, Any]  # a dataclass's float fields by name; a nested dataclass gives a nested dict
 
 
 class Sizes(NamedTuple):
     """Batch and chunk sizes. Only `batch` changes the results; the others trade speed for memory."""
 
     batch: int = 1  # prompts per step
-    forward: int = 64  # responses per device in a pass without gradients
-    update: int = 64  # responses per device in a pass with gradients
+    forward: int = 64  # responses per device in a forward pass without gradients
+    update: int = 64  # responses per device in a forward and backward pass
     logits_chunk: int = LOGITS_CHUNK
     pack: bool = True  # whether to leave padding out of the matmuls
 
 
 @dataclass(frozen=True)
 class RolloutSettings:
-    """The config section `rollout`: the correction for the sampler's rounding, and dynamic sampling."""
+    """The `rollout` config section: truncated importance sampling and dynamic sampling."""
 
     sampler_cap: float | None = setting(None, Range(lambda x: x >= 1, "at least 1"))
     dynamic_batches: int = setting(1, POSITIVE)
@@ -57,7 +57,7 @@ class RolloutSettings:
 
 @dataclass(eq=False, kw_only=True)
 class Trainer:
-    """The parts of a run. Those that it does not need, such as a reward model's `sampler`, stay None."""
+    """The components of a training run. Unneeded ones stay None, such as `sampler` for a reward model."""
 
     algorithm: Algorithm
     settings: Settings
@@ -67,7 +67,7 @@ class Trainer:
     data: "Datasets" = None  # type: ignore[assignment]
     seed: int = 0
 
-    # For an algorithm that generates, in training or only in evaluation.
+    # These fields are used only by algorithms that generate text, whether in training or in evaluation.
     sampler: Sampler = None  # type: ignore[assignment]
     group: int = 1  # responses per prompt
     rewards: Rewards = None  # type: ignore[assignment]
@@ -77,7 +77,7 @@ class Trainer:
     options: RolloutSettings = RolloutSettings()
     recompute_logprobs: bool = False  # if True, the old log-probs always come from a forward pass
 
-    sampling: Sampling | None = None  # forward passes apply its temperature and minimum length
+    sampling: Sampling | None = None  # the temperature and minimum length to apply in forward passes
     whole_groups: bool = False  # if True, a prompt's responses always stay in the same microbatch
 
     def __post_init__(self) -> None:
@@ -85,7 +85,8 @@ class Trainer:
         self.terms = self._make_terms()
         self.mix_terms = self.algorithm.mix.terms if self.algorithm.mix else {}
         self._programs: dict[Hashable, Callable] = {}
-        # A user's function may branch on a setting, so settings are traced only if all the code is ours.
+        # Float settings become tracers under jit only if all the algorithm's functions are the library's own.
+        # A user's function might branch on a setting, which fails on a tracer.
         hooks = [*vars(self.algorithm).values(), *self.algorithm.term_edits]
         self._traces_settings = all(_is_ours(getattr(fn, "func", fn)) for fn in hooks if callable(fn))
         self._coefficients = {
@@ -100,7 +101,7 @@ class Trainer:
     # Forward passes
 
     def forward(self, frozen: Params, trained: Params, batch: Experience) -> Forward:
-        """Returns the `now` of loss terms: the models' outputs on `batch`, each computed when it is read."""
+        """Returns the models' outputs on `batch`, computed lazily. Loss terms receive these as `now`."""
         return self.roles.forward(self.roles, frozen, trained, batch, self.sampling, self.sizes.logits_chunk)
 
     def map(
@@ -110,7 +111,7 @@ class Trainer:
         trained: Params,
         batch: Experience,
     ) -> T:
-        """Computes `fn(now, batch, settings)` without gradients, one microbatch at a time.
+        """Computes `fn(model outputs, batch, settings)` without gradients, one microbatch at a time.
 
         Each `fn` is compiled once, so pass the same function object in every call.
         """
@@ -120,7 +121,7 @@ class Trainer:
     def map_microbatches(
         self, fn: Callable[[Forward, Experience], T], frozen: Params, trained: Params, batch: Experience
     ) -> T:
-        """Works like `map`, inside a jitted function whose batch is already `packed`."""
+        """Applies `fn` to each microbatch, for use under jit. First pass the sequences through `packed`."""
 
         def one_pass(microbatch: Experience) -> T:
             if self.algorithm.generates:
@@ -130,7 +131,10 @@ class Trainer:
         return map_groups(one_pass, batch, batch.mask.shape[:2], self.sizes.forward, self.whole_groups)
 
     def packed(self, sequences: Sequences) -> Sequences:
-        """Sets the packed size that `map_microbatches` needs. It reads the masks, so it cannot be jitted."""
+        """Returns `sequences` with the token count that each microbatch needs once padding is removed.
+
+        The count becomes a static shape and is read from the masks' values, so call this outside jit.
+        """
         if not self.sizes.pack:
             return sequences
         return packing.for_groups(sequences, self.sizes.forward, self.whole_groups)
@@ -148,7 +152,8 @@ class Trainer:
         """Returns `fn(trainer, *args)` as a jitted function of `args`, which is compiled once per trainer.
 
         The library's own coefficients, such as the learning rate, are arguments of the compiled program, so
-        that a sweep over them compiles once. `fn` gets a copy of the trainer in which they are tracers.
+        that a sweep over them compiles once. `fn` gets a copy of the trainer in which those coefficients are
+        tracers.
         """
         if fn not in self._programs:
 
@@ -160,7 +165,7 @@ class Trainer:
         return functools.partial(self._programs[fn], coefficients=self._coefficients)
 
     def program(self, phase: str, jitted: jax.stages.Wrapped) -> Callable:
-        """Returns `jitted` unchanged. The memory plan overrides this, to compile but not run programs."""
+        """Returns `jitted` unchanged. The memory planner overrides this hook to compile without running."""
         return jitted
 
     def _with_coefficients(self, coefficients: dict[str, Floats]) -> "Trainer":
@@ -177,7 +182,7 @@ class Trainer:
     # The loss
 
     def _make_terms(self) -> Terms:
-        """Returns the algorithm's terms with the KL term and the diagnostics, after all `term_edits`."""
+        """Returns the algorithm's loss terms plus the KL and diagnostic terms, with `term_edits` applied."""
         terms = dict(self.algorithm.terms(self.settings))
         if self.algorithm.kl_in_loss and nonzero(self.kl.coef):
             if "kl" in terms:
@@ -201,7 +206,8 @@ class Trainer:
 def _kl_term(kl: KLPenalty, weights: Callable[[Experience], jax.Array]) -> Term:
     def penalty(now: Forward, batch: Experience) -> jax.Array:
         per_token = kl.estimator(now.logprobs, batch.ref_logprobs)
-        if kl.importance_weighted:  # the gradient of k3 is then that of KL(policy || reference)
+        # With the importance weight, the k3 estimate has the gradient of KL(policy || reference).
+        if kl.importance_weighted:
             per_token *= jnp.exp(select(batch.mask, now.logprobs - batch.logprobs))
         axes = weights(batch).ndim  # fewer than 3 if there is one weight per response or prompt
         return per_token if axes == 3 else select(batch.mask, per_token).sum(range(axes, 3))
@@ -210,7 +216,7 @@ def _kl_term(kl: KLPenalty, weights: Callable[[Experience], jax.Array]) -> Term:
 
 
 def _approx_kl(now: Forward, batch: Experience) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """Measures how far the step's earlier updates have moved the policy from the one that sampled."""
+    """Estimates the KL between the policy that sampled the batch and the policy as updated since then."""
     return k3(batch.logprobs, now.logprobs), {"ratio": jnp.exp(now.logprobs - batch.logprobs)}
 
 
@@ -220,16 +226,16 @@ def _map_with_settings(
     return trainer.map_microbatches(lambda now, part: fn(now, part, trainer.settings), frozen, trained, batch)
 
 
-# Coefficients
+# Passing float settings into jitted functions as arguments
 
 
 def nonzero(coefficient: object) -> bool:
-    """Returns `bool(coefficient)`, or True for a tracer, since only nonzero coefficients are traced."""
+    """Returns whether a coefficient is nonzero. A tracer counts as nonzero, as zeros are never traced."""
     return isinstance(coefficient, jax.core.Tracer) or bool(coefficient)
 
 
 def with_floats(settings: T, floats: Floats) -> T:
-    """Returns a copy of a dataclass with these values. They may be tracers, so its checks are skipped."""
+    """Returns a copy of a dataclass with `floats` set. It skips validation, which fails on tracers."""
     if not floats:
         return settings
     settings = copy.copy(settings)
@@ -240,7 +246,10 @@ def with_floats(settings: T, floats: Floats) -> T:
 
 
 def _floats(settings: object) -> Floats:
-    """Returns the floats of one of the library's dataclasses. A 0 turns a feature off, so it is left out."""
+    """Returns the nonzero float fields of a library dataclass, and {} for any other object.
+
+    A value of 0 turns a feature off, so it must stay a Python constant instead of becoming a tracer.
+    """
     if not (dataclasses.is_dataclass(settings) and _is_ours(type(settings))):
         return {}
     floats = {}

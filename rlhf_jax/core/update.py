@@ -28,12 +28,13 @@ from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.settings import BELOW_ONE, FRACTION, POSITIVE, Idle, declared, derived, setting
 
 RESERVED_METRICS = ("loss", "grad_norm", "update_norm", "applied", "non_finite", "stop", "ran", "step")
-SAMPLER_GAP = "sampler_gap"  # the mean distance between the sampler's log-probs and the training pass's
+# The name of the metric for mean |sampler's log-prob - training forward pass's log-prob|.
+SAMPLER_GAP = "sampler_gap"
 
 Weights = dict[str, jax.Array]  # for each loss term, the weight of each token, response or prompt
 
 
-# The training state. Checkpoints store these field names.
+# The training state. Checkpoints store these classes' field names, so renaming one breaks old checkpoints.
 
 
 class Carry(NamedTuple):
@@ -44,11 +45,11 @@ class Carry(NamedTuple):
 
 
 class Best(NamedTuple):
-    """The best validation so far."""
+    """The best validation result so far."""
 
     score: jax.Array  # higher is better
-    step: jax.Array  # 0 if there is none
-    waited: jax.Array  # how many validations have followed it
+    step: jax.Array  # the step that had the best score; 0 if there is no best score yet
+    waited: jax.Array  # how many validations have run since the best one
 
     @classmethod
     def none(cls) -> "Best":
@@ -56,12 +57,15 @@ class Best(NamedTuple):
 
 
 class State(struct.PyTreeNode):
-    """All that changes in training, and so all that a checkpoint holds. Random keys derive from the step."""
+    """Everything that changes during training, which is also everything that a checkpoint holds.
+
+    It has no random key, since keys are derived from the step number.
+    """
 
     step: jax.Array  # steps finished
-    trained: Params  # by role, the float32 weights that train; and any target networks
+    trained: Params  # each network's trainable float32 weights by name, plus any target networks
     opt_state: optax.OptState
-    carry: Any  # a `Carry`, or () for an offline algorithm
+    carry: Any  # the KL coefficient and score statistics (a `Carry`), or () for an offline algorithm
     bad_updates: jax.Array  # how many updates in a row were not finite
     best: Best
 
@@ -79,7 +83,8 @@ def initial_state(trainer: Trainer, trained: Params) -> State:
     opt_state = trainer.optimizer.transformation().init(optimized(trained))
     carry = Carry(jnp.float32(trainer.kl.coef), Moments.empty()) if trainer.algorithm.online else ()
     state = State(zero, trained, opt_state, carry, zero, Best.none())
-    # A weakly typed leaf would come back from the update or a checkpoint with another type, and recompile.
+    # Remove weak types. A weakly typed leaf would come back strongly typed from an update or a checkpoint,
+    # and the changed type would trigger a recompilation.
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
 
 
@@ -98,7 +103,8 @@ def update(
     started = time.perf_counter()
     mixed = mixed_batches(trainer, trainer.algorithm.mix, step) if trainer.algorithm.mix else None
     if trainer.sizes.pack:
-        steps = Budget(prompt=8, response=8)  # packed sizes are rounded up to eighths of the padded size
+        # Round each microbatch's packed token count up to a multiple of 1/8 of its padded size.
+        steps = Budget(prompt=8, response=8)
         sequences = packing.fitted(batch.sequences, steps, Minibatcher.of(trainer), key)
         batch = batch.replace(sequences=sequences)
     shardings = jax.tree.map(lambda x: x.sharding, state)
@@ -108,7 +114,7 @@ def update(
 
 
 def mixed_batches(trainer: Trainer, mix: Mix, step: int) -> Experience:
-    """Returns a batch of the extra data, such as pretraining text, for each update of a step, stacked."""
+    """Returns one batch of auxiliary data (such as pretraining text) per update of the step, stacked."""
     updates = trainer.updates.epochs * trainer.updates.minibatches
     numbers = range(step * updates, (step + 1) * updates)
     batches = [mix.examples.training_batch(mix.batch_size, trainer.seed, n).sequences for n in numbers]
@@ -123,7 +129,7 @@ def _scan_minibatches(
     key: jax.Array,
     mixed: Experience | None,
 ) -> tuple[State, Metrics]:
-    """Runs all the updates of a step. Once `stop_kl` has been reached, it skips those that remain."""
+    """Runs all the updates of a step, skipping the remaining ones once the KL passes the `stop_kl` limit."""
     if before_update := trainer.algorithm.before_update:
         state = state.replace(trained=before_update(state.trained, state.step, trainer.settings))
 
@@ -162,7 +168,8 @@ def _optimizer_step(
     stop = jnp.array(False)
     if trainer.updates.stop_kl is not None:
         stop = (metrics["approx_kl"] > 1.5 * trainer.settings.stop_kl) & finite
-    # Adam turns finite gradients into finite updates. Another optimizer's are checked, at a cost in memory.
+    # Adam turns finite gradients into finite updates, so only a custom optimizer's updates are checked for
+    # NaN and inf. The check costs memory, because the old state must be kept.
     is_adam = trainer.optimizer.custom is None
 
     def apply(state: State, grads: Params) -> tuple[State, jax.Array]:
@@ -214,13 +221,14 @@ def gradients(
 def loss(
     trainer: Trainer, frozen: Params, trained: Params, batch: Experience, weights: Weights
 ) -> tuple[jax.Array, Metrics]:
-    """Returns a microbatch's weighted loss and metrics. Their sums over microbatches are the means."""
+    """Returns a microbatch's share of the loss and metrics. The shares sum to the minibatch's means."""
     now = trainer.forward(frozen, trained, batch)
     total, metrics = jnp.zeros(()), {}
     if batch.logprobs_from_sampler:
         metrics[SAMPLER_GAP] = jnp.sum(abs(batch.logprobs - now.logprobs) * weights[SAMPLER_GAP])
         if trainer.updates.epochs * trainer.updates.minibatches == 1:
-            # These very weights sampled the batch, so the ratio is exactly 1.
+            # With one update per step, the current weights are the ones that sampled the batch. Using their
+            # log-probs as the old log-probs makes the importance ratio exactly 1.
             batch = batch.replace(logprobs=jax.lax.stop_gradient(now.logprobs))
     for name, term in trainer.terms.items():
         for label, values in evaluate_term(name, term, now, batch, weights[name]).items():
@@ -233,7 +241,7 @@ def loss(
 
 
 def evaluate_term(name: str, term: Term, now: Forward, batch: Experience, weights: jax.Array) -> Metrics:
-    """Returns a term's unreduced values, followed by its metrics, under their names in the logs."""
+    """Returns a loss term's unreduced values and its metrics, in one dict keyed by their logged names."""
     result = term.fn(now, batch)
     values, metrics = result if isinstance(result, tuple) else (result, {})
     outputs = {f"loss/{name}" if nonzero(term.coef) else name: values} | metrics
@@ -248,7 +256,7 @@ def evaluate_term(name: str, term: Term, now: Forward, batch: Experience, weight
 
 @dataclass(frozen=True)
 class Minibatcher:
-    """Splits a step's batch into minibatches, and those into microbatches."""
+    """Splits a step's batch into minibatches, and each minibatch into microbatches."""
 
     epochs: int
     minibatches: int
@@ -261,7 +269,7 @@ class Minibatcher:
         return cls(updates.epochs, updates.minibatches, trainer.whole_groups, trainer.sizes.update)
 
     def minibatch_rows(self, key: jax.Array, prompts: int) -> jax.Array:
-        """Returns the rows of each update, [epochs x minibatches, rows]."""
+        """Returns the shuffled prompt indices of each minibatch, [epochs x minibatches, prompts in each]."""
         keys = jax.random.split(key, self.epochs)
         orders = jax.vmap(lambda key: jax.random.permutation(key, prompts))(keys)
         return orders.reshape(self.epochs * self.minibatches, -1)
@@ -275,7 +283,7 @@ class Minibatcher:
         return balanced_chunks(tree, counts.prompt + counts.response.sum(-1), limit)
 
     def __call__(self, counts: TokenCounts, key: jax.Array) -> TokenCounts:
-        """Returns the token counts of every microbatch of the step, which decide the size to pack into."""
+        """Returns the token counts of all the step's microbatches, from which their packed size is chosen."""
 
         def cut(rows: jax.Array) -> TokenCounts:
             part = jax.tree.map(lambda x: x[rows], counts)
@@ -286,7 +294,7 @@ class Minibatcher:
 
 # The optimizer
 
-# Each maps the fraction of steps done to a fraction of the peak learning rate.
+# Each schedule maps the fraction of steps done to a fraction of the peak learning rate.
 SCHEDULES: dict[str, Callable[[jax.Array], jax.Array]] = {
     "constant": jnp.ones_like,
     "linear": lambda done: 1 - done,
@@ -295,7 +303,7 @@ SCHEDULES: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def custom_optimizer(spec: object, field: str) -> optax.GradientTransformation:
-    """Resolves an Optax optimizer, or a function without arguments that makes one."""
+    """Returns the Optax optimizer that `spec` gives, either directly or as a function with no arguments."""
     optimizer = resolve_value(spec, field)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise UserError(f"{field} needs an Optax optimizer, not a {type(optimizer).__name__}.")
@@ -304,7 +312,10 @@ def custom_optimizer(spec: object, field: str) -> optax.GradientTransformation:
 
 @dataclass(frozen=True)
 class AdamW:
-    """AdamW with a schedule that counts the run's steps, and a separate learning rate for the critic."""
+    """AdamW, with an optional separate learning rate for the critic.
+
+    The learning rate schedule advances once per training step, not once per optimizer update.
+    """
 
     learning_rate: float = 3e-6
     critic_learning_rate: float | None = setting(
@@ -318,8 +329,9 @@ class AdamW:
     b2: float = setting(0.999, BELOW_ONE)
     eps: float = setting(1e-8, POSITIVE)
     max_grad_norm: float | None = setting(1.0, POSITIVE)
-    custom: Any = setting(None, convert=custom_optimizer)  # an Optax optimizer, in place of all the above
-    steps: int = derived(1)  # of the whole run
+    # If set, this Optax optimizer is used instead of AdamW, and the fields above do not apply.
+    custom: Any = setting(None, convert=custom_optimizer)
+    steps: int = derived(1)  # the total number of training steps in the run
 
     def idle(self) -> Idle:
         if self.custom is not None:
@@ -328,7 +340,7 @@ class AdamW:
             yield ["final_fraction"], "with a constant schedule"
 
     def fraction(self, step: jax.Array | int) -> jax.Array:
-        """Returns the fraction of the peak rate at a 0-based step. It is above 0 at the last step too."""
+        """Returns the learning rate at a 0-based step, as a fraction of the peak. It never reaches 0."""
         done = jnp.clip((step - self.warmup_steps) / max(self.steps - self.warmup_steps, 1), 0, 1)
         decayed = self.final_fraction + (1 - self.final_fraction) * SCHEDULES[self.schedule](done)
         return jnp.where(step < self.warmup_steps, (step + 1) / (self.warmup_steps + 1), decayed)
@@ -337,7 +349,7 @@ class AdamW:
         return self.learning_rate * float(self.fraction(step))
 
     def transformation(self) -> optax.GradientTransformation:
-        """Returns the Optax optimizer. Its `update` takes `step=`, as the schedule counts the run's steps."""
+        """Returns the Optax optimizer. Its `update` takes the training step as `step=`."""
         if self.custom is not None:
             return self.custom
 
@@ -349,7 +361,7 @@ class AdamW:
             return scaled, state
 
         def clip(grads: Any, _: Any) -> Any:
-            """Clips by the global norm. On a CPU, Optax's version takes two more passes over the gradient."""
+            """Clips by the global norm. On a CPU, Optax's version reads the gradient two more times."""
             if self.max_grad_norm is None:
                 return grads
             return optax.tree.scale(jnp.minimum(self.max_grad_norm / optax.tree.norm(grads), 1), grads)
@@ -357,7 +369,7 @@ class AdamW:
         return optax.chain(
             optax.stateless(clip),
             optax.scale_by_adam(self.b1, self.b2, self.eps),
-            # Skip vectors: they are the biases and norm scales, whatever a model family names them.
+            # No weight decay on 1-D parameters, which are the biases and norm scales in every model family.
             optax.add_decayed_weights(self.weight_decay, lambda p: jax.tree.map(lambda x: x.ndim > 1, p)),
             optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), scale),  # type: ignore[arg-type]
         )

@@ -15,11 +15,11 @@ from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
 class Beams(NamedTuple):
     """K hypotheses per prompt, sorted from best to worst."""
 
-    scores: jax.Array  # [B, K]; -inf marks an unused entry
-    tokens: jax.Array  # [B, K, R]
-    logprobs: jax.Array  # [B, K, R]
-    lengths: jax.Array  # [B, K]
-    stopped: jax.Array  # [B, K]
+    scores: jax.Array  # [B, K], for K beams per prompt; -inf marks an unused entry
+    tokens: jax.Array  # [B, K, R], for K beams per prompt
+    logprobs: jax.Array  # [B, K, R], for K beams per prompt
+    lengths: jax.Array  # [B, K], for K beams per prompt
+    stopped: jax.Array  # [B, K], whether each beam reached a stop token or string
 
     def best(self, count: int) -> tuple["Beams", jax.Array]:
         order = jax.lax.top_k(self.scores, count)[1]
@@ -34,8 +34,8 @@ def take(tree: Any, order: jax.Array) -> Any:
 def search(decoder: Decoder, prompts: Sequences, sampling: Sampling) -> Sampled:
     """Runs beam search with `sampling.beams` beams, and returns the best G for each prompt.
 
-    The decoder's cache must be a model's `Cache`. All beams of a prompt begin with the forced prefix of its
-    first response.
+    `decoder.cache` must be a model's KV cache (a `Cache`), since its rows are reordered with the beams. If
+    responses have forced prefixes, all beams of a prompt use the prefix of that prompt's first response.
     """
     batch, group, _ = prompts.response.shape
     width, length = sampling.beams, sampling.max_new_tokens
@@ -50,7 +50,8 @@ def search(decoder: Decoder, prompts: Sequences, sampling: Sampling) -> Sampled:
         only_prefix = jnp.where(jnp.arange(vocab) == prefix[..., slot, None], 0, FORBIDDEN)
         next_scores = jnp.where(forced[..., slot, None], only_prefix, next_scores)
 
-        # Keep enough candidates for `width` to continue even if every beam hits every stop token and string.
+        # Keep enough candidates that `width` beams can continue, even if each beam's best continuations are
+        # all stop tokens or stop strings.
         endings = len(sampling.stop_tokens) + len(sampling.stop_strings)
         count = width * min(1 + max(endings, 1), vocab)
         scores, chosen = jax.lax.top_k((live.scores[..., None] + next_scores).reshape(batch, -1), count)
@@ -65,7 +66,7 @@ def search(decoder: Decoder, prompts: Sequences, sampling: Sampling) -> Sampled:
             stopped,
         )
 
-        # A candidate may end only if it ranks among the first `width`.
+        # A candidate that ends is kept as a finished beam only if it ranks among the best `width` candidates.
         ends, normaliser = stopped | (slot + 1 == length), (slot + 1.0) ** sampling.length_penalty
         admitted = ends & (jnp.arange(count) < width) & searching[:, None]
         newly_ended = candidates._replace(scores=jnp.where(admitted, scores / normaliser, -jnp.inf))
@@ -78,7 +79,8 @@ def search(decoder: Decoder, prompts: Sequences, sampling: Sampling) -> Sampled:
     shape = (batch, width)
     blank, scores = jnp.zeros((*shape, length), jnp.int32), jnp.full(shape, -jnp.inf)
     ended = Beams(scores, blank, blank.astype(jnp.float32), blank[..., 0], jnp.zeros(shape, bool))
-    live = ended._replace(scores=ended.scores.at[:, 0].set(0))  # beams start identical, so keep just one
+    # All beams start out identical, so expand only the first. The others would yield duplicates.
+    live = ended._replace(scores=ended.scores.at[:, 0].set(0))
     history = sampling.begin(shape, decoder.seen, decoder.context)
     loop = (jnp.int32(0), jnp.ones(batch, bool), decoder.cache, history, decoder.first, live, ended)
     with jax.named_scope(DECODE):

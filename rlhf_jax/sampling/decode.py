@@ -19,8 +19,10 @@ from rlhf_jax.models.transformer import Cache
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling.rules import FORBIDDEN, NO_TOKEN, History, Sampling
 
-DECODE = "decode"  # the loop's name in a compiled program and in a profile
-FEWEST_ROWS = 8  # fewer rows are no faster on a CPU, where reading the weights dominates
+DECODE = "decode"  # the decode loop's name in compiled HLO and in profiles
+# The decode loop shrinks its batch as responses finish, but not below this size. On a CPU, a smaller batch is
+# no faster, because reading the weights dominates the time.
+FEWEST_ROWS = 8
 
 
 class Request(NamedTuple):
@@ -33,16 +35,16 @@ class Request(NamedTuple):
 
 
 class Decoder(NamedTuple):
-    """A source of next-token logits whose prompts are already prefilled."""
+    """Computes next-token logits, step by step, for a batch of prompts that are already prefilled."""
 
-    # (cache, tokens [B, G], batch) -> the logits of `batch.computed`, and the next cache
+    # (cache, last tokens [B, G], batch) -> (logits for the responses in `batch.computed`, updated cache)
     step: Callable[[Any, jax.Array, DecodeBatch], tuple[jax.Array, Any]]
     cache: Any  # any tree of arrays
-    first: jax.Array  # [B, G], the tokens for the first step
-    seen: jax.Array | None = None  # [B, V], the tokens before the response, for the repetition penalty
+    first: jax.Array  # [B, G], the input tokens of the first decoding step
+    seen: jax.Array | None = None  # [B, V], true for the ids in the prompt, for the repetition penalty
     allow: Callable[..., jax.Array] | None = None  # (cache, batch, logits) -> a mask of the allowed tokens
-    context: jax.Array | None = None  # [B, P], the tokens of `seen` in order, left-padded with -1
-    cache_rows: int | None = None  # as in `Request`
+    context: jax.Array | None = None  # [B, P], the prompt's token ids for the n-gram ban, left-padded with -1
+    cache_rows: int | None = None  # total KV cache rows on all devices; None gives every response a row
 
 
 def model_decoder(
@@ -75,20 +77,25 @@ def model_decoder(
 
 
 class LogitsProcessor(struct.PyTreeNode):
-    """Changes or masks the logits during sampling. Its arrays are arguments of the jitted sampler."""
+    """Changes or masks the logits during sampling. It is a pytree, so its arrays are traced under jit."""
 
-    # True if no training pass can compute the sampled distribution, so only the sampler knows its log-probs.
+    # True if the processor samples from a distribution that the training forward pass cannot reproduce. The
+    # sampler's log-probs are then used as the old log-probs.
     replaces_policy: ClassVar[bool] = False
-    # True if its decoder has `allow`. The training passes then renormalise over the tokens that were allowed.
+    # True if the processor restricts which tokens may be sampled, through `Decoder.allow`. The training
+    # forward pass then renormalises its log-probs over the allowed tokens.
     masks_tokens: ClassVar[bool] = False
-    # The scalar fields that a user may set for one call of a `Policy`, or for one evaluation.
+    # The names of the scalar fields that a user may override in one `Policy` call or one evaluation.
     options: ClassVar[tuple[str, ...]] = ()
 
     def decoder(self, model: Model, params: Params, request: Request) -> Decoder:
         raise NotImplementedError
 
     def for_decoding(self, params: Params, convert: Callable[[Params], Params]) -> Self:
-        """Returns a copy in which `convert` has laid out any model weights. `params` are the policy's."""
+        """Returns the processor with `convert` applied to any model weights that it holds.
+
+        `convert` casts and fuses weights for decoding. `params` are the policy's weights before conversion.
+        """
         return self
 
     @property
@@ -99,13 +106,13 @@ class LogitsProcessor(struct.PyTreeNode):
 
 class Sampled(NamedTuple):
     sequences: Sequences  # each response ends with its stop token, if it reached one
-    logprobs: jax.Array  # [B, G, R], under the filtered distribution; 0 at forced tokens and padding
+    logprobs: jax.Array  # [B, G, R], after filters such as top-k and top-p; 0 at forced tokens and padding
     finished: jax.Array  # [B, G], whether the response reached a stop token or string
-    entropy: jax.Array | None = None  # [B, G, R], of that distribution; None after a beam search
+    entropy: jax.Array | None = None  # [B, G, R], of the sampling distribution; None after a beam search
 
 
 class Outputs(NamedTuple):
-    """What the loop records at each response position."""
+    """What the decode loop records at each response position."""
 
     token: jax.Array
     logprob: jax.Array
@@ -114,7 +121,7 @@ class Outputs(NamedTuple):
 
 
 class DecodeState(NamedTuple):
-    """The carry of the decode loop."""
+    """The state that the decode loop passes from one iteration to the next."""
 
     steps: jax.Array  # how many times the loop has run
     lengths: jax.Array  # [B, G], how many tokens each response has
@@ -127,16 +134,17 @@ class DecodeState(NamedTuple):
 
 
 class ForcedTokens(NamedTuple):
-    """Tokens that the loop emits instead of sampling."""
+    """Tokens that the decode loop must emit at given positions, instead of sampling there."""
 
     tokens: jax.Array  # [B, G, R]
     mask: jax.Array  # [B, G, R], true where the token is forced
-    # [B, G], the token limit per episode; 0 once it has ended. If set, forced tokens never end a turn.
+    # [B, G], set only for multi-turn episodes: each episode's token limit, or 0 once the episode has ended.
+    # In episodes, a forced token never ends a turn, even if it is a stop token.
     limits: jax.Array | None = None
 
     @classmethod
     def of(cls, prompts: Sequences, length: int) -> "ForcedTokens":
-        """Pads the response tokens that `prompts` already have to [B, G, length]."""
+        """Builds the forced tokens from the response prefixes in `prompts`, padded to [B, G, length]."""
         if (given := prompts.response.shape[-1]) > length:
             raise ValueError(f"Prefixes of {given} tokens exceed max_new_tokens = {length}.")
         padding = ((0, 0), (0, 0), (0, length - given))
@@ -144,7 +152,10 @@ class ForcedTokens(NamedTuple):
 
 
 def row_keys(key: jax.Array, rows: jax.Array, group: int) -> jax.Array:
-    """Derives a key per response from the prompt indices `rows`, regardless of batching. [B] -> [B, G]."""
+    """Derives one random key per response from its prompt's index in `rows`. [B] -> [B, G].
+
+    A response's key therefore does not depend on how the prompts are batched.
+    """
     key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
     fold = jax.vmap(jax.random.fold_in, (None, 0))
     return jax.vmap(fold, (0, None))(fold(key, rows), jnp.arange(group))
@@ -177,13 +188,14 @@ def decode(
     sampling: Sampling,
     max_steps: int | None = None,
 ) -> DecodeState:
-    """Decodes until no response is `live`, or for at most `max_steps` steps."""
+    """Decodes until every response has stopped, or for at most `max_steps` steps."""
     length, in_episodes = sampling.max_new_tokens, forced.limits is not None
-    if forced.limits is not None and state.slot_table is not None:  # an episode keeps its row across turns
+    # Assign KV cache rows to episodes once, before the loop, since an episode keeps its row across turns.
+    if forced.limits is not None and state.slot_table is not None:
         state = state._replace(slot_table=refill(state.slot_table, forced.limits > 0))
 
     def step(rows: int | None, state: DecodeState) -> DecodeState:
-        """Adds one token to each live response that has a row of the KV cache."""
+        """Adds one token to each unfinished response that currently has a row of the KV cache."""
         slot_table = state.slot_table
         slots = jnp.minimum(state.lengths, length - 1)  # the index of each response's next token
         if slot_table is not None and not in_episodes:
@@ -192,7 +204,8 @@ def decode(
         if slot_table is None and not in_episodes:
             batch = batch._replace(shared_slot=state.steps)
 
-        # Only the responses in `batch.computed` get logits. `take` gathers them, and `put` scatters back.
+        # Logits are computed only for the responses in `batch.computed`. Its `take` gathers those responses'
+        # entries from [B, G] arrays, and its `put` scatters results back to [B, G].
         logits, cache = decoder.step(state.cache, state.previous, batch)
         allow = decoder.allow and functools.partial(decoder.allow, cache, batch)
         key_data, row_slots, history = batch.computed.take((jax.random.key_data(keys), slots, state.history))
@@ -205,7 +218,8 @@ def decode(
             allowed = jnp.packbits(allowed | (jnp.arange(allowed.shape[-1]) == token[..., None]), axis=-1)
         history, finished = sampling.advance(state.history, token, is_forced if in_episodes else None)
 
-        at = jnp.where(batch.active, slots, length)  # out of range for inactive responses
+        # Inactive responses get an out-of-range index, so that their writes are dropped.
+        at = jnp.where(batch.active, slots, length)
         drawn = drawn._replace(token=token, allowed=allowed)
         outputs = jax.tree.map(lambda x, new: _write(x, at, new), state.outputs, drawn)
         finished, history, token = jax.tree.map(
@@ -231,7 +245,10 @@ def decode(
 
 
 def live(state: DecodeState, forced: ForcedTokens) -> jax.Array:
-    """Returns a mask [B, G] of the responses that can continue. An episode also needs a KV cache row."""
+    """Returns a mask [B, G] of the responses that can continue decoding.
+
+    A multi-turn episode is included only while it holds a row of the KV cache.
+    """
     if forced.limits is None:
         return (state.lengths < forced.mask.shape[-1]) & ~state.finished
     going = (state.lengths < forced.limits) & ~state.finished
@@ -241,7 +258,11 @@ def live(state: DecodeState, forced: ForcedTokens) -> jax.Array:
 def result(
     prompts: Sequences, outputs: Outputs, lengths: jax.Array, finished: jax.Array, forced: jax.Array
 ) -> Sampled:
-    """Assembles what the loop recorded. `sequences.allowed` holds the tokens that passed every filter."""
+    """Builds a `Sampled` from the decode loop's outputs.
+
+    If a logits processor masks tokens, `sequences.allowed` marks the tokens that could be sampled at each
+    position, after all filters such as top-k.
+    """
     mask = jnp.arange(forced.shape[-1]) < lengths[..., None]
     actions = mask & ~forced
     sequences = prompts.replace(
@@ -251,9 +272,10 @@ def result(
 
 
 def _loop_sizes(rows: int, sampling: Sampling) -> list[tuple[int | None, int]]:
-    """Returns a pair for each decode loop: how many rows it computes (None is all), and how many it leaves.
+    """Returns (rows to compute, unfinished responses at which to exit) for each successive decode loop.
 
-    On a CPU, matmul time grows with the rows, so the last responses finish in a second, smaller loop.
+    Both counts are per device, and None means all rows. On a CPU, matmul time grows with the number of rows,
+    so the last few responses finish in a second, smaller loop.
     """
     fewer = max(rows // 4, FEWEST_ROWS)
     if sharding.platform() == "cpu" and sampling.uneven and fewer < rows:
@@ -289,16 +311,17 @@ def _next_tokens(
 
 
 def _whole_rows(logits: jax.Array) -> jax.Array:
-    """Reshards logits from vocabulary shards to row shards, which is cheaper than gathering them."""
+    """Reshards logits from a vocabulary split to a batch split, which is cheaper than an all-gather."""
     if len(logits) % sharding.axis_size(sharding.AXES) == 0:
         return sharding.constrain(logits, sharding.AXES)
     return sharding.constrain(logits, sharding.ROWS, "tensor")
 
 
 def _draw(key: jax.Array, slot: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Samples from softmax(logits [V]) in two passes, and returns the token, its log-prob and the entropy.
+    """Samples from softmax(logits [V]), and returns the token, its log-prob and the entropy.
 
-    It draws a block of the vocabulary and then a token in it, using 2 sqrt(V) random numbers instead of V.
+    It first draws a block of the vocabulary and then a token within that block, which takes 2 sqrt(V) random
+    numbers instead of V.
     """
     width = math.isqrt(logits.size - 1) + 1
     floor = 4 * FORBIDDEN  # finite, and below any token's logit

@@ -2,8 +2,8 @@
 
 The minimum length and the temperature are part of the policy: sampler, trainer and reference all apply them.
 Top-k, top-p, the repetition penalty, the n-gram ban, greedy decoding and beam search affect only the sampler,
-so training on their samples is biased. Under a logits processor that masks tokens, top-k, top-p and the
-n-gram ban become part of the mask instead.
+so training on their samples is biased. The exception is when a logits processor masks tokens, as in NLPO:
+top-k, top-p and the n-gram ban then become part of that mask, which training also applies.
 """
 
 import functools
@@ -23,11 +23,11 @@ NO_TOKEN = -1  # pads a history of token ids on the left
 
 
 class History(NamedTuple):
-    """The per-response state of the logits processors. A field is None if its processor is off."""
+    """The per-response state of the repetition penalty, stop strings and n-gram ban. None where unused."""
 
     seen: jax.Array | None  # [B, G, V], the tokens that the repetition penalty applies to
-    match: jax.Array | None  # [B, G], the state of the stop strings' automaton
-    tokens: jax.Array | None  # [B, G, R + P], every token that the decoder has read, for the n-gram ban
+    match: jax.Array | None  # [B, G], the current state of the automaton that matches stop strings
+    tokens: jax.Array | None  # [B, G, R + P], the prompt and response tokens so far, for the n-gram ban
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,18 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = setting(1.0, FRACTION)
-    top_p_before_temperature: bool = False  # as in summarize-from-feedback; Hugging Face does it after
+    # If True, top-p comes before the temperature, as in OpenAI's summarize-from-feedback, not Transformers.
+    top_p_before_temperature: bool = False
     repetition_penalty: float = setting(1.0, POSITIVE)
     stop_strings: tuple[str, ...] = ()
     beams: int = setting(1, POSITIVE)  # above 1, use beam search instead of sampling
-    # A finished beam's score is divided by its length to this power.
+    # A finished beam's score is divided by length ** length_penalty.
     length_penalty: float = setting(1.0, FINITE)
     no_repeat_ngram_size: int = 0  # 0 is off
-    learned_stops: bool = True  # also stop at the checkpoint's `learned_stop_tokens` and `stop_strings`
+    # Whether to also use the stop tokens and strings that the checkpoint was trained to end responses with.
+    learned_stops: bool = True
     stop_matcher: StopStrings | None = derived()  # finds `stop_strings` in token ids
-    tokenless: tuple[range, ...] = derived(())  # output ids that have no token in the tokenizer
+    tokenless: tuple[range, ...] = derived(())  # ids in the model's output layer that the tokenizer lacks
 
     @property
     def greedy(self) -> bool:
@@ -67,13 +69,16 @@ class Sampling:
 
     @property
     def filtered(self) -> bool:
-        """True if samples are drawn from a different distribution than the one `policy_logits` defines."""
+        """True if a setting such as top-k or beam search makes samples deviate from the trained policy."""
         searched = self.temperature == 0 or self.beams > 1
         penalized = self.repetition_penalty != 1 or self.no_repeat_ngram_size > 0
         return searched or penalized or self.top_k > 0 or self.top_p < 1
 
     def policy_logits(self, logits: jax.Array, slot: jax.Array) -> jax.Array:
-        """Applies the temperature and `forbid` to logits [..., V] at the response positions `slot` [...]."""
+        """Applies the temperature and the token bans of `forbid` to logits [..., V].
+
+        `slot` [...] is each token's position in its response.
+        """
         return self.forbid(logits / self.divisor, slot)
 
     @property
@@ -81,7 +86,7 @@ class Sampling:
         return self.temperature or 1.0
 
     def forbid(self, scores: jax.Array, slot: jax.Array) -> jax.Array:
-        """Bans ids that have no token, and bans the stop tokens until the minimum length is reached."""
+        """Bans the ids that the tokenizer lacks, and bans stop tokens until the minimum length is reached."""
         ids = jnp.arange(scores.shape[-1])
         for gap in self.tokenless:
             scores = jnp.where((gap.start <= ids) & (ids < gap.stop), FORBIDDEN, scores)
@@ -102,7 +107,8 @@ class Sampling:
         if history.tokens is None:
             return scores
         banned = repeated_ngrams(history.tokens, self.no_repeat_ngram_size, scores.shape[-1])
-        # Logits that the decoder itself masked have since been divided by the temperature.
+        # A logit that the decoder set to FORBIDDEN has since been divided by the temperature, so the
+        # threshold for recognising banned tokens is divided too.
         possible = scores > FORBIDDEN / 2 / max(self.divisor, 1)
         return jnp.where(banned & (possible & ~banned).any(-1, keepdims=True), FORBIDDEN, scores)
 
@@ -115,7 +121,10 @@ class Sampling:
         return logits
 
     def begin(self, shape: tuple[int, ...], seen: jax.Array | None, context: jax.Array | None) -> History:
-        """Creates the history of [B, G] empty responses. `seen` and `context` come from the `Decoder`."""
+        """Returns the initial `History` of [B, G] empty responses.
+
+        `seen` [B, V] marks the token ids that occur in each prompt, and `context` [B, P] lists them in order.
+        """
         tokens = None
         if self.no_repeat_ngram_size:
             context = jnp.zeros((shape[0], 0), jnp.int32) if context is None else context
@@ -130,7 +139,10 @@ class Sampling:
     def advance(
         self, history: History, tokens: jax.Array, inert: jax.Array | None = None
     ) -> tuple[History, jax.Array]:
-        """Returns the history after `tokens` [B, G], and which responses stop. `inert` tokens never stop."""
+        """Appends `tokens` [B, G] to the history. Returns the new history and a mask of responses that stop.
+
+        Where `inert` is true, the token cannot stop its response.
+        """
         (seen, match, earlier), stopped = history, self._is_stop(tokens)
         if seen is not None:
             seen |= jnp.arange(seen.shape[-1]) == tokens[..., None]
@@ -189,7 +201,7 @@ def top_p_mask(logits: jax.Array, p: float | jax.Array) -> jax.Array:
 
 
 def repeated_ngrams(history: jax.Array, n: int, vocab_size: int) -> jax.Array:
-    """Returns a mask [..., V] of the tokens that have already followed the history's last n - 1 tokens."""
+    """Returns a mask [..., V] of the tokens that, if appended to `history`, would repeat an n-gram."""
     count = history.shape[-1] - n + 1  # number of n-grams
     if count < 1:
         return jnp.zeros((*history.shape[:-1], vocab_size), bool)

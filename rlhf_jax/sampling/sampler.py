@@ -1,4 +1,4 @@
-"""`Sampler` turns prompts into responses, for training, evaluation, episodes and `Policy` alike."""
+"""`Sampler` turns prompts into responses. Training, evaluation and inference all use it."""
 
 import contextlib
 import functools
@@ -42,20 +42,25 @@ class Layout:
     The weights are laid out once per rollout, so decoding never transfers them.
     """
 
-    tensor: int | None = None  # devices that each matrix is split over; 1 replicates, None is as in training
+    # How many devices each weight matrix is split over. 1 replicates the weights; None splits as in training.
+    tensor: int | None = None
     merge: bool = False  # merge the LoRA adapters into a copy of the base weights
-    join: bool = False  # fuse matrices that share an input into one copy, which saves kernel launches
+    # Concatenate matrices that share an input, such as Q, K and V. Saves kernel launches but needs a copy.
+    join: bool = False
 
     @property
     def mesh_shape(self) -> tuple[int, ...]:
-        """The shape of the decoding mesh. It equals the current mesh if only the fsdp axis is gathered."""
+        """The (data, fsdp, tensor) shape of the device mesh for decoding.
+
+        It is the current mesh's shape if decoding uses the same tensor parallelism as that mesh.
+        """
         data, fsdp, tensor = sharding.current_shape()
         wanted = self.tensor or fsdp * tensor
         return (data, fsdp, tensor) if wanted == tensor else (data * fsdp * tensor // wanted, 1, wanted)
 
     @contextlib.contextmanager
     def placed(self, weights: T) -> Iterator[T]:
-        """Sets the decoding mesh and yields the weights placed on it, for sampling in many jitted calls."""
+        """Activates the decoding mesh, and yields the weights moved onto it for many jitted calls."""
         with contextlib.ExitStack() as stack:
             if not (mesh := jax.sharding.get_mesh()).empty:
                 devices = mesh.devices.reshape(self.mesh_shape)
@@ -74,14 +79,14 @@ class Sampler:
 
     @functools.cached_property
     def generate(self) -> jax.stages.Wrapped:
-        """`sample`, jitted."""
+        """The jitted version of `sample`."""
         return jax.jit(self.sample)
 
     def sample(self, policy: PolicyWeights, prompts: Sequences, rows: jax.Array, key: jax.Array) -> Sampled:
-        """Samples a response for each [B, G] entry of `prompts`, whose response tokens are forced prefixes.
+        """Samples G responses for each of B prompts. Any tokens in `prompts.response` are forced prefixes.
 
-        A response depends only on `key` and on its prompt's number in `rows`. Forced tokens count towards
-        both `min_new_tokens` and `max_new_tokens`.
+        A response's randomness depends only on `key`, its prompt's index in `rows` and its place in the
+        group. Forced tokens count towards both `min_new_tokens` and `max_new_tokens`.
         """
         group = prompts.response.shape[1]
         if group > self.sampling.beams > 1:
@@ -96,19 +101,20 @@ class Sampler:
         keys = decode.row_keys(key, rows, group)
         if self.layout.mesh_shape == sharding.current_shape():
             sampled = self._sample_in_chunks(policy, prompts, keys)
-        else:  # between two meshes, XLA can only move an array by replicating it first
+        else:
+            # Decoding uses a different mesh, and XLA can move an array between meshes only by replicating it.
             inputs = sharding.replicate((policy, prompts, keys))
             with sharding.abstract_mesh(self.layout.mesh_shape):
                 sampled = sharding.replicate(self._sample_in_chunks(*inputs))
             sampled = sharding.constrain_rows(sampled)
         if prompts.prompt_types is None:
             return sampled
-        # A response takes the token type of its prompt's last token.
+        # Every response token gets the token type id of the last token of its prompt.
         types = jnp.broadcast_to(prompts.prompt_types[:, -1, None, None], sampled.logprobs.shape)
         return sampled._replace(sequences=sampled.sequences.replace(response_types=types))
 
     def _sample_in_chunks(self, policy: PolicyWeights, prompts: Sequences, keys: jax.Array) -> Sampled:
-        """Decodes as many prompts at a time as fit in the KV cache and its queue."""
+        """Samples in chunks of prompts, sized so that each chunk's keys and values fit in memory."""
         policy, sampling = _gathered(policy), self.sampling
 
         def sample_chunk(chunk: tuple[Sequences, jax.Array]) -> Sampled:
@@ -122,21 +128,25 @@ class Sampler:
         def search_chunk(prompts: Sequences) -> Sampled:
             return beams.search(self.decoder(policy, prompts), prompts, sampling)
 
-        if sampling.beams > 1:  # a prompt's beams compete, so they stay together
+        # A prompt's beams are ranked against each other, so they must all be in the same chunk.
+        if sampling.beams > 1:
             return map_rows(search_chunk, prompts, max(self.max_rows // sampling.beams, 1))
         limit = queue_length(sampling, self.max_rows, prompts.prompt.shape[1], keys.shape[1])
         chunks = cut_groups((prompts, keys), keys.shape, limit)
         return join_groups(jax.lax.map(sample_chunk, chunks), keys.shape, limit)
 
     def decoding_weights(self, policy: PolicyWeights) -> PolicyWeights:
-        """Returns the weights in the compute type, merged and fused as the layout says."""
+        """Returns the weights cast to the compute dtype, with LoRA merged and matrices fused per `layout`."""
         layout = self.layout
         convert = functools.partial(self.model.decoding_weights, merge=layout.merge, join=layout.join)
         processor = policy.processor and policy.processor.for_decoding(policy.params, convert)
         return PolicyWeights(convert(policy.params), processor)
 
     def decoder(self, policy: PolicyWeights, prompts: Sequences) -> Decoder:
-        """Prefills the prompts. Responses beyond `max_rows` per device wait for a row of the cache."""
+        """Prefills the prompts, and returns a `Decoder` for their responses.
+
+        If a device has more than `max_rows` responses, the extra ones wait until a KV cache row is free.
+        """
         group = prompts.response.shape[1]
         devices, responses = by_device(prompts.response_mask.any(-1)).shape
         if self.sampling.beams > 1:
@@ -149,10 +159,10 @@ class Sampler:
 
 
 def queue_length(sampling: Sampling, max_rows: int, prompt_length: int, group: int) -> int:
-    """Returns how many responses a device queues for the `max_rows` rows of its KV cache.
+    """Returns how many responses a device takes per chunk, to share its `max_rows` KV cache rows.
 
-    All queued prompts are prefilled up front. The queue is limited so that the keys and values of the waiting
-    prompts add at most half to the cache's size.
+    All prompts of a chunk are prefilled up front. The count is limited so that the keys and values of the
+    waiting prompts add at most 50% to the cache's size.
     """
     if not sampling.uneven:
         return max_rows
@@ -161,9 +171,12 @@ def queue_length(sampling: Sampling, max_rows: int, prompt_length: int, group: i
 
 
 def _gathered(weights: T) -> T:
-    """Gathers the weights behind a barrier, so XLA cannot move the cast or gather into the decode loop."""
+    """All-gathers the weights over the fsdp axis, once, before decoding.
+
+    The optimization barrier stops XLA from moving the gather or the dtype cast into the decode loop.
+    """
     gather = functools.partial(sharding.constrain_params, without="fsdp")
-    # A barrier's outputs do not inherit its inputs' sharding, so they are constrained again.
+    # An optimization barrier's outputs do not inherit its inputs' sharding, so constrain them again.
     return gather(jax.lax.optimization_barrier(gather(weights)))
 
 
@@ -173,7 +186,10 @@ def _gathered(weights: T) -> T:
 def texts_of(
     tokens: np.ndarray, mask: np.ndarray, tokenizer: "PreTrainedTokenizerBase", sampling: Sampling
 ) -> tuple[list[str], list[list[int]]]:
-    """Returns the B x G texts, stripped of stop tokens, stop strings and special tokens, and the full ids."""
+    """Returns the B x G decoded responses and their token ids.
+
+    The texts leave out stop tokens, stop strings and special tokens. The ids are complete.
+    """
     ids = [tokens[at][mask[at]].tolist() for at in np.ndindex(tokens.shape[:2])]
     return [text_of(row, tokenizer, sampling) for row in ids], ids
 
@@ -195,10 +211,14 @@ def continuations(texts: list[str], ids: list[list[int]], tokenizer: "PreTrained
 
 
 def with_tokens(sample: dict[str, Any], tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any]:
-    """Adds `tokens`, the text of each completion id. A character split over tokens goes to the last one."""
+    """Returns `sample` with an added list `tokens`, which holds the text of each completion token.
+
+    A character whose bytes span several tokens is assigned to the last of those tokens.
+    """
     ids = sample["completion_ids"]
     decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    tokens, start, done = [], 0, 0  # each decode starts at the previous emitted token, for context
+    # Tokens are decoded together with the preceding token, since their text can depend on it.
+    tokens, start, done = [], 0, 0
     for end in range(1, len(ids) + 1):
         before, text = (decode(ids[start:stop]) for stop in (done, end))
         if text.endswith("\ufffd") and end < len(ids) and end - done < 4:

@@ -45,7 +45,10 @@ def _runs(ids: list[int]) -> tuple[range, ...]:
 
 
 def for_transformers(s: Sampling) -> dict[str, Any]:
-    """Returns only the fields that the decoding mode uses, as Transformers refuses to save the others."""
+    """Returns the `GenerationConfig` fields for these sampling settings.
+
+    Fields that the decoding mode does not use are left out, because Transformers refuses to save them.
+    """
     do_sample = s.beams == 1 and s.temperature > 0
     fields: dict[str, Any] = {
         "do_sample": do_sample,
@@ -58,7 +61,8 @@ def for_transformers(s: Sampling) -> dict[str, Any]:
         "suppress_tokens": [i for gap in s.tokenless for i in gap] or None,
         "length_penalty": s.length_penalty if s.beams > 1 else None,
     }
-    if do_sample:  # always write top_k, as Transformers defaults it to 50
+    # Write top_k even if it is 0 (off), because Transformers would otherwise default it to 50.
+    if do_sample:
         fields |= {"temperature": float(s.temperature), "top_k": s.top_k, "top_p": s.top_p}
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -20,7 +20,7 @@ START = 1
 @dataclass(frozen=True, eq=False)
 class StopStrings:
     strings: tuple[str, ...]
-    table: np.ndarray  # [states, V]: the state after each token
+    table: np.ndarray  # [states, V]: the automaton's next state, given its state and a token
 
     @classmethod
     def build(
@@ -47,7 +47,10 @@ class StopStrings:
 
 
 def _byte_automaton(targets: tuple[bytes, ...]) -> np.ndarray:
-    """Returns the transitions [states, 256]. A state is the longest target prefix that the text ends with."""
+    """Returns the transition table [states, 256] of an automaton that finds the `targets` in bytes.
+
+    Each state stands for the longest prefix of a target that the text read so far ends with.
+    """
     starts = sorted({target[:n] for target in targets for n in range(len(target))}, key=len)
     states = {start: state for state, start in enumerate(starts, START)}
     table = np.full((len(states) + 1, 256), START, np.int16)
@@ -61,10 +64,10 @@ def _byte_automaton(targets: tuple[bytes, ...]) -> np.ndarray:
 
 
 def _token_bytes(tokenizer: "PreTrainedTokenizerBase", vocab_size: int) -> list[bytes]:
-    """Returns the bytes that each token adds to a text. They may be only part of a character."""
+    """Returns the bytes that each token adds to a text. A token may hold only part of a UTF-8 character."""
     names = tokenizer.convert_ids_to_tokens(list(range(min(len(tokenizer), vocab_size))))
     added = tokenizer.get_added_vocab()
-    # Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
+    # Byte-level BPE spells a printable byte as itself, and the other bytes as code points from U+0100 up.
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     byte_of = {chr(byte): byte for byte in printable}
     byte_of |= {chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(printable)))}
@@ -75,7 +78,7 @@ def _token_bytes(tokenizer: "PreTrainedTokenizerBase", vocab_size: int) -> list[
             return name.encode()
         if byte_level:
             return bytes(byte_of[letter] for letter in name)
-        fallback = re.fullmatch(r"<0x([0-9A-F]{2})>", name)  # SentencePiece
+        fallback = re.fullmatch(r"<0x([0-9A-F]{2})>", name)  # SentencePiece's byte fallback tokens
         return bytes.fromhex(fallback[1]) if fallback else name.replace("\u2581", " ").encode()
 
     return [piece(name or "") for name in names] + [b""] * (vocab_size - len(names))

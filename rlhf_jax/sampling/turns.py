@@ -1,7 +1,8 @@
 """Multi-turn sampling. Between turns, the KV cache stays on the devices while the host appends tokens.
 
-Each turn goes to the host as soon as it ends, but the next turns start together, once all answers are in. The
-device computation therefore never depends on how long an answer takes, and runs are exactly reproducible.
+Each model turn is sent to the host as soon as it ends, for a tool or environment to reply to. Decoding
+resumes only once all the replies are in. The device computation therefore never depends on how long a reply
+takes, and runs are exactly reproducible.
 """
 
 import dataclasses
@@ -24,13 +25,19 @@ STEPS = 16  # decoding steps between checks for finished turns
 
 
 class Partner(Protocol):
-    """Answers the model's turns. Responses are numbered from 0 to B x G - 1, across all hosts."""
+    """The other side of a multi-turn episode, such as a tool, which replies to the model's turns.
+
+    Episodes are numbered from 0 to B x G - 1, across all hosts.
+    """
 
     def submit(self, number: int, ids: list[int], stopped: bool) -> None:
-        """Accepts a turn's ids without blocking. `stopped` is false if the turn hit the token limit."""
+        """Receives the token ids of a model turn, without blocking.
+
+        `stopped` is false if the turn was cut off by the token limit.
+        """
 
     def answers(self) -> Mapping[int, Sequence[int] | None]:
-        """Returns the ids that follow each turn submitted since the last call; None ends the response."""
+        """Returns the reply ids for each turn submitted since the last call. None ends that episode."""
 
 
 def sample_episodes(
@@ -41,10 +48,11 @@ def sample_episodes(
     key: jax.Array,
     partner: Partner,
 ) -> Sampled:
-    """Samples every episode to its end, with the arguments of `Sampler.sample` as NumPy arrays.
+    """Samples multi-turn episodes to their end. Takes `Sampler.sample`'s arguments as NumPy arrays.
 
-    `max_new_tokens` covers all turns and answers. `prompts.response` holds the part of each prompt that its
-    group does not share, and those tokens do not count towards the limit.
+    `max_new_tokens` limits the total of the model's turns and the partner's replies. If the episodes of a
+    group have different prompts, `prompts.response` holds the part that differs. Those prompt tokens do not
+    count towards the limit.
     """
     batch, group, unshared = prompts.response.shape
     length = sampler.sampling.max_new_tokens
@@ -82,7 +90,7 @@ def sample_episodes(
 def _converse(
     advance: Callable, state: DecodeState, forced: Any, numbers: np.ndarray, partner: Partner
 ) -> DecodeState:
-    """Runs a chunk of episodes to completion, writing the answers into `forced`'s NumPy arrays in place."""
+    """Runs a chunk of episodes to completion. The partner's replies are written into `forced` in place."""
     starts = forced.mask.sum(-1)  # where each response's current turn begins
     waiting = resumed = np.zeros(numbers.shape, bool)
     while forced.limits.any():
@@ -124,7 +132,8 @@ def _advance(
     resumed: jax.Array,
 ) -> tuple[DecodeState, jax.Array]:
     """Decodes up to `STEPS` steps. Returns the new state, and whether any turn is still in progress."""
-    decoder = sampler.decoder(policy, prompts)  # its new cache is unused, so XLA drops the prefill
+    # Only the decoder's step function is needed. Its new KV cache is unused, so XLA removes the prefill.
+    decoder = sampler.decoder(policy, prompts)
     keys = jax.random.wrap_key_data(key_data, impl=key_impl)
     state = state._replace(finished=state.finished & ~resumed)
     state = decode.decode(decoder, state, forced, keys, sampler.sampling, STEPS)
@@ -133,5 +142,5 @@ def _advance(
 
 def _pinned(state: DecodeState) -> DecodeState:
     """Gives the state the same sharding in every call, so that no call recompiles or copies the cache."""
-    axes = {5: (sharding.ROWS, None, "tensor")}  # keys and values
+    axes = {5: (sharding.ROWS, None, "tensor")}  # the 5-D arrays are the KV cache's keys and values
     return jax.tree.map(lambda x: sharding.constrain(x, *axes.get(x.ndim, [sharding.ROWS])), state)
