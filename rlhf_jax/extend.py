@@ -1,6 +1,6 @@
-"""The parts that algorithms are written with. Every shipped algorithm imports from here, and so can yours.
+"""The building blocks for writing an algorithm. The built-in algorithms import from here, and yours can too.
 
-`docs/extending.md` shows how to write an algorithm, and names a shipped example of each hook.
+`docs/extending.md` shows how to write an algorithm, and names a built-in example of each hook.
 """
 
 from rlhf_jax.advantages import KLPenalty

@@ -1,9 +1,11 @@
 """`from_flax` makes a policy of a user's NNX or Linen module.
 
-`FlaxModule` holds the module and its initial weights. `FlaxModel` gives it the interface that training and
-sampling use, and `FlaxSource` lets it stand in for a checkpoint. Its parameter tree is
-`{"module": {name: {axes: array}}}`, where `name` is the array's dotted path in the user's tree, and `axes`
-says how it is sharded. No name that the user chose can therefore be mistaken for one of the library's.
+`FlaxModule` holds the module and its initial weights. `FlaxModel` gives the module the interface that
+training and sampling use, and `FlaxSource` lets the module stand in for a checkpoint.
+
+The parameter tree is `{"module": {name: {axes: array}}}`, where `name` is the array's dotted path in the
+user's tree, and `axes` says how the array is sharded. This nesting keeps the user's parameter names from
+being mistaken for names that the library gives a meaning to.
 """
 
 import bisect
@@ -48,10 +50,10 @@ if TYPE_CHECKING:
 Tree = Any  # any pytree of arrays
 Rules = Mapping[str, Sequence[str | None]]
 
-PROBE = 8  # the length of the rows on which a module is checked
-LONGEST_PROBE = 4096  # a limit on the length is looked for up to here
-SMALLEST_SHARDED = 1024  # elements; a smaller matrix is replicated by default
-CRITIC_LOGITS = 512  # without hidden states, a value head reads at most this many of the logits
+PROBE = 8  # tokens in each test sequence that `from_flax` runs to check a module
+LONGEST_PROBE = 4096  # the longest sequence that is tried when searching for a module's context limit
+SMALLEST_SHARDED = 1024  # by default, a matrix with fewer elements is replicated instead of sharded
+CRITIC_LOGITS = 512  # the most logits that a value head takes as input if the module returns no hidden states
 
 
 def from_flax(
@@ -63,7 +65,7 @@ def from_flax(
     cache: bool = False,
     sharding_rules: Rules | None = None,
 ) -> "FlaxModule":
-    """Checks a Flax module, and returns it as a policy for `train(config, model=...)`. It is not changed.
+    """Checks a Flax module, and wraps it as a policy for `train(config, model=...)`, without modifying it.
 
     Args:
         module: Maps right-padded tokens [B, T] to causal logits [B, T, V], or to `(logits, hidden)` if a
@@ -78,7 +80,8 @@ def from_flax(
             first that matches the array's dotted path applies.
     """
     wrapped = FlaxModule(module, _tokenizer_of(tokenizer), params, cache, sharding_rules or {})
-    # An output layer that starts at zero would hide every fault, so the checks replace it with noise.
+    # With a zero-initialised output layer, all logits are equal and even a broken module passes the checks.
+    # So the checks run with noise in place of every all-zero array.
     noise = np.random.default_rng(0).standard_normal
     probe = jax.tree.map(lambda x: x if x.any() else noise(x.shape, np.float32) / 50, wrapped.params)
     with jax.default_matmul_precision("highest"):
@@ -90,8 +93,8 @@ class FlaxModule:
     """A user's module with its tokenizer, and a float32 copy of its weights on the host."""
 
     arch: Architecture  # set by `from_flax`, which has to run the module to find it
-    half_precision: bool  # whether it computes anything in a 16-bit type; also set by `from_flax`
-    parts: list[nnx.Module | nn.Module]  # the module, and in NNX those inside it
+    half_precision: bool  # whether the module computes anything in a 16-bit dtype; set by `from_flax`
+    parts: list[nnx.Module | nn.Module]  # the user's module and, for NNX, all its submodules
     _graph: nnx.GraphDef | nn.Module
     _other_state: Tree  # NNX's variables that are not parameters, such as random keys
 
@@ -129,11 +132,11 @@ class FlaxModule:
             raise UserError(f"{self.name} has no floating-point parameters to train.")
         _check_rules(rules, trained)
         self.params = {"module": {name: _stored(name, x, rules) for name, x in trained.items()}}
-        for name, array in trained.items():  # so that the user can free the originals
+        for name, array in trained.items():  # keep only shapes, so that the original arrays can be freed
             self._leaves[name] = jax.ShapeDtypeStruct(array.shape, self._leaves[name].dtype)
 
     def arrays(self, params: Params) -> dict[str, jax.Array]:
-        """Returns the weights that train by their dotted paths, in the user's shapes and types."""
+        """Returns the trainable weights, keyed by dotted path, in their original shapes and dtypes."""
         arrays = {}
         for name, stored in params["module"].items():
             [array], like = stored.values(), self._leaves[name]
@@ -141,7 +144,7 @@ class FlaxModule:
         return arrays
 
     def users_tree(self, params: Params) -> Tree:
-        """Returns the weights in the structure that was given, for `nnx.update` or `module.apply`."""
+        """Returns the weights in the user's original pytree structure, for `nnx.update` or `module.apply`."""
         return jax.tree.unflatten(self._structure, (self._leaves | self.arrays(params)).values())
 
     def call(self, params: Params, method: str, *args: Any) -> Any:
@@ -149,12 +152,13 @@ class FlaxModule:
         tree = self.users_tree(params)
         if not isinstance(self._graph, nn.Module):
             return getattr(nnx.merge(self._graph, tree, self._other_state, copy=True), method)(*args)
-        # A box names the axes of the user's own mesh, which Linen would look for in ours.
+        # Unwrap `nn.Partitioned` parameters. They name axes of the user's own mesh, and Linen would look for
+        # those axes in this library's mesh.
         tree = jax.tree.map(lambda x: x.value if _is_boxed(x) else x, tree, is_leaf=_is_boxed)
         return self._graph.apply(tree if "params" in tree else {"params": tree}, *args, method=method)
 
     def outputs(self, params: Params, tokens: jax.Array) -> list[jax.Array]:
-        """Returns the logits of [B, T] tokens, followed by their hidden states if the module gives those."""
+        """Runs the module on tokens [B, T]. Returns `[logits]` or `[logits, hidden_states]`."""
         return _as_list(self.call(params, "__call__", tokens))
 
     def fingerprint(self, params: Params, more: object) -> str:
@@ -167,7 +171,7 @@ class FlaxModule:
 
     @functools.cached_property
     def classes(self) -> list[type]:
-        """The classes of the module and its parts, other than Flax's own."""
+        """The classes of the user's module and its submodules, except those defined by Flax."""
         classes = dict.fromkeys(map(type, self.parts))
         return [cls for cls in classes if not cls.__module__.startswith("flax.")]
 
@@ -176,8 +180,8 @@ class FlaxModule:
 class FlaxModel:
     """Gives a user's module the `Model` interface.
 
-    A module computes its own logits. What the interface calls a hidden state is therefore the V logits,
-    followed by the module's own hidden state if it returns one.
+    The interface derives logits from hidden states, but a user's module computes its logits itself. So here a
+    "hidden state" is the V logits, concatenated with the module's real hidden state if it returns one.
     """
 
     module: FlaxModule
@@ -198,7 +202,7 @@ class FlaxModel:
     def typed(self, s: Sequences) -> Sequences:
         return s
 
-    # Whole sequences
+    # Forward passes over whole sequences
 
     def frozen_activations(self, params: Params, sequences: Sequences, depth: int = 0) -> FrozenActivations:
         raise UserError(f"{self.module.name} is a Flax module, so it has no blocks to freeze.")
@@ -213,7 +217,10 @@ class FlaxModel:
         return self._at_slots(params, sequences, sequences.response_mask.sum(-1, keepdims=True))[:, :, 0]
 
     def _at_slots(self, params: Params, s: Sequences, slots: jax.Array) -> jax.Array:
-        """Slot t predicts `response[t]`, so it is the output at position t after the prompt's last token."""
+        """Returns the module's outputs that predict the response tokens at the indices `slots` [B, G, K].
+
+        The output for `response[t]` lies t positions after the prompt's last token.
+        """
         if not s.rows_fit:
             self.check_length(s.prompt.shape[-1], s.response.shape[-1])
         rows = _right_padded(s.prompt, s.prompt_mask, select(s.response_mask, s.response))
@@ -227,7 +234,7 @@ class FlaxModel:
         chosen = [jnp.take_along_axis(x, positions[..., None], axis=1, mode="clip") for x in outputs]
         return sharding.constrain_rows(jnp.concatenate(chosen, -1, dtype=self.dtype))
 
-    # Outputs
+    # Logits and the value head
 
     def vocabulary(self, params: Params) -> Params:
         return {}
@@ -239,15 +246,21 @@ class FlaxModel:
         return self.project({}, hidden)
 
     def head(self, params: Params, hidden: jax.Array) -> jax.Array:
-        """Reads the hidden state, or else evenly spaced logits, which are a linear function of it."""
+        """Applies the value head to the module's hidden states.
+
+        If the module returns none, an evenly spaced subset of the logits serves instead, since logits are a
+        linear function of the hidden state.
+        """
         logits, features = jnp.split(hidden, [self.arch.vocab_size], -1)
         if not features.shape[-1]:
             logits = logits[..., :: self.arch.vocab_size // self.arch.width][..., : self.arch.width]
             gaps = logits - logits.max(-1, keepdims=True)
-            features = jax.nn.standardize(jnp.maximum(gaps, -30))  # a forbidden token must not dominate
+            # The floor of -30 keeps a masked token's huge negative logit from dominating the features.
+            features = jax.nn.standardize(jnp.maximum(gaps, -30))
         return Transformer(self.arch).head(params, features)
 
-    # Decoding. Each response has its own copy of the module's cache, or else of its row of tokens.
+    # Decoding. Each response keeps its own copy of the module's KV cache. For a module without a cache, each
+    # response keeps its tokens so far instead, and the module rereads them at every step.
 
     def for_decoding(self) -> Self:
         return self
@@ -296,7 +309,7 @@ class FlaxModel:
     def _step(
         self, params: Params, tokens: jax.Array, positions: jax.Array, cache: Tree
     ) -> tuple[jax.Array, Tree]:
-        """Reads one token [N] in each row."""
+        """Runs one decoding step on `tokens` [N], one per sequence. Returns the outputs and the new cache."""
         if self.module.has_cache:
             outputs, cache = self.module.call(params, "decode", tokens, positions, cache)
             return jnp.concatenate(_as_list(outputs), -1, dtype=self.dtype), cache
@@ -306,12 +319,12 @@ class FlaxModel:
 
 @dataclass(kw_only=True)
 class FlaxSource(Pretrained):
-    """Lets a user's module stand in for a Hugging Face checkpoint that has no optional files."""
+    """Makes a user's Flax module look like a Hugging Face checkpoint to the rest of the library."""
 
     module: FlaxModule
 
     def __post_init__(self) -> None:
-        tokenizer = copy.deepcopy(self.module.tokenizer)  # a run may give it a chat template
+        tokenizer = copy.deepcopy(self.module.tokenizer)  # copied, since a run may set its chat template
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         self._tokenizer_and_new_ids = tokenizer, range(0)
         self.arch, self._side, self.adapter = self.module.arch, {}, None
@@ -327,11 +340,15 @@ class FlaxSource(Pretrained):
         return sharding.place(self.module.params)
 
     def fingerprint(self, params: Params, more: object = None) -> str:
-        """Hashes the module. It ignores `more`, the architecture, most of whose sizes are estimates."""
+        """Hashes the module and its stop tokens.
+
+        `more` describes the architecture. It is ignored, since most sizes of a Flax module are only
+        estimates.
+        """
         return self.module.fingerprint(params, self.stop_tokens)
 
     def export(self, params: Params, folder: Path, provenance: Provenance | None) -> list[str]:
-        """Writes the user's tree, the tokenizer and any value head. Returns notices for the user."""
+        """Writes the module's weights, the tokenizer and any value head. Returns notices for the user."""
 
         def lazy(arrays: Mapping[str, jax.Array]) -> dict[str, Lazy]:
             return {name: Lazy(x.shape, functools.partial(storage.to_host, x)) for name, x in arrays.items()}
@@ -347,7 +364,7 @@ class FlaxSource(Pretrained):
         return [f"model.safetensors holds the parameters of {self.name} by their dotted paths."]
 
 
-# Rows and trees
+# Helpers for token arrays and pytrees
 
 
 def _right_padded(prompt: jax.Array, mask: jax.Array, responses: jax.Array) -> jax.Array:
@@ -381,15 +398,16 @@ def _is_boxed(leaf: object) -> bool:
 
 
 def _dotted(path: Sequence[Any]) -> str:
-    """Names an array, leaving out the `nnx.Param` or `nn.Partitioned` that holds it."""
+    """Returns an array's pytree path as a dotted name, without the `.value` that Flax's wrappers add."""
     keys = path[:-1] if path[-1] == jax.tree_util.GetAttrKey("value") else path
     return sharding.path_name(keys).replace("/", ".")
 
 
 def _stored(name: str, array: np.ndarray, rules: Rules) -> dict[str, np.ndarray]:
-    """Returns an array under the key that says how it is sharded."""
+    """Returns `{key: array}`, where the key encodes the mesh axes that the array is sharded over."""
     axes = next((axes for pattern, axes in rules.items() if re.search(pattern, name)), None)
-    if name.endswith(("bias", "scale")):  # flattened, since weight decay skips only 1-D arrays
+    # Biases and scales are flattened, because only 1-D arrays are exempt from weight decay.
+    if name.endswith(("bias", "scale")):
         array, axes = array.ravel(), axes and axes[:1]
     if axes is None and array.ndim > 1 and array.size >= SMALLEST_SHARDED:
         most_divisible = max(range(array.ndim), key=lambda axis: math.gcd(array.shape[axis], 3 * 2**10))
@@ -398,7 +416,7 @@ def _stored(name: str, array: np.ndarray, rules: Rules) -> dict[str, np.ndarray]
 
 
 def _attributes(part: object) -> dict[str, str]:
-    """Returns the numbers, texts, functions and types that configure a module, also in nested dataclasses."""
+    """Returns a module's settings (numbers, strings, functions, types), including nested dataclasses'."""
     attributes = {}
     for name, value in vars(part).items():
         if name.startswith("_") or name in ("name", "parent", "scope"):
@@ -410,7 +428,7 @@ def _attributes(part: object) -> dict[str, str]:
     return attributes
 
 
-# Checks
+# Checks of the arguments of `from_flax`
 
 
 def _tokenizer_of(tokenizer: Any) -> "PreTrainedTokenizerBase":
@@ -437,10 +455,10 @@ def _check_rules(rules: Rules, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def _checked_architecture(module: FlaxModule, params: Params, max_length: int | None) -> Architecture:
-    """Runs the module to find its sizes, and refuses one that would train wrongly without any error."""
+    """Runs the module to find its sizes. Raises on faults that would silently corrupt training."""
     name = module.name
     ids = max(module.tokenizer.get_vocab().values()) + 1
-    # Row t starts with the first t tokens of row 0, and differs from it in all the others.
+    # Test sequences for causality: sequence t > 0 shares only its first t tokens with sequence 0.
     row = np.linspace(0, ids - 1, PROBE, dtype=np.int32)
     shared = np.arange(PROBE) < np.arange(PROBE - 1)[:, None]
     shared[0] = True
@@ -465,7 +483,7 @@ def _checked_architecture(module: FlaxModule, params: Params, max_length: int | 
     tolerance = 0.1 if module.half_precision else 1e-3
 
     def differs(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
-        scale = outputs[np.abs(outputs) < 1e4].std()  # without the logits of forbidden tokens
+        scale = outputs[np.abs(outputs) < 1e4].std()  # leaves out masked tokens' huge negative logits
         return not np.allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
 
     if differs(outputs[shared], np.broadcast_to(outputs[0], outputs.shape)[shared], 1e-4):
@@ -492,7 +510,7 @@ def _checked_architecture(module: FlaxModule, params: Params, max_length: int | 
 
 
 def _decoded(model: FlaxModel, params: Params, prompts: list) -> np.ndarray:
-    """Returns the outputs after each prompt, as the sampler computes them."""
+    """Returns the module's outputs at each prompt's last token, computed through its KV cache."""
 
     def decode(params: Params, prompt: jax.Array, mask: jax.Array) -> jax.Array:
         cache, first = model.prefill(params, prompt, mask, group=1, slots=1)
@@ -503,24 +521,27 @@ def _decoded(model: FlaxModel, params: Params, prompts: list) -> np.ndarray:
 
 
 def _max_length(module: FlaxModule, params: Params, given: int | None) -> int | None:
-    """Finds the most tokens that the module reads without an error or an index out of range.
+    """Finds the longest sequence that the module accepts without an error or an out-of-range index.
 
-    JAX clamps such an index, so a table of positions that is too short would otherwise go unnoticed.
+    JAX silently clamps out-of-range indices, so a position-embedding table that is too short raises nothing.
     """
 
     @functools.cache
     def fails(length: int) -> bool:
         checked = checkify.checkify(module.outputs, checkify.index_checks)
-        try:  # only the error is returned, so XLA leaves out the module's arithmetic
+        # The jitted function returns only checkify's error, so XLA skips computing the module's outputs.
+        try:
             error = jax.jit(lambda params: checked(params, jnp.zeros((1, length), jnp.int32))[0])(params)
-        except Exception:  # a module may refuse a length in any way
+        except Exception:  # a module may raise any exception for a sequence that is too long
             return True
         return error.get() is not None
 
     longest = min(given or LONGEST_PROBE, LONGEST_PROBE)
-    if not fails(longest) or fails(PROBE):  # if it fails at every length, the test says nothing
+    # If even a short sequence fails, length is not the cause, and no limit can be inferred.
+    if not fails(longest) or fails(PROBE):
         return given
-    # The limit is usually the size of a table, so those sizes are tried first.
+    # The context limit usually equals a dimension of a weight, such as the position table, so the search
+    # tries the weights' dimensions first.
     sizes = {size + extra for x in jax.tree.leaves(params) for size in x.shape for extra in (0, 1)}
     lengths = [PROBE, *sorted(x for x in sizes if PROBE < x < longest), longest]
     first = bisect.bisect(lengths, False, key=fails)
@@ -531,7 +552,7 @@ def _max_length(module: FlaxModule, params: Params, given: int | None) -> int | 
 
 
 def _architecture(module: FlaxModule, shapes: list[tuple[int, ...]], max_length: int | None) -> Architecture:
-    """Describes the module. `vocab_size`, `width` and `max_positions` are exact; the rest are estimates."""
+    """Returns a Flax module's `Architecture`. Only `vocab_size`, `width` and `max_positions` are exact."""
     size = shapes[0][-1]
     matrices = [math.isqrt(x.size) for x in jax.tree.leaves(module.params) if x.ndim > 1]
     activations = sum(matrices) // 2
@@ -541,7 +562,9 @@ def _architecture(module: FlaxModule, shapes: list[tuple[int, ...]], max_length:
         layers=1,
         heads=len(matrices),
         kv_heads=1,
-        head_dim=activations if module.has_cache else size,  # without a cache, each step computes all logits
+        # Without a KV cache, every decoding step computes the logits of all positions, so the memory per
+        # token grows with the vocabulary size.
+        head_dim=activations if module.has_cache else size,
         mlp_width=size + activations,
         max_positions=max_length,
     )

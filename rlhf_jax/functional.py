@@ -94,7 +94,7 @@ def load(
 
 
 def save(model: Model, params: Params, folder: str | os.PathLike, *, dtype: DTypeLike = "float32") -> None:
-    """Writes an export that Transformers, `load` and `model.name` can all read. Every host must call it."""
+    """Exports the model in Hugging Face format, which `load` also reads. Call it on every host."""
     for notice in export(model.source, params, os.fspath(folder), arch=model.arch, dtype=dtype):
         log.info(notice)
 
@@ -109,7 +109,7 @@ def shardings(tree: Any, mesh: jax.sharding.Mesh) -> Any:
 def sampling(model: Model, **settings: Any) -> Sampling:
     """Builds a `Sampling` from the fields of a config's `generation` section and the model's stop tokens."""
     rules = sampling_for(model.source, **settings)
-    GenerationSettings(**vars(rules))  # refuses values that contradict each other
+    GenerationSettings(**vars(rules))  # built only to raise an error if the settings contradict each other
     return rules
 
 
@@ -156,8 +156,9 @@ def sample(
 ) -> Sampled:
     """Generates responses to `prompts`. The result has `sequences`, `logprobs`, `entropy` and `finished`.
 
-    A response depends on `key` and on its prompt's index in `rows` (by default 0, 1, ...), but not on the
-    mesh or on `microbatch_size`, the most responses that a device decodes at once (by default all).
+    `rows` gives each prompt an index (by default 0, 1, ...), which seeds its responses together with `key`.
+    `microbatch_size` is the most responses that a device decodes at once (by default all). Neither the
+    microbatch size nor the mesh changes the responses.
     Response tokens already in `prompts` are kept as a prefix, and are false in `sequences.action_mask`.
     """
     batch, group, _ = prompts.response.shape
@@ -196,6 +197,6 @@ def kl(
 
 
 def _forward(model: Transformer, sequences: Sequences, sampling: Sampling, **params: Params) -> Forward:
-    """Returns the forward pass that training uses, with a role for each of the named parameter trees."""
+    """Returns training's `Forward` object for `sequences`, with one network per keyword in `params`."""
     roles = Roles({name: Role(model, base=name) for name in params})
     return Forward(roles, params, {}, Experience(sequences), sampling)

@@ -1,4 +1,4 @@
-"""`Networks` ties the roles to checkpoints: it loads them, makes the weights that train, and exports them."""
+"""`Networks` loads, initialises and exports a run's models, such as the policy, reference and critic."""
 
 import dataclasses
 import functools
@@ -32,7 +32,8 @@ from rlhf_jax.sampling.decode import LogitsProcessor
 from rlhf_jax.settings import POSITIVE, setting
 
 DTYPES = ("float32", "bfloat16")
-STORED_HEAD = "stored_head"  # the entry of `Networks.bases` that holds the head of an export
+# The key, in the result of `Networks.bases`, of a value head loaded from the checkpoint.
+STORED_HEAD = "stored_head"
 GIVE_MODULE = "Give it in Python, as `model=rlhf_jax.from_flax(module, tokenizer)`."
 _WITH_LORA = (lambda s: s.lora_rank, "without model.lora_rank")
 
@@ -45,22 +46,23 @@ def compute_dtype(dtype: DTypeLike) -> jnp.dtype:
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """The checkpoint, how to compute it, and which of its weights train."""
+    """The config's `model` section: which checkpoint to load, how to run it, and which weights to train."""
 
     name: str = setting("", location=True)
-    module: FlaxModule | None = None  # if set, it is the policy, and `name` is only a label
+    module: FlaxModule | None = None  # a Flax module to use as the policy; `name` is then only a label
     dtype: str = setting("float32", DTYPES)
     matmul_precision: str | None = setting(None, ("highest", "high", "default"), free=True)
     remat: bool = setting(False, free=True)
     attention: str = setting("auto", CHOICES, free=True)
-    added_tokens: tuple[str, ...] = ()  # if there are any, the token table trains too
+    added_tokens: tuple[str, ...] = ()  # adding tokens makes the token embeddings trainable
     type_markers: tuple[str, ...] = ()
     trained_blocks: int | None = None
     lora_rank: int | None = setting(None, POSITIVE)
     lora_alpha: float | None = setting(None, POSITIVE, needs=_WITH_LORA)  # twice the rank if unset
     lora_targets: tuple[str, ...] = setting(adapters.TARGETS, needs=_WITH_LORA)
     adapter_width: int | None = setting(None, POSITIVE)
-    chat_template: str | None = None  # "tools" or a Jinja file, in place of the checkpoint's
+    # Overrides the checkpoint's chat template: a Jinja file, or "tools" for the built-in template.
+    chat_template: str | None = None
 
     def __post_init__(self) -> None:
         if not (self.name or self.module):
@@ -76,7 +78,7 @@ class ModelSettings:
         return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
 
     def require_checkpoint(self, feature: str) -> None:
-        """Refuses a Flax module, for a feature that needs the library's own transformer."""
+        """Raises if the model is a user's Flax module, since `feature` needs a Hugging Face checkpoint."""
         if self.module:
             raise UserError(f"{feature} needs a Hugging Face checkpoint, but the model is a Flax module.")
 
@@ -90,7 +92,7 @@ class ModelSettings:
         )
 
     def role(self, source: Pretrained, base: str = "base") -> Role:
-        """Returns a role that trains, on the checkpoint `source`."""
+        """Returns a `Role` that describes a trainable network initialised from the checkpoint `source`."""
         if isinstance(source, FlaxSource):
             return Role(FlaxModel(source.module, source.arch), base, trains=True)
         options = compute_dtype(self.dtype), self.remat, self.lora_scale
@@ -99,7 +101,10 @@ class ModelSettings:
         return Role(model, base, depth, trains=True)
 
     def trained_part(self, arch: Architecture, base: Params, key: jax.Array) -> Params:
-        """Returns the weights that train: new adapters or base weights, and embeddings for added tokens."""
+        """Returns the trainable weights: new adapters if configured, else the unfrozen model weights.
+
+        With added tokens, the input and output embeddings are included too.
+        """
         depth = frozen_depth(arch, self.trained_blocks)
         if self.lora_rank:
             part = adapters.lora(base, arch, key, rank=self.lora_rank, targets=self.lora_targets, depth=depth)
@@ -115,7 +120,7 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class ReferenceSettings:
-    name: str | None = setting(None, location=True)  # None is the model that the policy starts from
+    name: str | None = setting(None, location=True)  # None uses the policy's initial checkpoint
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,7 @@ class CriticSettings:
     trunk: str = setting("shared", ("shared", "separate"))
     name: str | None = setting(None, location=True)
     from_reward: bool = False
-    new_head: bool = False  # even if model.name is an export with a value head
+    new_head: bool = False  # start from a new value head even if the checkpoint model.name has one
     zero_head: bool = setting(
         False,
         needs=(lambda s: not (s.name or s.from_reward), "on a critic from a reward model"),
@@ -136,14 +141,15 @@ class Destination(NamedTuple):
     folder: Path
     dtype: str
     say: Callable[[str], None]  # shows a line to the user
-    provenance: Provenance | None = None  # for the model card and the generation settings
+    # Run details, for the exported model card and generation_config.json.
+    provenance: Provenance | None = None
 
     def beside(self, suffix: str) -> "Destination":
         return self._replace(folder=self.folder.with_name(f"{self.folder.name}_{suffix}"))
 
 
 def export_policy(networks: "Networks", frozen: Params, trained: Params, to: Destination) -> None:
-    """Writes the policy, and beside it the folders `_adapter` (for PEFT) and `_critic`, where they apply."""
+    """Exports the policy. Any LoRA adapter goes to `FOLDER_adapter`, a separate critic to `FOLDER_critic`."""
     critic, policy = networks.roles.get("critic"), networks.roles.params("policy", frozen, trained)
     if critic and critic.trunk:
         policy |= trained["critic"]
@@ -157,22 +163,24 @@ def export_policy(networks: "Networks", frozen: Params, trained: Params, to: Des
 
 @dataclass(frozen=True)
 class Networks:
-    """A run's roles and the checkpoints that they start from. It holds no weights.
+    """A run's networks, called roles (policy, reference, critic, ...), and the checkpoints they start from.
 
-    The first role is the main one: the policy, or what an algorithm trains in its place.
+    This object holds no weights. The first role is the main network being trained: the policy or, for
+    example, a reward model.
     """
 
     roles: Roles
-    sources: dict[str, Pretrained]  # by the name of the base
+    sources: dict[str, Pretrained]  # the checkpoints, keyed by the name that `Role.base` refers to
     settings: ModelSettings
     keeps_head: bool = False  # if True, training continues from the head stored in the checkpoint
-    initial_target: Callable[[Params], Params] | None = None  # trained -> the target networks
+    # Makes the initial target networks from the trainable weights.
+    initial_target: Callable[[Params], Params] | None = None
     export: Callable[["Networks", Params, Params, Destination], None] = export_policy
     vocabulary_heads: int = 1  # how many heads have an output per token id, for the memory estimate
 
     @classmethod
     def of_policy(cls, settings: ModelSettings, critic: CriticSettings | None = None) -> "Networks":
-        """Returns a policy, its reference and any critic. Only configs and tokenizers are read."""
+        """Describes a policy, its reference model and an optional critic, without loading any weights."""
         source = settings.source()
         policy = settings.role(source)
         roles = Roles({"policy": policy, "reference": dataclasses.replace(policy, trains=False)})
@@ -191,26 +199,26 @@ class Networks:
 
     @property
     def model(self) -> Model:
-        """The main role's model."""
+        """The model of the main network being trained, usually the policy."""
         return next(iter(self.roles.values())).model
 
     def describe_attention(self) -> str:
-        """Names the main role's attention kernel, with the reason if no faster one can be used."""
+        """Names the trained model's attention kernel. For a slower fallback kernel, it adds the reason."""
         if self.settings.module:
             return "the module's own attention"
         kernel, reason = attention.choose(self.settings.attention, self.model.arch, self.model.dtype)
         return f"{kernel} attention" + (f" ({reason})" if reason else "")
 
-    # Adding roles
+    # Adding networks
 
     def with_role(self, name: str, role: Role, source: Pretrained | None = None) -> "Networks":
-        """Adds or replaces a role. `source` is the checkpoint of its base, if that is a new one."""
+        """Adds or replaces the network `name`. If it starts from a new checkpoint, pass that as `source`."""
         roles = dataclasses.replace(self.roles, by_name={**self.roles, name: role})
         sources = self.sources | ({role.base: source} if source else {})
         return dataclasses.replace(self, roles=roles, sources=sources)
 
     def with_value_head(self, *, shared: bool = True, zero: bool = False) -> "Networks":
-        """Adds the role `critic`: a new head on the policy's hidden states, or on a copy of the policy."""
+        """Adds a critic: a new value head on the policy's hidden states, or on a copy of the policy."""
         policy = self.roles["policy"]
         critic = dataclasses.replace(
             policy,
@@ -221,7 +229,7 @@ class Networks:
         return self.with_role("critic", critic)
 
     def with_frozen(self, role: str, name: object) -> "Networks":
-        """Adds the checkpoint `name` as a frozen role, or as the reference. None changes nothing."""
+        """Adds a frozen network called `role` from the checkpoint `name`. Does nothing if `name` is None."""
         if name is None:
             return self
         if role != "reference" and role in (*self.roles, *self.sources, "critic", TARGET):
@@ -233,10 +241,10 @@ class Networks:
         return self.with_role(role, Role(model, role), source)
 
     def with_logits_processor(self, make: Callable[[Params, bool], LogitsProcessor | None]) -> "Networks":
-        """Samples with the processor that `make(trained, whether it is for training)` returns, if any."""
+        """Sets the sampler's logits processor to `make(trained_weights, is_training)`, which may be None."""
         return dataclasses.replace(self, roles=dataclasses.replace(self.roles, logits_processor=make))
 
-    # Shapes
+    # Shapes of the weights
 
     def shapes(self) -> Params:
         return {name: source.shapes() for name, source in self.sources.items()}
@@ -246,7 +254,10 @@ class Networks:
         return jax.eval_shape(self.initial, self.shapes(), jax.random.key(0))
 
     def loaded_shapes(self) -> Params:
-        """Returns the bases' shapes: float32 for weights that train, and the compute type for the rest."""
+        """Returns the shapes and dtypes in which to load each checkpoint.
+
+        Trainable weights are float32, and the others have the compute dtype.
+        """
         shapes = self.shapes()
         loaded = {name: jax.eval_shape(self.model.cast, base) for name, base in shapes.items()}
         for name, role in self.roles.items():
@@ -260,23 +271,26 @@ class Networks:
         make = self.roles.logits_processor
         return make and jax.eval_shape(lambda trained: make(trained, True), self.trained_shapes)
 
-    # Weights
+    # Loading and initialising weights
 
     def load(self, seed: int) -> tuple[Params, Params, dict[str, str]]:
-        """Returns the frozen base models, the initial weights that train, and the bases' fingerprints."""
+        """Returns the frozen weights, the initial trainable weights, and a hash of each checkpoint."""
         bases = self.bases()
         fingerprints = self.fingerprints(bases)
         trained = sharding.create(self.initial, bases, jax.random.key(seed))
         return self.frozen(bases, trained), trained, fingerprints
 
     def bases(self) -> Params:
-        """Loads each checkpoint's weights, in the types of `loaded_shapes`."""
+        """Loads each checkpoint's weights, in the dtypes that `loaded_shapes` gives."""
         bases = {name: self.sources[name].load(like) for name, like in self.loaded_shapes().items()}
         head = self.source.value_head() if self.keeps_head else None
         return bases | ({STORED_HEAD: head} if head else {})
 
     def fingerprints(self, bases: Params) -> dict[str, str]:
-        """Hashes each base's weights, architecture and stop tokens, keyed by its field or role."""
+        """Hashes each checkpoint's weights, architecture and stop tokens.
+
+        Each hash is keyed by the checkpoint's config field, such as "model.name", or by its network's name.
+        """
         fields = {"base": "model.name", "critic_base": "critic.name", "reference": "reference.name"}
         return {
             fields.get(name, name): source.fingerprint(
@@ -286,7 +300,10 @@ class Networks:
         }
 
     def initial(self, bases: Params, key: jax.Array) -> Params:
-        """Returns the weights that train. They are copies, as the update donates them and the bases stay."""
+        """Returns the initial trainable weights, given the checkpoints' weights `bases`.
+
+        The arrays are copies, because the update step donates its buffers and `bases` must stay valid.
+        """
         roles = {name: role for name, role in self.roles.items() if role.trains}
         *role_keys, head_key = jax.random.split(key, len(roles) + 1)
         trained = {}
@@ -302,13 +319,16 @@ class Networks:
         return jax.tree.map(jnp.copy, trained)
 
     def frozen(self, bases: Params, trained: Params) -> Params:
-        """Returns the bases in the compute type. A separate critic's base drops the leaves that it trains."""
+        """Returns each checkpoint's weights in the compute dtype.
+
+        If the critic has its own checkpoint, the weights that the critic trains are left out of it.
+        """
         if "critic_base" in bases:
             bases = bases | {"critic_base": _without(bases["critic_base"], trained["critic"])}
         return {name: self.model.cast(bases[name]) for name in self.sources}
 
     def shifted(self, trained: Params, offset: float | None) -> Params:
-        """Adds the result of the algorithm's `offset` to the output bias of the main role's head."""
+        """Adds `offset` to the output bias of the trained model's head, e.g. to centre a reward model."""
         if offset is None:
             return trained
         role = next(iter(self.roles))
@@ -318,30 +338,32 @@ class Networks:
     # Exports
 
     def unrounded(self, frozen: Params) -> Params:
-        """Returns the bases as they were stored, since those in a 16-bit compute type have been rounded."""
+        """Returns the frozen weights at the checkpoints' precision, rereading any that were cast down."""
         return {name: source.unrounded(frozen[name]) for name, source in self.sources.items()}
 
     def as_exported(self, frozen: Params, trained: Params, dtype: str) -> tuple[Params, Params]:
-        """Returns the weights that an export in `dtype` holds: LoRA is merged, and then all is rounded.
+        """Returns the weights as an export would hold them: with LoRA merged, and then rounded to `dtype`.
 
-        A critic that is only a head stays as it is, since it goes into the side file in float32.
+        A value head on the policy's hidden states is not rounded, since it is exported separately in float32.
         """
         stored, frozen, trained = self.unrounded(frozen), dict(frozen), dict(trained)
         scale, target_paths = self.settings.lora_scale, flatten_dict(trained.get(TARGET, {})).keys()
         for name, role in self.roles.items():
             if name in trained and not role.trunk:
-                # A lagged copy of the role is merged too, or its LoRA would be added to the role's own.
+                # A target network that copies this network needs its LoRA merged too. Otherwise its LoRA
+                # factors would be applied on top of this network's already merged weights.
                 if target_paths and target_paths == flatten_dict(trained[name]).keys():
                     trained[TARGET] = rounded_overlay(stored[role.base], trained[TARGET], scale, dtype)
                 part = with_moments_folded(trained[name])
                 trained[name] = rounded_overlay(stored[role.base], part, scale, dtype)
-                # The reference keeps the unrounded originals of the weights that training changed.
+                # Round only the frozen weights that were not trained. The originals of the trained weights
+                # stay unrounded, because the reference model reads them.
                 untouched = _without(frozen[role.base], trained[name])
                 frozen[role.base] = overlay(frozen[role.base], rounded(untouched, dtype))
         return frozen, trained
 
     def write(self, source: Pretrained, params: Params, to: Destination, **options: Any) -> None:
-        """Writes a checkpoint in the format of `source`. `options` are those of `hf.export.export`."""
+        """Writes a checkpoint in the format of `source`, passing `options` on to `hf.export.export`."""
         options |= {"lora_scale": self.settings.lora_scale, "provenance": to.provenance}
         if isinstance(source, FlaxSource):
             notices = source.export(params, to.folder, to.provenance)
@@ -350,7 +372,7 @@ class Networks:
         to.say(" ".join([f"Exported {to.folder}.", *notices]))
 
     def write_lora(self, role: str, trained: Params, to: Destination, **options: Any) -> None:
-        """Writes a role's LoRA factors, if it has any, for PEFT, beside the export in `to`."""
+        """Writes any LoRA factors of the network `role` as a PEFT adapter, in a folder beside `to.folder`."""
         if self.settings.lora_rank and (self.source.adapter or self.settings.added_tokens):
             to.say("There are no PEFT files, as their base has added tokens or is an adapter.")
         elif self.settings.lora_rank:
@@ -363,10 +385,11 @@ class Networks:
 def new_head(
     head: Head, width: int, key: jax.Array, *, zero: bool = False, standardize: bool = False
 ) -> Params:
-    """Returns a head's initial weights. `zero` makes its output 0, and `standardize` adds unit moments.
+    """Returns a head's initial weights. With `zero`, the head's output starts at 0.
 
-    The moments are a mean and a std per feature, by which the head standardises its input. In a pretrained
-    model, a few features are often far larger than the rest, and would otherwise dominate a short run.
+    With `standardize`, the head also holds a mean (initially 0) and a std (initially 1) per feature, with
+    which it standardises its input. In a pretrained model, a few features are often far larger than the rest,
+    and would otherwise dominate a short run.
     """
     params = dict(HeadLayer(head).init(key, jnp.zeros(width))["params"])
     if zero:

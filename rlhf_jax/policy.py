@@ -1,4 +1,4 @@
-"""`Policy` samples from a model and scores its responses, in a notebook: lists go in, and NumPy comes out."""
+"""`Policy` samples and scores responses interactively. Its methods take lists and return NumPy arrays."""
 
 import contextlib
 import dataclasses
@@ -41,11 +41,11 @@ log = logging.getLogger("rlhf_jax")
 
 
 class Samples(NamedTuple):
-    """Each array is [batch, responses, length]. After a stop token, `tokens` is -1 and the rest are 0."""
+    """Each array is [batch, responses, length]. After a stop token, `tokens` is -1 and other arrays are 0."""
 
     tokens: np.ndarray
-    logprobs: np.ndarray  # under the distribution that was sampled, filters included
-    values: np.ndarray  # of the state before each token
+    logprobs: np.ndarray  # under the sampling distribution, after filters such as top-k and top-p
+    values: np.ndarray  # the critic's value of the state before each token
     mask: np.ndarray
 
 
@@ -75,25 +75,28 @@ class BestOfN(NamedTuple):
 
 @dataclass
 class Policy:
-    """A policy with its critic and reference. Get one from `from_pretrained` or as `train(...).policy`.
+    """A policy with its critic and reference model. Get one from `from_pretrained` or `train(...).policy`.
 
-    A query is a text, a list of chat messages or a row of token ids. `settings` are the fields of a config's
-    `generation` section, and override the policy's own for one call. A policy from ILQL samples with
-    guidance, whose strength is the setting `beta`; `eval` and `next_token_logprobs` read its language model.
+    A query is a text, a list of chat messages or a row of token ids. Methods accept the fields of a config's
+    `generation` section as keyword `settings`, which override the policy's defaults for that call.
+
+    An ILQL policy samples with guidance from its Q heads, whose strength is the setting `beta`. `eval` and
+    `next_token_logprobs` use its language model without that guidance.
     """
 
     networks: Networks = field(repr=False)
     frozen: Params = field(repr=False)
     trained: Params = field(repr=False)
     settings: dict[str, Any] = field(default_factory=dict)
-    query_length: int | None = None  # a task's fixed lengths, checked when given
+    # If `query_length` or `response_length` is set, inputs are checked against that fixed length.
+    query_length: int | None = None
     response_length: int | None = None
     seed: int = 0
     mesh: jax.sharding.Mesh | None = field(default=None, repr=False)
     layout: Layout = field(default=Layout(), repr=False)
 
     def __post_init__(self) -> None:
-        if "critic" not in self.networks.roles:  # the method trained none, so values come from a new head
+        if "critic" not in self.networks.roles:  # the algorithm trained no critic, so add a new value head
             self.networks = self.networks.with_value_head()
             self.trained = self.trained | {"critic": _value_head(self.networks, self.seed)}
         self._calls = 0
@@ -116,11 +119,14 @@ class Policy:
         nlpo: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> "Policy":
-        """Loads a hub model, a folder or an export.
+        """Loads a hub model, a local folder or a model exported by this library.
 
-        Values come from `critic` (a reward model or an exported critic), else from the export's value head,
-        else from a new random head. The reference is `reference`, else the model itself. With `nlpo`, the
-        fields of that config section, it samples under NLPO's mask, with itself as the mask model.
+        Values come from `critic` (a reward model or an exported critic), else from the exported value head,
+        else from a new random head. The reference model is `reference`, or by default the loaded model
+        itself.
+
+        `nlpo` takes the fields of a config's `nlpo` section. If it is given, the policy samples under NLPO's
+        token mask, computed from the policy's own logits.
         """
         model = ModelSettings(str(name), dtype=dtype)
         networks = Networks.of_policy(model, CriticSettings(name=str(critic) if critic else None))
@@ -153,7 +159,10 @@ class Policy:
         key: jax.Array | None = None,
         **settings: Any,
     ) -> Samples:
-        """Continues each query, or query + partial response [batch, responses, X]. Returns the new part."""
+        """Samples a continuation of each query, and returns only the new tokens.
+
+        `partial_responses` [batch, responses, length] optionally gives the start of each response.
+        """
         rows = self._queries(queries)
         source = self.networks.source
         partial, forced = response_ids(source, partial_responses, len(rows), responses_per_query)
@@ -187,9 +196,10 @@ class Policy:
         eval_inputs: Any = None,
         **settings: Any,
     ) -> Evaluation:
-        """Measures given responses [batch, responses, length], at the temperature of the settings.
+        """Returns values, log-probs and entropies of given responses [batch, responses, length].
 
-        `eval_fn({"value": ..., "logits": ...}, eval_inputs)` gets the raw logits over the whole vocabulary.
+        Log-probs and entropies use the sampling temperature. If `eval_fn` is given, it is called as
+        `eval_fn({"value": ..., "logits": ...}, eval_inputs)`, with the raw logits over the whole vocabulary.
         """
         rows, sampling = self._queries(queries), self._sampler(settings).sampling
         tokens, mask = response_ids(self.networks.source, responses, len(rows), None)
@@ -243,9 +253,10 @@ class Policy:
         key: jax.Array | None = None,
         **settings: Any,
     ) -> list[list[Transcript]]:
-        """Runs episodes, [prompts][responses]. A prompt is a text, a chat, or a row for `reset`.
+        """Runs multi-turn episodes, and returns their transcripts, indexed [prompt][response].
 
-        `settings` may also hold the limits of a config's `environment` section.
+        A prompt is a text, a chat, or a data row for the environment's `reset`. `settings` may also hold the
+        limits from a config's `environment` section.
         """
         limits = {name: settings.pop(name) for name in LIMITS if name in settings}
         environment = EnvironmentSettings(tuple(tools), environment_factory, **limits)
@@ -264,9 +275,9 @@ class Policy:
         return [transcripts[i : i + count] for i in range(0, len(transcripts), count)]
 
     def best_of_n(self, prompts: Sequence, reward: Callable, n: int, **options: Any) -> BestOfN:
-        """Returns the best of n samples for each prompt, by a reward with TRL's calling convention.
+        """Returns the best of n samples for each prompt, ranked by a TRL-style reward function.
 
-        `options` are those of `generate`.
+        `options` are passed to `generate`.
         """
         generated = self.generate(prompts, responses_per_prompt=n, **options)
         texts = [text for group in generated.texts for text in group]
@@ -283,10 +294,10 @@ class Policy:
     def next_token_logprobs(
         self, queries: Sequence, partial_responses: Any = None, **settings: Any
     ) -> np.ndarray:
-        """Returns the log-probs after each query, or query + partial response. [batch, responses, V]."""
+        """Returns next-token log-probs [batch, responses, V] after each query and any partial response."""
         rows = self._queries(queries)
         partial = response_ids(self.networks.source, partial_responses, len(rows), None)
-        tokens, mask = (np.pad(x, ((0, 0), (0, 0), (0, 1))) for x in partial)  # a slot for the next token
+        tokens, mask = (np.pad(x, ((0, 0), (0, 0), (0, 1))) for x in partial)  # room for the next token
         sequences = self._sequences(rows, tokens, mask, mask.shape[-1])
         with self._on_mesh():
             sampling = self._sampler(settings).sampling
@@ -302,7 +313,7 @@ class Policy:
 
         return map_groups(one_pass, sequences, sequences.response.shape[:2], MICROBATCH_SIZE)
 
-    # From what users pass to arrays
+    # Helpers that turn the user's arguments into arrays and samplers
 
     def _on_mesh(self) -> contextlib.AbstractContextManager:
         return jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext()
@@ -334,7 +345,7 @@ class Policy:
         return self._samplers[key]
 
     def _queries(self, queries: Any) -> list[list[int]]:
-        """Tokenizes the queries. An array must be `query_length` wide; texts and lists may be shorter."""
+        """Tokenizes the queries. An array must be exactly `query_length` wide; lists may be shorter."""
         rows, task = query_ids(self.networks.source, queries), self.query_length
         width = queries.shape[-1] if getattr(queries, "ndim", 0) == 2 else max(task or 0, *map(len, rows))
         if task and width != task:
@@ -373,7 +384,7 @@ def _guided(plain: Networks, *, has_critic: bool, has_mask: bool) -> Networks:
 
 
 def _masked(plain: Networks, fields: Mapping[str, Any]) -> Networks:
-    """Returns networks that sample under NLPO's mask, with the policy as its own lagged copy."""
+    """Returns networks that sample under NLPO's token mask, computed from the policy's own logits."""
     settings = from_dict(nlpo.MaskSettings, fields, "nlpo")
     return nlpo.with_mask(plain, dataclasses.replace(settings, mask_evaluation=True))
 

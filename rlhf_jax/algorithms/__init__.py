@@ -1,4 +1,4 @@
-"""One file per algorithm. Each ends with its `Algorithm` record, which is registered here."""
+"""One file per algorithm. Each file ends by defining an `Algorithm`, which is registered here."""
 
 from rlhf_jax.algorithms import (
     coati,

@@ -24,7 +24,9 @@ class CoatiSettings(UpdateSettings):
     clip: float = setting(0.2, POSITIVE)
     value_clip: float | None = setting(0.4, POSITIVE)
     value_coef: float = 1.0
-    critic_reads_response: bool = False  # as in Coati; it then predicts the reward itself, not a baseline
+    # If True, the critic sees the response, as in Coati. Its value then predicts that response's reward,
+    # instead of being a baseline for the prompt.
+    critic_reads_response: bool = False
 
 
 def measure(now: Forward, batch: Experience, settings: CoatiSettings) -> Experience:
@@ -35,7 +37,8 @@ def add_advantages(batch: Experience, settings: CoatiSettings, kl: KLPenalty) ->
     """return = score - kl.coef * the mean KL per token;  advantage = return - value."""
     penalty = kl.coef * masked_mean(kl.per_token(batch), batch.mask, -1)
     returns = batch.scores + batch.token_scores.sum(-1) - penalty
-    values = batch.values[..., 0] if batch.values.ndim == 3 else batch.values  # the prompt's value
+    # A per-token critic's first value is that of the prompt alone.
+    values = batch.values[..., 0] if batch.values.ndim == 3 else batch.values
     explained = advantages.explained_variance(values, returns, batch.mask.any(-1))
     batch = batch.replace(values=values, returns=returns, advantages=returns - values)
     return batch, {"value": masked_mean(values, batch.counted), "explained_variance": explained}

@@ -29,13 +29,16 @@ from rlhf_jax.sampling.settings import sampling_for
 
 
 class DefaultExperienceMaker(ExperienceMaker):
-    """reward = score - kl_coef * a token's mean KL;  advantage = reward - the prompt's value.
+    """Samples and scores responses, and computes Coati's advantages.
 
-    `actor`, `critic` and `initial_model` are names or folders. The critic is by default a new head on the
-    actor, and the initial model the actor. `reward_model` is a one-label classifier's name, or a function
-    with TRL's calling convention. `settings` are those of a config's `generation` section.
+    reward = score - kl_coef * the mean KL per token, and advantage = reward - the critic's value of the
+    prompt.
 
-    `frozen` holds the weights that never change, and `trained` those that a loop starts from.
+    `actor`, `critic` and `initial_model` are hub names or folders. By default, the critic is a new value head
+    on the actor, and the initial (reference) model is the actor. `reward_model` is a one-label classifier's
+    name, or a TRL-style reward function. `settings` are fields of a config's `generation` section.
+
+    The attribute `frozen` holds the weights that never change, and `trained` the initial trainable weights.
     """
 
     def __init__(
@@ -88,10 +91,10 @@ class DefaultExperienceMaker(ExperienceMaker):
 
 
 class ReplayBuffer:
-    """Holds single responses on the host, and drops the oldest beyond `limit`; 0 is no limit.
+    """Stores responses on the host, one per row. Beyond `limit` rows (0 is no limit), the oldest are dropped.
 
-    A batch is [rows, 1, R]. It is as wide as the longest prompt and response held, so that a pass over the
-    buffer compiles one shape: prompts are padded on the left, and all that belongs to responses on the right.
+    Batches are [rows, 1, R]. They are padded to the longest prompt and response in the buffer, so all have
+    the same width and reuse compiled code. Prompts are padded on the left, and response arrays on the right.
     """
 
     def __init__(self, limit: int = 0, seed: int = 0) -> None:
@@ -104,7 +107,7 @@ class ReplayBuffer:
         return len(self._rows)
 
     def append(self, experience: Experience) -> None:
-        # The frozen blocks' activations are large, and a forward pass recomputes missing ones.
+        # Drop the cached activations of frozen layers: they are large, and can be recomputed.
         experience = experience.replace(frozen_activations={})
         rows = jax.device_get(split_groups(experience, pieces=experience.mask.shape[1]))
         if self._rows and len({jax.tree.structure(x) for x in (rows, self._rows[0])}) > 1:

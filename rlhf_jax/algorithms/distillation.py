@@ -1,4 +1,4 @@
-"""On-policy distillation (Agarwal et al. 2024): the student samples, and matches a teacher at each token."""
+"""On-policy distillation (Agarwal et al. 2024): a student matches a teacher on the student's samples."""
 
 from dataclasses import dataclass
 
@@ -29,12 +29,16 @@ class TeacherSettings:
 
 @dataclass(frozen=True)
 class DistillationSettings(UpdateSettings):
-    beta: float = setting(1.0, FRACTION, static=True)  # 0 and 1 have formulas of their own
+    # Beta = 0 trains on the forward KL, 1 on the reverse KL, and other values on a Jensen-Shannon divergence.
+    beta: float = setting(1.0, FRACTION, static=True)
     teacher: TeacherSettings = section("teacher", TeacherSettings())
 
 
 def networks(model: ModelSettings, critic: CriticSettings | None, settings: DistillationSettings) -> Networks:
-    """The student stops where the teacher does, and takes the teacher's chat template if it has none."""
+    """Builds the student and the frozen teacher.
+
+    The student adopts the teacher's stop tokens. A student without a chat template also adopts the teacher's.
+    """
     if not settings.teacher.name:
         raise UserError("teacher.name is empty. Name a model that has the student's vocabulary.")
     networks = Networks.of_policy(model).with_frozen("teacher", settings.teacher.name)
@@ -46,7 +50,7 @@ def networks(model: ModelSettings, critic: CriticSettings | None, settings: Dist
 
 def divergence(now: Forward, beta: float) -> jax.Array:
     def of_chunk(student: jax.Array, teacher: jax.Array) -> jax.Array:
-        size = min(student.shape[-1], teacher.shape[-1])  # the models may pad their outputs differently
+        size = min(student.shape[-1], teacher.shape[-1])  # the models may pad their vocabularies differently
         return losses.distillation_loss(student[..., :size], teacher[..., :size], beta=beta)
 
     return now.map_logits(of_chunk, ("policy", "teacher"))

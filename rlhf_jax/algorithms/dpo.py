@@ -1,4 +1,4 @@
-"""DPO (Rafailov et al. 2023). A pair is a group of two: the chosen, the rejected."""
+"""DPO (Rafailov et al. 2023). Each prompt has two responses: chosen, then rejected."""
 
 from dataclasses import dataclass
 
@@ -39,7 +39,8 @@ class DPOSettings:
 
 def log_ratios(now: Forward, batch: Experience) -> Metrics:
     ratios = select(batch.mask, now.logprobs - batch.ref_logprobs).sum(-1)
-    # A log-ratio is a small difference of large sums, whose size sets its rounding error.
+    # A log-ratio is a small difference of two large sums of log-probs, so its rounding error grows with those
+    # sums. `scale` records their magnitude, to set the tolerance for ties in the accuracy.
     scale = -select(batch.mask, batch.ref_logprobs).sum(-1)
     return {"log_ratio": ratios, "tokens": batch.mask.sum(-1), "scale": scale}
 

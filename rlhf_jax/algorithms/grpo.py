@@ -29,8 +29,10 @@ class GRPOSettings(UpdateSettings):
     sequence_ratio: bool = False
     reduction: str = setting("dapo", losses.REDUCTIONS)
     scale: str = setting("group", ("group", "batch", "none"))
-    mask_unfinished: bool = False  # a response that never stopped counts in its group, but is not trained on
-    advantage_estimator: Any = setting(None, convert=array_function)  # rewards -> advantages, [B, G]
+    # If True, a response cut off at the length limit gets no loss, but still counts in its group's baseline.
+    mask_unfinished: bool = False
+    # A function to use instead of the group-relative baseline: rewards [B, G] -> advantages [B, G].
+    advantage_estimator: Any = setting(None, convert=array_function)
     cispo_cap: float | None = setting(None, POSITIVE)  # if set, CISPO's loss replaces the clipped loss
 
     def idle(self) -> Idle:
@@ -58,13 +60,14 @@ def add_advantages(batch: Experience, settings: GRPOSettings, kl: KLPenalty) -> 
 
 
 def terms(settings: GRPOSettings) -> dict[str, Term]:
-    """loss = policy + kl.coef * kl, with one reduction for both. `kl_in_loss` adds the KL term."""
+    """Returns the policy loss. The trainer adds kl.coef * KL, averaged over tokens in the same way."""
 
     def weights(batch: Experience) -> jax.Array:
         by_token = losses.grpo_weights(batch.mask, settings.reduction)
         if settings.reduction in ("dapo", "bnpo"):
             return by_token
-        # The other reductions divide by the number of responses, which must not include unscored ones.
+        # Except for "dapo" and "bnpo", the loss is divided by the number of responses. Rescale so that this
+        # count leaves out the responses that got no reward.
         return by_token * (batch.counted.size / jnp.maximum(batch.counted.sum(), 1))
 
     def policy(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:

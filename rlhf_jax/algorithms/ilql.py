@@ -1,8 +1,8 @@
-"""ILQL (Snell et al. 2023): offline Q-learning on tokens, whose heads then guide a cloned language model.
+"""ILQL (Snell et al. 2023): offline Q-learning on tokens, with Q and V heads that then guide sampling.
 
-The critic's head holds the layers of V, with the Q heads `q_0` and `q_1` beside them. `trained[TARGET]` holds
-the target Q heads. An export has the targets in place of the Q heads, and has `beta` and `forbidden` under
-`guide`.
+The language model itself trains by behaviour cloning. `trained["critic"]["head"]` holds the V head's layers
+and the Q heads `q_0` and `q_1`. `trained[TARGET]` holds the target Q heads. An exported model stores the
+target Q heads in place of the Q heads, and stores the settings `beta` and `forbidden` under the key `guide`.
 """
 
 import dataclasses
@@ -55,7 +55,7 @@ from rlhf_jax.extend import (
 )
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, Range, setting
 
-ROWS_PER_CALL = 256  # of a reward function, while returns are computed
+ROWS_PER_CALL = 256  # rows per call of a reward function, when computing the data's returns
 ROUNDING = 1e-6  # the relative error of a sum of rewards that were stored in float32
 
 
@@ -66,7 +66,8 @@ class ILQLSettings:
     lam: float = setting(0.0, FRACTION)
     cql_coef: float = 0.1
     cloning_coef: float = 1.0
-    cloning_beta: float = 0.0  # above 0, cloning weighs a token by exp(this * its advantage)
+    # If above 0, the behaviour-cloning loss weights each token by exp(cloning_beta * advantage).
+    cloning_beta: float = 0.0
     q_heads: int = setting(2, Range(lambda x: x in (1, 2), "1 or 2"), shapes_weights=True)
     head_width: int | None = setting(None, POSITIVE, shapes_weights=True)
     standardize: bool = setting(False, shapes_weights=True)
@@ -74,10 +75,11 @@ class ILQLSettings:
     sync_rate: float = setting(0.005, FRACTION)
     sync_every: int = setting(1, POSITIVE)
     beta: float | None = setting(None, FINITE)
-    forbidden: Any = None  # [V, V] booleans, or a function that makes them
+    # A [V, V] boolean mask of banned (previous token, next token) pairs, or a function that returns one.
+    forbidden: Any = None
 
 
-# The heads. Each is Linear, ReLU, Linear, in float32. A Q head has an output for each token.
+# The V and Q heads. Each is Linear, ReLU, Linear, in float32. A Q head has one output per token id.
 
 
 def q_heads_in(head: Params) -> Params:
@@ -103,10 +105,11 @@ def apply_head(head: Params, hidden: jax.Array) -> jax.Array:
 
 
 def expanded(heads: Params, model: Model, params: Params) -> Params:
-    """Returns Q heads with a row for each token.
+    """Converts tied Q heads to ordinary ones, whose output layer has one row of weights per token id.
 
-    A tied head's rows are a linear map of the output embeddings. Its own `score` is one value of the state,
-    which all tokens share (Wang et al. 2016).
+    A tied head derives those rows as a linear map of the language model's output embeddings. Its `score`
+    layer gives a state value that is added to every token's Q value, as in dueling networks (Wang et al.
+    2016).
     """
     if "tied" not in heads["q_0"]:
         return heads
@@ -126,7 +129,7 @@ def q_of_all_tokens(heads: Params, hidden: jax.Array) -> jax.Array:
 
 
 def q_of_tokens(heads: Params, hidden: jax.Array, tokens: jax.Array) -> jax.Array:
-    """Maps hidden states [..., D] and tokens [...] to [..., H], without projecting onto the vocabulary."""
+    """Returns the Q values of only the given `tokens` [...], one for each of the H heads: [..., H]."""
 
     def one_head(head: Params) -> jax.Array:
         features, score = _features(head, hidden), head["score"]
@@ -137,7 +140,7 @@ def q_of_tokens(heads: Params, hidden: jax.Array, tokens: jax.Array) -> jax.Arra
 
 
 class QForward(Forward):
-    """Adds the Q heads' outputs, each [B, G, R, H]."""
+    """A `Forward` that also gives the outputs of ILQL's Q heads, as [B, G, R, H] arrays for H heads."""
 
     @functools.cached_property
     def values(self) -> jax.Array:
@@ -173,7 +176,10 @@ class QForward(Forward):
 
 
 def terms(settings: ILQLSettings) -> dict[str, Term]:
-    """loss = q + value + cql_coef * cql + cloning_coef * cloning. A row's score goes to its last action."""
+    """loss = q + value + cql_coef * cql + cloning_coef * cloning.
+
+    A row's scalar reward is credited to its last action token.
+    """
 
     def q(now: QForward, batch: Experience) -> tuple[jax.Array, Metrics]:
         rewards = advantages.token_rewards(batch.scores, jnp.zeros(batch.mask.shape), batch.mask, kl_coef=0)
@@ -213,7 +219,7 @@ def sync_targets(trained: Params, step: jax.Array, settings: ILQLSettings) -> Pa
 
 
 def initialize(trainer: Trainer, frozen: Params, trained: Params) -> Params:
-    """With `standardize`, gives every new head the moments of the hidden states before actions."""
+    """With `standardize`, stores the hidden states' mean and std in new heads, to normalise their input."""
     if not trainer.settings.standardize or trainer.data.encoder.model.has_algorithm_heads:
         return trained
     moments = feature_moments(trainer, frozen, trained, lambda now, batch: (now.hidden(), batch.mask))
@@ -221,11 +227,11 @@ def initialize(trainer: Trainer, frozen: Params, trained: Params) -> Params:
     return overlay(trained, {"critic": {"head": moments | q_heads}, TARGET: q_heads})
 
 
-# Returns
+# Computing each row's return
 
 
 def return_moments(returns: np.ndarray, error: float = 0.0) -> tuple[float, float]:
-    """Returns the mean and the sample std. The std is 1 if the returns differ by no more than `error`."""
+    """Returns the mean and sample std of `returns`. The std is 1 if their range is at most `error`."""
     return returns.mean(), returns.std(ddof=1) if np.ptp(returns) > error else 1.0
 
 
@@ -240,20 +246,23 @@ def listed_rewards(rows: Batch) -> np.ndarray:
 
 @dataclass
 class Returns:
-    """Turns rows into experience with standardised rewards.
+    """Turns data rows into an `Experience` with standardised rewards.
 
-    A row's return is its `reward`, else the reward functions' score of its tokens, else its `label`. If
-    `reward` is a list, the return is its sum. Standardising divides every reward by the returns' std, but
-    subtracts their mean only at the last action, so that the shift does not become a reward for length.
+    A row's return is its `reward` column, summed if that is a list of per-token rewards. Without a `reward`,
+    the reward functions score the row. Without reward functions, the row's `label` is used.
+
+    Every reward is divided by the std of the returns. The mean return is subtracted only at the last action,
+    since subtracting it at every token would reward or penalise length.
     """
 
     trainer: Trainer
-    _scored: dict[tuple[str, int], float] = field(default_factory=dict)  # by a row's location and tokens
+    # Cached reward-function scores, keyed by the row's location in the data and a hash of its tokens.
+    _scored: dict[tuple[str, int], float] = field(default_factory=dict)
 
     def __call__(self, rows: Batch) -> Experience:
         token_scores = listed_rewards(rows)
         scores = np.zeros(len(token_scores))
-        if any(rows.rows):  # the memory plan passes empty rows
+        if any(rows.rows):  # memory estimation calls this method with empty placeholder rows
             mean, std = self._moments
             with hosts.synchronized_errors():
                 scores, token_scores = (self.raw(rows) - mean) / std, token_scores / std
@@ -269,13 +278,14 @@ class Returns:
             for start in range(0, len(local), ROWS_PER_CALL):
                 rows = train.batch(local[start : start + ROWS_PER_CALL])
                 listed = listed_rewards(rows)
-                rounding_errors = ROUNDING * np.abs(listed).sum(-1)  # smaller differences count as ties
+                # If the rows' returns differ only by float32 rounding error, they are treated as equal.
+                rounding_errors = ROUNDING * np.abs(listed).sum(-1)
                 totals.append(np.stack([self.raw(rows) + listed.sum(-1), rounding_errors]))
         returns, errors = np.hstack([part for of_host in hosts.all_gather(totals) for part in of_host])
         return return_moments(returns, errors.max())
 
     def raw(self, rows: Batch) -> np.ndarray:
-        """Returns each row's scalar reward before standardising; 0 for a bare prompt or a list of rewards."""
+        """Returns each row's unstandardised scalar reward; 0 if it has per-token rewards or no response."""
         has_functions = bool(self.trainer.rewards.functions)
         s = jax.device_get(rows.sequences)
         ids = [s.response[i, 0][s.response_mask[i, 0]].tolist() for i in range(len(rows.rows))]
@@ -307,7 +317,7 @@ class Returns:
 
 
 def check(trainer: Trainer) -> None:
-    """Refuses data whose first rows have no return, before any weight loads."""
+    """Raises, before any weights load, if one of the first data rows lacks a reward or a label."""
     if trainer.rewards.functions:
         return
     for examples in trainer.data.splits.values():
@@ -324,14 +334,17 @@ def guided_logits(
     beta: jax.Array,
     forbidden: jax.Array | None = None,
 ) -> jax.Array:
-    """Returns log softmax(logits) + beta (min Q - V). [..., V], [H, ..., V], [...] -> [..., V]."""
+    """Returns log_softmax(logits) + beta * (target_q - values), with target_q minimised over its H heads.
+
+    `logits` and the result are [..., V], `target_q` is [H, ..., V], and `values` is [...].
+    """
     allowed = True if forbidden is None else ~forbidden
     logprobs = jax.nn.log_softmax(jnp.where(allowed, logits, FORBIDDEN))
     return jnp.where(allowed, logprobs + beta * (target_q.min(0) - values[..., None]), FORBIDDEN)
 
 
 class Guidance(LogitsProcessor):
-    """Samples from `guided_logits`. Every field is an array, so another beta compiles nothing."""
+    """Samples from `guided_logits`. `beta` is a traced array, so changing it causes no recompilation."""
 
     beta: jax.Array
     value_head: Params
@@ -356,7 +369,7 @@ class Guidance(LogitsProcessor):
 
 
 def transition_mask(spec: object, size: int) -> np.ndarray | None:
-    """Resolves `ilql.forbidden`: an array, or a function without arguments that makes one."""
+    """Returns the [V, V] mask from the setting `ilql.forbidden`: an array, or a function that returns one."""
     if spec is None:
         return None
     mask = np.asarray(resolve_value(spec, "ilql.forbidden"))
@@ -377,7 +390,7 @@ def head_shape(arch: Architecture, settings: ILQLSettings, outputs: int) -> Head
 
 
 def new_heads(arch: Architecture, settings: ILQLSettings, key: jax.Array) -> Params:
-    """Returns the V head with the Q heads inside. All outputs start at 0, so sampling starts unguided."""
+    """Returns new V and Q heads in one dict. All their outputs start at 0, so sampling starts unguided."""
 
     def new(outputs: int, number: int) -> Params:
         head, head_key = head_shape(arch, settings, outputs), jax.random.fold_in(key, number)
@@ -392,13 +405,16 @@ def new_heads(arch: Architecture, settings: ILQLSettings, key: jax.Array) -> Par
 
 
 def settings_of(head: Params) -> ILQLSettings:
-    """Returns settings that give a head the shapes of this one."""
+    """Infers the ILQL settings that determine weight shapes from the saved V and Q heads in `head`."""
     width, standardize, tied = len(head["pool"]["weight"]), "input" in head, "tied" in head["q_0"]
     return ILQLSettings(q_heads=len(q_heads_in(head)), head_width=width, standardize=standardize, tied=tied)
 
 
 def networks(model: ModelSettings, critic: CriticSettings | None, settings: ILQLSettings) -> Networks:
-    """A model that ILQL exported keeps its heads, and by default its `beta` and `forbidden`."""
+    """Builds the policy with ILQL's V and Q heads.
+
+    A checkpoint that ILQL exported supplies the heads' weights, and the defaults of `beta` and `forbidden`.
+    """
     model.require_checkpoint("ILQL")
     plain = Networks.of_policy(model)
     source, policy = plain.source, plain.roles["policy"]
@@ -453,6 +469,6 @@ ILQL = Algorithm(
     experience=Returns,
     check=check,
     reads=("evaluation.betas", "optimizer.critic_learning_rate"),
-    ignores=("evaluation.generate",),  # its validation always samples
+    ignores=("evaluation.generate",),  # ILQL's validation always generates responses
     defaults={"optimizer.learning_rate": 1e-4, "optimizer.b2": 0.95},
 )

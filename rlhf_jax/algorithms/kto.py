@@ -54,13 +54,17 @@ def terms(settings: KTOSettings) -> dict[str, Term]:
 
 
 def add_reference_point(trainer: Trainer, frozen: Params, trained: Params, batch: Experience) -> Experience:
-    """Adds the reference point: the mean log-ratio of each prompt with the previous row's completion."""
+    """Adds KTO's reference point, a KL estimate, to the batch.
+
+    The estimate is the mean policy/reference log-ratio when each prompt is paired with the previous row's
+    completion, clipped below at 0.
+    """
     ratios = trainer.map(_mismatched_log_ratio, frozen, trained, trainer.jit(_mismatched)(batch.sequences))
     return batch.replace(extras={"mismatched_kl": trainer.jit(_positive_mean)(ratios)})
 
 
 def _mismatched(trainer: Trainer, s: Sequences) -> Experience:
-    # Another row's completion may not fit after this prompt. It is then cut at the end of the context.
+    # Each prompt gets the previous row's completion, truncated if the two exceed the context length.
     room = trainer.data.encoder.context.total - s.prompt_mask.sum(-1)
     fits = jnp.arange(s.response.shape[-1]) < room[:, None, None]
     response, mask, actions = (jnp.roll(x, 1, 0) for x in (s.response, s.response_mask, s.action_mask))
@@ -76,7 +80,7 @@ def _positive_mean(trainer: Trainer, ratios: jax.Array) -> jax.Array:
 
 
 def evaluator(trainer: Trainer) -> Evaluator:
-    """The validation loss has a reference point of 0, so that it does not depend on the batches."""
+    """Returns KTO's evaluator. It sets KTO's KL reference point to 0, so batching cannot affect the loss."""
 
     def summarize(rows: Metrics) -> Estimates:
         scores, good = trainer.settings.beta * rows["log_ratio"], rows["label"] > 0

@@ -29,7 +29,7 @@ class MixerSettings:
     length: int = 0
     min_length: int = 0
     shrink_by: int = 1
-    shrink_every: int = setting(12_000, POSITIVE)  # updates
+    shrink_every: int = setting(12_000, POSITIVE)  # counted in optimizer updates
     coef: float = 1.0
     column: str = "completion"
 
@@ -39,7 +39,10 @@ class MixerSettings:
 
 def with_mixer(algorithm: Algorithm, settings: MixerSettings) -> Algorithm:
     def prefix(trainer: Trainer, prompts: Batch, step: int) -> Prefix:
-        """The prefix is always padded to its first length, so that nothing recompiles as it shrinks."""
+        """Returns the tokens from the data that each response is forced to start with.
+
+        They are always padded to the initial prefix length, so that nothing recompiles as the prefix shrinks.
+        """
         length = settings.length_after(step * trainer.updates.epochs * trainer.updates.minibatches)
         encoder, ids = trainer.data.encoder, []
         for row, where in zip(prompts.rows, prompts.where, strict=True):
@@ -64,10 +67,13 @@ def with_mixer(algorithm: Algorithm, settings: MixerSettings) -> Algorithm:
 
 
 def with_cloning(terms: dict[str, Term], coef: float) -> dict[str, Term]:
-    """Adds the prefix's cross-entropy. It shares one mean over tokens with the term `policy`."""
+    """Adds a cross-entropy loss on the forced prefix tokens.
+
+    That loss and the `policy` loss are both divided by the total number of prefix and sampled tokens.
+    """
 
     def forced_weights(batch: Experience) -> jax.Array:
-        if batch.forced is None:  # a user's experience maker may force nothing
+        if batch.forced is None:  # a custom experience maker may not supply a forced prefix
             return jnp.zeros(batch.mask.shape)
         return batch.forced / jnp.maximum(batch.forced.sum() + batch.mask.sum(), 1)
 
@@ -82,7 +88,8 @@ def with_cloning(terms: dict[str, Term], coef: float) -> dict[str, Term]:
     def weights(batch: Experience) -> jax.Array:
         return policy.weights(batch) * (1 - forced_weights(batch).sum())
 
-    # `unmixed_policy_loss` only logs. It keeps metrics such as `clip_fraction` as means over sampled tokens.
+    # `unmixed_policy_loss` has coefficient 0 and exists only for logging. It keeps the policy loss's original
+    # token weights, so that metrics such as `clip_fraction` remain means over sampled tokens.
     return terms | {
         "policy": Term(loss_alone, policy.coef, weights),
         "unmixed_policy_loss": dataclasses.replace(policy, coef=0),

@@ -1,7 +1,7 @@
 """NLPO (Ramamurthy et al. 2023): PPO over the tokens that a lagged copy of the policy finds likely.
 
-The sampler stores each step's allowed tokens with the sequences. The training passes renormalise the
-log-probs and the entropy over them, and PPO's KL penalty reads the log-probs over the whole vocabulary.
+The sampler stores each step's allowed tokens with the sequences. Training renormalises the log-probs and the
+entropy over those tokens. PPO's KL penalty still uses log-probs normalised over the whole vocabulary.
 """
 
 import dataclasses
@@ -37,14 +37,15 @@ from rlhf_jax.settings import FINITE, POSITIVE, section, setting
 @dataclass(frozen=True)
 class MaskSettings:
     mask_type: str = setting("learned_top_k", ("learned_top_k", "learned_top_p", "topk"))
-    top_mask: float = setting(100.0, FINITE, static=True)  # k, where -1 is all, or p
+    # The k of top-k (-1 allows all tokens) or the p of top-p, depending on `mask_type`.
+    top_mask: float = setting(100.0, FINITE, static=True)
     min_tokens_to_keep: int = setting(
         100, needs=(lambda s: s.mask_type == "learned_top_p", "unless nlpo.mask_type is 'learned_top_p'")
     )
     refresh_every: int = setting(
         1000, POSITIVE, needs=(lambda s: s.mask_type != "topk", "when nlpo.mask_type is 'topk'")
     )
-    mask_evaluation: bool = False  # validation, the other modes and the run's `Policy` use the mask too
+    mask_evaluation: bool = False  # also apply the token mask outside training, e.g. in validation
 
     def __post_init__(self) -> None:
         top, by_mass = self.top_mask, self.mask_type == "learned_top_p"
@@ -54,7 +55,7 @@ class MaskSettings:
 
     @property
     def learned(self) -> bool:
-        """True if the lagged copy ranks the tokens, and False if the policy itself does."""
+        """True if a lagged copy of the policy chooses the allowed tokens, False if the policy does."""
         return self.mask_type != "topk"
 
 
@@ -64,7 +65,10 @@ class NLPOSettings(PPOSettings):
 
 
 def allowed_tokens(logits: jax.Array, settings: MaskSettings, special_ids: tuple[int, ...] = ()) -> jax.Array:
-    """Returns a mask [..., V]. Top-p keeps a token if the likelier ones have a mass of at most p."""
+    """Returns a mask [..., V] of the tokens that may be sampled, by top-k or top-p.
+
+    Top-p keeps a token if the total probability of all likelier tokens is at most p.
+    """
     size, by_mass = logits.shape[-1], settings.mask_type == "learned_top_p"
     count = max(settings.min_tokens_to_keep, 1) if by_mass else int(settings.top_mask)
     if not 0 < count < size or (by_mass and settings.top_mask >= 1):
@@ -76,9 +80,12 @@ def allowed_tokens(logits: jax.Array, settings: MaskSettings, special_ids: tuple
 
 
 class TokenMask(LogitsProcessor):
-    """Samples under the mask. The lagged weights are an argument, so a refresh always reaches the sampler."""
+    """Restricts sampling to the tokens that NLPO allows.
 
-    lagged: Params  # an earlier copy of the policy's trained weights; empty if the mask is not learned
+    The lagged policy's weights are a traced field, so the compiled sampler always sees their latest copy.
+    """
+
+    lagged: Params  # an earlier copy of the policy's trained weights; empty for mask_type "topk"
     settings: MaskSettings = struct.field(pytree_node=False)
     special_ids: tuple[int, ...] = struct.field(pytree_node=False, default=())  # always allowed
     masks_tokens = True
@@ -106,7 +113,8 @@ class TokenMask(LogitsProcessor):
 
         def allow(caches: tuple, batch: DecodeBatch, logits: jax.Array) -> jax.Array:
             hidden, slots = batch.computed.take((caches[2], batch.slots))
-            # The minimum length applies first, or a mask of only stop tokens could leave nothing to sample.
+            # Stop tokens are banned before ranking while the response is below its minimum length. Otherwise
+            # the mask could allow only stop tokens, and leave nothing to sample.
             ranked = sampling.forbid(model.logits(self.lagged, hidden), slots)
             return allowed_tokens(ranked, self.settings, special_ids)
 
@@ -126,7 +134,7 @@ def with_mask(networks: Networks, settings: MaskSettings) -> Networks:
 
 
 def networks(model: ModelSettings, critic: CriticSettings | None, settings: NLPOSettings) -> Networks:
-    """The lagged copy is a target network, which starts as the policy."""
+    """Builds PPO's networks, with a lagged copy of the policy as a target network if the mask needs one."""
     model.require_checkpoint("NLPO")
     masked = with_mask(Networks.of_policy(model, critic), settings.mask)
     if not settings.mask.learned:
@@ -135,7 +143,7 @@ def networks(model: ModelSettings, critic: CriticSettings | None, settings: NLPO
 
 
 def refresh(trained: Params, step: jax.Array, settings: NLPOSettings) -> Params:
-    """Copies the policy to the lagged copy after every `refresh_every`-th rollout, before the update."""
+    """Every `refresh_every` rollouts, copies the policy's weights to the lagged copy of the policy."""
     if not settings.mask.learned:
         return trained
     is_due = (step + 1) % settings.mask.refresh_every == 0

@@ -38,15 +38,16 @@ class PPOSettings(UpdateSettings):
         1.0, FRACTION, needs=(lambda s: s.advantage_estimator is None, "with ppo.advantage_estimator")
     )
     lam: float = setting(0.95, FRACTION)
-    extra_slot: bool = False  # the score goes to the state after the last token, as in N+ and TRL
+    # If True, the score is credited to an extra position after the last token, as in TRL.
+    extra_slot: bool = False
     whiten_advantages: bool = True
     whiten_rewards: bool = False
-    # (rewards, values, mask) -> (advantages, returns)
+    # A function to use instead of GAE: (rewards, values, mask) -> (advantages, returns).
     advantage_estimator: Any = setting(None, convert=functools.partial(array_function, results=2))
 
 
 def token_rewards(batch: Experience, settings: PPOSettings, kl: KLPenalty) -> tuple[jax.Array, jax.Array]:
-    """Returns each token's KL penalty with the score added to the last, and the mask of those rewards."""
+    """Returns per-token rewards and their mask. Each token gets a KL penalty, and the last also the score."""
     mask = advantages.with_extra_slot(batch.mask) if settings.extra_slot else batch.mask
     rewards = advantages.token_rewards(
         batch.scores, kl.per_token(batch), batch.mask, kl_coef=kl.coef, extra_slot=settings.extra_slot

@@ -1,4 +1,4 @@
-"""The pretraining mix (Ouyang et al. 2022), with which any online algorithm also keeps fitting plain text."""
+"""The pretraining mix (Ouyang et al. 2022): adds a language-modelling loss to any online algorithm."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class PretrainingSettings:
 
 
 def with_pretraining(algorithm: Algorithm, settings: PretrainingSettings, texts: Examples) -> Algorithm:
-    """The policy's loss becomes (1 - coef) * its own + coef * the cross-entropy of fresh texts (Coati)."""
+    """Changes the policy loss to (1 - coef) * RL loss + coef * cross-entropy on `texts`, as in Coati."""
 
     def scale_policy_terms(terms: dict[str, Term]) -> dict[str, Term]:
         return {

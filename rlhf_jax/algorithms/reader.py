@@ -1,4 +1,4 @@
-"""Trains an extractive reader for CoQA or QuAC. Each example is one window over a passage."""
+"""Trains an extractive question-answering model for CoQA or QuAC. Each example is a window of a passage."""
 
 import dataclasses
 import functools
@@ -87,7 +87,10 @@ class WindowEncoder(Encoder):
 
 
 def windows_as_batch(windows: Sequence[Window], targets: np.ndarray, width: int) -> Experience:
-    """Makes each window the one response to an empty prompt, with the passage's tokens as its actions."""
+    """Packs passage windows into an `Experience`, so that the ordinary training step can run on them.
+
+    Each window is the only response to an empty prompt. The action mask marks the passage's tokens.
+    """
     tokens, mask = pad([window.ids for window in windows], width)
     types, _ = pad([window.types for window in windows], width)
     passage, _ = pad([[0] * window.at + [1] * len(window.offsets) for window in windows], width)
@@ -99,7 +102,10 @@ def windows_as_batch(windows: Sequence[Window], targets: np.ndarray, width: int)
 
 
 def terms(settings: ReaderTrainingSettings) -> dict[str, Term]:
-    """CoQA: (start + end) / 2 + 5 rationale. QuAC: (start + end + unanswerable) / 3. `now` is `Logits`."""
+    """Returns the loss terms of the question-answering model. Each receives the model's `Logits` as `now`.
+
+    The loss is (start + end) / 2 + 5 * rationale for CoQA, and (start + end + unanswerable) / 3 for QuAC.
+    """
 
     def boundary(name: str) -> Callable[[Any, Experience], jax.Array]:
         def cross_entropy(now: qa.Logits, batch: Experience) -> jax.Array:
@@ -139,7 +145,7 @@ def experience(trainer: Trainer) -> Callable[[Batch], Experience]:
     all_windows = Windows(trainer.data.encoder.model, trainer.settings)
 
     def of_rows(rows: Batch) -> Experience:
-        # The memory plan passes empty rows, which keep these empty windows.
+        # Memory estimation passes empty placeholder rows, so every row defaults to an empty passage window.
         windows = [Window([], [], 0, 0, np.zeros((0, 2)))] * len(rows.rows)
         targets = np.zeros((len(windows), len(qa.LABEL_NAMES)), np.int32)
         for i, row in enumerate(filter(None, rows.rows)):
@@ -151,13 +157,16 @@ def experience(trainer: Trainer) -> Callable[[Batch], Experience]:
 
 
 def evaluator(trainer: Trainer) -> Evaluator:
-    """A question is answered from all its windows at once, and is reported in the row of the first."""
+    """Returns an evaluator that answers each question from all the windows of its passage together.
+
+    Each window is one data row. A question's results are reported in the row of its first window.
+    """
     model: Any = trainer.roles["reader"].model
     reader = Reader(trainer.data.encoder.model, model, trainer.settings)
 
     @jax.jit
     def term_totals(logits: Any, window: Experience) -> dict[str, jax.Array]:
-        """Returns each term's total over one window, and the count that it is a mean over."""
+        """Returns, for each loss term, its sum over one passage window and the number of values summed."""
         totals = {}
         for name, term in trainer.terms.items():
             live = term.weights(window) > 0
@@ -194,7 +203,7 @@ def evaluator(trainer: Trainer) -> Evaluator:
 def networks(
     model: ModelSettings, critic: CriticSettings | None, settings: ReaderTrainingSettings
 ) -> Networks:
-    """Returns an encoder in the role `reader`. Any heads that its checkpoint lacks are new."""
+    """Builds the question-answering encoder. Heads that its checkpoint lacks are newly initialised."""
     model.require_checkpoint("A reader")
     if jax.process_count() > 1:
         raise UserError(f"A reader trains on one host only. To run alone, {hosts.HOW_TO_RUN_ALONE}.")
@@ -210,7 +219,7 @@ def networks(
 
 
 def export(networks: Networks, frozen: Params, trained: Params, to: Destination) -> None:
-    """Writes a question-answering model if the reader has the usual span head, and otherwise a bare trunk."""
+    """Exports a Transformers question-answering model, or a bare encoder if the head is non-standard."""
     source, params = networks.source, networks.roles.params("reader", frozen, trained)
     heads = dict(params.pop("head"))
     if "score" in heads:

@@ -1,4 +1,4 @@
-"""A Bradley-Terry reward model (Stiennon et al. 2020). A pair is a group of two: the chosen, the rejected."""
+"""A Bradley-Terry reward model (Stiennon et al. 2020). A prompt's responses are [chosen, rejected]."""
 
 import dataclasses
 import functools
@@ -48,7 +48,7 @@ REFERENCES = "reward_model.references"
 
 @dataclass(frozen=True)
 class RewardModelSettings:
-    margin: float = 0.0  # added to each row's own `margin`
+    margin: float = 0.0  # the loss's margin; added to any `margin` column in the data
     centering: float = 0.0
     keep_head: bool = True
     zero_head: bool = False
@@ -95,11 +95,11 @@ def evaluator(trainer: Trainer) -> Evaluator:
     return forward_evaluator(trainer, scores, summarize)._replace(preview=preview)
 
 
-# Normalisation
+# Normalisation: shifting the scores so that a set of reference responses averages 0
 
 
 def references(trainer: Trainer) -> Examples:
-    """Returns the examples for normalisation: their first responses are to get a mean reward of 0."""
+    """Returns the examples used to centre the reward: their first responses should score 0 on average."""
     data, settings = trainer.data, trainer.settings
     if REFERENCES not in data.others:
         if settings.references:
@@ -111,13 +111,16 @@ def references(trainer: Trainer) -> Examples:
 
 
 def check(trainer: Trainer) -> None:
-    """Reads the references, so that a mistake in them shows before training, and a resume compares them."""
+    """Loads the examples used to centre the reward, before training starts.
+
+    Errors in that data then show early, and a resumed run can check that the data has not changed.
+    """
     if trainer.settings.normalize_rows and "train" in trainer.data.splits:
         references(trainer)
 
 
 def offset(trainer: Trainer, frozen: Params, trained: Params) -> float | None:
-    """Returns what to add to the scores so that the references average 0."""
+    """Returns the constant to add to all scores so that the reference responses score 0 on average."""
     if not trainer.settings.normalize_rows:
         return None
     rows = map_examples(trainer, scores, frozen, trained, references(trainer), Sequences.first_response)
@@ -125,7 +128,7 @@ def offset(trainer: Trainer, frozen: Params, trained: Params) -> float | None:
 
 
 def initialize(trainer: Trainer, frozen: Params, trained: Params) -> Params:
-    """With `standardize`, gives the head the moments of the hidden states that it reads."""
+    """With `standardize`, stores the hidden states' mean and std in the head, to standardise its input."""
     if not trainer.settings.standardize:
         return trained
 
@@ -139,9 +142,9 @@ def initialize(trainer: Trainer, frozen: Params, trained: Params) -> Params:
 
 
 def networks(model: ModelSettings, critic: CriticSettings | None, settings: RewardModelSettings) -> Networks:
-    """Returns the one role `reward`: a language model's trunk or an encoder, with a scalar head.
+    """Builds the reward model: a language model without its LM head, or an encoder, plus a scalar head.
 
-    Under `keep_head`, a classifier continues from its own head. Any other checkpoint gets a new one.
+    With `keep_head`, a classifier checkpoint keeps its own head. Any other checkpoint gets a new head.
     """
     model.require_checkpoint("A reward model")
     checkpoint = model.source()
@@ -157,7 +160,7 @@ def networks(model: ModelSettings, critic: CriticSettings | None, settings: Rewa
             f"reward_model.standardize is for a new head, but {source.name} has one. Unset it, or set "
             "reward_model.keep_head to false."
         )
-    # An encoder gets its family's classification head, so that Transformers loads the export.
+    # An encoder gets its architecture's standard classification head, so Transformers can load the export.
     head = None if source.arch.causal else source.family.architecture(source.config, "classifier").head
     if head and settings.standardize and not head.layer_bias:
         raise UserError(
@@ -176,7 +179,8 @@ def export(networks: Networks, frozen: Params, trained: Params, to: Destination)
     overrides: dict[str, Any] = {}
     files = {REWARD_FILE: {"input": "prompt, completion, EOS" if arch.causal else "a pair of texts"}}
     if source.config.get("pad_token_id") in source.stop_tokens:
-        overrides["pad_token_id"] = None  # or Transformers would score the token before EOS
+        # Transformers scores the last non-padding token, so it would skip an EOS that is also the pad token.
+        overrides["pad_token_id"] = None
     trained = {"reward": with_moments_folded(trained["reward"])}
     params = networks.roles.params("reward", frozen, trained)
     if arch.norm == "layer" and arch.causal and not arch.post_norm and not arch.encoder:
@@ -186,7 +190,10 @@ def export(networks: Networks, frozen: Params, trained: Params, to: Destination)
 
 
 def _bias_into_norm(params: Params) -> Params:
-    """Transformers' heads have no bias b, but adding b w / |w|^2 to the final norm's has the same effect."""
+    """Moves the score head's bias b into the final LayerNorm, since Transformers' score heads have no bias.
+
+    For head weights w, adding b * w / |w|^2 to the LayerNorm's bias raises every score by b.
+    """
     weight, bias = (params["head"]["score"][name] for name in ("weight", "bias"))
     shift = bias * weight[0] / jnp.maximum(jnp.sum(weight**2), 1e-30)
     moved = overlay(params, {"final_norm": {"bias": params["final_norm"]["bias"] + shift}})

@@ -1,4 +1,4 @@
-"""RLOO (Ahmadian et al. 2024): a whole response is one action, and its baseline the rest of its group."""
+"""RLOO (Ahmadian et al. 2024): REINFORCE on whole responses, with a leave-one-out baseline in each group."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,11 +25,12 @@ from rlhf_jax.settings import POSITIVE, setting
 class RLOOSettings(UpdateSettings):
     clip: float = setting(0.2, POSITIVE)
     normalize_advantages: bool = False
-    advantage_estimator: Any = setting(None, convert=array_function)  # rewards -> advantages, [B, G]
+    # A function to use instead of the leave-one-out baseline: rewards [B, G] -> advantages [B, G].
+    advantage_estimator: Any = setting(None, convert=array_function)
 
 
 def add_advantages(batch: Experience, settings: RLOOSettings, kl: KLPenalty) -> Experience:
-    """Adds each response's return, which is its score less its KL penalty, and its advantage."""
+    """Adds each response's return (score minus KL penalty) and advantage to the batch."""
     returns = batch.scores + batch.token_scores.sum(-1) - kl.coef * kl.per_token(batch).sum(-1)
     if settings.advantage_estimator:
         group_advantages = settings.advantage_estimator(advantages.fill_groups(returns, batch.counted))

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: the cross-entropy of the tokens that the data marks as trained."""
+"""Supervised fine-tuning: cross-entropy on the tokens that the data marks as training targets."""
 
 from rlhf_jax.extend import Algorithm, Term, forward_evaluator, summarize_token_losses, token_losses
 

@@ -36,7 +36,7 @@ class EvaluationSettings:
     metrics: tuple = ()
     perplexity: bool = False
     distinct: bool = False
-    betas: tuple[float, ...] = ()  # additional guidance strengths to evaluate
+    betas: tuple[float, ...] = ()  # additional strengths of ILQL's guidance to evaluate
     max_rows: int | None = setting(None, POSITIVE)
     before: bool = True
     every: int = setting(0, needs=(lambda s: not s.every_epochs, "with evaluation.every_epochs"))
@@ -60,7 +60,7 @@ class EvaluationSettings:
             raise UserError(f"evaluation.betas is {self.betas}, but must hold finite numbers.")
 
 
-TEXTS = "sampled texts"  # the key of the generated texts, which `measure` returns beside the metrics
+TEXTS = "sampled texts"  # the key under which an evaluator returns generated texts with its metrics
 
 
 def run_evaluators(
@@ -89,7 +89,8 @@ def run_evaluators(
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / "rows.jsonl", _row_scores(stats, data, texts))
-    for name in ("loss", "entropy", "kl"):  # other metrics are NaN where they do not apply
+    # Only these metrics are checked for divergence, since the others are NaN wherever they do not apply.
+    for name in ("loss", "entropy", "kl"):
         if step and name in stats and not np.isfinite(stats[name].value):
             raise DivergenceError(
                 f"The run has diverged by step {step}: its `{name}` on held-out data is {stats[name].value}. "

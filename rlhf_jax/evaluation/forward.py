@@ -1,4 +1,4 @@
-"""Evaluators that run a forward pass over held-out rows, as offline algorithms and perplexity do."""
+"""Evaluators that need only a forward pass over held-out rows: offline algorithms' losses, and perplexity."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from rlhf_jax.evaluation.evaluate import batches
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 
-MOMENT_ROWS = 64  # the training rows that `feature_moments` reads
+MOMENT_ROWS = 64  # how many training rows `feature_moments` averages over
 
 
 def forward_evaluator(
@@ -31,8 +31,9 @@ def forward_evaluator(
 ) -> Evaluator:
     """Returns an evaluator for an offline algorithm.
 
-    `measure` gives [B, G] arrays on the devices, and `summarize` gets those of all rows on the host. Without
-    them, or if the user has changed the loss terms, it also reports each term's mean and the loss.
+    `measure` computes [B, G] arrays for one batch on the devices. `summarize` turns the arrays of all rows
+    into metrics on the host. If `measure` is omitted, or the user has changed the loss terms, the evaluator
+    also reports the total loss and the mean of each term.
     """
     algorithm = trainer.algorithm
     reports_terms = measure is None or bool(algorithm.term_edits)
@@ -63,20 +64,23 @@ def forward_evaluator(
 
 
 def term_values(name: str, term: Term, now: Forward, batch: Experience) -> jax.Array:
-    """Returns a term's unreduced values, without its metrics."""
+    """Returns a loss term's values before averaging, and discards the metrics that the term logs."""
     values, *_ = evaluate_term(name, term, now, batch, term.weights(batch)).values()
     return values
 
 
 def _totals(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """Returns each row's weighted sum and total weight, [B, 2]. Nonzero weights are scaled to a mean of 1."""
+    """Returns each row's weighted sum and total weight, [B, 2], with nonzero weights scaled to mean 1."""
     live = weights != 0
     weights = select(live, weights * live.sum() / weights.sum())
     return jnp.stack([select(live, values) * weights, weights], -1).reshape(len(live), -1, 2).sum(1)
 
 
 def summarize_terms(terms: Terms, rows: Metrics) -> Estimates:
-    """Estimates each term and the loss. `rows["loss/NAME"]` is [N, 2]: each row's total, and its count."""
+    """Returns the total loss and each loss term's mean, with standard errors.
+
+    `rows["loss/NAME"]` is [N, 2]: for each row, the sum of the term's values and their count.
+    """
     row_count = len(next(iter(rows.values())))
     parts, value, shares = {}, 0.0, np.zeros(row_count)
     for name, term in terms.items():
@@ -121,7 +125,7 @@ def perplexity_evaluator(trainer: Trainer) -> Evaluator:
     return Evaluator(trainer.sizes.batch, measure, summarize)
 
 
-# Passes over the training data
+# Forward passes over the training data
 
 
 def map_examples(
@@ -132,7 +136,7 @@ def map_examples(
     examples: Examples,
     view: Callable[[Sequences], Sequences],
 ) -> Metrics:
-    """Runs `trainer.map` over a whole data set. `view` selects the responses to compute from each batch."""
+    """Runs `trainer.map(fn, ...)` over a whole data set. `view` selects which responses of a batch to use."""
     parts = []
     for rows, real in batches(examples, trainer.sizes.batch):
         outputs = trainer.map(fn, frozen, trained, hosts.to_global(Experience(view(rows.sequences))))
@@ -146,10 +150,10 @@ def feature_moments(
     trained: Params,
     features: Callable[[Forward, Experience], tuple[jax.Array, jax.Array]],
 ) -> Params:
-    """Returns the mean and std of some features over the first training rows.
+    """Returns the mean and std of `features` over the first training rows.
 
-    `features` gives an array [..., D] and a mask [...] of the entries to use.
-    The result is the part of a head's weights by which the head standardises its input.
+    `features` returns an array [..., D] and a mask [...] of the entries to use. Merge the result into a
+    head's weights to make the head standardise its input.
     """
     rows = trainer.data.training_rows()
     count = min(len(rows), MOMENT_ROWS)

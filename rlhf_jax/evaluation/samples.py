@@ -40,16 +40,17 @@ SHOWN_ROWS = 8  # the report shows the first response of this many rows
 class SampleEvaluator:
     """Samples responses to held-out prompts and scores them.
 
-    A row's random key depends only on the seed and its index, so evaluations differ only in the weights.
+    A row's random key depends only on the seed and the row's index, so every evaluation uses the same
+    randomness, and results change only when the weights do.
     """
 
-    trainer: Trainer  # with the sampling settings and the group size of evaluation
+    trainer: Trainer  # configured with evaluation's sampling settings and responses per prompt
     batch_size: int
     settings: EvaluationSettings
 
     @classmethod
     def of(cls, trainer: Trainer, settings: EvaluationSettings) -> "SampleEvaluator":
-        """Reuses the training run's sampler and forward pass if the settings are equal, to compile less."""
+        """Builds the evaluator. If its settings match training's, it reuses training's compiled functions."""
         sampler, group = trainer.sampler, settings.group(trainer.group)
         batch_size = max(trainer.sizes.batch * trainer.group // group, 1)
         if (sampling := settings.sampling(sampler.sampling)) != sampler.sampling:
@@ -59,7 +60,7 @@ class SampleEvaluator:
                 trainer,
                 sampler=sampler,
                 group=group,
-                sampling=trainer.sampler.sampling,  # log-probs and KL keep the training temperature
+                sampling=trainer.sampler.sampling,  # log-probs and KL use the training temperature
                 whole_groups=trainer.whole_groups and trainer.algorithm.online,
             )
         return cls(trainer, batch_size, settings)
@@ -73,7 +74,10 @@ class SampleEvaluator:
         return self.trainer.group // self.settings.best_of
 
     def completions(self, frozen: Params, trained: Params, batch: Batch) -> Completions:
-        """Samples as the evaluator does, without best-of-n. An empty `trained` gives the base model's."""
+        """Samples responses as the evaluator does, but without best-of-n selection.
+
+        If `trained` is empty, the responses come from the untrained checkpoint.
+        """
         roles = self.trainer.roles
         policy = roles.policy(frozen, trained, training=False) if trained else PolicyWeights(frozen["base"])
         rollout = online.generate(self.trainer, policy, batch, self._key, step=0, training=False)
@@ -112,11 +116,12 @@ class SampleEvaluator:
         if self.settings.distinct:
             mask, tokens = hosts.to_local((rollout.batch.mask, rollout.batch.sequences.response))
             tokens = np.where(mask, tokens, -1)
-            starts = mask.argmax(-1)[..., None]  # an episode's first sampled token may come later than 0
+            # In a multi-turn episode, the first sampled token may come after position 0.
+            starts = mask.argmax(-1)[..., None]
             positions = starts + np.arange(self.trainer.sampler.sampling.max_new_tokens)
             metrics[_TOKENS] = np.take_along_axis(tokens, positions, -1)
         if self.settings.best_of > 1:
-            # The chosen responses are not samples from the policy, so its KL estimates do not apply.
+            # Best-of-n responses do not follow the policy's distribution, so the KL estimates are dropped.
             chosen, dropped = self._best(metrics["reward"]), ("kl", "kl_k3")
             metrics = {k: x.reshape(-1, *x.shape[2:])[chosen] for k, x in metrics.items() if k not in dropped}
             kl_bound = np.full(chosen.shape, best_of_n_kl(self.settings.best_of))
@@ -130,12 +135,16 @@ class SampleEvaluator:
         return metrics
 
     def _with_metrics(self, rollout: Rollout, step: int) -> tuple[Metrics, list[dict]]:
-        """Adds `evaluation.metrics` and all logged values to a rollout's metrics and samples."""
+        """Returns a rollout's metrics and samples, extended with the results of `evaluation.metrics`.
+
+        The metrics also include the values that reward and metric functions logged.
+        """
         assert rollout.completions is not None
         scores = self.trainer.rewards.validation_scores(rollout.completions, step)
         logged = {name: x for name, x in rollout.metrics.items() if name.startswith("logged/")}
         logged |= {f"logged/{name}": x for name, x in scores.metrics.items()}
-        # Batches may log different names, so each response carries the dict of its batch.
+        # Different batches may log different metric names, so the logged values cannot be one array per name.
+        # Instead, each response gets a reference to its batch's whole dict.
         columns = scores.parts | {_LOGGED: np.array([logged] * len(rollout.samples))}
         samples = [
             {name: values[i] for name, values in scores.extras.items()} | sample
@@ -145,7 +154,7 @@ class SampleEvaluator:
         return merged(rollout.statistics, columns), samples
 
     def _best(self, rewards: np.ndarray) -> np.ndarray:
-        """Returns the flat batch index of the best of every n responses, with shape [B, responses]."""
+        """Returns the indices [B, responses] into `rewards` of the winner of each best-of-n group."""
         return best_of(rewards, self.settings.best_of).reshape(-1, self.responses)
 
     def _reference_rewards(self, batch: Batch, step: int) -> np.ndarray:
@@ -166,14 +175,14 @@ class SampleEvaluator:
 
     @property
     def _key(self) -> jax.Array:
-        """The random key of every evaluation. Training steps fold in 1, 2, ..., so none shares it."""
+        """The random key of every evaluation. It differs from the key of every training step."""
         return jax.random.fold_in(jax.random.key(self.trainer.seed), 0)
 
 
 def as_completions(
     trainer: Trainer, rows: Sequence[Mapping[str, Any]], where: Sequence[str], texts: Sequence[str]
 ) -> Completions:
-    """Returns given texts as if the policy had written them, and then stopped."""
+    """Wraps `texts` as `Completions`, as if the policy had generated each one followed by a stop token."""
     encode = trainer.data.encoder.model.encode_continuation
     stop = trainer.sampler.sampling.stop_tokens[:1]
     return Completions(rows, where, texts, [[*encode(text), *stop] for text in texts])
@@ -192,7 +201,7 @@ def _summarize(rows: Metrics) -> estimates.Estimates:
 
 
 def _logged_means(rows: np.ndarray) -> estimates.Estimates:
-    """Averages each logged value. All rows of a batch share one value, so there is no standard error."""
+    """Averages the values that reward functions logged. They are per batch, so they get no standard error."""
     names = dict.fromkeys(name for row in rows for name in row)
     means = {name: estimates.mean([row.get(name, np.nan) for row in rows]).value for name in names}
     return {name: estimates.Estimate(mean, np.full(len(rows), np.nan)) for name, mean in means.items()}
@@ -203,7 +212,7 @@ def _files(rows: Metrics) -> dict[str, list[str]]:
 
 
 def distinct(tokens: np.ndarray, n: int) -> estimates.Estimate:
-    """Returns the fraction of token n-grams that are distinct across responses [N, G, R], padded with -1."""
+    """Returns distinct-n: unique n-grams divided by all n-grams in `tokens` [N, G, R]. -1 is padding."""
     grams = [
         [tuple(ids[i : i + n]) for ids in group for i in range(len(ids) - n + 1) if min(ids[i : i + n]) >= 0]
         for group in tokens.tolist()
@@ -213,15 +222,16 @@ def distinct(tokens: np.ndarray, n: int) -> estimates.Estimate:
     return ratio._replace(rows=None)
 
 
-Answers = Callable[[Sequence[Row]], Sequence[str | None]]  # rows -> a completion or None for each
+# A baseline that maps data rows to one completion each, or to None where it has no answer.
+Answers = Callable[[Sequence[Row]], Sequence[str | None]]
 SIMILAR = 0.1  # two responses have similar lengths if they differ by at most this fraction of the longer
 ROWS_PER_CALL = 64
 
 
 def accuracies(scores: np.ndarray, lengths: np.ndarray, scale: ArrayLike = 0.0) -> Estimates:
-    """Returns how often the chosen response scores higher, in all pairs and in those of similar length.
+    """Returns how often the chosen response scores higher, over all pairs and over pairs of similar length.
 
-    `scores` and `lengths` are [N, 2], and `scale` is as in `wins`.
+    `scores` and `lengths` are [N, 2]. `scale` widens the tolerance for ties; see `losses.wins`.
     """
     correct, lengths = np.asarray(wins(*scores.T, scale=scale)), np.asarray(lengths)
     similar = np.ptp(lengths, axis=1) <= SIMILAR * lengths.max(1)
@@ -238,7 +248,7 @@ def longer_side(pairs: Examples) -> dict[str, Estimates]:
 
 
 def fixed_answers(rules: Mapping[str, Answers], trainer: Trainer, data: Examples) -> dict[str, Estimates]:
-    """Returns the rewards and metrics of each rule's answers, scored as if the policy had generated them."""
+    """Scores the answers of each rule-based baseline in `rules` as if the policy had generated them."""
     if not rules:
         return {}
     rows = [dict.fromkeys(data.summary.filled) | data[i].row for i in range(len(data))]
