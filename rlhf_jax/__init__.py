@@ -1,6 +1,7 @@
 """RLHF in JAX, on Hugging Face checkpoints.
 
-Names load on first use, so `from rlhf_jax import losses` imports neither Transformers nor Orbax.
+Public names are imported on first use, so `from rlhf_jax import losses` imports neither Transformers
+nor Orbax.
 """
 
 import importlib

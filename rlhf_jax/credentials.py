@@ -15,7 +15,7 @@ _CERTAIN_NAME = re.compile(
     r"((api|access|auth|secret|private|bearer)_?(key|token)|hf_token|client_secret|pass(word|wd|phrase)"
     r"|authorization|cookie|credential)s?_?\d*(\.|$)"
 )
-# These names are also used for ordinary values, as in `answer_key="solution"` or `stop_token="</s>"`.
+# Names that may hold a credential, but may also hold an ordinary value, as in `stop_token="</s>"`.
 _POSSIBLE_NAME = re.compile(r"(^|[_.])(key|token|secret|auth|pwd|sig|signature)s?_?\d*(\.|$)")
 _ORDINARY_NAME = re.compile(r"(answer|end|stop|eos|bos|pad)_(key|token)|(^|[_.])(revision|commit|sha\d*)$")
 _ORDINARY_VALUE = re.compile(r"[A-Z]?[a-z_]*|[\d.]*\.\d*|.{0,7}|[/~].*|.*[\s\\<>\[\](){}|].*", re.DOTALL)
@@ -64,12 +64,12 @@ def _is_surely_credential(name: str, value: str) -> bool:
 
 
 def without_credentials(text: str, name: str = "") -> str:
-    """Hides and remembers the credentials in `text`, which is the value of the field `name`."""
+    """Hides the credentials in `text`, the value of field `name`, and remembers them for `redact`."""
     return _without(_recognised | _exported(), _scrubbed(text, name, is_credential, _remember))
 
 
 def for_fingerprint(text: str, name: str = "") -> str:
-    """Hides sure credentials before hashing, so that a run can resume after an API key is replaced."""
+    """Hides unmistakable credentials before hashing, so that a run can resume with a new API key."""
     _scrubbed(text, name, is_credential, _remember)
     return _without(_exported(), _scrubbed(text, name, _is_surely_credential, lambda _: HIDDEN))
 
@@ -80,7 +80,7 @@ def for_record(value: Any, name: str = "") -> Any:
         return {key: for_record(item, f"{name}.{key}") for key, item in value.items()}
     if isinstance(value, list):
         return [for_record(item, name) for item in value]
-    if isinstance(value, int) and value >= 1000 and names_credential(name):  # such as a PIN
+    if isinstance(value, int) and value >= 1000 and names_credential(name):  # a numeric secret, such as a PIN
         return HIDDEN
     if not isinstance(value, str):
         return value
@@ -98,7 +98,10 @@ def redact(text: str) -> str:
 
 
 def _scrubbed(text: str, name: str, is_secret: Callable[[str, str], bool], hide: Callable[[str], str]) -> str:
-    """Replaces each secret by `hide(secret)`: the whole value, or logins, keys and assignments inside it."""
+    """Replaces each secret in `text` by `hide(secret)`.
+
+    A secret may be the whole text, a URL's login, a key of a known form, or the value in `name=value`.
+    """
     if is_secret(name, text):
         return hide(text)
 
@@ -126,11 +129,11 @@ def _without(secrets: set[str], text: str) -> str:
 
 
 def _words(name: str) -> str:
-    """Writes `apiKey` and `API-Key` as `api_key`."""
+    """Converts a name to snake case, so that `apiKey` and `API-Key` both become `api_key`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[^\w.]", "_", name).lower()
 
 
 def _remember(secret: str) -> str:
-    # The last part is the password of `user:password`, or the key of `Bearer key`.
+    # For `user:password` or `Bearer key`, also remember the password or key on its own.
     _recognised.update({secret, re.split(r"[: ]", secret)[-1]} - {HIDDEN})
     return HIDDEN

@@ -6,4 +6,4 @@ class UserError(ValueError):
 
 
 class DivergenceError(RuntimeError):
-    """The weights or the updates left the range of numbers. The command exits with status 1."""
+    """Training diverged: its weights or updates are NaN or far too large. The command exits with status 1."""

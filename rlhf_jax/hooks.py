@@ -19,12 +19,13 @@ from rlhf_jax.credentials import redact
 from rlhf_jax.errors import UserError
 
 Builtins = Mapping[str, Callable[[], Any]]  # maps a built-in function's name to a factory for it
-_imported: list[dict[Path, ModuleType]] = []  # the files that each open `importing_once` has run
+# For each open `importing_once` context, the user files that have been executed, with their modules.
+_imported: list[dict[Path, ModuleType]] = []
 
 
 @contextlib.contextmanager
 def importing_once() -> Iterator[None]:
-    """Within this context each user file is executed once, so its functions share what it loads."""
+    """Within this context each user file runs only once, so its functions share globals such as a model."""
     _imported.append({})
     try:
         yield
@@ -72,13 +73,19 @@ class UserValues(dict[str, Any]):
 
 
 def resolve_value(spec: object, field: str) -> Any:
-    """Returns the object that `spec` names, or its result if it is a function, which takes no arguments."""
+    """Returns the object that `spec` names.
+
+    If that is a function, calls it and returns the result instead.
+    """
     value = resolve(spec, field)
     return guarded(value, field)() if callable(value) else value
 
 
 def takes_user(fn: Callable, user: Mapping[str, object] | None) -> bool:
-    """Whether to pass `config.user` as `user=`. If it is empty, a default in the signature is used."""
+    """Whether `fn` should be called with `user=config.user`.
+
+    It should if it has a `user` parameter, unless `config.user` is empty and the parameter has a default.
+    """
     try:
         parameter = inspect.signature(fn).parameters.get("user")
     except ValueError:  # some built-in functions have no signature
@@ -105,7 +112,10 @@ def named_arguments(partial: functools.partial) -> dict[str, object]:
 
 
 def import_file(path: Path) -> ModuleType:
-    """Runs a file as a module, afresh, so that a notebook sees edits. It may import the files beside it."""
+    """Executes a Python file as a new module, so that edits take effect without restarting a notebook.
+
+    The file may import other files from its own folder.
+    """
     if not path.is_file():
         raise UserError(f"{path} does not exist.")
     path, known = path.resolve(), _imported[-1] if _imported else {}
@@ -137,7 +147,7 @@ def module_file(name: str) -> str | None:
 
 
 def _search_current_folder() -> None:
-    """Lets the console script import from the current folder, as `python -m` does."""
+    """Lets the `rlhf-jax` command import modules from the current folder, as `python -m` does."""
     if "" not in sys.path:
         sys.path.append("")
 
@@ -173,7 +183,7 @@ def function(spec: object, field: str, builtin: Builtins | None = None) -> Any:
 
 
 def guarded(fn: Callable, field: str) -> Callable:
-    """Wraps a user's function, so that an exception becomes a UserError with the field and the line."""
+    """Wraps a user's function, so that its exceptions become UserErrors naming the config field and line."""
 
     def call(*args: object) -> object:
         try:

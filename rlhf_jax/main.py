@@ -24,19 +24,22 @@ MODES = ("train", "check", "plan", "evaluate", "generate", "export", "selftest")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status.
+    """Runs the command, and returns its exit status.
 
-    It is 2 for a user's mistake, 1 for divergence or a failed self-test, or 128 + the signal that stopped it.
+    The status is 0 on success, 2 for a user's mistake, 1 for divergence or a failed self-test, and 128 plus
+    the signal's number if a signal stopped the run.
     """
     parser = _parser()
     args, flags = parser.parse_known_args(argv)
     if not (args.config or flags or args.workdir or args.start_from or args.mode == "selftest"):
         parser.error("give a --config, an algorithm with its model and data, or the --workdir of a run")
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # hides the warning about PyTorch
+    # Hide Transformers' warning that PyTorch is not installed.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         if args.mode == "selftest":
             return _selftest(args, flags)
-        with safe_interrupts(may_exit=argv is None):  # a Python caller's process must not exit
+        # Ctrl-C may end the whole process only on the command line, not when `main` is called from Python.
+        with safe_interrupts(may_exit=argv is None):
             stopped = _run(args, flags)
     except (UserError, DivergenceError) as error:
         print(f"Error: {printable(redact(str(error)))}", file=sys.stderr)
@@ -86,8 +89,8 @@ def _selftest(args: argparse.Namespace, flags: list[str]) -> int:
 
 
 def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
-    """Runs the mode, and returns the reason if training stopped early."""
-    # These are slow to import, and `--help` does not need them.
+    """Runs the requested `--mode`. Returns why training stopped early, such as "SIGINT", or else None."""
+    # Imported here because these modules load slowly, and `--help` does not need them.
     from rlhf_jax.run import modes, train, workdirs
 
     if args.devices is not None and args.mode != "plan":
@@ -127,7 +130,11 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
 
 
 def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[ConfigDict, AnyPath]:
-    """Applies the flags to the --config, or else to the config of --workdir or --from, or the defaults."""
+    """Returns the config, with the `--config.*` flags applied, and the workdir.
+
+    The config is loaded from `--config`, or else from the run in `--workdir` or `--from`, or else is the
+    default config.
+    """
     from rlhf_jax.run import start, workdirs
 
     parent = start.Parent.parse(args.start_from) if args.start_from else None
@@ -176,7 +183,10 @@ def _apply_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
 
 
 def _parse(config: ConfigDict, name: str, text: str) -> object:
-    """Converts a flag's text to its field's type. What does not parse is left for `override` to refuse."""
+    """Converts a flag's text to its field's type.
+
+    Invalid text is returned as it is, for `override` to reject.
+    """
     if name.startswith("user."):
         return _user_value(config, name, text)
     settings = settings_for(config.algorithm)
@@ -196,13 +206,13 @@ def _parse(config: ConfigDict, name: str, text: str) -> object:
         return text
     value = _literal(text)
     if name == "generation.stop_strings" and not isinstance(value, tuple | list):
-        # The text is one stop string, even if it has commas. A typed `\n` or `\t` is unescaped.
+        # The flag's text is one stop string, even if it has commas. `\n` and `\t` become a newline and a tab.
         return re.sub(r"\\[nt]", lambda match: {"n": "\n", "t": "\t"}[match[0][1]], text)
     return tuple(_literal(item.strip()) for item in text.split(",")) if value is text else value
 
 
 def _user_value(config: ConfigDict, name: str, text: str) -> object:
-    """Parses a `--config.user` flag as the type that the field has, or else as a Python literal."""
+    """Parses a `--config.user.*` flag's text as the field's current type, or else as a Python literal."""
     old = flatten(config).get(name)
     value = {"true": True, "false": False, "none": None}.get(text.lower(), _literal(text))
     if isinstance(old, str) and text != "None":

@@ -1,8 +1,10 @@
-"""Declares settings. A frozen dataclass becomes a config section, with its types, defaults and checks.
+"""Declares settings.
 
-`__post_init__` raises a UserError for values of one section that contradict each other. Rules that span
-sections are in `config/checks.py`; a user's class yields their messages from `conflicts(self, config,
-training)`. A class may define `idle(self)`, which yields the names of fields that have no effect, and why.
+A frozen dataclass becomes a config section, with its types, defaults and checks. The dataclass's
+`__post_init__` should raise a UserError if its values contradict each other. Built-in rules that span several
+sections are in `config/checks.py`. A user's class adds such rules by yielding error messages from
+`conflicts(self, config, training)`. To warn about fields that have no effect, a class yields
+`(field names, reason)` from `idle(self)`.
 """
 
 import dataclasses
@@ -25,7 +27,7 @@ class Range(NamedTuple):
     """The values that a number may have."""
 
     contains: Callable[[Any], bool]
-    description: str  # ends the error message "NAME must be ..."
+    description: str  # completes the error message "NAME must be ..."
 
 
 NON_NEGATIVE = Range(lambda x: x >= 0, "at least 0")
@@ -54,10 +56,11 @@ def setting(
         needs: `(test, reason)`. If the field is set and `test(section)` is false, the error is "NAME has no
             effect REASON".
         convert: Turns `(value, dotted name)` into what the dataclass holds, unless the value is None.
-        free: It changes how a run is computed or shown but not its result, so it may change on resume.
-        location: It names a model or a data set. Resuming compares the contents, so these may move.
-        shapes_weights: A checkpoint's weights fit only the value that they were trained with.
-        static: The float stays a Python number inside jitted functions, and is never traced.
+        free: True if the field does not affect the run's result, and so may change on resume.
+        location: True if the field names a model or a data set. On resume, its contents are compared and
+            not its path, so the files may move.
+        shapes_weights: True if a checkpoint's weights cannot be loaded once this field has changed.
+        static: True if this float must stay a Python number inside jitted functions, and never be traced.
     """
     rules = {"allowed": allowed, "needs": needs, "convert": convert}
     flags = {"free": free, "location": location, "shapes_weights": shapes_weights, "static": static}
@@ -65,12 +68,12 @@ def setting(
 
 
 def section(name: str, default: object) -> Any:
-    """A dataclass field that holds the top-level section `name`, which the class of `default` declares."""
+    """Declares a dataclass field that holds the config section `name`, of the same class as `default`."""
     return dataclasses.field(default=default, metadata={"section": name})
 
 
 def derived(default: object = None) -> Any:
-    """A dataclass field that the code fills in, and that the config does not have."""
+    """Declares a dataclass field that is computed by the library and does not appear in the config."""
     return dataclasses.field(default=default, metadata={"derived": True})
 
 
@@ -99,7 +102,7 @@ class Setting:
 
 @functools.cache
 def declared(cls: Any) -> dict[str, Setting]:
-    """Returns a dataclass's settings by name. Those of a nested dataclass have dotted names."""
+    """Returns a dataclass's settings by name. A nested dataclass's settings get dotted names."""
     settings: dict[str, Setting] = {}
     hints = typing.get_type_hints(cls)
     for field in _fields(cls):
@@ -120,7 +123,7 @@ def declared(cls: Any) -> dict[str, Setting]:
 
 
 def sections_of(cls: Any) -> dict[str, type]:
-    """Returns the class of each top-level section that the dataclass holds in a `section` field."""
+    """Returns the config sections that a settings class includes with `section()`, as {name: class}."""
     sections: dict[str, type] = {}
     for field in _section_fields(cls):
         sections |= {field.metadata["section"]: type(field.default), **sections_of(field.default)}
@@ -130,12 +133,13 @@ def sections_of(cls: Any) -> dict[str, type]:
 def from_config(
     cls: type[T], values: Any, name: str | None = None, /, sections: Any = None, **more: object
 ) -> T:
-    """Builds the dataclass from the values of one section.
+    """Builds a settings dataclass from the values of one config section.
 
     Args:
-        name: The section's name. If it is given, the values are converted, which imports users' functions.
-        sections: Maps the name of every section to its values. Without it, `section` fields keep defaults.
-        more: Fields that are `derived`, or that take the place of the section's.
+        name: The section's name. If given, each field's `convert` runs, which may import the user's code.
+        sections: The values of all sections, by name. If None, fields declared with `section()` keep their
+            defaults.
+        more: Values for fields declared with `derived()`, or overrides of the section's values.
     """
     arguments = {}
     for field in _fields(cls):
@@ -155,7 +159,7 @@ def from_config(
 
 
 def from_dict(cls: type[T], values: Any, name: str) -> T:
-    """Builds the dataclass from a user's dict of some of its fields, which gets the checks of a config."""
+    """Builds a settings dataclass from a user's dict of field values, validating them like config fields."""
     known = declared(cls)  # type: ignore[arg-type]
     if not (hasattr(values, "items") and known.keys() >= set(values)):
         raise UserError(f"{name} is {values!r}, but must be a dict with keys among: {', '.join(known)}.")

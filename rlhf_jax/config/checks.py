@@ -22,7 +22,8 @@ from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.settings import from_config
 from rlhf_jax.tasks import TASKS
 
-# Prefixes of the fields that only algorithms which generate, train online or have a critic read.
+# Prefixes of the config fields that are read only by some algorithms: those that generate text, those that
+# train online, and those that have a critic.
 _GENERATING = (
     *("generation.", "reward.", "evaluation.temperature", "evaluation.beams", "evaluation.best_of"),
     *("evaluation.responses_per_prompt", "evaluation.win_rate", "evaluation.metrics", "evaluation.distinct"),
@@ -30,7 +31,7 @@ _GENERATING = (
 )
 _ONLINE = ("kl.", "score.", "pretraining.", "mixer.", "rollout.", "train.experience_maker", "environment.")
 _CRITIC = ("critic.", "optimizer.critic_learning_rate")
-# The fields that need the library's own transformer, which a user's Flax module takes the place of.
+# The config fields that work only with the library's own transformer, and not with a user's Flax module.
 _NOT_FOR_FLAX = (
     *("model.lora_rank", "model.adapter_width", "model.trained_blocks", "model.added_tokens"),
     *("model.type_markers", "model.dtype", "model.remat", "model.attention"),
@@ -98,7 +99,7 @@ def is_read(config: ConfigDict, name: str) -> bool:
 
 
 def _particular(algorithm: Algorithm) -> tuple[str, ...]:
-    """Returns the prefixes of the fields that this algorithm reads and some others do not."""
+    """Returns the prefixes of the fields that this algorithm reads and some other algorithms do not."""
     prefixes = [*algorithm.reads, *(f"{name}." for name in algorithm.sections)]
     if algorithm.generates:
         prefixes += _GENERATING
@@ -114,7 +115,7 @@ def _particular(algorithm: Algorithm) -> tuple[str, ...]:
 
 
 def _sections(config: ConfigDict) -> dict[str, Any]:
-    """Builds the settings of each section, which checks the rules within it."""
+    """Builds each config section's settings dataclass, whose constructor validates the values."""
     classes = sections_for(config.algorithm)
     return {name: from_config(cls, config[name], sections=config) for name, cls in classes.items()}
 
@@ -127,7 +128,9 @@ def _changed(config: ConfigDict) -> list[str]:
 
     def is_default(name: str) -> bool:
         value, default = config[name], defaults[name]
-        return value is default or (default is not None and value == default)  # a value may be an array
+        # A None default is compared with `is` only, because the value may be an array, whose `==` is
+        # elementwise.
+        return value is default or (default is not None and value == default)
 
     return [name for name in defaults if name not in unset and not is_default(name)]
 
@@ -156,7 +159,7 @@ def _algorithm_conflicts(c: ConfigDict, algorithm: Algorithm, training: bool) ->
 
 
 def _unmet_needs(c: ConfigDict) -> dict[str, str]:
-    """Maps each field that other settings make useless to a reason, as in "without beams"."""
+    """Returns the fields that have no effect in this config, each with a reason such as "without beams"."""
     unmet = {}
     if not c.reward.functions and c.environment.factory is None:
         unmet["evaluation.best_of"] = unmet["evaluation.win_rate"] = "without reward.functions"

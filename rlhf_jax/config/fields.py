@@ -1,7 +1,8 @@
 """The config: its sections, their defaults, and how a field is overridden.
 
-Each section comes from a settings class, which stands beside the code that reads it. `docs/configuration.md`
-says what each field means. `config.user` takes any name, and is recorded and compared like the other fields.
+Each section is declared by a settings dataclass, defined next to the code using it. `docs/configuration.md`
+says what each field means. `config.user` accepts any field name, and is saved and checked on resume like
+the other sections.
 """
 
 import difflib
@@ -40,10 +41,11 @@ from rlhf_jax.tasks.rewriting.rewriter import RewritingSettings
 
 AlgorithmSpec = str | Algorithm  # a built-in algorithm's name, `file.py:name`, or the object itself
 _PACKAGE = Path(__file__).parents[1]
-# A wheel carries the recipes inside the package; a checkout has them beside it.
+# The recipes are in `rlhf_jax/configs` when installed from a wheel, and in `configs` in a source checkout.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 ADAPTER_RATE = 10  # with LoRA or adapters, the default learning rate is multiplied by this
-# Settings given in steps or in epochs: (field in steps, field in epochs, value that disables the first).
+# Durations that may be given in steps or in epochs. Each entry is (the field in steps, the field in epochs,
+# the value that turns the field in steps off).
 TWO_UNITS = ("train.steps", "train.epochs", None), ("evaluation.every", "evaluation.every_epochs", 0)
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 MAX_USER_DEPTH = 8
@@ -107,7 +109,7 @@ OTHER_NAMES = {
     "vf_coef": "{}.value_coef",
     "warmup_ratio": "optimizer.warmup_steps",
 }
-# If several sections have a field of the same name, a hint prefers these sections.
+# If several config sections have a field of the same name, a "Did you mean" hint prefers these sections.
 _COMMON_SECTIONS = ("train", "generation", "model", "optimizer", "data")
 
 log = logging.getLogger("rlhf_jax")
@@ -137,7 +139,7 @@ class MeshSettings:
 @dataclass(frozen=True)
 class TopLevel:
     seed: int = setting(0, Range(lambda x: 0 <= x < 2**32, "from 0 to 4294967295"))
-    algorithm: Any = "ppo"  # a shipped one's name, `file.py:name`, or an `Algorithm`
+    algorithm: Any = "ppo"  # a built-in algorithm's name, `file.py:name`, or an `Algorithm`
     task: str = setting("prompts", TASKS)
     note: str = setting("", free=True)
 
@@ -174,8 +176,9 @@ class Field(FieldReference):
         super().__init__(None, field_type=kind)
         self.default = default
         self.is_set = False
-        self.is_override = False  # it was set after the recipe or the workdir's record was loaded
-        self.recorded: tuple[object, ...] = ()  # empty, or holds the default that a resumed run began with
+        self.is_override = False  # True if the field was assigned after the recipe or saved config was loaded
+        # Empty, or a 1-tuple with the field's default at the time that the resumed run began.
+        self.recorded: tuple[object, ...] = ()
 
     def get(self) -> object:
         return super().get() if self.is_set else self.default()
@@ -193,7 +196,7 @@ class Section(ConfigDict):
 
     @classmethod
     def of(cls, fields: Mapping[str, object], explain: Callable[[str], str], prefix: str = "") -> "Section":
-        """Converts nested dicts. `explain` gives the error message for an unknown dotted name."""
+        """Builds nested sections from nested dicts. `explain(name)` gives the error for an unknown field."""
         section = cls()
         for name, value in fields.items():
             section[name] = cls.of(value, explain, f"{prefix}{name}.") if isinstance(value, dict) else value
@@ -212,7 +215,7 @@ class Section(ConfigDict):
 
 
 class UserSection(ConfigDict):
-    """A ConfigDict that takes new names and other types, even inside a locked config."""
+    """A ConfigDict that accepts new fields and changes of type, even inside a locked config."""
 
     def __init__(self, values: Any = None, *_: object, **__: object) -> None:
         super().__init__(values, type_safe=False)
@@ -222,7 +225,7 @@ class UserSection(ConfigDict):
 
 
 class Declarations(dict[str, Setting]):
-    """The declaration of each field, by its dotted name. Every name under `user` has one."""
+    """Maps each dotted field name to its `Setting`. Any name under `user.` maps to a generic `Setting`."""
 
     def __missing__(self, name: str) -> Setting:
         if not name.startswith("user."):
@@ -258,9 +261,10 @@ def _imported(spec: str, path: Path, source: bytes) -> object:
 
 
 def sections_for(algorithm: object) -> dict[str, type]:
-    """Returns the class of each section: those of every shipped algorithm, and those of this one.
+    """Returns the settings class of each config section, including the sections that `algorithm` adds.
 
-    An outside algorithm may share a section if its class has the same fields, types and defaults.
+    A user-defined algorithm may reuse a built-in section's name only if its class has the same fields, types
+    and defaults.
     """
 
     def signature(cls: type) -> dict[str, tuple]:
@@ -287,7 +291,7 @@ def settings_for(algorithm: object = "ppo") -> dict[str, Setting]:
 
 
 def is_users_field(name: str) -> bool:
-    """Whether a dotted name lies in `config.user`, or in the section of an outside algorithm."""
+    """Whether a dotted field name is in `config.user`, or in the section of a user-defined algorithm."""
     return "." in name and name.partition(".")[0] not in SECTIONS
 
 
@@ -371,9 +375,10 @@ def closest_field(name: str, spec: object) -> str | None:
 
 
 def complete(config: ConfigDict) -> ConfigDict:
-    """Returns a copy with every field. Missing fields get their defaults, and unknown ones are refused.
+    """Returns a copy of the config with defaults for all missing fields.
 
-    A config passes through here once, where the user hands it over. Later steps change that copy in place.
+    Raises if a field is unknown. This is called once, when the user's config enters the library. Later code
+    modifies the copy in place.
     """
     if not isinstance(config, ConfigDict):
         raise UserError(f"A config is a ConfigDict, as `load_config` returns, not a {type(config).__name__}.")
@@ -415,7 +420,7 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
 
 
 def _dotted(values: Any, known: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each value of nested mappings with its dotted name. A `known` field may hold a mapping."""
+    """Yields (dotted name, value) for the leaves of nested mappings. A name in `known` is always a leaf."""
     for key, value in values.items():
         if isinstance(value, ConfigDict | Mapping) and prefix + key not in known:
             yield from _dotted(value, known, f"{prefix}{key}.")
@@ -431,7 +436,8 @@ def _typed(value: object, name: str, declaration: Setting) -> object:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, ConfigDict | Mapping) and kind is object:
-        value = (dict(value.items()),)  # a bare dict would become a section
+        # Wrapped in a tuple, because ConfigDict would turn a bare dict into a nested section.
+        value = (dict(value.items()),)
     elif kind is tuple and not isinstance(value, tuple):
         value = tuple(value) if isinstance(value, list) else () if value is None else (value,)
     elif type(value) is int and (kind is float or name == "reward.classifier.label"):
@@ -446,7 +452,10 @@ def _typed(value: object, name: str, declaration: Setting) -> object:
 
 
 def _switch_algorithm(config: ConfigDict, algorithm: object) -> None:
-    """Sets the algorithm, adds its sections, and removes those of the outside algorithm that it replaces."""
+    """Sets the algorithm and adds its config sections.
+
+    Any sections that the previous algorithm added are removed.
+    """
     new, unset = base_config(algorithm), unset_fields(config)
     with config.unlocked():
         for section in [name for name in config if name not in new]:
@@ -460,7 +469,7 @@ def _switch_algorithm(config: ConfigDict, algorithm: object) -> None:
 
 
 def without_stock_validation(config: ConfigDict, train: object) -> None:
-    """Unsets a recipe's built-in or hub validation set and references when its training data is replaced."""
+    """Unsets a recipe's built-in or Hub validation and reference data when `data.train` is replaced."""
     if not (isinstance(train, str) and (train == config.data.train or train.startswith("builtin:"))):
         for section, name in ((config.data, "validation"), (config.reward_model, "references")):
             if (section[name] or "").startswith(("builtin:", "hub:")):
@@ -487,7 +496,10 @@ def _set_user_field(config: ConfigDict, name: str, value: object) -> None:
 
 
 def _recordable(value: object, name: str, depth: int = 0) -> object:
-    """Refuses a value that `config.json` would not give back unchanged."""
+    """Returns a `config.user` value with lists as tuples.
+
+    Raises if it cannot be saved in JSON and read back.
+    """
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, tuple | list) and depth < MAX_USER_DEPTH:
         return tuple(_recordable(item, name, depth + 1) for item in value)

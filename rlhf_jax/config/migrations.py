@@ -8,9 +8,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from rlhf_jax.config.fields import settings_for
 
 FORMAT = 2
-_FORMAT_1_TEXT = "<unmasked text"  # marks a hash that format 1 made of a string in the user's code
+# When a format 1 `config.json` is upgraded, its hashes of strings in the user's code get this prefix.
+_FORMAT_1_TEXT = "<unmasked text"
 
-# Format 1 had one set of defaults for all algorithms. These values reproduce its behaviour.
+# The old defaults for runs whose `config.json` has format 1. All algorithms shared them.
 _FORMAT_1_DEFAULTS = {
     "data.legacy_tokens": True,
     "data.max_prompt_length": 512,
@@ -25,13 +26,13 @@ _FORMAT_1_DEFAULTS = {
 
 
 def format_1_defaults(algorithm: object = "ppo") -> dict[str, object]:
-    """Returns every field's value in a format 1 run that did not set it, as JSON holds it."""
+    """Returns every field's default for runs whose `config.json` has format 1, in JSON types."""
     declared = {name: x.default for name, x in settings_for(algorithm).items()}
     return {name: list(x) if isinstance(x, tuple) else x for name, x in declared.items()} | _FORMAT_1_DEFAULTS
 
 
 def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the record in the current format."""
+    """Converts the contents of a `config.json` to the current format."""
     if record["format"] == FORMAT:
         return dict(record)
     parents = {"parents": [_from_format_1(x) for x in record["parents"]]} if "parents" in record else {}
@@ -39,25 +40,31 @@ def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_same_fingerprint(recorded: str, current: str) -> bool:
-    """Compares two fingerprints. Format 1 hashed credentials and folders too, so such texts always match."""
+    """Whether a fingerprint saved in `config.json` matches the current one.
+
+    Format 1 hashed strings without first removing credentials and folder names. Such a hash cannot be
+    compared with that of a string from which they were removed, so the two count as matching.
+    """
     if recorded.startswith(_FORMAT_1_TEXT):
         return current.startswith("<masked") or recorded.replace(_FORMAT_1_TEXT, "<text") == current
     return recorded == current
 
 
 def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds the fields that format 1 lacked, and the list of those that the user set."""
+    """Upgrades a format 1 `config.json`, adding the newer fields and the list of fields that the user set."""
     defaults = format_1_defaults()
     given = flatten_dict(record["config"], sep=".")
-    # In format 1, reward models always truncated long texts, and dynamic sampling used the total reward.
+    # When `config.json` had format 1, reward models always truncated long texts, and dynamic sampling used
+    # the total reward.
     rewards = given.get("reward.functions", ())
     defaults |= {f"reward.{name}.truncate": True for name in ("classifier", "embedding") if name in rewards}
     if given.get("rollout.dynamic_batches", 1) > 1:
         defaults["rollout.dynamic_reward"] = "total"
     fields = defaults | given
-    if fields["algorithm"] == "reward_model":  # format 1 ignored the template for reward models
+    if fields["algorithm"] == "reward_model":  # runs of format 1 ignored the chat template for reward models
         fields["model.chat_template"] = None
-    # A value that a shipped recipe gave counts as a default, since today's recipe may no longer state it.
+    # Values that came from a built-in recipe are treated as defaults, not as set by the user. A resumed run
+    # then keeps them even if the current recipe no longer sets them.
     defaults |= (record.get("recipe") or {}).get("values") or {}
     were_set = [name for name, value in fields.items() if value != defaults.get(name, ...)]
     if fields["train.epochs"]:  # in format 1, epochs took precedence over steps

@@ -1,6 +1,6 @@
-"""Loads a config from a recipe or from a run's record, and holds what the recipes in `configs/` share.
+"""Loads a config from a recipe file or a run's `config.json`, and has helpers for the recipes in `configs/`.
 
-In the functions that recipes call, `file` is the recipe's `__file__`.
+The helpers' `file` argument is the calling recipe's `__file__`.
 """
 
 import glob
@@ -31,12 +31,12 @@ from rlhf_jax.workdir.folders import AnyPath, as_path, holds_run, is_remote
 def load_config(
     path: str | os.PathLike | None = None, *, trust_code: bool = False, **overrides: Any
 ) -> ConfigDict:
-    """Loads a recipe (`FILE.py` or `FILE.py:variant`), a workdir's config, or with no path the defaults.
+    """Loads a config from a recipe (`FILE.py` or `FILE.py:variant`) or a workdir, or else the defaults.
 
-    A recipe's `get_config` returns a ConfigDict. `configs/NAME.py` is the shipped recipe unless that file
-    exists. An override is a top-level field, a dict for a section, or a dotted name: `algorithm="sft"`,
-    `train={"steps": 3}`, `**{"train.steps": 3}`. `trust_code` lets a workdir that this user did not
-    begin import the code that it names.
+    A recipe is a file whose `get_config` returns a ConfigDict. `configs/NAME.py` means a built-in recipe,
+    unless a local file has that path. Each override is a top-level field, a dict for a section, or a dotted
+    name: `algorithm="sft"`, `train={"steps": 3}`, `**{"train.steps": 3}`. `trust_code` allows importing the
+    code named in the config of a workdir that someone else created.
     """
     if path is None:
         return override(base_config(overrides.get("algorithm", "ppo")), overrides)
@@ -97,7 +97,7 @@ def recorded(
 def config_of(
     saved: record.Record, workdir: AnyPath, algorithm: AlgorithmSpec | None = None, trust_code: bool = False
 ) -> ConfigDict:
-    """Builds a config from `saved`: the `config.json` in `workdir`, or that of a run it branched from."""
+    """Rebuilds a config from `saved`, the `config.json` of the run in `workdir` or of its ancestor run."""
     here, began = Path.cwd(), Path(saved.get("directory", "")).resolve()
     enclosing = () if is_remote(workdir) else workdir.resolve().parents
     project_was_copied_here = here in enclosing and began not in enclosing
@@ -105,7 +105,8 @@ def config_of(
 
     values = flatten_dict(saved["config"], sep=".")
     values["algorithm"] = algorithm or _relocated(values["algorithm"], folders, is_path=False)
-    if not (algorithm or trust_code):  # checked first, because `settings_for` imports the algorithm
+    # Trust in a user-defined algorithm is checked first, because looking up its settings imports its code.
+    if not (algorithm or trust_code):
         user_code.require_trust(saved, "algorithm", values["algorithm"], settings_for()["algorithm"])
     settings = settings_for(values["algorithm"])
     for name in values.keys() & settings.keys() - {"algorithm"}:
@@ -118,7 +119,7 @@ def config_of(
 
 
 def _relocated(value: Any, folders: list[Path], is_path: bool) -> Any:
-    """Resolves each relative path in a value against the first of `folders` that has it."""
+    """Resolves each relative path in a config value against the first of `folders` where it exists."""
     if isinstance(value, list):
         return [_relocated(item, folders, is_path) for item in value]
     if isinstance(value, dict):
@@ -135,7 +136,10 @@ def _relocated(value: Any, folders: list[Path], is_path: bool) -> Any:
 
 
 def variant_of(name: str, variants: Mapping[str, Callable[[], ConfigDict]], variant: str) -> ConfigDict:
-    """Calls the function for `variant`, or says which variants the recipe `name` has."""
+    """Returns the config of the recipe's `variant`.
+
+    If there is none, the error lists the recipe's variants.
+    """
     if variant not in variants:
         raise UserError(f"{name} has no variant {variant!r}. It has: {', '.join(filter(None, variants))}.")
     return variants[variant]()
@@ -148,7 +152,7 @@ def variants(file: str, default: Callable[[], ConfigDict], *others: Callable[[],
 
 
 def sibling(file: str, name: str, variant: str) -> ConfigDict:
-    """Loads the recipe `name` from the folder of `file`, or else the shipped one."""
+    """Loads the recipe `name` from the folder that holds `file`, or else from the built-in recipes."""
     beside = Path(file).with_name(name)
     return _load_recipe(f"{beside if beside.is_file() else SHIPPED / name}:{variant}")
 

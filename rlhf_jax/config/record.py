@@ -1,7 +1,8 @@
-"""A run's record, `config.json`, and the answer to "is this the same run?".
+"""Reads and builds a run's `config.json` (its "record"), and compares two runs by their records.
 
-`identity` names a run's default workdir. `differences` says whether it may resume, `network_differences`
-whether its weights fit, and `UserCode.changes_since` whether the user's code is the same.
+`identity` gives the hash in a run's default workdir name. `differences` says whether a run may resume.
+`network_differences` says whether a checkpoint's weights fit a config. The user's code is compared
+separately, by `UserCode.changes_since`.
 """
 
 import contextlib
@@ -46,15 +47,16 @@ _NETWORKS = ("model.", "critic.")
 
 
 def make(config: ConfigDict, steps: int, fingerprints: Mapping[str, str], given: Mapping[str, str]) -> Record:
-    """Returns a run's record. `given` names the data splits that were given as Python objects."""
+    """Returns the contents of a run's `config.json`. `given` names the splits passed as Python objects."""
     data = {f"data.{split}": name for split, name in given.items()}
     unset = unset_fields(config)
     values = fields(config) | data
     return {
         "format": FORMAT,
         "config": unflatten_dict(values, sep="."),
-        "set": [name for name in values if name in data or name not in unset],  # the others are defaults
-        "directory": os.getcwd(),  # relative paths in the config start here
+        # The fields that were set explicitly; all others have their defaults.
+        "set": [name for name in values if name in data or name not in unset],
+        "directory": os.getcwd(),  # relative paths in the config are relative to this folder
         "steps": steps,
         "fingerprints": dict(fingerprints),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
@@ -63,7 +65,7 @@ def make(config: ConfigDict, steps: int, fingerprints: Mapping[str, str], given:
 
 
 def read(workdir: AnyPath) -> Record:
-    """Returns the record, without the credentials that an earlier version may have written to it."""
+    """Returns the contents of a run's `config.json`, hiding credentials that old versions left in it."""
 
     def cleaned(run: Record) -> Record:
         values = _without_credentials(flatten_dict(run["config"], sep="."))
@@ -90,11 +92,13 @@ def read_as_written(workdir: AnyPath) -> Record:
 
 
 def restore_defaults(config: ConfigDict, earlier: Record) -> ConfigDict:
-    """Sets `config`'s defaults, in place, to those that applied when the run `earlier` began."""
+    """Changes `config`'s defaults, in place, to the defaults saved in `earlier`, a run's `config.json`."""
     values = flatten_dict(earlier["config"], sep=".")
     settings = settings_for(config.algorithm)
     for name, field in unset_fields(config).items():
-        if any(named_code(name, values.get(name), settings[name])):  # never import code as a default
+        # A default that names the user's code is not restored, as that would import the code without a trust
+        # check.
+        if any(named_code(name, values.get(name), settings[name])):
             continue
         if name in values and name not in earlier["set"]:
             field.recorded = (tuple(values[name]) if isinstance(values[name], list) else values[name],)
@@ -102,8 +106,11 @@ def restore_defaults(config: ConfigDict, earlier: Record) -> ConfigDict:
 
 
 def changes(old: Record, new: Record, config: ConfigDict) -> dict[str, str]:
-    """Describes each field that differs between the record `old` and `new`, the record of `config`."""
-    # A field that was added since has its default, which keeps the older behaviour.
+    """Returns a message for each config field that differs between two runs' `config.json`, `old` and `new`.
+
+    `config` is the config from which `new` was made.
+    """
+    # A field that did not exist when the old run began counts as having its default value.
     before = defaults(config.algorithm) | flatten_dict(old["config"], sep=".")
     now = flatten_dict(new["config"], sep=".")
 
@@ -118,9 +125,10 @@ def changes(old: Record, new: Record, config: ConfigDict) -> dict[str, str]:
 
 
 def differences(old: Record, new: Record, config: ConfigDict, *, complete: bool) -> list[str]:
-    """Says why the run with the record `old` cannot continue as `new`, the record of `config`.
+    """Returns the reasons why a run cannot resume with `config`, or an empty list if it can.
 
-    Unless `complete` is true, only the fingerprints that `new` has so far are compared.
+    `old` is the run's saved `config.json`, and `new` is the one made from `config`. If `complete` is false,
+    fingerprints that `new` does not have yet are skipped.
     """
     reasons = list(_fixed_changes(old, new, config).values())
     was, now = old["fingerprints"], new["fingerprints"]
@@ -131,7 +139,7 @@ def differences(old: Record, new: Record, config: ConfigDict, *, complete: bool)
 
 
 def network_differences(old: Record, config: ConfigDict, fingerprints: Mapping[str, str]) -> list[str]:
-    """Says why the weights of the run with the record `old` would not fit the networks of `config`."""
+    """Returns the reasons why an earlier run's weights do not fit `config`. `old` is its `config.json`."""
     settings = settings_for(config.algorithm)
     algorithms = algorithm_of(config.algorithm), ALGORITHMS.get(old["config"]["algorithm"])
 
@@ -147,7 +155,10 @@ def network_differences(old: Record, config: ConfigDict, fingerprints: Mapping[s
 
 
 def _fixed_changes(old: Record, new: Record, config: ConfigDict) -> dict[str, str]:
-    """Returns the changed fields that forbid resuming. Paths are exempt, as their contents are compared."""
+    """Returns the changed config fields that prevent resuming.
+
+    Model and data paths may change, because the contents that they point to are compared instead.
+    """
     settings = settings_for(config.algorithm)
     return {
         name: text
@@ -165,8 +176,9 @@ def other_contents(was: Mapping[str, str], now: Mapping[str, str], names: Iterab
 
 
 def identity(config: ConfigDict) -> str:
-    """Hashes the fields that may not change on resume to six characters, for the default workdir's name."""
-    # Fields are compared with a fixed, old set of defaults, so that an existing run keeps its name.
+    """Returns a short hash of the fields that determine a run's result, to name its default workdir."""
+    # Only values that differ from a frozen set of old defaults are hashed, so that adding a field to the
+    # library does not change the workdir name of an existing run.
     usual, settings = format_1_defaults(config.algorithm), settings_for(config.algorithm)
     fixed = {
         name: x for name, x in fields(config).items() if not settings[name].free and x != usual.get(name, ...)
@@ -179,15 +191,17 @@ def defaults(algorithm: AlgorithmSpec = "ppo") -> dict[str, Any]:
 
 
 def fields(config: ConfigDict) -> dict[str, Any]:
-    """Returns the config as a record holds it: by dotted name, in JSON's types, and without credentials."""
+    """Returns the config's values by dotted name, ready for `config.json`: JSON types, credentials hidden."""
     values = {name: _plain(value) for name, value in flatten(config).items()}
-    _without_credentials(values)  # this first pass finds all credentials, so that the second hides every use
+    # This first call only registers the credentials, so that the second can hide them in every field.
+    _without_credentials(values)
     return _without_credentials(values)
 
 
 def require_credentials(config: ConfigDict) -> None:
     """Refuses a config, loaded from a workdir, in which a credential still reads `[hidden]`."""
-    fields(config)  # from here on, messages hide the credentials that the config does have
+    # Called for its side effect: it registers the config's credentials, so that later messages hide them.
+    fields(config)
     for name, value in flatten(config).items():
         if is_users_field(name) and credentials.HIDDEN in str(value):
             raise UserError(
@@ -217,7 +231,7 @@ def _without_credentials(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: object) -> object:
-    """Converts a value to JSON's types. Code is recorded by its name here, and `UserCode` fingerprints it."""
+    """Converts a config value to JSON types. A function or other object becomes a `<name>` string."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, optax.GradientTransformation):
@@ -241,7 +255,7 @@ def _plain(value: object) -> object:
 
 
 def unplaced(value: object) -> object:
-    """Removes the folder from each `folder/file.py:function`, as the user's files may move."""
+    """Strips the folder from each `folder/file.py:function` in a value, so that comparisons ignore it."""
     if isinstance(value, dict):
         return {name: unplaced(item) for name, item in value.items()}
     if isinstance(value, list):

@@ -1,9 +1,9 @@
-"""The code that a run's settings name: whether it has changed, and whether it may be imported.
+"""Fingerprints the user's code that a config names, and decides whether that code may be imported.
 
-A fingerprint covers the code and the values in its closures, defaults, partials, attributes and globals.
-Each part has an entry of its own, so that a message can name what changed, and so that a counter or a cache
-can be left out. `datasets.fingerprint.Hasher` cannot do the whole job: it hashes an importable function by
-its name alone, changes with comments and folders, and fails on any client that cannot be pickled.
+A fingerprint covers a function's code and the values in its closures, defaults, partials, attributes and
+globals. Each value is hashed separately, so that an error can name what changed, and so that counters and
+caches can be ignored. `datasets.fingerprint.Hasher` is not enough: it hashes an importable function by name
+alone, is sensitive to comments and file locations, and fails on API clients that cannot be pickled.
 """
 
 import argparse
@@ -44,8 +44,8 @@ _SHIPPED_NAME = re.compile(
     r"(rlhf_jax\.(?:tasks|algorithms|advantages|logprobs|losses)(?:\.[a-z]\w*)*):([a-zA-Z]\w*)"
 )
 _INSTALLED = re.compile("(site|dist)-packages")
-MAX_ITEMS = 100  # a longer collection has one fingerprint for all of its items
-MAX_NESTING = 2  # a collection nested inside this many others also has a single fingerprint
+MAX_ITEMS = 100  # a collection with more items is hashed as a whole, not item by item
+MAX_NESTING = 2  # a collection nested inside this many others is hashed as a whole, not item by item
 MAX_DEPTH = 50
 _LIBRARY_FOLDERS = tuple(
     f"{folder}{os.sep}" for folder in (Path(os.__file__).parent, Path(hooks.__file__).parent)
@@ -63,27 +63,29 @@ class UserCode:
         self._values = values
         self._settings = settings_for(values["algorithm"])
         self._roots: dict[str, object] = {}
-        self._packages: set[str] = set()  # a package that a setting names is the user's, even if installed
+        # Packages named in the config, which count as the user's code even if they are installed.
+        self._packages: set[str] = set()
         for field, value in values.items():
             if holds_code(field, self._settings[field]):
                 self._add_roots(field, value if isinstance(value, tuple | list) else [value])
-        # `config.json` hides user values that look like API keys, so changes to them are detected here.
+        # `config.json` hides the user's config values that look like API keys, so it cannot show that one has
+        # changed. Such values are therefore fingerprinted together with the code.
         for field, value in values.items():
             if is_users_field(field) and credentials.HIDDEN in str(credentials.for_record(value, field)):
                 self._roots[field] = value
 
     def fingerprints(self) -> dict[str, str]:
-        """Returns the current entries, each under a path such as `reward.functions.0.eps`."""
+        """Returns the fingerprints of the user's code, keyed by paths such as `reward.functions.0.eps`."""
         entries: dict[str, str] = {}
         for path, root in self._roots.items():
             entries |= _Walk(self._packages).entries(root, path)
         return entries
 
     def changes_since(self, record: Mapping[str, Any]) -> list[str]:
-        """Describes what differs from the fingerprints in a run's record.
+        """Returns a message for each change to the user's code since the run's `config.json` was written.
 
-        Values that every import makes anew, such as a time or a temporary folder, are left out. They are
-        found by running the user's files a second time.
+        Values that differ on every import, such as a timestamp or a temporary folder, are ignored. To find
+        them, the user's files are executed a second time.
         """
         recorded, current = record.get("captured", {}), self.fingerprints()
         if not differences(recorded, current):
@@ -96,16 +98,20 @@ class UserCode:
         """Remembers that the user has run this code, so that reopening the run needs no `--trust_code`."""
         for name, value in self._values.items():
             for spec in named_code(name, value, self._settings[name]):
-                with contextlib.suppress(OSError):  # without a home folder, `--trust_code` is needed
+                # If the home folder is not writable, nothing is remembered and the user must pass
+                # `--trust_code`.
+                with contextlib.suppress(OSError):
                     for mark in _marks(record, spec):
                         mark.parent.mkdir(parents=True, exist_ok=True)
                         mark.touch()
 
     def _add_roots(self, field: str, specs: Iterable[object]) -> None:
         for i, spec in enumerate(specs):
-            if spec is None or (isinstance(spec, str) and ":" not in spec):  # such as a built-in's name
+            # No user code here: the field is unset, or names a built-in function.
+            if spec is None or (isinstance(spec, str) and ":" not in spec):
                 continue
-            with contextlib.suppress(UserError):  # a failed import is reported where the function is used
+            # If the import fails, the error is reported later, when the function is needed.
+            with contextlib.suppress(UserError):
                 root = algorithm_of(spec) if field == "algorithm" else self._resolve(spec, field)
                 self._roots[f"{field}.{i}"] = root
 
@@ -118,7 +124,10 @@ class UserCode:
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """Describes the changed fingerprints. An added or removed item shows as a change of its container."""
+    """Returns a message for each fingerprint that differs between `old` and `new`.
+
+    An item that was added or removed is reported as a change to the collection that holds it.
+    """
     return [
         f"{name} has changed" if value.startswith("<") else f"{name} was {old[name]} and is now {value}"
         for name, value in new.items()
@@ -127,13 +136,13 @@ def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
 
 
 def holds_code(name: str, setting: Setting) -> bool:
-    """Whether a field may hold a function or name one."""
+    """Whether a config field may hold a function, or a string such as `file.py:name` that refers to one."""
     takes_objects = setting.kind is object or setting.convert is not None
     return name in FUNCTION_LISTS or (takes_objects and not name.startswith("user."))
 
 
 def named_code(name: str, value: object, setting: Setting) -> Iterator[str]:
-    """Yields each text in a field's value that would make the library run code other than its own."""
+    """Yields each string in a config value that names code outside this library, like `file.py:name`."""
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from named_code(name, item, setting)
@@ -144,7 +153,10 @@ def named_code(name: str, value: object, setting: Setting) -> Iterator[str]:
 
 
 def require_trust(record: Mapping[str, Any], name: str, value: object, setting: Setting) -> None:
-    """Raises if a workdir's setting names code that this user has not run. Resolve its paths first."""
+    """Raises if a value in a saved config names code that this user has not run before.
+
+    Relative paths in `value` must already be resolved.
+    """
     for spec in named_code(name, value, setting):
         if not any(os.path.exists(mark) for mark in _marks(record, spec)):
             raise UserError(
@@ -169,10 +181,11 @@ def _is_shipped_recipe(name: str) -> bool:
 
 
 def _marks(record: Mapping[str, Any], spec: str) -> Iterator[Path]:
-    """Yields the files in the user's state folder that show that they have run this code.
+    """Yields the paths of two marker files in `~/.local/state`.
 
-    Anyone can write a record, so nothing in a workdir shows who began it. The first mark is for the code's
-    location, and survives edits. The second is for its contents, and survives moving or copying the project.
+    Either shows that the user has run this code. The markers are kept outside the workdir, because anyone
+    could forge a workdir's files. The first is named after the code's location, and so survives edits. The
+    second is named after the code's contents, and so survives moving or copying the project.
     """
     folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
     place, _, attribute = spec.rpartition(":")
@@ -185,12 +198,13 @@ def _marks(record: Mapping[str, Any], spec: str) -> Iterator[Path]:
         return folder / "rlhf_jax" / "trusted" / name
 
     yield mark(file)
-    if file and not _INSTALLED.search(file):  # installed packages are trusted by location only
+    # An installed package is trusted by its path, not by a hash of its files.
+    if file and not _INSTALLED.search(file):
         yield mark(_sources(Path(file).parent))
 
 
 def _sources(folder: Path) -> dict[str, str]:
-    """Hashes the Python files in a folder and in its packages, which the code may import."""
+    """Hashes the Python files in `folder` and in its packages, since a script there may import them."""
     files = {*folder.glob("*.py"), *folder.glob("[!.]*/*.py")}
     files |= {
         file for marker in files if marker.name == "__init__.py" for file in marker.parent.rglob("*.py")
@@ -200,17 +214,22 @@ def _sources(folder: Path) -> dict[str, str]:
 
 
 class _Walk:
-    """Visits everything that one of the user's objects can reach, and each function or object only once."""
+    """Fingerprints everything reachable from one of the user's objects, visiting each object only once."""
 
     def __init__(self, packages: set[str]) -> None:
         self._packages = packages
-        self._visited: dict[int, object] = {}  # holds the objects, so that no id is used again
-        self._folders: list[str] = []  # the user's source folders, which are removed from hashed paths
+        # Visited objects are kept alive, so that Python cannot reuse their ids.
+        self._visited: dict[int, object] = {}
+        # The user's source folders. They are removed from paths before hashing, so the project can be moved.
+        self._folders: list[str] = []
 
     def entries(
         self, value: object, path: str, name: str = "", depth: int = 0, nesting: int = 0
     ) -> Iterator[tuple[str, str]]:
-        """Yields the value's entries. `name` is the variable that holds it, or holds its collection."""
+        """Yields (path, fingerprint) for `value` and for everything that it refers to.
+
+        `name` is the name of the variable that holds `value`, and is used to recognise credentials.
+        """
         if (text := self._leaf(value, name or path)) is not None:
             yield path, text
             return
@@ -227,7 +246,10 @@ class _Walk:
             yield from self.entries(part, f"{path}.{label}", inner, depth + 1, (nesting + 1) * is_collection)
 
     def _leaf(self, value: object, name: str) -> str | None:
-        """Returns a number as text, a hash of a string or array, or None if the value has parts."""
+        """Returns a simple value's fingerprint: a number as text, or a hash of a string or an array.
+
+        Returns None for a container, function or other object, whose parts are fingerprinted separately.
+        """
         if credentials.names_credential(name) and not (
             value is None or callable(value) or isinstance(value, (bool, _Digest, *_COLLECTIONS))
         ):
@@ -249,7 +271,8 @@ class _Walk:
             text = credentials.for_fingerprint(text, name) if len(text) < 10_000 else text
             return _digest("text" if text == str(value) else "masked", text)
         if isinstance(value, np.ndarray | jax.Array):
-            with contextlib.suppress(TypeError, RuntimeError):  # a PRNG key, or an array on another host
+            # NumPy cannot convert a PRNG key, or an array that is partly on another host.
+            with contextlib.suppress(TypeError, RuntimeError):
                 array = np.asarray(value)
                 if array.dtype.kind in "biuf" and array.size <= MAX_ITEMS:
                     return str(array.tolist())
@@ -259,7 +282,7 @@ class _Walk:
         return None
 
     def _hash_of_items(self, value: object, depth: int) -> str:
-        """Pickles plain data straight into a hash, which is far quicker than an entry for each item."""
+        """Hashes a whole collection by pickling it, which is far quicker than fingerprinting each item."""
         hashed = hashlib.sha256()
 
         def replacement(item: object) -> str | None:
@@ -275,25 +298,30 @@ class _Walk:
             persistent_id = staticmethod(replacement)  # type: ignore[assignment]
 
         pickler = Pickler(types.SimpleNamespace(write=hashed.update), 4)
-        pickler.fast = True  # otherwise the bytes depend on which equal items are the same object
-        with contextlib.suppress(ValueError, RuntimeError):  # it contains itself, or a thread is changing it
+        # Turn off pickle's memo, which would make the bytes depend on whether equal items are the same
+        # object.
+        pickler.fast = True
+        # Pickling fails if the collection contains itself, or if another thread is modifying the collection.
+        with contextlib.suppress(ValueError, RuntimeError):
             pickler.dump(value)
         return f"<items {hashed.hexdigest()[:8]}>"
 
     def _parts(self, value: object) -> Parts:
-        """Returns the values that this one refers to, each under a label for its path."""
+        """Returns what `value` refers to, such as items, attributes or closure variables, by label."""
         if isinstance(value, ConfigDict | argparse.Namespace | types.SimpleNamespace):
             options = value if isinstance(value, ConfigDict) else vars(value)
             return {f"option {name}": x for name, x in options.items()}
         if isinstance(value, dict):
-            # A dict key may be long or secret, so only short, harmless keys appear in labels.
+            # A dict key may be long or secret, so such a key is replaced by its position in the fingerprint's
+            # path.
             items = {_label(key, place): item for place, (key, item) in enumerate(list(value.items()))}
             return {**items, "all keys": _Digest(self._hash_of_items(list(value), MAX_DEPTH))}
         if isinstance(value, tuple | list):
             return {str(i): item for i, item in enumerate(value)}
         if isinstance(value, set | frozenset):
             return {"all items": _Digest(self._hash_of_items(value, MAX_DEPTH))}
-        if isinstance(value, functools.partial):  # its arguments override the function's defaults
+        # A partial's arguments replace the wrapped function's default values in the fingerprint.
+        if isinstance(value, functools.partial):
             return {**self._parts(value.func), **hooks.named_arguments(value)}
         if inspect.ismethod(value):
             return {**self._parts(value.__func__), **self._parts(value.__self__)}
@@ -318,24 +346,30 @@ class _Walk:
         return {"class name": f"{cls.__qualname__} {sorted(members)}", **members}
 
     def _of_object(self, value: object) -> Parts:
-        """Returns the attributes to fingerprint. For a library's client, lock or model, that is its type."""
+        """Returns an object's attributes to fingerprint.
+
+        For a third-party object such as an API client, a lock or a model, only the class is fingerprinted.
+        """
         cls, attributes = type(value), dict(getattr(value, "__dict__", {}))
         public = {name: x for name, x in attributes.items() if not name.startswith("_")}
         if isinstance(value, staticmethod | classmethod):
             return self._parts(value.__func__)
-        if isinstance(value, FlaxModule):  # its weights and attributes have a fingerprint of their own
+        # A Flax module's weights and attributes are fingerprinted separately.
+        if isinstance(value, FlaxModule):
             return {cls.__name__: cls for cls in value.classes}
-        if isinstance(value, ModelReward):  # its weights have a fingerprint of their own
+        if isinstance(value, ModelReward):  # a reward model's weights are fingerprinted separately
             attributes = {name: x for name, x in public.items() if isinstance(x, _SCALARS)}
             return {
                 name: x for name, x in attributes.items() if name not in ("rows", "has_fixed_rows", "pack")
             }
-        if "__wrapped__" in attributes:  # as under `jax.jit` or `functools.cache`
+        # A decorated function, such as one from `jax.jit` or `functools.cache`.
+        if "__wrapped__" in attributes:
             return {**self._parts(attributes["__wrapped__"]), **public}
         if self._defines(cls) or dataclasses.is_dataclass(cls):
             slots = [name for name, x in vars(cls).items() if inspect.ismemberdescriptor(x)]
             return {"class": cls, **attributes, **{name: getattr(value, name, None) for name in slots}}
-        if cls.__eq__ is not object.__eq__ and value is not os.environ:  # a decimal, a date or a DataFrame
+        # Objects that compare by value, such as decimals, dates and DataFrames, are hashed by their contents.
+        if cls.__eq__ is not object.__eq__ and value is not os.environ:
             from datasets.fingerprint import Hasher
 
             with contextlib.suppress(Exception):  # pickling can raise anything
@@ -369,7 +403,10 @@ class _Walk:
         return {"its code": _Digest(_digest("code", repr(list(map(_instructions, blocks))))), **parts}
 
     def _with_members(self, name: str, value: object, mentioned: list[str]) -> dict[str, object]:
-        """Returns a variable and, if it is the user's module, the members that the function mentions."""
+        """Returns what to fingerprint for the variable `name`, which a user's function refers to.
+
+        That is its value and, if the value is a user's module, the module's attributes named in `mentioned`.
+        """
         parts = {name: value}
         if inspect.ismodule(value) and self._is_users(vars(value)):
             for member in (x for x in mentioned if x in vars(value)):
@@ -378,12 +415,13 @@ class _Walk:
         return parts
 
     def _imported(self, modules: list[str]) -> dict[str, object]:
-        """Hashes the source of the user's modules that a function imports in its body, and of their imports.
+        """Hashes the source of the user's modules that a function imports in its body, recursively.
 
-        Source is used because these modules may not be loaded yet. Names that are not modules are skipped.
+        The source files are read because the modules may not be loaded yet. Names in `modules` that turn out
+        not to be modules are skipped.
         """
         sources: dict[str, object] = {}
-        for module in modules:  # the loop appends each module's own imports
+        for module in modules:  # `modules` grows during the loop, to cover indirect imports
             with contextlib.suppress(ImportError, ValueError, OSError, SyntaxError, AttributeError):
                 package = module.partition(".")[0]
                 is_users = self._is_users({"__file__": hooks.module_file(package), "__name__": package})
@@ -399,7 +437,7 @@ class _Walk:
         return self._is_users(vars(module) if module else {"__name__": cls.__module__})
 
     def _is_users(self, namespace: Mapping[str, object]) -> bool:
-        """Whether these are the globals of the user's file or notebook, and not of a library."""
+        """Whether `namespace` holds the globals of the user's file or notebook, and not of a library."""
         file, package = namespace.get("__file__"), str(namespace.get("__name__")).partition(".")[0]
         if not isinstance(file, str):
             return package not in sys.stdlib_module_names
@@ -423,7 +461,7 @@ def _label(key: object, place: int) -> str:
 
 
 def _outline(value: object) -> str:
-    """Returns enough to tell an object from None, `min` from `max`, and collections of different sizes."""
+    """Returns a rough fingerprint of a compound value: a collection's length or a function's name."""
     if isinstance(value, dict | tuple | list):
         return f"<{len(value)} item(s)>"
     return f"<{value.__name__}>" if inspect.isroutine(value) and hasattr(value, "__name__") else "<an object>"
@@ -450,7 +488,7 @@ def _instructions(code: types.CodeType) -> tuple[object, ...]:
     """Returns a code object's bytecode, names and constants, without line numbers or credentials."""
 
     def constant(value: object) -> object:
-        if isinstance(value, frozenset):  # its order differs between processes
+        if isinstance(value, frozenset):  # a set's iteration order differs between processes
             return sorted(map(repr, value))
         if isinstance(value, str):
             return credentials.for_fingerprint(value)

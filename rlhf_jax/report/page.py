@@ -1,6 +1,7 @@
 """Renders the HTML report. The page has no JavaScript, and all text that comes from a run is escaped.
 
-The charts are laid out here and drawn as SVG, because Matplotlib would add seconds to every checkpoint.
+The charts are drawn directly as SVG. The report is rewritten when checkpoints are saved, and Matplotlib
+would add seconds each time.
 """
 
 import functools
@@ -53,7 +54,7 @@ SHOWN = 4  # the number of samples shown for a training step
 LEFT, RIGHT, TOP, BOTTOM = 48, 332, 8, 172  # the plot area's edges in a 344 x 208 image
 AXES = {"step": "step", "tokens": "response tokens", "time": "seconds, without compilation", "kl": "KL"}
 MAX_POINTS = 400  # a line with more points is downsampled by averaging neighbouring steps
-MAX_DOTS = 40  # the most points per run in a plot against the KL, which is drawn as dots
+MAX_DOTS = 40  # the most dots drawn per run in a scatter plot with the KL on its x axis
 
 Series = dict[int, tuple[float, float]]  # the (x, y) point of each step
 
@@ -63,10 +64,11 @@ class Line(NamedTuple):
     color: int
     points: np.ndarray  # [N, 2]
     errors: np.ndarray | None = None  # [N], the standard error, which is drawn as a band
-    # "parent" marks steps inherited from another run, and "alone" steps that the other seeds did not reach.
+    # The line style: "parent" for steps inherited from an earlier run, "alone" for steps that only some seeds
+    # reached, and "" otherwise.
     style: str = ""
     joined: bool = True  # if False, the points are drawn as dots
-    marked: bool = False  # whether the run branched from its parent at the last point
+    marked: bool = False  # True if a new run was started from a checkpoint at this line's last point
 
 
 class Chart(NamedTuple):
@@ -83,7 +85,7 @@ class Texts(NamedTuple):
 
     name: str
     warnings: list[str]
-    compared: list[tuple[dict, dict]]  # a validation prompt's sample before training, and after
+    compared: list[tuple[dict, dict]]  # for each validation prompt, its samples before and after training
     rollouts: dict[int, list[dict]]  # a few samples from the first and last logged steps, by step
 
     @classmethod
@@ -143,7 +145,7 @@ def write(
 
 
 def _baselines(groups: Sequence[Group]) -> dict[str, dict[str, float]]:
-    """Returns the trivial baselines' scores: once if all groups agree, and otherwise per group."""
+    """Returns the scores of trivial baselines, listed once if all groups of runs agree, or else per group."""
     by_group: dict[str, dict] = {
         x.label: next(filter(None, (run.summary.get("baselines") for run in x.runs)), {}) for x in groups
     }
@@ -153,9 +155,10 @@ def _baselines(groups: Sequence[Group]) -> dict[str, dict[str, float]]:
 
 
 def _configs(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """Returns two tables of config values by group: all fields, and the `user.*` and differing fields.
+    """Returns two tables of config values, with a column for each group of runs.
 
-    A single group is compared with the defaults, and several groups with each other.
+    The first has all fields. The second has the `user.*` fields and those that differ between groups, or, if
+    there is only one group, that differ from the defaults.
     """
 
     def row(name: str, sources: Sequence[Sequence[Mapping[str, Any]]]) -> list[str]:
@@ -167,7 +170,8 @@ def _configs(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[str, l
     fields = {name: row(name, configs) for name in names}
     diff = {name: x for name, x in fields.items() if name.startswith("user.")}
     if len(groups) == 1:
-        algorithm = groups[0].runs[0].config.get("algorithm")  # a user-defined algorithm is not imported
+        # Only built-in algorithms' defaults are looked up, so that a report never imports the user's code.
+        algorithm = groups[0].runs[0].config.get("algorithm")
         defaults = [[record.defaults(algorithm if algorithm in ALGORITHMS else "ppo") | {"algorithm": "ppo"}]]
         return fields, diff | {name: x for name, x in fields.items() if x != row(name, defaults)}
     settings = [[group.settings] for group in groups]
@@ -233,7 +237,8 @@ def _template() -> "Template":
 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
-    environment.finalize = lambda value: visible(value) if type(value) is str else value  # but not markup
+    # Escape control characters in every rendered string, except in Jinja's `Markup`, which is already HTML.
+    environment.finalize = lambda value: visible(value) if type(value) is str else value
     environment.globals |= {"figure": figure, "plain": plain, "shaded": _shaded, "tint": _tint}
     environment.globals |= {"estimate": estimate, "outline": outline, "metric_names": metric_names}
     return environment.get_template("page.html")
@@ -251,10 +256,10 @@ def series(run: Run, x: str, y: str) -> Series:
 
 
 def lines(label: str, color: int, seeds: Sequence[Series], branches: Sequence[int], x: str) -> list[Line]:
-    """Returns the mean curve of several seeds, and a separate line for each run that goes on longer.
+    """Returns the mean curve over runs with different seeds, plus a line for each run that lasted longer.
 
-    The mean covers only the steps that all seeds reached. `branches` are the steps at which the runs were
-    branched from earlier runs.
+    The mean covers only the steps that all the runs reached. `branches` are the steps at which the runs took
+    over from an earlier run's checkpoint, and the curve is split there.
     """
     shared, joined = sorted(set.intersection(*map(set, seeds))), x != "kl"
 
@@ -266,7 +271,8 @@ def lines(label: str, color: int, seeds: Sequence[Series], branches: Sequence[in
 
     segments, start = [], 0
     for end in [*branches, math.inf]:
-        earlier = [step for step in shared if step <= start][-1:] if joined else []  # connects the segments
+        # Each curve segment starts at the previous segment's last step, so that the line has no gap.
+        earlier = [step for step in shared if step <= start][-1:] if joined else []
         if span := [step for step in shared if start < step <= end]:
             style = "" if end == math.inf else "parent"
             segments.append(line(seeds, earlier + span, style, marked=end == span[-1]))
@@ -278,26 +284,29 @@ def lines(label: str, color: int, seeds: Sequence[Series], branches: Sequence[in
 
 
 def _thinned(points: np.ndarray, limit: int) -> np.ndarray:
-    """Downsamples to `limit` points by averaging. Keeps both endpoints, so that segments still meet."""
+    """Downsamples a curve to `limit` points by averaging. Keeps both endpoints, so adjoining curves meet."""
     if len(points) <= limit:
         return points
     return np.array([points[0], *(x.mean(0) for x in np.array_split(points[1:-1], limit - 2)), points[-1]])
 
 
 def _tokens(run: Run, row: Mapping[str, Any]) -> float:
-    """Returns a step's number of response tokens. Steps before a branch use the parent run's batch size."""
+    """Returns a step's number of response tokens.
+
+    A step inherited from another run uses that run's config.
+    """
     config = next((x["config"] for x in run.parents if row["step"] <= x["step"]), run.config)
     if "time/sample" in row:
         responses = config["generation"]["responses_per_prompt"]
     elif algorithm := ALGORITHMS.get(config["algorithm"]):
         responses = 2 if algorithm.data == "pairs" else 1
-    else:  # a user-defined algorithm, whose responses per row are not recorded
+    else:  # for a user-defined offline algorithm, the number of responses per data row is unknown
         return math.nan
     return config["train"]["batch_size"] * responses * number(row.get("length"))
 
 
 def _seconds(row: Mapping[str, Any]) -> float:
-    """Returns a step's duration without compilation, which only the first run of a sweep pays for."""
+    """Returns a step's duration minus compilation time, so that runs with a warm cache are comparable."""
     return max(number(row.get("time/step")) - (row.get("time/compile") or 0), 0)
 
 

@@ -21,16 +21,19 @@ Settings = dict[str, Any]  # config values by dotted name, such as "kl.coef"
 PARTS = ("after", "before", "change", "test", "evaluation")
 MAX_DEPTH = 5  # how many levels below a sweep's folder to search for workdirs
 BRANCH = "branch.step"
-LENGTH = ("train.steps", "train.epochs")  # these may change on resume, but still tell runs apart
-MAX_NAMED = 3  # if more settings than this differ, a label names only those that tell its run apart
+# The fields that set a run's length. They may change on resume, but runs that differ in them are not grouped.
+LENGTH = ("train.steps", "train.epochs")
+# If runs differ in more settings than this, each run's label lists only enough of them to be unique.
+MAX_NAMED = 3
 
 
 class Run(NamedTuple):
     name: str
     folder: AnyPath
-    record: dict[str, Any]  # the saved config and provenance; empty if the folder has none
+    record: dict[str, Any]  # the contents of `config.json`; empty if the folder has no saved config
     metrics: list[dict[str, Any]]
-    summary: dict[str, Any]  # `summary.json`, and `evaluation.json` under "evaluation"
+    # The contents of `summary.json`, plus `evaluation.json` under the key "evaluation".
+    summary: dict[str, Any]
     evaluated: int | None  # the step that was evaluated, if the folder holds an evaluation but no training
 
     @classmethod
@@ -57,7 +60,7 @@ class Run(NamedTuple):
 
     @property
     def parents(self) -> list[dict[str, Any]]:
-        """The runs that this one branched from, oldest first."""
+        """The earlier runs whose checkpoints this run continues from, oldest first."""
         return self.record.get("parents", [])
 
     @property
@@ -98,7 +101,7 @@ def short_names(folders: Iterable[AnyPath]) -> dict[AnyPath, str]:
 def _search(folder: AnyPath, depth: int) -> Iterator[AnyPath]:
     if (config := folder / "config.json").exists():
         if (folder / "metrics.jsonl").exists() or b'"fingerprints"' in config.read_bytes():
-            yield folder  # a run, and not a model, which also has a config.json
+            yield folder  # a training run, as opposed to a model folder, which also has a config.json
     elif (folder / "evaluation.json").exists():
         yield folder
     elif depth and folder.is_dir():
@@ -107,7 +110,7 @@ def _search(folder: AnyPath, depth: int) -> Iterator[AnyPath]:
 
 
 def _evaluation_record(folder: AnyPath) -> dict[str, Any]:
-    """Returns the settings of the folder's latest evaluation. Version 0.1.0 did not record them."""
+    """Returns the settings saved with the folder's latest evaluation, or {} if none were saved."""
     history = list((folder / "evaluations").iterdir()) if (folder / "evaluations").is_dir() else []
     numbered = {int(n): x for x in history if (n := x.name.partition("-")[0]).isdecimal()}
     kept = {n: x for n, x in numbered.items() if (x / "evaluation.json").exists()}
@@ -117,7 +120,7 @@ def _evaluation_record(folder: AnyPath) -> dict[str, Any]:
 def _read_json(path: AnyPath) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except FileNotFoundError:  # the run has not written it yet
+    except FileNotFoundError:  # the run has not written this file yet
         return {}
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). Fix or delete it.") from None
@@ -125,7 +128,7 @@ def _read_json(path: AnyPath) -> dict[str, Any]:
 
 class Group(NamedTuple):
     label: str
-    runs: list[Run]  # no two have the same seed
+    runs: list[Run]  # each run has a different seed
     settings: Settings  # the settings that all the runs share
     warnings: list[str]
 
@@ -154,7 +157,10 @@ def grouped(workdirs: Workdirs) -> list[Group]:
 
 
 def baseline_of(groups: Sequence[Group], baseline: str | os.PathLike | None) -> Group:
-    """Returns the group with this label or workdir, or by default the first that is not a branch."""
+    """Returns the group of runs to compare the others with, given its label or one of its workdirs.
+
+    The default is the first group that was not started from another run's checkpoint.
+    """
     if baseline is None:
         return min(groups, key=lambda x: bool(x.runs[0].parents))
     for group in groups:
@@ -191,17 +197,22 @@ def _by_seed(label: str, members: Sequence[tuple[Run, Settings]]) -> list[Group]
 
 def settings_of(runs: Sequence[Run]) -> list[Settings]:
     """Returns each run's settings, without the seed. Data and models are compared by fingerprint."""
-    declared, defaults = settings_for(), record.defaults()  # avoids importing a user-defined algorithm
+    # The default algorithm's fields are used for every run, so that a report never imports the user's code.
+    declared, defaults = settings_for(), record.defaults()
     free = {name for name, x in declared.items() if x.free and name not in LENGTH} | {"seed"}
     locations = {name for name, x in declared.items() if x.location}
     contents: dict[str, dict[str, str]] = {}  # display names, by config field and then by fingerprint
 
     def fields(config: Mapping[str, Any]) -> Settings:
-        flat = defaults | flatten_dict(config, sep=".")  # fields added after the run get their defaults
+        # Fields that did not exist when the run began get their defaults.
+        flat = defaults | flatten_dict(config, sep=".")
         return {name: record.unplaced(x) for name, x in flat.items() if name not in free}
 
     def content(field: str, fingerprint: str, location: str | None) -> str:
-        """Names a data set or model by its first path, and adds its hash if that path is not unique."""
+        """Returns a display name for a data set or model: the first path at which its contents were seen.
+
+        The fingerprint is appended if the same path has also held other contents.
+        """
         seen = contents.setdefault(field, {})
         ambiguous = not location or location in seen.values()
         name = f"{location or ''}#{fingerprint[:8]}" if ambiguous else str(location)
@@ -209,7 +220,8 @@ def settings_of(runs: Sequence[Run]) -> list[Settings]:
 
     def settings(run: Run) -> Settings:
         configured, fingerprints = fields(run.config), run.record.get("fingerprints", {})
-        hashed = locations if "model.name" in fingerprints else ()  # an evaluation hashes no model
+        # An evaluation-only run has no fingerprint of its model, so its models are compared by path.
+        hashed = locations if "model.name" in fingerprints else ()
         resolved = configured | {name: defaults[name] for name in hashed}
         resolved["train.steps"] = run.record.get("steps", configured["train.steps"])
         for name, fingerprint in fingerprints.items():
@@ -229,7 +241,10 @@ def settings_of(runs: Sequence[Run]) -> list[Settings]:
 
 
 def differing(settings: Sequence[Settings]) -> list[str]:
-    """Returns the names of settings that differ, most informative first. Ignores runs without a record."""
+    """Returns the names of the settings that differ between runs, most informative first.
+
+    Runs that have no saved config are ignored.
+    """
     recorded = [x for x in settings if x]
     names = dict.fromkeys(name for x in recorded for name in x)
     varied = [name for name in names if len({repr(x.get(name, ...)) for x in recorded}) > 1]

@@ -9,7 +9,8 @@ from rlhf_jax.arrays.estimates import nan_mean
 from rlhf_jax.data.datasets import DataCounts
 
 WINDOW = 5  # metrics are averaged over this many steps
-# The fields that make the sampler differ from the policy, each with the value that turns it off.
+# The generation settings that make sampling differ from the policy's distribution, each with its neutral
+# value.
 _FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
@@ -18,7 +19,7 @@ def blew_up(first: float, loss: float) -> bool:
 
 
 class SymptomMonitor:
-    """Watches a run's metrics, and warns once about each problem. `generation` is that config section."""
+    """Watches a run's metrics, and warns once about each problem. Takes the config's `generation` section."""
 
     def __init__(self, generation: Mapping[str, Any]) -> None:
         self._may_stop = generation["min_new_tokens"] < generation["max_new_tokens"]
@@ -36,7 +37,8 @@ class SymptomMonitor:
         self._recent.append(metrics)
         if math.isnan(self._first_entropy):
             self._first_entropy = self._mean("entropy")
-        if math.isnan(self._first_loss) and "kl_coef" not in metrics:  # RL losses may rise, so skip them
+        # A rising loss is normal in RL, so the loss is watched only in runs that log no `kl_coef`.
+        if math.isnan(self._first_loss) and "kl_coef" not in metrics:
             self._first_loss = self._mean("loss")
         symptoms = self._symptoms().items()
         new = {name: text for name, (is_present, text) in symptoms if is_present and name not in self._seen}
@@ -102,7 +104,7 @@ class SymptomMonitor:
 
 
 def data_notes(summary: Mapping[str, Any]) -> Iterator[str]:
-    """Yields notes for a run's results about rows that were truncated, dropped or also used in training."""
+    """Yields notes on data rows that were truncated or dropped, and on held-out rows seen in training."""
     data: Mapping[str, DataCounts] = summary.get("data", {})
     for field, counts in data.items():
         for part, count in ("prompts", counts["prompts_cut"]), ("completions", counts["completions_cut"]):

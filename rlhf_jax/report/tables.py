@@ -26,15 +26,15 @@ def table(
     baseline: str | os.PathLike | None = None,
     part: str = "after",
 ) -> list[Record]:
-    """Returns one record per group of runs and metric, ready to pass to `pandas.DataFrame`.
+    """Returns one dict for each group of runs and each metric, ready to pass to `pandas.DataFrame`.
 
     Args:
         workdirs: As for `write`.
-        metrics: The names to keep; by default all.
-        baseline: The label or a workdir of the group to take differences from. By default the first that
-            is not a branch.
-        part: "after", "before", "change" or "test", from `summary.json`. "evaluation" is `evaluation.json`
-            where there is one, and "after" elsewhere.
+        metrics: The names of the metrics to keep; by default all.
+        baseline: The label or a workdir of the group to compare the others with. By default the first group
+            that was not started from another run's checkpoint.
+        part: Which results to use: "after", "before", "change" or "test" from `summary.json`, or
+            "evaluation" for `evaluation.json`. A run without that file then uses "after".
     """
     groups = grouped(workdirs)
     for group in groups:
@@ -105,7 +105,10 @@ def write_csv(records: Sequence[Mapping[str, Any]], output: str | os.PathLike) -
 
 
 def markdown(records: Sequence[Mapping[str, Any]]) -> str:
-    """Formats the records from `table` with one row per group, and the first metric's paired difference."""
+    """Formats the output of `table` as Markdown, with one row per group of runs.
+
+    The last columns compare the first metric with the baseline's, pairing runs that have the same seed.
+    """
     if not records:
         return ""
     metrics, cells = _distinct(records, "metric"), {(x["label"], x["metric"]): x for x in records}
@@ -125,7 +128,7 @@ def estimate(value: float | None, stderr: float | None) -> str:
 
 
 def visible(text: str) -> str:
-    """Escapes control characters, direction overrides and lone surrogates."""
+    """Escapes control characters, Unicode text-direction overrides and lone surrogates."""
     return printable(text).encode("utf-8", "backslashreplace").decode()
 
 

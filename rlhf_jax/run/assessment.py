@@ -20,7 +20,7 @@ from rlhf_jax.workdir.logs import Display, write_json
 class Assessment:
     """A run's evaluations. A resumed run does not repeat those that `summary.json` already has.
 
-    `before.npz` holds the per-prompt results from before training, from which the paired change is computed.
+    `before.npz` holds each prompt's results from before training, so that the change is measured per prompt.
     """
 
     def __init__(
@@ -29,16 +29,20 @@ class Assessment:
         """`state` is the training state that the run starts or resumes from."""
         self._run, self._workdir, self._display = run, workdir, display
         self._stop, self._frozen = stop, frozen
-        self._validations: dict[int, Estimates] = {}  # by step
+        self._validations: dict[int, Estimates] = {}  # the validation results, by training step
         self.summary, self._before = self._still_valid(state)
-        if "after" not in self.summary:  # only an unfinished run updates its counts of rows
+        if "after" not in self.summary:  # a finished run keeps the data row counts that it has saved
             self.summary.pop("data", None)
             if counts := run.data.counts():
                 self.summary = {"data": counts} | self.summary
         self._write()
 
     def _still_valid(self, state: State) -> tuple[dict[str, Any], Estimates]:
-        """Returns the parts of `summary.json` that still apply, and the results from before training."""
+        """Returns the saved results that are still valid when a run resumes.
+
+        These are the sections of `summary.json` that still apply, and each prompt's results from before
+        training.
+        """
         stored = workdirs.read_summary(self._workdir.files)
         valid = ["data", "before"] if int(state.step) else ["data"]
         if self._run.loop.finished(state) and stored.get("result", {}).get("step") == _result_step(state):
@@ -49,12 +53,13 @@ class Assessment:
         try:
             shares = np.load(io.BytesIO((self._workdir.files / "before.npz").read_bytes()))
             return summary, {name: Estimate(summary["before"][name], shares[name]) for name in shares}
-        except Exception:  # a damaged file raises many types of error; everything is measured again
+        except Exception:
+            # A damaged `before.npz` can raise many types of error. All evaluations are then repeated.
             return {}, {}
 
     @property
     def complete(self) -> bool:
-        """True if every evaluation after training has been made."""
+        """True if the final validation, and the test evaluation if there is a test set, are both done."""
         return "after" in self.summary and not self._is_missing("test", "test")
 
     def before(self, initial: Params) -> None:
@@ -68,14 +73,20 @@ class Assessment:
             self._run.loop.selection.check(self.summary["before"])
 
     def during(self, state: State) -> dict[str, float]:
-        """Runs validation during training. Ctrl-C waits for it, as it decides the best checkpoint."""
+        """Runs validation during training.
+
+        Ctrl-C cannot interrupt it, as its result selects the best checkpoint.
+        """
         step = int(state.step)
         self._validations[step] = self._measure("validation", state.trained, step, lambda: False) or {}
         self._run.loop.selection.check(self._validations[step])
         return figures(self._validations[step])
 
     def after(self, state: State) -> Params:
-        """Evaluates and returns the best weights, or else the last. A reward model is first centred."""
+        """Evaluates and returns the best checkpoint's weights, or the last weights if there is no best.
+
+        A reward model's output bias is first shifted to centre its scores.
+        """
         run, step = self._run, _result_step(state)
         trained = workdirs.weights_at(self._workdir, step, state)
         result = self.summary.get("result") or {"step": step, "offset": run.offset(self._frozen, trained)}
@@ -103,7 +114,10 @@ class Assessment:
     def _evaluate(
         self, section: str, split: str, trained: Params, step: int, known: Estimates | None = None
     ) -> Estimates | None:
-        """Evaluates a split. Returns None if it is absent or already evaluated, or if the run is stopped."""
+        """Evaluates a data split.
+
+        Returns None if the split is absent or already evaluated, or after a signal.
+        """
         if not self._is_missing(section, split) or self._stop.signal:
             return None
         self._display.say(

@@ -33,14 +33,15 @@ from rlhf_jax.workdir import artifacts
 from rlhf_jax.workdir.folders import Workdir
 from rlhf_jax.workdir.logs import Display, figure, metric_names, read_lines
 
-Sections = dict[str, dict[str, float]]  # the metrics of "before", "after" and "test", as in a summary
+Sections = dict[str, dict[str, float]]  # metrics by `summary.json` key: "before", "after" and "test"
 
 NOT_SHOWN = "(not shown)"
 _PUBLIC_TEXT_FIELDS = (
     *("model.added_tokens", "model.type_markers", "model.lora_targets", "generation.stop_tokens"),
     *("generation.stop_strings", "evaluation.best_metric", "rewriting.references"),
 )
-# A built-in name, `FILE.py:name`, `module:name`, or the `<name ...>` that is recorded for a Python object.
+# Extracts a function's name from a config value: a built-in name, `FILE.py:name`, `module:name`, or the
+# `<name ...>` that `config.json` holds for a Python object.
 _FUNCTION = re.compile(r"(?:.+\.py:|[\w.]+:)?([\w.]+)$|<((?:[-\d.e]+ x )?\w+)")
 _HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
 
@@ -59,10 +60,10 @@ def write_export(
     name: str = "export",
     run: Run | None = None,
 ) -> None:
-    """Exports the weights of `step` to the folder `name`. Step 0 is the untrained model, and gets no card.
+    """Exports the weights of `step` to the folder `name`, with a model card unless `step` is 0 (untrained).
 
-    Rounding to 16 bits can undo much of a small update, so such an export is evaluated again for its card.
-    That uses `run`, which is set up here if the caller has none.
+    Rounding to 16 bits can undo much of a small update, so a 16-bit export is evaluated again for the model
+    card. The evaluation uses `run`, which is built here if it is None.
     """
     provenance = None
     if step:
@@ -76,7 +77,7 @@ def write_export(
         destination = Destination(folder, config.export.dtype, say, provenance)
         if step or networks.keeps_head:
             networks.export(networks, bases, trained, destination)
-        else:  # an untrained head or adapter is left out
+        else:  # nothing has been trained, so export the pretrained model without a new head or adapter
             networks.write(networks.source, bases["base"], destination)
 
     artifacts.write_export(workdir, name, write, display.say)
@@ -91,7 +92,7 @@ def _evaluate_rounded(
     trained: Params,
     step: int,
 ) -> Sections | None:
-    """Evaluates the weights in `export.dtype`. If that fails, it warns and returns None."""
+    """Evaluates the weights after rounding them to `export.dtype`. On failure, warns and returns None."""
     dtype, results = config.export.dtype, {}
     try:
         run = run or _set_up_as_trained(config, workdir)
@@ -112,7 +113,10 @@ def _evaluate_rounded(
 
 
 def _set_up_as_trained(config: ConfigDict, workdir: Workdir) -> Run:
-    """Sets up an evaluation, and raises if its settings, data or code differ from those of training."""
+    """Sets up an evaluation of a trained run.
+
+    Raises if the settings, data or code have changed since then.
+    """
     with hosts.synchronized_errors():
         record.require_credentials(config)
     run = set_up(config, HELD_OUT, "evaluate")
@@ -131,7 +135,11 @@ def _set_up_as_trained(config: ConfigDict, workdir: Workdir) -> Run:
 def _provenance(
     config: ConfigDict, networks: Networks, folder: Path, step: int, rounded: Sections | None
 ) -> Provenance:
-    """Describes the run from its `config.json`, as `--mode=export` may be given different settings."""
+    """Collects the facts for the model card.
+
+    They come from the run's saved `config.json`, because `--mode=export` may be given settings that differ
+    from those of training.
+    """
     run = record.read(folder)
     values = flatten_dict(run["config"], sep=".")
     name = values["algorithm"] if values["algorithm"] in ALGORITHMS else config.algorithm
@@ -141,7 +149,8 @@ def _provenance(
     changed.pop("algorithm", None)
 
     results = _stored_results(folder, step)
-    # After an edit to the user's code, "before" is measured again, and is not comparable with earlier steps.
+    # Editing the user's code makes a resumed run repeat its "before training" evaluation with the new code.
+    # That result is not comparable with a checkpoint trained before the edit.
     if step <= workdirs.last_code_change(run):
         results.pop("before", None)
     if rounded is not None:
@@ -158,7 +167,8 @@ def _provenance(
         rounded_results=None if rounded is None else _columns(rounded, step),
     )
 
-    # An offline run keeps the base model's generation config, unless the user chose how to sample.
+    # After offline training, the export keeps the base model's generation config, unless the user changed a
+    # sampling setting.
     choices = declared(Sampling).keys() - {"max_new_tokens", "learned_stops"}
     if not (algorithm.online or any(f"generation.{name}" in changed for name in choices)):
         return provenance
@@ -171,7 +181,7 @@ def _provenance(
 
 
 def _stored_results(folder: Path, step: int) -> Sections:
-    """Returns the final evaluation if it is of this step, or else the validation that was logged at it."""
+    """Returns the metrics of `step`, from `summary.json` for the exported step or else from the logs."""
     summary = workdirs.read_summary(folder)
     if summary.get("result", {}).get("step") == step:
         return summary
@@ -195,9 +205,10 @@ def _columns(results: Sections, step: int) -> Results:
 
 
 def public_config(values: Mapping[str, object], settings: Mapping[str, Setting]) -> dict[str, object]:
-    """Returns the recorded values that a model card may publish. The `user` section is left out entirely.
+    """Returns the config values that a model card may publish.
 
-    Only what is known to be public is shown, so the text in a new or user-defined field stays private.
+    The `user` section is left out entirely. A string is shown only if its field is known to be safe, so new
+    and user-defined fields stay private.
     """
     return {
         name: _public_value(name, value, settings[name])

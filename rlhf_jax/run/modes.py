@@ -1,6 +1,6 @@
 """The modes other than training: evaluate, generate, export, check and plan.
 
-Those that need weights use the workdir's checkpoint if it has one, and otherwise `model.name`.
+A mode that needs weights loads the workdir's checkpoint if there is one, and otherwise `model.name`.
 """
 
 import contextlib
@@ -81,16 +81,16 @@ def evaluate(
 ) -> dict[str, Any]:
     """Evaluates a run's checkpoint, and returns the contents of `evaluation.json`.
 
-    Those are `step`, the validation metrics, and under "test" the metrics of `data.test` if it is set.
+    The result has `step`, the validation metrics and, if `data.test` is set, its metrics under "test".
 
     Args:
-        config: By default the one that the run recorded, so `evaluate(workdir)` is enough.
+        config: By default the config saved in `workdir`, so `evaluate(workdir)` is enough.
         workdir: Without one, the config's `model.name` is evaluated as it is, and nothing is written.
         step: By default the best checkpoint, or else the newest.
         model: The Flax module that the run started from, if it trained one.
         train_data, validation_data, test_data, rewards, loss_terms, metrics, tools, environment_factory: As
             in `train`. Those that the run was given as Python objects have to be given again.
-        trust_code: Allows a workdir that another user began to import the code that it names.
+        trust_code: Allows importing the code named in the config of a workdir that someone else created.
     """
     if workdir is None and isinstance(config, str | os.PathLike):
         config, workdir = None, config
@@ -104,7 +104,8 @@ def evaluate(
     if path is not None:
         workdirs.refuse_mistyped(path)
     config, splits = with_arguments(config, run_arguments(locals()))
-    if train_data is None:  # `data.train` is then read only if the validation set is split from it
+    # Evaluation reads `data.train` only if the validation set has to be split off from it.
+    if train_data is None:
         del splits["train"]
     workdirs.restore_defaults(config, path)
     return evaluate_in(workdirs.resolve_stages(config), path, step and int(step), splits)
@@ -113,7 +114,10 @@ def evaluate(
 def evaluate_in(
     config: ConfigDict, workdir: Path | None, step: int | None, splits: Splits = HELD_OUT
 ) -> dict[str, Any]:
-    """Works like `evaluate`, for a config with no `run:` model names. The workdir need not exist yet."""
+    """Works like `evaluate`, once the config's `run:RECIPE` model names are resolved.
+
+    `workdir` may be new.
+    """
     with session(config, training=False) as display, contextlib.ExitStack() as stack:
         run = set_up(config, splits, "evaluate")
         opened, draft = stack.enter_context(_results_draft(workdir, step)) if workdir else (None, None)
@@ -155,7 +159,8 @@ def generate(config: ConfigDict, workdir: Path, step: int | None = None) -> None
 
         def lines(frozen: Params, trained: Params) -> Iterator[str]:
             groups, dropped = evaluator.generations(frozen, trained, prompts), prompts.summary.dropped
-            # A dropped row gets blank lines, so that the output lines up with the input.
+            # An input row that was dropped gets output lines with null fields, so that the output stays
+            # aligned with the input.
             blank = [dict.fromkeys(["prompt", "completion", "completion_ids"])] * evaluator.responses
             for row in sorted([*prompts.index["place"].tolist(), *dropped]):
                 for response in blank if row in dropped else next(groups):
@@ -190,7 +195,10 @@ def export(config: ConfigDict, workdir: Path, step: int | None = None) -> None:
 
 
 def _require_step(workdir: Path, step: int | None) -> None:
-    """Raises if `step` has no checkpoint. Call it first, as opening a mistyped workdir creates it."""
+    """Raises if `step` has no checkpoint.
+
+    Call it before opening the workdir, which creates a missing folder.
+    """
     if step is not None:
         checkpoints.kept_step(workdir, step)
 
@@ -222,13 +230,17 @@ def _offset(
 def _evaluation_record(run: Run) -> Record:
     """Returns the settings and fingerprints that are saved beside the results of an evaluation."""
     config = run.config
-    code = UserCode(flatten(config)).fingerprints()  # first, as this finds the credentials to hide
+    # Fingerprinting the code also finds the credentials in it, so it must precede saving the settings.
+    code = UserCode(flatten(config)).fingerprints()
     settings = record.make(config, config.train.steps, run.held_out_fingerprints(), run.data.given)
     return settings | {"captured": code}
 
 
 def _warn_if_not_comparable(config: ConfigDict, current: Record, earlier: Record) -> None:
-    """Warns if the held-out rows or the user's code have changed since training, under the same settings."""
+    """Warns if the held-out data or the user's code has changed since training, which makes scores differ.
+
+    There is no warning about the data if the user changed a data setting on purpose.
+    """
     chooses_rows = ("data.", "task", "evaluation.max_rows", "rewriting.", "algorithm")
     if not any(name.startswith(chooses_rows) for name in record.changes(earlier, current, config)):
         for name, fingerprint in current["fingerprints"].items():
@@ -249,10 +261,10 @@ def check(
     start_from: Location = None,
     **arguments: object,
 ) -> None:
-    """Prints what the model would see, what the run needs, and a few scored samples. It writes nothing.
+    """Prints the model's inputs, the run's memory needs and a few scored samples, without writing any file.
 
-    It takes the arguments of `train`. It uses the weights of checkpoint `step`, or of the best or newest one,
-    in `workdir`. Without a checkpoint it uses those that the run would start from.
+    The keyword arguments are those of `train`. The weights come from checkpoint `step` in `workdir`, by
+    default the best or else the newest. If there is no checkpoint, the run's initial weights are used.
     """
     path = folders.as_path(workdir) if workdir else None
     parent = None if start_from is None else Parent.parse(start_from)
@@ -291,7 +303,8 @@ def plan(
 ) -> Plan:
     """Prints the memory that each phase needs per device, and returns the contents of `plan.json`.
 
-    It takes the arguments of `train`, loads no weights, and writes that file only if it is given a `workdir`.
+    The keyword arguments are those of `train`. No weights are loaded. `plan.json` is written only if a
+    `workdir` is given.
 
     Args:
         target: The accelerators to plan for, such as "h100:8". By default it is this machine's devices.
@@ -308,7 +321,8 @@ def plan(
     splits = _splits_to_plan_with(config, splits, display)
     fused = config.model.attention != attention.PLAIN
     machine = Target.of(target, devices, processes, config.mesh.to_dict(), fused)
-    # Compiling needs the data for the columns that a user's loss term reads, and for the pretraining mix.
+    # Compiling needs the training data if a user's loss term may read its columns, or if pretraining texts
+    # are mixed into the batches.
     if machine.card and not splits and (config.train.loss_terms or config.pretraining.data):
         splits = {"train": None}
 
@@ -328,14 +342,14 @@ def plan(
 def _as_in_training(
     config: ConfigDict, arguments: Mapping[str, object], workdir: Path | None, parent: Parent | None
 ) -> tuple[ConfigDict, Splits]:
-    """Returns the config and splits that `train` would use. `on_step` is accepted but never called."""
+    """Returns the config and data splits that `train` would use. An `on_step` argument is ignored."""
     config, splits = with_arguments(config, {name: x for name, x in arguments.items() if name != "on_step"})
     workdirs.restore_defaults(config, workdir, parent and parent.workdir)
     return workdirs.with_stand_ins(config, announce=True), splits
 
 
 def _splits_to_plan_with(config: ConfigDict, splits: Splits, display: Display) -> Splits:
-    """Returns the data splits that a plan must read. It needs none if all lengths have a limit."""
+    """Returns the data splits that `--mode=plan` must read: none if all sequence lengths have a limit."""
     limits = "data.max_prompt_length", "data.max_completion_length"
     unset = [name for name in limits if checks.is_read(config, name) and config[name] is None]
     if any(rows is not None for rows in splits.values()) or (unset and config.data.train):
@@ -360,7 +374,7 @@ def _show_lengths(run: Run, display: Display) -> None:
 
 
 def _show_truncated_examples(run: Run, display: Display) -> None:
-    """Shows the first example whose prompt was truncated, and the first whose completion was."""
+    """Shows the first example with a truncated prompt, and the first with a truncated completion."""
     for part, column in ("prompt", "prompt_cut"), ("completion", "response_cut"):
         for examples in run.data.by_field.values():
             if (cut := examples.index[column]).any():
@@ -413,7 +427,8 @@ def _show_samples(
     if not trainer.rewards.functions:
         display.say("There is no reward to try, as reward.functions is empty.")
     display.say(f"{rollout.statistics['finished'].mean():.0%} of these samples stopped by themselves.")
-    if rollout.batch.logprobs_from_sampler:  # the trainer has computed no log-probs to compare with
+    # The sampler's log-probs were reused, so there are no separately computed log-probs to compare them with.
+    if rollout.batch.logprobs_from_sampler:
         return
     if sampling.filtered:
         expected = "The sampler's filters explain any size."

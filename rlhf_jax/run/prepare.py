@@ -1,4 +1,4 @@
-"""Translates a config into a `Trainer` and its loop. No weight is loaded, so mistakes show at once."""
+"""Builds a `Trainer` and its training loop from a config. No weights are loaded, so mistakes show quickly."""
 
 import dataclasses
 import functools
@@ -50,12 +50,14 @@ from rlhf_jax.settings import declared, from_config
 from rlhf_jax.tasks import BUILTIN, TASKS
 from rlhf_jax.tools.memory import Hardware, Memory, Shape
 
-# What a run is set up for. The user's loss terms and estimators are imported only if a loss is computed.
+# Why a run is being set up. The user's loss terms and estimators are imported only if the purpose needs a
+# loss.
 Purpose = Literal["train", "evaluate", "generate", "inspect"]
 Data = str | os.PathLike | Iterable | None  # a path, or rows in any of the forms that `train` lists
 Function = Callable | str | None  # a string is a built-in name, `FILE.py:name` or `module:name`
 Functions = Function | Sequence[Function]
-Splits = Mapping[str, object]  # the splits to read, each with its rows, or with None to use the config's
+# The data splits to read, by name. Each value is the split's rows, or None to use the config's data set.
+Splits = Mapping[str, object]
 HELD_OUT: Splits = {"validation": None, "test": None}
 
 # The keyword arguments of `train`, each with the split or the config field that it replaces.
@@ -84,7 +86,10 @@ def run_arguments(variables: Mapping[str, object]) -> dict[str, object]:
 def with_arguments(
     config: ConfigDict, arguments: Mapping[str, object]
 ) -> tuple[ConfigDict, dict[str, object]]:
-    """Returns a copy of the config with these keywords applied, and each split's rows or None."""
+    """Returns a copy of the config with `train`'s keyword arguments applied, and the data passed to it.
+
+    The data is a dict from each split's name to its rows, or to None if none were passed.
+    """
     if unknown := arguments.keys() - SPLITS.keys() - FIELDS.keys():
         raise TypeError(f"There is no argument {min(unknown)!r}. There are: {', '.join([*SPLITS, *FIELDS])}.")
     config = complete(config)
@@ -95,7 +100,8 @@ def with_arguments(
     fields = {name: field.format(section=algorithm.section) for name, field in FIELDS.items()}
     override(config, {fields[name]: value for name, value in given.items() if name in fields})
     if isinstance(module := config.model.module, FlaxModule):
-        config.model.name = module.name  # for messages and the report, in place of any recipe's checkpoint
+        # Show the Flax module's name in messages and the report, in place of the recipe's pretrained model.
+        config.model.name = module.name
     if "train_data" in given:
         without_stock_validation(config, given["train_data"])
     return config, {split: given.get(name) for name, split in SPLITS.items()}
@@ -103,7 +109,7 @@ def with_arguments(
 
 @dataclass(frozen=True)
 class Run:
-    """The networks, trainer and memory estimate that a config describes. None of them holds weights."""
+    """The networks, trainer and memory estimate built from a config. None of them holds any weights."""
 
     config: ConfigDict
     networks: Networks
@@ -130,7 +136,8 @@ class Run:
     @functools.cached_property
     def evaluators(self) -> list[Evaluator]:
         config, algorithm, evaluators = self.config, self.algorithm, []
-        # Episodes may be validated on bare prompts, which have no loss.
+        # In offline training on episodes, the validation rows may be prompts without responses, and so have
+        # no loss.
         has_loss = algorithm.data != "episodes" or any(
             x.index["response"].any() for x in self.data.held_out.values()
         )
@@ -177,7 +184,7 @@ class Run:
 
 
 def prepare(config: ConfigDict, splits: Splits) -> Run:
-    """Sets up a training run, and makes every check that needs no weights."""
+    """Sets up a training run, and performs all the checks that are possible without loading weights."""
     hooks.refuse_placeholder(config.optimizer.custom, "optimizer.custom")
     run = set_up(config, splits, "train")
     if config.data.check_memory:
@@ -263,11 +270,14 @@ def sampling_settings(config: ConfigDict) -> dict[str, Any]:
     return {name: config.generation[name] for name in declared(Sampling)}
 
 
-# The algorithm
+# Building the algorithm from the config
 
 
 def _algorithm_settings(config: ConfigDict, convert: bool = False) -> Settings:
-    """Returns the algorithm's settings. `convert` imports the user's functions that they name."""
+    """Returns the algorithm's settings.
+
+    If `convert` is true, the user's functions that the settings name are imported.
+    """
     algorithm = algorithm_of(config.algorithm)
     if algorithm.settings is None:
         return None
@@ -276,7 +286,10 @@ def _algorithm_settings(config: ConfigDict, convert: bool = False) -> Settings:
 
 
 def _customized(config: ConfigDict, data: Datasets) -> Algorithm:
-    """Returns the algorithm with the user's loss terms, and the options that any online algorithm takes."""
+    """Returns the algorithm extended with the user's loss terms and any optional features that are enabled.
+
+    The features are the importance correction for the sampler, MIXER and the pretraining loss.
+    """
     algorithm = with_user_terms(algorithm_of(config.algorithm), config.train.loss_terms, _user_values(config))
     if config.rollout.sampler_cap:
         algorithm = with_sampler_correction(algorithm, config.rollout.sampler_cap)
@@ -295,7 +308,7 @@ def _kl_penalty(config: ConfigDict, convert: bool) -> KLPenalty:
         return KLPenalty(0.0)
     if not (convert and algorithm.online):
         return from_config(KLPenalty, config.kl)
-    # As a loss term k1 teaches nothing, because its expected gradient is 0.
+    # A KL term in the loss defaults to the k3 estimator, because the expected gradient of k1 is 0.
     default = algorithm.kl_estimator or ("k3" if algorithm.kl_in_loss else "k1")
     builtin = {"k1": lambda: k1, "k3": lambda: k3}
     estimator = hooks.array_function(config.kl.estimator or default, "kl.estimator", builtin=builtin)
@@ -303,14 +316,17 @@ def _kl_penalty(config: ConfigDict, convert: bool) -> KLPenalty:
 
 
 def _recomputes_logprobs(config: ConfigDict) -> bool:
-    """Returns True if the sampler's log-probs must not serve as the old log-probs, whatever `model.dtype`."""
+    """Returns True if the config requires recomputing the old log-probs instead of reusing the sampler's."""
     module = config.model.module
     rounds = isinstance(module, FlaxModule) and module.half_precision
     return rounds or bool(config.rollout.sampler_cap) or config.train.experience_maker is not None
 
 
 def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:
-    """Checks which reward dynamic sampling looks at. In the result, None means their weighted sum."""
+    """Returns the rollout settings, after checking `dynamic_reward`, the reward that dynamic sampling uses.
+
+    In the result, `dynamic_reward=None` stands for the weighted sum of all rewards.
+    """
     options, names = from_config(RolloutSettings, config.rollout), [x.name for x in rewards.functions]
     name = options.dynamic_reward
     if options.dynamic_batches == 1 or name in names:
@@ -327,7 +343,7 @@ def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:
 def _warn_if_biased(sampling: Sampling, networks: Networks) -> None:
     if (
         processor := networks.processor_shapes
-    ) and processor.masks_tokens:  # the loss applies the same token mask
+    ) and processor.masks_tokens:  # the loss masks the same tokens, so filtering adds no bias
         sampling = dataclasses.replace(sampling, top_k=0, top_p=1.0, no_repeat_ngram_size=0)
     if sampling.filtered:
         log.warning(
@@ -341,7 +357,9 @@ def _optimizer(config: ConfigDict, data: Datasets) -> AdamW:
     steps = _steps_of(epochs, config, data) if epochs and has_rows else config.train.steps or 1
     if (has_rows or not epochs) and warmup >= steps:
         raise UserError(f"optimizer.warmup_steps = {warmup} would outlast the {steps} steps.")
-    if hooks.is_placeholder(config.optimizer.custom):  # an optimizer given in Python, needed only to train
+    # An optimizer passed as a Python object is not saved in `config.json`. Only training needs it, so other
+    # modes use a default optimizer in its place.
+    if hooks.is_placeholder(config.optimizer.custom):
         return AdamW(steps=steps)
     return from_config(AdamW, config.optimizer, "optimizer", steps=steps)
 
@@ -359,7 +377,7 @@ def _steps_of(epochs: float, config: ConfigDict, data: Datasets) -> int:
     return math.ceil(epochs * len(data.splits["train"]) / config.train.batch_size)
 
 
-# Data, rewards and sizes
+# Building the data sets, the rewards and the memory estimate
 
 
 def _datasets(
@@ -369,7 +387,7 @@ def _datasets(
     episodes: Episodes | None,
     generating: bool,
 ) -> Datasets:
-    """Reads and tokenizes the splits. If the run is only `generating`, it reads only the prompts."""
+    """Reads and tokenizes the data splits. If `generating` is true, only their prompts are read."""
     algorithm, settings = algorithm_of(config.algorithm), from_config(DataSettings, config.data)
     if config.environment.factory is not None and not settings.train and splits.get("train") is None:
         # An environment may write the prompts itself, and then needs no data.
@@ -393,7 +411,10 @@ def _encoder(
     pretraining: bool = False,
     scored: bool = False,
 ) -> Encoder:
-    """Builds an encoder. `pretraining` rows are plain text, unless the model or task needs a prompt."""
+    """Builds the encoder that tokenizes data rows.
+
+    With `pretraining`, rows are read as plain text, unless the model or the task requires a prompt.
+    """
     data, task = config.data, TASKS[config.task]
     if pretraining and task.reads_plain_text and not source.arch.encoder:
         task = TASKS["prompts"]
@@ -420,7 +441,10 @@ def _user_values(config: ConfigDict) -> hooks.UserValues:
 def _rewards(
     config: ConfigDict, data: Datasets, episodes: Episodes | None, steps: int, generating: bool
 ) -> Rewards:
-    """Returns the rewards and metrics. Generation needs no reward unless it keeps the best of n samples."""
+    """Returns the reward and metric functions.
+
+    `--mode=generate` loads rewards only for best-of-n sampling.
+    """
     algorithm, source, functions = algorithm_of(config.algorithm), data.encoder.model, []
     if not generating or config.evaluation.best_of > 1:
         is_required = generating or (algorithm.online and algorithm.needs_reward)
@@ -433,7 +457,8 @@ def _rewards(
     metrics = []
     if algorithm.generates and data.splits:
         metrics = make_metrics(config.evaluation.metrics, TASKS[config.task].metrics, _user_values(config))
-    if algorithm.generates and not config.data.legacy_tokens:  # runs of old versions must still resume
+    # Runs begun by old versions skip the length check, which could otherwise stop them from resuming.
+    if algorithm.generates and not config.data.legacy_tokens:
         check_lengths([*functions, *metrics], data.splits, source, config.generation.max_new_tokens)
     steps_per_epoch = (
         len(data.splits["train"]) / config.train.batch_size if "train" in data.splits else math.inf
@@ -475,7 +500,8 @@ def _memory(
     if algorithm.online or generating:
         shape = shape._replace(group=generation.responses_per_prompt, response=generation.max_new_tokens)
     functions: list[object] = [reward.fn for reward in rewards.functions]
-    assumed_columns = ("label",) if algorithm.data == "labelled" else ()  # a plan may read no data
+    # `--mode=plan` may run without reading any data, so the data's numeric columns must then be assumed.
+    assumed_columns = ("label",) if algorithm.data == "labelled" else ()
     return Memory(
         algorithm=algorithm,
         settings=_algorithm_settings(config),

@@ -1,4 +1,4 @@
-"""The environment of every mode: the mesh, the compilation cache, the display and signal handling."""
+"""The set-up that all modes share: the device mesh, compilation cache, terminal output and signals."""
 
 import contextlib
 import gc
@@ -37,15 +37,16 @@ log = logging.getLogger("rlhf_jax")
 
 @contextlib.contextmanager
 def session(config: ConfigDict, *, training: bool = True, runs_code: bool = True) -> Iterator[Display]:
-    """Checks the config, sets the device mesh, and yields the display. Explains out-of-memory errors.
+    """Checks the config, sets the device mesh, and yields a `Display`.
 
-    `runs_code` is true if the user's functions will be called, in which case they need their credentials.
+    Adds advice to out-of-memory errors. `runs_code` says that the user's functions will be called. The config
+    must then hold their real credentials, not the `[hidden]` that `config.json` saves.
     """
     if runs_code:
         record.require_credentials(config)
     check(config, training=training)
     _check_hosts(config, training)
-    gc.collect()  # JAX keeps an earlier run's weights in reference cycles
+    gc.collect()  # frees an earlier run's weights, which JAX may hold in reference cycles
     display = Display(quiet=config.log.quiet or not hosts.is_main())
     try:
         mesh = sharding.make_mesh(**config.mesh)
@@ -69,7 +70,8 @@ def session(config: ConfigDict, *, training: bool = True, runs_code: bool = True
 def _set_up_compilation_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # cache the many small programs too
+    # By default JAX caches only programs that are slow to compile. Cache the many small ones too.
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # the cache is optional
     if jax.process_count() > 1:
@@ -85,11 +87,11 @@ def _cache_only_if_shared() -> None:
 
     def enable(on: bool) -> None:
         jax.config.update("jax_enable_compilation_cache", on)
-        compilation_cache.reset_cache()  # JAX reads the setting only once
+        compilation_cache.reset_cache()  # JAX does not read the changed flag until its cache is reset
 
     folder = jax.config.values["jax_compilation_cache_dir"]
     wanted = bool(folder) and jax.config.values["jax_enable_compilation_cache"]
-    enable(False)  # the `all_gather` below is itself compiled
+    enable(False)  # the `all_gather` below is compiled too, and must not use the cache
     folders = hosts.all_gather(folder if wanted else "")
     remote = any(map(is_remote, folders))
     if all(folders) and (len(set(folders)) == 1 if remote else hosts.is_shared(Path(folder))):
@@ -138,7 +140,10 @@ _terminated: list[str] = []  # the previous run's workdir, if SIGTERM stopped th
 
 
 def exit_if_terminated(workdir: AnyPath | None) -> None:
-    """Exits if SIGTERM stopped the last run, so that a sweep ends. Resuming that same run is allowed."""
+    """Exits if SIGTERM stopped the previous run in this process, so that a script looping over runs ends.
+
+    There is no exit if `workdir` is that run's own, as the caller is then resuming it on purpose.
+    """
     if _terminated and _terminated.pop() != str(workdir):
         raise SystemExit(128 + signal.SIGTERM)
 
@@ -149,9 +154,10 @@ def note_terminated(workdir: AnyPath | None) -> None:
 
 @contextlib.contextmanager
 def safe_interrupts(*, may_exit: bool = False) -> Iterator[None]:
-    """Keeps Ctrl-C from raising during compilation, which would free memory that XLA's thread still uses.
+    """Makes Ctrl-C safe during XLA compilation.
 
-    With `may_exit`, the process exits at once, as if killed. Otherwise the interrupt waits for XLA.
+    Raising KeyboardInterrupt there would free memory that XLA's thread still uses. With `may_exit`, the
+    process instead exits at once, as if killed. Otherwise the interrupt is delayed until compilation ends.
     """
     retries: list[threading.Timer] = []
 
@@ -172,7 +178,7 @@ def safe_interrupts(*, may_exit: bool = False) -> Iterator[None]:
         if is_default and threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
         yield
-        if retries:  # the block ended before the postponed interrupt was raised
+        if retries:  # the `with` block ended before a delayed Ctrl-C was delivered
             interrupt(signal.SIGINT, None)
 
 
@@ -186,7 +192,8 @@ class Stop:
     def __init__(self, time_limit: float | None = None) -> None:
         self._deadline = None if time_limit is None else time.monotonic() + time_limit
         self._signal: str | None = None
-        self._previous: dict[int, Callable | int | None] = {}  # each signal's handler
+        # Each signal's original handler, to restore on exit.
+        self._previous: dict[int, Callable | int | None] = {}
 
     @property
     def signal(self) -> str | None:
@@ -194,12 +201,13 @@ class Stop:
 
     @property
     def reason(self) -> str | None:
-        """The signal's name, "time limit", or None."""
+        """Why the run should stop: "SIGINT", "SIGTERM", "time limit", or None if it should continue."""
         late = self._deadline is not None and time.monotonic() >= self._deadline
         return self.signal or ("time limit" if any(hosts.all_gather(late)) else None)
 
     def __enter__(self) -> "Stop":
-        if threading.current_thread() is threading.main_thread():  # only it may handle signals
+        # Python lets only the main thread set signal handlers.
+        if threading.current_thread() is threading.main_thread():
             self._previous = {x: signal.signal(x, self._handle) for x in (signal.SIGINT, signal.SIGTERM)}
         return self
 

@@ -1,6 +1,7 @@
-"""Loads a run's weights, and makes its first state or restores the one to resume or branch from.
+"""Loads a run's weights, and creates its training state or restores it from a checkpoint.
 
-A branch is a new run that continues from another run's checkpoint, usually with other settings.
+The checkpoint is the run's own when it resumes, or another run's when it is a "branch": a new run that
+continues from an earlier "parent" run, usually with other settings.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ from rlhf_jax.workdir.logs import Display, read_lines, to_json, write_atomically
 
 # Prefixes of the fields that affect which microbatch size fits in memory.
 _SIZING = ("data.max_", "generation.", "train.batch_size", "train.microbatch_size", "model.", "mesh.")
-# Prefixes of the fields that decide whether one validation is better than another.
+# Prefixes of the config fields that affect which checkpoint counts as the best.
 _SELECTION = (
     *("evaluation.best_metric", "evaluation.lower_is_better", "evaluation.temperature", "evaluation.beams"),
     *("evaluation.best_of", "reward.", "generation.", "user."),
@@ -62,7 +63,7 @@ class RunRecord:
         unchanged = {name: value for name, value in stored.items() if current.get(name) == value}
         if unchanged != stored:
             self.contents["captured"] = unchanged
-            with contextlib.suppress(OSError):  # the next checkpoint reports a full disk
+            with contextlib.suppress(OSError):  # if the disk is full, saving the next checkpoint reports it
                 self.write()
 
 
@@ -71,17 +72,18 @@ class Start(NamedTuple):
     initial: Params  # the trainable weights before any training
     state: State
     record: RunRecord
-    has_result: bool  # True if the workdir already holds this run's result, in which case nothing was written
+    has_result: bool  # True if this run had already finished, in which case `start` wrote nothing
 
 
 def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" = None) -> Start:
     """Loads the weights, creates or restores the training state, and writes `config.json`.
 
-    A checkpoint is checked against the run twice: before the weights load, so that most mistakes show at
-    once, and again when the fingerprints of the weights are known.
+    An existing checkpoint's compatibility is checked twice. The first check is before the models load, so
+    that most mistakes show at once. The second adds the fingerprints of the loaded weights.
     """
     code = UserCode(flatten(run.config))
-    code_fingerprints = code.fingerprints()  # first, as this finds the credentials to hide in `config.json`
+    # Fingerprinting the code also finds the credentials in it, so it must precede writing `config.json`.
+    code_fingerprints = code.fingerprints()
     fingerprints = {name: examples.fingerprint() for name, examples in run.data.by_field.items()}
     step, earlier, branch = _find_checkpoint(run, workdir, parent, fingerprints)
     code_edits = code.changes_since(earlier)
@@ -109,7 +111,8 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
             code.trust(record.read_as_written(workdir.path))
             return Start(frozen, initial, state, RunRecord(earlier, code, workdir), has_result=True)
         if 0 < int(state.best.step) <= workdirs.last_code_change(current):
-            # The best score predates a code edit, so it is reset. Its checkpoint is never deleted.
+            # The best validation score was measured before the user edited their code, so it is discarded.
+            # The checkpoint that had this score is protected from deletion.
             current["kept_steps"] = sorted({*current["kept_steps"], int(state.best.step)})
             state = state.replace(best=sharding.create(Best.none))
         display.say(
@@ -117,7 +120,8 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
         )
     else:
         state = _first_state(run, frozen, initial)
-        initial = state.trained  # frees a second copy of the same weights
+        # The state has its own copy of the initial weights, so drop the original to free its memory.
+        initial = state.trained
 
     if code_edits:
         log.warning(
@@ -128,7 +132,9 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
     run_record = RunRecord(current, code, workdir)
     hosts.on_main(lambda: artifacts.outdate_export(workdir.path))
     with hosts.synchronized_errors():
-        if code_edits and not branch:  # cleared first, or a crash would leave stale results unnoticed
+        # Results from the old code are cleared before `config.json` records the new code. In the other order,
+        # a crash in between would make them look current.
+        if code_edits and not branch:
             write_json(workdir.files / "summary.json", {})
         run_record.write()
         workdir.publish()
@@ -140,9 +146,9 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
 def _find_checkpoint(
     run: Run, workdir: Workdir, parent: "Parent | None", data_fingerprints: dict[str, str]
 ) -> "tuple[int, Record, Branch | None]":
-    """Returns the step to continue from, the `config.json` saved with it, and a `Branch` or None.
+    """Returns the step to continue from, the `config.json` of the run that saved it, and a `Branch` or None.
 
-    A new run gets step 0 and an empty record.
+    There is a `Branch` if the checkpoint belongs to another run. A new run gets `(0, {}, None)`.
     """
     step = hosts.on_main(lambda: checkpoints.latest_step(workdir.checkpoints))
     hosts.on_main(lambda: workdirs.protect_files(workdir.path, run.config))
@@ -177,7 +183,8 @@ def _load_weights(run: Run, data_fingerprints: dict[str, str]) -> tuple[Params, 
 def _make_record(run: Run, fingerprints: dict[str, str], earlier: Record, branch: "Branch | None") -> Record:
     current = record.make(run.config, run.loop.steps, fingerprints, run.data.given)
     current["plain_chat_template"] = run.networks.source.tokenizer.chat_template == PLAIN_TEMPLATE
-    # An exact resume needs the same microbatch size, but a branch with longer rows may need a smaller one.
+    # Resuming exactly needs the earlier microbatch size. A run that starts from another run's checkpoint
+    # chooses the size again if it changes a setting that affects memory, such as the sequence length.
     is_resized = branch and any(name.startswith(_SIZING) for name in branch.changes)
     keeps_size = earlier.get("devices") == current["devices"] and not is_resized
     earlier_size = earlier.get("microbatch_size") if keeps_size else None
@@ -230,7 +237,7 @@ def _has_result(run: Run, workdir: Workdir) -> bool:
 def _announce_finished(
     run: Run, workdir: Workdir, display: Display, state: State, code_edits: list[str]
 ) -> None:
-    """Says that the run has finished, or raises if the user's code has been edited since."""
+    """Tells the user that the run had already finished. Raises if their code has been edited since then."""
     advice = "" if run.loop.selection.exhausted(state.best) else "; to continue, raise train.steps"
     if code_edits:
         raise UserError(
@@ -254,11 +261,11 @@ def _schedule_notice(run: Run, earlier_steps: int) -> str:
     )
 
 
-# Branching
+# Starting a new run from another run's checkpoint
 
 
 class Parent(NamedTuple):
-    """The checkpoint that a branch starts from."""
+    """A checkpoint of an earlier run, from which a new run starts."""
 
     workdir: AnyPath
     step: int | None  # None means the newest checkpoint
@@ -275,7 +282,7 @@ class Parent(NamedTuple):
 
     @classmethod
     def of_record(cls, branch: Record) -> "Parent | None":
-        """Returns the parent that a run's record names, or None if the run is not a branch."""
+        """Reads from a run's `config.json` which checkpoint it started from. None if it started afresh."""
         parents = branch.get("parents")
         return cls(as_path(parents[-1]["workdir"]), parents[-1]["step"]) if parents else None
 
@@ -288,32 +295,42 @@ class Parent(NamedTuple):
         return Path(self.address).name
 
     def is_parent_of(self, branch: Record) -> bool:
-        """Returns True if the record is that of a branch from here, even if both runs have been moved."""
+        """Whether a run started from this checkpoint, even if both have moved since.
+
+        `branch` is that run's `config.json`.
+        """
         named = Parent.of_record(branch)
         if not (named and self.step in (None, named.step) and self.name == named.workdir.name):
             return False
         return self.address == str(named.workdir) or not holds_run(named.workdir)
 
     def config(self, workdir: AnyPath | None, algorithm: str | None, trust_code: bool) -> ConfigDict:
-        """Returns the parent's config, as it was when the branch in `workdir` began if there is one."""
+        """Returns the config of the run to start from.
+
+        If `workdir` already holds the new run, the config comes from the copy saved when that run began.
+        """
         if workdir and holds_run(workdir) and self.is_parent_of(branch := record.read(workdir)):
             return config_of(branch["parents"][-1], workdir, algorithm, trust_code)
         return recorded(self.workdir, algorithm, trust_code)
 
     def resolved(self) -> "Parent":
-        """Fills in the step if it is None, and raises if that step has no checkpoint."""
+        """Replaces a step of None by the newest checkpoint's. Raises if the step has no checkpoint."""
         return self._replace(step=hosts.on_main(lambda: checkpoints.kept_step(self.workdir, self.step)))
 
     def branch_workdir(self, config: ConfigDict) -> Path:
-        """Returns a branch's default workdir, which does not change when the parent trains further."""
+        """Returns the default workdir for a new run that starts from this checkpoint.
+
+        The name stays the same if the earlier run later saves newer checkpoints.
+        """
         origin = "branch" if self.step is None else f"from-{self.step}"
         return Path("runs") / f"{self.name}-{origin}-{record.identity(config)}"
 
 
 def pending(given: Parent | None, workdir: AnyPath, earlier: Record, latest: int | None) -> Parent | None:
-    """Returns the run whose checkpoint this one must copy, or None if it is new or can simply resume.
+    """Returns the other run's checkpoint that still has to be copied into `workdir`, or else None.
 
-    `earlier` and `latest` are the record and the newest checkpoint in `workdir`, if it has them.
+    `given` is the checkpoint named by `--from`. `earlier` is the `config.json` already in `workdir`, or
+    empty. `latest` is the step of the newest checkpoint in `workdir`, or None.
     """
     named = Parent.of_record(earlier)
     if given and given.address == Parent(workdir, None).address:
@@ -325,13 +342,14 @@ def pending(given: Parent | None, workdir: AnyPath, earlier: Record, latest: int
         raise UserError(
             f"{workdir} holds another run than that branch. Choose another --workdir, or leave out --from."
         )
-    if named and latest < (named.step or 0):  # the run was killed while it copied the parent's checkpoints
+    # If this run was killed while copying its parent run's checkpoints, they must be copied again.
+    if named and latest < (named.step or 0):
         return Parent((given or named).workdir, named.step).resolved()
     return None
 
 
 class Branch:
-    """Checks a new run against its parent, and gives it its first state."""
+    """Starts a new run from another run's checkpoint: checks compatibility, and restores the state."""
 
     def __init__(self, parent: Parent, run: Run) -> None:
         assert parent.step is not None
@@ -344,13 +362,13 @@ class Branch:
 
     @property
     def lineage(self) -> list[Record]:
-        """The runs that this one descends from, oldest first, as its record lists them."""
+        """The earlier runs that this run continues from, oldest first, in the form saved in `config.json`."""
         parent = {"workdir": self._parent.address, "step": self.step}
         parent |= {name: self.record[name] for name in ("config", "set", "directory") if name in self.record}
         return [*(x for x in self.record.get("parents", ()) if x["step"] < self.step), parent]
 
     def check(self, fingerprints: dict[str, str]) -> None:
-        """Raises if the new settings cannot use the parent's checkpoint."""
+        """Raises if this run's settings are incompatible with the checkpoint that it starts from."""
         if "algorithm" in self.changes:
             reasons = [self.changes["algorithm"]]
         else:
@@ -365,7 +383,10 @@ class Branch:
             raise self._error("; ".join(reasons))
 
     def restore(self, shapes: State, current: Record) -> State:
-        """Restores the parent's state. Resets the KL coefficient and best score if their settings changed."""
+        """Restores the training state from the checkpoint that this run starts from.
+
+        The KL coefficient and the best validation score are reset if the settings behind them have changed.
+        """
         stored = checkpoints.shapes(self._checkpoints, self.step)
         needed = {sharding.path_name(path): x.shape for path, x in jax.tree.leaves_with_path(shapes)}
         if different := sorted(name for name in stored | needed if stored.get(name) != needed.get(name)):
@@ -381,12 +402,13 @@ class Branch:
         return state
 
     def copy_into(self, workdir: Workdir, state: State) -> None:
-        """Copies the parent's logs and checkpoints, so that the branch no longer depends on it."""
+        """Copies the parent run's logs and checkpoints into `workdir`, to make it self-contained."""
         with hosts.synchronized_errors():
             for name in ("metrics.jsonl", "samples.jsonl"):
                 rows = (x for x in read_lines(self._parent.workdir / name) if x.get("step", 0) <= self.step)
                 write_atomically(workdir.files / name, (to_json(row) + "\n" for row in rows))
-            write_json(workdir.files / "summary.json", {})  # an earlier attempt may have left one here
+            # Clears any summary left by an earlier attempt at this run.
+            write_json(workdir.files / "summary.json", {})
             workdir.publish()
         with checkpoints.Checkpoints(workdir.checkpoints, self._config.train.keep_checkpoints) as saver:
             if 0 < (best := int(state.best.step)) < self.step:
@@ -399,7 +421,7 @@ class Branch:
         return f"Branching from step {self.step} of {self._parent.workdir}: {listed}."
 
     def _inherits_best(self, best: int, current: Record) -> bool:
-        """Returns True if the parent's best checkpoint still exists and its score is comparable."""
+        """Whether the parent run's best checkpoint exists and has a score comparable with this run's."""
         exists = best in hosts.on_main(lambda: checkpoints.steps(self._checkpoints))
         same_rows = (
             self.record["fingerprints"].get("data.validation") == current["fingerprints"]["data.validation"]

@@ -1,4 +1,4 @@
-"""A whole training run: set up, start or resume or branch, evaluate, train, evaluate again and export."""
+"""A whole training run: set up, create or restore the state, evaluate, train, evaluate again and export."""
 
 import contextlib
 import itertools
@@ -58,12 +58,13 @@ class Result:
     workdir: Path
     summary: dict[str, Any]  # the contents of `summary.json`
     state: State = field(repr=False)  # the training state after the last step
-    policy: Policy | None = field(repr=False)  # with the weights that were exported; None for a reward model
+    # The trained policy, with the exported weights; None if a reward model was trained.
+    policy: Policy | None = field(repr=False)
     stopped: str | None  # "SIGINT", "SIGTERM" or "time limit" if the run has yet to finish
 
     @property
     def params(self) -> Any:
-        """The weights of `policy` as the parameter tree of the user's Flax module; None for a checkpoint."""
+        """The trained parameter tree of the user's Flax module, or None if the run trained no such module."""
         if not (self.policy and (module := self.policy.networks.settings.module)):
             return None
         return module.users_tree(self.policy.trained["policy"])
@@ -92,7 +93,7 @@ def train(
     """Trains, or resumes the checkpoint in `workdir`. Most keywords replace a field of the config.
 
     Args:
-        config: As `load_config` returns it. It is not changed.
+        config: A config from `load_config`, which is not modified.
         workdir: A folder or a bucket's address; by default a new folder under `runs/`.
         model: A Flax module from `from_flax`, to train in place of `model.name`.
         train_data, validation_data, test_data: A path, a list of dicts or of bare prompts, a dict of
@@ -116,7 +117,7 @@ def train(
     parent = None if start_from is None else Parent.parse(start_from)
     workdirs.restore_defaults(config, path, parent and parent.workdir)
     workdirs.restore_keep_checkpoints(config, path)
-    check(config)  # so that a mistake shows before an earlier stage is trained
+    check(config)  # report config mistakes before spending time on training a `run:RECIPE` model
 
     try:
         workdirs.resolve_stages(config, train_stage)
@@ -152,7 +153,7 @@ def _train(
         cleanup.callback(record.drop_changing_values)
         if run.config.evaluation.before:
             assessment.before(initial)
-        del initial  # a resumed run would otherwise hold these weights in addition to its state
+        del initial  # a resumed run would otherwise keep the untrained weights in memory too
         if not stop.signal:
             callbacks = _Callbacks(run, workdir, display, record, assessment, stop, on_step)
             with callbacks.opened(int(state.step)):
@@ -176,7 +177,7 @@ def _train(
 def _stored_result(
     run: Run, workdir: Workdir, display: Display, frozen: Params, state: State, record: RunRecord
 ) -> Result:
-    """Returns the result of a run that has already finished. Only a missing export or report is written."""
+    """Returns the result of a run that has already finished, and writes its export or report if missing."""
     summary = workdirs.read_summary(workdir.files)
     step, offset = summary["result"]["step"], summary["result"]["offset"]
     trained = run.networks.shifted(workdirs.weights_at(workdir, step, state), offset)
@@ -222,7 +223,8 @@ class _Callbacks(Callbacks):
                 writers = [stack.enter_context(tracker) for tracker in trackers if hosts.is_main()]
                 self._logs = stack.enter_context(Logs(workdir.files, first_step, writers, workdir.publish))
             self._monitor = SymptomMonitor(config.generation)
-            for metrics in read_lines(workdir.files / "metrics.jsonl"):  # replays the steps before a resume
+            # On resume, replay the earlier steps' metrics, so that warnings can compare with the run's start.
+            for metrics in read_lines(workdir.files / "metrics.jsonl"):
                 if "step" in metrics:
                     self._monitor.see(metrics)
             self._advance_bar = stack.enter_context(self.display.progress(first_step, self.run.loop.steps))
@@ -233,7 +235,7 @@ class _Callbacks(Callbacks):
         return self.assessment.during(state)
 
     def log(self, step: int, metrics: Metrics, samples: list[dict], validation: dict[str, float]) -> None:
-        """`samples` are those of this host. `validation` is empty unless the step was validated."""
+        """Logs one step. `samples` are this host's only. `validation` is empty if no validation ran."""
         self._profile(step)
         self._advance_bar(step, metrics)
         if validation:
@@ -268,7 +270,7 @@ class _Callbacks(Callbacks):
         return list(itertools.chain.from_iterable(by_host))
 
     def _profile(self, step: int) -> None:
-        """Traces three steps if `log.profile` is set. It skips the first, which includes compilation."""
+        """Profiles three steps if `log.profile` is set, skipping the first, which includes compilation."""
         if self.run.config.log.profile and hosts.is_main() and step == self._first_step + 1:
             self._trace.enter_context(jax.profiler.trace(self.workdir.files / "profile"))
         if step == self._first_step + 4:
@@ -276,14 +278,14 @@ class _Callbacks(Callbacks):
 
 
 class StageStopped(Exception):
-    """A signal or the time limit stopped an earlier stage, so the run that needs it cannot start."""
+    """A signal or the time limit stopped a prerequisite `run:RECIPE` run, so the main run cannot start."""
 
     def __init__(self, result: Result) -> None:
         self.result = result
 
 
 def train_stage(stage: ConfigDict, workdir: Path) -> None:
-    """Trains an earlier stage, whose export another run names as `run:RECIPE`."""
+    """Trains a prerequisite run, whose exported model another config names as `run:RECIPE`."""
     display = Display(quiet=stage.log.quiet or not hosts.is_main())
     display.say(f"This run starts from an earlier stage, which trains first, in {workdir}")
     if (result := train(stage, workdir)).stopped:
@@ -324,7 +326,7 @@ def _show_results(
 def _write_report(workdir: Workdir, unless_newer_than: float = 0) -> None:
     """Writes `report.html`, unless it is less than `unless_newer_than` seconds old.
 
-    The report can be rebuilt from the logs, so neither a full disk nor a missing Jinja stops the run here.
+    The report can be rebuilt from the logs, so a full disk or a missing Jinja package is ignored here.
     """
     page = workdir.files / "report.html"
     with contextlib.suppress(OSError, ModuleNotFoundError):

@@ -1,6 +1,6 @@
 """Finds workdirs, protects their files, loads their checkpoints, and resolves a run's earlier stages.
 
-A stage is a model named `run:configs/NAME.py[:variant]`, which means the export of that recipe's run.
+A stage is a prerequisite run. A config refers to its exported model as `run:configs/NAME.py[:variant]`.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ log = logging.getLogger("rlhf_jax")
 
 
 def default(recipe: str | None, config: ConfigDict) -> Path:
-    """Returns a workdir named after the recipe and its settings, so that the same command finds it again."""
+    """Returns a run's default workdir, named after its recipe and settings so that a rerun finds it."""
     file, variant = split_variant(recipe) if recipe else (algorithm_of(config.algorithm).name, "")
     name = "_".join(filter(None, [Path(file).stem, variant]))
     workdir = Path("runs") / f"{name}-{record.identity(config)}"
@@ -62,10 +62,11 @@ def new(name: str) -> Path:
 
 
 def trained_like(workdir: Path, config: ConfigDict, resolve: Callable[[ConfigDict], ConfigDict]) -> Path:
-    """Returns the default `workdir` if it has a checkpoint, or else the recipe's run of the same model.
+    """Finds the trained run to evaluate or export when the user gives no `--workdir`.
 
-    Settings for evaluation change the default workdir, which must not hide the trained run. `resolve`
-    replaces the stages in a config.
+    This is the default `workdir` if it has a checkpoint, or else a run of the same recipe and model. The
+    search is needed because overriding an evaluation setting changes the default workdir's name. `resolve`
+    replaces the `run:RECIPE` model names in a config.
     """
 
     def has_same_model(other: Path) -> bool:
@@ -99,7 +100,7 @@ def _is_resumable(workdir: AnyPath) -> bool:
 
 
 def restore_defaults(config: ConfigDict, *workdirs: AnyPath | None) -> ConfigDict:
-    """Fills `config`'s unset fields, in place, from the first of these workdirs that has a checkpoint."""
+    """Gives unset fields, in place, the defaults saved in the first of `workdirs` that has a checkpoint."""
     for workdir in workdirs:
         if workdir and _is_resumable(workdir):
             earlier = record.read(workdir)
@@ -110,7 +111,7 @@ def restore_defaults(config: ConfigDict, *workdirs: AnyPath | None) -> ConfigDic
 
 
 def restore_keep_checkpoints(config: ConfigDict, workdir: AnyPath | None) -> None:
-    """Keeps as many checkpoints as the resumed run did, unless the user explicitly asks for fewer."""
+    """On resume, keeps `train.keep_checkpoints` at least as high as before, unless the user overrides it."""
     if not field_objects(config)["train.keep_checkpoints"].is_override and workdir and _is_resumable(workdir):
         recorded = record.read(workdir)["config"]["train"]["keep_checkpoints"]
         config.train.keep_checkpoints = max(config.train.keep_checkpoints, recorded)
@@ -125,12 +126,12 @@ def read_summary(workdir: AnyPath) -> dict[str, Any]:
 
 
 def read_result(workdir: AnyPath) -> dict[str, Any]:
-    """Returns the exported `step` and a reward model's `offset`; empty if the run has not finished."""
+    """Returns a finished run's exported `step` and reward model bias `offset`, or {} if it is unfinished."""
     return read_summary(workdir).get("result", {})
 
 
 def last_code_change(run: Record) -> int:
-    """Returns the last step that was trained before an edit to the user's code, or 0 if there was no edit."""
+    """Returns the last step trained before the user last edited their code, or 0 if they never did."""
     return max(run.get("code_changes", ()), default=0)
 
 
@@ -190,13 +191,13 @@ def load_weights(
     return networks.frozen(bases, trained), trained, step
 
 
-# Protecting a workdir
+# Protecting a workdir's files from being overwritten
 
 
 def protect_files(workdir: AnyPath, config: ConfigDict) -> None:
     """Raises if training here would overwrite the user's files or the results of a finished run."""
     if (workdir / "config.json").exists():
-        record.read(workdir)  # raises if the file is not a run's record
+        record.read(workdir)  # raises if this `config.json` was not written by a run
     artifacts.refuse_users_files(workdir)
     protect_export(workdir, config)
     if read_result(workdir) and not _has_checkpoint(workdir):
@@ -214,7 +215,10 @@ def protect_export(workdir: AnyPath, config: ConfigDict) -> None:
 
 
 def refuse_mistyped(workdir: AnyPath) -> None:
-    """Raises unless a workdir that the user named has a checkpoint, or is an existing folder for results."""
+    """Raises if the workdir that the user named seems to be a mistake.
+
+    It must have a checkpoint, or be an existing folder without runs, in which results can be written.
+    """
     advice = "To use model.name as it is, leave out the workdir."
     if not (holds_run(workdir) or workdir.exists()):
         raise UserError(f"{workdir} does not exist, so it holds no checkpoint. {advice}")
@@ -232,11 +236,14 @@ def _locations(config: ConfigDict) -> dict[str, str]:
     return {name: config[name] for name in fields if isinstance(config[name], str)}
 
 
-# Stages
+# Stages: prerequisite runs, whose exports a config names as `run:RECIPE`
 
 
 def resolve_stages(config: ConfigDict, train: Callable[[ConfigDict, Path], None] | None = None) -> ConfigDict:
-    """Replaces each `run:RECIPE` name, in place, by that run's export. `train` runs an unfinished one."""
+    """Replaces each `run:RECIPE` model name in the config, in place, by the path of that recipe's export.
+
+    If the recipe's run has not finished, `train` is called to finish it.
+    """
 
     def export_of(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> str:
         name, recipe = config[field], config[field].removeprefix(STAGE_PREFIX)
@@ -257,7 +264,7 @@ def resolve_stages(config: ConfigDict, train: Callable[[ConfigDict, Path], None]
 
 
 def with_stand_ins(config: ConfigDict, *, announce: bool = False) -> ConfigDict:
-    """Works like `resolve_stages`, but replaces an unfinished stage by the model that it starts from."""
+    """Works like `resolve_stages`, but an unfinished `run:RECIPE` is replaced by its starting model."""
 
     def base_model_of(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> str:
         recipe = config[field].removeprefix(STAGE_PREFIX)
@@ -276,7 +283,7 @@ def _replace_stages(
     if_unfinished: Callable[[ConfigDict, str, ConfigDict, Path], str],
     depth: int = 0,
 ) -> ConfigDict:
-    """Replaces each `run:RECIPE` name by that run's export, or else by what `if_unfinished` returns."""
+    """Replaces each `run:RECIPE` name by that run's export, or if unfinished by `if_unfinished(...)`."""
     for field, name in _locations(config).items():
         if not name.startswith(STAGE_PREFIX):
             continue
@@ -297,7 +304,7 @@ def _replace_stages(
 
 
 def _is_finished(stage: ConfigDict, workdir: Path) -> bool:
-    """Returns True if `workdir` has the stage's export, trained for its full length with the current code."""
+    """Returns True if `workdir` has the export of the config `stage`, fully trained with the current code."""
     if not (read_result(workdir) and artifacts.export_is_current(workdir)):
         return False
     earlier = record.read(workdir)

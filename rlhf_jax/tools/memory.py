@@ -1,7 +1,7 @@
-"""Estimates a run's memory on one device of the current mesh from shapes alone, and picks sizes that fit.
+"""Estimates a run's memory per device from array shapes alone, and picks batch sizes that fit.
 
-The sizes of the state, the sampler's weights and the KV cache are exact. Those of activations come from
-formulas that were fitted to what XLA's GPU compiler allocates, and that assume rows of full length.
+The figures for the weights, the optimizer state and the KV cache are exact. The figures for activations come
+from formulas fitted to what XLA's GPU compiler allocates, and assume that every row has full length.
 """
 
 import copy
@@ -38,9 +38,10 @@ from rlhf_jax.sampling.rules import GenerationSettings
 from rlhf_jax.sampling.sampler import Layout, queue_length
 
 HEADROOM = 0.8  # temporary arrays may fill this share of the memory left by the weights and optimizer
-OVERESTIMATE = 3  # the largest factor by which temporary memory is assumed to be overestimated
-CPU_MICROBATCH, CPU_ROLLOUT = 16, 64  # limits on a CPU, where larger batches are no faster
-CPU_TOKENS = 2048  # the most response tokens in a microbatch on a CPU, although four rows are always allowed
+OVERESTIMATE = 3  # the estimate of temporary memory is assumed to be at most this many times too high
+CPU_MICROBATCH, CPU_ROLLOUT = 16, 64  # the largest batch sizes on a CPU, where larger ones are no faster
+# On a CPU, a microbatch has at most this many response tokens, or four responses if that is more.
+CPU_TOKENS = 2048
 FEWEST_ROWS = 8  # the sampler's copy of the weights must leave room to decode this many responses at once
 
 log = logging.getLogger("rlhf_jax")
@@ -63,17 +64,17 @@ class Shape(NamedTuple):
 
     prompts: int
     group: int  # responses per prompt
-    prompt: int  # tokens
-    response: int  # tokens
+    prompt: int  # prompt length in tokens
+    response: int  # response length in tokens
 
 
 class Sizes(NamedTuple):
-    """How many responses a device takes at once in each phase, and how the sampler holds the weights."""
+    """How many responses a device processes at once in each phase, and the weights' layout for sampling."""
 
     layout: Layout
     sample: int
-    measure: int  # in forward passes without gradients
-    reward: list[int]  # for each reward model
+    measure: int  # responses at once in a forward pass without gradients
+    reward: list[int]  # responses at once in each reward model
     update: int
 
 
@@ -92,10 +93,13 @@ class Phase(NamedTuple):
 
 @dataclass(kw_only=True)
 class Memory:
-    """Estimates each phase of a run. A `limit` is the most responses that a device processes at once."""
+    """Estimates the device memory of each phase of a run.
+
+    In the methods, `limit` is the most responses that a device processes at once.
+    """
 
     algorithm: Algorithm
-    settings: Settings  # those of the algorithm
+    settings: Settings  # the algorithm's own settings
     train: TrainSettings
     generation: GenerationSettings
     evaluation: EvaluationSettings
@@ -113,11 +117,12 @@ class Memory:
         self.processor = networks.processor_shapes
         self.frozen = jax.eval_shape(networks.frozen, networks.shapes(), self.trained)
         self._copied: dict[Layout, int] = {}
-        self._policy_copies = 1 + (self.processor.policy_copies if self.processor else 0)  # during sampling
+        # The number of copies of the policy that run during sampling. A logits processor may need its own.
+        self._policy_copies = 1 + (self.processor.policy_copies if self.processor else 0)
 
     @functools.cached_property
     def roles(self) -> dict[str, int]:
-        """The bytes of each thing that stays on a device for the whole run."""
+        """The bytes per device of each model's weights and of the optimizer state, by display name."""
         base = "frozen base" if "reference" in self.frozen else "frozen base and reference"
         names = {"base": base, "critic_base": "frozen critic base"}
         sizes = {f"{name} weights": sharding.device_bytes(tree) for name, tree in self.trained.items()}
@@ -135,15 +140,15 @@ class Memory:
         return sum(self.roles.values())
 
     def on_one_host(self) -> AbstractContextManager:
-        """Returns a context with the mesh of one host, on which the reward models run."""
+        """Returns a context whose mesh has one host's devices, as each host runs its own reward models."""
         sizes, count = tuple(map(sharding.axis_size, sharding.AXES)), self.hardware.hosts
         return sharding.abstract_mesh(sizes if count == 1 else (1, math.prod(sizes) // count, 1))
 
-    # Choosing sizes
+    # Choosing batch sizes
 
     @functools.cached_property
     def sizes(self) -> Sizes:
-        """The sizes that the user set, or else the largest useful powers of two that fit."""
+        """Each phase's batch size: the user's setting, or else the largest useful power of two that fits."""
         on_cpu = sharding.platform() == "cpu"
 
         def largest(phase: Callable[[int], Phase], needed: int, given: int | None, cpu_limit: int) -> int:
@@ -152,7 +157,8 @@ class Memory:
             return given or fitting
 
         layout, rollout = self._layout(), (self.train.rollout_microbatch_size, CPU_ROLLOUT)
-        # Evaluation may have more responses per prompt than training, and a beam search has more rows.
+        # The largest batch may come from evaluation, which can sample more responses per prompt, or from beam
+        # search.
         evaluated = (self.evaluation.responses_per_prompt or 1) * self.evaluation.best_of
         group = max(self.shape.group, self.generation.beams, self.evaluation.beams or 1, evaluated)
         most = self.shape.prompts * group
@@ -180,12 +186,14 @@ class Memory:
     def refuse_longest_row(self, examples: Examples, *, trained: bool) -> None:
         """Raises if a single row is so long that the run would need far more memory than a device has.
 
-        A run that is nearer to the limit only gets a warning, as the estimate may be too high.
+        A run that is only somewhat over the limit gets just a warning, as the estimate may be too high.
         """
         index = examples.index
         longest = int((index["prompt"] + index["response"]).argmax())
         prompt, response = int(index["prompt"][longest]), int(index["response"][longest])
-        online = self.algorithm.online and not response  # the pretraining mix has its own responses
+        # Rows of pretraining text already have a response, so nothing is sampled for them even in an online
+        # run.
+        online = self.algorithm.online and not response
         shortest = self._lower_bound(1, self.shape.response if online else 1, trained)
         needed = self._lower_bound(prompt, self.shape.response if online else response, trained)
         # Simulated CPU devices share the host's memory, and any of them may take all of it.
@@ -202,18 +210,19 @@ class Memory:
             )
 
     def _lower_bound(self, prompt: int, response: int, trained: bool) -> float:
-        """Returns the fewest bytes that rows of these lengths could need, when processed one at a time."""
+        """Returns a lower bound on the memory needed for one row with these prompt and response lengths."""
         memory = copy.copy(self)
         memory.shape = self.shape._replace(prompt=prompt, response=response)
         phase = memory.update(1) if trained else memory.measure(1)
         return phase.state + (phase.total - phase.state) / OVERESTIMATE
 
     def _layout(self) -> Layout:
-        """Returns the fastest sharding of the sampler's weights that fits, or else the smallest."""
+        """Returns the fastest weight layout for sampling that fits in memory, or else the most compact."""
 
         def layouts() -> Iterator[Layout]:
             count = sharding.axis_size(sharding.AXES)
-            if sharding.platform() != "cpu":  # joining matrices saves kernel launches, which a CPU lacks
+            # Concatenating weight matrices saves kernel launches, which helps only on accelerators.
+            if sharding.platform() != "cpu":
                 yield Layout(1, merge=True, join=True)
             for tensor in (n for n in range(1, count + 1) if count % n == 0):
                 yield from (Layout(tensor, merge=True), Layout(tensor))
@@ -223,11 +232,11 @@ class Memory:
             return Layout()
         return next((x for x in layouts() if self.fits(self.sample(x, rows))), Layout())
 
-    # Phases
+    # Memory estimates for each phase of a run
 
     def phases(self) -> dict[str, Phase]:
         sizes, trained = self.sizes, sharding.device_bytes(self.trained)
-        # While a resumed run restores its state, it also holds the initial trainable weights.
+        # While a resumed run loads its checkpoint, it also holds a copy of the initial trainable weights.
         phases = {"load": Phase(self.state, trained)}
         if self.algorithm.online:
             phases["sample"] = self.sample(sizes.layout, sizes.sample)
@@ -241,7 +250,7 @@ class Memory:
 
     @property
     def largest_tensor(self) -> jax.ShapeDtypeStruct:
-        """The largest array that an export fetches from the devices, on each of which it is gathered."""
+        """The largest weight array in the export. Exporting gathers the whole of it on every device."""
         exported = self.trained, self.frozen if self.model.dtype == jnp.float32 else ()
         return max(jax.tree.leaves(exported), key=lambda x: x.size)
 
@@ -249,7 +258,8 @@ class Memory:
         arch, prompt = self.model.arch, self.shape.prompt
         weights, response = self._sampling_weights(layout), self.generation.max_new_tokens
         (prompts, rows), tensor = self.decoded_together(layout, limit), layout.mesh_shape[-1]
-        cached = prompt if arch.encoder else prompt - 1  # a causal model decodes the prompt's last token
+        # A decoder-only model prefills all but the prompt's last token, which is its first decoding input.
+        cached = prompt if arch.encoder else prompt - 1
         heads = arch.kv_heads // tensor if arch.kv_heads % tensor == 0 else arch.kv_heads
         keys_values = 2 * (prompts * cached + rows * response) * heads * arch.head_dim * _itemsize(self.model)
         cache = self._policy_copies * sum(
@@ -264,7 +274,7 @@ class Memory:
         return Phase(self.state, weights * self._policy_copies, cache, max(prefill, step, gathering))
 
     def decoded_together(self, layout: Layout, limit: int) -> tuple[int, int]:
-        """Returns how many prompts a device holds while it decodes, and how many rows its KV cache has."""
+        """Returns how many prompts and how many KV cache rows a device holds during decoding."""
         prompts, group, beams = self.shape.prompts, self.shape.group, self.generation.beams
         queued = queue_length(self.generation, limit, self.shape.prompt, group)
         with sharding.abstract_mesh(layout.mesh_shape):
@@ -298,10 +308,12 @@ class Memory:
         # With several devices, each accumulates the full gradient of the LM head.
         table = 4 * arch.vocab_size * arch.width // sharding.axis_size("tensor")
         table *= bool(arch.lm_head) and sharding.axis_size(sharding.ROWS) > 1
-        # The peak comes either in the logits or in one block, and includes the gradient of that part.
-        teachers = [x for name, x in roles.items() if name == x.base != "reference"]  # other frozen models
+        # Activation memory peaks either at the logits or in one transformer block, each with its gradient.
+        # `teachers` are the frozen models other than the reference model, as used in distillation.
+        teachers = [x for name, x in roles.items() if name == x.base != "reference"]
         block = max(self._block(x, tokens, self._length) for x in (self.model, *(x.model for x in teachers)))
-        copies = 2 * heads + len(teachers)  # a teacher's logits have no gradient
+        # Each trained head needs its logits and their gradient. A frozen teacher model needs only its logits.
+        copies = 2 * heads + len(teachers)
         total = self._batch() + max(2 * block + table, copies * (self._logits(rows) + table))
         for role in (roles[name] for name in weights if not roles[name].trunk):
             model, arch = role.model, role.model.arch
@@ -309,11 +321,13 @@ class Memory:
             blocks += arch.encoder.layers if arch.encoder and role.depth is None else 0
             inputs = tokens * arch.width * _itemsize(model)  # remat keeps only each block's input
             total += blocks * (inputs if model.remat else self._block(model, tokens, self._length))
-        gradients = 2 * sharding.device_bytes(weights)  # the accumulator, and one microbatch's or update's
+        # Two copies of the gradients: the accumulated sum, and either the current microbatch's or the
+        # optimizer update.
+        gradients = 2 * sharding.device_bytes(weights)
         gathered = max(self._gathered(self.frozen[name]) for name in ("base", *(x.base for x in teachers)))
         return Phase(self.state, gradients + self._cast() + gathered, 0, total)
 
-    # Parts
+    # Terms that the phases' estimates are built from
 
     @property
     def _length(self) -> int:
@@ -321,7 +335,7 @@ class Memory:
 
     @property
     def _on_device(self) -> int:
-        """The number of a step's responses on each device."""
+        """The number of responses that each device handles in one training step."""
         return math.ceil(self.shape.prompts * self.shape.group / sharding.axis_size(sharding.ROWS))
 
     @property
@@ -337,7 +351,7 @@ class Memory:
         return prompts * self.shape.prompt + rows * self.shape.response
 
     def _sampling_weights(self, layout: Layout) -> int:
-        """Returns the bytes of the weights that the sampler must copy into its own layout."""
+        """Returns the bytes of the extra copy of the policy's weights that sampling with `layout` needs."""
         if layout not in self._copied:
             params = self.networks.roles.params("policy", self.frozen, self.trained)
             self._copied[layout] = _copied_bytes(self.model, layout, params)
@@ -361,14 +375,14 @@ class Memory:
         return 0 if self.model.dtype == jnp.float32 else sharding.device_bytes(optimized(self.trained)) // 2
 
     def _batch(self) -> int:
-        """Returns the bytes of a batch's large arrays: cached frozen-layer activations and custom extras."""
+        """Returns the bytes of a batch's large arrays: frozen layers' cached outputs, and `batch.extras`."""
         bases = {role.base: role.model for role in self.networks.roles.values() if role.depth is not None}
         activations = self._tokens(self._on_device) * sum(x.arch.width * _itemsize(x) for x in bases.values())
         return activations + self._on_device * self._extras
 
     @functools.cached_property
     def _extras(self) -> int:
-        """The bytes per response that a custom `Algorithm.measure` stores in the batch."""
+        """The bytes per response that a user-defined `Algorithm.measure` adds to `batch.extras`."""
         if (measure := self.algorithm.measure) is None or self.algorithm in ALGORITHMS.values():
             return 0
 
@@ -394,9 +408,10 @@ class Memory:
 
 
 def _block_width(arch: Architecture, lora: bool) -> int:
-    """Returns the activations per token: ten of the model's width, and two of the MLP's or three with LoRA.
+    """Estimates how many activation values one transformer block holds per token.
 
-    Experts process up to twice their share of tokens, and a recurrence keeps float32 copies of its inputs.
+    A dense block holds 10 x the model width, plus 2 x the MLP width (3 x with LoRA). In a mixture of experts,
+    each expert may process twice its share of tokens. A recurrent block adds float32 copies of its inputs.
     """
     mlp = (2 + lora) * arch.mlp_width
     if experts := arch.experts:
@@ -424,7 +439,7 @@ def _copied_bytes(model: Model, layout: Layout, params: Params) -> int:
 
 
 def _per_chunk(rows: int, limit: int) -> int:
-    """Returns the size of the fewest equal chunks of at most `limit` rows."""
+    """Splits `rows` evenly into the fewest chunks of at most `limit` rows, and returns the chunk size."""
     return math.ceil(rows / math.ceil(rows / limit))
 
 

@@ -1,7 +1,7 @@
 """`--mode=plan` shows the memory that a run needs on each device, without the weights or those devices.
 
 XLA can compile for a GPU that is not present, so a plan for a GPU also compiles every phase from shapes,
-and reports the compiler's own memory figures. Any other plan is the estimate in `memory.py`.
+and reports the compiler's own memory figures. For other devices, the plan is the estimate from `memory.py`.
 """
 
 import contextlib
@@ -51,7 +51,7 @@ class Card(NamedTuple):
     cores: int
     fpus_per_core: int
     threads_per_core: int
-    shared_kib: int  # per core
+    shared_kib: int  # shared memory per core
     l2_mib: int
     gigahertz: float
 
@@ -62,7 +62,7 @@ class Card(NamedTuple):
         return self.memory * float(fraction)
 
     def devices(self, count: int) -> list[jax.Device]:
-        """Returns devices that can only be compiled for.
+        """Returns `count` virtual GPUs of this kind, which XLA can compile for but not run on.
 
         Call this before JAX first lists its devices, as its CUDA plugin would fail to load without a GPU.
         """
@@ -144,18 +144,19 @@ class Target(NamedTuple):
 
     hardware: Hardware
     mesh_shape: tuple[int, ...]
-    device: AbstractDevice | None = None  # None means devices of the local kind
-    card: Card | None = None  # set for a GPU target, as is `mesh`
+    device: AbstractDevice | None = None  # None means the same kind of device as this machine has
+    card: Card | None = None  # `card` and `mesh` are set only when planning for a GPU
     mesh: Mesh | None = None
 
     @classmethod
     def of(
         cls, target: str | None, devices: int | None, hosts: int | None, axes: MeshAxes, fused: bool
     ) -> "Target":
-        """Builds the target that the flags describe. `axes` are the mesh settings.
+        """Describes the devices to plan for, from the `--target`, `--devices` and `--processes` flags.
 
-        Without a `target`, the devices are like the local ones. A count of `devices` on a CPU stands for
-        accelerators with unlimited memory, which have fused attention if `fused` is true.
+        `axes` is the config's `mesh` section. Without a `target`, the devices are of this machine's kind. If
+        `devices` is given on a CPU machine, they are taken to be accelerators with unlimited memory, and with
+        fused attention if `fused` is true.
         """
         name, devices = ("", devices) if target is None else _parse_target(target)
         if card := CARDS.get(name):
@@ -174,7 +175,7 @@ class Target(NamedTuple):
 
     @contextlib.contextmanager
     def simulated(self) -> Iterator[None]:
-        """Within this context, functions are traced as they would be on the target."""
+        """Within this context, JAX traces functions as if it ran on the devices being planned for."""
         driver = self.card.mock_driver() if self.card else contextlib.nullcontext()
         with driver, sharding.abstract_mesh(self.mesh_shape, self.device):
             yield
@@ -200,7 +201,7 @@ def _mesh_shape(count: int, hosts: int, axes: MeshAxes) -> tuple[int, ...]:
 
 
 def estimated_plan(memory: Memory, display: Display) -> Plan:
-    """Shows the estimate, and returns the contents of `plan.json`."""
+    """Prints the memory estimate, and returns the contents of `plan.json`."""
     show_estimate(memory, display)
     memory.warn_if_too_large()
     phases = {
@@ -251,7 +252,7 @@ def show_estimate(memory: Memory, display: Display) -> None:
 
 
 def _decoding_cost(memory: Memory, sampler: "Compiled", display: Display) -> dict[str, int]:
-    """Shows and returns what it costs a device to decode one token."""
+    """Prints and returns each device's rows, kernel launches and bytes communicated per decoding step."""
     [step] = HloProgram(sampler.program.as_text() or "").loops(DECODE)
     _, rows = memory.decoded_together(memory.sizes.layout, memory.sizes.sample)
     kernels, exchanged = kernel_count(step), sum(x.bytes for x in collectives(step))
@@ -276,18 +277,18 @@ def _gb(size: float) -> str:
     return f"{size / 1e9:.2f}"
 
 
-# Compiling from shapes
+# Compiling for absent devices, from array shapes alone
 
 
 class Compiled(NamedTuple):
     program: jax.stages.Compiled
-    peak_bytes: int  # on one device: the state, the program's other arguments, its temporaries and results
+    peak_bytes: int  # per device: the weights, optimizer state, other arguments, temporaries and outputs
     seconds: float
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class _CompilingTrainer(Trainer):
-    """A trainer whose programs are compiled but not run. Each returns the shapes of its results."""
+    """A trainer that compiles its jitted functions without running them. Each call returns only shapes."""
 
     compile: Callable[..., PyTree]
 
@@ -298,7 +299,10 @@ class _CompilingTrainer(Trainer):
 def compile_phases(
     trainer: Trainer, memory: Memory, mesh: Mesh, on_compiled: Callable[[str], None]
 ) -> dict[str, list[Compiled]]:
-    """Compiles the programs of each phase for the longest rows. Call it under the abstract form of `mesh`."""
+    """Compiles each phase's programs for the longest sequences.
+
+    `mesh.abstract_mesh` must be the current mesh.
+    """
     networks, hosts = memory.networks, memory.hardware.hosts
     make_state = functools.partial(initial_state, trainer)
     shapes = (
@@ -322,7 +326,10 @@ def compile_phases(
         on: Mesh = mesh,
         **coefficients: PyTree,
     ) -> PyTree:
-        """`resident` are the arrays that occupy the devices while the program runs, besides its arguments."""
+        """Compiles one program, records its peak memory, and returns the shapes of its outputs.
+
+        `resident` are the arrays other than its arguments that stay on the devices while it runs.
+        """
         started = time.perf_counter()
         args = jax.tree.map(functools.partial(_replicated_if_on_host, mesh=on), args)
         with sharding.abstract_mesh(on.axis_sizes):
@@ -343,7 +350,8 @@ def compile_phases(
     compile_("load", jit_like(make_state, state), trained, resident=(frozen, reward_weights))
 
     fields = {field.name: getattr(trainer, field.name) for field in dataclasses.fields(Trainer)}
-    # Packing and episodes depend on the tokens, so the plan compiles padded single turns.
+    # Token packing and multi-turn episodes have shapes that depend on the data, so padded single-turn batches
+    # are compiled in their place.
     fields |= {"sizes": trainer.sizes._replace(pack=False), "episodes": None}
     trainer = _CompilingTrainer(**fields, compile=compile_)
     batch = batch_shapes(trainer, frozen, state, blank_rows(memory), key)
@@ -361,7 +369,7 @@ def compile_phases(
 
 
 def batch_shapes(trainer: Trainer, frozen: Params, state: State, rows: Batch, key: jax.Array) -> Experience:
-    """Compiles a step up to its optimizer update, and returns the shapes of the batch to train on."""
+    """Compiles the parts of a step that precede the optimizer update. Returns the training batch's shapes."""
     if not trainer.algorithm.online:
         forward_evaluator(trainer).measure(frozen, state.trained, rows, 0)
         return offline.prepare(trainer, frozen, state.trained, rows)
@@ -374,11 +382,12 @@ def batch_shapes(trainer: Trainer, frozen: Params, state: State, rows: Batch, ke
 
 
 def blank_rows(memory: Memory) -> Batch:
-    """Returns a step's batch of blank rows, which has the data's numeric columns if the data was read."""
+    """Returns a dummy batch with the shapes of one training step, and zeros in the numeric data columns."""
     prompts, group, prompt, response = memory.shape
     numbers = dict.fromkeys(memory.columns, np.zeros(prompts, np.float32))
     sequences = Sequences.blank(prompts, prompt, group, response)
-    sequences = sequences.replace(rows_fit=True)  # the longest prompt and response may be of different rows
+    # Skip the context length check, as the longest prompt and the longest response may be in different rows.
+    sequences = sequences.replace(rows_fit=True)
     return Batch([{}] * prompts, [""] * prompts, np.arange(prompts, dtype=np.int32), sequences, numbers)
 
 
@@ -397,16 +406,16 @@ def _device_bytes(tree: PyTree) -> int:
 # Reading a compiled program's HLO text, to count the kernels and the collectives in a loop
 
 COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
-# Operations that launch no kernel. `while` is absent because `HloProgram.loops` expands it.
+# HLO operations that launch no kernel. `while` is not listed, as `HloProgram.loops` replaces it by its body.
 _FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "partition-id")
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%?[\w.\-]+ = (.*?) ([\w\-]+)\((.*)$", re.M)
 _CALLED = re.compile(r"\b(?:body|condition|calls|to_apply|\w+_computation)=%?([\w.\-]+)")
 
 
 class Instruction(NamedTuple):
-    result: str  # its type, such as `bf16[8,128]{1,0}`, or a tuple of those
+    result: str  # the output's type, such as `bf16[8,128]{1,0}`, or a tuple of such types
     operation: str
-    rest: str  # operands and attributes
+    rest: str  # the instruction's operands and attributes, as text
 
     @property
     def bytes(self) -> int:
@@ -420,9 +429,9 @@ class HloProgram:
         self._computations = {name: _instructions(body) for name, body in computations}
 
     def loops(self, scope: str) -> list[list[Instruction]]:
-        """Returns one iteration of each loop that was traced directly under `jax.named_scope(scope)`.
+        """Returns one iteration's instructions for each loop traced directly under `jax.named_scope(scope)`.
 
-        A nested loop counts as one iteration.
+        The body of a nested loop is included once.
         """
         in_scope = re.compile(rf'op_name="[^"]*\b{scope}\)*/while"')
         loops = (x for body in self._computations.values() for x in body if x.operation == "while")
@@ -445,5 +454,5 @@ def kernel_count(instructions: list[Instruction]) -> int:
 
 
 def collectives(instructions: list[Instruction]) -> list[Instruction]:
-    """Returns the collectives. The `bytes` of each are those that a device holds after it."""
+    """Returns the collective operations. Each one's `bytes` is the size of its result on one device."""
     return [x for x in instructions if x.operation.removesuffix("-done") in COLLECTIVES]

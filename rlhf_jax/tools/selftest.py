@@ -35,20 +35,23 @@ from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.policy import Policy
 from rlhf_jax.run.train import train
 
-# The distributions whose versions matter: JAX with its plugins and device libraries, and what builds on it.
+# The packages whose versions are reported: JAX, its plugins and device libraries, and the main dependencies.
 PACKAGES = r"rlhf.jax|jax(lib|.*plugin)?|libtpu|nvidia.cudnn.cu\d+|flax|optax|orbax.checkpoint|transformers"
 Result = dict[str, Any]
 VERDICTS = {True: "passed", False: "FAILED", None: "does not apply"}
 
 
 def run(folder: Path) -> bool:
-    """Writes `selftest.json` in `folder`, prints a block for bug reports, and returns True if all passed."""
+    """Runs the self-test, writes `selftest.json` in `folder` and prints a summary.
+
+    Returns True if it passed.
+    """
     if jax.process_count() > 1:
         raise UserError("The self-test checks one host, but JAX is connected to several. Run it on one host.")
     file = folder / "selftest.json"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file.write_text("{}\n")  # an interrupted self-test must not leave an earlier one's results
+        file.write_text("{}\n")  # clear any earlier results, in case this self-test is interrupted
     except OSError as error:
         raise UserError(f"{file} cannot be written ({error}). Choose another --workdir.") from None
     with tempfile.TemporaryDirectory() as scratch:
@@ -83,7 +86,10 @@ def _attempt(part: Callable[[Path], Result], scratch: Path) -> Result:
 
 
 def _without_paths(text: str) -> str:
-    """Hides paths, which reveal user and project names. The home folder goes first, as it may have spaces."""
+    """Replaces file paths in `text` by `<path>`, since they reveal user and project names.
+
+    The home folder is removed first, because the pattern for paths would stop at a space in its name.
+    """
     text = text.replace(f"{Path.home()}/", "/")
     return re.sub(r"(?<![\w)\]])(?:/|[A-Z]:\\)[^\s'\"]+", "<path>", text)
 
@@ -113,9 +119,9 @@ class _Interrupted(Exception):
 def metrics_of(
     workdir: Path, fields: dict, rows: list[dict], reward: Callable | None = None, until: int | None = None
 ) -> list[Metrics]:
-    """Trains or resumes, and returns the metrics of the steps that ran.
+    """Trains or resumes a run, and returns the metrics of the steps that ran.
 
-    The run is aborted after step `until`, to save the time of validating, saving and exporting.
+    The run is aborted after step `until`, which skips the time spent on validating, saving and exporting.
     """
     steps = []
 
@@ -133,7 +139,7 @@ def metrics_of(
 
 
 def has_bfloat16(device: jax.Device) -> bool:
-    """Returns True if the device has bfloat16 matrix units, as TPUs do and GPUs since Ampere."""
+    """Returns True if the device has bfloat16 matrix units: any TPU, or a GPU from Ampere onwards."""
     before_ampere = getattr(device, "compute_capability", "").startswith(("5.", "6.", "7."))
     return device.platform != "cpu" and not before_ampere
 
@@ -142,18 +148,20 @@ def fastest_dtype() -> str:
     return "bfloat16" if has_bfloat16(jax.devices()[0]) else "float32"
 
 
-# Checks
+# Correctness checks
 
-# These models have four query heads and two key heads, of a size that the fused kernels accept.
+# The test models have four query heads and two KV heads, with a head size that fused attention supports.
 CAUSAL = "tiny-random:llama,hidden_size=128,head_dim=64"
 WINDOWED = "tiny-random:mistral,hidden_size=128,head_dim=64,sliding_window=12"
-# Two responses share each prompt. Lengths lie on both sides of the kernels' block size, 128.
+# Each test prompt has two responses. Some lengths are below the attention kernels' block size of 128, and
+# some are above it.
 _random = np.random.default_rng(0)
 PROMPTS = [_random.integers(256, size=n).tolist() for n in (270, 100, 1)]
 _LENGTHS = ((140, 9), (1, 60), (30, 129))
 RESPONSES = [[_random.integers(256, size=n).tolist() for n in pair] for pair in _LENGTHS]
 
-# The prompt's last letter says which half of the vocabulary is rewarded.
+# A response is rewarded if its first token is in the lower half of the vocabulary after the prompt ":a", or
+# in the upper half after "::b".
 CUES = [{"prompt": ":a", "high": False}, {"prompt": "::b", "high": True}] * 32
 PPO = {
     "model.name": "tiny-random:llama",
@@ -173,17 +181,18 @@ def plain_attention(_: Path) -> Result:
 
 
 def float32_products(_: Path) -> Result:
-    """Checks that float32 matmuls are exact by default. TF32 and bfloat16 would both exceed the limit."""
+    """Checks that float32 matmuls use full precision by default. TF32 or bfloat16 would fail the check."""
     return _within(_error_from_numpy(CAUSAL), 1e-4, "At the default precision, logits differ from float64")
 
 
 def fused_attention(_: Path) -> Result:
-    """Compares the fused kernel with plain attention. The limit allows for a whole model in bfloat16."""
+    """Compares fused attention with plain attention. The tolerance is wide, as the model runs in bfloat16."""
     errors = []
     for name in (CAUSAL, WINDOWED):
         arch, params = _model(name)
         kernel, reason = attention.choose("auto", arch, jnp.bfloat16)
-        if kernel == "plain":  # this is a failure only on a device that should have a fused kernel
+        # Having no fused kernel is a failure only on a device that should support one.
+        if kernel == "plain":
             passed = False if has_bfloat16(jax.devices()[0]) else None
             return {"passed": passed, "message": f"Training uses plain attention: {reason}."}
         fused, plain = (
@@ -195,7 +204,10 @@ def fused_attention(_: Path) -> Result:
 
 
 def sampler_against_trainer(scratch: Path) -> Result:
-    """Compares log-probs on all devices. The second step shows that the sampler gets updated weights."""
+    """Checks that the sampler's log-probs match the trainer's, using all devices.
+
+    Two steps are run, so that the check also fails if the sampler does not get the updated weights.
+    """
     export(Pretrained(CAUSAL), jax.device_put(_model(CAUSAL)[1]), scratch / "model")
     fields = {
         "algorithm": "grpo",
@@ -212,7 +224,7 @@ def sampler_against_trainer(scratch: Path) -> Result:
 
 
 def ppo_learns(scratch: Path) -> Result:
-    """Checks that PPO learns to use the prompt. A policy that ignores it gets a reward of 0.5."""
+    """Checks that PPO learns a task whose answer depends on the prompt. Ignoring the prompt scores 0.5."""
     rewards = [step["reward"] for step in _uninterrupted_ppo(scratch)]
     last = float(np.mean(rewards[-5:]))
     message = f"In {len(rewards)} steps, reward went from {rewards[0]:.2f} to {last:.2f} (must exceed 0.7)."
@@ -253,7 +265,7 @@ CHECKS = (
 
 
 def _within(error: float, limit: float, what: str) -> Result:
-    """Returns a result that passes if the error is at most `limit`, and so fails for NaN."""
+    """Returns a check's result, which passes if `error` is at most `limit`. A NaN error fails."""
     return {"passed": bool(error <= limit), "message": f"{what} by {error:.1e} (limit {limit:g})."}
 
 
@@ -304,12 +316,12 @@ def _cued(completion_ids: list[list[int]], high: list[bool], **_: object) -> lis
 
 @functools.cache
 def _uninterrupted_ppo(scratch: Path) -> list[Metrics]:
-    """Returns the metrics of a whole run on one device, which also tests the export."""
+    """Runs PPO to the end on one device, including the export, and returns each step's metrics."""
     return metrics_of(scratch / "uninterrupted", PPO, CUES, _cued)
 
 
 def _error_from_uninterrupted(steps: list[Metrics], scratch: Path) -> float:
-    """Returns the largest relative difference from the same steps of the uninterrupted run."""
+    """Returns the largest relative difference between these steps' metrics and an uninterrupted run's."""
     expected = [_uninterrupted_ppo(scratch)[step["step"] - 1] for step in steps]
 
     def error(name: str) -> float:
@@ -353,9 +365,9 @@ def _numpy_logits(arch: Architecture, params: Params, tokens: list[int]) -> np.n
     return dense(norm(x, params["final_norm"]), params["lm_head"])
 
 
-# Timings, on one device and relative to its measured bandwidth and FLOP/s
+# Timings on one device, reported as a share of its measured memory bandwidth or FLOP/s
 
-# These models are wide enough to fill a device and overflow its caches, but have few layers to compile.
+# The timed models are wide enough to saturate a device and exceed its caches, but shallow, to compile fast.
 _LLAMA = "tiny-random:llama,head_dim=128,num_attention_heads={},hidden_size={},intermediate_size={}"
 SMALL = _LLAMA.format(8, 1024, 3072) + ",num_hidden_layers=2,vocab_size=8192"
 LARGE = _LLAMA.format(16, 2048, 8192) + ",num_hidden_layers=4,vocab_size=32768"
@@ -388,7 +400,8 @@ def update(scratch: Path) -> Result:
         "train.batch_size": rows,
         "mesh.data": 1,
     }
-    data = [{"prompt": "Once", "completion": "x" * (length - 1)}] * rows  # a token per byte, and then EOS
+    # The tokenizer makes one token per byte and appends EOS, so each completion has `length` tokens.
+    data = [{"prompt": "Once", "completion": "x" * (length - 1)}] * rows
     steps = metrics_of(scratch / "update", fields | {"train.steps": 5}, data, until=4)
     seconds = statistics.median(step["time/update"] for step in steps[1:])
     weights, flops = _multiplied_weights(name), product_flops(dtype)
@@ -406,10 +419,11 @@ TIMINGS = (decoding, update)
 
 
 def memory_bandwidth() -> float:
-    """Returns the bytes read and written per second when an array far larger than the caches is updated."""
+    """Measures memory bandwidth in bytes per second, by updating an array far larger than the caches."""
     x, add = jnp.zeros(2**26 if _on_cpu() else 2**28), jax.jit(lambda x: x + 1, donate_argnums=0)
 
-    def eight_passes() -> None:  # dispatched without waiting, so that launch overhead is hidden
+    # The additions are dispatched without waiting for each other, which hides the launch overhead.
+    def eight_passes() -> None:
         nonlocal x
         for _ in range(8):
             x = add(x)

@@ -1,8 +1,8 @@
 """Writes exports and evaluations into a workdir without ever replacing one of the user's files.
 
-`written.json`, the ledger, has the hash of each file that an export wrote; an added or edited file is the
-user's. Each `evaluate` or `generate` call gets a numbered folder under `evaluations/`. The `refuse_`
-functions check, before anything is written, that a run will not overwrite files of the same names.
+`written.json` lists the hash of each file that an export wrote. A file that is not listed, or whose hash
+differs, belongs to the user. Each `evaluate` or `generate` call gets a numbered folder under `evaluations/`.
+The `refuse_*` functions raise, before anything is written, if a run would overwrite a file of the user's.
 """
 
 import contextlib
@@ -24,12 +24,14 @@ from rlhf_jax.workdir.folders import CONFIGS, SPARE, AnyPath, Workdir, is_remote
 from rlhf_jax.workdir.logs import to_json, write_json
 
 LEDGER = "written.json"
-SUFFIXES = ("", "_adapter", "_critic")  # an export is up to three folders, with these name endings
+SUFFIXES = ("", "_adapter", "_critic")  # an export's policy, adapter and critic folders have these suffixes
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-# Training overwrites these. It only adds files to `evaluations/`, `tensorboard/`, `wandb/` and `profile/`.
+# The files and folders that training overwrites. `evaluations/`, `tensorboard/`, `wandb/` and `profile/` are
+# not listed, because files are only ever added to them.
 _REWRITTEN = ("metrics.jsonl", "samples.jsonl", "summary.json", "before.npz", "report.html", SPARE)
 _REWRITTEN_IN = {"predictions": r"(validation|test)-\d+", "checkpoints": r"\d+(\.orbax.*)?"}
-# The JSON keys that identify a file as this library's. `selftest.json` is `{}` while the self-test runs.
+# For each file name, the JSON keys which show that this library wrote the file. An empty object also counts,
+# because `selftest.json` is `{}` while the self-test runs.
 _KEYS = {
     "config.json": {"format", "config", "fingerprints"},
     LEDGER: {"exports"},
@@ -46,9 +48,10 @@ log = logging.getLogger("rlhf_jax")
 class Entry(TypedDict):
     """The entry in `written.json` for one export."""
 
-    current: bool  # False while the export is being replaced, and once training has continued past it
+    # False while the export is being replaced, or if training has continued since it was written.
+    current: bool
     files: dict[str, str]  # path inside the workdir -> hash
-    previous: NotRequired[dict[str, str]]  # the same, for the export that is being replaced
+    previous: NotRequired[dict[str, str]]  # like `files`, but for the older export that is being replaced
 
 
 def ledger(workdir: AnyPath) -> dict[str, Entry]:
@@ -66,7 +69,7 @@ def export_is_current(workdir: AnyPath) -> bool:
 
 
 def outdate_export(workdir: AnyPath) -> None:
-    """Marks the export as stale, so that a run killed just before its next export writes it on resume."""
+    """Marks the export as out of date, so that a resumed run rewrites it even if no steps are left."""
     if (workdir / "export").exists():
         entry = ledger(workdir).get("export") or Entry(current=False, files={})
         entry["current"] = False
@@ -76,7 +79,7 @@ def outdate_export(workdir: AnyPath) -> None:
 def write_export(workdir: Workdir, name: str, export: Callable[[Path, Say], None], say: Say) -> None:
     """Calls `export(folder, say)` on a temporary folder, and then moves its files to the folder `name`."""
     draft = workdir.files / ".export-draft"
-    shutil.rmtree(draft, ignore_errors=True)  # a killed run may have left one
+    shutil.rmtree(draft, ignore_errors=True)  # a killed run may have left its temporary folder behind
     try:
         draft.mkdir()
         export(draft / name, lambda text: say(text.replace(str(draft), str(workdir.path))))
@@ -93,7 +96,7 @@ def _install(workdir: Workdir, draft: Path, name: str) -> None:
     weights = [
         f"{x}/{file.name}" for x in folders for file in (root / x).iterdir() if _WEIGHTS.fullmatch(file.name)
     ]
-    # Anyone may have written `written.json`, so entries outside the export folders are ignored.
+    # `written.json` could be forged to make other files get deleted, so paths outside the export are ignored.
     recorded = [x for x in entry["files"] | entry.get("previous", {}) if _is_inside(x, folders)]
     present = {x: _hash(root / x) for x in {*new, *recorded, *weights} if (root / x).exists()}
     replaceable = {
@@ -104,7 +107,8 @@ def _install(workdir: Workdir, draft: Path, name: str) -> None:
     in_the_way = sorted(x for x in present if x not in replaceable and (x in new or x in weights))
 
     targets = {file: file for file in new}
-    if set(in_the_way) & set(weights):  # a different model's weights must not be mixed with the new files
+    # Unknown weight files are moved aside, so that they are not loaded together with the new export's files.
+    if set(in_the_way) & set(weights):
         _set_aside(root, in_the_way)
     else:
         for file in in_the_way:
@@ -118,13 +122,14 @@ def _install(workdir: Workdir, draft: Path, name: str) -> None:
 
     files = {targets[file]: hashed for file, hashed in new.items()}
     _write_ledger(root, name, Entry(current=False, files=files, previous=replaceable))
-    # A folder loads only if it has a config, so configs are deleted before the move and moved in last.
+    # A model folder loads only if it has a config file. Deleting the old config first and moving the new one
+    # in last ensures that a half-replaced export never loads.
     for file in replaceable:
         if file not in files or (_is_config(file) and not is_remote(root)):
             (root / file).unlink()
     for file in sorted(new, key=lambda file: (_is_config(file), file.startswith(f"{name}/"))):
         (target := workdir.files / targets[file]).parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(draft / file, target)  # the folder may be a link to another disk
+        shutil.move(draft / file, target)  # not a rename, as the export folder may be a link to another disk
     workdir.publish()
     _write_ledger(root, name, Entry(current=True, files=files))
 
@@ -165,7 +170,7 @@ def _hash(path: AnyPath) -> str:
 
 @contextlib.contextmanager
 def evaluation_draft(workdir: Workdir) -> Iterator[Path]:
-    """Yields a temporary folder for results, since several evaluations of a run may go on at once."""
+    """Yields a temporary folder for one evaluation's results, so concurrent evaluations do not clash."""
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=workdir.files) as folder:
         yield Path(folder)
 
@@ -173,10 +178,11 @@ def evaluation_draft(workdir: Workdir) -> Iterator[Path]:
 def add_evaluation(
     workdir: Workdir, source: Path, names: Sequence[str], step: int, settings: Mapping[str, object]
 ) -> AnyPath:
-    """Copies the results `names` from `source` to a new folder in `evaluations/`, and returns it.
+    """Copies the result files `names` from `source` to a new folder in `evaluations/`.
 
-    The results are also moved to the top of the workdir. A file there is replaced only if `evaluations/` has
-    a copy of it; any other file is treated as the user's and kept.
+    The new folder is returned. The files are also placed at the top of the workdir, as the latest results. An
+    existing file there is replaced only if `evaluations/` has a copy of it. Any other file is treated as the
+    user's and kept.
     """
     root = workdir.path / "evaluations"
 
@@ -188,7 +194,9 @@ def add_evaluation(
         root.mkdir(exist_ok=True)
         latest = workdir.path / names[0]
         if not any(root.glob(f"*/{names[0]}")) and _is_absent_or_ours(latest):
-            _copy(workdir.path, names, root / "0-earlier")  # version 0.1.0 kept only the latest
+            # Version 0.1.0 had no `evaluations/` folder, so archive the results that it left at the top of
+            # the workdir.
+            _copy(workdir.path, names, root / "0-earlier")
         present = set(_files(workdir.path, names))
         users_files = {name for name in present if not is_copy(name)}
         numbers = [int(n) for x in root.iterdir() if (n := x.name.partition("-")[0]).isdecimal()]
@@ -226,7 +234,7 @@ def _files(root: AnyPath, names: Sequence[str]) -> Iterator[str]:
 
 
 def _is_absent_or_ours(path: AnyPath) -> bool:
-    """Returns True if the file is absent, or has the JSON keys that this library writes under that name."""
+    """Returns True if the file is absent, or if its JSON keys show that this library wrote it."""
     try:
         if not path.exists():
             return True
@@ -243,14 +251,17 @@ def refuse_users_file(path: AnyPath) -> None:
 
 
 def refuse_users_files(workdir: AnyPath) -> None:
-    """Raises if the folder has files that a run would overwrite and that no run wrote."""
+    """Raises if a run would overwrite files in this folder that this library did not write."""
     taken = [name for name in ("config.json", LEDGER) if not _is_absent_or_ours(workdir / name)]
     if taken or not (workdir / "config.json").exists():
         _refuse(workdir, [*taken, *_taken_names(workdir)])
 
 
 def refuse_users_export(workdir: AnyPath) -> None:
-    """Raises if a workdir with no checkpoint has an export, which may be a model's only copy."""
+    """Raises if the workdir has an export.
+
+    This protects a workdir without a checkpoint, whose export could not be recreated if it were replaced.
+    """
     is_untrained = "export" in ledger(workdir) and not (workdir / "config.json").exists()
     for folder in (workdir / f"export{suffix}" for suffix in SUFFIXES):
         if folder.exists() and not is_untrained and (not folder.is_dir() or any(folder.iterdir())):
@@ -261,7 +272,10 @@ def refuse_users_export(workdir: AnyPath) -> None:
 
 
 def refuse_inputs_in_export(workdir: AnyPath, inputs: Mapping[str, str]) -> None:
-    """Raises if the export would overwrite a model needed to resume. `inputs` maps fields to models."""
+    """Raises if the run's export would overwrite one of its input models, which a resume would need.
+
+    `inputs` maps each config field to the model or data set that it names.
+    """
     if is_remote(workdir):
         return
     written = [os.path.realpath(workdir / f"export{suffix}") for suffix in SUFFIXES]

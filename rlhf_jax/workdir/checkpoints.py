@@ -1,4 +1,4 @@
-"""Asynchronous Orbax checkpoints. A save is visible only once complete, so a crash loses only that one."""
+"""Asynchronous Orbax checkpoints. Each appears only once complete, so a crash cannot leave a partial one."""
 
 import contextlib
 import functools
@@ -20,13 +20,17 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.workdir.folders import UNWRITABLE, AnyPath, as_epath, is_remote, unwritable
 
-ABANDONED_IO_SECONDS = 0.5  # Orbax has no way to wait for the transfers that it abandons
+# How long to sleep after a failure, as Orbax cannot wait for its remaining reads and writes.
+ABANDONED_IO_SECONDS = 0.5
 StateParts = Any  # a `State`, or a dict with some of its fields
 T = TypeVar("T")
 
 
 def steps(folder: AnyPath) -> list[int]:
-    """Lists the steps of finished checkpoints. An unfinished one has a suffix or, in a bucket, no marker."""
+    """Lists the steps of finished checkpoints.
+
+    Orbax gives an unfinished checkpoint's folder a temporary suffix or, in a bucket, no commit marker file.
+    """
     if is_remote(folder):
         import orbax.checkpoint as ocp
 
@@ -55,15 +59,16 @@ def describe(folder: AnyPath) -> str:
 
 
 def best_step(folder: AnyPath, latest: int) -> int:
-    """Returns the best step recorded in the checkpoint `latest`, or 0 if the run does not select one."""
+    """Returns the best validation step as of checkpoint `latest`, or 0 if the run does not track one."""
     return int(restore(folder, latest, {"best": jax.eval_shape(Best.none)})["best"].step)
 
 
 class Checkpoints:
-    """A context manager that saves checkpoints, and keeps the newest `keep`, the best and the `protected`.
+    """A context manager that saves checkpoints and deletes old ones.
 
-    An older checkpoint is deleted only after the newest has been read back successfully, and never if the
-    user has added a file to its folder.
+    It keeps the newest `keep` checkpoints, the best one, and the steps in `protected`. An old checkpoint is
+    deleted only after the newest has been read back successfully, and never if the user has added a file to
+    its folder.
     """
 
     def __init__(self, folder: AnyPath, keep: int, protected: Collection[int] = ()) -> None:
@@ -87,7 +92,7 @@ class Checkpoints:
             self._manager.check_for_errors()
 
     def _settle(self) -> None:
-        """Waits for the last save, checks that it is readable, and deletes the checkpoints it replaces."""
+        """Waits for the last save, checks that it is readable, and deletes surplus old checkpoints."""
         step, self._unverified = self._unverified, None
         with self._named_errors():
             self._manager.wait_until_finished()
@@ -101,7 +106,7 @@ class Checkpoints:
                     self._manager.delete(old)
 
     def _has_additions(self, old: int, newest: int) -> bool:
-        """Returns True if checkpoint `old` has files that `newest` lacks. The user has added those."""
+        """Returns True if checkpoint `old` has files that `newest` lacks, which the user must have added."""
 
         def names(step: int) -> set[str]:
             folder = self._folder / str(step)
@@ -120,7 +125,9 @@ class Checkpoints:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        if failure and jax.process_count() > 1:  # reading needs every host, and the others may be gone
+        # After an error, skip verifying the last checkpoint: reading it needs every host, and some may have
+        # exited.
+        if failure and jax.process_count() > 1:
             self._unverified = None
         with self._stack, self._named_errors(), contextlib.closing(self._manager):
             self._settle()
@@ -144,7 +151,7 @@ def restore(folder: AnyPath, step: int, like: StateParts) -> StateParts:
     """Loads the parts of a checkpoint that match the tree `like` onto the current mesh."""
     if not any(name.startswith("carry/ppo/") for name in _stored_shapes(folder, step)):
         return _restore(folder, step, like)
-    # Versions up to 0.2 stored NLPO's lagged policy in `State.carry`, not in `State.trained`.
+    # Versions up to 0.2 stored NLPO's delayed copy of the policy in `State.carry`, not in `State.trained`.
     parts = dict(vars(like) if isinstance(like, State) else like)
     carry = {"ppo": parts.pop("carry")} if "carry" in parts else {}
     if TARGET in parts.get("trained", ()):
@@ -166,7 +173,7 @@ def _restore(folder: AnyPath, step: int, like: StateParts) -> StateParts:
 
 
 def shapes(folder: AnyPath, step: int) -> dict[str, tuple[int, ...]]:
-    """Returns the shape of each array in a checkpoint, keyed by the path that `restore` gives it."""
+    """Returns the shape of each array in a checkpoint, keyed by its path in the restored training state."""
     return {
         name.replace("carry/ppo/", "carry/").replace("carry/lagged/", f"trained/{TARGET}/"): shape
         for name, shape in _stored_shapes(folder, step).items()
@@ -217,19 +224,22 @@ def weights(folder: AnyPath, step: int, like: Params) -> Params:
 
 
 def is_incomplete(restored: Params) -> bool:
-    """Returns True if the checkpoint lacked any of these arrays, for which Orbax returns only a shape."""
+    """Returns True if some restored arrays were missing from the checkpoint.
+
+    Orbax returns a `ShapeDtypeStruct` in place of each missing array.
+    """
     return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(restored))
 
 
 def _restore_index(path: AnyPath) -> None:
-    """Rebuilds a checkpoint's index, which old versions failed to write if the path had brackets.."""
+    """Rebuilds a checkpoint's index if it is missing. Old versions wrote none if the path had brackets."""
     import tensorstore as ts
 
     parts = sorted(path.glob("ocdbt.process_*"))
     if not parts or (path / "manifest.ocdbt").exists():
         return
 
-    context = ts.Context()  # stores can be merged only if they share a context
+    context = ts.Context()  # TensorStore can merge stores only if they share a context
 
     def store(folder: AnyPath) -> ts.KvStore:
         spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
@@ -242,11 +252,12 @@ def _restore_index(path: AnyPath) -> None:
 
 
 def _absolute(folder: AnyPath) -> AnyPath:
-    return as_epath(folder if is_remote(folder) else folder.resolve())  # resolving would make a URL local
+    # `resolve` would turn a bucket's URL into a local path.
+    return as_epath(folder if is_remote(folder) else folder.resolve())
 
 
 def _cause(error: BaseException) -> str:
-    """Returns the root cause's message, preferring the OS error to TensorStore's pages of detail."""
+    """Returns a short message for an error's root cause. Extracts any OS error from TensorStore's text."""
     while error.__cause__:
         error = error.__cause__
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
@@ -277,6 +288,9 @@ def _quietly() -> Iterator[None]:
 
 
 def _wait_for_abandoned_io() -> None:
-    """Lets the other arrays' reads and writes end after one has failed, while their errors are muted."""
+    """After one array fails to save or load, sleeps until Orbax's other transfers have ended.
+
+    The caller is still muting Orbax's errors then, so those transfers print no tracebacks.
+    """
     time.sleep(ABANDONED_IO_SECONDS)
     gc.collect()

@@ -1,8 +1,9 @@
-"""Opens a workdir, a run's output folder. It is locked against other runs, and only host 0 writes it.
+"""Opens a workdir, a run's output folder.
 
-Orbax writes checkpoints directly to the workdir. All other files are written locally. A bucket does not
-support appending, so its files are kept in a scratch folder and uploaded whole. The other hosts also get a
-scratch folder, which is discarded, so that no writer has to check which host it is on.
+It is locked against other runs, and only host 0 writes to it. Orbax writes checkpoints directly to the
+workdir. All other files are first written locally: a bucket does not support appending, so its files are kept
+in a scratch folder and uploaded whole. Hosts other than 0 write to a scratch folder that is discarded, so the
+code that writes files need not check which host it is on.
 """
 
 import contextlib
@@ -33,13 +34,19 @@ RELOADED = (
 )
 # Every folder of an export needs one of these files in order to load.
 CONFIGS = ("config.json", "adapter_config.json")
-SPARE = "export.new"  # in a bucket, holds a complete export while the main one is replaced
+# In a bucket, this folder holds a full copy of the new export while `export/` is being replaced.
+SPARE = "export.new"
 UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
-_locked: set[Path] = set()  # locked by this process, which the OS would let lock a file twice
+# The workdirs that this process has locked. The OS lock alone would not stop the same process from opening a
+# workdir twice.
+_locked: set[Path] = set()
 
 
 def as_path(name: str | os.PathLike) -> Any:
-    """Returns the `AnyPath` of a workdir, and refuses a name that cannot be one."""
+    """Converts a workdir's name to a local or bucket path.
+
+    Raises for an unsupported URL or a run's subfolder.
+    """
     if re.match(r"(?!gs:)\w+://", os.fspath(name)):
         raise UserError(
             f"{name} cannot be a workdir, as checkpoints can be saved only to a folder or a gs:// bucket. "
@@ -58,7 +65,7 @@ def as_path(name: str | os.PathLike) -> Any:
 def holds_run(path: AnyPath) -> bool:
     """Returns True if `path` has a run's `config.json`.
 
-    This is the first access to a workdir, so a missing storage package is reported here.
+    This is the first function to touch a workdir, so it also reports if a bucket needs a missing package.
     """
     try:
         return (path / "config.json").exists()
@@ -119,11 +126,11 @@ class Workdir:
         self._sent = stamps
 
     def _replace_export(self, names: list[Path]) -> None:
-        """Replaces the export in a bucket, which cannot rename a folder atomically.
+        """Replaces the export in a bucket, where a folder cannot be renamed atomically.
 
-        The new export is first uploaded to `SPARE`, so that one of the two places always has a complete copy.
-        Configs are deleted first and uploaded last, so that a partial export never loads. The policy's config
-        is the very first and last, so its presence shows that the critic and adapter are complete too.
+        The new export is first uploaded to `export.new`, so that a complete export exists at all times.
+        Config files are deleted first and uploaded last, so that a partial export never loads. The policy's
+        config is uploaded last of all, so its presence shows that the critic and adapter are complete too.
         """
         names = sorted(names, key=lambda name: (name.name in CONFIGS, name.parts[0] == "export"))
 
@@ -145,7 +152,10 @@ class Workdir:
             epath.Path(self.files / name).copy(target, overwrite=True)
 
     def _stamps(self) -> dict[Path, tuple[int, int]]:
-        """Returns each file's mtime and size. Skips hidden files and `wandb/`, which wandb uploads."""
+        """Returns each file's mtime and size.
+
+        Skips hidden files, and `wandb/`, which wandb uploads itself.
+        """
         stamps = {}
         for path in filter(Path.is_file, self.files.rglob("*")):
             name = path.relative_to(self.files)
@@ -156,7 +166,7 @@ class Workdir:
 
 
 def _holds_export(root: AnyPath) -> bool:
-    """Returns True if the export's config exists and parses. An interrupted upload can truncate it."""
+    """Returns True if the export's `config.json` exists and parses. An interrupted upload can truncate it."""
     config = root / "export" / "config.json"
     try:
         return config.exists() and bool(json.loads(config.read_bytes()))
@@ -190,9 +200,9 @@ def opened(path: AnyPath, *, exclusive: bool = True) -> Iterator[Workdir]:
         try:
             yield workdir
         except BaseException:
-            workdir.publish()  # no barrier, because the other hosts may never reach this point
+            workdir.publish()  # upload without a barrier, because the other hosts may not have raised
             raise
-        # All hosts wait for the upload, because JAX terminates the others soon after one exits.
+        # All hosts wait for the upload, because once any host exits, JAX soon terminates the rest.
         hosts.on_main(workdir.publish)
 
 
@@ -226,7 +236,7 @@ def unwritable(path: AnyPath, cause: str | None) -> UserError:
 
 @contextlib.contextmanager
 def _lock(path: Path) -> Iterator[None]:
-    """Locks the workdir. The OS releases the lock however the process ends; children do not inherit it."""
+    """Locks the workdir. The OS releases the lock even after a crash; child processes do not inherit it."""
     taken = UserError(f"Another run is using {path}. Wait for it, stop it, or choose another --workdir.")
     if (key := path.resolve()) in _locked:
         raise taken

@@ -1,7 +1,8 @@
-"""What a run reports: JSON files, TensorBoard, Weights & Biases, and the terminal or notebook.
+"""Logs a run to JSON files, TensorBoard, Weights & Biases, and the terminal or notebook.
 
-A tracker is a context manager that yields `write(step, metrics, samples)`. Text from data and models is
-always shown as plain text.
+Each tracker (TensorBoard or Weights & Biases) is a context manager that yields
+`write(step, metrics, samples)`. Text from data and models is always shown as plain text, never interpreted as
+markup.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.rewards.text import plain
 from rlhf_jax.workdir.folders import AnyPath
 
-PUBLISH_EVERY = 60  # seconds
+PUBLISH_EVERY = 60  # seconds between uploads of the logs to a bucket
 HEADLINE = ("reward", "kl", "loss", "accuracy")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -86,9 +87,10 @@ def read_lines(path: AnyPath) -> Iterator[dict[str, Any]]:
 
 
 class Logs(contextlib.AbstractContextManager["Logs"]):
-    """Appends to `metrics.jsonl` and `samples.jsonl` from the step after `start`, and feeds the trackers.
+    """Appends each step after `start` to `metrics.jsonl` and `samples.jsonl`, and sends it to the `trackers`.
 
-    Writing happens on a background thread while the next step runs. That thread calls `publish` periodically.
+    Writing happens on a background thread while the next step runs. That thread also calls `publish`
+    periodically, to upload the files.
     """
 
     def __init__(
@@ -106,7 +108,10 @@ class Logs(contextlib.AbstractContextManager["Logs"]):
         self._pending = self._thread.submit(self._write, step, metrics, samples)
 
     def flush(self) -> None:
-        """Finishes pending writes and uploads. Call before saving, so no checkpoint is ahead of the logs."""
+        """Finishes pending writes and uploads.
+
+        Call it before saving a checkpoint, so the logs cover that step.
+        """
         self._pending.result()
         self._publish()
 
@@ -117,7 +122,7 @@ class Logs(contextlib.AbstractContextManager["Logs"]):
         for write in self._trackers:
             write(step, metrics, samples)
         if time.monotonic() > self._published + PUBLISH_EVERY:
-            with contextlib.suppress(OSError):  # the upload before the next checkpoint tries again
+            with contextlib.suppress(OSError):  # a failed upload is retried before the next checkpoint
                 self._publish()
             self._published = time.monotonic()
 
@@ -164,7 +169,10 @@ def require_wandb() -> None:
 def weights_and_biases(
     folder: Path, project: str, name: str, config: Mapping[str, object]
 ) -> Iterator[Tracker]:
-    """Logs to one wandb run per workdir, even across resumes. wandb's settings give the account and mode."""
+    """Logs to one wandb run per workdir, even across resumes.
+
+    The account and online mode are left to wandb.
+    """
     import wandb
 
     if not (file := folder / "wandb_id").exists():
@@ -186,12 +194,14 @@ def weights_and_biases(
 
     with run:
         run.config.update(dict(config), allow_val_change=True)
-        run.define_metric("*", step_metric="step")  # wandb's own step cannot rewind to a checkpoint
+        # Metrics are plotted against a `step` metric, because wandb's built-in step cannot go back when a run
+        # resumes from an earlier checkpoint.
+        run.define_metric("*", step_metric="step")
         yield write
 
 
 def printable(text: str) -> str:
-    """Escapes control characters and direction overrides, which could rewrite the screen."""
+    """Escapes control characters and Unicode text-direction overrides, which could garble the terminal."""
     return _CONTROL.sub(lambda m: ascii(m[0])[1:-1], text)
 
 
@@ -214,7 +224,10 @@ class Display(logging.Handler):
 
     @contextlib.contextmanager
     def showing_warnings(self) -> Iterator[None]:
-        """Shows the library's warnings without credentials: on the console, or when quiet via `logging`."""
+        """Within this context, the library's warnings have credentials hidden and are printed on the console.
+
+        In quiet mode they go to the `logging` module's handlers instead.
+        """
         logger = logging.getLogger("rlhf_jax")
         propagated = logger.propagate
 
@@ -287,7 +300,7 @@ class Display(logging.Handler):
         self.console.print(table)
 
     def _text(self, text: str, style: str = "") -> Text:
-        """Escapes control characters and those the terminal cannot encode, so no sample can crash a run."""
+        """Escapes control characters and any that the terminal cannot encode, so printing cannot fail."""
         encoding = self.console.encoding
         return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
 
