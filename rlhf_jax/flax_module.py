@@ -152,8 +152,8 @@ class FlaxModule:
         tree = self.users_tree(params)
         if not isinstance(self._graph, nn.Module):
             return getattr(nnx.merge(self._graph, tree, self._other_state, copy=True), method)(*args)
-        # Unwrap `nn.Partitioned` parameters. They name axes of the user's own mesh, and Linen would look for
-        # those axes in this library's mesh.
+        # Unwrap `nn.Partitioned` parameters. Their axis names belong to the user's own device mesh, and Linen
+        # would fail to find those names in this library's mesh.
         tree = jax.tree.map(lambda x: x.value if _is_boxed(x) else x, tree, is_leaf=_is_boxed)
         return self._graph.apply(tree if "params" in tree else {"params": tree}, *args, method=method)
 
@@ -162,7 +162,7 @@ class FlaxModule:
         return _as_list(self.call(params, "__call__", tokens))
 
     def fingerprint(self, params: Params, more: object) -> str:
-        """Hashes the weights with their names, the state that does not train, and the module's attributes."""
+        """Hashes the module's weights and their names, its non-trainable state, and its attributes."""
         leaves = jax.tree.leaves((self._leaves, self._other_state))
         constants = [storage.to_host(x) for x in leaves if _is_float_array(x)]
         shapes = {path: x.shape for path, x in flatten_dict(params, sep="/").items()}
@@ -219,7 +219,7 @@ class FlaxModel:
     def _at_slots(self, params: Params, s: Sequences, slots: jax.Array) -> jax.Array:
         """Returns the module's outputs that predict the response tokens at the indices `slots` [B, G, K].
 
-        The output for `response[t]` lies t positions after the prompt's last token.
+        The output that predicts `response[t]` is t positions after the prompt's last token.
         """
         if not s.rows_fit:
             self.check_length(s.prompt.shape[-1], s.response.shape[-1])
@@ -248,14 +248,14 @@ class FlaxModel:
     def head(self, params: Params, hidden: jax.Array) -> jax.Array:
         """Applies the value head to the module's hidden states.
 
-        If the module returns none, an evenly spaced subset of the logits serves instead, since logits are a
-        linear function of the hidden state.
+        If the module returns no hidden states, the head reads an evenly spaced subset of the logits, which
+        are a linear function of the hidden state.
         """
         logits, features = jnp.split(hidden, [self.arch.vocab_size], -1)
         if not features.shape[-1]:
             logits = logits[..., :: self.arch.vocab_size // self.arch.width][..., : self.arch.width]
             gaps = logits - logits.max(-1, keepdims=True)
-            # The floor of -30 keeps a masked token's huge negative logit from dominating the features.
+            # Clip at -30, or a banned token's huge negative logit would dominate the value head's input.
             features = jax.nn.standardize(jnp.maximum(gaps, -30))
         return Transformer(self.arch).head(params, features)
 
@@ -340,11 +340,7 @@ class FlaxSource(Pretrained):
         return sharding.place(self.module.params)
 
     def fingerprint(self, params: Params, more: object = None) -> str:
-        """Hashes the module and its stop tokens.
-
-        `more` describes the architecture. It is ignored, since most sizes of a Flax module are only
-        estimates.
-        """
+        """Hashes the module and its stop tokens. The argument `more` is ignored."""
         return self.module.fingerprint(params, self.stop_tokens)
 
     def export(self, params: Params, folder: Path, provenance: Provenance | None) -> list[str]:
@@ -458,7 +454,7 @@ def _checked_architecture(module: FlaxModule, params: Params, max_length: int | 
     """Runs the module to find its sizes. Raises on faults that would silently corrupt training."""
     name = module.name
     ids = max(module.tokenizer.get_vocab().values()) + 1
-    # Test sequences for causality: sequence t > 0 shares only its first t tokens with sequence 0.
+    # Inputs to check that the module is causal: row t > 0 equals row 0 in only its first t tokens.
     row = np.linspace(0, ids - 1, PROBE, dtype=np.int32)
     shared = np.arange(PROBE) < np.arange(PROBE - 1)[:, None]
     shared[0] = True
@@ -537,7 +533,7 @@ def _max_length(module: FlaxModule, params: Params, given: int | None) -> int | 
         return error.get() is not None
 
     longest = min(given or LONGEST_PROBE, LONGEST_PROBE)
-    # If even a short sequence fails, length is not the cause, and no limit can be inferred.
+    # No context limit can be inferred if the module accepts the longest input, or rejects even a short one.
     if not fails(longest) or fails(PROBE):
         return given
     # The context limit usually equals a dimension of a weight, such as the position table, so the search
@@ -562,8 +558,8 @@ def _architecture(module: FlaxModule, shapes: list[tuple[int, ...]], max_length:
         layers=1,
         heads=len(matrices),
         kv_heads=1,
-        # Without a KV cache, every decoding step computes the logits of all positions, so the memory per
-        # token grows with the vocabulary size.
+        # The memory estimate derives decoding memory per token from `head_dim`. A module without a KV cache
+        # computes all positions' logits at every step, so the vocabulary size is used instead.
         head_dim=activations if module.has_cache else size,
         mlp_width=size + activations,
         max_positions=max_length,

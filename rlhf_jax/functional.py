@@ -138,7 +138,7 @@ def encode(
 
 
 def decode(model: Model, sequences: Sequences, sampling: Sampling = PLAIN) -> list[list[str]]:
-    """Returns the response texts, [B][G], without special tokens or `sampling`'s stop tokens and strings."""
+    """Returns the response texts, [B][G]. Special tokens, stop tokens and stop strings are removed."""
     tokens, mask = hosts.fetch((sequences.response, sequences.response_mask))
     texts, group = texts_of(tokens, mask, model.tokenizer, sampling)[0], tokens.shape[1]
     return [texts[start : start + group] for start in range(0, len(texts), group)]
@@ -197,6 +197,6 @@ def kl(
 
 
 def _forward(model: Transformer, sequences: Sequences, sampling: Sampling, **params: Params) -> Forward:
-    """Returns training's `Forward` object for `sequences`, with one network per keyword in `params`."""
+    """Returns a `Forward` (a lazy forward pass) on `sequences`. `params` maps model names to weights."""
     roles = Roles({name: Role(model, base=name) for name in params})
     return Forward(roles, params, {}, Experience(sequences), sampling)

@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.mode == "selftest":
             return _selftest(args, flags)
-        # Ctrl-C may end the whole process only on the command line, not when `main` is called from Python.
+        # When `main` is called from Python code, the Ctrl-C handler must not exit the caller's process.
         with safe_interrupts(may_exit=argv is None):
             stopped = _run(args, flags)
     except (UserError, DivergenceError) as error:
@@ -132,8 +132,7 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
 def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[ConfigDict, AnyPath]:
     """Returns the config, with the `--config.*` flags applied, and the workdir.
 
-    The config is loaded from `--config`, or else from the run in `--workdir` or `--from`, or else is the
-    default config.
+    Without `--config`, the config is that of the run in `--workdir` or `--from`, or else the default.
     """
     from rlhf_jax.run import start, workdirs
 

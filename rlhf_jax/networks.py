@@ -32,7 +32,7 @@ from rlhf_jax.sampling.decode import LogitsProcessor
 from rlhf_jax.settings import POSITIVE, setting
 
 DTYPES = ("float32", "bfloat16")
-# The key, in the result of `Networks.bases`, of a value head loaded from the checkpoint.
+# `Networks.bases` returns a checkpoint's saved value head under this key.
 STORED_HEAD = "stored_head"
 GIVE_MODULE = "Give it in Python, as `model=rlhf_jax.from_flax(module, tokenizer)`."
 _WITH_LORA = (lambda s: s.lora_rank, "without model.lora_rank")
@@ -128,7 +128,7 @@ class CriticSettings:
     trunk: str = setting("shared", ("shared", "separate"))
     name: str | None = setting(None, location=True)
     from_reward: bool = False
-    new_head: bool = False  # start from a new value head even if the checkpoint model.name has one
+    new_head: bool = False  # start from a new value head even if the policy's checkpoint has one
     zero_head: bool = setting(
         False,
         needs=(lambda s: not (s.name or s.from_reward), "on a critic from a reward model"),
@@ -173,7 +173,7 @@ class Networks:
     sources: dict[str, Pretrained]  # the checkpoints, keyed by the name that `Role.base` refers to
     settings: ModelSettings
     keeps_head: bool = False  # if True, training continues from the head stored in the checkpoint
-    # Makes the initial target networks from the trainable weights.
+    # Maps the trainable weights to the initial weights of target networks, such as ILQL's target Q heads.
     initial_target: Callable[[Params], Params] | None = None
     export: Callable[["Networks", Params, Params, Destination], None] = export_policy
     vocabulary_heads: int = 1  # how many heads have an output per token id, for the memory estimate
@@ -203,7 +203,7 @@ class Networks:
         return next(iter(self.roles.values())).model
 
     def describe_attention(self) -> str:
-        """Names the trained model's attention kernel. For a slower fallback kernel, it adds the reason."""
+        """Returns the name of the attention kernel in use and, if it is a slow fallback, the reason why."""
         if self.settings.module:
             return "the module's own attention"
         kernel, reason = attention.choose(self.settings.attention, self.model.arch, self.model.dtype)
@@ -241,7 +241,7 @@ class Networks:
         return self.with_role(role, Role(model, role), source)
 
     def with_logits_processor(self, make: Callable[[Params, bool], LogitsProcessor | None]) -> "Networks":
-        """Sets the sampler's logits processor to `make(trained_weights, is_training)`, which may be None."""
+        """Sets the sampler's logits processor. `make(trained_weights, is_training)` returns one, or None."""
         return dataclasses.replace(self, roles=dataclasses.replace(self.roles, logits_processor=make))
 
     # Shapes of the weights
@@ -267,7 +267,7 @@ class Networks:
 
     @functools.cached_property
     def processor_shapes(self) -> LogitsProcessor | None:
-        """The logits processor of training rollouts, with shapes in place of arrays."""
+        """The logits processor used when sampling for training, with its arrays replaced by their shapes."""
         make = self.roles.logits_processor
         return make and jax.eval_shape(lambda trained: make(trained, True), self.trained_shapes)
 
@@ -321,7 +321,7 @@ class Networks:
     def frozen(self, bases: Params, trained: Params) -> Params:
         """Returns each checkpoint's weights in the compute dtype.
 
-        If the critic has its own checkpoint, the weights that the critic trains are left out of it.
+        If the critic has its own checkpoint, its trainable weights are left out of the result.
         """
         if "critic_base" in bases:
             bases = bases | {"critic_base": _without(bases["critic_base"], trained["critic"])}
@@ -338,7 +338,7 @@ class Networks:
     # Exports
 
     def unrounded(self, frozen: Params) -> Params:
-        """Returns the frozen weights at the checkpoints' precision, rereading any that were cast down."""
+        """Returns the frozen weights in full precision. Weights that loading rounded are reread from disk."""
         return {name: source.unrounded(frozen[name]) for name, source in self.sources.items()}
 
     def as_exported(self, frozen: Params, trained: Params, dtype: str) -> tuple[Params, Params]:
@@ -350,20 +350,20 @@ class Networks:
         scale, target_paths = self.settings.lora_scale, flatten_dict(trained.get(TARGET, {})).keys()
         for name, role in self.roles.items():
             if name in trained and not role.trunk:
-                # A target network that copies this network needs its LoRA merged too. Otherwise its LoRA
-                # factors would be applied on top of this network's already merged weights.
+                # If the target network is a lagged copy of this network, merge the copy's LoRA factors too.
+                # Left unmerged, they would be added to weights that already include a LoRA update.
                 if target_paths and target_paths == flatten_dict(trained[name]).keys():
                     trained[TARGET] = rounded_overlay(stored[role.base], trained[TARGET], scale, dtype)
                 part = with_moments_folded(trained[name])
                 trained[name] = rounded_overlay(stored[role.base], part, scale, dtype)
-                # Round only the frozen weights that were not trained. The originals of the trained weights
-                # stay unrounded, because the reference model reads them.
+                # `frozen` also holds the initial values of the trained weights. Do not round those values,
+                # because only the reference model reads them.
                 untouched = _without(frozen[role.base], trained[name])
                 frozen[role.base] = overlay(frozen[role.base], rounded(untouched, dtype))
         return frozen, trained
 
     def write(self, source: Pretrained, params: Params, to: Destination, **options: Any) -> None:
-        """Writes a checkpoint in the format of `source`, passing `options` on to `hf.export.export`."""
+        """Saves `params` in the format of the checkpoint `source`. `options` go to `hf.export.export`."""
         options |= {"lora_scale": self.settings.lora_scale, "provenance": to.provenance}
         if isinstance(source, FlaxSource):
             notices = source.export(params, to.folder, to.provenance)

@@ -88,7 +88,7 @@ class Policy:
     frozen: Params = field(repr=False)
     trained: Params = field(repr=False)
     settings: dict[str, Any] = field(default_factory=dict)
-    # If `query_length` or `response_length` is set, inputs are checked against that fixed length.
+    # Optional fixed lengths in tokens, which the given queries and responses are checked against.
     query_length: int | None = None
     response_length: int | None = None
     seed: int = 0
@@ -345,7 +345,7 @@ class Policy:
         return self._samplers[key]
 
     def _queries(self, queries: Any) -> list[list[int]]:
-        """Tokenizes the queries. An array must be exactly `query_length` wide; lists may be shorter."""
+        """Tokenizes the queries. Raises if one exceeds `query_length`, or if an array has another width."""
         rows, task = query_ids(self.networks.source, queries), self.query_length
         width = queries.shape[-1] if getattr(queries, "ndim", 0) == 2 else max(task or 0, *map(len, rows))
         if task and width != task:
@@ -373,7 +373,7 @@ def _value_head(networks: Networks, seed: int) -> Params:
 
 
 def _guided(plain: Networks, *, has_critic: bool, has_mask: bool) -> Networks:
-    """Returns the networks of a model that ILQL exported."""
+    """Returns networks that sample with ILQL's guidance, for a checkpoint trained with ILQL."""
     if has_mask:
         raise UserError(
             f"{plain.source.name} samples with ILQL's guidance, so it cannot use NLPO's mask. Omit nlpo."

@@ -24,8 +24,8 @@ class CoatiSettings(UpdateSettings):
     clip: float = setting(0.2, POSITIVE)
     value_clip: float | None = setting(0.4, POSITIVE)
     value_coef: float = 1.0
-    # If True, the critic sees the response, as in Coati. Its value then predicts that response's reward,
-    # instead of being a baseline for the prompt.
+    # If True, the critic sees the response, as in Coati. The critic then predicts that response's reward,
+    # instead of the prompt's expected reward.
     critic_reads_response: bool = False
 
 
@@ -37,7 +37,7 @@ def add_advantages(batch: Experience, settings: CoatiSettings, kl: KLPenalty) ->
     """return = score - kl.coef * the mean KL per token;  advantage = return - value."""
     penalty = kl.coef * masked_mean(kl.per_token(batch), batch.mask, -1)
     returns = batch.scores + batch.token_scores.sum(-1) - penalty
-    # A per-token critic's first value is that of the prompt alone.
+    # With one value per token, use the first: the critic computed it from the prompt alone.
     values = batch.values[..., 0] if batch.values.ndim == 3 else batch.values
     explained = advantages.explained_variance(values, returns, batch.mask.any(-1))
     batch = batch.replace(values=values, returns=returns, advantages=returns - values)
@@ -45,7 +45,7 @@ def add_advantages(batch: Experience, settings: CoatiSettings, kl: KLPenalty) ->
 
 
 def terms(settings: CoatiSettings) -> dict[str, Term]:
-    """loss = policy + value_coef * value, and every response weighs the same."""
+    """loss = policy + value_coef * value. Every response has equal weight, whatever its length."""
 
     def policy(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:
         loss, clipped = losses.coati_policy_loss(

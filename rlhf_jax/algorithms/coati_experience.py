@@ -78,7 +78,7 @@ class DefaultExperienceMaker(ExperienceMaker):
         self.forward = self._trainer.forward
 
     def make_experience(self, trained: Params, prompts: Any, key: jax.Array) -> Experience:
-        """`prompts` are texts, chats or rows of token ids."""
+        """Samples and scores responses to `prompts`, which are texts, chats or rows of token ids."""
         trainer, ids = self._trainer, query_ids(self._source, prompts)
         rows = []
         for prompt, prompt_ids in zip(prompts, ids, strict=True):

@@ -60,14 +60,14 @@ def add_advantages(batch: Experience, settings: GRPOSettings, kl: KLPenalty) -> 
 
 
 def terms(settings: GRPOSettings) -> dict[str, Term]:
-    """Returns the policy loss. The trainer adds kl.coef * KL, averaged over tokens in the same way."""
+    """Returns the policy loss. The trainer adds kl.coef * KL, using the policy loss's token weights."""
 
     def weights(batch: Experience) -> jax.Array:
         by_token = losses.grpo_weights(batch.mask, settings.reduction)
         if settings.reduction in ("dapo", "bnpo"):
             return by_token
-        # Except for "dapo" and "bnpo", the loss is divided by the number of responses. Rescale so that this
-        # count leaves out the responses that got no reward.
+        # Reductions other than "dapo" and "bnpo" divide the loss by the number of all responses. Rescale, so
+        # that the divisor counts only the responses that a reward function scored.
         return by_token * (batch.counted.size / jnp.maximum(batch.counted.sum(), 1))
 
     def policy(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:

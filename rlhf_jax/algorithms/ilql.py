@@ -107,9 +107,8 @@ def apply_head(head: Params, hidden: jax.Array) -> jax.Array:
 def expanded(heads: Params, model: Model, params: Params) -> Params:
     """Converts tied Q heads to ordinary ones, whose output layer has one row of weights per token id.
 
-    A tied head derives those rows as a linear map of the language model's output embeddings. Its `score`
-    layer gives a state value that is added to every token's Q value, as in dueling networks (Wang et al.
-    2016).
+    A tied head computes its output weights as a linear map of the language model's output embeddings. Its
+    `score` layer adds one state value to every token's Q value, as in dueling networks (Wang et al. 2016).
     """
     if "tied" not in heads["q_0"]:
         return heads
@@ -148,12 +147,12 @@ class QForward(Forward):
 
     @functools.cached_property
     def q(self) -> jax.Array:
-        """The Q values of the response's tokens."""
+        """Q(state, token) for each response token."""
         return q_of_tokens(self._q_heads, self.hidden(), self.batch.sequences.response)
 
     @functools.cached_property
     def target_q(self) -> jax.Array:
-        """The target heads' Q values of the response's tokens, without a gradient."""
+        """Q(state, token) for each response token, from the target Q heads and without a gradient."""
         heads = self._expanded(self.trained[TARGET])
         return jax.lax.stop_gradient(q_of_tokens(heads, self.hidden(), self.batch.sequences.response))
 
@@ -219,7 +218,7 @@ def sync_targets(trained: Params, step: jax.Array, settings: ILQLSettings) -> Pa
 
 
 def initialize(trainer: Trainer, frozen: Params, trained: Params) -> Params:
-    """With `standardize`, stores the hidden states' mean and std in new heads, to normalise their input."""
+    """With `standardize`, makes untrained V and Q heads standardise the hidden states that they read."""
     if not trainer.settings.standardize or trainer.data.encoder.model.has_algorithm_heads:
         return trained
     moments = feature_moments(trainer, frozen, trained, lambda now, batch: (now.hidden(), batch.mask))
@@ -231,7 +230,7 @@ def initialize(trainer: Trainer, frozen: Params, trained: Params) -> Params:
 
 
 def return_moments(returns: np.ndarray, error: float = 0.0) -> tuple[float, float]:
-    """Returns the mean and sample std of `returns`. The std is 1 if their range is at most `error`."""
+    """Returns the mean and sample std of `returns`. If they differ by at most `error`, the std is 1."""
     return returns.mean(), returns.std(ddof=1) if np.ptp(returns) > error else 1.0
 
 
@@ -251,8 +250,8 @@ class Returns:
     A row's return is its `reward` column, summed if that is a list of per-token rewards. Without a `reward`,
     the reward functions score the row. Without reward functions, the row's `label` is used.
 
-    Every reward is divided by the std of the returns. The mean return is subtracted only at the last action,
-    since subtracting it at every token would reward or penalise length.
+    Every reward is divided by the std of the returns. The mean return is subtracted only at the last action
+    token, since subtracting it at every token would reward or penalise length.
     """
 
     trainer: Trainer
@@ -285,7 +284,7 @@ class Returns:
         return return_moments(returns, errors.max())
 
     def raw(self, rows: Batch) -> np.ndarray:
-        """Returns each row's unstandardised scalar reward; 0 if it has per-token rewards or no response."""
+        """Returns each row's scalar reward, unscaled. Rows with per-token rewards or no response get 0."""
         has_functions = bool(self.trainer.rewards.functions)
         s = jax.device_get(rows.sequences)
         ids = [s.response[i, 0][s.response_mask[i, 0]].tolist() for i in range(len(rows.rows))]
@@ -306,7 +305,7 @@ class Returns:
         return np.array(returns, np.float64)
 
     def _score(self, rows: Batch, ids: list[list[int]], chosen: list[int]) -> list[float]:
-        """Returns the reward functions' scores of the `chosen` rows. Each row is scored only once per run."""
+        """Scores the rows at the indices `chosen` with the reward functions. The scores are cached."""
         keys = {i: (rows.where[i], hash(tuple(ids[i]))) for i in chosen}
         if new := [i for i in chosen if keys[i] not in self._scored]:
             rewards, sampling = self.trainer.rewards, self.trainer.sampler.sampling
@@ -405,7 +404,7 @@ def new_heads(arch: Architecture, settings: ILQLSettings, key: jax.Array) -> Par
 
 
 def settings_of(head: Params) -> ILQLSettings:
-    """Infers the ILQL settings that determine weight shapes from the saved V and Q heads in `head`."""
+    """Returns the ILQL settings, such as `head_width`, that match the saved V and Q weights in `head`."""
     width, standardize, tied = len(head["pool"]["weight"]), "input" in head, "tied" in head["q_0"]
     return ILQLSettings(q_heads=len(q_heads_in(head)), head_width=width, standardize=standardize, tied=tied)
 

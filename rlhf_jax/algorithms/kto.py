@@ -64,7 +64,7 @@ def add_reference_point(trainer: Trainer, frozen: Params, trained: Params, batch
 
 
 def _mismatched(trainer: Trainer, s: Sequences) -> Experience:
-    # Each prompt gets the previous row's completion, truncated if the two exceed the context length.
+    # Pair each prompt with the previous row's completion, truncated to fit the model's context length.
     room = trainer.data.encoder.context.total - s.prompt_mask.sum(-1)
     fits = jnp.arange(s.response.shape[-1]) < room[:, None, None]
     response, mask, actions = (jnp.roll(x, 1, 0) for x in (s.response, s.response_mask, s.action_mask))
@@ -80,7 +80,7 @@ def _positive_mean(trainer: Trainer, ratios: jax.Array) -> jax.Array:
 
 
 def evaluator(trainer: Trainer) -> Evaluator:
-    """Returns KTO's evaluator. It sets KTO's KL reference point to 0, so batching cannot affect the loss."""
+    """Returns KTO's evaluator. Its loss uses a KL reference point of 0, not a batch-dependent estimate."""
 
     def summarize(rows: Metrics) -> Estimates:
         scores, good = trainer.settings.beta * rows["log_ratio"], rows["label"] > 0

@@ -88,8 +88,8 @@ def with_cloning(terms: dict[str, Term], coef: float) -> dict[str, Term]:
     def weights(batch: Experience) -> jax.Array:
         return policy.weights(batch) * (1 - forced_weights(batch).sum())
 
-    # `unmixed_policy_loss` has coefficient 0 and exists only for logging. It keeps the policy loss's original
-    # token weights, so that metrics such as `clip_fraction` remain means over sampled tokens.
+    # `unmixed_policy_loss` has coefficient 0 and exists only for logging. It is the policy loss before MIXER
+    # rescales it, so that metrics such as `clip_fraction` are still averaged over sampled tokens only.
     return terms | {
         "policy": Term(loss_alone, policy.coef, weights),
         "unmixed_policy_loss": dataclasses.replace(policy, coef=0),

@@ -55,7 +55,7 @@ class MaskSettings:
 
     @property
     def learned(self) -> bool:
-        """True if a lagged copy of the policy chooses the allowed tokens, False if the policy does."""
+        """True if the allowed tokens come from an older copy of the policy, not from the current policy."""
         return self.mask_type != "topk"
 
 
@@ -82,7 +82,7 @@ def allowed_tokens(logits: jax.Array, settings: MaskSettings, special_ids: tuple
 class TokenMask(LogitsProcessor):
     """Restricts sampling to the tokens that NLPO allows.
 
-    The lagged policy's weights are a traced field, so the compiled sampler always sees their latest copy.
+    `lagged` is a pytree field, so refreshed weights reach the jitted sampler without recompilation.
     """
 
     lagged: Params  # an earlier copy of the policy's trained weights; empty for mask_type "topk"

@@ -102,7 +102,7 @@ def windows_as_batch(windows: Sequence[Window], targets: np.ndarray, width: int)
 
 
 def terms(settings: ReaderTrainingSettings) -> dict[str, Term]:
-    """Returns the loss terms of the question-answering model. Each receives the model's `Logits` as `now`.
+    """Returns the question-answering loss terms. Each term is a function of the model's `Logits`.
 
     The loss is (start + end) / 2 + 5 * rationale for CoQA, and (start + end + unanswerable) / 3 for QuAC.
     """
@@ -145,7 +145,7 @@ def experience(trainer: Trainer) -> Callable[[Batch], Experience]:
     all_windows = Windows(trainer.data.encoder.model, trainer.settings)
 
     def of_rows(rows: Batch) -> Experience:
-        # Memory estimation passes empty placeholder rows, so every row defaults to an empty passage window.
+        # Start with an empty passage for every row, since the memory estimate passes rows without any data.
         windows = [Window([], [], 0, 0, np.zeros((0, 2)))] * len(rows.rows)
         targets = np.zeros((len(windows), len(qa.LABEL_NAMES)), np.int32)
         for i, row in enumerate(filter(None, rows.rows)):

@@ -99,7 +99,7 @@ def evaluator(trainer: Trainer) -> Evaluator:
 
 
 def references(trainer: Trainer) -> Examples:
-    """Returns the examples used to centre the reward: their first responses should score 0 on average."""
+    """Returns the examples used to centre the reward. Their first responses will average a score of 0."""
     data, settings = trainer.data, trainer.settings
     if REFERENCES not in data.others:
         if settings.references:
@@ -179,7 +179,7 @@ def export(networks: Networks, frozen: Params, trained: Params, to: Destination)
     overrides: dict[str, Any] = {}
     files = {REWARD_FILE: {"input": "prompt, completion, EOS" if arch.causal else "a pair of texts"}}
     if source.config.get("pad_token_id") in source.stop_tokens:
-        # Transformers scores the last non-padding token, so it would skip an EOS that is also the pad token.
+        # Unset the pad token, or Transformers would skip the final EOS as padding and score the wrong token.
         overrides["pad_token_id"] = None
     trained = {"reward": with_moments_folded(trained["reward"])}
     params = networks.roles.params("reward", frozen, trained)

@@ -89,7 +89,7 @@ def run_evaluators(
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / "rows.jsonl", _row_scores(stats, data, texts))
-    # Only these metrics are checked for divergence, since the others are NaN wherever they do not apply.
+    # A NaN means divergence only in the metrics below. Other metrics use NaN for "not applicable".
     for name in ("loss", "entropy", "kl"):
         if step and name in stats and not np.isfinite(stats[name].value):
             raise DivergenceError(
@@ -114,7 +114,7 @@ def measure_rows(
     step: int,
     interrupted: Callable[[], object] = bool,
 ) -> Metrics | None:
-    """Returns one evaluator's arrays over the data, with one entry per row, or None if interrupted."""
+    """Runs one evaluator over the data. Returns its per-row measurements, or None if interrupted."""
     parts = []
     for batch, real in batches(data, evaluator.batch_size):
         if interrupted():

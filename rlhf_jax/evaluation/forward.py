@@ -70,7 +70,7 @@ def term_values(name: str, term: Term, now: Forward, batch: Experience) -> jax.A
 
 
 def _totals(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """Returns each row's weighted sum and total weight, [B, 2], with nonzero weights scaled to mean 1."""
+    """Rescales nonzero weights to mean 1, then sums weights * values and weights per row. [B, 2]."""
     live = weights != 0
     weights = select(live, weights * live.sum() / weights.sum())
     return jnp.stack([select(live, values) * weights, weights], -1).reshape(len(live), -1, 2).sum(1)
@@ -105,7 +105,7 @@ def summarize_token_losses(rows: Metrics) -> Estimates:
 
 
 def perplexity_evaluator(trainer: Trainer) -> Evaluator:
-    """Returns an evaluator of the perplexity of each row's `completion`, cut to `max_new_tokens`."""
+    """Returns an evaluator of perplexity on the first `max_new_tokens` tokens of each `completion`."""
     for split, examples in trainer.data.held_out.items():
         if not examples.summary.filled.get("completion"):
             raise UserError(f"evaluation.perplexity needs a `completion`, which data.{split} lacks.")

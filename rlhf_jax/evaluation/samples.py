@@ -33,7 +33,7 @@ from rlhf_jax.workdir.logs import to_json
 
 # Keys of the arrays that `_measure` returns beside the metrics.
 _TOKENS, _SHOWN, _LOGGED = "sampled tokens", "shown samples", "logged values"
-SHOWN_ROWS = 8  # the report shows the first response of this many rows
+SHOWN_ROWS = 8  # how many prompts the evaluation report shows, each with its first response
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class SampleEvaluator:
 
     @classmethod
     def of(cls, trainer: Trainer, settings: EvaluationSettings) -> "SampleEvaluator":
-        """Builds the evaluator. If its settings match training's, it reuses training's compiled functions."""
+        """Builds the evaluator. It reuses the trainer's compiled functions if the settings are the same."""
         sampler, group = trainer.sampler, settings.group(trainer.group)
         batch_size = max(trainer.sizes.batch * trainer.group // group, 1)
         if (sampling := settings.sampling(sampler.sampling)) != sampler.sampling:
@@ -143,8 +143,8 @@ class SampleEvaluator:
         scores = self.trainer.rewards.validation_scores(rollout.completions, step)
         logged = {name: x for name, x in rollout.metrics.items() if name.startswith("logged/")}
         logged |= {f"logged/{name}": x for name, x in scores.metrics.items()}
-        # Different batches may log different metric names, so the logged values cannot be one array per name.
-        # Instead, each response gets a reference to its batch's whole dict.
+        # Reward functions may log different names in different batches, so per-name arrays would not line up.
+        # Instead, the dict of all values logged for this batch is repeated once per response.
         columns = scores.parts | {_LOGGED: np.array([logged] * len(rollout.samples))}
         samples = [
             {name: values[i] for name, values in scores.extras.items()} | sample
@@ -154,7 +154,7 @@ class SampleEvaluator:
         return merged(rollout.statistics, columns), samples
 
     def _best(self, rewards: np.ndarray) -> np.ndarray:
-        """Returns the indices [B, responses] into `rewards` of the winner of each best-of-n group."""
+        """Returns the flat index in `rewards` of the best sample in each group of n. [B, responses]."""
         return best_of(rewards, self.settings.best_of).reshape(-1, self.responses)
 
     def _reference_rewards(self, batch: Batch, step: int) -> np.ndarray:
@@ -175,7 +175,7 @@ class SampleEvaluator:
 
     @property
     def _key(self) -> jax.Array:
-        """The random key of every evaluation. It differs from the key of every training step."""
+        """The random key that all evaluations share. No training step uses this key."""
         return jax.random.fold_in(jax.random.key(self.trainer.seed), 0)
 
 
@@ -201,7 +201,7 @@ def _summarize(rows: Metrics) -> estimates.Estimates:
 
 
 def _logged_means(rows: np.ndarray) -> estimates.Estimates:
-    """Averages the values that reward functions logged. They are per batch, so they get no standard error."""
+    """Averages the values that reward functions logged once per batch. No standard error is computed."""
     names = dict.fromkeys(name for row in rows for name in row)
     means = {name: estimates.mean([row.get(name, np.nan) for row in rows]).value for name in names}
     return {name: estimates.Estimate(mean, np.full(len(rows), np.nan)) for name, mean in means.items()}

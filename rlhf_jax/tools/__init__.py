@@ -1,1 +1,1 @@
-"""The memory estimate, the memory plan and the self-test. Only `run` and `main` import them."""
+"""The memory estimate, `--mode=plan` and `--mode=selftest`."""

@@ -38,11 +38,11 @@ from rlhf_jax.sampling.rules import GenerationSettings
 from rlhf_jax.sampling.sampler import Layout, queue_length
 
 HEADROOM = 0.8  # temporary arrays may fill this share of the memory left by the weights and optimizer
-OVERESTIMATE = 3  # the estimate of temporary memory is assumed to be at most this many times too high
+OVERESTIMATE = 3  # the largest factor by which temporary memory is assumed to be overestimated
 CPU_MICROBATCH, CPU_ROLLOUT = 16, 64  # the largest batch sizes on a CPU, where larger ones are no faster
-# On a CPU, a microbatch has at most this many response tokens, or four responses if that is more.
+# The most response tokens in a microbatch on a CPU. Four responses are allowed however long they are.
 CPU_TOKENS = 2048
-FEWEST_ROWS = 8  # the sampler's copy of the weights must leave room to decode this many responses at once
+FEWEST_ROWS = 8  # the decoding batch size that must fit in memory when choosing the sampler's weight layout
 
 log = logging.getLogger("rlhf_jax")
 
@@ -117,7 +117,7 @@ class Memory:
         self.processor = networks.processor_shapes
         self.frozen = jax.eval_shape(networks.frozen, networks.shapes(), self.trained)
         self._copied: dict[Layout, int] = {}
-        # The number of copies of the policy that run during sampling. A logits processor may need its own.
+        # How many copies of the policy run during sampling. NLPO's logits processor may run a second copy.
         self._policy_copies = 1 + (self.processor.policy_copies if self.processor else 0)
 
     @functools.cached_property
@@ -140,7 +140,7 @@ class Memory:
         return sum(self.roles.values())
 
     def on_one_host(self) -> AbstractContextManager:
-        """Returns a context whose mesh has one host's devices, as each host runs its own reward models."""
+        """Returns a context manager that sets a one-host mesh, since reward models run on each host alone."""
         sizes, count = tuple(map(sharding.axis_size, sharding.AXES)), self.hardware.hosts
         return sharding.abstract_mesh(sizes if count == 1 else (1, math.prod(sizes) // count, 1))
 
@@ -157,8 +157,7 @@ class Memory:
             return given or fitting
 
         layout, rollout = self._layout(), (self.train.rollout_microbatch_size, CPU_ROLLOUT)
-        # The largest batch may come from evaluation, which can sample more responses per prompt, or from beam
-        # search.
+        # Evaluation and beam search may need more responses per prompt than training does.
         evaluated = (self.evaluation.responses_per_prompt or 1) * self.evaluation.best_of
         group = max(self.shape.group, self.generation.beams, self.evaluation.beams or 1, evaluated)
         most = self.shape.prompts * group
@@ -191,8 +190,7 @@ class Memory:
         index = examples.index
         longest = int((index["prompt"] + index["response"]).argmax())
         prompt, response = int(index["prompt"][longest]), int(index["response"][longest])
-        # Rows of pretraining text already have a response, so nothing is sampled for them even in an online
-        # run.
+        # A row that already has a response is pretraining text, for which no algorithm samples.
         online = self.algorithm.online and not response
         shortest = self._lower_bound(1, self.shape.response if online else 1, trained)
         needed = self._lower_bound(prompt, self.shape.response if online else response, trained)
@@ -258,7 +256,7 @@ class Memory:
         arch, prompt = self.model.arch, self.shape.prompt
         weights, response = self._sampling_weights(layout), self.generation.max_new_tokens
         (prompts, rows), tensor = self.decoded_together(layout, limit), layout.mesh_shape[-1]
-        # A decoder-only model prefills all but the prompt's last token, which is its first decoding input.
+        # A decoder-only model does not prefill the prompt's last token: the first decoding step reads it.
         cached = prompt if arch.encoder else prompt - 1
         heads = arch.kv_heads // tensor if arch.kv_heads % tensor == 0 else arch.kv_heads
         keys_values = 2 * (prompts * cached + rows * response) * heads * arch.head_dim * _itemsize(self.model)
@@ -305,11 +303,11 @@ class Memory:
         rows, roles = self._microbatch(self._minibatch, limit), self.networks.roles
         tokens, weights = self._tokens(rows), optimized(self.trained)
         heads, arch = self.networks.vocabulary_heads, self.model.arch
-        # With several devices, each accumulates the full gradient of the LM head.
+        # With data parallelism, each device accumulates its own copy of the LM head's gradient.
         table = 4 * arch.vocab_size * arch.width // sharding.axis_size("tensor")
         table *= bool(arch.lm_head) and sharding.axis_size(sharding.ROWS) > 1
-        # Activation memory peaks either at the logits or in one transformer block, each with its gradient.
-        # `teachers` are the frozen models other than the reference model, as used in distillation.
+        # Peak activation memory is the larger of the logits and one transformer block, gradients included.
+        # `teachers` are frozen models, such as distillation's teacher, but not the reference model.
         teachers = [x for name, x in roles.items() if name == x.base != "reference"]
         block = max(self._block(x, tokens, self._length) for x in (self.model, *(x.model for x in teachers)))
         # Each trained head needs its logits and their gradient. A frozen teacher model needs only its logits.
@@ -321,13 +319,12 @@ class Memory:
             blocks += arch.encoder.layers if arch.encoder and role.depth is None else 0
             inputs = tokens * arch.width * _itemsize(model)  # remat keeps only each block's input
             total += blocks * (inputs if model.remat else self._block(model, tokens, self._length))
-        # Two copies of the gradients: the accumulated sum, and either the current microbatch's or the
-        # optimizer update.
+        # Count the gradients twice: their running sum, plus one microbatch's gradients or the weight update.
         gradients = 2 * sharding.device_bytes(weights)
         gathered = max(self._gathered(self.frozen[name]) for name in ("base", *(x.base for x in teachers)))
         return Phase(self.state, gradients + self._cast() + gathered, 0, total)
 
-    # Terms that the phases' estimates are built from
+    # Helpers for the estimates above
 
     @property
     def _length(self) -> int:
@@ -371,7 +368,7 @@ class Memory:
         return tokens * (widths if fused else widths + 8 * arch.heads * length)
 
     def _cast(self) -> int:
-        """Returns the bytes of a copy of the trained weights in the compute dtype, if that is not float32."""
+        """Returns the bytes of the trained weights' bfloat16 copy, or 0 if the model computes in float32."""
         return 0 if self.model.dtype == jnp.float32 else sharding.device_bytes(optimized(self.trained)) // 2
 
     def _batch(self) -> int:

@@ -252,7 +252,7 @@ def show_estimate(memory: Memory, display: Display) -> None:
 
 
 def _decoding_cost(memory: Memory, sampler: "Compiled", display: Display) -> dict[str, int]:
-    """Prints and returns each device's rows, kernel launches and bytes communicated per decoding step."""
+    """Reports one decoding step's cost per device: batch size, kernel launches and bytes communicated."""
     [step] = HloProgram(sampler.program.as_text() or "").loops(DECODE)
     _, rows = memory.decoded_together(memory.sizes.layout, memory.sizes.sample)
     kernels, exchanged = kernel_count(step), sum(x.bytes for x in collectives(step))
@@ -277,7 +277,7 @@ def _gb(size: float) -> str:
     return f"{size / 1e9:.2f}"
 
 
-# Compiling for absent devices, from array shapes alone
+# Compiling for GPUs that this machine does not have, from array shapes alone
 
 
 class Compiled(NamedTuple):
@@ -299,7 +299,7 @@ class _CompilingTrainer(Trainer):
 def compile_phases(
     trainer: Trainer, memory: Memory, mesh: Mesh, on_compiled: Callable[[str], None]
 ) -> dict[str, list[Compiled]]:
-    """Compiles each phase's programs for the longest sequences.
+    """Compiles the jitted functions of each phase of a run (sampling, update, ...) at full sequence length.
 
     `mesh.abstract_mesh` must be the current mesh.
     """
@@ -350,8 +350,8 @@ def compile_phases(
     compile_("load", jit_like(make_state, state), trained, resident=(frozen, reward_weights))
 
     fields = {field.name: getattr(trainer, field.name) for field in dataclasses.fields(Trainer)}
-    # Token packing and multi-turn episodes have shapes that depend on the data, so padded single-turn batches
-    # are compiled in their place.
+    # Compile for padded, single-turn batches, since sequence packing and multi-turn episodes give array
+    # shapes that depend on the data.
     fields |= {"sizes": trainer.sizes._replace(pack=False), "episodes": None}
     trainer = _CompilingTrainer(**fields, compile=compile_)
     batch = batch_shapes(trainer, frozen, state, blank_rows(memory), key)
@@ -429,7 +429,7 @@ class HloProgram:
         self._computations = {name: _instructions(body) for name, body in computations}
 
     def loops(self, scope: str) -> list[list[Instruction]]:
-        """Returns one iteration's instructions for each loop traced directly under `jax.named_scope(scope)`.
+        """Returns the HLO instructions in the body of each loop directly inside `jax.named_scope(scope)`.
 
         The body of a nested loop is included once.
         """

@@ -121,7 +121,7 @@ def metrics_of(
 ) -> list[Metrics]:
     """Trains or resumes a run, and returns the metrics of the steps that ran.
 
-    The run is aborted after step `until`, which skips the time spent on validating, saving and exporting.
+    To save time, the run is aborted after step `until`, before its final validation, save and export.
     """
     steps = []
 
@@ -160,8 +160,8 @@ PROMPTS = [_random.integers(256, size=n).tolist() for n in (270, 100, 1)]
 _LENGTHS = ((140, 9), (1, 60), (30, 129))
 RESPONSES = [[_random.integers(256, size=n).tolist() for n in pair] for pair in _LENGTHS]
 
-# A response is rewarded if its first token is in the lower half of the vocabulary after the prompt ":a", or
-# in the upper half after "::b".
+# A toy task for PPO. For the prompt ":a", a response is rewarded if its first token id is in the lower half
+# of the vocabulary. For "::b", the id must be in the upper half.
 CUES = [{"prompt": ":a", "high": False}, {"prompt": "::b", "high": True}] * 32
 PPO = {
     "model.name": "tiny-random:llama",
@@ -321,7 +321,7 @@ def _uninterrupted_ppo(scratch: Path) -> list[Metrics]:
 
 
 def _error_from_uninterrupted(steps: list[Metrics], scratch: Path) -> float:
-    """Returns the largest relative difference between these steps' metrics and an uninterrupted run's."""
+    """Returns the largest relative difference between the given metrics and an uninterrupted run's."""
     expected = [_uninterrupted_ppo(scratch)[step["step"] - 1] for step in steps]
 
     def error(name: str) -> float:
@@ -422,7 +422,7 @@ def memory_bandwidth() -> float:
     """Measures memory bandwidth in bytes per second, by updating an array far larger than the caches."""
     x, add = jnp.zeros(2**26 if _on_cpu() else 2**28), jax.jit(lambda x: x + 1, donate_argnums=0)
 
-    # The additions are dispatched without waiting for each other, which hides the launch overhead.
+    # Queue many array additions before waiting for a result, so that launch overhead is not measured.
     def eight_passes() -> None:
         nonlocal x
         for _ in range(8):
