@@ -22,7 +22,7 @@ class Budget(NamedTuple):
 
     prompt: Any = None
     response: Any = None
-    slots: Any = None  # if set, only this many response positions are computed, as no response needs more
+    slots: Any = None  # if set, the responses' padding beyond this many positions is not computed
 
 
 class Sequences(struct.PyTreeNode):
@@ -32,12 +32,12 @@ class Sequences(struct.PyTreeNode):
     prompt_mask: jax.Array  # [B, P]
     response: jax.Array  # [B, G, R], right-padded
     response_mask: jax.Array  # [B, G, R]
-    action_mask: jax.Array  # [B, G, R], the response tokens that the policy chose itself
+    action_mask: jax.Array  # [B, G, R], true at the response tokens that the policy generated
     prompt_types: jax.Array | None = None  # [B, P], token type ids
     response_types: jax.Array | None = None  # [B, G, R], token type ids
     # [B, G, R, V / 8], the tokens that could be sampled at each position, as a mask packed into bits.
     allowed: jax.Array | None = None
-    # The buffer sizes for sequence packing. They are valid only for one way of splitting into microbatches.
+    # The buffer sizes for sequence packing. Measure them again if the batch is split into other microbatches.
     budget: Budget = struct.field(pytree_node=False, default=Budget())
     # True if each prompt with its response is known to fit the context window, even if P + R does not.
     rows_fit: bool = struct.field(pytree_node=False, default=False)
@@ -63,7 +63,7 @@ class Sequences(struct.PyTreeNode):
     ) -> "Sequences":
         """Builds the sampler's input: prompts, each with `group` responses that are yet to be generated.
 
-        `prefix`, if given, is the (tokens, mask), each [B, K], with which a prompt's responses must start.
+        `prefix`, if given, is (tokens, mask), each [B, K]. A prompt's responses all start with its tokens.
         """
         given = prefix or (np.zeros((len(prompt), 0), np.int32), np.zeros((len(prompt), 0), bool))
         tokens, mask = (np.repeat(x[:, None], group, axis=1) for x in given)
@@ -101,14 +101,14 @@ def per_prompt(path: Sequence[Any]) -> bool:
 
 
 class Batch(NamedTuple):
-    """This host's rows of the data for one step."""
+    """This host's share of the data set rows for one training or evaluation step."""
 
-    rows: list[dict[str, Any]]  # every row has every column, None where the file had none
+    rows: list[dict[str, Any]]  # all rows have the same keys; a missing value is None
     where: list[str]  # each row's location in the data, for error messages
     indices: np.ndarray  # [B], each row's index in the data set
-    # NumPy arrays; G and R are 0 if the data has only prompts
+    # The tokenized rows, as NumPy arrays. G and R are 0 if the data has only prompts.
     sequences: Sequences
-    numbers: dict[str, np.ndarray]  # [B] each: the columns that hold a number in every row
+    numbers: dict[str, np.ndarray]  # the data set's numeric columns, each [B]
     rewards: Sequence[list[float] | None] = ()  # each row's per-token rewards, if the data has them
 
     def columns(self, group: int) -> dict[str, Any]:
@@ -121,7 +121,7 @@ class FrozenActivations:
     """The activations after the lowest `depth` blocks. Models that share those blocks can reuse them."""
 
     prompt: jax.Array  # [B, 1, P - 1, D], or the encoder's output [B, 1, P, D]
-    response: jax.Array  # [B, G, R, D], or R + 1 positions if a reward is read after the last token
+    response: jax.Array  # [B, G, R, D], or [B, G, R + 1, D] to read a reward after the last token
     depth: int = struct.field(pytree_node=False)
     # For each MoE block already run: [B, G, experts], the number of tokens routed to each expert.
     routed: tuple[jax.Array, ...] = ()
@@ -141,7 +141,7 @@ class Flat(NamedTuple):
     action_log_probs: jax.Array  # [N, R]
     action_mask: jax.Array  # [N, R]
     values: jax.Array  # [N], or [N, R] from token-level PPO
-    reward: jax.Array  # [N], minus the KL penalty if the algorithm applies it per response
+    reward: jax.Array  # [N]; includes the KL penalty if the algorithm applies one per response
     advantages: jax.Array  # [N], or [N, R] from token-level PPO
 
 
@@ -153,7 +153,7 @@ class Experience(struct.PyTreeNode):
 
     sequences: Sequences
     columns: dict[str, jax.Array] = struct.field(default_factory=dict)  # [B, G]: the data's numeric columns
-    # The output of the frozen lower blocks, keyed by the name of the frozen weights that produced it.
+    # The output of each model's frozen lower blocks, keyed by the name of that set of frozen weights.
     frozen_activations: dict[str, FrozenActivations] = struct.field(default_factory=dict)
 
     # One value per response, [B, G]
@@ -167,12 +167,12 @@ class Experience(struct.PyTreeNode):
     # The old log-probs over the whole vocabulary. Set only if `sequences.allowed` restricts the tokens.
     unmasked_logprobs: jax.Array = UNSET
     ref_logprobs: jax.Array = UNSET
-    # True at the tokens of a response prefix that was given, not sampled. None if there is no such prefix.
+    # True at the first tokens of a response if they were supplied, not sampled. None if all were sampled.
     forced: jax.Array = UNSET
-    # True where the value model is trained: at `mask`, plus one more position if ppo.extra_slot is set.
+    # True where the value loss applies: at generated tokens and, with ppo.extra_slot, right after the last.
     value_mask: jax.Array = UNSET
 
-    # The next three are [B, G, R] in PPO, and [B, G] in algorithms with one advantage per response.
+    # Values, advantages and returns are [B, G, R] if computed per token, as in PPO, and otherwise [B, G].
     values: jax.Array = UNSET
     advantages: jax.Array = UNSET
     returns: jax.Array = UNSET
@@ -182,7 +182,7 @@ class Experience(struct.PyTreeNode):
     # [B, G], false for a response to which every reward function returned None. Such a response has an
     # all-false `mask`, and gets its group's mean score.
     scored: jax.Array = UNSET
-    sampler_logprobs: jax.Array = UNSET  # [B, G, R], under the distribution that the sampler drew from
+    sampler_logprobs: jax.Array = UNSET  # [B, G, R], the log-probs with which the tokens were sampled
     # True if `logprobs` were taken from the sampler, instead of recomputed by the training forward pass.
     logprobs_from_sampler: bool = struct.field(pytree_node=False, default=False)
 
@@ -198,7 +198,7 @@ class Experience(struct.PyTreeNode):
 
     @property
     def raw_logprobs(self) -> jax.Array:
-        """The policy's log-probs before the update, over the whole vocabulary, as the KL penalty needs."""
+        """The old policy's log-probs, normalised over the whole vocabulary. The KL penalty uses them."""
         return self.logprobs if self.unmasked_logprobs is None else self.unmasked_logprobs
 
     @property
@@ -219,7 +219,6 @@ class Experience(struct.PyTreeNode):
         )
 
     def to_host(self) -> "Experience":
-        """Returns a copy with NumPy arrays."""
         return jax.device_get(self)
 
     def to_device(self, device: Any = None) -> "Experience":
@@ -227,7 +226,7 @@ class Experience(struct.PyTreeNode):
         return jax.device_put(self, device)
 
 
-# The functions below return the weights with which a loss term is averaged. They sum to 1 over a minibatch.
+# The functions below return weights for averaging a loss term. The weights sum to 1 over a minibatch.
 
 
 def token_mean(batch: Experience) -> jax.Array:

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 
 class Estimate(NamedTuple):
     value: float
-    shares: np.ndarray  # each row's contribution to the error; NaN where the metric does not apply
-    rows: np.ndarray | None = None  # each row's own value, if the metric has one
+    shares: np.ndarray  # each data row's contribution to the estimation error; NaN for rows left out
+    rows: np.ndarray | None = None  # the metric's value on each data row, if it is defined per row
 
     @property
     def stderr(self) -> float:
@@ -83,7 +83,7 @@ def correlation(x: ArrayLike, y: ArrayLike) -> Estimate:
 
 
 def reportable(estimates: Estimates, labels: np.ndarray) -> Estimates:
-    """Drops the estimates that are NaN. The rest get clustered standard errors, one cluster per label."""
+    """Drops NaN estimates, and clusters the others' standard errors by the data rows' `labels`."""
     return {name: x.clustered(labels) for name, x in estimates.items() if not np.isnan(x.value)}
 
 

@@ -90,8 +90,8 @@ def join_rows(chunks: Any, count: int) -> Any:
 def group_pieces(prompts: int, group: int, limit: int, whole: bool = False) -> int:
     """Returns the number of equal pieces into which to split each prompt's `group` responses.
 
-    It is the smallest number that leaves at most `limit` responses in a piece and gives every device a piece.
-    If `whole` is true, it is 1.
+    Uses the fewest pieces such that each has at most `limit` responses and every device gets a piece.
+    Returns 1 if `whole` is true.
     """
     fitting = (n for n in range(1, group) if group % n == 0 and group // n <= limit)
     return 1 if whole else next((n for n in fitting if prompts * n >= axis_size(ROWS)), group)
@@ -114,7 +114,7 @@ def split_groups(tree: Any, pieces: int) -> Any:
 
 
 def cut_groups(tree: Any, shape: tuple[int, ...], limit: int, whole: bool = False) -> Any:
-    """Splits a batch of [B, G] = `shape` responses into microbatches, stacked as [chunks, rows, ...].
+    """Splits a batch into microbatches, stacked as [microbatches, rows, ...]. `shape` is the batch's (B, G).
 
     A microbatch has at most `limit` responses per device. If `whole` is true, a prompt's responses stay
     together, even if they exceed the limit.
@@ -136,7 +136,7 @@ def join_groups(chunks: Any, shape: tuple[int, ...], limit: int, whole: bool = F
     def join(path: Sequence[Any], x: jax.Array) -> jax.Array:
         return x[::pieces] if pieces == 1 or per_prompt(path) else x.reshape(prompts, group, *x.shape[2:])
 
-    # The packed buffer sizes were measured for the microbatches, and do not fit the joined batch.
+    # Reset the sequence-packing buffer sizes: those of one microbatch are too small for the joined batch.
     def clear_budget(x: Any) -> Any:
         return x.replace(budget=Budget()) if isinstance(x, Sequences) else x
 

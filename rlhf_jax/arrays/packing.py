@@ -20,8 +20,7 @@ from rlhf_jax.arrays.microbatches import cut_groups
 from rlhf_jax.parallel import sharding
 from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain
 
-# Packed buffer sizes are rounded to steps of at least this many tokens. Finer steps would save too little to
-# be worth another compilation.
+# Sequence-packing buffers grow in steps of at least this many tokens, because every new size recompiles.
 MIN_STEP = 128
 
 
@@ -39,7 +38,7 @@ class Packing(struct.PyTreeNode):
     # [devices, B * G * T / devices], each padded token's index in the packed buffer. At padding, `sources`
     # and `targets` hold an out-of-range index.
     targets: Any = None
-    # Added to unpacked values: 0, or NaN if the tokens overflowed the buffer, so that none is lost unnoticed.
+    # `unpack` adds this scalar to its result. It is 0, or NaN to signal that the packing buffer overflowed.
     fill: Any = None
 
     @classmethod
@@ -84,15 +83,12 @@ _move.defvjp(
 
 
 def live_slots(response_mask: jax.Array, slots: int) -> jax.Array:
-    """Returns a [B, G, slots] mask of the positions to compute.
-
-    They are each response's tokens, plus one more position, at which the reward or final value is read.
-    """
+    """Returns a [B, G, slots] mask, true at each response's tokens and at the position right after them."""
     return jnp.arange(slots) <= response_mask.sum(-1, keepdims=True)
 
 
 class TokenCounts(NamedTuple):
-    """The number of tokens to compute for each prompt and each response."""
+    """The number of positions that the forward pass must compute for each prompt and each response."""
 
     prompt: jax.Array  # [B]
     response: jax.Array  # [B, G]
@@ -103,11 +99,11 @@ class TokenCounts(NamedTuple):
 
 
 def fitted(s: Sequences, steps: Budget, cut: Callable[..., TokenCounts], *args: Any) -> Sequences:
-    """Returns `s` with `budget` set to the packed buffer size that its largest microbatch needs.
+    """Returns `s` with `budget` set to the sequence-packing buffer sizes that its largest microbatch needs.
 
-    `cut(counts, *args)` must split the token counts into microbatches, [..., rows], as the batch will be
-    split. The size is rounded up to a multiple of the padded size divided by `steps`. `cut` is a static
-    argument of jit, so passing a different function recompiles.
+    `cut(counts, *args)` must split the token counts into microbatches, [..., rows], in the same way as `s`
+    will be split. Passing a different `cut` function recompiles. Buffer sizes are rounded up, in increments
+    of about (tokens including padding) / `steps`.
     """
     if max(s.prompt.size, s.response.size) <= MIN_STEP:
         return s
@@ -122,7 +118,7 @@ def fitted(s: Sequences, steps: Budget, cut: Callable[..., TokenCounts], *args: 
 
 
 def for_groups(s: Sequences, limit: int, whole: bool = False) -> Sequences:
-    """Returns `s` with the packed buffer size that it needs when `map_groups` splits it at this `limit`."""
+    """Sizes the sequence-packing buffers of `s` for microbatches of at most `limit` responses per device."""
     return fitted(s, Budget(prompt=4, response=2), _group_cutter(limit, whole))
 
 
@@ -147,7 +143,7 @@ def _needs(cut: Callable[..., TokenCounts], s: Sequences, *args: Any) -> tuple[j
 
 def _rounded(need: int, padded: int, steps: int) -> int | None:
     step = max(MIN_STEP, math.ceil(padded / steps / 16) * 16)
-    # Use finer steps if the real tokens are far fewer than the padded size, as when only a few rows are long.
+    # Round the buffer size more finely if the batch is mostly padding, as when only a few rows are long.
     while need <= step // 2 and step >= 2 * MIN_STEP:
         step //= 2
     budget = math.ceil(need / step) * step
@@ -185,7 +181,7 @@ def map_tokens(fn: Callable[..., Any], *arrays: Any, chunk: int = 1024) -> Any:
 
 
 class TokenChunks:
-    """Runs `map_tokens` on packed responses, which skips their padding."""
+    """Applies a per-token function to the responses' tokens, chunk by chunk, skipping the padding."""
 
     def __init__(self, sequences: Sequences, chunk: int) -> None:
         live = live_slots(sequences.response_mask, sequences.response.shape[-1])
@@ -205,7 +201,7 @@ class TokenChunks:
 class Selection(NamedTuple):
     """A subset of the [B, G] responses, which `take` gathers into [rows, 1, ...] arrays.
 
-    If there is a row for every response, nothing is gathered, and the arrays stay [B, G, ...].
+    If all responses are selected, `take` may leave the arrays as [B, G, ...].
     """
 
     packing: Packing
@@ -231,11 +227,11 @@ class DecodeBatch(NamedTuple):
     active: jax.Array  # [B, G], false if the response has stopped, or is waiting for a KV cache row
     cached: Selection  # the responses that have a row in the KV cache, in row order
     computed: Selection  # the responses that go through the matmuls in this step
-    shared_slot: Any = None  # set if all active responses are at this token index; speeds up cache writes
+    shared_slot: Any = None  # the current token index, if all responses share it; speeds up cache writes
 
     @classmethod
     def together(cls, slot: jax.Array | int, shape: tuple[int, ...]) -> "DecodeBatch":
-        """Builds a batch of [B, G] = `shape` responses that are all active and all at token index `slot`."""
+        """Builds a decoding step's batch in which every response is active and at token index `slot`."""
         return cls.of(jnp.full(shape, slot), jnp.ones(shape, bool), None)._replace(shared_slot=slot)
 
     @classmethod

@@ -17,7 +17,7 @@ class Head:
     outputs: int = 1
     bias: bool = True
     activation: str | None = None  # if set, a hidden layer with this activation precedes the output
-    width: int | None = None  # the hidden layer's width; by default that of the model
+    width: int | None = None  # the width of the head's hidden layer; None means the model's width
     layer_bias: bool = True
     norm_eps: float | None = None  # if set, a LayerNorm without a bias follows the hidden layer
 
@@ -34,7 +34,7 @@ class Rotary:
     """RoPE. With n frequencies, features i and i + n are rotated as a pair, by position * frequencies[i]."""
 
     frequencies: tuple[float, ...]
-    amplitude: float = 1.0  # multiplies the rotated features
+    amplitude: float = 1.0  # scale factor on RoPE's cos and sin
 
 
 @dataclass(frozen=True)
@@ -114,9 +114,9 @@ class Architecture:
     by_layer: tuple[tuple[str, tuple[Any, ...]], ...] = ()
 
     positions: Learned | Rotary | Relative = Learned()
-    # The number of token type embeddings. "words" looks the types up in the word embeddings instead.
+    # The number of token type embeddings, or "words" to embed type ids with the word embedding table.
     token_types: int | Literal["words"] = 0
-    # (token id, type id) pairs. Each such token gives its type to itself and to the tokens that follow.
+    # (marker token id, token type id) pairs. A marker sets the token type from itself up to the next marker.
     type_markers: tuple[tuple[int, int], ...] = ()
     embed_scale: float = 1.0
 
@@ -144,7 +144,7 @@ class Architecture:
 
     @functools.cached_property
     def blocks(self) -> tuple["Architecture", ...]:
-        """One `Architecture` per block, with the values of `by_layer` filled in."""
+        """One `Architecture` per block, with that block's own values of the fields in `by_layer`."""
         overrides = ({name: values[i] for name, values in self.by_layer} for i in range(self.layers))
         return tuple(replace(self, by_layer=(), **x) for x in overrides)
 

@@ -1,7 +1,6 @@
 """The Linen modules. Inside a block, tokens are packed as [devices, 1, tokens, D].
 
-Only attention and recurrences unpack them to padded rows [B, G, T, ...]. A prompt or an encoder's input has G
-= 1.
+Only attention and recurrences unpack them to padded rows [B, G, T, ...]. G is 1 for prompts and encoders.
 """
 
 import functools
@@ -43,7 +42,7 @@ JOINED = {
 
 
 class Dense(nn.Module):
-    """Computes x W^T + b in x's dtype. W is [out, in], which is faster for the few rows of a decoding step.
+    """Computes x W^T + b in x's dtype. W is stored as [out, in], because that layout decodes faster.
 
     If the parameters include LoRA factors, the weight is W + lora_scale B A, which is never materialised.
     """

@@ -14,9 +14,8 @@ from jax.typing import DTypeLike
 
 from rlhf_jax.parallel import sharding
 
-# `ragged_dot` has a real kernel only on TPUs. Elsewhere XLA multiplies every row by every expert. Up to
-# `FEW_ROWS` rows, the wasted work is cheap compared with reading the weights. Larger inputs are cut into
-# tiles that each go through one expert.
+# On CPUs and GPUs, `ragged_dot` multiplies every row by every expert. For up to `FEW_ROWS` rows, that waste
+# costs less than reading the weights. Larger inputs are instead cut into tiles of one expert's rows each.
 FEW_ROWS = 256
 
 
@@ -57,7 +56,7 @@ def linear(x: jax.Array, weight: jax.Array, result_type: DTypeLike | None = None
 
 
 def per_row(vector: jax.Array, x: jax.Array) -> jax.Array:
-    """Prepares a bias or scale `vector` to be added to, or multiplied with, every row of x.
+    """Returns a bias or scale `vector` in a form that broadcasts over the rows of x.
 
     On a CPU, the vector's gradient is computed as a matmul, which is faster than a sum over the rows.
     """
@@ -73,15 +72,15 @@ def _repeated(rows: int, vector: jax.Array) -> jax.Array:
 
 @_repeated.defjvp
 def _repeated_jvp(rows: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    # The gradient is a matmul with ones. The barrier and the second row of ones keep XLA from simplifying
-    # that matmul into a sum, which is slow on a CPU.
+    # Sum the gradient over the rows by a matmul with ones, which is faster on a CPU than a reduction. The
+    # barrier and a dummy second row of ones keep XLA from turning the matmul back into a reduction.
     ones = jax.lax.optimization_barrier(jnp.ones((2, rows), tangents[0].dtype))
     tangent = jnp.stack([tangents[0], jnp.zeros_like(primals[0])])
     return _repeated(rows, *primals), einsum("kn,kd->nd", ones, tangent)
 
 
 def float32_linear(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """Computes `linear` with a float32 result. Both matmuls of the backward pass stay in x's dtype."""
+    """Computes x W^T with a float32 result. The backward pass still runs in x's dtype."""
     return linear(x, weight) if x.dtype == jnp.float32 else _widening_linear(x, weight.astype(x.dtype))
 
 
@@ -109,12 +108,11 @@ def apply_experts(
     """
     matrices = [w.astype(x.dtype) for w in matrices]
 
-    # Each device learns which experts it holds from a sharded array of ids. `jax.lax.axis_index` would give
-    # wrong values on the sampler's mesh.
+    # The expert ids are sharded like the experts' weights, and so tell each device which experts it holds.
+    # `jax.lax.axis_index` cannot do that, because it is wrong on the mesh that is used for generation.
     numbered = jnp.arange(len(matrices[0])), matrices
 
-    # Recomputed in the backward pass, which would otherwise store a copy of an expert's weights for each tile
-    # of rows.
+    # Without `jax.checkpoint`, the backward pass would keep one copy of an expert's weights per token tile.
     @jax.checkpoint
     def on_device(x: jax.Array, chosen: jax.Array, weights: jax.Array, numbered: tuple) -> jax.Array:
         expert_ids, matrices = numbered

@@ -32,7 +32,7 @@ def frozen_depth(arch: Architecture, trained_blocks: int | None) -> int | None:
 
 
 def trainable(params: Params, arch: Architecture, depth: int | None) -> Params:
-    """Returns the parameters above the lowest `depth` blocks, or all of them if `depth` is None.
+    """Returns the parameters to train if the lowest `depth` blocks are frozen. None freezes nothing.
 
     If `depth` is given, the encoder and the embeddings are left out, and so is an LM head tied to them.
     """

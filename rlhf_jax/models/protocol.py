@@ -52,7 +52,7 @@ class Model(Protocol):
     # Forward passes over whole sequences
 
     def frozen_activations(self, params: Params, sequences: Sequences, depth: int = 0) -> FrozenActivations:
-        """Returns the activations after the lowest `depth` blocks. Called only if those blocks are frozen."""
+        """Returns the activations after the lowest `depth` blocks, which must be frozen."""
 
     def hidden_and_routed(
         self, params: Params, sequences: Sequences, frozen: FrozenActivations | None = None, /

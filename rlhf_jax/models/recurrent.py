@@ -24,7 +24,7 @@ CHUNK = 64  # tokens per chunk. Only the states between chunks are stored for th
 
 class State(NamedTuple):
     matrix: jax.Array  # [B, G, value heads, key_dim, value_dim] in float32
-    recent: jax.Array  # [B, G, convolution - 1, channels], the convolution's last inputs
+    recent: jax.Array  # [B, G, kernel size - 1, channels], the causal convolution's latest inputs
 
     @classmethod
     def empty(cls, sizes: Recurrence, rows: tuple[int, ...], dtype: DTypeLike) -> "State":
@@ -45,8 +45,8 @@ def mix(
 ) -> tuple[jax.Array, State]:
     """Runs the recurrence. Returns the packed output [..., value heads, value_dim] and the final state.
 
-    `inputs` are three packed arrays: q, k and v concatenated, the log decay, and the write strength. If
-    `cache` is given, this is one decoding step.
+    `inputs` are three packed arrays: the concatenated qkv, the log decay, and the write strength (beta).
+    If `cache` is given, runs one decoding step.
     """
     rows = [metadata.packing.unpack(x) for x in inputs]
     if cache is None:
@@ -132,10 +132,9 @@ def _in_chunks(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
         kept = jnp.exp(total)[..., None]
 
         def read(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-            """For queries or keys x, returns two terms of the delta rule, both with decay applied.
+            """Returns x S and the causally masked x K^T, both with decay applied.
 
-            The first is x times the state at the chunk's start. The second is the dot products of x with the
-            chunk's keys up to the same token.
+            x is the chunk's queries or keys, K is its keys, and S is the state matrix at its start.
             """
             return kept * einsum("...tk,...kv->...tv", x, matrix), fading * einsum("...tk,...sk->...ts", x, k)
 

@@ -43,7 +43,7 @@ class Cache:
     prompt: list  # shared by a prompt's G responses, and never written while decoding
     # Per layer: [B, G, heads, max tokens, head_dim], or [cache rows, 1, ...] under continuous batching.
     responses: list
-    metadata: AttentionMetadata  # covers every response position that the cache can hold
+    metadata: AttentionMetadata  # token positions for the whole KV cache, including its unfilled part
 
 
 @functools.partial(jax.jit, static_argnames=("layer", "remat"))
@@ -54,7 +54,7 @@ def _run(layer: nn.Module, remat: bool, params: Params, *args: Any) -> Any:
 
 
 def _self_metadata(mask: jax.Array, budget: int | None) -> AttentionMetadata:
-    """Returns the metadata for self-attention within [B, T] rows that have no separate prompt."""
+    """Returns the attention metadata for [B, T] sequences that attend only to their own tokens."""
     positions = positions_of(mask)
     return AttentionMetadata(positions, positions, packing=Packing.of(mask[:, None], budget))
 
@@ -72,7 +72,7 @@ def _joined(block: Params) -> Params:
 
 @dataclass(frozen=True)
 class Transformer:
-    """An architecture, with options such as dtype. It holds no weights, so jit can treat it as static."""
+    """A transformer's forward passes and options. It holds no weights, so jit can treat it as static."""
 
     arch: Architecture
     dtype: Any = jnp.float32
@@ -273,8 +273,7 @@ class Transformer:
     def logits(self, params: Params, hidden: jax.Array) -> jax.Array:
         """Maps hidden states [B, ..., D] to float32 logits [B, ..., V].
 
-        For whole responses, call this method through `map_tokens`, so that not all logits are in memory at
-        once.
+        For whole responses, call this method through `map_tokens`, which limits the logits' memory.
         """
         logits = self.project(self.vocabulary(params), hidden)
         return constrain(logits, ROWS, *[None] * (hidden.ndim - 2), "tensor")
@@ -316,8 +315,6 @@ class Transformer:
             return masked_mean(hidden.astype(jnp.float32), mask[..., None], axis=1)
         return jnp.take_along_axis(hidden, mask.argmax(1)[:, None, None], axis=1)[:, 0]
 
-    # Internals
-
     def _state_of_pairs(self, params: Params, s: Sequences) -> jax.Array:
         batch, group, length = s.response.shape
         width = s.prompt.shape[1]
@@ -342,7 +339,7 @@ class Transformer:
     def _read_prompt(
         self, params: Params, prompt: jax.Array, mask: jax.Array, types: jax.Array | None, budget: int | None
     ) -> jax.Array:
-        """Returns the prompt's embeddings without its last token, or the encoder's output if there is one."""
+        """Embeds all but the prompt's last token. An encoder-decoder model instead encodes the prompt."""
         if self.arch.encoder:
             return self._run_encoder(self.arch.encoder, params, prompt, mask, budget)[:, None]
         tokens = select(mask, prompt)[:, None, :-1]
@@ -398,7 +395,7 @@ class Transformer:
     ) -> tuple[jax.Array, list, list[jax.Array]]:
         """Runs the blocks in `layers`. Returns their output, keys and values, and token counts per expert.
 
-        `states` is up to two lists with one entry per layer: the prompt's KV cache, then the responses'.
+        The optional `states` are the prompt's KV cache and then the responses', each a list over the layers.
         """
         keys_values, routed = [], []
         for layer, *state in zip(layers, *states, strict=True):
@@ -452,8 +449,8 @@ class Transformer:
         response, _, upper_routed = self._layers(params, range(joint, depth), response, metadata, prompt_kv)
         response = metadata.packing.unpack(response)
         if prompt_metadata.packing.fill is not None:
-            # If the prompts overflowed their packing buffer, `fill` is NaN. Add it to the responses directly,
-            # because a sliding window could keep the prompts' NaNs from reaching them.
+            # `fill` is NaN if the prompts overflowed their packing buffer, else 0. Add it to the responses so
+            # that an overflow always shows, even if a sliding window hides the prompts from the responses.
             response += prompt_metadata.packing.fill.astype(self.dtype)
         if slots < width:
             # Only the first `slots` response positions were computed. Pad back to the full width, and return
@@ -473,8 +470,8 @@ def relative_bucket(offsets: jax.Array, relative: Relative, *, causal: bool) -> 
     """Maps offsets (key position - query position) to rows of the relative position bias table.
 
     In each direction, half of the buckets hold one distance each, and the rest hold ever wider ranges, up to
-    `max_distance`. Bucket edges are computed on the host, because distances such as 16 lie exactly on an
-    edge, where a device's logarithm may round down.
+    `max_distance`. Buckets are assigned in NumPy, because an accelerator's less exact logarithm could put a
+    distance that lies on a bucket edge, such as 16, into the lower bucket.
     """
     count = relative.buckets if causal else relative.buckets // 2
     exact, limit = count // 2, relative.max_distance

@@ -25,7 +25,7 @@ from rlhf_jax.parallel import sharding
 T = TypeVar("T")
 Rows = TypeVar("Rows", list, range, np.ndarray)
 SHUTDOWN_TIMEOUT = 60  # seconds that a finished process waits for the others
-# The TPU runtime connects a pod's hosts whatever JAX's settings are, unless TPU_PROCESS_BOUNDS stops it.
+# The TPU runtime connects a pod's hosts even without `jax.distributed`, unless TPU_PROCESS_BOUNDS is 1,1,1.
 HOW_TO_RUN_ALONE = "give --coordinator=none, and on a TPU pod also set TPU_PROCESS_BOUNDS=1,1,1"
 
 
@@ -55,7 +55,7 @@ def connect(coordinator: str | None = None, count: int | None = None, index: int
     initialize = functools.partial(jax.distributed.initialize, shutdown_timeout_seconds=SHUTDOWN_TIMEOUT)
     try:
         if explicit:
-            # A coordinator on localhost listens only on that address, so other machines cannot connect.
+            # Bind a localhost coordinator to the loopback address, to keep other machines from connecting.
             is_loopback = str(coordinator).startswith(("127.", "localhost:"))
             bind: dict[str, Any] = {"coordinator_bind_address": coordinator if is_loopback else None}
             initialize(coordinator, count, index, cluster_detection_method="deactivate", **bind)
@@ -71,8 +71,8 @@ def connect(coordinator: str | None = None, count: int | None = None, index: int
 def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     """Returns the indices of the visible GPUs that belong to this Slurm task, or None to let JAX choose.
 
-    By default JAX takes GPU number SLURM_LOCALID. That leaves GPUs idle if the task has several, and that GPU
-    may not exist if Slurm shows each task only its own GPUs.
+    By default JAX takes GPU number SLURM_LOCALID. A task with several GPUs would then use only one, and the
+    number may be out of range if Slurm shows each task only its own GPUs.
     """
     gpus, tasks = environment.get("CUDA_VISIBLE_DEVICES"), environment.get("SLURM_STEP_NUM_TASKS")
     if not (gpus and tasks) or environment.get("JAX_LOCAL_DEVICE_IDS"):
@@ -128,7 +128,7 @@ def to_global(tree: T) -> T:
             return np.concatenate(outlines)
         if all(isinstance(x, jax.ShapeDtypeStruct) for x in outlines) and len(set(outlines)) == 1:
             return _join_on_devices(rows)
-        return np.concatenate(all_gather(rows))  # the hosts' shapes or dtypes differ
+        return np.concatenate(all_gather(rows))  # fallback if shapes or dtypes differ between hosts
 
     tree = jax.tree.map(np.asarray, tree)
     return jax.tree.map(join, tree, *all_gather(jax.tree.map(outline, tree)))

@@ -69,8 +69,7 @@ def make_mesh(data: int | None = None, fsdp: int | None = 1, tensor: int = 1) ->
         # Hosts or TPU slices linked only by a network have no common topology. Keep the devices in order, so
         # that the slow links fall on the outermost mesh axis.
         return Mesh(np.reshape(devices, shape), AXES, AUTO)
-    # Allow splitting the TPU's physical axes. Otherwise each mesh axis's size would have to be a product of
-    # whole physical axis sizes.
+    # Let several mesh axes share one dimension of the TPU's physical grid, so that any mesh shape works.
     grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, AXES, AUTO)
 
@@ -97,7 +96,7 @@ def abstract_mesh(shape: Sequence[int], device: AbstractDevice | None = None) ->
 
 
 def device() -> Any:
-    """Returns one of the mesh's devices, or an abstract stand-in with its `platform` and `device_kind`."""
+    """Returns a device, real or abstract, that has the current mesh's `platform` and `device_kind`."""
     return jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
 
 
@@ -118,7 +117,7 @@ def current_shape() -> tuple[int, ...]:
 
 
 def fit(shape: Sequence[int], axes: Sequence[Axis]) -> PartitionSpec:
-    """Returns a partition spec of `axes`, without any mesh axis whose size does not divide its dimension.
+    """Returns a spec that shards `shape` over `axes`, but replicates dimensions that do not split evenly.
 
     For example, GPT-2's vocabulary of 50,257 cannot be sharded over two devices, so it is replicated.
     """
@@ -137,12 +136,12 @@ def path_name(path: Sequence[Any]) -> str:
 
 
 def key_for(axes: Sequence[str | None]) -> str:
-    """Returns a dict key that encodes `axes`. An array stored under it is sharded by `axes`, not `RULES`."""
+    """Returns a dict key that makes the array stored under it shard over `axes`, overriding `RULES`."""
     return f"axes({','.join(axis or '' for axis in axes)})"
 
 
 def spec_for(path: Sequence[Any], leaf: Any, without: str | None = None) -> PartitionSpec:
-    """Returns the partition spec of the leaf at `path`, replicated along the mesh axis `without`."""
+    """Returns the partition spec of the leaf at `path`. `without` names a mesh axis not to shard over."""
     name = path_name(path)
     if key := re.search(r"axes\(([\w,]*)\)$", name):
         axes: Sequence[Axis] = [axis or None for axis in key[1].split(",")]
@@ -232,7 +231,7 @@ def after(earlier: Any, inputs: Any) -> Any:
 
 
 def gradients_together(tree: Any) -> Any:
-    """Returns `tree` unchanged, but makes the backward pass finish all of `tree`'s gradients at this point.
+    """Returns `tree` unchanged, but makes the backward pass finish all its gradients before going on.
 
     Otherwise XLA postpones the weights' gradients, and keeps many layers' activations in memory for them. On
     a CPU, this function does nothing.
@@ -252,7 +251,7 @@ def _together(leaves: list) -> list:
 def _together_jvp(primals: tuple, tangents: tuple) -> tuple[list, list]:
     """Passes the tangents through one optimization barrier, so that their gradients are computed together.
 
-    Frozen weights have symbolic zero tangents. These skip the barrier, or XLA would compute their gradients.
+    The symbolic zero tangents of frozen weights skip the barrier, so that no gradient is computed for them.
     """
     zero = jax.custom_derivatives.SymbolicZero
     held = iter(jax.lax.optimization_barrier([x for x in tangents[0] if not isinstance(x, zero)]))

@@ -76,8 +76,8 @@ def self_attention(
     y = run(_scaled(query, arch), kv, prompt_kv, layout)
 
     if in_tiles:
-        # The tiled kernel used one packed row that may include the prompts. Callers expect only the
-        # responses' keys and values, as padded rows.
+        # For the tiled kernel, prompt and response tokens were packed into one row. Extract the responses'
+        # keys and values as padded rows, which is the form that callers expect.
         packed = (_merge_heads(x, layout)[:, :, -metadata.packing.size :] for x in kv)
         kv = KeyValues(*(split_heads(x, metadata, arch) for x in packed))
     return _merge_heads(y, layout), kv
@@ -94,7 +94,7 @@ def cross_attention(
 def prompt_first(
     mix: Callable, inputs: Sequence[jax.Array], metadata: AttentionMetadata, prompt_kv: Any
 ) -> tuple[jax.Array, Any]:
-    """Runs `mix` (attention or a recurrence) on the prompt's tokens, if any, then on the responses'."""
+    """Runs `mix` (attention or a recurrence) first on any prompt tokens, then on the response tokens."""
     if metadata.prompt is None:
         return mix(inputs, metadata, prompt_kv)
     prompt, response = zip(*(jnp.split(x, [metadata.prompt.packing.size], 2) for x in inputs), strict=True)
@@ -106,7 +106,7 @@ def prompt_first(
 def for_decoding(
     kernel: str, prompt_cache: list, metadata: AttentionMetadata
 ) -> tuple[list, AttentionMetadata]:
-    """Lays out the prompt's KV cache for `kernel`. For cuDNN, reverses the tokens to get right padding."""
+    """Reverses the prompt's left-padded KV cache if `kernel` is cuDNN, which needs right padding."""
     if kernel != "cudnn":
         return prompt_cache, metadata
     flip = functools.partial(jax.tree.map, lambda x: jnp.flip(x, 3))
@@ -159,7 +159,7 @@ def choose(wanted: str, arch: Architecture, dtype: jnp.dtype) -> tuple[str, str]
     elif kernel == "cudnn" and arch.attention_cap:
         obstacle = "cuDNN's kernel cannot cap the attention scores"
     elif dtype != jnp.bfloat16 and wanted != "splash":
-        # Splash accepts float32 but rounds it in its matmuls, so float32 uses splash only on request.
+        # The splash kernel rounds float32 in its matmuls, so "auto" does not pick it for a float32 model.
         obstacle = "the fused kernel needs model.dtype = 'bfloat16'"
     else:
         shape = (arch.heads, arch.kv_heads, arch.head_dim)
@@ -176,8 +176,8 @@ def _trial(
 ) -> str | None:
     """Returns the reason why the kernel is unusable, or None if it works.
 
-    Drivers and chips vary, so the kernel must match plain attention on a small input. For a device that is
-    not attached, the kernel is only traced, which still catches shapes that JAX rejects.
+    Drivers and chips vary, so the kernel must match plain attention on a small input. If this host has no
+    device of `device_kind`, the kernel is only traced, which still catches shapes that JAX rejects.
     """
     heads, kv_heads, size = shape
     random = np.random.default_rng(0)
@@ -218,7 +218,7 @@ def _trial(
                 fused.trace(arrays)
                 return None
             outputs = jax.device_get(fused(arrays))
-        # JAX, Pallas, XLA and cuDNN each raise their own exception types
+        # Catch everything, because JAX, Pallas, XLA and cuDNN each raise their own exception types.
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             return f"{kernel} does not run here ({reason[:200]})"

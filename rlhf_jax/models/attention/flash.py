@@ -36,8 +36,7 @@ def cudnn(
 
     cuDNN takes right-padded rows, and its causal mask aligns the first query with the first key. Responses to
     a shared prompt therefore need two calls: one over their own keys, and one in which all G of them read a
-    single copy of the prompt's keys. The two results are weighted by their shares of the softmax's
-    denominator.
+    single copy of the prompt's keys. The two results are merged using their log-sum-exps.
     """
     batch, group, _, length, _ = query.shape
     real, window = metadata.key_positions >= 0, metadata.window
@@ -50,8 +49,8 @@ def cudnn(
     if not window or window >= width + length:
         return _sharded_call(_after_prompt, [query, *kv, *prompt_kv], [lengths, prompt_lengths])
 
-    # A sliding window cannot be split between a prompt call and a response call to cuDNN. So append each
-    # response to a temporary copy of its prompt, and make a single call.
+    # cuDNN can apply a sliding window only within one call, so prompt and response cannot be attended to
+    # separately. Append each response to a temporary copy of its prompt instead.
     prompt = [jnp.zeros_like(query, shape=(batch, 1, query.shape[2], width, query.shape[4])), *prompt_kv]
     joined = [jnp.concatenate([x.repeat(group, 1), y], 3) for x, y in zip(prompt, [query, *kv], strict=True)]
     extents = [prompt_lengths[:, None] + lengths, width - prompt_lengths]
@@ -109,7 +108,7 @@ def _causal(
 ) -> jax.Array:
     """Runs causal self-attention through cuDNN.
 
-    Each row has `lengths` [B, G] real tokens. They begin at index `start` [B], or at 0 if `start` is None.
+    Sequence (b, g) has `lengths[b, g]` real tokens, starting at index `start[b]`, or 0 if `start` is None.
     """
     q, k, v = (_masked(lengths, x if start is None else _roll(x, -start)) for x in (q, k, v))
     y = _masked(lengths, _cudnn_call(q, k, v, lengths, lengths, causal=True, window=window)[0])
@@ -205,9 +204,9 @@ def _cudnn_call(
         y, lse = call(*map(rows, (q, k, v)))
         return [groups(y, q), groups(lse.swapaxes(1, 2), q)]
 
-    # cuDNN's backward pass is reached through `jax.vjp`, which saves the forward call's output and
-    # log-sum-exp. Both are swapped for the arrays in `backward`. Nothing then uses the forward call, so XLA
-    # removes it.
+    # JAX offers cuDNN's backward pass only through `jax.vjp`, which also traces a forward call and saves its
+    # output and log-sum-exp. Replace these two residuals with the arrays in `backward`. The forward call is
+    # then dead code, which XLA removes.
     (y, lse), vjp = jax.vjp(call, *map(rows, (q, k, v)))
     result, joint_lse, gradient = map(rows, backward)
     replacements = {id(y): result, id(lse): joint_lse.swapaxes(1, 2)}
@@ -221,7 +220,7 @@ def _cudnn_attention(*operands: jax.Array, causal: bool = False, **options: Any)
 
     Returns the output, and the log-sum-exp of the scores as [batch, heads, queries].
     """
-    # `jax.nn.dot_product_attention` wraps this private function, but rounds the log-sum-exp to bfloat16.
+    # Use JAX's private function, because `jax.nn.dot_product_attention` rounds the log-sum-exp to bfloat16.
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
     queries, keys = (jnp.maximum(x, 1).ravel().astype(jnp.int32) for x in operands[3:])
@@ -325,7 +324,7 @@ def _pad_for_splash(x: jax.Array, axis: int) -> jax.Array:
 
 
 class Tiles(NamedTuple):
-    """Blocks of queries and of keys, and the pairs of blocks that are not fully masked."""
+    """The block layout of tiled attention, with the (query block, key block) pairs to compute."""
 
     queries: Segments  # [query blocks, TILE x query heads per KV head]
     keys: Segments  # [key blocks, TILE]
@@ -396,7 +395,7 @@ def _tiled_on_device(
     def tokens_last(x: jax.Array) -> jax.Array:
         """Reshapes x to [blocks, KV heads, head_dim, tokens].
 
-        Query heads that share a KV head are laid side by side on the token axis.
+        Query heads that share a KV head are concatenated along the token axis.
         """
         x = blocks(x.swapaxes(2, 3).reshape(-1, kv_heads, x.shape[2] // kv_heads, width))
         return jax.lax.collapse(x.transpose(0, 2, 4, 3, 1), 3)
@@ -431,7 +430,7 @@ def _visible_tiles(queries: Segments, keys: Segments, window: int | None) -> tup
 
 
 def _tile_mask(tiles: Tiles, n: jax.Array, window: int | None) -> jax.Array:
-    """Returns the attention mask [keys, queries] of block pair n."""
+    """Returns the attention mask [keys, queries] of the n-th (query block, key block) pair."""
     query = Segments(*(x[tiles.pairs[n, 0]] for x in tiles.queries))
     key = Segments(*(x[tiles.pairs[n, 1], :, None] for x in tiles.keys))
     distance = query.position - key.position

@@ -41,16 +41,16 @@ class AttentionMetadata(NamedTuple):
     """
 
     query_positions: jax.Array  # [B, T], or [B, G, 1] in a decoding step
-    key_positions: jax.Array  # [B, S], for the sequence's own keys
+    key_positions: jax.Array  # [B, S]; excludes the keys of a separately cached prompt
     prompt_positions: Any = None  # [B, P], for the keys in the prompt's KV cache; None if there is no prompt
-    # Added to the scores of the sequence's own keys, not the prompt's. [H, T, S] or [B, G, H, 1, S].
+    # The attention bias, [H, T, S] or [B, G, H, 1, S]. It is not applied to the keys of a cached prompt.
     bias: jax.Array | None = None
-    lengths: jax.Array | None = None  # [B, G]; if set, outputs beyond each response's length are unused
+    lengths: jax.Array | None = None  # [B, G], response lengths; a kernel may skip the positions beyond them
     packing: Any = None  # the `Packing` that converts the query tokens between packed and padded form
-    # The prompt's own metadata, set if the packed input has the prompt's tokens before the responses'.
+    # The prompts' attention metadata. Set only if prompt and response tokens are packed into one input.
     prompt: "AttentionMetadata | None" = None
     decode_batch: Any = None  # the `DecodeBatch` of a decoding step
-    segments: Segments | None = None  # set if one row holds many sequences
+    segments: Segments | None = None  # set if several sequences are packed into one row
     # The sliding window: a query attends only to keys fewer than `window` positions away. The attention layer
     # sets `window` and `cap` itself, so they stay Python numbers and are never traced by jit.
     window: int | None = None
@@ -69,7 +69,7 @@ class Partial(NamedTuple):
 
     @classmethod
     def of(cls, scores: jax.Array, mix: Callable[[jax.Array], jax.Array]) -> "Partial":
-        """Takes the softmax of `scores`. `mix` maps the softmax weights to a weighted sum of values."""
+        """Computes attention from `scores`. `mix` maps the softmax weights to a weighted sum of values."""
         peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - peak)
         mass = weights.sum(-1, keepdims=True)
@@ -167,7 +167,7 @@ def _scores(
 
 
 def on_each_device(fn: Callable, qkv: list[jax.Array], masks: list, head_axis: int) -> Any:
-    """Runs `fn(qkv, masks)` on each device's rows and heads, since XLA cannot partition a fused kernel."""
+    """Runs `fn(qkv, masks)` on each device's shard, because XLA cannot partition a fused kernel itself."""
     if jax.sharding.get_abstract_mesh().size <= 1:
         return fn(qkv, masks)
     heads = sharding.fit(qkv[1].shape, [sharding.ROWS, *[None] * (head_axis - 1), "tensor"])
