@@ -154,7 +154,7 @@ class Moments(NamedTuple):
 
     @property
     def std(self) -> jax.Array:
-        """The standard deviation, or 1 until the scores vary, so that dividing by it is always safe."""
+        """The standard deviation, or 1 if all scores so far are equal, so that dividing by it is safe."""
         std = jnp.sqrt(self.squares / jnp.maximum(self.count - 1, 1))
         return jnp.where(std > 1e-6 * jnp.maximum(jnp.abs(self.mean), 1e-6), std, 1.0)
 
@@ -167,13 +167,13 @@ class Shaping:
     missing_eos_score: float | None = setting(None, FINITE)
     missing_eos_penalty: float = 0.0  # subtracted from an unfinished response's score, as in TRL
     clip: float | None = setting(None, POSITIVE)
-    # Whether to divide scores by nothing, by their running standard deviation, or by the fixed `std`.
+    # "running" divides scores by their running standard deviation, and "fixed" divides them by `std`.
     scale: str = setting("none", ("none", "running", "fixed"))
     std: float = setting(1.0, POSITIVE, needs=(lambda s: s.scale == "fixed", "unless score.scale is 'fixed'"))
     center_groups: bool = False
 
     def counted(self, scored: jax.Array, finished: jax.Array) -> jax.Array:
-        """Returns a mask of the responses that have a score, from a reward or from `missing_eos_score`."""
+        """Returns a mask of the responses that got a reward, or a fixed score for lacking a stop token."""
         return scored if self.missing_eos_score is None else scored | ~finished
 
     def __call__(
@@ -189,10 +189,10 @@ class Shaping:
         return center_groups(scores, counted) if self.center_groups else scores, moments
 
     def token_factor(self, scores: jax.Array, finished: jax.Array, moments: Moments) -> jax.Array:
-        """Returns the factor [B, G] by which shaping scaled each response's total reward.
+        """Returns the factor [B, G] by which clipping and normalisation scaled each response's reward.
 
         Multiply per-token rewards by it to keep them consistent with the total. `scores` are the totals
-        before shaping, and `moments` are the updated statistics that shaping returned.
+        passed to `__call__`, and `moments` are the running statistics that it returned.
         """
         factor = jnp.ones_like(scores) if self.missing_eos_score is None else finished.astype(scores.dtype)
         if self.clip is not None:

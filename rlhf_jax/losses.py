@@ -1,4 +1,4 @@
-"""Losses as plain functions of arrays. They are unreduced: `masked_mean` gives the usual token mean.
+"""Losses as plain functions of arrays. They are unreduced: apply `masked_mean` to average over tokens.
 
 Outside the mask, a loss and its gradient are 0, whatever the inputs hold there.
 """
@@ -133,11 +133,10 @@ def sampler_weights(logprobs: jax.Array, sampler_logprobs: jax.Array, *, cap: fl
 
 
 def grpo_weights(mask: jax.Array, reduction: str = "dapo", *, max_length: int | None = None) -> jax.Array:
-    """Returns the weights that reduce a whole update's token losses to one loss, sum(weights * losses).
+    """Returns per-token weights such that sum(weights * losses) is the loss of a whole minibatch.
 
-    `dapo` divides by the token count. `bnpo` is identical here, because tokens are counted over all
-    microbatches. `grpo` averages the per-response means. `dr_grpo` divides by the number of responses times
-    `max_length`, which defaults to R.
+    `dapo` and `bnpo` both divide by the minibatch's token count. `grpo` averages the per-response means.
+    `dr_grpo` divides by the number of responses times `max_length`, which defaults to R.
     """
     responses = mask.size // mask.shape[-1]
     if reduction in ("dapo", "bnpo"):
@@ -152,7 +151,7 @@ def grpo_weights(mask: jax.Array, reduction: str = "dapo", *, max_length: int | 
 def coati_policy_loss(
     logprobs: jax.Array, old_logprobs: jax.Array, advantages: jax.Array, mask: jax.Array, *, clip: float = 0.2
 ) -> Clipped:
-    """Returns each response's mean of `grpo_policy_loss`, and its fraction of clipped tokens."""
+    """Returns, for each response, the token mean of `grpo_policy_loss` and the fraction of tokens clipped."""
     tokens = grpo_policy_loss(logprobs, old_logprobs, advantages, mask, clip=clip)
     return Clipped(*(masked_mean(x, mask, -1) for x in tokens))
 

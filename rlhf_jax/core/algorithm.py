@@ -67,9 +67,9 @@ class Evaluator(NamedTuple):
     # (frozen weights, trained weights, data rows, step) -> arrays with one entry per row
     measure: Callable[[Params, Params, Batch, int], Metrics]
     summarize: Callable[[Metrics], Estimates]
-    # results of all rows -> the name and lines of each predictions file to write
+    # the results for all validation rows -> {file name: lines} of the prediction files to write
     files: Callable[[Metrics], dict[str, list[str]]] | None = None
-    # Builds the table (title, header, rows) that --mode=check prints for an algorithm that generates no text.
+    # Builds the table (title, header, rows) that a dry run (--mode=check) prints instead of sampled text.
     preview: Callable[[Metrics, Batch], tuple[str, list[str], list[list[str]]]] | None = None
 
 
@@ -116,14 +116,14 @@ class Algorithm:
     splits_groups: bool = False  # if True, a prompt's responses may be split across microbatches
     _: KW_ONLY
     needs_reward: bool = True  # if False, any rewards are only logged
-    # The default of the setting kl.estimator. None means k3 if `kl_in_loss` is set, and k1 otherwise.
+    # The algorithm's default KL estimator. None means Schulman's k3 if `kl_in_loss` is set, otherwise k1.
     kl_estimator: str | None = None
 
     # Settings
     settings_section: str | None = None  # the name of the algorithm's config section; defaults to `name`
     # Config defaults that the algorithm overrides, such as {"kl.coef": 0.1}.
     defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    reads: tuple[str, ...] = ()  # config fields that this algorithm uses but most others do not
+    reads: tuple[str, ...] = ()  # prefixes of algorithm-specific config fields that this algorithm accepts
     # Prefixes of the config fields that this algorithm does not use. A user must leave those fields unset.
     ignores: tuple[str, ...] = ()
     # Runs before any weights are loaded, and raises an error if the algorithm cannot train with this setup.
@@ -141,7 +141,7 @@ class Algorithm:
     offset: Callable[["Trainer", Params, Params], float | None] | None = None
 
     # Batches
-    encoder: Callable[[Encoder, Settings], Encoder] | None = None  # replaces the task's tokenisation of a row
+    encoder: Callable[[Encoder, Settings], Encoder] | None = None  # changes how data rows are tokenised
     # For offline algorithms: builds the function that turns data rows into the arrays to train on.
     experience: Callable[["Trainer"], Callable[[Batch], Experience]] | None = None
     # For offline algorithms: (trainer, frozen weights, trained weights, batch) -> the batch with added
@@ -151,7 +151,7 @@ class Algorithm:
     prefix: Callable[["Trainer", Batch, int], Prefix] | None = None
 
     # Loss and metrics
-    term_edits: tuple[Callable[[Terms], Terms], ...] = ()  # applied in order to the dict of loss terms
+    term_edits: tuple[Callable[[Terms], Terms], ...] = ()  # functions that modify the loss terms, in order
     mix: Mix | None = None
     # For online algorithms: computes extra metrics to log, as [B, G] arrays with one value per response.
     response_metrics: Callable[[Forward, Experience], Metrics] | None = None

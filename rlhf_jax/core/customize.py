@@ -83,7 +83,7 @@ def with_sampler_correction(algorithm: Algorithm, cap: float) -> Algorithm:
         def corrected(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:
             result = policy.fn(now, batch)
             values, metrics = result if isinstance(result, tuple) else (result, {})
-            # If the loss has one value per response, sum the token log-probs to get a matching ratio.
+            # A per-response loss needs a per-response importance ratio, so sum its tokens' log-probs.
             old = select(batch.mask, batch.logprobs).sum(range(values.ndim, 3))
             sampled = select(batch.mask, batch.sampler_logprobs).sum(range(values.ndim, 3))
             weights = losses.sampler_weights(old, sampled, cap=cap)
@@ -95,7 +95,7 @@ def with_sampler_correction(algorithm: Algorithm, cap: float) -> Algorithm:
 
 
 class ExperienceMaker(abc.ABC):
-    """Turns prompts into a batch of scored responses to train on, in your own loop or the library's."""
+    """Turns prompts into a batch of scored responses to train on. A custom training loop can use it too."""
 
     @abc.abstractmethod
     def make_experience(self, trained: Params, prompts: Any, key: jax.Array) -> Experience:
@@ -105,9 +105,8 @@ class ExperienceMaker(abc.ABC):
 class MakerStep(ExperienceMaker):
     """A training step that gets its batch from the user's `train.experience_maker`.
 
-    It is used in place of `online_step`. The user's maker is built by `wrap(self)`, so it can delegate to
-    this object's `make_experience`, which samples, scores and computes advantages as `online_step` does, and
-    keeps the rollout for the logs.
+    It replaces `online_step`. `wrap(self)` builds the user's `ExperienceMaker`, which may call this object's
+    `make_experience` to sample, score and compute advantages in the default way.
     """
 
     def __init__(self, wrap: Callable[[ExperienceMaker], ExperienceMaker]) -> None:
@@ -126,7 +125,7 @@ class MakerStep(ExperienceMaker):
             batch = self._maker.make_experience(state.trained, prompts, sample_key)
             rollout, state = self._outputs
         finally:
-            del self._inputs, self._outputs  # frees their device arrays, which would outlive the step
+            del self._inputs, self._outputs  # so that their device memory is freed after the step
         minibatches = trainer.updates.minibatches
         if not isinstance(batch, Experience) or len(batch.mask) % minibatches:
             raise UserError(

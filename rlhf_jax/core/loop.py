@@ -26,7 +26,7 @@ from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.settings import POSITIVE, setting
 
 MAX_WEIGHT = 1e6  # a run has diverged if a weight, or the norm of an update, exceeds this
-# A run fails if this many steps pass from its start without any response getting a reward.
+# Training fails if every reward is None during the first `MAX_UNSCORED_STEPS` steps.
 MAX_UNSCORED_STEPS = 8
 _LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _COMPILING = "/jax/core/compile/backend_compile_duration"
@@ -143,7 +143,7 @@ class Loop:
                 if diagnosis:
                     log.warning(f"Step {step} skipped an update that was not finite. {diagnosis}")
 
-                # Call `should_stop` only once per step, so that the run cannot stop without saving.
+                # Check for a stop request only once, so that saving and exiting use the same answer.
                 stopping = callbacks.should_stop()
                 is_due = save_every and step % save_every == 0
                 if stopping or is_due or self.finished(state) or int(state.best.step) == step:
@@ -171,14 +171,14 @@ class Loop:
             costs["time/update"] = result.updates.pop("time/update")
             of_batch = _means(hosts.all_gather(jax.device_get(result.metrics)))
         of_updates = _summarize(result.updates)
-        # A loss term with coef 0 is normally logged without the `loss/` prefix. Add the prefix if the name
-        # would clash with a rollout metric, such as `value`.
+        # A loss term with coefficient 0 is only a metric, and is logged under its bare name. If a rollout
+        # metric already has that name, such as `value`, log the term as `loss/<name>` instead.
         for name in trainer.terms.keys() & of_updates.keys() & of_batch.keys():
             of_updates[f"loss/{name}"] = of_updates.pop(name)
         if trainer.optimizer.custom is None:
             of_updates["learning_rate"] = trainer.optimizer.rate(step - 1)
         metrics = merged({"step": step}, of_batch, of_updates) | costs
-        # "step" was passed to `merged` only to make it reject a user's metric with that reserved name.
+        # "step" was included above only so that a user's metric named "step" raises a duplicate-name error.
         del metrics["step"]
         diagnosis = _diagnosis(result) if metrics["non_finite_updates"] else None
         return result.state, metrics, result.samples, diagnosis

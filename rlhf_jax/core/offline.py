@@ -19,7 +19,7 @@ def offline_step(trainer: Trainer, frozen: Params, state: State, rows: Batch, ke
 
 
 def prepare(trainer: Trainer, frozen: Params, trained: Params, rows: Batch) -> Experience:
-    """Joins all hosts' rows into one batch, and runs the algorithm's `measure` and `prepare` on it."""
+    """Joins all hosts' rows into one batch, and applies the algorithm's `measure` and `prepare` hooks."""
     algorithm, batch = trainer.algorithm, hosts.to_global(trainer.experience(rows))
     if algorithm.measure:
         batch = trainer.map(algorithm.measure, frozen, trained, batch)

@@ -32,7 +32,7 @@ def online_step(trainer: Trainer, frozen: Params, state: State, prompts: Batch, 
     policy = trainer.roles.policy(frozen, state.trained)
     rollout = generate(trainer, policy, prompts, sample_key, step)
     rollout = forward(trainer, frozen, state.trained, rollout)  # old and reference log-probs, and values
-    rollout = score(trainer, rollout)  # on the host, while the devices run the forward pass
+    rollout = score(trainer, rollout)  # runs on the host, overlapping the asynchronous forward pass
     rollout = replace_tied_groups(trainer, frozen, state.trained, rollout, sample_key)  # dynamic sampling
     rollout, state = add_advantages(trainer, rollout, state)
     state, updates = update(trainer, frozen, state, rollout.batch, update_key, step)
@@ -44,8 +44,8 @@ def online_step(trainer: Trainer, frozen: Params, state: State, prompts: Batch, 
 class Rollout:
     """A batch of sampled responses. Sampling, the forward pass and scoring each fill in more fields.
 
-    `batch`, `tokens` and `entropy` hold the rows of all hosts. After scoring, the other fields hold only the
-    rows of this host.
+    `batch`, `tokens` and `entropy` cover the responses of all hosts. After scoring, the other fields cover
+    only this host's responses.
     """
 
     prompts: Batch
@@ -120,7 +120,7 @@ def generate(
         logprobs_from_sampler=guided or reuses_logprobs,
     )
     if prefix:
-        # Start by marking every response token as forced. `_forward` then unmarks the sampled tokens.
+        # Mark all response tokens as forced for now. `_forward` later narrows the mask to the forced prefix.
         batch = batch.replace(forced=sampled.sequences.response_mask)
     metrics = (prefix.metrics if prefix else {}) | {"time/sample": time.perf_counter() - started}
     entropy = None if guided else sampled.entropy
@@ -131,8 +131,8 @@ def _can_reuse_sampler_logprobs(trainer: Trainer, sequences: Sequences) -> bool:
     """Returns True if the sampler's log-probs can serve as the old log-probs, which saves a forward pass.
 
     In float32, the sampler and the training forward pass give the same log-probs. In bfloat16 they differ by
-    rounding. That is harmless only if the reward has no KL penalty and the step has a single update, because
-    the loss then fixes the importance ratio at 1.
+    rounding, so the sampler's are reused only if training does not depend on them. That requires a reward
+    with no KL penalty, and a single update per step (whose importance ratio is always 1).
     """
     if sequences.allowed is not None or trainer.sampler.sampling.filtered or trainer.recompute_logprobs:
         return False
@@ -169,7 +169,7 @@ def _forward(
             batch = batch.replace(ref_logprobs=now.ref_logprobs)
         if batch.sequences.allowed is not None:
             batch = batch.replace(unmasked_logprobs=now.raw_logprobs)
-        # Old log-probs from a forward pass make the first update's importance ratio exactly 1.
+        # Recompute the old log-probs, so that the first update's importance ratio is exactly 1.
         if not batch.logprobs_from_sampler:
             batch = batch.replace(logprobs=now.logprobs)
             statistics["entropy"] = masked_mean(now.entropy, batch.mask, -1)
@@ -191,8 +191,8 @@ def _forward(
     if batch.ref_logprobs is not None:
         statistics["token_kl"] = select(batch.mask, k1(batch.raw_logprobs, batch.ref_logprobs))
         statistics["kl"] = statistics["token_kl"].sum(-1)
-        # "entropy" is missing if a logits processor changed the sampled distribution. The k3 estimate would
-        # then be biased, so it is skipped too.
+        # The k3 KL estimate is biased unless the tokens were drawn from the policy. A missing "entropy" means
+        # that a logits processor drew them from another distribution.
         if "entropy" in statistics:
             statistics["kl_k3"] = select(batch.mask, k3(batch.raw_logprobs, batch.ref_logprobs)).sum(-1)
     if s.allowed is not None:
@@ -274,7 +274,7 @@ def replace_tied_groups(
         # Draw the extra prompts at random, so that the data order of later steps is unaffected.
         random = np.random.RandomState([trainer.seed, rollout.step, batches])
         prompts = data.batch(hosts.local_slice(random.randint(len(data), size=len(was_tied))))
-        # The offset of 2**31 avoids reusing a prompt's key, which is `key` folded with its row number.
+        # Prompt i already uses `fold_in(key, i)`. Adding 2**31 keeps this key distinct from all of those.
         extra_key = jax.random.fold_in(key, 2**31 + batches)
         extra = collect(trainer, frozen, trained, prompts, extra_key, rollout.step, training=True)
         extra_batch = _with_dynamic_reward(trainer, extra)
@@ -290,7 +290,7 @@ def replace_tied_groups(
 
 
 def _with_dynamic_reward(trainer: Trainer, rollout: Rollout) -> Experience:
-    """Returns the rollout's batch, adding the scores of the `dynamic_reward` to its extras if one is set."""
+    """Returns the rollout's batch. If `dynamic_reward` names a reward, its scores are added to `extras`."""
     if (name := trainer.options.dynamic_reward) is None:
         return rollout.batch
     scores = hosts.to_global(rollout.statistics[f"reward/{name}"])
@@ -334,8 +334,8 @@ def add_advantages(trainer: Trainer, rollout: Rollout, state: State) -> tuple[Ro
     if trainer.algorithm.needs_reward:
         advantages = hosts.to_local(batch.advantages)
         if rollout.replaced is not None:
-            # The logged samples are from before dynamic sampling. Log an advantage of 0 for the groups that
-            # it replaced, since they are not trained on.
+            # The logs show the original groups, even those that dynamic sampling replaced. Replaced groups
+            # are not trained on, so log their advantages as 0.
             advantages = (advantages.T * ~rollout.replaced).T
         _annotate(rollout.samples, "token_advantage", advantages)
     rollout = replace(rollout, batch=batch, metrics=merged(rollout.metrics, *hosts.fetch(metrics)))
@@ -360,8 +360,8 @@ def compute_advantages(
     metrics = _reward_diagnostics(batch)
     metrics |= {"score": jnp.mean(scores, where=counted), "kl_coef": carry.kl_coef}
     if trainer.options.dynamic_reward:
-        # Drop the groups that are still tied on `dynamic_reward`. Otherwise the other rewards alone would
-        # decide their advantages.
+        # Drop each group whose responses all got the same score from the reward named by `dynamic_reward`.
+        # Its advantages would come from the secondary rewards alone.
         counted &= ~_tied_groups(batch)[:, None]
     token_scores = batch.token_scores * shaping.token_factor(totals, batch.finished, moments)[..., None]
     batch = batch.replace(scores=scores - token_scores.sum(-1), token_scores=token_scores)

@@ -26,7 +26,7 @@ from rlhf_jax.sampling.decode import LogitsProcessor
 from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
 from rlhf_jax.sampling.sampler import PolicyWeights
 
-# The key, among the trained weights, of the target networks. The optimizer does not update them.
+# `trained[TARGET]` holds the target networks, such as ILQL's target Q heads. The optimizer skips them.
 TARGET = "target"
 LOGITS_CHUNK = 1024  # tokens per device whose logits are in memory at a time
 
@@ -35,13 +35,13 @@ LOGITS_CHUNK = 1024  # tokens per device whose logits are in memory at a time
 class Role:
     """One network of a run, such as the policy or the critic.
 
-    Its weights are the frozen pretrained weights `frozen[base]`, combined with its own entry of `trained`.
+    Its weights are the pretrained `frozen[base]`, with any trained weights replacing or adding to them.
     """
 
     model: Model
     base: str = "base"
     depth: int | None = None  # if set, the embeddings and this many of the lowest blocks are frozen
-    trunk: str | None = None  # if set, names the network whose hidden states this one's head reads
+    trunk: str | None = None  # if set, this network is only a head on top of the network named here
     trains: bool = False
     new_head: Callable[[jax.Array], Params] | None = None  # makes a head's initial weights from a key
 
@@ -71,7 +71,7 @@ class Forward:
 
     @property
     def logprobs(self) -> jax.Array:
-        """The policy's log-prob of each response token, renormalised if only some tokens were allowed."""
+        """The policy's log-prob of each response token, renormalised over any vocabulary mask."""
         return self._token_statistics("policy")[0]
 
     @property
@@ -80,7 +80,7 @@ class Forward:
 
     @property
     def raw_logprobs(self) -> jax.Array:
-        """The policy's log-prob of each response token, ignoring any restriction on the allowed tokens."""
+        """The policy's log-prob of each response token, over the whole vocabulary, ignoring any mask."""
         return self.logprobs_of("policy")
 
     @property
@@ -128,7 +128,7 @@ class Forward:
     def router_load(self) -> jax.Array:
         """The imbalance of MoE routing: the busiest expert's token count over the mean count.
 
-        It is averaged over layers, and the one resulting number is broadcast to [B, G].
+        The ratio is averaged over layers into one scalar, which is broadcast to [B, G].
         """
         shape = self.hidden().shape[:2]
         counts = jnp.stack(self._routed["policy"]).sum((1, 2))
@@ -181,7 +181,7 @@ class Forward:
 def _token_statistics(
     logits: jax.Array, tokens: jax.Array, allowed: jax.Array | None
 ) -> tuple[jax.Array, ...]:
-    """Returns (log-probs, entropy) over the `allowed` tokens, then log-probs over the whole vocabulary."""
+    """Returns (log-probs, entropy, unmasked log-probs). The first two use only the `allowed` tokens."""
     unmasked = token_logprobs(logits, tokens)
     if allowed is None:
         return unmasked, entropy(logits), unmasked
@@ -214,7 +214,7 @@ class Roles(Mapping[str, Role]):
     def policy(
         self, frozen: Params, trained: Params, training: bool = True, **options: float
     ) -> PolicyWeights:
-        """Returns the weights to sample with. `options` replace fields of the logits processor."""
+        """Returns the policy's weights and logits processor. `options` override the processor's fields."""
         processor = self.logits_processor(trained, training) if self.logits_processor else None
         if unknown := sorted(options.keys() - set(processor.options if processor else ())):
             raise UserError(f"There is no generation setting {unknown[0]!r} for this policy.")
@@ -243,7 +243,7 @@ class Roles(Mapping[str, Role]):
 def padded_prompts(roles: Roles, ids: Sequence[Sequence[int]], response_length: int) -> Sequences:
     """Left-pads prompts to a multiple of 16 tokens, so that few distinct shapes are compiled.
 
-    If the response would then exceed the models' context length, it pads only to the longest prompt.
+    If that leaves too little of the context for the response, it pads only to the longest prompt.
     """
     limit = min(role.model.arch.max_positions or 2**31 for role in roles.values())
     longest = max(map(len, ids))

@@ -35,7 +35,7 @@ Floats = dict[str, Any]  # a dataclass's float fields by name; a nested dataclas
 
 
 class Sizes(NamedTuple):
-    """Batch and chunk sizes. Only `batch` changes the results; the others trade speed for memory."""
+    """Batch and chunk sizes. Only `batch` affects the results. The others affect speed and memory use."""
 
     batch: int = 1  # prompts per step
     forward: int = 64  # responses per device in a forward pass without gradients
@@ -101,7 +101,7 @@ class Trainer:
     # Forward passes
 
     def forward(self, frozen: Params, trained: Params, batch: Experience) -> Forward:
-        """Returns the models' outputs on `batch`, computed lazily. Loss terms receive these as `now`."""
+        """Returns the models' lazily computed outputs on `batch`: the first argument of every loss term."""
         return self.roles.forward(self.roles, frozen, trained, batch, self.sampling, self.sizes.logits_chunk)
 
     def map(
@@ -121,7 +121,7 @@ class Trainer:
     def map_microbatches(
         self, fn: Callable[[Forward, Experience], T], frozen: Params, trained: Params, batch: Experience
     ) -> T:
-        """Applies `fn` to each microbatch, for use under jit. First pass the sequences through `packed`."""
+        """Applies `fn` to each microbatch under jit. To skip padding, prepare the batch with `packed`."""
 
         def one_pass(microbatch: Experience) -> T:
             if self.algorithm.generates:
@@ -131,9 +131,9 @@ class Trainer:
         return map_groups(one_pass, batch, batch.mask.shape[:2], self.sizes.forward, self.whole_groups)
 
     def packed(self, sequences: Sequences) -> Sequences:
-        """Returns `sequences` with the token count that each microbatch needs once padding is removed.
+        """Returns `sequences`, annotated with the most non-padding tokens that any microbatch holds.
 
-        The count becomes a static shape and is read from the masks' values, so call this outside jit.
+        Call it outside jit, because it reads the masks' values to choose a static array shape.
         """
         if not self.sizes.pack:
             return sequences
@@ -165,7 +165,7 @@ class Trainer:
         return functools.partial(self._programs[fn], coefficients=self._coefficients)
 
     def program(self, phase: str, jitted: jax.stages.Wrapped) -> Callable:
-        """Returns `jitted` unchanged. The memory planner overrides this hook to compile without running."""
+        """Returns `jitted` unchanged. Memory estimation overrides this method to compile but not run."""
         return jitted
 
     def _with_coefficients(self, coefficients: dict[str, Floats]) -> "Trainer":
@@ -206,10 +206,10 @@ class Trainer:
 def _kl_term(kl: KLPenalty, weights: Callable[[Experience], jax.Array]) -> Term:
     def penalty(now: Forward, batch: Experience) -> jax.Array:
         per_token = kl.estimator(now.logprobs, batch.ref_logprobs)
-        # With the importance weight, the k3 estimate has the gradient of KL(policy || reference).
+        # Multiplying k3 by p / p_old makes its expected gradient that of KL(policy || reference).
         if kl.importance_weighted:
             per_token *= jnp.exp(select(batch.mask, now.logprobs - batch.logprobs))
-        axes = weights(batch).ndim  # fewer than 3 if there is one weight per response or prompt
+        axes = weights(batch).ndim  # 3 if the loss weights are per token, 2 per response, 1 per prompt
         return per_token if axes == 3 else select(batch.mask, per_token).sum(range(axes, 3))
 
     return Term(penalty, kl.coef, weights)
@@ -230,12 +230,12 @@ def _map_with_settings(
 
 
 def nonzero(coefficient: object) -> bool:
-    """Returns whether a coefficient is nonzero. A tracer counts as nonzero, as zeros are never traced."""
+    """Returns whether a coefficient is nonzero. True for a tracer, since only nonzero ones are traced."""
     return isinstance(coefficient, jax.core.Tracer) or bool(coefficient)
 
 
 def with_floats(settings: T, floats: Floats) -> T:
-    """Returns a copy of a dataclass with `floats` set. It skips validation, which fails on tracers."""
+    """Copies a dataclass with the field values in `floats`. Skips validation, which fails on tracers."""
     if not floats:
         return settings
     settings = copy.copy(settings)
@@ -246,9 +246,9 @@ def with_floats(settings: T, floats: Floats) -> T:
 
 
 def _floats(settings: object) -> Floats:
-    """Returns the nonzero float fields of a library dataclass, and {} for any other object.
+    """Returns the nonzero float fields of an rlhf_jax dataclass, to be traced, or {} for other objects.
 
-    A value of 0 turns a feature off, so it must stay a Python constant instead of becoming a tracer.
+    Zeros are left out because 0 turns a feature off, and Python code cannot branch on a tracer.
     """
     if not (dataclasses.is_dataclass(settings) and _is_ours(type(settings))):
         return {}

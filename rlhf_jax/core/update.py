@@ -63,7 +63,7 @@ class State(struct.PyTreeNode):
     """
 
     step: jax.Array  # steps finished
-    trained: Params  # each network's trainable float32 weights by name, plus any target networks
+    trained: Params  # {network name: trainable float32 weights}, plus any target networks (as in ILQL)
     opt_state: optax.OptState
     carry: Any  # the KL coefficient and score statistics (a `Carry`), or () for an offline algorithm
     bad_updates: jax.Array  # how many updates in a row were not finite
@@ -73,8 +73,8 @@ class State(struct.PyTreeNode):
 class StepResult(NamedTuple):
     state: State
     batch: Experience  # what the step trained on
-    metrics: Metrics  # numbers, or arrays over this host's responses
-    updates: Metrics  # arrays with an entry for each minibatch
+    metrics: Metrics  # each is a scalar, or an array with one value per response on this host
+    updates: Metrics  # the metrics of the optimizer updates, with one value per minibatch
     samples: list[dict[str, Any]]  # this host's responses with their rewards, to log
 
 
@@ -103,7 +103,7 @@ def update(
     started = time.perf_counter()
     mixed = mixed_batches(trainer, trainer.algorithm.mix, step) if trainer.algorithm.mix else None
     if trainer.sizes.pack:
-        # Round each microbatch's packed token count up to a multiple of 1/8 of its padded size.
+        # To limit recompiles, round a microbatch's non-padding token count up to eighths of its padded size.
         steps = Budget(prompt=8, response=8)
         sequences = packing.fitted(batch.sequences, steps, Minibatcher.of(trainer), key)
         batch = batch.replace(sequences=sequences)
@@ -133,7 +133,7 @@ def _scan_minibatches(
     if before_update := trainer.algorithm.before_update:
         state = state.replace(trained=before_update(state.trained, state.step, trainer.settings))
 
-    @jax.jit  # so that `eval_shape` and the scan share one trace
+    @jax.jit  # jit caches the trace, so `eval_shape` and `lax.scan` do not each trace this function
     def train_on(state: State, rows: jax.Array, mixed: Experience | None) -> tuple[State, Metrics]:
         minibatch = jax.tree.map(lambda x: x[rows], batch)
         return _optimizer_step(trainer, frozen, state, minibatch, mixed)
@@ -155,7 +155,7 @@ def _scan_minibatches(
 def _optimizer_step(
     trainer: Trainer, frozen: Params, state: State, minibatch: Experience, mixed: Experience | None
 ) -> tuple[State, Metrics]:
-    """Applies one optimizer update, unless it is not finite or `stop_kl` has been reached."""
+    """Applies one optimizer update. Skips it on NaN or inf, or if the KL exceeds the early-stopping limit."""
     grads, metrics = gradients(trainer, frozen, state.trained, minibatch)
     if mixed is not None:
         on_other_data = copy.copy(trainer)
@@ -169,7 +169,7 @@ def _optimizer_step(
     if trainer.updates.stop_kl is not None:
         stop = (metrics["approx_kl"] > 1.5 * trainer.settings.stop_kl) & finite
     # Adam turns finite gradients into finite updates, so only a custom optimizer's updates are checked for
-    # NaN and inf. The check costs memory, because the old state must be kept.
+    # NaN and inf. The check costs memory, since undoing a bad update needs a copy of the old state.
     is_adam = trainer.optimizer.custom is None
 
     def apply(state: State, grads: Params) -> tuple[State, jax.Array]:
@@ -212,7 +212,7 @@ def gradients(
     first = jax.tree.map(lambda x: x[0], inputs)
     if len(real) == 1:
         return one_microbatch(*first)
-    jitted = jax.jit(one_microbatch)  # so that `eval_shape` and the scan share one trace
+    jitted = jax.jit(one_microbatch)  # jit caches the trace, so `eval_shape` and `lax.scan` trace only once
     zeros = optax.tree.zeros_like(jax.eval_shape(jitted, *first))
     totals, _ = jax.lax.scan(lambda total, x: (optax.tree.add(total, jitted(*x)), None), zeros, inputs)
     return totals
@@ -221,7 +221,7 @@ def gradients(
 def loss(
     trainer: Trainer, frozen: Params, trained: Params, batch: Experience, weights: Weights
 ) -> tuple[jax.Array, Metrics]:
-    """Returns a microbatch's share of the loss and metrics. The shares sum to the minibatch's means."""
+    """Returns a microbatch's loss and metrics, scaled so that summing microbatches gives minibatch means."""
     now = trainer.forward(frozen, trained, batch)
     total, metrics = jnp.zeros(()), {}
     if batch.logprobs_from_sampler:
@@ -275,7 +275,7 @@ class Minibatcher:
         return orders.reshape(self.epochs * self.minibatches, -1)
 
     def microbatches(self, tree: Any, counts: TokenCounts) -> tuple[Any, jax.Array]:
-        """Returns a minibatch as [microbatches, rows, ...], and a mask of the rows that are not padding."""
+        """Splits a minibatch into [microbatches, rows, ...]. Also returns a mask of the non-padding rows."""
         prompts, group = counts.response.shape
         pieces = group_pieces(prompts, group, self.microbatch_size, self.whole_groups)
         tree, counts = split_groups(deal_responses((tree, counts), counts.response, pieces), pieces)
@@ -283,7 +283,7 @@ class Minibatcher:
         return balanced_chunks(tree, counts.prompt + counts.response.sum(-1), limit)
 
     def __call__(self, counts: TokenCounts, key: jax.Array) -> TokenCounts:
-        """Returns the token counts of all the step's microbatches, from which their packed size is chosen."""
+        """Splits the token counts of a step's batch into microbatches, exactly as the batch will be split."""
 
         def cut(rows: jax.Array) -> TokenCounts:
             part = jax.tree.map(lambda x: x[rows], counts)

@@ -13,13 +13,13 @@ from rlhf_jax.sampling.rules import FORBIDDEN, Sampling
 
 
 class Beams(NamedTuple):
-    """K hypotheses per prompt, sorted from best to worst."""
+    """Each prompt's beams, sorted from best to worst."""
 
-    scores: jax.Array  # [B, K], for K beams per prompt; -inf marks an unused entry
-    tokens: jax.Array  # [B, K, R], for K beams per prompt
-    logprobs: jax.Array  # [B, K, R], for K beams per prompt
-    lengths: jax.Array  # [B, K], for K beams per prompt
-    stopped: jax.Array  # [B, K], whether each beam reached a stop token or string
+    scores: jax.Array  # [B, beams]; -inf marks an unused beam
+    tokens: jax.Array  # [B, beams, R]
+    logprobs: jax.Array  # [B, beams, R]
+    lengths: jax.Array  # [B, beams]
+    stopped: jax.Array  # [B, beams], whether each beam reached a stop token or string
 
     def best(self, count: int) -> tuple["Beams", jax.Array]:
         order = jax.lax.top_k(self.scores, count)[1]

@@ -26,7 +26,7 @@ FEWEST_ROWS = 8
 
 
 class Request(NamedTuple):
-    """The prompts and settings that a decoder is built for."""
+    """The prompts and settings from which a `Decoder` is built."""
 
     prompts: Sequences
     group: int  # responses or beams per prompt
@@ -85,7 +85,7 @@ class LogitsProcessor(struct.PyTreeNode):
     # True if the processor restricts which tokens may be sampled, through `Decoder.allow`. The training
     # forward pass then renormalises its log-probs over the allowed tokens.
     masks_tokens: ClassVar[bool] = False
-    # The names of the scalar fields that a user may override in one `Policy` call or one evaluation.
+    # The names of the processor's scalar fields that a user may override at inference or evaluation time.
     options: ClassVar[tuple[str, ...]] = ()
 
     def decoder(self, model: Model, params: Params, request: Request) -> Decoder:
@@ -190,7 +190,7 @@ def decode(
 ) -> DecodeState:
     """Decodes until every response has stopped, or for at most `max_steps` steps."""
     length, in_episodes = sampling.max_new_tokens, forced.limits is not None
-    # Assign KV cache rows to episodes once, before the loop, since an episode keeps its row across turns.
+    # A multi-turn episode keeps its KV cache row between turns, so assign the rows before the decode loop.
     if forced.limits is not None and state.slot_table is not None:
         state = state._replace(slot_table=refill(state.slot_table, forced.limits > 0))
 
@@ -204,8 +204,8 @@ def decode(
         if slot_table is None and not in_episodes:
             batch = batch._replace(shared_slot=state.steps)
 
-        # Logits are computed only for the responses in `batch.computed`. Its `take` gathers those responses'
-        # entries from [B, G] arrays, and its `put` scatters results back to [B, G].
+        # Only a subset of the responses, `batch.computed`, gets logits in this step. `take` gathers that
+        # subset from [B, G] arrays, and `put` scatters the results back.
         logits, cache = decoder.step(state.cache, state.previous, batch)
         allow = decoder.allow and functools.partial(decoder.allow, cache, batch)
         key_data, row_slots, history = batch.computed.take((jax.random.key_data(keys), slots, state.history))
@@ -214,11 +214,11 @@ def decode(
 
         forced_token, is_forced = (jnp.take_along_axis(x, slots[..., None], 2)[..., 0] for x in forced[:2])
         token, allowed = jnp.where(is_forced, forced_token, drawn.token), drawn.allowed
-        if allowed is not None:  # a forced token is always allowed
+        if allowed is not None:  # add the emitted token to the vocabulary mask, in case it was forced
             allowed = jnp.packbits(allowed | (jnp.arange(allowed.shape[-1]) == token[..., None]), axis=-1)
         history, finished = sampling.advance(state.history, token, is_forced if in_episodes else None)
 
-        # Inactive responses get an out-of-range index, so that their writes are dropped.
+        # Responses that are not decoding in this step get an out-of-range index, which drops their writes.
         at = jnp.where(batch.active, slots, length)
         drawn = drawn._replace(token=token, allowed=allowed)
         outputs = jax.tree.map(lambda x, new: _write(x, at, new), state.outputs, drawn)
@@ -272,9 +272,9 @@ def result(
 
 
 def _loop_sizes(rows: int, sampling: Sampling) -> list[tuple[int | None, int]]:
-    """Returns (rows to compute, unfinished responses at which to exit) for each successive decode loop.
+    """Returns (batch size, n) for each decode loop in turn. A loop exits when n responses are unfinished.
 
-    Both counts are per device, and None means all rows. On a CPU, matmul time grows with the number of rows,
+    Both are per device, and a size of None is the full batch. On a CPU, matmul time grows with batch size,
     so the last few responses finish in a second, smaller loop.
     """
     fewer = max(rows // 4, FEWEST_ROWS)
@@ -311,7 +311,7 @@ def _next_tokens(
 
 
 def _whole_rows(logits: jax.Array) -> jax.Array:
-    """Reshards logits from a vocabulary split to a batch split, which is cheaper than an all-gather."""
+    """Shards the logits by batch instead of by vocabulary, which is cheaper than all-gathering them."""
     if len(logits) % sharding.axis_size(sharding.AXES) == 0:
         return sharding.constrain(logits, sharding.AXES)
     return sharding.constrain(logits, sharding.ROWS, "tensor")
@@ -324,7 +324,7 @@ def _draw(key: jax.Array, slot: jax.Array, logits: jax.Array) -> tuple[jax.Array
     numbers instead of V.
     """
     width = math.isqrt(logits.size - 1) + 1
-    floor = 4 * FORBIDDEN  # finite, and below any token's logit
+    floor = 4 * FORBIDDEN  # a finite stand-in for -inf, lower than even a banned token's logit
     padded = jnp.pad(jnp.maximum(logits, floor), (0, -logits.size % width), constant_values=floor)
     blocks = padded.reshape(-1, width)
     peaks = blocks.max(-1)

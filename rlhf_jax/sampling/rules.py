@@ -1,9 +1,9 @@
 """Sampling settings, and the logits processing that they define.
 
-The minimum length and the temperature are part of the policy: sampler, trainer and reference all apply them.
+The minimum length and the temperature apply both in sampling and in the log-probs that training computes.
 Top-k, top-p, the repetition penalty, the n-gram ban, greedy decoding and beam search affect only the sampler,
-so training on their samples is biased. The exception is when a logits processor masks tokens, as in NLPO:
-top-k, top-p and the n-gram ban then become part of that mask, which training also applies.
+so they make training off-policy. However, if a logits processor masks the vocabulary (as in NLPO), top-k,
+top-p and the n-gram ban become part of that mask, which training also applies.
 """
 
 import functools
@@ -40,7 +40,7 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = setting(1.0, FRACTION)
-    # If True, top-p comes before the temperature, as in OpenAI's summarize-from-feedback, not Transformers.
+    # If True, apply top-p before the temperature, as OpenAI's summarize-from-feedback code does.
     top_p_before_temperature: bool = False
     repetition_penalty: float = setting(1.0, POSITIVE)
     stop_strings: tuple[str, ...] = ()
@@ -75,7 +75,7 @@ class Sampling:
         return searched or penalized or self.top_k > 0 or self.top_p < 1
 
     def policy_logits(self, logits: jax.Array, slot: jax.Array) -> jax.Array:
-        """Applies the temperature and the token bans of `forbid` to logits [..., V].
+        """Applies the temperature to logits [..., V], and bans unknown token ids and too-early stop tokens.
 
         `slot` [...] is each token's position in its response.
         """
@@ -86,7 +86,7 @@ class Sampling:
         return self.temperature or 1.0
 
     def forbid(self, scores: jax.Array, slot: jax.Array) -> jax.Array:
-        """Bans the ids that the tokenizer lacks, and bans stop tokens until the minimum length is reached."""
+        """Bans token ids that the tokenizer cannot decode, and stop tokens before the minimum length."""
         ids = jnp.arange(scores.shape[-1])
         for gap in self.tokenless:
             scores = jnp.where((gap.start <= ids) & (ids < gap.stop), FORBIDDEN, scores)
@@ -96,7 +96,7 @@ class Sampling:
         return jnp.where(early & self._is_stop(ids), FORBIDDEN, scores)
 
     def penalize(self, scores: jax.Array, history: History) -> jax.Array:
-        """Applies CTRL's repetition penalty, which divides positive scores and multiplies negative ones."""
+        """Lowers the logits of tokens already seen, as in Transformers' `repetition_penalty`."""
         if history.seen is None:
             return scores
         lowered = jnp.where(scores > 0, scores / self.repetition_penalty, scores * self.repetition_penalty)
@@ -107,8 +107,8 @@ class Sampling:
         if history.tokens is None:
             return scores
         banned = repeated_ngrams(history.tokens, self.no_repeat_ngram_size, scores.shape[-1])
-        # A logit that the decoder set to FORBIDDEN has since been divided by the temperature, so the
-        # threshold for recognising banned tokens is divided too.
+        # Tokens that are already banned have a logit near FORBIDDEN / temperature, so the threshold that
+        # detects them must be divided by the temperature too.
         possible = scores > FORBIDDEN / 2 / max(self.divisor, 1)
         return jnp.where(banned & (possible & ~banned).any(-1, keepdims=True), FORBIDDEN, scores)
 
@@ -186,8 +186,8 @@ def top_k_mask(logits: jax.Array, k: int) -> jax.Array:
 def top_p_mask(logits: jax.Array, p: float | jax.Array) -> jax.Array:
     """Returns a mask of the smallest set of top tokens whose total probability reaches p, including ties.
 
-    Sorting the vocabulary would triple decoding time. Instead, the largest probability threshold that keeps
-    enough mass is found exactly, one bit at a time, since non-negative floats sort like their bit patterns.
+    Sorting the vocabulary would triple decoding time, so the cut-off probability is found by binary search
+    over its bits. The search is exact, since non-negative floats sort like their bit patterns.
     """
     probs = jax.nn.softmax(logits.astype(jnp.float32))
     bits = jax.lax.bitcast_convert_type(probs, jnp.int32)

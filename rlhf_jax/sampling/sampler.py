@@ -39,7 +39,7 @@ class PolicyWeights(NamedTuple):
 class Layout:
     """How the weights are sharded and fused for sampling. The default needs no more memory than training.
 
-    The weights are laid out once per rollout, so decoding never transfers them.
+    The weights are resharded once per rollout, so no decoding step moves them between devices.
     """
 
     # How many devices each weight matrix is split over. 1 replicates the weights; None splits as in training.
@@ -52,7 +52,7 @@ class Layout:
     def mesh_shape(self) -> tuple[int, ...]:
         """The (data, fsdp, tensor) shape of the device mesh for decoding.
 
-        It is the current mesh's shape if decoding uses the same tensor parallelism as that mesh.
+        The shape differs from the current mesh's only if decoding needs a different tensor parallelism.
         """
         data, fsdp, tensor = sharding.current_shape()
         wanted = self.tensor or fsdp * tensor
@@ -60,7 +60,7 @@ class Layout:
 
     @contextlib.contextmanager
     def placed(self, weights: T) -> Iterator[T]:
-        """Activates the decoding mesh, and yields the weights moved onto it for many jitted calls."""
+        """Activates the decoding mesh and yields the weights on it, so they are not resharded per call."""
         with contextlib.ExitStack() as stack:
             if not (mesh := jax.sharding.get_mesh()).empty:
                 devices = mesh.devices.reshape(self.mesh_shape)
@@ -136,7 +136,7 @@ class Sampler:
         return join_groups(jax.lax.map(sample_chunk, chunks), keys.shape, limit)
 
     def decoding_weights(self, policy: PolicyWeights) -> PolicyWeights:
-        """Returns the weights cast to the compute dtype, with LoRA merged and matrices fused per `layout`."""
+        """Casts the weights to the compute dtype. Also merges LoRA and fuses matrices if `layout` says so."""
         layout = self.layout
         convert = functools.partial(self.model.decoding_weights, merge=layout.merge, join=layout.join)
         processor = policy.processor and policy.processor.for_decoding(policy.params, convert)
@@ -159,10 +159,10 @@ class Sampler:
 
 
 def queue_length(sampling: Sampling, max_rows: int, prompt_length: int, group: int) -> int:
-    """Returns how many responses a device takes per chunk, to share its `max_rows` KV cache rows.
+    """Returns how many responses to queue on a device at once. They take turns in `max_rows` KV cache rows.
 
-    All prompts of a chunk are prefilled up front. The count is limited so that the keys and values of the
-    waiting prompts add at most 50% to the cache's size.
+    All queued prompts are prefilled up front, so the queue is kept short enough that the waiting prompts add
+    at most 50% to the KV cache's size.
     """
     if not sampling.uneven:
         return max_rows

@@ -37,7 +37,7 @@ class Partner(Protocol):
         """
 
     def answers(self) -> Mapping[int, Sequence[int] | None]:
-        """Returns the reply ids for each turn submitted since the last call. None ends that episode."""
+        """Returns the reply tokens for each turn submitted since the last call, or None to end an episode."""
 
 
 def sample_episodes(
@@ -50,9 +50,9 @@ def sample_episodes(
 ) -> Sampled:
     """Samples multi-turn episodes to their end. Takes `Sampler.sample`'s arguments as NumPy arrays.
 
-    `max_new_tokens` limits the total of the model's turns and the partner's replies. If the episodes of a
-    group have different prompts, `prompts.response` holds the part that differs. Those prompt tokens do not
-    count towards the limit.
+    `max_new_tokens` limits the total of the model's turns and the partner's replies. If a group's episodes
+    have different prompts, `prompts.prompt` holds their common start and `prompts.response` the rest of each
+    prompt, which does not count towards the limit.
     """
     batch, group, unshared = prompts.response.shape
     length = sampler.sampling.max_new_tokens
@@ -82,7 +82,7 @@ def sample_episodes(
             state = _converse(advance, _prefill(sampler, policy, shared), forced, chunk, partner)
             results = hosts.fetch((state.outputs, state.lengths, state.finished, forced.mask))
             parts.append(jax.tree.map(lambda x, real=real: x.reshape(-1, *x.shape[2:])[real], results))
-            del state  # frees the cache before the next one is made
+            del state  # frees this chunk's KV cache before the next chunk allocates its own
     joined = jax.tree.map(lambda *x: np.concatenate(x).reshape(batch, group, *x[0].shape[1:]), *parts)
     return decode.result(prompts, *joined)
 
@@ -132,7 +132,7 @@ def _advance(
     resumed: jax.Array,
 ) -> tuple[DecodeState, jax.Array]:
     """Decodes up to `STEPS` steps. Returns the new state, and whether any turn is still in progress."""
-    # Only the decoder's step function is needed. Its new KV cache is unused, so XLA removes the prefill.
+    # Building a decoder traces a prefill, but XLA removes it, since the KV cache comes from `state` instead.
     decoder = sampler.decoder(policy, prompts)
     keys = jax.random.wrap_key_data(key_data, impl=key_impl)
     state = state._replace(finished=state.finished & ~resumed)
