@@ -44,7 +44,7 @@ warn_once = functools.cache(logging.getLogger("rlhf_jax").warning)
 
 
 class Misreading(str):
-    """A warning that a row would likely be trained wrongly. Loading a data set turns it into an error."""
+    """A warning that a row is probably misinterpreted. It becomes an error when a data set is loaded."""
 
 
 def note(text: str) -> None:
@@ -67,7 +67,7 @@ def collected_notes() -> Iterator[list[str]]:
 
 
 class Converted(dict):
-    """A message converted to the standard format. `given` is the original, which data set hashes use."""
+    """A message in the standard format. `given` keeps the user's original, for hashing the data set."""
 
     given: Message
 

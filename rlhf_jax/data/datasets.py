@@ -41,7 +41,7 @@ MAX_NOTES = 20  # the maximum number of warnings about unused data that are logg
 # token ids. The last four fields are token counts.
 _FIELDS = ("item", "place", "topic", "tokens", "prompt", "response", "prompt_cut", "response_cut")
 INDEX = np.dtype([(name, np.int64) for name in _FIELDS])
-# The CRC-32 of any file that ends in the CRC-32 of its preceding bytes, as an undamaged cache file does.
+# The CRC-32 of an undamaged cache file. Any data followed by its own CRC-32 has this same checksum.
 _INTACT = 0x2144DF1C
 _dumps = json.JSONEncoder(default=str, skipkeys=True).encode
 log = logging.getLogger("rlhf_jax")
@@ -97,7 +97,7 @@ class Examples:
     summary: Summary
     width: int  # every batch's prompts are padded to this length, to avoid recompilation
     response_width: int
-    context: Context  # the models' length limits; every example fits them, but a padded batch may not
+    context: Context  # the models' length limits; an example never exceeds them, but a padded batch may
 
     @property
     def index(self) -> np.ndarray:
@@ -184,16 +184,16 @@ class DataCounts(TypedDict):
     examples: int  # the number of examples used; one row may give several
     prompts_cut: int
     completions_cut: int
-    rows_dropped: dict[str, int]  # by reason
+    rows_dropped: dict[str, int]  # the number of dropped rows for each reason
     rows_also_in_train: int
 
 
 class Datasets:
     """Loads and holds the data sets of a run.
 
-    The keys of `given` are the splits to load. Each value is rows, a path, or None for the path in
-    `settings`. `text_encoder(pretraining)` returns the encoder for extra supervised data, such as a
-    pretraining mix. `max_rows` caps the size of the validation set.
+    `given` maps each split to its rows, to its path, or to None to use the path in `settings`.
+    `text_encoder` builds the `Encoder` for extra supervised data; its argument is true for pretraining text.
+    `max_rows` caps the size of the validation set.
     """
 
     def __init__(
@@ -270,7 +270,7 @@ class Datasets:
         return open_source(source, field, columns, self._settings.encoding, self._builtin)
 
     def _read_splits(self, given: Mapping[str, object]) -> dict[str, Examples]:
-        """Loads the splits and pads them all to the same widths, so that they share compiled programs."""
+        """Loads the splits and pads them to the same lengths, so that JAX compiles once for all of them."""
         sources = {split: getattr(self._settings, split) or None for split in ("train", "validation", "test")}
         sources |= {split: rows for split, rows in given.items() if rows is not None}
         check_separate(sources)
@@ -429,7 +429,7 @@ class _RowDigests:
 
     def __init__(self, row: Row) -> None:
         self._row = row
-        self._texts: dict[int, str] = {}  # the JSON of each value seen so far, keyed by its `id`
+        self._texts: dict[int, str] = {}  # caches each message's or value's JSON, keyed by Python's `id()`
 
     def topic(self, example: Example) -> int:
         subject = self._json(example.subject or layouts.subject(self._row))
@@ -443,8 +443,7 @@ class _RowDigests:
         answer = row.get("answer") if row.get("completion") is None else None
         is_question = answer is not None and row["prompt"] == f"{row.get('question')}\n"
         if is_question and not layouts.is_text_or_number(answer):
-            # A non-text `answer` is hashed as the `completion` too. Changing this would stop old runs from
-            # resuming.
+            # To let old runs resume, a non-text `answer` is hashed as if it were also the row's `completion`.
             row = row | {"completion": str(answer)}
         if not isinstance(row["prompt"], list):
             return _dumps([sorted(row.items()), *tokens]).encode()

@@ -42,12 +42,11 @@ class Example(NamedTuple):
     row: Row
     where: str
     prompt: list[int]
-    responses: list[list[int]]  # empty, one demonstration, or the chosen and the rejected response
+    responses: list[list[int]]  # token ids: no response, one demonstration, or a (chosen, rejected) pair
     trained: list[list[bool]]  # the loss mask of each response
     prompt_cut: int  # the number of prompt tokens that truncation removed
     response_cut: int  # the number of tokens that truncation removed from the longest response
-    # Examples with equal `subject` go to the same split (training or validation). If None, the prompt is
-    # used.
+    # Examples with the same `subject` (by default, the prompt) all go to training or all to validation.
     subject: str | None = None
     rewards: list[float] | None = None  # one per response token, if the row's `reward` is a list
 
@@ -60,7 +59,7 @@ class Context:
     response: int = WITHOUT_POSITION_LIMIT
     total: int = 2 * WITHOUT_POSITION_LIMIT
     new_tokens: int = 0  # the maximum number of tokens generated after each prompt
-    response_field: str = "data.max_completion_length"  # the setting that truncates responses
+    response_field: str = "data.max_completion_length"  # the config field that limits response length
 
     @classmethod
     def of(cls, architectures: Iterable[Architecture]) -> "Context":
@@ -188,7 +187,7 @@ class Encoder:
 
     @property
     def _keep(self) -> int | None:
-        """The maximum number of tokens that truncation keeps of a text. None means to tokenise it all."""
+        """The maximum number of a text's tokens that survive truncation, or None to tokenise all of it."""
         response = 0 if self.kind == "prompts" else self.response_limit or self.context.response
         return max(self.prompt_limit or self.context.prompt, response) if self.abridges else None
 
@@ -236,9 +235,8 @@ class Encoder:
     def _shared_limits(self) -> tokens.Limits:
         """The token limits up to which several replies of a chat are packed into one training sequence.
 
-        In a packed sequence, everything after the first prompt counts as the completion, so it escapes prompt
-        truncation. If only the prompt has a length limit, packing therefore stops once the chat so far
-        exceeds that limit. Otherwise a long chat would never be truncated.
+        Everything after a sequence's first prompt counts as its completion. Without a completion limit, a
+        long chat would thus never be truncated, so packing then stops when the chat exceeds the prompt limit.
         """
         if self.response_limit:
             return tokens.Limits(response=self.response_limit)

@@ -58,7 +58,7 @@ def lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[str]:
         for number, line in enumerate(iter(functools.partial(text.readline, limit + 1), ""), 1):
             if len(line) > limit:
                 raise UserError(f"{path}, line {number}: longer than the limit of {limit:,} characters.")
-            # A UTF-16 file may decode as UTF-8 without error. A zero byte by the first line break reveals it.
+            # UTF-16 can decode as UTF-8 without error, so look for a zero byte beside the first newline.
             has_zero = (number == 1 and "\0" in line) or (number == 2 and line.startswith("\0"))
             if has_zero or (not line.isascii() and SURROGATE.search(line)):
                 raise UserError(

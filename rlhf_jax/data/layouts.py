@@ -21,7 +21,7 @@ TEXTS = (
 )
 KNOWN = (*TEXTS, "label", "margin", "reward")
 _TURN_TEXTS = ("answers", "history", "passage", "rewrite")  # the text columns of the question rewriting task
-# Columns that only some data set layouts use. In other layouts, they go unchanged to reward functions.
+# Columns that only some data set formats use. Where unused, they pass unchanged to reward functions.
 _OPTIONAL = (
     *("instruction", "input", "output", "history", "system"),  # Alpaca
     *("conversations", "tools", "kto_tag"),  # ShareGPT and LLaMA-Factory
@@ -158,7 +158,7 @@ def is_text_or_number(answer: object) -> bool:
 
 
 def _optional(row: Row) -> Row:
-    """Returns the row's layout-specific columns (those listed in `_OPTIONAL`) that are not None."""
+    """Returns the row's non-null columns that only some data set formats use, such as Alpaca's `input`."""
     named = ((plain_name(name), value) for name, value in row.items() if name not in KNOWN)
     return {name: value for name, value in named if name in _OPTIONAL and value is not None}
 
@@ -369,7 +369,7 @@ def _refuse_media(row: Row) -> None:
 
 
 def _note_unused(row: Row, optional: Row) -> None:
-    # Beside a `question`, `history` is not reported as unused, because the question rewriting task reads it.
+    # The question rewriting task reads `history`, so do not warn that it is unused if there is a `question`.
     if row.get("question") is not None:
         optional.pop("history", None)
     unused = optional | {name: row[name] for name in _UNUSED if row.get(name) is not None}

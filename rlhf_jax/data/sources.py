@@ -291,7 +291,6 @@ def _find(name: str, split: str) -> list[Shard]:
 
 
 def _matching(name: str, split: str) -> list[Shard]:
-    # The glob is matched relative to the deepest folder in its path that exists.
     root = next((x for x in Path(name).parents if os.path.isdir(x)), Path())
     pattern = Path(name).relative_to(root)
     matches = _sorted_naturally(glob.glob(str(pattern), root_dir=root, recursive=True))
@@ -387,7 +386,7 @@ def _missing_shards(paths: Sequence[Path]) -> Iterator[Path]:
             start = int(last == total or is_unpadded)  # shard numbers may start at 0 or at 1
             expected = range(start, start + total)
         else:
-            # If the lowest number is above 1, the numbers may be dates or ids, so gaps are not reported.
+            # File numbers that start above 1 may be dates or ids, so their gaps are not missing shards.
             expected = range(first, last if first <= 1 else 0)
         match = present[first]
         digits, suffix = len(match[2]), match.string[match.end(2) :]
@@ -464,8 +463,7 @@ def _choose_sheet(titles: list[str], shard: Shard, split: str) -> str | None:
 def _check_all_assigned(folder: Path, names: list[str], split: str) -> None:
     """Raises if only some of a folder's data files are named after a split, as the rest would go unread."""
     chosen = [x for x in names if _split_of(x) == split]
-    # Beside data in another format, .json and .txt files are usually statistics or notes, so they are
-    # ignored.
+    # If the split's data has another format, ignore .json and .txt files, which are usually notes.
     side_formats = {".json", ".txt"} - {_format_of(Path(x)) for x in chosen}
     unassigned = [x for x in names if not (_split_of(x) or _SHARD.search(x))]
     if lost := [x for x in unassigned if _format_of(Path(x)) not in side_formats]:

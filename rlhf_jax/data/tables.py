@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 HEADER_WITHIN = 100  # the number of lines at the top of a file that are searched for the header
 MAX_WORKBOOK = 2**28  # the maximum unpacked size of an .xlsx file in bytes, since sheets are read into memory
 MAX_ROWS, MAX_COLUMNS = 2**20, 2**10
-# A delimiter that should never occur, for one-column files, whose text often has unquoted commas.
+# A character that no file should contain. As the delimiter of a one-column file, it leaves commas alone.
 _ONE_COLUMN = "\x1f"
 _MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 _NESTED = re.compile(r"""(\[\s*)?\{\s*['"]|\[\]$|\{\}$""")
@@ -65,8 +65,7 @@ def _find_header(
 ) -> Header:
     """Finds a table's header line among the first lines of a file.
 
-    `start` has one dict per line, which maps each candidate delimiter to the cells that it splits the line
-    into.
+    `start` holds the first lines, each as a dict: candidate delimiter -> the line split by that delimiter.
     """
     candidates, filled, seen = [], [], []
     for number, cells_by_delimiter in enumerate(start, 1):
@@ -98,7 +97,7 @@ def _find_header(
 
 
 def _is_within_table(header: Header, lines: list[list[str]], known: Collection[str]) -> bool:
-    """Returns True if the candidate header is really a data row that contains a known column name."""
+    """Returns True if the candidate header is really a data row, with a cell that matches a column name."""
     above, width = lines[: header.number - 1], len(header.names)
     is_table = len(above) > 1 and width > 1 and all(len(cells) == width and all(cells) for cells in above)
     return is_table and "prompt" not in header.names and len({*header.names} & {*known}) == 1
@@ -117,7 +116,7 @@ class ColumnType:
     accepted: Counter[Parser] = field(default_factory=Counter)
     # For each parser, the first cell that it could not parse, and that cell's location.
     rejected: dict[Parser, tuple[str, str]] = field(default_factory=dict)
-    # For each number format (see `_form`), the first cell in that format, and that cell's location.
+    # Maps each number format, such as "whole" or "decimal", to its first cell and that cell's location.
     forms: dict[str, tuple[str, str]] = field(default_factory=dict)
 
     def add(self, cell: str, where: str) -> None:
@@ -137,8 +136,8 @@ class ColumnType:
     def _form(self, cell: str) -> str:
         if not _GROUPED.fullmatch(cell):
             return "whole" if cell.lstrip("+-").isdecimal() else "decimal"
-        # The separator in a cell like 1.200 may mark thousands, if the cell ends in a zero or if the file may
-        # use decimal commas.
+        # In 1.200, the dot may separate thousands. Suspect so if the cell ends in a zero, or if the file may
+        # write decimals with a comma.
         is_doubtful = cell.endswith("0") or ("." in cell and _decimal_comma in self.parsers)
         return "doubtful" if is_doubtful else "grouped"
 
@@ -190,7 +189,6 @@ def _typed_rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Row
             row[name] = parse(cell) if cell.strip() else None
             if _MESSAGES.match(cell) or (name in ("messages", "conversations") and _NESTED.match(cell)):
                 row[name] = _nested(cell, f"{where}: `{name}`")
-        # These columns are parsed only if the row holds a chat.
         for name in ("tools", "chat_template_kwargs"):
             text = row.get(name)
             if isinstance(text, str) and _NESTED.match(text) and list in map(type, row.values()):
@@ -301,7 +299,7 @@ def _csv_body(path: Path, encoding: str, header: Header, quoted: bool = True) ->
             return
         if not "".join(cells).strip():
             continue
-        # Rows may have extra empty cells beyond the header, if every row has the same number of them.
+        # Trailing delimiters may give rows more cells than the header, but every row must have equally many.
         row_width = row_width or max(len(cells), width)
         if len(cells) < min_cells or "".join(cells[width:]).strip() or max(len(cells), width) != row_width:
             raise UserError(
@@ -330,7 +328,7 @@ def _is_table(start: list[str], columns: Columns) -> bool:
         return False
     if len(known) > 1 or not (prose := re.search("[,;] ", start[0])):
         return True
-    # The first line may be prose, like "Question, please". In a table, most lines have as many cells as it.
+    # Prose like "Question, please" can resemble a header. Require most later lines to match its cell count.
     fits = [len(x) == len(cells) for x in csv.reader(start, delimiter=prose[0][0], skipinitialspace=True)][1:]
     has_prompts = bool(known & {"prompt", "text", "messages", "question", *columns.renames})
     return has_prompts and 2 * sum(fits) > len(fits)
@@ -426,8 +424,7 @@ def _cell_text(cell: "Cell") -> str:
 def _is_as_shown(cell: "Cell") -> bool:
     """Returns True if the cell's stored value reads the same as the text that the user typed.
 
-    It does not if the spreadsheet has converted an entry such as `1/2`, `50%` or `$5.00` to a date or a
-    number.
+    The two differ if Excel converted an entry such as `1/2`, `50%` or `$5.00` to a date or a number.
     """
     if cell.data_type != "n":
         return cell.data_type not in ("d", "e")

@@ -29,7 +29,7 @@ PLAIN_TEMPLATE = (
 )
 # Some chat templates insert today's date. They get this fixed date, so that a run can resume on another day.
 TEMPLATE_DATE = datetime.date(2024, 7, 26)
-FEW_REPLIES = 4  # a chat's first few replies are rendered in full, and only later ones incrementally
+FEW_REPLIES = 4  # this many replies are rendered with the whole chat before them; later ones, incrementally
 # Parts of dummy chats, which are rendered to see how a chat template behaves.
 DUMMY_TEXT = "\ue000"  # a Unicode private-use character, which no chat template outputs by itself
 DUMMY_QUESTION = {"role": "user", "content": "?"}
@@ -38,7 +38,7 @@ _INSTRUCTIONS = ("system", "developer")
 
 
 class NotLocal(Exception):
-    """Raised when a chat template renders a turn using distant turns, for example by numbering all turns."""
+    """Raised if a chat cannot be rendered incrementally, for example because the template numbers turns."""
 
 
 def named(name: str) -> str:
@@ -130,10 +130,9 @@ class Template:
             yield before, after
 
     def _extended(self, text: str, messages: list[Message], last: int, turn: int) -> tuple[str, str] | None:
-        """Returns the chat rendered up to the start of message `turn`, and up to its end, or None on failure.
+        """Renders the chat up to the start of message `turn`, and up to its end. Returns None on failure.
 
-        Both results are built by extending `text`, which is the chat rendered up to the end of message
-        `last`.
+        To save time, both results extend `text`, the chat already rendered up to the end of message `last`.
         """
 
         def latest(role: str, end: int) -> int:
@@ -156,14 +155,14 @@ class Template:
     def _reply(self, message: Message) -> str:
         """Renders a reply in a dummy chat, and returns only the reply's text.
 
-        This is needed when the chat rendered with the reply does not start with the rendered prompt.
+        This is for templates that render the prompt differently once a reply follows it.
         """
         opening = self._alone()
         start = opening[: shared(opening, self._alone(DUMMY_REPLY))]
         # Do not let the common prefix end in the middle of a tag such as `<think>`.
         start = start if start == opening else re.sub(r"<[^<>]*\Z", "", start)
         thought = ""
-        # A template whose generation prompt ends in <think> drops a reply's reasoning, so it is added back.
+        # Templates that prefill <think> omit the reasoning from finished replies, so add the reasoning back.
         if opening[len(start) :].rstrip().endswith("<think>"):
             split = re.match(r"(?:\s*<think>\n?)?(.*</think>\s*)?(.*)", message["content"], re.DOTALL)
             thought, content = split.groups("")  # type: ignore[union-attr]
@@ -242,9 +241,9 @@ class Template:
 
 
 def _edited(text: str, old: str, new: str) -> str | None:
-    """Replaces the end of `text` in the same way that the end of `old` was replaced to give `new`.
+    """Finds the suffix of `old` that `new` replaces, and makes the same replacement in `text`.
 
-    Returns None if `text` does not end with the part of `old` that was replaced.
+    Returns None if `text` does not end with that suffix.
     """
     common = shared(old, new)
     return text.removesuffix(old[common:]) + new[common:] if text.endswith(old[common:]) else None
@@ -337,7 +336,7 @@ class ChatCutter:
         return self._with_texts_cut(newest(1), characters, self.side)
 
     def _with_texts_cut(self, messages: list[Message], guess: int, side: str) -> Prompt | None:
-        """Truncates the messages to the largest common character limit at which the chat fits.
+        """Cuts every message to at most N characters, for the largest N that meets the chat's token limit.
 
         System messages and an assistant prefill are never truncated.
         """

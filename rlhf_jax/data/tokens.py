@@ -26,17 +26,17 @@ Options = Mapping[str, Any] | None  # the arguments of a chat template
 Tokenise = Callable[[str], list[int]]
 
 PAD = -1  # marks padding in the token ids that the Python API takes and returns
-# The limit on a chat's number of replies times its number of characters. The work can grow with this product,
-# because each reply may need its own copy of the chat.
+# The limit on a chat's reply count times its length in characters. Tokenising can cost that much, because
+# each reply may need its own copy of the chat.
 MAX_CHAT = 10**9
 MAX_WHOLE_TEXT = 2**16  # a text of up to this many characters is always tokenised whole
-# Extra tokens kept at each end when a long text's middle is skipped, as tokens near the gap may be wrong.
+# When tokenising skips a text's middle, ids near the gap may be wrong, so each end keeps this many extra.
 _MARGIN = 1024
 # The skipped middle of a long text is a multiple of this many characters. Tokenizers split long runs of
 # digits or of one letter into fixed-size chunks, and this keeps the chunks after the gap aligned.
 _PERIOD = 3 * 1024
-# When text is appended to an already tokenised text, the last `_CONTEXT` old characters are tokenised again
-# with it. The new tokens are spliced in only if they overlap the old ones by `_OVERLAP` identical tokens.
+# Text appended to a tokenised text is tokenised together with the last `_CONTEXT` old characters. The old
+# and new token ids are joined only if they agree on `_OVERLAP` consecutive tokens.
 _CONTEXT, _OVERLAP = 128, 8
 
 
@@ -59,9 +59,9 @@ class Tokens(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """A reply is packed into the same training sequence as the previous reply only within these limits."""
+    """The token limits for packing several replies of a chat into one training sequence."""
 
-    prompt: int = sys.maxsize  # the maximum number of tokens before the reply
+    prompt: int = sys.maxsize  # the maximum length of the chat before a reply, in tokens
     response: int = sys.maxsize  # the maximum tokens from a sequence's first reply to the end of its last
 
 
@@ -194,8 +194,7 @@ def _sequences(
 ) -> list[Tokens]:
     """Tokenises the (prompt, reply) text of each turn, and packs consecutive replies into one sequence.
 
-    A reply starts a new sequence if its prompt does not extend the previous sequence, or if `limits` is
-    exceeded.
+    A reply is packed only if its prompt begins with the sequence so far, and `limits` leaves room for it.
     """
     sequences: list[Tokens] = []
     prompt = _GrowingText(lambda text: _prompt(model, text, True, keep))
@@ -203,7 +202,7 @@ def _sequences(
     for turn, (text, reply_text) in zip(turns, texts, strict=True):
         if text[-20:].rstrip().endswith("<think>") and "</think>" not in reply_text:
             note("the generation prompt ends in <think>, which a reply does not close with </think>.")
-        # The span that the previous reply occupies in this turn's prompt, unless the template rewrote it.
+        # The previous reply should reappear in this turn's prompt at `start:end`.
         start, end = len(prompt.ids), len(prompt.ids) + len(reply)
         old_skipped = prompt.skipped
         follows = prompt.update(text) and prompt.ids[start:end] == reply and not model.arch.encoder
@@ -273,7 +272,7 @@ def query_ids(model: Pretrained, queries: Any) -> list[list[int]]:
 
 
 def cut_query(model: Pretrained, query: object, ids: list[int], limit: int, side: str) -> list[int]:
-    """Truncates `ids`, the tokens of `query`, to `limit`. As in training, a chat loses old turns first."""
+    """Truncates the query's token `ids` to `limit` tokens. A chat loses its oldest turns first."""
     if len(ids) <= limit or not is_chat(messages := _normalised(model, query)):
         return truncate(model, ids, limit, side)
     if kept := ChatCutter(lambda x: encode(model, x), limit, side)(messages, len(ids)):

@@ -111,9 +111,9 @@ class Chat:
     def _pieces(self, render: Callable[[Any], str], untrusted: object, more: object = None) -> list[str]:
         """Renders text from a tool or an environment so that it cannot inject special tokens.
 
-        Returns `render(untrusted)` as pieces, split in the middle of each special token that `untrusted`
-        contains. When the pieces are tokenised separately, such a token becomes ordinary text. `more` is any
-        other text that `render` outputs; it is needed to pick a split marker that occurs nowhere in the text.
+        Returns `render(untrusted)` in pieces, cut through the middle of each special token in `untrusted`.
+        Tokenising the pieces separately makes those tokens ordinary text. The cuts are marked with a
+        character found in neither `untrusted` nor `more`, which is the other text that `render` outputs.
         """
         taken = set(json.dumps([untrusted, more], ensure_ascii=False, default=str))
         mark = next(x for x in map(chr, range(0xF0000, 0x110000)) if x not in taken)
@@ -193,8 +193,7 @@ class EpisodeEncoder(Encoder):
     def _cut(self, row: Row, prompt: list[int], limit: int) -> tuple[Row, list[int]]:
         """Truncates a prompt by dropping its oldest messages.
 
-        The messages are also removed from the returned row, because each episode is built from the row's
-        prompt.
+        The returned row loses those messages too, because episodes are built from the row's prompt.
         """
         cutter = ChatCutter(partial(self._encode, options=options_of(row, self.schemas)), limit, side=None)
         if self.legacy or (kept := cutter(row["prompt"], length(prompt))) is None:

@@ -14,7 +14,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.rewards.scoring import Reward, accepted_keywords, await_result
 from rlhf_jax.settings import POSITIVE, setting
 
-Name = str | None  # the name of an environment in a dict of factories; None if the run has no such dict
+Name = str | None  # an environment's key in `environment.factory`, or None if that setting is not a dict
 _FACTORY = "environment.factory"
 LIMITS = ("max_turns", "max_result_length", "timeout", "concurrency")
 _IN_EPISODES = (lambda s: s.enabled, "without environment.tools or environment.factory")
@@ -82,7 +82,7 @@ class Environments:
     def __init__(self, settings: EnvironmentSettings) -> None:
         self._plain = [hooks.function(spec, "environment.tools") for spec in settings.tools]
         factory = settings.factory
-        # The config parser wraps a dict of factories in a 1-tuple.
+        # If `environment.factory` is a dict, the config parser has wrapped it in a 1-tuple.
         if isinstance(factory, tuple) and len(factory) == 1:
             [factory] = factory
         factory = hooks.resolve(factory, _FACTORY)
@@ -150,7 +150,7 @@ def _reward_of(cls: Any) -> Callable:
     def get_reward(environments: list[Any]) -> list:
         return [await_result(x.get_reward()) if type(x) is cls else None for x in environments]
 
-    # Attribute the function to the user's module, so that it gets the slow-call warning meant for user code.
+    # Only functions from the user's modules get slow-call warnings, so give this wrapper the user's module.
     get_reward.__module__ = cls.__module__
     return get_reward
 

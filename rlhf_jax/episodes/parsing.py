@@ -111,10 +111,9 @@ class FormatParser:
         return message | ({"reasoning_content": reasoning} if reasoning else {})
 
     def _text(self, ids: list[int]) -> str:
-        """Decodes a turn, so that only real tag tokens are parsed as tags.
+        """Decodes a turn, so that a tag such as `<tool_call>` counts only if generated as its own token.
 
-        If ordinary tokens spell out a tag such as `<tool_call>`, `_BREAK` is inserted into it to prevent a
-        match.
+        A tag spelled out by ordinary tokens gets a marker character inserted, so the parser ignores it.
         """
         pieces = []
         for is_tag, run in itertools.groupby(ids, self._tags.__contains__):
@@ -149,8 +148,7 @@ class FormatParser:
         if isinstance(arguments := function["arguments"], dict):
             for key, schema in tool.get("parameters", {}).get("properties", {}).items():
                 types = _declared_types(schema)
-                # In a JSON call, quotes are deliberate, so a string is not converted if the schema allows
-                # strings.
+                # A quoted JSON argument such as "1" stays a string if the tool's schema allows strings.
                 if key in arguments and not (self._format.is_json and "string" in types):
                     arguments[key] = _converted(arguments[key], types)
         return function
@@ -198,7 +196,7 @@ def _read_as(type_name: str, text: str) -> object:
 
 
 def _checked(function: object) -> dict:
-    """Raises if a tool call has no name. Invalid arguments pass, to be reported to the model later."""
+    """Raises if a tool call has no name. Bad arguments are accepted here; the model gets an error later."""
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError("a call needs a name")
     return function if function.get("arguments") is not None else function | {"arguments": {}}

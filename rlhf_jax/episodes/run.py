@@ -40,8 +40,8 @@ from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.sampler import PolicyWeights, Sampler
 from rlhf_jax.sampling.turns import sample_episodes
 
-# If an environment's `reset` makes prompts longer than the padded width, they are padded to a multiple of
-# this many tokens, to limit recompilation.
+# An environment's `reset` can make prompts outgrow their padding. They are then padded to a multiple of this
+# many tokens, so that JAX rarely recompiles.
 BUCKET = 64
 
 log = logging.getLogger("rlhf_jax")
@@ -73,7 +73,7 @@ class Episode:
 
     def answer(self, ids: list[int], stopped: bool) -> list[int] | None:
         """Handles one model turn. Returns the ids to feed the model next, or None if the episode ends."""
-        if not ids:  # nothing was generated, because the last tool result or user message used up the tokens
+        if not ids:  # the last tool result or user message left no token budget for the model's turn
             return None
         message, malformed = self.chat.message(ids, self.context, self.options.get("tools", []))
         self._add([message], ids, trained=True)
@@ -326,10 +326,10 @@ class _Responder:
 
 
 def _split_prompts(prompts: list[list[int]], group: int, width: int) -> Sequences:
-    """Splits each group's prompts into a shared prefix and differing suffixes.
+    """Splits the prompts of each group of episodes into their common prefix and their own suffixes.
 
     The prefix is stored as the group's prompt, so the model processes it only once. Each suffix is stored as
-    the first tokens of its response.
+    the first tokens of its episode's response.
     """
     groups = [prompts[i : i + group] for i in range(0, len(prompts), group)]
     common = [common_prefix(members) for members in groups]
@@ -347,8 +347,7 @@ def _split_prompts(prompts: list[list[int]], group: int, width: int) -> Sequence
 def _turn_rewards(has_functions: bool, completions: list, _transcripts: Sequence[Transcript] = ()) -> list:
     """Returns each episode's per-token rewards from the `Feedback` objects that it received.
 
-    An episode that received no `Feedback` gets None if another reward function scores it, and zeros
-    otherwise.
+    An episode without `Feedback` gets None if another reward function scores it, and otherwise zeros.
     """
     no_other_reward = [not (has_functions or hasattr(x.environment, "get_reward")) for x in _transcripts]
     if no_other_reward and all(no_other_reward) and not any(x.got_feedback for x in _transcripts):
