@@ -44,13 +44,13 @@ def names_credential(name: str) -> bool:
 
 
 def has_known_form(value: str) -> bool:
-    """Whether the value is a key of a well-known service, such as `sk-...` or `hf_...`."""
+    """Whether the value looks like an API key of a well-known service, such as `sk-...` or `hf_...`."""
     return bool(_KNOWN_FORMS.fullmatch(value))
 
 
 @functools.lru_cache(maxsize=1024)
 def is_credential(name: str, value: str) -> bool:
-    """Whether the whole value may be a credential, judging by its name and its form."""
+    """Whether `value` as a whole may be a credential, judging by its format and by the field's `name`."""
     if names_credential(name):
         return bool(value)
     is_ordinary = _ORDINARY_NAME.search(_words(name)) or _ORDINARY_VALUE.fullmatch(value)
@@ -92,7 +92,7 @@ def for_record(value: Any, name: str = "") -> Any:
 
 
 def redact(text: str) -> str:
-    """Hides credentials and URL query values in a message for the user or the model."""
+    """Hides credentials and URL query values in a message shown to the user or to the language model."""
     text = _without(_recognised | _exported(), _scrubbed(text, "", _is_surely_credential, lambda _: HIDDEN))
     return _URL_WITH_QUERY.sub(lambda url: _QUERY.sub(rf"\1={HIDDEN}", url[0]), text)
 

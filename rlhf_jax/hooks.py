@@ -19,7 +19,7 @@ from rlhf_jax.credentials import redact
 from rlhf_jax.errors import UserError
 
 Builtins = Mapping[str, Callable[[], Any]]  # maps a built-in function's name to a factory for it
-# For each open `importing_once` context, the user files that have been executed, with their modules.
+# One {path: module} cache of the user's executed files for each open `importing_once` context.
 _imported: list[dict[Path, ModuleType]] = []
 
 
@@ -73,10 +73,7 @@ class UserValues(dict[str, Any]):
 
 
 def resolve_value(spec: object, field: str) -> Any:
-    """Returns the object that `spec` names.
-
-    If that is a function, calls it and returns the result instead.
-    """
+    """Returns the object that `spec` names or, if that object is a function, the result of calling it."""
     value = resolve(spec, field)
     return guarded(value, field)() if callable(value) else value
 
@@ -103,7 +100,7 @@ def name_of(spec: object) -> str:
 
 
 def named_arguments(partial: functools.partial) -> dict[str, object]:
-    """Returns a partial's arguments by name, or by index if a positional one's name is unknown."""
+    """Returns a partial's bound arguments, keyed by parameter name, or by position if the name is unknown."""
     names: list[str] = []
     with contextlib.suppress(ValueError, TypeError):  # some built-in functions have no signature
         parameters = inspect.signature(partial.func).parameters.values()

@@ -99,7 +99,7 @@ def is_read(config: ConfigDict, name: str) -> bool:
 
 
 def _particular(algorithm: Algorithm) -> tuple[str, ...]:
-    """Returns the prefixes of the fields that this algorithm reads and some other algorithms do not."""
+    """Returns the prefixes of the algorithm-specific config fields that `algorithm` reads."""
     prefixes = [*algorithm.reads, *(f"{name}." for name in algorithm.sections)]
     if algorithm.generates:
         prefixes += _GENERATING
@@ -128,8 +128,7 @@ def _changed(config: ConfigDict) -> list[str]:
 
     def is_default(name: str) -> bool:
         value, default = config[name], defaults[name]
-        # A None default is compared with `is` only, because the value may be an array, whose `==` is
-        # elementwise.
+        # Avoid `value == None`, which is elementwise if the value is an array.
         return value is default or (default is not None and value == default)
 
     return [name for name in defaults if name not in unset and not is_default(name)]

@@ -44,8 +44,8 @@ _PACKAGE = Path(__file__).parents[1]
 # The recipes are in `rlhf_jax/configs` when installed from a wheel, and in `configs` in a source checkout.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 ADAPTER_RATE = 10  # with LoRA or adapters, the default learning rate is multiplied by this
-# Durations that may be given in steps or in epochs. Each entry is (the field in steps, the field in epochs,
-# the value that turns the field in steps off).
+# Durations that may be given in steps or in epochs, as (steps field, epochs field, the value that the steps
+# field gets when the epochs field is set).
 TWO_UNITS = ("train.steps", "train.epochs", None), ("evaluation.every", "evaluation.every_epochs", 0)
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 MAX_USER_DEPTH = 8
@@ -177,7 +177,7 @@ class Field(FieldReference):
         self.default = default
         self.is_set = False
         self.is_override = False  # True if the field was assigned after the recipe or saved config was loaded
-        # Empty, or a 1-tuple with the field's default at the time that the resumed run began.
+        # On resume, holds the default that this field had when the run began. Otherwise empty.
         self.recorded: tuple[object, ...] = ()
 
     def get(self) -> object:
@@ -301,7 +301,7 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
 
 
 def field_objects(config: ConfigDict, prefix: str = "") -> dict[str, Field]:
-    """Returns each `Field` by its dotted name. `config.user` and a plain ConfigDict have none."""
+    """Returns the config's `Field` objects by dotted name. `config.user` values are not `Field`s."""
     fields: dict[str, Field] = {}
     for key, value in config.items(preserve_field_references=True):
         if isinstance(value, ConfigDict):
@@ -420,7 +420,7 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
 
 
 def _dotted(values: Any, known: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields (dotted name, value) for the leaves of nested mappings. A name in `known` is always a leaf."""
+    """Flattens nested mappings into (dotted name, value) pairs. Values named in `known` are kept whole."""
     for key, value in values.items():
         if isinstance(value, ConfigDict | Mapping) and prefix + key not in known:
             yield from _dotted(value, known, f"{prefix}{key}.")
@@ -452,10 +452,7 @@ def _typed(value: object, name: str, declaration: Setting) -> object:
 
 
 def _switch_algorithm(config: ConfigDict, algorithm: object) -> None:
-    """Sets the algorithm and adds its config sections.
-
-    Any sections that the previous algorithm added are removed.
-    """
+    """Sets the algorithm, and replaces the previous algorithm's config sections with its own."""
     new, unset = base_config(algorithm), unset_fields(config)
     with config.unlocked():
         for section in [name for name in config if name not in new]:
@@ -469,7 +466,7 @@ def _switch_algorithm(config: ConfigDict, algorithm: object) -> None:
 
 
 def without_stock_validation(config: ConfigDict, train: object) -> None:
-    """Unsets a recipe's built-in or Hub validation and reference data when `data.train` is replaced."""
+    """If `data.train` is replaced, unsets the built-in or Hub validation and reference data sets."""
     if not (isinstance(train, str) and (train == config.data.train or train.startswith("builtin:"))):
         for section, name in ((config.data, "validation"), (config.reward_model, "references")):
             if (section[name] or "").startswith(("builtin:", "hub:")):
@@ -496,10 +493,7 @@ def _set_user_field(config: ConfigDict, name: str, value: object) -> None:
 
 
 def _recordable(value: object, name: str, depth: int = 0) -> object:
-    """Returns a `config.user` value with lists as tuples.
-
-    Raises if it cannot be saved in JSON and read back.
-    """
+    """Returns a `config.user` value with lists as tuples. Raises if JSON cannot represent the value."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, tuple | list) and depth < MAX_USER_DEPTH:
         return tuple(_recordable(item, name, depth + 1) for item in value)

@@ -8,7 +8,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from rlhf_jax.config.fields import settings_for
 
 FORMAT = 2
-# When a format 1 `config.json` is upgraded, its hashes of strings in the user's code get this prefix.
+# Marks a string's hash in a format 1 `config.json`, which hashed strings without masking credentials.
 _FORMAT_1_TEXT = "<unmasked text"
 
 # The old defaults for runs whose `config.json` has format 1. All algorithms shared them.
@@ -42,8 +42,8 @@ def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
 def is_same_fingerprint(recorded: str, current: str) -> bool:
     """Whether a fingerprint saved in `config.json` matches the current one.
 
-    Format 1 hashed strings without first removing credentials and folder names. Such a hash cannot be
-    compared with that of a string from which they were removed, so the two count as matching.
+    Strings now have credentials and folder names masked before hashing, but format 1 hashed them unmasked. A
+    format 1 hash cannot be compared with a masked string's hash, so the two are assumed to match.
     """
     if recorded.startswith(_FORMAT_1_TEXT):
         return current.startswith("<masked") or recorded.replace(_FORMAT_1_TEXT, "<text") == current

@@ -97,7 +97,7 @@ def recorded(
 def config_of(
     saved: record.Record, workdir: AnyPath, algorithm: AlgorithmSpec | None = None, trust_code: bool = False
 ) -> ConfigDict:
-    """Rebuilds a config from `saved`, the `config.json` of the run in `workdir` or of its ancestor run."""
+    """Rebuilds a config from `saved`, the `config.json` of the run in `workdir` or of a run it continues."""
     here, began = Path.cwd(), Path(saved.get("directory", "")).resolve()
     enclosing = () if is_remote(workdir) else workdir.resolve().parents
     project_was_copied_here = here in enclosing and began not in enclosing
@@ -136,17 +136,14 @@ def _relocated(value: Any, folders: list[Path], is_path: bool) -> Any:
 
 
 def variant_of(name: str, variants: Mapping[str, Callable[[], ConfigDict]], variant: str) -> ConfigDict:
-    """Returns the config of the recipe's `variant`.
-
-    If there is none, the error lists the recipe's variants.
-    """
+    """Returns the config of the recipe's `variant`, or raises an error that lists the variants."""
     if variant not in variants:
         raise UserError(f"{name} has no variant {variant!r}. It has: {', '.join(filter(None, variants))}.")
     return variants[variant]()
 
 
 def variants(file: str, default: Callable[[], ConfigDict], *others: Callable[[], ConfigDict]) -> Callable:
-    """Builds a recipe's `get_config(variant)`. Each of `others` is a variant, named after its function."""
+    """Builds a recipe's `get_config(variant)`, which calls the function in `others` of that name."""
     name = f"configs/{Path(file).name}" if Path(file).parent.resolve() == SHIPPED.resolve() else file
     return lambda variant="": variant_of(name, {"": default} | {f.__name__: f for f in others}, variant)
 

@@ -92,12 +92,11 @@ def read_as_written(workdir: AnyPath) -> Record:
 
 
 def restore_defaults(config: ConfigDict, earlier: Record) -> ConfigDict:
-    """Changes `config`'s defaults, in place, to the defaults saved in `earlier`, a run's `config.json`."""
+    """Sets `config`'s defaults, in place, to those that a run began with. `earlier` is its `config.json`."""
     values = flatten_dict(earlier["config"], sep=".")
     settings = settings_for(config.algorithm)
     for name, field in unset_fields(config).items():
-        # A default that names the user's code is not restored, as that would import the code without a trust
-        # check.
+        # Skip a default that names user code, which would be imported without the `--trust_code` check.
         if any(named_code(name, values.get(name), settings[name])):
             continue
         if name in values and name not in earlier["set"]:
@@ -139,7 +138,7 @@ def differences(old: Record, new: Record, config: ConfigDict, *, complete: bool)
 
 
 def network_differences(old: Record, config: ConfigDict, fingerprints: Mapping[str, str]) -> list[str]:
-    """Returns the reasons why an earlier run's weights do not fit `config`. `old` is its `config.json`."""
+    """Returns the reasons why `config` cannot load the weights of the run whose `config.json` is `old`."""
     settings = settings_for(config.algorithm)
     algorithms = algorithm_of(config.algorithm), ALGORITHMS.get(old["config"]["algorithm"])
 
@@ -193,7 +192,7 @@ def defaults(algorithm: AlgorithmSpec = "ppo") -> dict[str, Any]:
 def fields(config: ConfigDict) -> dict[str, Any]:
     """Returns the config's values by dotted name, ready for `config.json`: JSON types, credentials hidden."""
     values = {name: _plain(value) for name, value in flatten(config).items()}
-    # This first call only registers the credentials, so that the second can hide them in every field.
+    # The first call finds all credentials, so that the second also hides their copies in other fields.
     _without_credentials(values)
     return _without_credentials(values)
 

@@ -45,7 +45,7 @@ _SHIPPED_NAME = re.compile(
 )
 _INSTALLED = re.compile("(site|dist)-packages")
 MAX_ITEMS = 100  # a collection with more items is hashed as a whole, not item by item
-MAX_NESTING = 2  # a collection nested inside this many others is hashed as a whole, not item by item
+MAX_NESTING = 2  # collections at this nesting depth or deeper are hashed whole, not item by item
 MAX_DEPTH = 50
 _LIBRARY_FOLDERS = tuple(
     f"{folder}{os.sep}" for folder in (Path(os.__file__).parent, Path(hooks.__file__).parent)
@@ -68,8 +68,8 @@ class UserCode:
         for field, value in values.items():
             if holds_code(field, self._settings[field]):
                 self._add_roots(field, value if isinstance(value, tuple | list) else [value])
-        # `config.json` hides the user's config values that look like API keys, so it cannot show that one has
-        # changed. Such values are therefore fingerprinted together with the code.
+        # User settings that look like API keys are hidden in `config.json`, so comparing configs would miss a
+        # change to them. They are therefore fingerprinted together with the user's code.
         for field, value in values.items():
             if is_users_field(field) and credentials.HIDDEN in str(credentials.for_record(value, field)):
                 self._roots[field] = value
@@ -98,8 +98,7 @@ class UserCode:
         """Remembers that the user has run this code, so that reopening the run needs no `--trust_code`."""
         for name, value in self._values.items():
             for spec in named_code(name, value, self._settings[name]):
-                # If the home folder is not writable, nothing is remembered and the user must pass
-                # `--trust_code`.
+                # If the home folder is read-only, the user will have to pass `--trust_code`.
                 with contextlib.suppress(OSError):
                     for mark in _marks(record, spec):
                         mark.parent.mkdir(parents=True, exist_ok=True)
@@ -107,7 +106,7 @@ class UserCode:
 
     def _add_roots(self, field: str, specs: Iterable[object]) -> None:
         for i, spec in enumerate(specs):
-            # No user code here: the field is unset, or names a built-in function.
+            # Skip a field that is unset or names a built-in function, as it has no user code.
             if spec is None or (isinstance(spec, str) and ":" not in spec):
                 continue
             # If the import fails, the error is reported later, when the function is needed.
@@ -175,17 +174,17 @@ def _is_shipped(spec: str) -> bool:
 
 
 def _is_shipped_recipe(name: str) -> bool:
-    """Whether `run:configs/NAME.py` is a built-in recipe, and not a local file of the same name."""
+    """Whether `run:configs/NAME.py` refers to a built-in recipe rather than a local file."""
     match = re.fullmatch(r"run:(configs/\w+\.py)(:\w*)?", name)
     return match is not None and (not Path(match[1]).exists() or SHIPPED.samefile("configs"))
 
 
 def _marks(record: Mapping[str, Any], spec: str) -> Iterator[Path]:
-    """Yields the paths of two marker files in `~/.local/state`.
+    """Yields the paths of two marker files, either of which shows that the user has run the code `spec`.
 
-    Either shows that the user has run this code. The markers are kept outside the workdir, because anyone
-    could forge a workdir's files. The first is named after the code's location, and so survives edits. The
-    second is named after the code's contents, and so survives moving or copying the project.
+    The markers are in `~/.local/state`, because anyone could forge files in a workdir. One marker is named
+    after the code's location, and so survives edits. The other is named after the code's contents, and so
+    survives moving or copying the project.
     """
     folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
     place, _, attribute = spec.rpartition(":")
@@ -198,7 +197,7 @@ def _marks(record: Mapping[str, Any], spec: str) -> Iterator[Path]:
         return folder / "rlhf_jax" / "trusted" / name
 
     yield mark(file)
-    # An installed package is trusted by its path, not by a hash of its files.
+    # Code in an installed package is identified by its path, not by a hash of its files.
     if file and not _INSTALLED.search(file):
         yield mark(_sources(Path(file).parent))
 
@@ -298,8 +297,7 @@ class _Walk:
             persistent_id = staticmethod(replacement)  # type: ignore[assignment]
 
         pickler = Pickler(types.SimpleNamespace(write=hashed.update), 4)
-        # Turn off pickle's memo, which would make the bytes depend on whether equal items are the same
-        # object.
+        # Turn off pickle's memo, so that the bytes depend only on values and not on object identity.
         pickler.fast = True
         # Pickling fails if the collection contains itself, or if another thread is modifying the collection.
         with contextlib.suppress(ValueError, RuntimeError):
@@ -307,20 +305,19 @@ class _Walk:
         return f"<items {hashed.hexdigest()[:8]}>"
 
     def _parts(self, value: object) -> Parts:
-        """Returns what `value` refers to, such as items, attributes or closure variables, by label."""
+        """Returns the objects that `value` refers to (items, attributes, closure variables), by name."""
         if isinstance(value, ConfigDict | argparse.Namespace | types.SimpleNamespace):
             options = value if isinstance(value, ConfigDict) else vars(value)
             return {f"option {name}": x for name, x in options.items()}
         if isinstance(value, dict):
-            # A dict key may be long or secret, so such a key is replaced by its position in the fingerprint's
-            # path.
+            # A dict item whose key is long or may be secret is named by its position instead.
             items = {_label(key, place): item for place, (key, item) in enumerate(list(value.items()))}
             return {**items, "all keys": _Digest(self._hash_of_items(list(value), MAX_DEPTH))}
         if isinstance(value, tuple | list):
             return {str(i): item for i, item in enumerate(value)}
         if isinstance(value, set | frozenset):
             return {"all items": _Digest(self._hash_of_items(value, MAX_DEPTH))}
-        # A partial's arguments replace the wrapped function's default values in the fingerprint.
+        # Fingerprint a partial as its function, with the bound arguments in place of the defaults.
         if isinstance(value, functools.partial):
             return {**self._parts(value.func), **hooks.named_arguments(value)}
         if inspect.ismethod(value):
@@ -403,9 +400,9 @@ class _Walk:
         return {"its code": _Digest(_digest("code", repr(list(map(_instructions, blocks))))), **parts}
 
     def _with_members(self, name: str, value: object, mentioned: list[str]) -> dict[str, object]:
-        """Returns what to fingerprint for the variable `name`, which a user's function refers to.
+        """Returns {name: value} for a variable that a user's function refers to.
 
-        That is its value and, if the value is a user's module, the module's attributes named in `mentioned`.
+        If the value is one of the user's modules, its attributes listed in `mentioned` are included too.
         """
         parts = {name: value}
         if inspect.ismodule(value) and self._is_users(vars(value)):

@@ -62,7 +62,7 @@ Series = dict[int, tuple[float, float]]  # the (x, y) point of each step
 class Line(NamedTuple):
     label: str
     color: int
-    points: np.ndarray  # [N, 2]
+    points: np.ndarray  # [N, 2], the x and y of each point
     errors: np.ndarray | None = None  # [N], the standard error, which is drawn as a band
     # The line style: "parent" for steps inherited from an earlier run, "alone" for steps that only some seeds
     # reached, and "" otherwise.
@@ -145,7 +145,7 @@ def write(
 
 
 def _baselines(groups: Sequence[Group]) -> dict[str, dict[str, float]]:
-    """Returns the scores of trivial baselines, listed once if all groups of runs agree, or else per group."""
+    """Returns the scores of trivial baselines for each group of runs, or only once if all are equal."""
     by_group: dict[str, dict] = {
         x.label: next(filter(None, (run.summary.get("baselines") for run in x.runs)), {}) for x in groups
     }
@@ -291,10 +291,7 @@ def _thinned(points: np.ndarray, limit: int) -> np.ndarray:
 
 
 def _tokens(run: Run, row: Mapping[str, Any]) -> float:
-    """Returns a step's number of response tokens.
-
-    A step inherited from another run uses that run's config.
-    """
+    """Returns the number of response tokens in a training step, using the config in force at that step."""
     config = next((x["config"] for x in run.parents if row["step"] <= x["step"]), run.config)
     if "time/sample" in row:
         responses = config["generation"]["responses_per_prompt"]

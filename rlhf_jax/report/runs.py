@@ -21,9 +21,9 @@ Settings = dict[str, Any]  # config values by dotted name, such as "kl.coef"
 PARTS = ("after", "before", "change", "test", "evaluation")
 MAX_DEPTH = 5  # how many levels below a sweep's folder to search for workdirs
 BRANCH = "branch.step"
-# The fields that set a run's length. They may change on resume, but runs that differ in them are not grouped.
+# The fields that set a run's length. Runs that differ in these are not grouped automatically.
 LENGTH = ("train.steps", "train.epochs")
-# If runs differ in more settings than this, each run's label lists only enough of them to be unique.
+# If runs differ in more than this many settings, labels list only enough settings to tell the runs apart.
 MAX_NAMED = 3
 
 
@@ -175,7 +175,7 @@ def baseline_of(groups: Sequence[Group], baseline: str | os.PathLike | None) -> 
 
 
 def _by_seed(label: str, members: Sequence[tuple[Run, Settings]]) -> list[Group]:
-    """Returns one group of runs with distinct seeds, plus a group for each run that repeats a seed."""
+    """Groups runs for averaging over seeds. A run that repeats a seed gets a group of its own."""
     first: dict[int, Run] = {}
     kept, repeats = [], []
     for run, settings in members:
@@ -197,7 +197,7 @@ def _by_seed(label: str, members: Sequence[tuple[Run, Settings]]) -> list[Group]
 
 def settings_of(runs: Sequence[Run]) -> list[Settings]:
     """Returns each run's settings, without the seed. Data and models are compared by fingerprint."""
-    # The default algorithm's fields are used for every run, so that a report never imports the user's code.
+    # Use the default algorithm's field declarations, as looking up a custom algorithm imports user code.
     declared, defaults = settings_for(), record.defaults()
     free = {name for name, x in declared.items() if x.free and name not in LENGTH} | {"seed"}
     locations = {name for name, x in declared.items() if x.location}
@@ -220,7 +220,7 @@ def settings_of(runs: Sequence[Run]) -> list[Settings]:
 
     def settings(run: Run) -> Settings:
         configured, fingerprints = fields(run.config), run.record.get("fingerprints", {})
-        # An evaluation-only run has no fingerprint of its model, so its models are compared by path.
+        # An evaluation-only run has no model fingerprint, so compare its models and data by path.
         hashed = locations if "model.name" in fingerprints else ()
         resolved = configured | {name: defaults[name] for name in hashed}
         resolved["train.steps"] = run.record.get("steps", configured["train.steps"])

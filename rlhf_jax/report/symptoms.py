@@ -9,8 +9,7 @@ from rlhf_jax.arrays.estimates import nan_mean
 from rlhf_jax.data.datasets import DataCounts
 
 WINDOW = 5  # metrics are averaged over this many steps
-# The generation settings that make sampling differ from the policy's distribution, each with its neutral
-# value.
+# Maps each generation setting that distorts the policy's distribution to the value that turns it off.
 _FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
@@ -37,7 +36,7 @@ class SymptomMonitor:
         self._recent.append(metrics)
         if math.isnan(self._first_entropy):
             self._first_entropy = self._mean("entropy")
-        # A rising loss is normal in RL, so the loss is watched only in runs that log no `kl_coef`.
+        # A rising loss is normal in RL, so watch the loss only in non-RL runs, which log no `kl_coef`.
         if math.isnan(self._first_loss) and "kl_coef" not in metrics:
             self._first_loss = self._mean("loss")
         symptoms = self._symptoms().items()

@@ -26,23 +26,18 @@ class Assessment:
     def __init__(
         self, run: Run, workdir: Workdir, display: Display, stop: Stop, frozen: Params, state: State
     ) -> None:
-        """`state` is the training state that the run starts or resumes from."""
         self._run, self._workdir, self._display = run, workdir, display
         self._stop, self._frozen = stop, frozen
         self._validations: dict[int, Estimates] = {}  # the validation results, by training step
         self.summary, self._before = self._still_valid(state)
-        if "after" not in self.summary:  # a finished run keeps the data row counts that it has saved
+        if "after" not in self.summary:  # recount the data rows, unless the run has finished
             self.summary.pop("data", None)
             if counts := run.data.counts():
                 self.summary = {"data": counts} | self.summary
         self._write()
 
     def _still_valid(self, state: State) -> tuple[dict[str, Any], Estimates]:
-        """Returns the saved results that are still valid when a run resumes.
-
-        These are the sections of `summary.json` that still apply, and each prompt's results from before
-        training.
-        """
+        """Returns what a resumed run can reuse: parts of `summary.json`, and the results in `before.npz`."""
         stored = workdirs.read_summary(self._workdir.files)
         valid = ["data", "before"] if int(state.step) else ["data"]
         if self._run.loop.finished(state) and stored.get("result", {}).get("step") == _result_step(state):
@@ -54,7 +49,7 @@ class Assessment:
             shares = np.load(io.BytesIO((self._workdir.files / "before.npz").read_bytes()))
             return summary, {name: Estimate(summary["before"][name], shares[name]) for name in shares}
         except Exception:
-            # A damaged `before.npz` can raise many types of error. All evaluations are then repeated.
+            # If `before.npz` is damaged, which raises many types of error, all evaluations are repeated.
             return {}, {}
 
     @property
@@ -73,10 +68,7 @@ class Assessment:
             self._run.loop.selection.check(self.summary["before"])
 
     def during(self, state: State) -> dict[str, float]:
-        """Runs validation during training.
-
-        Ctrl-C cannot interrupt it, as its result selects the best checkpoint.
-        """
+        """Runs validation during training. Ctrl-C waits for it, as it selects the best checkpoint."""
         step = int(state.step)
         self._validations[step] = self._measure("validation", state.trained, step, lambda: False) or {}
         self._run.loop.selection.check(self._validations[step])
@@ -114,10 +106,7 @@ class Assessment:
     def _evaluate(
         self, section: str, split: str, trained: Params, step: int, known: Estimates | None = None
     ) -> Estimates | None:
-        """Evaluates a data split.
-
-        Returns None if the split is absent or already evaluated, or after a signal.
-        """
+        """Evaluates a split. Returns None if it is absent or already done, or a stop signal has arrived."""
         if not self._is_missing(section, split) or self._stop.signal:
             return None
         self._display.say(

@@ -113,10 +113,7 @@ def _evaluate_rounded(
 
 
 def _set_up_as_trained(config: ConfigDict, workdir: Workdir) -> Run:
-    """Sets up an evaluation of a trained run.
-
-    Raises if the settings, data or code have changed since then.
-    """
+    """Sets up a trained run for evaluation. Raises if its settings, data or code changed after training."""
     with hosts.synchronized_errors():
         record.require_credentials(config)
     run = set_up(config, HELD_OUT, "evaluate")
@@ -181,7 +178,7 @@ def _provenance(
 
 
 def _stored_results(folder: Path, step: int) -> Sections:
-    """Returns the metrics of `step`, from `summary.json` for the exported step or else from the logs."""
+    """Returns the metrics at `step`, from `summary.json` if it covers that step, or else from the logs."""
     summary = workdirs.read_summary(folder)
     if summary.get("result", {}).get("step") == step:
         return summary

@@ -114,10 +114,7 @@ def evaluate(
 def evaluate_in(
     config: ConfigDict, workdir: Path | None, step: int | None, splits: Splits = HELD_OUT
 ) -> dict[str, Any]:
-    """Works like `evaluate`, once the config's `run:RECIPE` model names are resolved.
-
-    `workdir` may be new.
-    """
+    """Runs `evaluate` on a config whose `run:RECIPE` model names are resolved. `workdir` need not exist."""
     with session(config, training=False) as display, contextlib.ExitStack() as stack:
         run = set_up(config, splits, "evaluate")
         opened, draft = stack.enter_context(_results_draft(workdir, step)) if workdir else (None, None)
@@ -159,8 +156,7 @@ def generate(config: ConfigDict, workdir: Path, step: int | None = None) -> None
 
         def lines(frozen: Params, trained: Params) -> Iterator[str]:
             groups, dropped = evaluator.generations(frozen, trained, prompts), prompts.summary.dropped
-            # An input row that was dropped gets output lines with null fields, so that the output stays
-            # aligned with the input.
+            # Dropped input rows get output lines with null fields, to keep the output aligned with the input.
             blank = [dict.fromkeys(["prompt", "completion", "completion_ids"])] * evaluator.responses
             for row in sorted([*prompts.index["place"].tolist(), *dropped]):
                 for response in blank if row in dropped else next(groups):
@@ -195,10 +191,7 @@ def export(config: ConfigDict, workdir: Path, step: int | None = None) -> None:
 
 
 def _require_step(workdir: Path, step: int | None) -> None:
-    """Raises if `step` has no checkpoint.
-
-    Call it before opening the workdir, which creates a missing folder.
-    """
+    """Raises if `step` has no checkpoint. Call this first, as opening a workdir creates its folder."""
     if step is not None:
         checkpoints.kept_step(workdir, step)
 
@@ -219,7 +212,7 @@ def _describe_data(run: Run, display: Display) -> None:
 def _offset(
     config: ConfigDict, workdir: Path, frozen: Params, trained: Params, step: int, run: Run | None = None
 ) -> float | None:
-    """Returns the bias that centres a reward model's scores: from `summary.json`, or else measured."""
+    """Returns the bias that centres a reward model's scores. Computes it if `summary.json` lacks it."""
     if not (step and algorithm_of(config.algorithm).offset):
         return None
     if (result := workdirs.read_result(workdir)).get("step") == step:
@@ -230,7 +223,7 @@ def _offset(
 def _evaluation_record(run: Run) -> Record:
     """Returns the settings and fingerprints that are saved beside the results of an evaluation."""
     config = run.config
-    # Fingerprinting the code also finds the credentials in it, so it must precede saving the settings.
+    # Fingerprint the user's code first: this finds its credentials, which the saved settings must hide.
     code = UserCode(flatten(config)).fingerprints()
     settings = record.make(config, config.train.steps, run.held_out_fingerprints(), run.data.given)
     return settings | {"captured": code}
@@ -349,7 +342,7 @@ def _as_in_training(
 
 
 def _splits_to_plan_with(config: ConfigDict, splits: Splits, display: Display) -> Splits:
-    """Returns the data splits that `--mode=plan` must read: none if all sequence lengths have a limit."""
+    """Returns the data splits that `--mode=plan` reads to measure lengths that the config leaves open."""
     limits = "data.max_prompt_length", "data.max_completion_length"
     unset = [name for name in limits if checks.is_read(config, name) and config[name] is None]
     if any(rows is not None for rows in splits.values()) or (unset and config.data.train):
@@ -427,7 +420,7 @@ def _show_samples(
     if not trainer.rewards.functions:
         display.say("There is no reward to try, as reward.functions is empty.")
     display.say(f"{rollout.statistics['finished'].mean():.0%} of these samples stopped by themselves.")
-    # The sampler's log-probs were reused, so there are no separately computed log-probs to compare them with.
+    # The trainer reused the sampler's log-probs, so comparing the two would show nothing.
     if rollout.batch.logprobs_from_sampler:
         return
     if sampling.filtered:

@@ -50,8 +50,7 @@ from rlhf_jax.settings import declared, from_config
 from rlhf_jax.tasks import BUILTIN, TASKS
 from rlhf_jax.tools.memory import Hardware, Memory, Shape
 
-# Why a run is being set up. The user's loss terms and estimators are imported only if the purpose needs a
-# loss.
+# What a run is set up for. The user's loss functions are imported only if a loss will be computed.
 Purpose = Literal["train", "evaluate", "generate", "inspect"]
 Data = str | os.PathLike | Iterable | None  # a path, or rows in any of the forms that `train` lists
 Function = Callable | str | None  # a string is a built-in name, `FILE.py:name` or `module:name`
@@ -60,7 +59,7 @@ Functions = Function | Sequence[Function]
 Splits = Mapping[str, object]
 HELD_OUT: Splits = {"validation": None, "test": None}
 
-# The keyword arguments of `train`, each with the split or the config field that it replaces.
+# Maps each keyword argument of `train` to the data split or the config field that it sets.
 SPLITS = {"train_data": "train", "validation_data": "validation", "test_data": "test"}
 FIELDS = {
     "model": "model.module",
@@ -79,16 +78,16 @@ log = logging.getLogger("rlhf_jax")
 
 
 def run_arguments(variables: Mapping[str, object]) -> dict[str, object]:
-    """Picks the arguments for `with_arguments` from the `locals()` of `train` or `evaluate`."""
+    """Picks the keyword arguments that override the config from the `locals()` of `train` or `evaluate`."""
     return {name: value for name, value in variables.items() if name in SPLITS | FIELDS}
 
 
 def with_arguments(
     config: ConfigDict, arguments: Mapping[str, object]
 ) -> tuple[ConfigDict, dict[str, object]]:
-    """Returns a copy of the config with `train`'s keyword arguments applied, and the data passed to it.
+    """Applies `train`'s keyword arguments. Returns a copy of the config, and the data splits.
 
-    The data is a dict from each split's name to its rows, or to None if none were passed.
+    The splits map each name to the rows that were passed for it, or to None.
     """
     if unknown := arguments.keys() - SPLITS.keys() - FIELDS.keys():
         raise TypeError(f"There is no argument {min(unknown)!r}. There are: {', '.join([*SPLITS, *FIELDS])}.")
@@ -109,7 +108,7 @@ def with_arguments(
 
 @dataclass(frozen=True)
 class Run:
-    """The networks, trainer and memory estimate built from a config. None of them holds any weights."""
+    """The networks, trainer and memory estimate built from a config. The weights are kept separately."""
 
     config: ConfigDict
     networks: Networks
@@ -136,8 +135,8 @@ class Run:
     @functools.cached_property
     def evaluators(self) -> list[Evaluator]:
         config, algorithm, evaluators = self.config, self.algorithm, []
-        # In offline training on episodes, the validation rows may be prompts without responses, and so have
-        # no loss.
+        # An offline algorithm that trains on multi-turn episodes has a validation loss only if the held-out
+        # rows include responses.
         has_loss = algorithm.data != "episodes" or any(
             x.index["response"].any() for x in self.data.held_out.values()
         )
@@ -172,7 +171,7 @@ class Run:
         return {f"data.{split}": examples.fingerprint() for split, examples in self.data.held_out.items()}
 
     def with_microbatch_size(self, size: int) -> "Run":
-        """Returns the run with another microbatch size, such as the one that a resumed run began with."""
+        """Returns a copy of the run whose gradient updates use microbatches of `size`."""
         if size == self.trainer.sizes.update:
             return self
         trainer = dataclasses.replace(self.trainer, sizes=self.trainer.sizes._replace(update=size))
@@ -286,9 +285,9 @@ def _algorithm_settings(config: ConfigDict, convert: bool = False) -> Settings:
 
 
 def _customized(config: ConfigDict, data: Datasets) -> Algorithm:
-    """Returns the algorithm extended with the user's loss terms and any optional features that are enabled.
+    """Returns the algorithm with the user's loss terms and the extensions that the config enables.
 
-    The features are the importance correction for the sampler, MIXER and the pretraining loss.
+    The extensions are truncated importance sampling, MIXER and the pretraining loss.
     """
     algorithm = with_user_terms(algorithm_of(config.algorithm), config.train.loss_terms, _user_values(config))
     if config.rollout.sampler_cap:
@@ -343,7 +342,7 @@ def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:
 def _warn_if_biased(sampling: Sampling, networks: Networks) -> None:
     if (
         processor := networks.processor_shapes
-    ) and processor.masks_tokens:  # the loss masks the same tokens, so filtering adds no bias
+    ) and processor.masks_tokens:  # NLPO filters tokens in the loss too, so it is unbiased
         sampling = dataclasses.replace(sampling, top_k=0, top_p=1.0, no_repeat_ngram_size=0)
     if sampling.filtered:
         log.warning(
@@ -457,7 +456,7 @@ def _rewards(
     metrics = []
     if algorithm.generates and data.splits:
         metrics = make_metrics(config.evaluation.metrics, TASKS[config.task].metrics, _user_values(config))
-    # Runs begun by old versions skip the length check, which could otherwise stop them from resuming.
+    # Check that responses fit in the reward models. Old versions' runs are exempt, so they can resume.
     if algorithm.generates and not config.data.legacy_tokens:
         check_lengths([*functions, *metrics], data.splits, source, config.generation.max_new_tokens)
     steps_per_epoch = (
@@ -500,7 +499,7 @@ def _memory(
     if algorithm.online or generating:
         shape = shape._replace(group=generation.responses_per_prompt, response=generation.max_new_tokens)
     functions: list[object] = [reward.fn for reward in rewards.functions]
-    # `--mode=plan` may run without reading any data, so the data's numeric columns must then be assumed.
+    # `--mode=plan` can run without data, so assume that labelled data has a numeric `label` column.
     assumed_columns = ("label",) if algorithm.data == "labelled" else ()
     return Memory(
         algorithm=algorithm,

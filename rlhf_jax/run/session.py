@@ -81,8 +81,8 @@ def _set_up_compilation_cache() -> None:
 def _cache_only_if_shared() -> None:
     """Disables the compilation cache unless all hosts share it.
 
-    XLA divides GPU autotuning among the hosts, and only the first host writes the cache. A host that found a
-    program there would skip its part of the autotuning, and the others would wait for it forever.
+    XLA divides GPU autotuning among the hosts. If only one host found a program in its cache, that host would
+    skip its part of the autotuning, and the others would wait for it forever.
     """
 
     def enable(on: bool) -> None:

@@ -82,7 +82,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
     that most mistakes show at once. The second adds the fingerprints of the loaded weights.
     """
     code = UserCode(flatten(run.config))
-    # Fingerprinting the code also finds the credentials in it, so it must precede writing `config.json`.
+    # Fingerprint the user's code first: this finds its credentials, which `config.json` must hide.
     code_fingerprints = code.fingerprints()
     fingerprints = {name: examples.fingerprint() for name, examples in run.data.by_field.items()}
     step, earlier, branch = _find_checkpoint(run, workdir, parent, fingerprints)
@@ -120,7 +120,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
         )
     else:
         state = _first_state(run, frozen, initial)
-        # The state has its own copy of the initial weights, so drop the original to free its memory.
+        # `state` has its own copy of the initial weights, so drop the other copy to free its memory.
         initial = state.trained
 
     if code_edits:
@@ -132,8 +132,8 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
     run_record = RunRecord(current, code, workdir)
     hosts.on_main(lambda: artifacts.outdate_export(workdir.path))
     with hosts.synchronized_errors():
-        # Results from the old code are cleared before `config.json` records the new code. In the other order,
-        # a crash in between would make them look current.
+        # Clear the results of the user's old code before saving the new code's fingerprint in `config.json`.
+        # Otherwise, a crash between the two writes would make the old results look current.
         if code_edits and not branch:
             write_json(workdir.files / "summary.json", {})
         run_record.write()
@@ -167,7 +167,7 @@ def _find_checkpoint(
 
 
 def _load_weights(run: Run, data_fingerprints: dict[str, str]) -> tuple[Params, Params, dict[str, str]]:
-    """Returns the frozen weights, the initial trainable ones, and the fingerprints of all data and models."""
+    """Returns the frozen weights, the initial trainable weights, and fingerprints of the data and models."""
     frozen, initial, model_fingerprints = run.networks.load(run.config.seed)
     fingerprints = data_fingerprints | model_fingerprints
     for reward in run.trainer.rewards.functions:
@@ -183,8 +183,8 @@ def _load_weights(run: Run, data_fingerprints: dict[str, str]) -> tuple[Params, 
 def _make_record(run: Run, fingerprints: dict[str, str], earlier: Record, branch: "Branch | None") -> Record:
     current = record.make(run.config, run.loop.steps, fingerprints, run.data.given)
     current["plain_chat_template"] = run.networks.source.tokenizer.chat_template == PLAIN_TEMPLATE
-    # Resuming exactly needs the earlier microbatch size. A run that starts from another run's checkpoint
-    # chooses the size again if it changes a setting that affects memory, such as the sequence length.
+    # A resumed run keeps its microbatch size, so that its results are reproduced exactly. A new run that
+    # starts from a checkpoint keeps the size too, unless it changes a setting that affects memory.
     is_resized = branch and any(name.startswith(_SIZING) for name in branch.changes)
     keeps_size = earlier.get("devices") == current["devices"] and not is_resized
     earlier_size = earlier.get("microbatch_size") if keeps_size else None
@@ -295,9 +295,9 @@ class Parent(NamedTuple):
         return Path(self.address).name
 
     def is_parent_of(self, branch: Record) -> bool:
-        """Whether a run started from this checkpoint, even if both have moved since.
+        """Whether the run whose `config.json` is `branch` started from this checkpoint.
 
-        `branch` is that run's `config.json`.
+        The match still holds if the checkpoint's workdir has moved.
         """
         named = Parent.of_record(branch)
         if not (named and self.step in (None, named.step) and self.name == named.workdir.name):
@@ -305,9 +305,9 @@ class Parent(NamedTuple):
         return self.address == str(named.workdir) or not holds_run(named.workdir)
 
     def config(self, workdir: AnyPath | None, algorithm: str | None, trust_code: bool) -> ConfigDict:
-        """Returns the config of the run to start from.
+        """Returns the config of the parent run, whose checkpoint a new run starts from.
 
-        If `workdir` already holds the new run, the config comes from the copy saved when that run began.
+        If the new run has already begun in `workdir`, the copy of that config saved there is used.
         """
         if workdir and holds_run(workdir) and self.is_parent_of(branch := record.read(workdir)):
             return config_of(branch["parents"][-1], workdir, algorithm, trust_code)
@@ -385,7 +385,7 @@ class Branch:
     def restore(self, shapes: State, current: Record) -> State:
         """Restores the training state from the checkpoint that this run starts from.
 
-        The KL coefficient and the best validation score are reset if the settings behind them have changed.
+        The KL coefficient and the best validation score are reset if this run changes their settings.
         """
         stored = checkpoints.shapes(self._checkpoints, self.step)
         needed = {sharding.path_name(path): x.shape for path, x in jax.tree.leaves_with_path(shapes)}

@@ -58,7 +58,7 @@ class Result:
     workdir: Path
     summary: dict[str, Any]  # the contents of `summary.json`
     state: State = field(repr=False)  # the training state after the last step
-    # The trained policy, with the exported weights; None if a reward model was trained.
+    # The trained policy, with the same weights as the export; None if a reward model was trained.
     policy: Policy | None = field(repr=False)
     stopped: str | None  # "SIGINT", "SIGTERM" or "time limit" if the run has yet to finish
 
@@ -153,7 +153,7 @@ def _train(
         cleanup.callback(record.drop_changing_values)
         if run.config.evaluation.before:
             assessment.before(initial)
-        del initial  # a resumed run would otherwise keep the untrained weights in memory too
+        del initial  # frees the untrained weights, which a resumed run holds in addition to `state`
         if not stop.signal:
             callbacks = _Callbacks(run, workdir, display, record, assessment, stop, on_step)
             with callbacks.opened(int(state.step)):
@@ -223,7 +223,7 @@ class _Callbacks(Callbacks):
                 writers = [stack.enter_context(tracker) for tracker in trackers if hosts.is_main()]
                 self._logs = stack.enter_context(Logs(workdir.files, first_step, writers, workdir.publish))
             self._monitor = SymptomMonitor(config.generation)
-            # On resume, replay the earlier steps' metrics, so that warnings can compare with the run's start.
+            # On resume, replay the logged metrics, as some warnings compare a metric with its first values.
             for metrics in read_lines(workdir.files / "metrics.jsonl"):
                 if "step" in metrics:
                     self._monitor.see(metrics)
@@ -263,14 +263,14 @@ class _Callbacks(Callbacks):
         return bool(self.stop.reason)
 
     def _samples_to_log(self, step: int, samples: list[dict]) -> list[dict]:
-        """Gathers all hosts' samples at the first step, the last, and every `log.samples_every` steps."""
+        """Gathers all hosts' samples at the first and last steps, and every `log.samples_every` steps."""
         every, tokenizer = self.run.config.log.samples_every, self.run.networks.source.tokenizer
         is_due = every and (step % every == 0 or step in (1, self.run.loop.steps))
         by_host = hosts.all_gather([with_tokens(sample, tokenizer) for sample in samples] if is_due else [])
         return list(itertools.chain.from_iterable(by_host))
 
     def _profile(self, step: int) -> None:
-        """Profiles three steps if `log.profile` is set, skipping the first, which includes compilation."""
+        """Profiles three steps if `log.profile` is set. The run's first step compiles, so it is skipped."""
         if self.run.config.log.profile and hosts.is_main() and step == self._first_step + 1:
             self._trace.enter_context(jax.profiler.trace(self.workdir.files / "profile"))
         if step == self._first_step + 4:

@@ -48,7 +48,7 @@ def default(recipe: str | None, config: ConfigDict) -> Path:
     workdir = Path("runs") / f"{name}-{record.identity(config)}"
     if _has_checkpoint(workdir):
         return workdir
-    for other in _runs_of_same_recipe(workdir):  # the run may have begun under an earlier version's defaults
+    for other in _runs_of_same_recipe(workdir):  # older defaults give a run a different folder name
         with contextlib.suppress(UserError):
             as_it_began = record.restore_defaults(complete(config), record.read(other))
             if other.name.endswith(record.identity(as_it_began)):
@@ -100,7 +100,7 @@ def _is_resumable(workdir: AnyPath) -> bool:
 
 
 def restore_defaults(config: ConfigDict, *workdirs: AnyPath | None) -> ConfigDict:
-    """Gives unset fields, in place, the defaults saved in the first of `workdirs` that has a checkpoint."""
+    """Restores into `config` the defaults that a run began with, from the first resumable workdir."""
     for workdir in workdirs:
         if workdir and _is_resumable(workdir):
             earlier = record.read(workdir)
@@ -126,7 +126,7 @@ def read_summary(workdir: AnyPath) -> dict[str, Any]:
 
 
 def read_result(workdir: AnyPath) -> dict[str, Any]:
-    """Returns a finished run's exported `step` and reward model bias `offset`, or {} if it is unfinished."""
+    """Returns {"step": exported step, "offset": reward model's bias}, or {} if the run is unfinished."""
     return read_summary(workdir).get("result", {})
 
 
@@ -136,7 +136,7 @@ def last_code_change(run: Record) -> int:
 
 
 def weights_at(workdir: Workdir, step: int, state: State) -> Params:
-    """Returns the trained weights of `step`: those in `state`, or those of an earlier checkpoint."""
+    """Returns the trained weights at `step`, from `state` if it is at that step, or else a checkpoint."""
     if step == int(state.step):
         return state.trained
     return checkpoints.weights(workdir.checkpoints, step, state.trained)
@@ -215,10 +215,7 @@ def protect_export(workdir: AnyPath, config: ConfigDict) -> None:
 
 
 def refuse_mistyped(workdir: AnyPath) -> None:
-    """Raises if the workdir that the user named seems to be a mistake.
-
-    It must have a checkpoint, or be an existing folder without runs, in which results can be written.
-    """
+    """Raises unless `workdir` has a checkpoint, or is an existing folder with no run in it."""
     advice = "To use model.name as it is, leave out the workdir."
     if not (holds_run(workdir) or workdir.exists()):
         raise UserError(f"{workdir} does not exist, so it holds no checkpoint. {advice}")
@@ -264,7 +261,7 @@ def resolve_stages(config: ConfigDict, train: Callable[[ConfigDict, Path], None]
 
 
 def with_stand_ins(config: ConfigDict, *, announce: bool = False) -> ConfigDict:
-    """Works like `resolve_stages`, but an unfinished `run:RECIPE` is replaced by its starting model."""
+    """Replaces each `run:RECIPE` model name by that run's export, or its initial model if unfinished."""
 
     def base_model_of(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> str:
         recipe = config[field].removeprefix(STAGE_PREFIX)
@@ -283,7 +280,7 @@ def _replace_stages(
     if_unfinished: Callable[[ConfigDict, str, ConfigDict, Path], str],
     depth: int = 0,
 ) -> ConfigDict:
-    """Replaces each `run:RECIPE` name by that run's export, or if unfinished by `if_unfinished(...)`."""
+    """Replaces each `run:RECIPE` model name by that run's export. Unfinished runs use `if_unfinished`."""
     for field, name in _locations(config).items():
         if not name.startswith(STAGE_PREFIX):
             continue
@@ -304,7 +301,7 @@ def _replace_stages(
 
 
 def _is_finished(stage: ConfigDict, workdir: Path) -> bool:
-    """Returns True if `workdir` has the export of the config `stage`, fully trained with the current code."""
+    """Whether `workdir` has an export trained for as long as config `stage` asks, with unchanged code."""
     if not (read_result(workdir) and artifacts.export_is_current(workdir)):
         return False
     earlier = record.read(workdir)

@@ -77,7 +77,7 @@ def outdate_export(workdir: AnyPath) -> None:
 
 
 def write_export(workdir: Workdir, name: str, export: Callable[[Path, Say], None], say: Say) -> None:
-    """Calls `export(folder, say)` on a temporary folder, and then moves its files to the folder `name`."""
+    """Has `export` write into a temporary folder, and then moves the files to the workdir's folder `name`."""
     draft = workdir.files / ".export-draft"
     shutil.rmtree(draft, ignore_errors=True)  # a killed run may have left its temporary folder behind
     try:
@@ -96,7 +96,7 @@ def _install(workdir: Workdir, draft: Path, name: str) -> None:
     weights = [
         f"{x}/{file.name}" for x in folders for file in (root / x).iterdir() if _WEIGHTS.fullmatch(file.name)
     ]
-    # `written.json` could be forged to make other files get deleted, so paths outside the export are ignored.
+    # Ignore listed paths outside the export, so that a forged `written.json` cannot get other files deleted.
     recorded = [x for x in entry["files"] | entry.get("previous", {}) if _is_inside(x, folders)]
     present = {x: _hash(root / x) for x in {*new, *recorded, *weights} if (root / x).exists()}
     replaceable = {
@@ -178,11 +178,10 @@ def evaluation_draft(workdir: Workdir) -> Iterator[Path]:
 def add_evaluation(
     workdir: Workdir, source: Path, names: Sequence[str], step: int, settings: Mapping[str, object]
 ) -> AnyPath:
-    """Copies the result files `names` from `source` to a new folder in `evaluations/`.
+    """Copies the result files `names` from `source` to a new folder in `evaluations/`, and returns it.
 
-    The new folder is returned. The files are also placed at the top of the workdir, as the latest results. An
-    existing file there is replaced only if `evaluations/` has a copy of it. Any other file is treated as the
-    user's and kept.
+    The files are also copied to the top of the workdir, as the latest results. A file already there is
+    replaced only if `evaluations/` has a copy of it, so the user's own files are kept.
     """
     root = workdir.path / "evaluations"
 
@@ -194,8 +193,7 @@ def add_evaluation(
         root.mkdir(exist_ok=True)
         latest = workdir.path / names[0]
         if not any(root.glob(f"*/{names[0]}")) and _is_absent_or_ours(latest):
-            # Version 0.1.0 had no `evaluations/` folder, so archive the results that it left at the top of
-            # the workdir.
+            # Version 0.1.0 kept its results only at the top of the workdir, so copy them to `evaluations/`.
             _copy(workdir.path, names, root / "0-earlier")
         present = set(_files(workdir.path, names))
         users_files = {name for name in present if not is_copy(name)}
@@ -258,10 +256,7 @@ def refuse_users_files(workdir: AnyPath) -> None:
 
 
 def refuse_users_export(workdir: AnyPath) -> None:
-    """Raises if the workdir has an export.
-
-    This protects a workdir without a checkpoint, whose export could not be recreated if it were replaced.
-    """
+    """Raises if training would replace an export that has no checkpoint from which to recreate it."""
     is_untrained = "export" in ledger(workdir) and not (workdir / "config.json").exists()
     for folder in (workdir / f"export{suffix}" for suffix in SUFFIXES):
         if folder.exists() and not is_untrained and (not folder.is_dir() or any(folder.iterdir())):

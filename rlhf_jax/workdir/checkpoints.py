@@ -20,7 +20,7 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.workdir.folders import UNWRITABLE, AnyPath, as_epath, is_remote, unwritable
 
-# How long to sleep after a failure, as Orbax cannot wait for its remaining reads and writes.
+# How long to sleep after an Orbax failure, as Orbax has no way to wait for transfers still in progress.
 ABANDONED_IO_SECONDS = 0.5
 StateParts = Any  # a `State`, or a dict with some of its fields
 T = TypeVar("T")
@@ -29,7 +29,7 @@ T = TypeVar("T")
 def steps(folder: AnyPath) -> list[int]:
     """Lists the steps of finished checkpoints.
 
-    Orbax gives an unfinished checkpoint's folder a temporary suffix or, in a bucket, no commit marker file.
+    An unfinished checkpoint's folder has a temporary suffix or, in a bucket, lacks Orbax's commit file.
     """
     if is_remote(folder):
         import orbax.checkpoint as ocp
@@ -59,7 +59,7 @@ def describe(folder: AnyPath) -> str:
 
 
 def best_step(folder: AnyPath, latest: int) -> int:
-    """Returns the best validation step as of checkpoint `latest`, or 0 if the run does not track one."""
+    """Returns the step with the best validation score up to checkpoint `latest`, or 0 if there is none."""
     return int(restore(folder, latest, {"best": jax.eval_shape(Best.none)})["best"].step)
 
 
@@ -106,7 +106,7 @@ class Checkpoints:
                     self._manager.delete(old)
 
     def _has_additions(self, old: int, newest: int) -> bool:
-        """Returns True if checkpoint `old` has files that `newest` lacks, which the user must have added."""
+        """Whether the user has added files to checkpoint `old`, judging by files that `newest` lacks."""
 
         def names(step: int) -> set[str]:
             folder = self._folder / str(step)
@@ -125,8 +125,7 @@ class Checkpoints:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        # After an error, skip verifying the last checkpoint: reading it needs every host, and some may have
-        # exited.
+        # After an error, skip verifying the last checkpoint, which needs hosts that may have exited.
         if failure and jax.process_count() > 1:
             self._unverified = None
         with self._stack, self._named_errors(), contextlib.closing(self._manager):
@@ -213,7 +212,7 @@ def _unreadable(folder: AnyPath, step: int, cause: str) -> UserError:
 
 
 def weights(folder: AnyPath, step: int, like: Params) -> Params:
-    """Loads a checkpoint's `State.trained`, which has the shapes of `like`."""
+    """Loads a checkpoint's trained weights. `like` gives their tree structure and shapes."""
     trained = restore(folder, step, {"trained": like})["trained"]
     if is_incomplete(trained.get(TARGET, {})):
         raise UserError(
@@ -232,7 +231,7 @@ def is_incomplete(restored: Params) -> bool:
 
 
 def _restore_index(path: AnyPath) -> None:
-    """Rebuilds a checkpoint's index if it is missing. Old versions wrote none if the path had brackets."""
+    """Rebuilds a missing OCDBT manifest. Old versions wrote none if the checkpoint's path contained `[`."""
     import tensorstore as ts
 
     parts = sorted(path.glob("ocdbt.process_*"))
@@ -288,9 +287,6 @@ def _quietly() -> Iterator[None]:
 
 
 def _wait_for_abandoned_io() -> None:
-    """After one array fails to save or load, sleeps until Orbax's other transfers have ended.
-
-    The caller is still muting Orbax's errors then, so those transfers print no tracebacks.
-    """
+    """Sleeps after a failed save or load, so that Orbax's other transfers end while its errors are muted."""
     time.sleep(ABANDONED_IO_SECONDS)
     gc.collect()

@@ -32,7 +32,7 @@ RELOADED = (
     *("config.json", "summary.json", "before.npz", "metrics.jsonl", "samples.jsonl", "wandb_id"),
     "predictions/*/samples.jsonl",
 )
-# Every folder of an export needs one of these files in order to load.
+# An exported model or adapter loads only if its folder has one of these files.
 CONFIGS = ("config.json", "adapter_config.json")
 # In a bucket, this folder holds a full copy of the new export while `export/` is being replaced.
 SPARE = "export.new"
@@ -43,10 +43,7 @@ _locked: set[Path] = set()
 
 
 def as_path(name: str | os.PathLike) -> Any:
-    """Converts a workdir's name to a local or bucket path.
-
-    Raises for an unsupported URL or a run's subfolder.
-    """
+    """Returns a workdir's local or bucket path. Raises for an unsupported URL or a folder inside a run."""
     if re.match(r"(?!gs:)\w+://", os.fspath(name)):
         raise UserError(
             f"{name} cannot be a workdir, as checkpoints can be saved only to a folder or a gs:// bucket. "
@@ -152,10 +149,7 @@ class Workdir:
             epath.Path(self.files / name).copy(target, overwrite=True)
 
     def _stamps(self) -> dict[Path, tuple[int, int]]:
-        """Returns each file's mtime and size.
-
-        Skips hidden files, and `wandb/`, which wandb uploads itself.
-        """
+        """Returns each file's mtime and size. Skips hidden files, and `wandb/`, which wandb uploads."""
         stamps = {}
         for path in filter(Path.is_file, self.files.rglob("*")):
             name = path.relative_to(self.files)
@@ -200,7 +194,7 @@ def opened(path: AnyPath, *, exclusive: bool = True) -> Iterator[Workdir]:
         try:
             yield workdir
         except BaseException:
-            workdir.publish()  # upload without a barrier, because the other hosts may not have raised
+            workdir.publish()  # do not wait for the other hosts, which may not have hit this error
             raise
         # All hosts wait for the upload, because once any host exits, JAX soon terminates the rest.
         hosts.on_main(workdir.publish)

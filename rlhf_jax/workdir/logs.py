@@ -108,10 +108,7 @@ class Logs(contextlib.AbstractContextManager["Logs"]):
         self._pending = self._thread.submit(self._write, step, metrics, samples)
 
     def flush(self) -> None:
-        """Finishes pending writes and uploads.
-
-        Call it before saving a checkpoint, so the logs cover that step.
-        """
+        """Finishes pending writes and uploads, so that the logs do not lag behind the next checkpoint."""
         self._pending.result()
         self._publish()
 
@@ -169,10 +166,7 @@ def require_wandb() -> None:
 def weights_and_biases(
     folder: Path, project: str, name: str, config: Mapping[str, object]
 ) -> Iterator[Tracker]:
-    """Logs to one wandb run per workdir, even across resumes.
-
-    The account and online mode are left to wandb.
-    """
+    """Logs to one wandb run per workdir, even across resumes."""
     import wandb
 
     if not (file := folder / "wandb_id").exists():
@@ -300,13 +294,13 @@ class Display(logging.Handler):
         self.console.print(table)
 
     def _text(self, text: str, style: str = "") -> Text:
-        """Escapes control characters and any that the terminal cannot encode, so printing cannot fail."""
+        """Escapes control characters, and characters that the terminal cannot encode."""
         encoding = self.console.encoding
         return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
 
 
 def metric_names(results: Iterable[Iterable[str]]) -> list[str]:
-    """Returns the distinct metric names in order, without the standard errors."""
+    """Returns the distinct metric names in order, leaving out the names of standard errors."""
     return list(dict.fromkeys(name for names in results for name in names if not name.endswith("_stderr")))
 
 
