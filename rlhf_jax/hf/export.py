@@ -46,7 +46,7 @@ class Provenance:
     version: str | None  # the version of rlhf_jax
     config: Mapping[str, object]  # settings by dotted name, with private values removed
     results: Results  # the evaluation results of the float32 weights
-    # What the model card calls the exported model if it is not a language model.
+    # The model card's term for an exported model that is not a language model, such as "critic".
     other_model: str = "critic"
     # The sampling settings for `generation_config.json`. None keeps the base model's settings.
     generation: Config | None = None
@@ -108,7 +108,7 @@ def export(
 def export_use(pretrained: Pretrained, arch: Architecture) -> Use:
     """Chooses which kind of Transformers model to export: "lm", "classifier", "qa" or "trunk".
 
-    "trunk", the model without a head, is also chosen if no Transformers class has the head in `arch`.
+    "trunk" means no head. It is chosen if `arch` has no head, or has one that Transformers cannot load.
     """
     if arch.lm_head or not arch.head:
         return "lm" if arch.lm_head else "trunk"
@@ -144,7 +144,7 @@ def _leaves(params: Params, arch: Architecture, lora_scale: float | None) -> dic
 
 
 def write_side_file(writer: Writer, leaves: Mapping[str, Lazy], arch: Architecture) -> list[str]:
-    """Writes any weights that Transformers cannot load to `SIDE_FILE`, and returns notices about them."""
+    """Saves any weights that Transformers cannot load in an extra file, and returns warnings about them."""
     if arch.lm_head:  # a head on a language model is its value head
         leaves = {re.sub("^head/", "value_head/", path): leaf for path, leaf in leaves.items()}
     if leaves:
@@ -191,7 +191,7 @@ def generation_config(pretrained: Pretrained, provenance: Provenance | None) -> 
     if provenance and provenance.generation:
         config = {key: config[key] for key in keys if key in config} | dict(provenance.generation)
         learned = [i for i in config.get("eos_token_id", ()) if i not in pretrained.stop_tokens]
-    # vLLM would apply `max_new_tokens` as a hard limit to every request.
+    # Leave out `max_new_tokens`, because vLLM would apply it as a hard limit to every request.
     config.pop("max_new_tokens", None)
     if learned:
         config[RUN_STOPS] = learned
@@ -294,9 +294,9 @@ def write_card(
     notices: list[str],
     adapter: bool = False,
 ) -> list[str]:
-    """Writes the model card if `run` is given, and returns the notices for the user.
+    """Writes a model card that describes the training `run`, if any, and returns warnings for the user.
 
-    For a language model, `run.notices` are appended to `notices`.
+    The result is `notices` plus, for a language model, the training run's warnings about sampling.
     """
     if run is None:
         return notices
@@ -348,7 +348,7 @@ def _hub_ancestor(source: Pretrained) -> str | None:
 
 
 def _card_results(run: Provenance, adapter: bool) -> str:
-    """Formats the model card's results, using only those measured in the dtype of the exported weights.
+    """Formats the model card's evaluation results. Only results measured in the export's dtype are shown.
 
     A LoRA adapter is always exported in float32.
     """

@@ -22,17 +22,14 @@ QKV = ("block_{i}/attention/query", "block_{i}/attention/key", "block_{i}/attent
 class Stored:
     """A Hugging Face module that needs more than renaming to match our parameter tree."""
 
-    ours: tuple[str, ...]  # our module paths; several if they are fused along the output axis
+    ours: tuple[str, ...]  # our modules' paths; several if Hugging Face fuses them, as with Q, K and V
     transposed: bool = False  # the stored weight is [in, out]
     interleaved: bool = False  # the fused modules' rows are grouped by attention head, as in q0 k0 v0 q1 ...
-    # True for a [1, N] tensor with no `.weight` suffix, which is read as zeros if the checkpoint lacks it.
-    # `ours` then names a parameter instead of a module.
+    # True for a PyTorch buffer of shape [1, N], such as BART's `final_logits_bias`. It defaults to zeros.
     buffer: bool = False
-    # True if the tensor's name has no `.weight` or `.bias` suffix. `ours` then names a parameter instead of a
-    # module.
+    # True if this entry maps a single tensor, whose name has no `.weight` or `.bias` suffix, not a module.
     bare: bool = False
-    # Whether this entry applies to an architecture. Needed if a module's Hugging Face name depends on the
-    # config.
+    # Limits this name mapping to some architectures, for modules whose name depends on config.json.
     only_if: Callable[[Architecture], bool] = lambda arch: True
 
 
@@ -44,10 +41,10 @@ Rows = Mapping[str, str | Stored]
 class Family:
     architecture: Callable[[Config, Use], Architecture]
     title: str  # the start of the family's class names in Transformers, such as `Llama`
-    # The start of tensor names, such as `model.`. A checkpoint saved without a head leaves it out.
+    # The prefix of tensor names, such as `model.`. Checkpoints of models without a head omit the prefix.
     prefix: str
-    trunk: Rows  # the modules of the model without its head
-    # The modules of the head for each use, under their full Hugging Face names (`prefix` is not added).
+    trunk: Rows  # maps Hugging Face's module names to ours, for everything but the head
+    # The modules of each kind of head ("lm", "classifier", "qa"), by their full Hugging Face names.
     heads: Mapping[Use, Rows]
     tiny: Config  # the `config.json` of the family's small random test model
     lm_class: str = "ForCausalLM"  # the suffix of the language model's class name
@@ -55,22 +52,22 @@ class Family:
     # Renames a checkpoint's non-standard tensor names: regex -> replacement.
     renames: Mapping[str, str] = field(default_factory=dict)
     token_copies: tuple[str, ...] = ()  # tensors tied to the token embeddings
-    # Returns entries that an export adds to `config.json`, so that Transformers 4 and 5 both read it.
+    # Returns the entries that an exported `config.json` needs to load in both Transformers 4 and 5.
     spellings: Callable[[Config], Config] = lambda config: {}
-    wrapper: str | None = None  # the `model_type` of a multimodal model that has this one as `text_config`
+    wrapper: str | None = None  # the `model_type` of the multimodal model built around this text model
     # True if AutoModelForCausalLM loads only the text model from the family's multimodal checkpoints.
     unwrapped_lm: bool = False
 
 
 def require(config: Config, **supported: object) -> None:
-    """Rejects options that are not implemented. A missing key counts as the supported value."""
+    """Checks that each key in `supported` is either unset in `config` or has the given value."""
     for key, value in supported.items():
         if config.get(key) not in (None, value):
             raise UserError(f"config.json sets {key} = {config[key]!r}; only {value!r} is supported.")
 
 
 def base_architecture(config: Config) -> Architecture:
-    """Builds an `Architecture` from the sizes under Transformers' standard keys; the rest keep defaults."""
+    """Builds an `Architecture` from config.json's standard size keys, such as `hidden_size`."""
     width, heads = config["hidden_size"], config["num_attention_heads"]
     return Architecture(
         vocab_size=config["vocab_size"],
@@ -100,7 +97,7 @@ def label_count(config: Config) -> int:
 
 
 def labels(config: Config, count: int) -> Config:
-    """Returns `id2label` and `label2id` for `count` labels, keeping the config's names if the count fits."""
+    """Returns `id2label` and `label2id`. Keeps the config's label names if there are `count` of them."""
     names = config.get("id2label") or {}
     names = names if len(names) == count else {str(i): f"LABEL_{i}" for i in range(count)}
     return {"id2label": names, "label2id": {name: int(i) for i, name in names.items()}}

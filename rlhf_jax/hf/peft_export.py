@@ -89,7 +89,7 @@ def export_peft(
 def _base_name(base: Files, run: Provenance | None) -> str:
     """Returns the adapter's `base_model_name_or_path`.
 
-    If `run` is given, a local path is replaced by the base model's hash, to keep the path private.
+    When a training run is exported, a local path is kept private: the base model's hash replaces it.
     """
     if not base.folder:
         return base.name

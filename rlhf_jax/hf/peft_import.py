@@ -52,7 +52,7 @@ class Adapter:
 
     @functools.cached_property
     def base(self) -> Files:
-        """The base model's files. As in Transformers, a full model in the adapter's folder is preferred."""
+        """The base model's files. As in Transformers, they come from the adapter's folder if it has them."""
         if self.files.path("config.json") and storage.has_weights(self.files):
             return self.files
         if not (name := self.config.get("base_model_name_or_path")):
@@ -67,7 +67,7 @@ class Adapter:
             ) from None
 
     def _checked_base(self, name: str) -> Files:
-        # PEFT ignores the revision of a folder. Unsloth sets `revision` to "unsloth", which is ignored too.
+        # Ignore `revision` for a local folder, as PEFT does, and ignore Unsloth's dummy value "unsloth".
         revision = self.config.get("revision")
         base = Files(name, None if revision == "unsloth" or Path(name).expanduser().is_dir() else revision)
         if base.path(CONFIG):
@@ -79,7 +79,7 @@ class Adapter:
         return base
 
     def _base_of_run(self, name: str) -> str:
-        """Returns the path of the local base model that the placeholder `name` stands for.
+        """Returns the path of a local base model that the adapter names only by its hash, in `name`.
 
         The path is read from the `config.json` of the training run whose folder contains the adapter.
         """
@@ -138,8 +138,8 @@ class Adapter:
             target = weights.full_name(f"{module}.weight", family)
             if target not in merged:
                 raise UserError(f"the adapter changes {module}, which its base {self.base} lacks.")
-            # PEFT ignores `fan_in_fan_out` if it contradicts the layer's type. So whether a weight is stored
-            # transposed is looked up in `table`, not in the adapter's config.
+            # The layer's type decides whether a weight is stored transposed. The adapter's
+            # `fan_in_fan_out` setting is not used, because PEFT also overrides it by the layer's type.
             transposed = "embedding_A" in names[0] or (target in table and table[target].transposed)
             merged[target] = self._add(merged[target], module, names, transposed)
         return merged

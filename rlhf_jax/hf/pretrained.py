@@ -50,8 +50,6 @@ class Pretrained:
     extra_stop_tokens: tuple[int, ...] = ()
     chat_template: str | None = None  # Jinja source that overrides the checkpoint's template
 
-    # Config and architecture
-
     @functools.cached_property
     def config(self) -> Config:
         """The raw `config.json`, read directly because Transformers' config classes would alter it."""
@@ -98,7 +96,7 @@ class Pretrained:
 
     @property
     def is_wrapped(self) -> bool:
-        """Whether this is the text model of a multimodal checkpoint."""
+        """Whether the checkpoint is multimodal, so that only its text model is loaded."""
         config = self._file_config
         return config.get("model_type") in _WRAPPERS and isinstance(config.get("text_config"), dict)
 
@@ -108,14 +106,12 @@ class Pretrained:
         extra = {path: jax.ShapeDtypeStruct(leaf.shape, np.float32) for path, leaf in adapters.items()}
         return unflatten_dict(flatten_dict(shapes_of(self.arch), sep="/") | extra, sep="/")
 
-    # Text
-
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         return self._tokenizer_and_new_ids[0]
 
     def use_default_chat_template(self, template: str | None) -> None:
-        """Sets the chat template to `template` if the tokenizer has none. Exports and copies inherit it."""
+        """Gives the tokenizer the chat template `template`, unless it already has one."""
         if not self.tokenizer.chat_template:
             self.chat_template = self.tokenizer.chat_template = template
 
@@ -136,11 +132,11 @@ class Pretrained:
 
     @property
     def learned_stop_tokens(self) -> tuple[int, ...]:
-        """The ids of further tokens, not in `stop_tokens`, that the model is trained to end a response with.
+        """The ids that the model is trained to end a response with, other than the checkpoint's EOS ids.
 
         They are the chat template's end-of-turn token, `extra_stop_tokens`, and any stop tokens added by the
-        run that exported the checkpoint. Adding them to `stop_tokens` would change the hashes of the
-        tokenised data.
+        run that exported the checkpoint. They are kept out of `stop_tokens` because that list affects how
+        the data is tokenised, and so the data's hash.
         """
         ending = vocabulary.turn_ending(self.tokenizer)
         end_of_turn = [] if set(ending) & set(self.stop_tokens) else ending[:1]
@@ -150,13 +146,13 @@ class Pretrained:
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        """The stop strings in `generation_config.json`, which is where a run exports its stop strings."""
+        """The stop strings listed in the checkpoint's `generation_config.json`."""
         strings = self.generation_config.get("stop_strings") or ()
         return (strings,) if isinstance(strings, str) else tuple(strings)
 
     @functools.cached_property
     def tokenless(self) -> set[int]:
-        """The ids that have no token, for example because the output layer is padded to a round size."""
+        """The ids that the model can output but the tokenizer lacks, as in a padded vocabulary."""
         return set(range(self.arch.vocab_size)) - set(self.tokenizer.get_vocab().values())
 
     @functools.cached_property
@@ -210,8 +206,6 @@ class Pretrained:
         first, second, line_break = (self.tokenizer.encode(x, add_special_tokens=False) for x in "ab\n")
         return [] if self.tokenizer.decode(first + second) == "ab" else line_break
 
-    # Weights
-
     def load(self, like: Params | None = None) -> Params:
         """Loads the weights, sharded over the current mesh, in the dtypes of `like` or else in float32.
 
@@ -225,7 +219,7 @@ class Pretrained:
         return unflatten_dict(leaves, sep="/")
 
     def unrounded(self, params: Params) -> Params:
-        """Replaces each 16-bit weight in `params` with a lazy read of the checkpoint's original value."""
+        """Undoes the cast to 16 bits: each such weight in `params` is lazily reread from the checkpoint."""
         flat = flatten_dict(params, sep="/")
         if not (rounded := [path for path, x in flat.items() if x.dtype != np.float32]):
             return params
@@ -261,7 +255,7 @@ class Pretrained:
 
     @property
     def has_value_head(self) -> bool:
-        """Whether a plain scalar value head was exported with this language model."""
+        """Whether this language model's checkpoint includes a plain scalar value head, such as PPO's."""
         return bool(under(self._side, "value_head")) and not self.has_algorithm_heads
 
     @property
@@ -279,8 +273,6 @@ class Pretrained:
         leaves = {path: leaf.read() for path, leaf in self._side.items() if path.startswith(f"{name}/")}
         return unflatten_dict(leaves, sep="/").get(name, {})
 
-    # Files
-
     @functools.cached_property
     def files(self) -> Files:
         return Files(self.name)
@@ -296,8 +288,6 @@ class Pretrained:
     @property
     def generation_config(self) -> Config:
         return self.json("generation_config.json") or {}
-
-    # Internals
 
     @property
     def _base(self) -> Files:
@@ -350,7 +340,7 @@ class Pretrained:
             return arch
         head = Head(1) if self._is_scalar_model else arch.head
         has_bias = "head/score/bias" in self._side
-        # The head's weight is in `SIDE_FILE` if Transformers has no classifier class for this model family.
+        # If Transformers has no classifier for this model family, the head was exported to `SIDE_FILE`.
         if weight := self._side.get("head/score/weight"):
             head = Head(weight.shape[0], bias=has_bias)
         elif head and has_bias:

@@ -103,8 +103,8 @@ class Files:
             if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
                 # A Hub mirror reports a missing file with a plain 404, without the Hub's error header.
                 return None
-            # The Hub is unreachable. Treat the file as absent in offline mode, or if the cache records it as
-            # absent.
+            # The Hub is unreachable. Assume that the file does not exist if offline mode is on, or if the
+            # local cache says so.
             if _offline() or try_to_load_from_cache(self.name, file, revision=self.revision) is not None:
                 return None
             raise UserError(
@@ -328,7 +328,7 @@ def exported_card(folder: Path) -> dict[str, Any]:
 
 
 def _replaceable(folder: Path) -> bool:
-    """Returns True if the folder is empty, or has weights and only the file types that an export writes."""
+    """Whether the folder is safe to overwrite: it is empty, or looks like an earlier model export."""
     entries = list(folder.iterdir())
     suffixes = (".safetensors", ".json", ".jinja", ".model", ".txt")
     has_weights = any(entry.suffix == ".safetensors" for entry in entries)

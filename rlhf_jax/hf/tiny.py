@@ -1,7 +1,7 @@
 """`tiny-random:FAMILY`: a small random model with a byte tokenizer, which needs no download.
 
 Config fields may follow, as in `tiny-random:gpt2,n_embd=144,vocab_size=21`. If the vocabulary is too small
-for the 256 bytes, tokens are written as numbers, with 0 for EOS.
+for the 256 bytes, each token's text is its id as a number, and id 0 is EOS.
 """
 
 import functools

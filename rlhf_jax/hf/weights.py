@@ -25,7 +25,7 @@ class Tensor:
 
     leaves: Mapping[str, jax.ShapeDtypeStruct]
     transposed: bool = False
-    # The fused leaves are each cut into this many blocks, which alternate along the output axis.
+    # The number of attention heads if fused weights are interleaved by head (q0 k0 v0 q1 ...), or else 1.
     groups: int = 1
     buffer: bool = False
 
@@ -43,7 +43,7 @@ class Tensor:
         return {path: x.reshape(leaf.shape) for (path, leaf), x in named_parts}
 
     def stack(self, parts: Sequence[np.ndarray]) -> np.ndarray:
-        """Concatenates `parts` along the output axis, in the row order of Hugging Face's fused tensor."""
+        """Fuses matrices, such as query, key and value, into one tensor in Hugging Face's row order."""
         grouped = [x.reshape(self.groups, -1, *x.shape[1:]) for x in parts]
         return np.concatenate(grouped, axis=1).reshape(-1, *parts[0].shape[1:])
 
@@ -83,7 +83,7 @@ def table(family: Family, use: Use, arch: Architecture) -> dict[str, Tensor]:
 
 
 def full_name(name: str, family: Family) -> str:
-    """Normalises a tensor's name in a checkpoint to the full Hugging Face name that `table` uses as a key."""
+    """Converts a tensor's name in a checkpoint to its standard, fully prefixed Hugging Face name."""
     if family.wrapper:
         name = re.sub(r"^(model\.)?language_model\.", "", name)
     for pattern, replacement in family.renames.items():
@@ -112,7 +112,7 @@ def scalar_model_tensors(stored: Mapping[str, Lazy], config: Config) -> dict[str
 
 
 def stack_experts(stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    """Stacks the tensors `experts.0.X`, `experts.1.X`, ... into `experts.X`, the name that `table` uses."""
+    """Stacks the per-expert tensors `experts.0.X`, `experts.1.X`, ... into one tensor, `experts.X`."""
     tensors = {}
     groups: dict[str, dict[int, Lazy]] = {}
     for name, tensor in stored.items():
@@ -147,7 +147,7 @@ def unstack_experts(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
 
 
 def token_names(family: Family) -> tuple[str, list[str]]:
-    """Returns the checkpoint's name for the token embeddings, and a list with its output matrix's name.
+    """Returns two Hugging Face tensor names: the token embeddings', and (in a list) the output matrix's.
 
     The list is empty if the model family has no separate output matrix.
     """
@@ -159,10 +159,10 @@ def token_names(family: Family) -> tuple[str, list[str]]:
 def resolve_ties(
     stored: Mapping[str, Lazy], family: Family, arch: Architecture, config: Config
 ) -> dict[str, Lazy]:
-    """Reduces the tensors tied to the token embeddings to one, since a checkpoint may store any of them.
+    """Keeps one copy of the token embeddings, which a checkpoint may store under several tied names.
 
-    If `config` ties the output matrix but `arch` keeps it separate, a missing output matrix is copied from
-    the embeddings.
+    If config.json ties the output matrix to the embeddings but our model (`arch`) does not, the embeddings
+    also serve as the output matrix's initial value.
     """
     stored = dict(stored)
     tokens, output = token_names(family)
@@ -215,7 +215,7 @@ def read(
         if stored[name].shape != tensor.shape:
             raise UserError(f"{name} has shape {stored[name].shape}, but config.json implies {tensor.shape}.")
 
-    # The parameters that one fused tensor holds are read one after another, so caching one tensor is enough.
+    # The parts of a fused tensor (such as Q, K and V) are read consecutively, so cache only the last tensor.
     @functools.lru_cache(1)
     def parts(name: str) -> dict[str, np.ndarray]:
         return needed[name].split(stored[name].read())
@@ -232,9 +232,9 @@ def some(names: Sequence[str]) -> str:
 
 
 def fingerprint(params: Params, more: object = None) -> str:
-    """Hashes weights and the JSON value `more`.
+    """Hashes `params` together with `more`, which is any JSON value.
 
-    The checksums are integer sums, so the hash is the same on any mesh and for `Lazy` leaves.
+    The weights' bits are summed as integers, which is exact, so sharding does not change the hash.
     """
     leaves = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, Lazy))
     sums = jax.device_get(_checksums([None if isinstance(x, Lazy) else x for x in leaves]))

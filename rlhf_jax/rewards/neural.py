@@ -34,9 +34,9 @@ from rlhf_jax.rewards.text import column, plain, said
 # A checkpoint with this file is a reward model trained by rlhf_jax. Its input must be tokenised as in
 # training.
 REWARD_FILE = "rlhf_jax_reward.json"
-# The default number of texts per device in a batch. A run on an accelerator raises it if more texts fit.
+# A reward model's default batch size per device. On an accelerator, a run uses more if memory allows.
 ROWS = 8
-# A one-token placeholder for a prompt or response, used to measure how long the rest of an input is.
+# A one-token dummy prompt or response, used to count the other tokens in a reward model's input.
 _STAND_IN = "."
 
 Text = str | list[Message]
@@ -137,9 +137,9 @@ class ModelReward(abc.ABC):
         compile_("reward", fn, self.model, params, *args)
 
     def lengths(self, prompt: int, response: int, group: int) -> tuple[int, int]:
-        """Returns two padded lengths for memory estimates: the prefix that a group shares, and the rest.
+        """Returns the padded (prefix, suffix) lengths of the model's input, for estimating memory.
 
-        A group is the `group` responses to one prompt. The prefix length is 0 if nothing is shared.
+        The prefix is computed once for all `group` responses to a prompt. Its length may be 0.
         """
         batch = self.largest_pass(1, prompt, response, group).args[0]
         if not isinstance(batch, Sequences):
@@ -154,7 +154,7 @@ class ModelReward(abc.ABC):
     ) -> list[ForwardPass]:
         """Batches the texts into forward passes.
 
-        If the texts do not fill a batch, the batch size shrinks to a power of two that holds them.
+        If there are few texts, the batch size per device is lowered to a power of two, to reduce padding.
         """
         devices = sharding.axis_size(sharding.ROWS)
         enough = max(1 << ((len(ids) - 1) // devices).bit_length(), ROWS)
@@ -388,7 +388,7 @@ class ClassifierReward(ModelReward):
     def _problem(self, sample: _Sample, more_response: int = 0) -> str | None:
         """Returns an error message if the sample is too long for the model, or else None.
 
-        The response is counted as `more_response` tokens longer than it is.
+        `more_response` tokens are added to the response's length before the check.
         """
         [shortest] = self._encode(sample._replace(prompt=_shortest(sample.prompt)))
         problem = self._response_too_long(self._length(shortest, more_response))
@@ -421,9 +421,9 @@ class ClassifierReward(ModelReward):
         return ids
 
     def _passes(self, inputs: list[Input], group: int) -> list[ForwardPass]:
-        """Batches the inputs into forward passes. Each block of `group` consecutive inputs has one prompt."""
-        # As in the reward model's training, pad prompts and responses separately, provided that the result
-        # fits.
+        """Batches the inputs into forward passes. Every `group` consecutive inputs share a prompt."""
+        # For an encoder-decoder, or a reward model that rlhf_jax trained, pad prompts and responses
+        # separately, as in training. Fall back to joining them if that would exceed the length limit.
         if self.as_trained:
             prompts, responses = [start for start, _ in inputs[::group]], [rest for _, rest in inputs]
             widths = _padded_width(prompts), _padded_width(responses)
@@ -438,16 +438,13 @@ class ClassifierReward(ModelReward):
         return self._padded_passes(_pooled_logits, ids, types if self.as_trained else None)
 
     def _decoder_pass(self, ids: list[list[int]], group: int) -> ForwardPass:
-        """Returns a forward pass of a decoder-only model that computes each group's common prefix only once.
-
-        A group is `group` consecutive texts.
-        """
+        """Returns a forward pass that computes the common prefix of each `group` consecutive texts once."""
         prefixes = [common_prefix(ids[start : start + group]) for start in range(0, len(ids), group)]
         suffixes = [row[len(prefixes[i // group]) :] for i, row in enumerate(ids)]
         suffix_width = _padded_width(suffixes) if any(suffixes) else 0
         width = min(_padded_width(prefixes), self.limit - suffix_width)
-        # If a group has no common prefix, or its prefix does not fit beside the padded suffixes, share
-        # nothing.
+        # Run each text separately if a group has no common prefix, or if a prefix plus the padded suffixes
+        # would exceed the model's length limit.
         if not all(prefixes) or width < max(map(len, prefixes)):
             return self._decoder_pass(ids, 1)
         return self._shared_prefix_pass(prefixes, suffixes, width, suffix_width)
@@ -462,7 +459,7 @@ class ClassifierReward(ModelReward):
 
 
 def can_score(rewards: Sequence[Reward], row: Row, text: str, where: str) -> bool:
-    """Returns True if `text`, such as a reference answer, fits into every reward model, and warns if not."""
+    """Whether `text`, such as a reference answer, is short enough for every reward model. Warns if not."""
     for reward in rewards:
         model = reward.fn
         if isinstance(model, ModelReward) and model.length_problem(row, count_tokens(model.source, [text])):
@@ -501,7 +498,7 @@ def _with_valid_calls(message: Message) -> Message:
 
 
 def _group_size(prompts: list) -> int:
-    """Returns the largest n for which the list consists of blocks of n equal prompts."""
+    """Infers the number of responses per prompt, from how often each prompt repeats consecutively."""
     return int(np.gcd.reduce([len(list(run)) for _, run in itertools.groupby(prompts)]))
 
 

@@ -36,7 +36,7 @@ SAMPLE_FIELDS = (
 )
 # A reward function receives these arguments only if it names them, never through `**kwargs`.
 NOT_IN_TRL = ("continuations", "_transcripts")
-SLOW = 30.0  # seconds that a reward may take before a warning
+SLOW = 30.0  # a reward function that runs longer than this many seconds may trigger a warning
 
 _longest_call: dict[str, float] = {}  # each reward's longest call so far, in seconds
 log = logging.getLogger("rlhf_jax")
@@ -50,7 +50,7 @@ class TrainerState(NamedTuple):
 
 
 class Transcript(NamedTuple):
-    """What happened in an episode. `ids`, `trained` and `rewards` have one entry per token."""
+    """The log of a multi-turn episode. `ids`, `trained` and `rewards` have one entry per token."""
 
     prompt: list[Message]  # includes any text from the environment's `reset`
     messages: list[Message]  # the messages after the prompt
@@ -63,8 +63,8 @@ class Transcript(NamedTuple):
     tool_failures: int
     environment: Any
     got_feedback: bool  # whether the environment gave a reward, even of 0, for any turn
-    # The index in the response tensor at which `ids` begin. If the prompts within a group differ, the
-    # response tensor starts with the differing prompt tokens.
+    # The offset of `ids` in the batch's response array. It is nonzero if a group's episodes have different
+    # prompts, because the prompt tokens that they do not share are stored in the response array.
     start: int = 0
 
 
@@ -76,7 +76,7 @@ class Completions:
     where: Sequence[str]  # each row's location in the data, for error messages
     texts: Sequence[str]
     ids: Sequence[list[int]]  # each completion's token ids, including its stop token
-    # The same as `texts`, but keeping the leading space that decoding a completion on its own can strip.
+    # Each completion's text with its leading space, which some tokenizers drop when decoding.
     continuations: Sequence[str] | None = None
     transcripts: Sequence[Transcript] | None = None  # set only for multi-turn episodes
 
@@ -101,7 +101,7 @@ class Completions:
 
     @property
     def width(self) -> int:
-        """The number of response positions that the longest completion occupies."""
+        """The response length R that is needed to hold the longest completion."""
         if self.transcripts:
             return max(x.start + len(x.ids) for x in self.transcripts)
         return max(map(len, self.ids))
@@ -125,7 +125,7 @@ class Completions:
         return counts | {"length": np.array([sum(x.trained) for x in episodes], np.int32)}
 
     def token_slots(self, i: int) -> np.ndarray:
-        """Returns, for each token of completion `i`, the position in the response that gets its reward.
+        """Maps each token of completion `i` to the response position where the token's reward is placed.
 
         The reward for a token of tool output goes to the last preceding token that the model generated.
         """
@@ -143,9 +143,9 @@ def episode_of(sample: Mapping[str, Any]) -> Mapping[str, Any]:
 
 @dataclass
 class Scores:
-    sequence: np.ndarray  # [N], the weighted sum of the functions that score whole completions
-    tokens: np.ndarray  # [N, R], the weighted sum of the functions that score each token
-    scored: np.ndarray  # [N], whether any function gave a number
+    sequence: np.ndarray  # [N], the weighted sum of the sequence-level rewards
+    tokens: np.ndarray  # [N, R], the weighted sum of the per-token rewards
+    scored: np.ndarray  # [N], whether any reward function scored each completion
     # Each reward function's [N] scores by name, with NaN where it returned None.
     parts: dict[str, np.ndarray] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)  # the means of the values given to `log_metric`
@@ -188,7 +188,7 @@ class Rewards:
     def completions(
         self, prompts: Batch, owners: Sequence[int], ids: list[list[int]], sampling: Sampling
     ) -> Completions:
-        """Decodes responses to text. Response i answers the row `owners[i]` of `prompts`."""
+        """Decodes responses to text. `owners[i]` is the index of response i's prompt in `prompts`."""
         texts = [text_of(row, self.tokenizer, sampling) for row in ids]
         rows, where = [prompts.rows[i] for i in owners], [prompts.where[i] for i in owners]
         return Completions(rows, where, texts, ids, continuations(texts, ids, self.tokenizer))
@@ -240,7 +240,7 @@ class Rewards:
 
 
 def score(rewards: Sequence[Reward], batch: Completions, width: int, state: TrainerState) -> Scores:
-    """Sums the weighted rewards. For each completion, a reward returns a number, a per-token list or None."""
+    """Calls each reward function on the completions, and returns the scores and their weighted sums."""
     count, weighted = len(batch.texts), any(reward.weight for reward in rewards)
     scores = Scores(np.zeros(count, np.float32), np.zeros((count, width), np.float32), np.zeros(count, bool))
     logged: dict[str, list[float]] = {}
@@ -364,7 +364,7 @@ def _warn_if_slow(reward: Reward, where: str) -> Iterator[None]:
 def accepted_keywords(
     fn: Callable[..., Any], keywords: Mapping[str, object], by_name_only: Collection[str] = ()
 ) -> dict[str, object]:
-    """Returns the keywords that `fn` accepts. Those in `by_name_only` are never passed to `**kwargs`."""
+    """Filters `keywords` to those `fn` accepts. Keys in `by_name_only` need an explicit parameter in `fn`."""
     parameters = inspect.signature(fn).parameters
     accepted = set(parameters)
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -394,8 +394,8 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
     def serve() -> None:
         while True:
-            # Keep the loop alive if a coroutine raises one of these. Its caller gets the exception from the
-            # future.
+            # If a coroutine raises SystemExit or KeyboardInterrupt, restart the event loop. The coroutine's
+            # caller still receives the exception.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
 

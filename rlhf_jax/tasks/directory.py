@@ -59,7 +59,7 @@ def _entry(kind: str, name: str) -> int:
 
 def questions(split: str) -> list[Row]:
     """Returns 768 training or 96 validation questions. The two splits ask about different people."""
-    draw = random.Random(0).random  # `random()` is stable across Python versions
+    draw = random.Random(0).random  # unlike `choice()`, `random()` is stable across Python versions
     people = sorted(map(" ".join, itertools.product(_FIRST, _LAST)), key=lambda _: draw())
     rows = []
     for name, (kind, forms) in itertools.product(

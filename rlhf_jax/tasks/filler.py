@@ -16,5 +16,5 @@ def prompts(shortest: int, longest: int, split: str) -> list[Row]:
 
 
 def even_length(completions: list[str]) -> list[float]:
-    """A reward that is trivial to compute but still varies within a group."""
+    """A nearly free reward for benchmarks, which still varies between responses to the same prompt."""
     return [float(len(text) % 2 == 0) for text in completions]

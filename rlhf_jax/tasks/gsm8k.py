@@ -20,7 +20,7 @@ from rlhf_jax.tasks.task import Task
 
 T = TypeVar("T")
 INSTRUCTION = 'End your reply with "The answer is" and the number.'
-# `(?a:` limits `\w` to ASCII, so that a minus sign right after, say, a Chinese character still counts.
+# Matches a number. A "-" is its sign unless it follows ")" or an ASCII word character, as in "5-3".
 _NUMBER = (
     r"(?a:(?:(?<![\w)])[-\u2212])?\$?"
     r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?<![\w.])(?=\.[0-9]))(?:\.[0-9]+)?)"
@@ -54,7 +54,7 @@ def _problem(row: Row) -> tuple[str, str, str]:
 
 
 def correct(completions: list, solution: list) -> list[float]:
-    """Scores 1 if the last stated answer equals the solution. If none is stated, uses the last number."""
+    """Scores 1 if the last "The answer is N" or "#### N" (failing that, the last number) is correct."""
     scores = []
     for text, expected in zip(map(said, completions), solution, strict=True):
         answers = _FINAL.findall(text) or re.findall(_NUMBER, text)
@@ -69,9 +69,9 @@ def lenient(completions: list, solution: list) -> list[float]:
 
 
 def formatted(completions: list) -> list[float]:
-    """Scores 1 if the reply ends with its only answer in the requested format.
+    """Scores 1 if the reply stops after its first "The answer is N" or "#### N".
 
-    Scores 0.5 if more text follows the first such answer, and 0 if there is none.
+    Scores 0.5 if more text follows, and 0 if the reply has neither phrase.
     """
     scores = []
     for text in map(said, completions):
@@ -106,7 +106,7 @@ OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 def problems(split: str) -> list[Row]:
     """Returns 600 training or 48 validation problems. No pair of numbers occurs in both splits."""
-    draw = random.Random(0).random  # `random()` is stable across Python versions
+    draw = random.Random(0).random  # unlike `choice()`, `random()` is stable across Python versions
     numbers = sorted(itertools.product(range(10, 26), range(2, 10)), key=lambda _: draw())
     numbers = numbers[:100] if split == "train" else numbers[100:]
     chosen = sorted(itertools.product(TEMPLATES, numbers), key=lambda _: draw())
@@ -125,7 +125,7 @@ def _choice(options: Sequence[T], draw: Callable[[], float]) -> T:
 
 
 def one_shot(split: str) -> list[Row]:
-    """Returns problems with smaller numbers, each after one worked example with a random operation.
+    """Returns word problems on the numbers 2 to 11, each preceded by a randomly chosen worked example.
 
     There are 360 for training and 90 for validation. No pair of numbers occurs in both, in either order.
     """

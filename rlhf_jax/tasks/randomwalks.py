@@ -66,7 +66,7 @@ def graph(seed: int = 1000) -> Graph:
 
 
 def rows(split: str) -> list[Row]:
-    """Returns the walks with their rewards for training, or one prompt per start node for validation."""
+    """Returns the data: random walks and their rewards to train on, or start nodes as validation prompts."""
     if split != "train":
         return [{"input_ids": [start]} for start in range(1, NODES)]
     lengths = [(walk, graph().length(walk)) for walk in graph().walks]

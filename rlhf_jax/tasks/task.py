@@ -1,4 +1,4 @@
-"""Defines `Task`: a prompt format, metrics to report, and an optional encoder, rewards and evaluator."""
+"""Defines `Task`: a prompt format and metrics, optionally with custom tokenising, rewards and evaluation."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ class Task:
     prepare: Prepare
     # Functions that are called like reward functions, but whose values are only reported.
     metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    # Simple rule-based answers, by name, that evaluation compares the model with.
+    # Named functions that answer prompts by a simple rule. Evaluation compares the model with their answers.
     baselines: Mapping[str, Answers] = field(default_factory=dict)
     # If true, pretraining data is read as plain text. If false, this task formats it like its other data.
     reads_plain_text: bool = True

@@ -28,11 +28,10 @@ def cut_post(post: str, fits: Callable[[str], bool]) -> str:
     size = 4096
     while size < len(post) and fits(post[:size]):
         size *= 2
-    # At most `size` characters can fit, so avoid scanning the rest of a huge post.
+    # The truncated post has at most `size` characters, so avoid scanning the rest of a huge post.
     post = post[: 2 * size]
-    # Cutting one character at a time would tokenise the post once per character, so first find an upper bound
-    # on the length. Bisect for the first word that does not fit, as more words never give fewer tokens. Add
-    # two words as a margin for unusual tokenizers.
+    # Tokenising the post at every candidate length is slow. So bisect for the first word that exceeds the
+    # token limit, and try only lengths up to two words beyond it (a margin for unusual tokenizers).
     ends = [match.end() for match in re.finditer(r"\S{1,32}", post)]
     beyond = bisect.bisect_left(ends, True, key=lambda end: not fits(post[:end])) + 2
     longest = ends[beyond] if beyond < len(ends) else len(post)
@@ -125,7 +124,7 @@ def pairs(split: str) -> list[Row]:
     rows, pair_rows = shipped_rows("tldr", split), []
     for i, row in enumerate(rows):
         words = row["summary"].split()
-        draw = random.Random(i).random  # only `random()` is stable across Python versions
+        draw = random.Random(i).random  # unlike `choice()`, `random()` is stable across Python versions
         half, other = words[: len(words) // 2], rows[(i + 1 + int(draw() * (len(rows) - 1))) % len(rows)]
         sentences = re.split(r"(?<=[.?!])\s+", row["post"])
         flawed = {

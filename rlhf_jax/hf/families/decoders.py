@@ -193,7 +193,7 @@ _GEMMA3_DEFAULTS = {"vocab_size": 262208, "max_position_embeddings": 131072}
 
 
 def _gemma(config: Config, use: Use, period: int) -> Architecture:
-    """Builds what Gemma 2 and 3 have in common. By default, every `period`th layer has full attention."""
+    """Builds a Gemma 2 or 3 architecture. By default, one layer in every `period` has full attention."""
     require(config, use_bidirectional_attention=False)
     config = {**_GEMMA_DEFAULTS, **config}
     base = dataclasses.replace(
@@ -257,7 +257,7 @@ GEMMA3 = dataclasses.replace(
 )
 
 
-# GPT-2 and DistilGPT2, and GPT-NeoX and Pythia
+# The GPT-2 and GPT-NeoX (Pythia) families
 
 
 def gpt2(config: Config, use: Use) -> Architecture:

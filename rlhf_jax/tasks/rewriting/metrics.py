@@ -51,8 +51,8 @@ def f1(answer: str, reference: str) -> float:
     predicted, expected = words(answer), words(reference)
     if not predicted or not expected:
         return float(predicted == expected)
-    # QuAC's HEQ metric compares F1 values exactly, so use the official scorer's formula, which rounds the
-    # same way.
+    # Keep the official scorer's order of operations. QuAC tests whether the model's F1 is at least a human's,
+    # and a different rounding error could flip a tie.
     shared = (Counter(predicted) & Counter(expected)).total()
     precision, recall = shared / len(predicted), shared / len(expected)
     return 2 * precision * recall / (precision + recall) if shared else 0.0
@@ -126,7 +126,7 @@ def by_turn(turns: Sequence[Row], answers: Sequence[str | None]) -> dict[str, np
     for turn, row in zip(turns, rows, strict=True):
         if "f1" in row:
             row["em_plus_f1"] = row["em"] + row["f1"]
-        # HEQ-D has one value per conversation, which is stored in the row of the conversation's first turn.
+        # QuAC's HEQ-D metric has one value per conversation. Store it at the conversation's first turn.
         if turn["style"] == "quac":
             first = first_rows.setdefault(turn["conversation_id"], row)
             first["heq_d"] = min(first.get("heq_d", 1.0), row.get("heq_q", 1.0))
@@ -144,7 +144,7 @@ def summarize(records: Sequence[Row | None]) -> estimates.Estimates:
 
 
 def by_row(records: Sequence[Row | None], column: str) -> dict[str, np.ndarray]:
-    """Returns each metric per record for the answers under the key `column`, or NaN without an answer."""
+    """Scores the answer in each turn's `column`. Returns an array per metric, NaN for unanswered turns."""
     answered = {i: x for i, x in enumerate(records) if x and column in x}
     columns = {}
     for name, values in by_turn([*answered.values()], [x[column] for x in answered.values()]).items():

@@ -39,9 +39,9 @@ QUAC_UTTERANCES = 3
 KINDS = ("span", "quac", "coqa")  # the kinds of output head
 WORDS = ("yes", "no", "unknown")  # CoQA's answers that are not spans
 LABEL_NAMES = ("start", "end", "word", "rationale_start", "rationale_stop")
-# The key under which an export saves the QA heads that Transformers cannot load, in a separate file.
+# The QA heads that Transformers cannot load are exported to a separate file, under this key.
 SIDE = "reader"
-# If the best CoQA answer is a single character, the best candidate that is one of these words replaces it.
+# Fallback answers for CoQA. If the top answer is one character, the top-scoring of these words is used.
 _SHORT = {*"one two three four five six seven eight nine ten eleven twelve true false".split()}  # noqa: SIM905
 
 
@@ -212,8 +212,7 @@ def best_span(passage: str, answer: str, near: int = 0) -> list[int] | None:
         unmatched = wanted.copy()
         for last in hits[index:]:
             length = last - first + 1 + wanted.total()
-            # Stop if a span this long could not beat the best F1 so far, even by containing every word of the
-            # answer.
+            # Stop extending the span once it is too long to beat the best F1, even with full recall.
             if 2 * wanted.total() / length < best[0]:
                 break
             unmatched -= Counter([segments[last][1]])
@@ -302,7 +301,7 @@ def _max_context_windows(windows: Sequence[Window]) -> np.ndarray:
     for number, window in enumerate(windows):
         before = np.arange(len(window.offsets))
         tokens = window.first + before
-        # As in BERT's SQuAD code, a token's context is its distance to the nearer edge of the window, plus a
+        # As in BERT's SQuAD code, score each token by its distance to the nearer edge of the window, plus a
         # small bonus for a longer window.
         context = np.minimum(before, before[::-1]) + 0.01 * len(before)
         max_context[tokens[context > best[tokens]]] = number
@@ -317,13 +316,12 @@ def _decode_coqa(
 
     Across the passage's windows, "yes" and "no" get their highest score, and "unknown" gets its lowest.
     """
-    # Double these logits to make them comparable with a span's score, which is a start logit plus an end
-    # logit.
+    # Double the yes/no/unknown logits, because they compete with span scores, which each sum two logits.
     doubled = 2 * np.array([x.words for x in logits])
     fixed = [*map(Candidate, [*doubled.max(0)[:2], doubled[:, 2].min()], WORDS)]
     ranked = [*candidates(passage, windows, logits, settings), *(fixed if settings.abstain else fixed[:2])]
     ranked = sorted(ranked, key=lambda x: -x.score)[: settings.n_best]
-    # A one-character answer is treated as a fragment, unless it is non-ASCII, such as a Chinese word.
+    # Reject an answer of one ASCII character as a word fragment. One Chinese character can be a word.
     if len(ranked[0].text) < 2 and ranked[0].text.isascii():
         return next((x.text for x in ranked if " ".join(words(x.text)) in _SHORT), None)
     return None if ranked[0] is fixed[2] else ranked[0].text

@@ -131,7 +131,7 @@ class ReaderReward(ModelReward):
         return self.reader.passes([Window(ids, ids, at=0, first=0, offsets=np.zeros((0, 2)))])[0]
 
     def context(self, row: Row) -> str:
-        # The passage is split into windows and the history is truncated, so neither can be too long.
+        # No context needs a length check: the passage is split into windows, and the history is truncated.
         return ""
 
     def length_problem(self, row: Row, response_length: int) -> str | None:
@@ -207,7 +207,7 @@ def _evaluator(
 
     def measure(frozen: Params, trained: Params, batch: Batch, step: int) -> Metrics:
         measured, rows = sampled.measure(frozen, trained, batch, step), batch.rows
-        # Sample from the policy as it was before training, by passing no trained weights.
+        # Sample from the initial policy: with `{}` as the trained weights, only the frozen ones are used.
         start = samples.completions(frozen, {}, batch)
         asked = {
             "": measured[TEXTS][:, 0],

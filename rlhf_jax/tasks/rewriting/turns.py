@@ -242,7 +242,7 @@ _SHIPS = {
     "validation": "Dolphin Meteor Sparrow Lantern Maple Panther Coral Eagle",
 }
 _COLOURS = "red blue green white black yellow"
-# A fact about a ship, the question that asks for it, and its possible values.
+# Each entry is a template for a fact about a ship, the question that asks for the fact, and possible answers.
 _FACTS = (
     ("was built in {}", "When was it built?", "1871 1884 1893 1902 1915 1926 1938 1947"),
     ("carries {}", "What does it carry?", "timber coal wheat salt wool tea iron sugar"),
@@ -252,7 +252,7 @@ _FACTS = (
 
 def pronouns(split: str) -> list[Row]:
     """Returns synthetic questions that use "it" for the first of two ships named in the previous question."""
-    draw, rows = random.Random(split).random, []  # `random()` is stable across Python versions
+    draw, rows = random.Random(split).random, []  # `random()` gives the same values in every Python version
 
     def three(values: str) -> list[str]:
         return sorted(values.split(), key=lambda _: draw())[:3]
