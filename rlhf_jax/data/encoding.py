@@ -381,14 +381,13 @@ def _require(row: Row, *names: str) -> None:
 
 
 def _token_rewards(given: Sequence, sequences: Sequence[Tokens], limit: int | None) -> list[list[float]]:
-    """Converts a row's list of rewards to one reward per response token, for each of the row's `sequences`.
+    """Converts a data row's list of rewards, `given`, to one reward per response token.
 
-    For a dialogue or chat, `given` has one entry per reply: either a number, which goes to the reply's last
-    token, or a list with one number per token. For any other row, `given` has one number per token.
+    For a chat, `given` has one entry per reply: a number for the reply's last token, or a list with one
+    number per token. For any other row, `given` has one number per token.
 
-    Responses are truncated to `limit` tokens, and value targets do not bootstrap past the end of a sequence.
-    So that no later reward is lost, a sequence's last trained token also receives the rewards of its
-    truncated tokens and of the row's following sequences.
+    A long row is truncated, and a chat may be split into several token `sequences`. Each sequence trains as
+    a complete episode, so all the rewards that come after its end are added to its last trained token.
     """
     sizes = [size for sequence in sequences for size in sequence.reply_lengths]
     rewards = _per_reply(given, sizes) if sizes else _per_token(given, len(sequences[0].response), "`reward`")

@@ -191,10 +191,7 @@ class EpisodeEncoder(Encoder):
         return [example if row.get("prompt") else example._replace(subject=json.dumps(row, default=str))]
 
     def _cut(self, row: Row, prompt: list[int], limit: int) -> tuple[Row, list[int]]:
-        """Truncates a prompt by dropping its oldest messages.
-
-        The returned row loses those messages too, because episodes are built from the row's prompt.
-        """
+        """Drops the oldest messages of a row's prompt until it fits. Returns the new row and its ids."""
         cutter = ChatCutter(partial(self._encode, options=options_of(row, self.schemas)), limit, side=None)
         if self.legacy or (kept := cutter(row["prompt"], length(prompt))) is None:
             raise Dropped(_TOO_LONG)

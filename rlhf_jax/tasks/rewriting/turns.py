@@ -30,7 +30,7 @@ _READ = {
 
 
 def turns(record: Row) -> list[Row]:
-    """Splits a conversation into one row per question. Columns that are not parsed are copied to each."""
+    """Splits a conversation into one row per question. Each new row keeps the user's extra columns."""
     row = {plain_name(name): value for name, value in record.items() if value is not None}
     layout = next((read for column, read in _LAYOUTS.items() if column in row), None)
     if layout is None:
