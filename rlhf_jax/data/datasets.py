@@ -462,7 +462,7 @@ class _RowDigests:
         return text
 
 
-# The cache
+# The disk cache of tokenised data
 
 
 def cache_folder() -> Path:

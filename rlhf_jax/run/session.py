@@ -134,7 +134,7 @@ def _check_hosts(config: ConfigDict, training: bool) -> None:
             raise UserError(f"{name} is {config[name]}, but must be a multiple of the {count} hosts.")
 
 
-# Signals
+# Handling Ctrl-C and SIGTERM
 
 _terminated: list[str] = []  # the previous run's workdir, if SIGTERM stopped that run
 
