@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import logging
 import os
 import re
 import signal
@@ -35,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("give a --config, an algorithm with its model and data, or the --workdir of a run")
     # Hide Transformers' warning that PyTorch is not installed.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if argv is None:  # only when this is the program itself, and not when Python code calls it
+        _hide_abandoned_transfers()
     try:
         if args.mode == "selftest":
             return _selftest(args, flags)
@@ -47,6 +50,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         stopped = "SIGINT"
     return 128 + signal.Signals[stopped] if stopped in ("SIGINT", "SIGTERM") else 0
+
+
+def _hide_abandoned_transfers() -> None:
+    """Keeps the report of a failed checkpoint save or load to one line.
+
+    When one array fails, Orbax abandons the others, and each prints a traceback at some later time.
+    """
+    logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in logging.Formatter().format(record))
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda args: str(args.exc_value) == "Event loop is closed" or report(args)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -242,7 +242,7 @@ class Episodes:
         group: int,
         width: int = 0,
     ) -> tuple[Sampled, Completions]:
-        """Runs the episodes of this host's rows, `group` per row. `width` is the least padded prompt length."""
+        """Runs the episodes of this host's rows, `group` per row, on prompts padded to `width` or more."""
         rows = [row for row in rows for _ in range(group)]
         where = [place for place in where for _ in range(group)]
         with hosts.synchronized_errors():

@@ -6,8 +6,6 @@ import gc
 import logging
 import os
 import re
-import sys
-import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
@@ -20,8 +18,6 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.workdir.folders import UNWRITABLE, AnyPath, as_epath, is_remote, unwritable
 
-# How long to sleep after an Orbax failure, as Orbax has no way to wait for transfers still in progress.
-ABANDONED_IO_SECONDS = 0.5
 StateParts = Any  # a `State`, or a dict with some of its fields
 T = TypeVar("T")
 
@@ -138,7 +134,6 @@ class Checkpoints:
         except UserError:
             raise
         except Exception as error:  # Orbax and TensorStore raise many types, including plain Exception
-            _wait_for_abandoned_io()
             cause = _cause(error)
             if cause in map(os.strerror, UNWRITABLE):
                 raise unwritable(self._folder, cause) from error
@@ -200,7 +195,7 @@ def _read(folder: AnyPath, step: int, read: Callable[[Any, AnyPath], T]) -> T:
                 return read(checkpointer, path)
         except Exception as error:
             cause = _cause(error)
-        _wait_for_abandoned_io()
+        gc.collect()  # the other failed reads log errors when freed, so free them while logs are muted
     raise _unreadable(folder, step, cause)
 
 
@@ -267,26 +262,13 @@ def _cause(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Mutes the tracebacks that Orbax prints for each array after a failure. The error is still raised."""
-    unraisable_hook = sys.unraisablehook
+    """Mutes the tracebacks that Orbax logs for each array after a failure. The error is still raised."""
 
     def hide(_: logging.LogRecord) -> bool:
         return False
-
-    def hide_closed_loop(args: "sys.UnraisableHookArgs") -> None:
-        if args.object is not None or str(args.exc_value) != "Event loop is closed":
-            unraisable_hook(args)
 
     with contextlib.ExitStack() as stack:
         for logger in map(logging.getLogger, ("absl", "asyncio")):
             logger.addFilter(hide)
             stack.callback(logger.removeFilter, hide)
-        sys.unraisablehook = hide_closed_loop
-        stack.callback(setattr, sys, "unraisablehook", unraisable_hook)
         yield
-
-
-def _wait_for_abandoned_io() -> None:
-    """Sleeps after a failed save or load, so that Orbax's other transfers end while its errors are muted."""
-    time.sleep(ABANDONED_IO_SECONDS)
-    gc.collect()

@@ -117,9 +117,16 @@ def on_two_hosts(*commands, program=WORKER):
     }
     processes = [subprocess.Popen([*command, f"--process_id={i}"], text=True, **options) for i in (0, 1)]
 
+    def output_of(process):
+        output = process.communicate(timeout=600)[0]
+        if process.returncode == -signal.SIGKILL:  # JAX would take minutes to end the other host
+            for other in processes:
+                other.kill()
+        return output
+
     with ThreadPoolExecutor(2) as pool:
         try:
-            return list(pool.map(lambda process: process.communicate(timeout=600)[0], processes))
+            return list(pool.map(output_of, processes))
         finally:
             for process in processes:
                 process.kill()
