@@ -226,7 +226,7 @@ def _map_with_settings(
     return trainer.map_microbatches(lambda now, part: fn(now, part, trainer.settings), frozen, trained, batch)
 
 
-# Passing float settings into jitted functions as arguments
+# The functions below pass float settings to `jit` as arguments, so that a new value needs no recompilation.
 
 
 def nonzero(coefficient: object) -> bool:

@@ -25,7 +25,7 @@ class Stored:
     ours: tuple[str, ...]  # our modules' paths; several if Hugging Face fuses them, as with Q, K and V
     transposed: bool = False  # the stored weight is [in, out]
     interleaved: bool = False  # the fused modules' rows are grouped by attention head, as in q0 k0 v0 q1 ...
-    # True for a PyTorch buffer of shape [1, N], such as BART's `final_logits_bias`. It defaults to zeros.
+    # True for a PyTorch buffer of shape [1, N], such as BART's `final_logits_bias`. A missing one loads as 0.
     buffer: bool = False
     # True if this entry maps a single tensor, whose name has no `.weight` or `.bias` suffix, not a module.
     bare: bool = False
