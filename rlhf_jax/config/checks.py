@@ -99,7 +99,7 @@ def is_read(config: ConfigDict, name: str) -> bool:
 
 
 def _particular(algorithm: Algorithm) -> tuple[str, ...]:
-    """Returns the prefixes of the algorithm-specific config fields that `algorithm` reads."""
+    """Returns the config fields and sections, such as `ppo.`, that `algorithm` reads and others do not."""
     prefixes = [*algorithm.reads, *(f"{name}." for name in algorithm.sections)]
     if algorithm.generates:
         prefixes += _GENERATING

@@ -338,7 +338,7 @@ def worth_tiling(metadata: AttentionMetadata) -> bool:
 
 
 def as_one_row(metadata: AttentionMetadata) -> AttentionMetadata:
-    """Returns attention metadata that treats each device's packed tokens, prompts included, as one row."""
+    """Describes a device's packed prompts and responses as one long sequence, with segment ids."""
     parts = [_packed_segments(x) for x in (metadata.prompt, metadata) if x is not None]
     segments = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *parts)
     devices, size = segments.position.shape
