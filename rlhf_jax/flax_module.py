@@ -15,6 +15,7 @@ import functools
 import math
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from flax import nnx
 from flax.traverse_util import flatten_dict
 from jax.experimental import checkify
 
@@ -45,6 +45,8 @@ from rlhf_jax.models.transformer import Cache, Transformer
 from rlhf_jax.parallel import sharding
 
 if TYPE_CHECKING:
+    # NNX is imported only for an NNX module, since it fails to import with some versions of JAX.
+    from flax import nnx
     from transformers import PreTrainedTokenizerBase
 
 Tree = Any  # any pytree of arrays
@@ -57,7 +59,7 @@ CRITIC_LOGITS = 512  # the most logits that a value head takes as input if the m
 
 
 def from_flax(
-    module: nnx.Module | nn.Module,
+    module: "nnx.Module | nn.Module",
     tokenizer: "PreTrainedTokenizerBase | str | os.PathLike",
     params: Tree = None,
     *,
@@ -94,20 +96,21 @@ class FlaxModule:
 
     arch: Architecture  # set by `from_flax`, which has to run the module to find it
     half_precision: bool  # whether the module computes anything in a 16-bit dtype; set by `from_flax`
-    parts: list[nnx.Module | nn.Module]  # the user's module and, for NNX, all its submodules
-    _graph: nnx.GraphDef | nn.Module
+    parts: "list[nnx.Module | nn.Module]"  # the user's module and, for NNX, all its submodules
+    _graph: "nnx.GraphDef | nn.Module"
     _other_state: Tree  # NNX's variables that are not parameters, such as random keys
 
     def __init__(
         self,
-        module: nnx.Module | nn.Module,
+        module: "nnx.Module | nn.Module",
         tokenizer: "PreTrainedTokenizerBase",
         params: Tree,
         has_cache: bool,
         rules: Rules,
     ) -> None:
         self.name, self.tokenizer, self.has_cache = type(module).__name__, tokenizer, has_cache
-        if isinstance(module, nnx.Module) and params is None:
+        nnx = sys.modules.get("flax.nnx")  # whoever made an NNX module has imported it
+        if nnx and isinstance(module, nnx.Module) and params is None:
             module = nnx.clone(module)
             module.eval()  # dropout would make the same response's log-probs differ between passes
             self.parts = [part for _, part in nnx.iter_modules(module)]
@@ -151,6 +154,8 @@ class FlaxModule:
         """Runs one of the module's methods with the weights `params`."""
         tree = self.users_tree(params)
         if not isinstance(self._graph, nn.Module):
+            from flax import nnx
+
             return getattr(nnx.merge(self._graph, tree, self._other_state, copy=True), method)(*args)
         # Unwrap `nn.Partitioned` parameters. Their axis names belong to the user's own device mesh, and Linen
         # would fail to find those names in this library's mesh.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import core, nnx
+from flax import core
 from flax import linen as nn
 from flax.traverse_util import flatten_dict
 from safetensors.numpy import load_file
@@ -24,6 +24,8 @@ from rlhf_jax.hf import tiny
 from rlhf_jax.networks import ModelSettings, Networks
 from rlhf_jax.parallel import sharding
 from rlhf_jax.run.prepare import with_arguments
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax 0.12.12 cannot import it with JAX 0.12.2
 
 V, WIDTH, POSITIONS = 264, 16, 24
 TOKENIZER = tiny.tokenizer()

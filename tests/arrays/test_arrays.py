@@ -222,6 +222,12 @@ def test_padding_masks_come_from_lengths_and_never_cut():
         pad([[1, 2]], 1)
 
 
+def test_training_does_not_import_nnx():
+    """NNX uses private parts of JAX, so a new JAX can break its import."""
+    code = "import sys, rlhf_jax; rlhf_jax.train, rlhf_jax.from_flax; sys.exit('flax.nnx' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_the_losses_import_nothing_heavy():
     code = "import sys; from rlhf_jax import losses, advantages, logprobs; print(*sys.modules)"
     loaded = subprocess.run(
