@@ -6,11 +6,12 @@
 Each peer needs an environment of its own. Without TRL, a plain loop in Transformers stands in.
 `--posts`, `--pairs` and `--problems` name the files of TL;DR posts, comparisons and GSM8K problems.
 
-All systems get the same batches in the same order. A time is the median of the steps after the first, leaving
-out those in which rlhf_jax compiled, so the medians may cover different batches; tokens per second corrects
-for that. A prompt's tokens count once for each of its responses. In `grpo_long`, each system draws its own
-samples, so only response tokens count. Memory is the process's peak before any save. "Of peak FLOPs" is the
-least arithmetic that the step needs, divided by its time and by the device's matmul rate.
+All systems get the same batches in the same order. "Whole run" is the tokens of all steps, divided by the
+time from the start of the process to the end of the last step. It includes imports, loading, and compiling
+from an empty cache. "Steady" leaves out the first step, and any later step that compiled. A prompt's tokens
+count once for each of its responses. In `grpo_long`, each system draws its own samples, so only response
+tokens count. Memory is the process's peak before any save. "Of peak FLOPs" is the least arithmetic that the
+steady steps need, divided by their time and by the device's matmul rate.
 
 TRL runs without dropout, gradient checkpointing, saving or sample logging, in microbatches of 8. Its PPO
 takes two optimizer steps where ours takes four, because it accumulates across minibatches.
@@ -31,6 +32,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,7 +41,6 @@ from workloads import RANDOM, WORKLOADS, Workload, prepare
 
 RUNNERS = Path(__file__).parent / "runners"
 PHASES = ("sample", "score", "update")
-SPARE_STEPS = 8  # ours may compile another token budget in some
 # At the sizes with random weights. The workloads with a goal come first, in case time runs out.
 ACCELERATOR_WORKLOADS = ["grpo", "sft", "generate_8", "grpo_long"]
 ACCELERATOR_SECONDS = 570
@@ -52,15 +53,16 @@ GOALS = {
 COLUMNS = [
     "Workload",
     "System",
-    "Seconds per step",
+    "Tokens/s, whole run",
+    "Tokens/s, steady",
+    "Seconds, whole run",
+    "Start + first step",
+    "Steady step",
     "Sample + score + update",
-    "Times ours",
-    "Tokens/s",
     "Of peak FLOPs",
-    "Peak GB",
-    "First step (since start)",
-    "Later steps that compiled",
     "Decoding, of bandwidth",
+    "Peak GB",
+    "Later steps that compiled",
     "Notes",
 ]
 # Published dense bfloat16 TFLOP/s, by JAX's `device_kind`.
@@ -123,48 +125,47 @@ class Device(NamedTuple):
 
 class Run(NamedTuple):
     steps: list[dict[str, Any]]  # as in `metrics.jsonl`
-    startup: float  # seconds from the start of the process to the end of its first step
+    ends: list[float]  # seconds from the start of the process to the end of each step
     memory: float  # peak bytes of the accelerator, else of the process
 
     @property
     def steady(self) -> list[int]:
-        """The steps after the first that compiled nothing."""
-        return [i for i, row in enumerate(self.steps) if i and not row.get("time/compile")]
+        """The steps after the first that compiled nothing, or else all steps after the first."""
+        later = range(1, len(self.steps))
+        return [i for i in later if not self.steps[i].get("time/compile")] or list(later)
 
-    def median(self, phase: str = "step") -> float:
-        return statistics.median(self.steps[i].get(f"time/{phase}", 0) for i in self.steady)
+    def seconds(self, phase: str = "step") -> float:
+        """Returns the phase's total time in the steady steps."""
+        return sum(self.steps[i].get(f"time/{phase}", 0) for i in self.steady)
 
 
-def watch(
-    arguments: list[Any], folder: Path, timed: int, environment: dict[str, str], *, most: int, deadline: float
-) -> Run:
-    """Runs a process until it has logged its first step and `timed` steady ones, and keeps `most` steps."""
+def watch(arguments: list[Any], folder: Path, count: int, deadline: float, **options: Any) -> Run:
+    """Runs a process until it has logged `count` steps. `options` go to `subprocess.Popen`."""
     folder.mkdir(exist_ok=True)
-    metrics, run, started = folder / "metrics.jsonl", Run([], 0, 0), time.perf_counter()
+    metrics, started = folder / "metrics.jsonl", time.perf_counter()
     if started > deadline:
         raise NotRun("the deadline passed")
     with (folder / "output.txt").open("w") as output:
-        process = subprocess.Popen(arguments, stdout=output, stderr=output, env=os.environ | environment)
-    ended, usage = 0, None
+        process = subprocess.Popen(arguments, stdout=output, stderr=output, **options)
+    ended, usage, lines, ends = 0, None, [], []
     try:
-        while not ended and not (run.steps and len(run.steady) >= timed) and time.perf_counter() < deadline:
-            time.sleep(0.1)
+        while not ended and len(lines) < count and time.perf_counter() < deadline:
+            time.sleep(0.05)
             ended, _, usage = os.wait4(process.pid, os.WNOHANG)
-            lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-            startup = run.startup or bool(lines) * (time.perf_counter() - started)
-            run = Run(list(map(json.loads, lines[:most])), startup, 0)
+            lines = metrics.read_text().split("\n")[:-1][:count] if metrics.exists() else []
+            ends += [time.perf_counter() - started] * (len(lines) - len(ends))
     finally:
         if not ended:
             os.kill(process.pid, 9)
             usage = os.wait4(process.pid, 0)[2]
-    if not run.steps or (timed and not run.steady):
+    if len(lines) < count:
         if not ended:
-            raise NotRun(f"the deadline passed after {len(run.steps)} steps")
+            raise NotRun(f"the deadline passed after {len(lines)} steps")
         print(f"{arguments} failed:\n{(folder / 'output.txt').read_text()[-3000:]}", file=sys.stderr)
         raise NotRun("it failed, with the output above")
     assert usage
-    host = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return run._replace(memory=run.steps[-1].get("memory/peak") or host)
+    steps, host = list(map(json.loads, lines)), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Run(steps, ends, steps[-1].get("memory/peak") or host)
 
 
 def peers(kind: str, args: argparse.Namespace) -> dict[str, list[Any]]:
@@ -188,80 +189,73 @@ def show_missing(name: str, system: str, reason: Any) -> None:
     show(name, system, f"not run: {reason}", *[""] * (len(COLUMNS) - 3))
 
 
-def results(
-    run: Run, ours: Run | None, work: Workload, device: Device, first: str, goal: str | None
-) -> list[Any]:
-    """A row of the table from its third column on."""
+def results(run: Run, work: Workload, device: Device, goal: str | None) -> list[Any]:
+    """Returns a row of the table, from its third column on."""
 
-    def per_second(amounts: list[Any], phase: str = "step", of: Run = run) -> float:
-        def share(i: int) -> float:
-            return of.steps[i]["length"] / work.job.new_tokens if work.job.stop_tokens else 1
+    def total(amounts: list[Any], steps: Sequence[int]) -> float:
+        shares = [x["length"] / work.job.new_tokens if work.job.stop_tokens else 1 for x in run.steps]
+        return sum(shares[i] * amounts[i] for i in steps)
 
-        return statistics.median(share(i) * amounts[i] / of.steps[i][f"time/{phase}"] for i in of.steady)
+    def steady_rate(amounts: list[Any], phase: str = "step") -> float:
+        return total(amounts, run.steady) / run.seconds(phase)
 
-    kind, last, notes = work.job.kind, run.steps[-1], []
-    times, digits = [run.steps[i]["time/step"] for i in run.steady], 2 if device.platform == "cpu" else 3
-    phases = [f"{run.median(x):.{digits - 1}f}" for x in PHASES if "time/update" in last]
+    def mean_seconds(phase: str) -> str:
+        return f"{run.seconds(phase) / len(run.steady):.{2 if device.platform == 'cpu' else 3}f}"
+
+    kind, first, last, notes = work.job.kind, run.steps[0]["time/step"], run.steps[-1], []
     decoding = "step" if kind == "generate" else "sample" if "time/sample" in last else None
     if "microbatch" in last and kind != "generate":
         notes.append(f"microbatches of up to {last['microbatch']}")
-    slower = ours and run.median() / ours.median()
-    if work.job.stop_tokens:  # each system draws its own samples
-        slower = ours and per_second(work.tokens, of=ours) / per_second(work.tokens)
-        notes.append(f"mean length {statistics.mean(run.steps[i]['length'] for i in run.steady):.0f}")
+    if work.job.stop_tokens:
+        notes.append(f"mean length {statistics.mean(x['length'] for x in run.steps):.0f}")
     if goal:
         notes.append(f"goal on an H100: {goal}")
     return [
-        f"{run.median():.{digits}f} ({min(times):.{digits}f} to {max(times):.{digits}f})",
-        " + ".join(phases),
-        f"{slower:.2f}" if ours else "",
-        f"{per_second(work.tokens):.0f}",
-        f"{per_second(work.flops) / device.peak:.0%}",
+        f"{total(work.tokens, range(len(run.steps))) / run.ends[-1]:.1f}",
+        f"{steady_rate(work.tokens):.1f}",
+        f"{run.ends[-1]:.1f}",
+        f"{run.ends[0] - first:.1f} + {first:.1f}",
+        mean_seconds("step"),
+        " + ".join(map(mean_seconds, PHASES)) if "time/update" in last else "",
+        f"{steady_rate(work.flops) / device.peak:.0%}",
+        f"{steady_rate(work.traffic, decoding) / device.bandwidth:.0%}" if decoding else "",
         f"{run.memory / 1e9:.2f}",
-        first,
-        len(run.steps) - 1 - len(run.steady),
-        f"{per_second(work.traffic, decoding) / device.bandwidth:.0%}" if decoding else "",
+        sum(bool(x.get("time/compile")) for x in run.steps[1:]),
         "; ".join(notes),
     ]
 
 
 def compare(name: str, args: argparse.Namespace, scratch: Path, device: Device, deadline: float) -> bool:
-    """Prints a row per system. True if all of them ran."""
+    """Prints a row per system. Returns True if all of them ran."""
     if time.perf_counter() > deadline:
         show_missing(name, "all", "the deadline passed")
         return False
-    steps = 3 * args.steps + SPARE_STEPS
-    work = prepare(name, args, scratch, steps, device.dtype, device.platform)
-    kind, limits = work.job.kind, {"most": steps, "deadline": deadline}
+    work = prepare(name, args, scratch, args.steps, device.dtype, device.platform)
+    kind, others = work.job.kind, peers(work.job.kind, args)
+    checkouts = {"rlhf_jax": RUNNERS.parents[1]} | ({"baseline": args.baseline} if args.baseline else {})
 
-    def job(label: str, runner: list[Any], timed: int, environment: dict[str, str]) -> Run:
-        (folder := scratch / f"{name}-{label}").mkdir()
-        (folder / "job.json").write_text(json.dumps(work.job._asdict()))
-        return watch([*runner, folder], folder, timed, environment, **limits)
+    def run(system: str) -> Run:
+        folder, root = scratch / f"{name}-{system}", checkouts.get(system)
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}-cache"}
+        if root:
+            environment["PYTHONPATH"] = os.pathsep.join([str(root.resolve()), *sys.path[1:]])
+        if root and kind != "generate":
+            command = [sys.executable, "-m", "rlhf_jax.main", *work.flags, f"--workdir={folder}"]
+        else:
+            folder.mkdir()
+            (folder / "job.json").write_text(json.dumps(work.job._asdict()))
+            command = [*others.get(system, [sys.executable, RUNNERS / "with_rlhf_jax.py"]), folder]
+        return watch(command, folder, args.steps, deadline, env=environment, cwd=root)
 
-    def own(label: str, timed: int) -> Run:
-        cache = {"JAX_COMPILATION_CACHE_DIR": str(scratch / f"{name}-cache")}
-        if kind == "generate":
-            return job(label, [sys.executable, RUNNERS / "with_rlhf_jax.py"], timed, cache)
-        folder = scratch / f"{name}-{label}"
-        command = [sys.executable, "-m", "rlhf_jax.main", *work.flags, f"--workdir={folder}"]
-        return watch(command, folder, timed, cache, **limits)
-
-    def first_step(run: Run) -> str:
-        return f"{run.steps[0]['time/step']:.1f} ({run.startup:.0f})"
-
-    timed, others = args.steps * (3 if kind == "generate" else 1), peers(kind, args)
-    ours, complete = None, True
-    for system in ("rlhf_jax", *others):
+    complete = True
+    for system in (x for x in (*checkouts, *others) if not args.systems or x in args.systems):
         try:
-            run = job(system, others[system], timed, {}) if system in others else (ours := own("cold", timed))
-            warm = f"; warm {first_step(own('warm', 0))}" if run is ours and args.sizes == "cpu" else ""
             goal = None if args.sizes == "cpu" else GOALS.get((kind, system))
-            show(name, system, *results(run, ours, work, device, first_step(run) + warm, goal))
+            show(name, system, *results(run(system), work, device, goal))
         except NotRun as reason:
             show_missing(name, system, reason)
             complete = False
-    if not others:
+    if not others and not args.systems:
         show_missing(
             name, "a peer", "it needs --trl" if kind in ONLY_WITH_TRL else "PyTorch is not installed"
         )
@@ -281,7 +275,9 @@ def main() -> int:
         choices=WORKLOADS,
         help=f"default: all, or with --sizes {ACCELERATOR_WORKLOADS}",
     )
-    add("--steps", type=int, default=3, help="how many are timed")
+    add("--steps", type=int, default=5, help="the steps of each run, at least 2")
+    add("--systems", nargs="+", help="run only these, as the table names them (default: all)")
+    add("--baseline", type=Path, help="another checkout of rlhf_jax, to time beside this one")
     add("--seconds", type=float, help=f"the deadline (default: none, or with --sizes {ACCELERATOR_SECONDS})")
     add(
         "--microbatch",
@@ -290,7 +286,7 @@ def main() -> int:
     )
     add("--trl_ppo", help="a Python with TRL 1.12, the last release with PPO")
     add("--trl", help="a Python with a recent TRL")
-    add("--tunix", help="a Python with Tunix 0.1.7")
+    add("--tunix", help="a Python with Tunix")
     add("--posts", help="TL;DR posts with summaries, for SFT (default: the built-in ones)")
     add("--pairs", help="TL;DR comparisons, for DPO (default: the built-in ones)")
     add("--problems", help="GSM8K problems, for grpo_long (default: the built-in ones)")
@@ -299,6 +295,8 @@ def main() -> int:
     else:
         parser.set_defaults(workloads=ACCELERATOR_WORKLOADS, seconds=ACCELERATOR_SECONDS, microbatch=64)
     args = parser.parse_args()
+    if args.steps < 2:
+        parser.error("--steps must be at least 2, since the steady figures leave out the first step")
     if args.sizes != "cpu" and set(args.workloads) & set(ONLY_WITH_TRL):
         parser.error(f"{' and '.join(ONLY_WITH_TRL)} have no sizes with random weights")
     jax.config.update("jax_platforms", "cpu")  # an accelerator belongs to one process at a time

@@ -57,6 +57,8 @@ RANDOM = {
     "gpt2": "gpt2,n_embd=768,n_head=12,n_layer=12,n_positions=1024,vocab_size=50257",
     "pythia_1b": "gpt_neox,hidden_size=2048,intermediate_size=8192,num_hidden_layers=16,"
     "num_attention_heads=8,vocab_size=50304",
+    "qwen3_0.6b": "qwen3,hidden_size=1024,intermediate_size=3072,num_hidden_layers=28,num_attention_heads=16,"
+    "num_key_value_heads=8,head_dim=128,vocab_size=151936,max_position_embeddings=8192",
     "tiny": "gpt2",
 }
 # How often a step must run the blocks, and the vocabulary's head. A backward pass counts twice.
@@ -167,8 +169,8 @@ def _write_model(name: str, use: Use, folder: Path, dtype: str) -> None:
 def _random(name: str, sizes: str, folder: Path, dtype: str) -> dict[str, Any]:
     """The fields for random weights and random words on one device, at TL;DR's full lengths unless tiny.
 
-    All rows are equally long, so no system computes padding, and we compile only one token budget. But in
-    `grpo_long` so many words are stop tokens that a response would end after half its limit on average.
+    All rows are equally long, so no system computes padding. But in `grpo_long` so many words are stop
+    tokens that a response would end after half its limit on average.
     """
     kind, small = WORKLOADS[name][0], sizes == "tiny"
     prompt, new = (16, 4) if small else (512, 53)
