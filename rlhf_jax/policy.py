@@ -14,8 +14,8 @@ import numpy as np
 
 from rlhf_jax.algorithms import ilql, nlpo
 from rlhf_jax.arrays.batch import Experience, Sequences
+from rlhf_jax.arrays.chunks import map_groups
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.arrays.microbatches import map_groups
 from rlhf_jax.core.roles import TARGET, Forward, padded_prompts
 from rlhf_jax.data.tokens import PAD, cut_query, query_ids, response_ids
 from rlhf_jax.episodes.environments import LIMITS, EnvironmentSettings

@@ -11,7 +11,7 @@ from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.algorithms import coati
 from rlhf_jax.algorithms.coati import CoatiSettings
 from rlhf_jax.arrays.batch import Batch, Experience, per_prompt
-from rlhf_jax.arrays.microbatches import split_groups
+from rlhf_jax.arrays.chunks import split_groups
 from rlhf_jax.core.customize import ExperienceMaker
 from rlhf_jax.core.online import collect
 from rlhf_jax.core.roles import padded_prompts

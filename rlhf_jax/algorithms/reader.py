@@ -138,7 +138,9 @@ def forward(roles: Roles, frozen: Params, trained: Params, batch: Experience, *_
     s: Any = batch.sequences
     tokens, mask, types = s.response[:, 0], s.response_mask[:, 0], s.response_types[:, 0]
     model: Any = roles["reader"].model
-    return qa.forward(model, roles.params("reader", frozen, trained), tokens, mask, types, s.budget.response)
+    return qa.forward(
+        model, roles.params("reader", frozen, trained), tokens, mask, types, s.capacity.response
+    )
 
 
 def experience(trainer: Trainer) -> Callable[[Batch], Experience]:

@@ -17,7 +17,7 @@ from rlhf_jax.errors import UserError
 Metrics = dict[str, Any]  # numbers or arrays, by name
 
 
-class Budget(NamedTuple):
+class Capacity(NamedTuple):
     """The buffer sizes for sequence packing, in tokens per device. None means that padding is kept."""
 
     prompt: Any = None
@@ -38,7 +38,7 @@ class Sequences(struct.PyTreeNode):
     # [B, G, R, V / 8], the tokens that could be sampled at each position, as a mask packed into bits.
     allowed: jax.Array | None = None
     # The buffer sizes for sequence packing. Measure them again if the batch is split into other microbatches.
-    budget: Budget = struct.field(pytree_node=False, default=Budget())
+    capacity: Capacity = struct.field(pytree_node=False, default=Capacity())
     # True if each prompt with its response is known to fit the context window, even if P + R does not.
     rows_fit: bool = struct.field(pytree_node=False, default=False)
 

@@ -1,7 +1,7 @@
 """Sequence packing, which keeps padding out of the matmuls in training and in decoding.
 
 Each device moves the real tokens of its rows to the front of a buffer, and unpacks them only for attention
-kernels that need padded rows. The buffer's size, called the budget, is a static shape. It is therefore
+kernels that need padded rows. The buffer's size, called the capacity, is a static shape. It is therefore
 measured on the batch just before a forward pass, and rounded up to limit recompilation.
 """
 
@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 
-from rlhf_jax.arrays.batch import Budget, Sequences
-from rlhf_jax.arrays.microbatches import cut_groups
+from rlhf_jax.arrays.batch import Capacity, Sequences
+from rlhf_jax.arrays.chunks import cut_groups
 from rlhf_jax.parallel import sharding
 from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain
 
@@ -42,17 +42,17 @@ class Packing(struct.PyTreeNode):
     fill: Any = None
 
     @classmethod
-    def of(cls, live: jax.Array, budget: int | None) -> "Packing":
+    def of(cls, live: jax.Array, capacity: int | None) -> "Packing":
         devices = math.gcd(len(live), axis_size(ROWS))
         padded = live.size // devices
-        if budget is None or budget >= padded:
+        if capacity is None or capacity >= padded:
             return cls(live.shape, devices, padded)
         flat = live.reshape(devices, padded)
         counts = flat.sum(-1, keepdims=True)
-        sources = jnp.where(jnp.arange(budget) < counts, jnp.argsort(~flat)[:, :budget], padded)
-        targets = jnp.where(flat, jnp.cumsum(flat, -1) - 1, budget)
-        fill = jnp.where(counts.max() > budget, jnp.nan, 0.0)
-        return cls(live.shape, devices, budget, sources, targets, fill)
+        sources = jnp.where(jnp.arange(capacity) < counts, jnp.argsort(~flat)[:, :capacity], padded)
+        targets = jnp.where(flat, jnp.cumsum(flat, -1) - 1, capacity)
+        fill = jnp.where(counts.max() > capacity, jnp.nan, 0.0)
+        return cls(live.shape, devices, capacity, sources, targets, fill)
 
     def pack(self, x: jax.Array) -> jax.Array:
         x = x.reshape(self.devices, math.prod(self.shape) // self.devices, *x.shape[3:])
@@ -98,8 +98,8 @@ class TokenCounts(NamedTuple):
         return cls(s.prompt_mask.sum(-1), s.response_mask.sum(-1) + 1)
 
 
-def fitted(s: Sequences, steps: Budget, cut: Callable[..., TokenCounts], *args: Any) -> Sequences:
-    """Returns `s` with `budget` set to the sequence-packing buffer sizes that its largest microbatch needs.
+def fitted(s: Sequences, steps: Capacity, cut: Callable[..., TokenCounts], *args: Any) -> Sequences:
+    """Returns `s` with `capacity` set to the sequence-packing buffer sizes that its largest microbatch needs.
 
     `cut(counts, *args)` must split the token counts into microbatches, [..., rows], in the same way as `s`
     will be split. Passing a different `cut` function recompiles. Buffer sizes are rounded up, in increments
@@ -108,18 +108,16 @@ def fitted(s: Sequences, steps: Budget, cut: Callable[..., TokenCounts], *args: 
     if max(s.prompt.size, s.response.size) <= MIN_STEP:
         return s
     needs = jax.device_get(_needs(cut, s, *args))
-    (prompt, response), (prompts, responses), longest = (x.tolist() for x in needs)
-    width, slots = s.response.shape[-1], max(1 << (longest - 1).bit_length(), MIN_STEP)
-    budget = Budget(_rounded(prompt, prompts, steps.prompt), _rounded(response, responses, steps.response))
-    if slots < width:
-        responses = responses // width * slots
-        budget = Budget(budget.prompt, _rounded(response, responses, steps.response) or responses, slots)
-    return s.replace(budget=budget)
+    (prompt, response), (prompts, responses), _ = (x.tolist() for x in needs)
+    capacity = Capacity(
+        _rounded(prompt, prompts, steps.prompt), _rounded(response, responses, steps.response)
+    )
+    return s.replace(capacity=capacity)
 
 
 def for_groups(s: Sequences, limit: int, whole: bool = False) -> Sequences:
     """Sizes the sequence-packing buffers of `s` for microbatches of at most `limit` responses per device."""
-    return fitted(s, Budget(prompt=4, response=2), _group_cutter(limit, whole))
+    return fitted(s, Capacity(prompt=4, response=2), _group_cutter(limit, whole))
 
 
 @functools.cache  # a new function at each call would recompile `_needs`
@@ -146,8 +144,8 @@ def _rounded(need: int, padded: int, steps: int) -> int | None:
     # Round the buffer size more finely if the batch is mostly padding, as when only a few rows are long.
     while need <= step // 2 and step >= 2 * MIN_STEP:
         step //= 2
-    budget = math.ceil(need / step) * step
-    return budget if budget + step // 2 <= padded else None
+    capacity = math.ceil(need / step) * step
+    return capacity if capacity + step // 2 <= padded else None
 
 
 CHUNKS = "logit_chunks"  # names the loop of `map_tokens` in compiled programs and profiles
@@ -185,7 +183,7 @@ class TokenChunks:
 
     def __init__(self, sequences: Sequences, chunk: int) -> None:
         live = live_slots(sequences.response_mask, sequences.response.shape[-1])
-        self._packing, self._chunk = Packing.of(live, sequences.budget.response), chunk
+        self._packing, self._chunk = Packing.of(live, sequences.capacity.response), chunk
 
     def bind(self, fn: Callable[..., jax.Array], weights: Any, dtype: DTypeLike | None = None) -> Callable:
         """Returns `fn(weights, chunk)` as a function of `chunk`. The weights are all-gathered only once."""

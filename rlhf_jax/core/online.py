@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.advantages import fill_groups
-from rlhf_jax.arrays.batch import Batch, Budget, Experience, Metrics, Sequences, merged, per_prompt
+from rlhf_jax.arrays.batch import Batch, Capacity, Experience, Metrics, Sequences, merged, per_prompt
 from rlhf_jax.arrays.masking import all_finite, masked_mean, select, tree_where, varies
 from rlhf_jax.core.roles import Forward
 from rlhf_jax.core.trainer import Trainer, nonzero, with_floats
@@ -321,7 +321,7 @@ def _take_rows(first: Experience, second: Experience, order: jax.Array) -> Exper
             padded.append(jnp.pad(x, [(n, 0) if per_prompt(path) else (0, n) for n in shape - x.shape]))
         return jnp.concatenate(padded)[order]
 
-    first, second = (x.replace(sequences=x.sequences.replace(budget=Budget())) for x in (first, second))
+    first, second = (x.replace(sequences=x.sequences.replace(capacity=Capacity())) for x in (first, second))
     return sharding.constrain_rows(jax.tree.map_with_path(rows, first, second))
 
 

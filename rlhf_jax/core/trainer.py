@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from rlhf_jax.advantages import KLPenalty, Shaping
 from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.batch import Batch, Experience, Sequences, response_mean, token_mean
+from rlhf_jax.arrays.chunks import map_groups
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.arrays.microbatches import map_groups
 from rlhf_jax.core.algorithm import Algorithm, Settings, Term, Terms, UpdateSettings
 from rlhf_jax.core.roles import LOGITS_CHUNK, Forward, Roles
 from rlhf_jax.errors import UserError

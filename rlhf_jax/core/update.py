@@ -14,9 +14,9 @@ from flax import struct
 
 from rlhf_jax.advantages import Moments
 from rlhf_jax.arrays import packing
-from rlhf_jax.arrays.batch import Budget, Experience, Metrics, token_mean
+from rlhf_jax.arrays.batch import Capacity, Experience, Metrics, token_mean
+from rlhf_jax.arrays.chunks import balanced_chunks, deal_responses, group_pieces, split_groups
 from rlhf_jax.arrays.masking import all_finite, select, tree_where
-from rlhf_jax.arrays.microbatches import balanced_chunks, deal_responses, group_pieces, split_groups
 from rlhf_jax.arrays.packing import TokenCounts
 from rlhf_jax.core.algorithm import Mix, Term
 from rlhf_jax.core.roles import TARGET, Forward
@@ -104,7 +104,7 @@ def update(
     mixed = mixed_batches(trainer, trainer.algorithm.mix, step) if trainer.algorithm.mix else None
     if trainer.sizes.pack:
         # To limit recompiles, round a microbatch's non-padding token count up to eighths of its padded size.
-        steps = Budget(prompt=8, response=8)
+        steps = Capacity(prompt=8, response=8)
         sequences = packing.fitted(batch.sequences, steps, Minibatcher.of(trainer), key)
         batch = batch.replace(sequences=sequences)
     shardings = jax.tree.map(lambda x: x.sharding, state)

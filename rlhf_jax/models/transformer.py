@@ -53,10 +53,10 @@ def _run(layer: nn.Module, remat: bool, params: Params, *args: Any) -> Any:
     return apply({"params": params}, *args)
 
 
-def _self_metadata(mask: jax.Array, budget: int | None) -> AttentionMetadata:
+def _self_metadata(mask: jax.Array, capacity: int | None) -> AttentionMetadata:
     """Returns the attention metadata for [B, T] sequences that attend only to their own tokens."""
     positions = positions_of(mask)
-    return AttentionMetadata(positions, positions, packing=Packing.of(mask[:, None], budget))
+    return AttentionMetadata(positions, positions, packing=Packing.of(mask[:, None], capacity))
 
 
 def _joined(block: Params) -> Params:
@@ -142,7 +142,7 @@ class Transformer:
         if s.prompt_types is not None and s.response_types is not None:
             types = shifted(s.prompt_types[:, -1:], s.response_types)
         metadata = self._response_metadata(s.prompt_mask, slots)
-        prompt = self._read_prompt(params, s.prompt, s.prompt_mask, s.prompt_types, s.budget.prompt)
+        prompt = self._read_prompt(params, s.prompt, s.prompt_mask, s.prompt_types, s.capacity.prompt)
         tokens = shifted(self._first_token(s.prompt), s.response)
         response = self._embed(params, tokens, metadata.query_positions, types)
         return self._advance(params, FrozenActivations(prompt, response, 0), s, depth)
@@ -177,7 +177,7 @@ class Transformer:
         tokens: jax.Array,
         mask: jax.Array,
         types: jax.Array | None = None,
-        budget: int | None = None,
+        capacity: int | None = None,
     ) -> jax.Array:
         """Returns the final hidden states [B, T, D] of [B, T] tokens, which may be padded on either side.
 
@@ -189,16 +189,21 @@ class Transformer:
                 "plain text. Use it as a critic, or through `hidden`."
             )
         if self.arch.encoder:
-            return self._run_encoder(self.arch.encoder, params, tokens, mask, budget)
+            return self._run_encoder(self.arch.encoder, params, tokens, mask, capacity)
         self.check_length(tokens.shape[-1])
-        return self._encode(params, tokens, mask, types, budget)
+        return self._encode(params, tokens, mask, types, capacity)
 
     def _encode(
-        self, params: Params, tokens: jax.Array, mask: jax.Array, types: jax.Array | None, budget: int | None
+        self,
+        params: Params,
+        tokens: jax.Array,
+        mask: jax.Array,
+        types: jax.Array | None,
+        capacity: int | None,
     ) -> jax.Array:
         positions, tokens = positions_of(mask), select(mask, tokens)
         x = self._embed(params, tokens[:, None], positions, None if types is None else types[:, None])
-        metadata = self._with_bias(params, _self_metadata(mask, budget))
+        metadata = self._with_bias(params, _self_metadata(mask, capacity))
         x, *_ = self._layers(params, range(self.arch.layers), metadata.packing.pack(x), metadata)
         return metadata.packing.unpack(self._final_norm(params, x))[:, 0]
 
@@ -337,20 +342,25 @@ class Transformer:
         return jnp.asarray(embedder.apply({"params": params["embed"]}, tokens, positions, types))
 
     def _read_prompt(
-        self, params: Params, prompt: jax.Array, mask: jax.Array, types: jax.Array | None, budget: int | None
+        self,
+        params: Params,
+        prompt: jax.Array,
+        mask: jax.Array,
+        types: jax.Array | None,
+        capacity: int | None,
     ) -> jax.Array:
         """Embeds all but the prompt's last token. An encoder-decoder model instead encodes the prompt."""
         if self.arch.encoder:
-            return self._run_encoder(self.arch.encoder, params, prompt, mask, budget)[:, None]
+            return self._run_encoder(self.arch.encoder, params, prompt, mask, capacity)[:, None]
         tokens = select(mask, prompt)[:, None, :-1]
         types = None if types is None else types[:, None, :-1]
         return self._embed(params, tokens, positions_of(mask[:, :-1]), types)
 
     def _run_encoder(
-        self, encoder: Architecture, params: Params, tokens: jax.Array, mask: jax.Array, budget: int | None
+        self, encoder: Architecture, params: Params, tokens: jax.Array, mask: jax.Array, capacity: int | None
     ) -> jax.Array:
         params = overlay(params["encoder"], {"embed": {"tokens": params["embed"]["tokens"]}})
-        return dataclasses.replace(self, arch=encoder).encode(params, tokens, mask, None, budget)
+        return dataclasses.replace(self, arch=encoder).encode(params, tokens, mask, None, capacity)
 
     def _first_token(self, prompt: jax.Array) -> jax.Array:
         """Returns the decoder's first input, [B, 1]: the start token if any, else the prompt's last token."""
@@ -430,14 +440,13 @@ class Transformer:
         """Resumes the forward pass from the activations `frozen`, and stops before block number `depth`."""
         if frozen.depth == depth:
             return frozen
-        width = frozen.response.shape[2]
-        prompt_metadata = _self_metadata(self._cached_mask(s.prompt_mask), s.budget.prompt)
-        slots = s.budget.slots or width
+        slots = frozen.response.shape[2]
+        prompt_metadata = _self_metadata(self._cached_mask(s.prompt_mask), s.capacity.prompt)
         metadata = self._with_bias(params, self._response_metadata(s.prompt_mask, slots))
         live = live_slots(s.response_mask, slots)
-        metadata = metadata._replace(lengths=live.sum(-1), packing=Packing.of(live, s.budget.response))
+        metadata = metadata._replace(lengths=live.sum(-1), packing=Packing.of(live, s.capacity.response))
         prompt = prompt_metadata.packing.pack(frozen.prompt)
-        response = metadata.packing.pack(frozen.response[:, :, :slots])
+        response = metadata.packing.pack(frozen.response)
         # Prompt and response tokens are concatenated, so that they share each matmul. The last block runs
         # them separately, because it needs only the prompt's keys and values, not the prompt's output.
         joint = frozen.depth if self.arch.encoder else max(min(depth, self.arch.layers - 1), frozen.depth)
@@ -452,11 +461,6 @@ class Transformer:
             # `fill` is NaN if the prompts overflowed their packing buffer, else 0. Add it to the responses so
             # that an overflow always shows, even if a sliding window hides the prompts from the responses.
             response += prompt_metadata.packing.fill.astype(self.dtype)
-        if slots < width:
-            # Only the first `slots` response positions were computed. Pad back to the full width, and return
-            # NaN instead of a wrong result if any response was longer.
-            response = jnp.pad(response, ((0, 0), (0, 0), (0, width - slots), (0, 0)))
-            response += jnp.where(s.response_mask[..., slots - 1].any(), jnp.nan, 0).astype(self.dtype)
         routed = (*frozen.routed, *lower_routed, *upper_routed)
         return FrozenActivations(prompt_metadata.packing.unpack(prompt), response, depth, routed)
 

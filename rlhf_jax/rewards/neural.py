@@ -16,8 +16,8 @@ from jax.typing import DTypeLike
 
 from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.batch import Sequences, pad
+from rlhf_jax.arrays.chunks import map_groups
 from rlhf_jax.arrays.masking import masked_mean
-from rlhf_jax.arrays.microbatches import map_groups
 from rlhf_jax.data import conversations
 from rlhf_jax.data import tokens as encoding
 from rlhf_jax.data.conversations import Message

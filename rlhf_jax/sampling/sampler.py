@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.arrays.batch import Sequences
-from rlhf_jax.arrays.microbatches import cut_groups, join_groups, map_rows
+from rlhf_jax.arrays.chunks import cut_groups, join_groups, map_rows
 from rlhf_jax.arrays.packing import by_device
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params

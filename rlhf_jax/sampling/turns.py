@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.arrays.batch import Sequences
-from rlhf_jax.arrays.microbatches import cut_groups
+from rlhf_jax.arrays.chunks import cut_groups
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.sampling import decode
 from rlhf_jax.sampling.decode import DecodeState, ForcedTokens, Sampled

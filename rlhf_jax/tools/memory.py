@@ -20,7 +20,7 @@ from flax.traverse_util import flatten_dict
 
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.arrays.batch import Experience, Sequences
-from rlhf_jax.arrays.microbatches import group_pieces
+from rlhf_jax.arrays.chunks import group_pieces
 from rlhf_jax.core.algorithm import Algorithm, Settings
 from rlhf_jax.core.loop import TrainSettings
 from rlhf_jax.core.update import AdamW, optimized

@@ -12,8 +12,8 @@ from scipy import special, stats
 from rlhf_jax import advantages, logprobs, losses
 from rlhf_jax.advantages import Shaping
 from rlhf_jax.arrays.batch import Sequences, pad
+from rlhf_jax.arrays.chunks import group_pieces, map_groups
 from rlhf_jax.arrays.masking import masked_mean
-from rlhf_jax.arrays.microbatches import group_pieces, map_groups
 from rlhf_jax.arrays.packing import map_tokens
 from rlhf_jax.core.update import AdamW
 

@@ -8,8 +8,8 @@ import pytest
 from support import assert_close, grads_of, nudged, parts
 
 from rlhf_jax.arrays import packing
-from rlhf_jax.arrays.batch import Budget, Sequences
-from rlhf_jax.arrays.microbatches import balanced_chunks, deal_responses
+from rlhf_jax.arrays.batch import Capacity, Sequences
+from rlhf_jax.arrays.chunks import balanced_chunks, deal_responses
 from rlhf_jax.arrays.packing import Packing
 from rlhf_jax.core import online
 from rlhf_jax.core.update import Minibatcher, gradients
@@ -42,9 +42,9 @@ def test_a_budget_holds_the_fullest_chunk_and_comes_in_few_sizes():
     for _ in range(60):
         lengths = random.integers(1, random.integers(2, 513), 8)
         s = Sequences.from_lists([[1] * n for n in lengths], [[[1]]] * 8, prompt_length=512)
-        found.add(budget := packing.for_groups(s, 4).budget.prompt)
+        found.add(capacity := packing.for_groups(s, 4).capacity.prompt)
         need = lengths.reshape(2, 4).sum(1).max()
-        assert need <= (budget or 2048) <= max(2 * need, 128)
+        assert need <= (capacity or 2048) <= max(2 * need, 128)
     assert found <= {128, 256, 512, 1024, 1536, None} and len(found) > 3
 
 
@@ -91,8 +91,8 @@ def test_offline_gradients_are_the_same_with_less_work(algorithm, model, mesh):
     with parts(rows, algorithm=algorithm, **settings, **{"train.microbatch_size": 4}) as p:
         trained, batch = nudged(p.state.trained), p.collect().batch
         minibatcher = Minibatcher.of(p.trainer)
-        packed = batch.replace(sequences=packing.fitted(batch.sequences, Budget(8, 8), minibatcher, KEY))
-        assert None not in packed.sequences.budget[:2] and batch.sequences.budget == Budget()
+        packed = batch.replace(sequences=packing.fitted(batch.sequences, Capacity(8, 8), minibatcher, KEY))
+        assert None not in packed.sequences.capacity[:2] and batch.sequences.capacity == Capacity()
         rows = np.asarray(minibatcher.minibatch_rows(KEY, 8)[0])
         packed = jax.tree.map(lambda x: np.asarray(x)[rows], packed)
         for ours, plain in zip(grads_of(p, trained, packed, 4), grads_of(p, trained, batch, 4), strict=True):
@@ -111,13 +111,14 @@ def test_a_rollout_is_the_same_and_keeps_no_budget():
     with parts(ROWS, **settings, **{"critic.trunk": "separate", "generation.max_new_tokens": 24}) as p:
         trained, rows = nudged(p.state.trained), p.data.batch(range(8))
         start = Sequences.unanswered(rows.sequences.prompt, rows.sequences.prompt_mask, 2)
-        assert packing.for_groups(start, 64).budget.prompt == 512
+        assert packing.for_groups(start, 64).capacity.prompt == 512
         trainers = [
             dataclasses.replace(p.trainer, sizes=p.trainer.sizes._replace(pack=on)) for on in (True, False)
         ]
         packed, plain = (online.collect(x, p.frozen, trained, rows, KEY, 0).batch for x in trainers)
     assert (
-        packed.sequences.budget == Budget() and (packed.sequences.response == plain.sequences.response).all()
+        packed.sequences.capacity == Capacity()
+        and (packed.sequences.response == plain.sequences.response).all()
     )
     live = packing.live_slots(plain.sequences.response_mask, 24)
     assert np.ptp(packed.values[~live]) == 0 < np.ptp(plain.values[~live])  # so responses were packed too

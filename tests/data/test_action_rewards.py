@@ -138,7 +138,7 @@ def test_the_q_loss_by_hand_packed_and_on_a_mesh():
     with parts(rows, algorithm="ilql", ilql={"gamma": 0.5}, data=lengths, mesh={"data": 2}) as p:
         trained, batch = nudged(p.state.trained, 0.1), p.collect().batch
         packed = batch.replace(sequences=p.trainer.packed(batch.sequences))
-        assert packed.sequences.budget != batch.sequences.budget
+        assert packed.sequences.capacity != batch.sequences.capacity
 
         def heads(trained, batch):
             now = p.trainer.forward(p.frozen, trained, batch)

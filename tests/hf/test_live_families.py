@@ -18,7 +18,7 @@ from model_cases import (
 )
 
 from rlhf_jax import functional
-from rlhf_jax.arrays.batch import Budget, Sequences, pad
+from rlhf_jax.arrays.batch import Capacity, Sequences, pad
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.hf import tiny
 from rlhf_jax.hf.export import export
@@ -72,7 +72,7 @@ def test_logprobs_and_gradients_on_four_devices(name, oracle, four_devices, tmp_
     torch.cat(expected).sum().backward()
 
     batch = jax.device_get(Sequences.from_lists(PROMPTS, RESPONSES, prompt_length=13, response_length=8))
-    batch, model = batch.replace(budget=Budget(11, 12)), Transformer(source.arch, attention="tiled")
+    batch, model = batch.replace(capacity=Capacity(11, 12)), Transformer(source.arch, attention="tiled")
 
     def total(params):
         return (logprobs := functional.logprobs(model, params, batch)).sum(), logprobs

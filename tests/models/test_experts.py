@@ -6,7 +6,7 @@ import pytest
 from model_cases import PROMPTS, RESPONSES, quick_jit, response_logits
 from support import assert_close
 
-from rlhf_jax.arrays.batch import Budget, Sequences
+from rlhf_jax.arrays.batch import Capacity, Sequences
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.matmul import apply_experts
 from rlhf_jax.models.transformer import Transformer
@@ -31,7 +31,7 @@ def test_no_token_is_dropped_however_uneven_the_routing(mesh, tokens):
 
 def test_the_load_counts_each_live_slot_once_for_each_of_its_experts():
     source, batch = Pretrained("tiny-random:qwen3_moe"), Sequences.from_lists(PROMPTS, RESPONSES)
-    model, batch = Transformer(source.arch), batch.replace(budget=Budget(12, 20))
+    model, batch = Transformer(source.arch), batch.replace(capacity=Capacity(12, 20))
     routed = quick_jit(lambda x: model.hidden_and_routed(x, batch, model.frozen_activations(x, batch, 1))[1])(
         source.load()
     )

@@ -22,8 +22,8 @@ from model_cases import (
 )
 
 from rlhf_jax.arrays.batch import Sequences, pad
+from rlhf_jax.arrays.chunks import split_groups
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.arrays.microbatches import split_groups
 from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained

@@ -9,13 +9,13 @@ import pytest
 from support import assert_close
 
 from rlhf_jax import functional as F
-from rlhf_jax.arrays.batch import Budget, Sequences
+from rlhf_jax.arrays.batch import Capacity, Sequences
 from rlhf_jax.models.attention import flash
 
 PROMPTS = [list(range(3, 3 + n)) for n in (11, 1, 6)]
 RESPONSES = [[list(range(40, 40 + n)) for n in group] for group in ((14, 0), (3, 9), (1, 12))]
 BATCH = Sequences.from_lists(PROMPTS, RESPONSES, prompt_length=12, response_length=15)
-NEEDED = Budget(prompt=15, response=45)  # a prompt's last token counts with each of its responses
+NEEDED = Capacity(prompt=15, response=45)  # a prompt's last token counts with each of its responses
 
 
 @pytest.fixture(autouse=True)
@@ -40,14 +40,14 @@ def test_only_tiles_with_visible_keys_are_visited(window, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "budget"),
+    ("name", "capacity"),
     [
         ("mistral,sliding_window=5", NEEDED),
-        pytest.param("llama", Budget(), marks=pytest.mark.slow),
-        pytest.param("gpt2", Budget(prompt=21, response=50), marks=pytest.mark.slow),
+        pytest.param("llama", Capacity(), marks=pytest.mark.slow),
+        pytest.param("gpt2", Capacity(prompt=21, response=50), marks=pytest.mark.slow),
     ],
 )
-def test_sequences_that_share_a_tile_do_not_see_each_other(name, budget):
+def test_sequences_that_share_a_tile_do_not_see_each_other(name, capacity):
     model, params = F.load(f"tiny-random:{name}")
     params = jax.tree.map(lambda x: 5 * x if x.ndim > 1 else x, params)  # so that attention is far from even
 
@@ -56,12 +56,12 @@ def test_sequences_that_share_a_tile_do_not_see_each_other(name, budget):
 
     run = jax.jit(jax.grad(total, has_aux=True), static_argnums=1)
     plain = dataclasses.replace(model, attention="plain")
-    assert_close(run(params, model, BATCH.replace(budget=budget)), run(params, plain, BATCH))
+    assert_close(run(params, model, BATCH.replace(capacity=capacity)), run(params, plain, BATCH))
 
 
-@pytest.mark.parametrize("budget", [NEEDED._replace(prompt=14), NEEDED._replace(response=44)])
-def test_a_budget_that_is_one_token_short_gives_nan(budget):
+@pytest.mark.parametrize("capacity", [NEEDED._replace(prompt=14), NEEDED._replace(response=44)])
+def test_a_budget_that_is_one_token_short_gives_nan(capacity):
     """Also where the last block's window does not reach the prompt."""
     model, params = F.load("tiny-random:mistral,sliding_window=5")
-    found = jax.jit(lambda x: F.logprobs(model, x, BATCH.replace(budget=budget)))(params)
+    found = jax.jit(lambda x: F.logprobs(model, x, BATCH.replace(capacity=capacity)))(params)
     assert np.isnan(found[BATCH.response_mask]).all()

@@ -164,10 +164,10 @@ def forward(
     tokens: jax.Array,
     mask: jax.Array,
     types: jax.Array,
-    budget: int | None = None,
+    capacity: int | None = None,
 ) -> Logits:
     """Runs the encoder and the head on right-padded windows [N, T]."""
-    hidden = model.encode(params, tokens, mask, types, budget).astype(jnp.float32)
+    hidden = model.encode(params, tokens, mask, types, capacity).astype(jnp.float32)
     return apply_head(params["head"], hidden, mask)
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays.batch import Budget, Sequences, per_prompt
+from rlhf_jax.arrays.batch import Capacity, Sequences, per_prompt
 from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain, constrain_rows
 
 
@@ -138,7 +138,7 @@ def join_groups(chunks: Any, shape: tuple[int, ...], limit: int, whole: bool = F
 
     # Reset the sequence-packing buffer sizes: those of one microbatch are too small for the joined batch.
     def clear_budget(x: Any) -> Any:
-        return x.replace(budget=Budget()) if isinstance(x, Sequences) else x
+        return x.replace(capacity=Capacity()) if isinstance(x, Sequences) else x
 
     results = join_rows(chunks, prompts * pieces)
     results = jax.tree.map(clear_budget, results, is_leaf=lambda x: isinstance(x, Sequences))
