@@ -262,7 +262,7 @@ def train(name: str, reference: Reference, workdir: Path, settings: Any = (), **
         "model.name": str(reference.folder),
         "generation.max_new_tokens": LENGTH,
         "optimizer": {"learning_rate": 5e-3, "warmup_steps": 10, "b2": 0.99, "eps": 1e-5},
-        "train": {"steps": 150, "checkpoint_every": 0, "pack_tokens": False, "microbatch_size": 256},
+        "train": {"steps": 150, "checkpoint_every": 0, "microbatch_size": 256},
         "evaluation.before": False,
         "log": {"quiet": True, "tensorboard": False, "samples_every": 0},
         "mesh.data": 1,

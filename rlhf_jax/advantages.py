@@ -124,7 +124,7 @@ def group_relative(rewards: jax.Array, *, scale: str = "group", mask: jax.Array 
 def leave_one_out(rewards: jax.Array, mask: jax.Array | None = None) -> jax.Array:
     """Returns RLOO's advantage [..., G]: r minus the mean of the rest of its group (0 if it is alone)."""
     group = rewards.shape[-1] if mask is None else mask.sum(-1, keepdims=True)
-    return center_groups(rewards, mask) * (group / jnp.maximum(group - 1, 1))
+    return group_relative(rewards, scale="none", mask=mask) * (group / jnp.maximum(group - 1, 1))
 
 
 def explained_variance(values: jax.Array, returns: jax.Array, mask: jax.Array) -> jax.Array:

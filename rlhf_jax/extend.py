@@ -5,11 +5,29 @@
 
 from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.arrays import estimates
-from rlhf_jax.arrays.batch import Batch, Experience, Metrics, Sequences, pad, prompt_mean, response_mean
+from rlhf_jax.arrays.batch import (
+    Batch,
+    Experience,
+    Metrics,
+    Sequences,
+    pad,
+    prompt_mean,
+    response_mean,
+    widened,
+)
 from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.arrays.masking import masked_mean, select, tree_where
 from rlhf_jax.arrays.packing import DecodeBatch
-from rlhf_jax.core.algorithm import Algorithm, Evaluator, Mix, Prefix, Term, UpdateSettings, with_reference
+from rlhf_jax.core.algorithm import (
+    AdvantageWeighted,
+    Algorithm,
+    Evaluator,
+    Mix,
+    Prefix,
+    Term,
+    UpdateSettings,
+    with_reference,
+)
 from rlhf_jax.core.roles import TARGET, Forward, Roles
 from rlhf_jax.core.trainer import Trainer, nonzero
 from rlhf_jax.data.datasets import Examples
@@ -51,6 +69,7 @@ __all__ = [
     "FORBIDDEN",
     "REWARD_FILE",
     "TARGET",
+    "AdvantageWeighted",
     "Algorithm",
     "Architecture",
     "Batch",
@@ -111,6 +130,7 @@ __all__ = [
     "top_k_mask",
     "top_p_mask",
     "tree_where",
+    "widened",
     "wins",
     "with_moments_folded",
     "with_reference",

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import copy
+import dataclasses
 import json
 import types
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 import rlhf_jax
 from rlhf_jax.arrays.batch import merged
 from rlhf_jax.core import offline, online
-from rlhf_jax.core.update import gradients, initial_state, update
+from rlhf_jax.core.update import Minibatch, gradients, initial_state, update
 from rlhf_jax.parallel import sharding
 from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
@@ -122,12 +122,19 @@ def parts_of(config, rows=PROMPTS):
         )  # fmt: skip
 
 
+def gradient_function(trainer, batch):
+    """A function from (frozen, trained, batch) to the gradient and metrics of the batch as one minibatch."""
+    needed = np.ones(batch.mask.shape[:2], bool)
+    schedule = trainer.microbatchers.update.schedule(batch.sequences, trainer.whole_groups)
+    minibatch = Minibatch(np.arange(len(needed)), needed, schedule, None)
+    return jax.jit(lambda frozen, trained, batch: gradients(trainer, frozen, trained, batch, minibatch))
+
+
 def grads_of(p, trained, batch, microbatch_size=64, terms=None):
     """The gradient and metrics of the run's loss, or of other `terms`."""
-    trainer = copy.copy(p.trainer)
-    trainer.sizes, trainer.terms = trainer.sizes._replace(update=microbatch_size), terms or trainer.terms
-    fn = jax.jit(lambda frozen, trained, batch: gradients(trainer, frozen, trained, batch))
-    grads, metrics = jax.device_get(fn(p.frozen, trained, batch))
+    trainer = dataclasses.replace(p.trainer, sizes=p.trainer.sizes._replace(update=microbatch_size))
+    trainer.terms = terms or trainer.terms
+    grads, metrics = jax.device_get(gradient_function(trainer, batch)(p.frozen, trained, batch))
     return grads, {name: float(x) for name, x in metrics.items()}
 
 

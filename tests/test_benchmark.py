@@ -24,7 +24,7 @@ def script(monkeypatch):
 def table(*flags):
     """The exit status and the rows."""
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
-    command = [sys.executable, EXPERIMENTS / "benchmark.py", "--sizes=tiny", "--steps=1", *flags]
+    command = [sys.executable, EXPERIMENTS / "benchmark.py", "--sizes=tiny", "--steps=2", *flags]
     done = subprocess.run(command, env=env, text=True, stdout=subprocess.PIPE)
     names, _, *rows = ([x.strip() for x in line.split("|")[1:-1]] for line in done.stdout.splitlines()[2:])
     return done.returncode, [dict(zip(names, row, strict=True)) for row in rows]
@@ -36,7 +36,8 @@ def test_the_benchmark_runs_beside_a_plain_transformers_loop():
     assert status == 0 and [(row["Workload"], row["System"]) for row in rows] == [
         (x, y) for x in ("ppo", "generate_8", "grpo_long") for y in ("rlhf_jax", "Transformers")
     ]
-    assert all(float(row["Tokens/s"]) > 0 and float(row["Peak GB"]) > 0.1 for row in rows)
+    assert all(0 < float(row["Tokens/s, whole run"]) < float(row["Tokens/s, steady"]) for row in rows)
+    assert all(float(row["Peak GB"]) > 0.1 for row in rows)
     assert "5 times" in rows[1]["Notes"] and rows[2]["Decoding, of bandwidth"].endswith("%")
     assert all(10 < int(re.search(r"mean length (\d+)", row["Notes"])[1]) < 60 for row in rows[4:])
 
@@ -45,7 +46,7 @@ def test_the_benchmark_runs_beside_a_plain_transformers_loop():
 def test_the_benchmark_lists_what_missed_the_deadline():
     status, rows = table("--seconds=0")
     assert status == 1 and [row["Workload"] for row in rows] == ["grpo", "sft", "generate_8", "grpo_long"]
-    assert {row["Seconds per step"] for row in rows} == {"not run: the deadline passed"}
+    assert {row["Tokens/s, whole run"] for row in rows} == {"not run: the deadline passed"}
 
 
 @pytest.mark.parametrize(
@@ -54,9 +55,7 @@ def test_the_benchmark_lists_what_missed_the_deadline():
 )
 def test_a_system_that_hangs_or_fails_has_no_result(script, tmp_path, code, seconds, reason):
     with pytest.raises(script.NotRun, match=reason):
-        script.watch(
-            [sys.executable, "-c", code], tmp_path, 1, {}, most=2, deadline=time.perf_counter() + seconds
-        )
+        script.watch([sys.executable, "-c", code], tmp_path, 1, time.perf_counter() + seconds)
 
 
 @pytest.mark.parametrize(
@@ -69,12 +68,13 @@ def test_a_system_that_hangs_or_fails_has_no_result(script, tmp_path, code, seco
 )
 def test_shares_are_of_the_published_peak_where_it_is_known(script, kind, dtype, share, basis):
     device = script.Device("gpu", kind, dtype, product=495e12, bandwidth=3e12)
-    run = script.Run([{"time/step": 2.0, "time/sample": 0.5, "time/update": 1.0}] * 2, 0, 0)
+    run = script.Run([{"time/step": 2.0, "time/sample": 0.5, "time/update": 1.0}] * 2, [6.0, 8.0], 0)
     work = script.Workload(
-        [], types.SimpleNamespace(kind="grpo", stop_tokens=[]), [1, 1], [791e12] * 2, [0.9e12] * 2
+        [], types.SimpleNamespace(kind="grpo", stop_tokens=[]), [36, 4], [791e12] * 2, [0.9e12] * 2
     )
-    row = dict(zip(script.COLUMNS[2:], script.results(run, run, work, device, "", None), strict=True))
+    row = dict(zip(script.COLUMNS[2:], script.results(run, work, device, None), strict=True))
     assert (row["Of peak FLOPs"], row["Decoding, of bandwidth"]) == (share, "60%") and basis in str(device)
+    assert [row[x] for x in script.COLUMNS[2:6]] == ["5.0", "2.0", "8.0", "4.0 + 2.0"]
 
 
 @pytest.mark.hub

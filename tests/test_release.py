@@ -20,6 +20,7 @@ COMMITS = {"release_1": "e1b2f50", "release_2": "d4bd5ae"}
 RELEASES = {name: json.loads((ROOT / "tests" / "stored" / f"{name}.json").read_text()) for name in COMMITS}
 # These sizes are now chosen to fit the device. They change no result.
 SIZES = ("train.microbatch_size", "train.rollout_microbatch_size", "rows")
+REMOVED = ("train.pack_tokens",)  # the changelog has the upgrade step
 # The members and parameters that a release exposed but its manual never showed, and which may thus change.
 # A renamed positional parameter is here under both of its names.
 UNDOCUMENTED = {
@@ -43,7 +44,7 @@ UNDOCUMENTED = {
         "settings_section",
         "validation",
     ),
-    "rlhf_jax.ClassifierReward": ("run", "tokenize"),
+    "rlhf_jax.ClassifierReward": ("run", "tokenize", "pack"),
     "rlhf_jax.EmbeddingReward": ("run", "tokenize"),
     "rlhf_jax.Experience": ("stems", "frozen_activations"),
     "rlhf_jax.Term": ("evaluate",),
@@ -97,6 +98,9 @@ def test_every_documented_name_takes_its_released_arguments(today, released):
 def test_every_field_keeps_its_type_and_a_new_default_is_in_the_changelog(today, released):
     changelog = (ROOT / "CHANGELOG.md").read_text()
     for name, (kind, default) in released["fields"].items():
+        if name in REMOVED:
+            assert name not in today["fields"] and f"`{name}`" in changelog
+            continue
         assert today["fields"][name][0] in (kind, "object"), name
         assert today["fields"][name][1] == default or name in SIZES or f"`{name}`" in changelog, name
 
@@ -120,7 +124,7 @@ def test_a_recipe_states_the_values_that_it_was_tuned_with(name):
         config.algorithm in ("sft", "dpo", "kto")
     )  # which sample nothing
     now = record.fields(config)
-    compared = [x for x in old if x not in (*idle, "note") and is_read(config, x)]
+    compared = [x for x in old if x not in (*idle, *REMOVED, "note") and is_read(config, x)]
     assert {x: now[x] for x in compared} == {x: old[x] for x in compared}
 
 
@@ -132,7 +136,7 @@ def test_a_workdir_of_every_released_recipe_keeps_its_values_and_its_name(releas
         )
         config = load_config(tmp_path)
         old |= {"train.steps": None} if old["train.epochs"] else {}
-        assert old.items() <= record.fields(config).items(), name
+        assert {x: old[x] for x in old if x not in REMOVED}.items() <= record.fields(config).items(), name
         assert record.identity(config) == identity, name
 
 

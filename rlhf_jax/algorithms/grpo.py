@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from rlhf_jax import advantages, losses
 from rlhf_jax.extend import (
+    AdvantageWeighted,
     Algorithm,
     Experience,
     Forward,
@@ -83,7 +84,7 @@ def terms(settings: GRPOSettings) -> dict[str, Term]:
             )
         return loss, {"clip_fraction": clipped}
 
-    return {"policy": Term(policy, weights=weights)}
+    return {"policy": Term(AdvantageWeighted(policy), weights=weights)}
 
 
 def check(trainer: Trainer) -> None:

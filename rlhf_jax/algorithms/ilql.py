@@ -143,18 +143,17 @@ class QForward(Forward):
 
     @functools.cached_property
     def values(self) -> jax.Array:
-        return apply_head(self.params["critic"]["head"], self.hidden())[..., 0]
+        return self.map_hidden(functools.partial(apply_head, self.params["critic"]["head"]))[..., 0]
 
     @functools.cached_property
     def q(self) -> jax.Array:
         """Q(state, token) for each response token."""
-        return q_of_tokens(self._q_heads, self.hidden(), self.batch.sequences.response)
+        return self._q_of_response(self._q_heads)
 
     @functools.cached_property
     def target_q(self) -> jax.Array:
         """Q(state, token) for each response token, from the target Q heads and without a gradient."""
-        heads = self._expanded(self.trained[TARGET])
-        return jax.lax.stop_gradient(q_of_tokens(heads, self.hidden(), self.batch.sequences.response))
+        return jax.lax.stop_gradient(self._q_of_response(self._expanded(self.trained[TARGET])))
 
     @functools.cached_property
     def q_logsumexp(self) -> jax.Array:
@@ -166,6 +165,9 @@ class QForward(Forward):
     @functools.cached_property
     def _q_heads(self) -> Params:
         return self._expanded(q_heads_in(self.params["critic"]["head"]))
+
+    def _q_of_response(self, heads: Params) -> jax.Array:
+        return self.map_hidden(functools.partial(q_of_tokens, heads), "policy", self.batch.sequences.response)
 
     def _expanded(self, heads: Params) -> Params:
         return expanded(heads, self.roles["policy"].model, self.params["policy"])

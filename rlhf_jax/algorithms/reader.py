@@ -38,6 +38,7 @@ from rlhf_jax.extend import (
     select,
     summarize_terms,
     term_values,
+    widened,
 )
 from rlhf_jax.settings import setting
 from rlhf_jax.tasks.rewriting import metrics
@@ -135,12 +136,12 @@ def terms(settings: ReaderTrainingSettings) -> dict[str, Term]:
 
 
 def forward(roles: Roles, frozen: Params, trained: Params, batch: Experience, *_: object) -> qa.Logits:
-    s: Any = batch.sequences
-    tokens, mask, types = s.response[:, 0], s.response_mask[:, 0], s.response_types[:, 0]
+    s: Any = batch.sequences.narrowed()
     model: Any = roles["reader"].model
-    return qa.forward(
-        model, roles.params("reader", frozen, trained), tokens, mask, types, s.capacity.response
-    )
+    params, inputs = roles.params("reader", frozen, trained), (s.response, s.response_mask, s.response_types)
+    hidden = model.encode(params, *(x[:, 0] for x in inputs), s.capacity.response).astype(jnp.float32)
+    mask = batch.sequences.response_mask[:, 0]
+    return qa.apply_head(params["head"], widened(hidden[:, None], mask.shape[1])[:, 0], mask)
 
 
 def experience(trainer: Trainer) -> Callable[[Batch], Experience]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from rlhf_jax import advantages, losses
 from rlhf_jax.extend import (
+    AdvantageWeighted,
     Algorithm,
     Experience,
     Forward,
@@ -49,7 +50,7 @@ def terms(settings: RLOOSettings) -> dict[str, Term]:
         )
         return loss, {"clip_fraction": clipped}
 
-    return {"policy": Term(policy, weights=response_mean)}
+    return {"policy": Term(AdvantageWeighted(policy), weights=response_mean)}
 
 
 RLOO = Algorithm(

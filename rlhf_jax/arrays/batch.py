@@ -18,11 +18,12 @@ Metrics = dict[str, Any]  # numbers or arrays, by name
 
 
 class Capacity(NamedTuple):
-    """The buffer sizes for sequence packing, in tokens per device. None means that padding is kept."""
+    """Limits that a microbatch is known to obey, so that a model can skip padding. None means no limit."""
 
-    prompt: Any = None
-    response: Any = None
-    slots: Any = None  # if set, the responses' padding beyond this many positions is not computed
+    prompt: int | None = None  # the prompt tokens on a device
+    response: int | None = None  # the response tokens on a device, with one more for each response
+    prompt_width: int | None = None  # the longest prompt
+    response_width: int | None = None  # more than the longest response, unless it is the arrays' full width
 
 
 class Sequences(struct.PyTreeNode):
@@ -37,7 +38,6 @@ class Sequences(struct.PyTreeNode):
     response_types: jax.Array | None = None  # [B, G, R], token type ids
     # [B, G, R, V / 8], the tokens that could be sampled at each position, as a mask packed into bits.
     allowed: jax.Array | None = None
-    # The buffer sizes for sequence packing. Measure them again if the batch is split into other microbatches.
     capacity: Capacity = struct.field(pytree_node=False, default=Capacity())
     # True if each prompt with its response is known to fit the context window, even if P + R does not.
     rows_fit: bool = struct.field(pytree_node=False, default=False)
@@ -76,6 +76,13 @@ class Sequences(struct.PyTreeNode):
         response = np.zeros((prompts, group, response_length), np.int32)
         return cls(prompt, prompt == 0, response, response == 0, response == 0)  # type: ignore[arg-type]
 
+    def narrowed(self) -> "Sequences":
+        """Cuts off the padding beyond the widths in `capacity`."""
+        prompt, response = self.capacity.prompt_width or 0, self.capacity.response_width
+        return jax.tree.map_with_path(
+            lambda path, x: x[:, -prompt:] if per_prompt(path) else x[:, :, :response], self
+        )
+
     def first_response(self) -> "Sequences":
         return jax.tree.map_with_path(lambda path, x: x if per_prompt(path) else x[:, :1], self)
 
@@ -93,6 +100,11 @@ def pad(
         span = slice(length - len(row), length) if left else slice(len(row))
         ids[i, span], mask[i, span] = row, True
     return ids, mask
+
+
+def widened(x: jax.Array, width: int) -> jax.Array:
+    """Pads a per-token array [B, G, T, ...] with zeros on the right, to T = `width`."""
+    return jnp.pad(x, [(0, (width - x.shape[2]) * (axis == 2)) for axis in range(x.ndim)])
 
 
 def per_prompt(path: Sequence[Any]) -> bool:

@@ -4,12 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from rlhf_jax.arrays.batch import Capacity, Sequences, per_prompt
+from rlhf_jax.arrays.batch import per_prompt
 from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain, constrain_rows
 
 
@@ -27,48 +25,6 @@ def chunk_rows(tree: Any, limit: int) -> Any:
         return constrain(x.reshape(chunks, rows, *x.shape[1:]), None, ROWS)
 
     return jax.tree.map(cut, tree)
-
-
-def balanced_chunks(tree: Any, costs: jax.Array, limit: int) -> tuple[Any, jax.Array]:
-    """Works like `chunk_rows`, but reorders the rows to balance `costs` over chunks and devices.
-
-    Also returns a [chunks, rows] mask, which is false at the padding rows.
-    """
-    count = len(costs)
-    chunks, rows = _chunking(count, limit)
-    if (shares := chunks * axis_size(ROWS)) == 1:
-        return chunk_rows(tree, limit), jnp.ones((1, count), bool)
-    ranks = _snake_order(chunks * rows, shares).reshape(chunks, rows)
-    order = jnp.argsort(-costs)[np.minimum(ranks, count - 1)]
-    return jax.tree.map(lambda x: constrain(x[order], None, ROWS), tree), jnp.asarray(ranks < count)
-
-
-def deal_responses(tree: Any, costs: jax.Array, pieces: int) -> Any:
-    """Reorders each prompt's responses, so that `split_groups` cuts them into pieces of similar cost.
-
-    `costs` is [B, G].
-    """
-    if pieces in (1, costs.shape[1]):
-        return tree
-    order = jnp.argsort(-costs)[:, _snake_order(costs.shape[1], pieces)]
-
-    def reorder(path: Sequence[Any], x: jax.Array) -> jax.Array:
-        if per_prompt(path):
-            return x
-        chex.assert_equal_shape_prefix([x, costs], 2)  # JAX would silently clamp an out-of-range index
-        return jax.vmap(lambda x, order: x[order])(x, order)
-
-    return jax.tree.map_with_path(reorder, tree)
-
-
-def _snake_order(count: int, shares: int) -> np.ndarray:
-    """Distributes the numbers 0 to count - 1 over `shares` equal parts, in back-and-forth order.
-
-    Returns the parts concatenated. For example, 6 numbers in 2 parts give 0 3 4 and 1 2 5.
-    """
-    ranks = np.arange(count).reshape(-1, shares)
-    ranks[1::2] = ranks[1::2, ::-1].copy()
-    return ranks.T.ravel()
 
 
 def _chunking(count: int, limit: int) -> tuple[int, int]:
@@ -136,10 +92,5 @@ def join_groups(chunks: Any, shape: tuple[int, ...], limit: int, whole: bool = F
     def join(path: Sequence[Any], x: jax.Array) -> jax.Array:
         return x[::pieces] if pieces == 1 or per_prompt(path) else x.reshape(prompts, group, *x.shape[2:])
 
-    # Reset the sequence-packing buffer sizes: those of one microbatch are too small for the joined batch.
-    def clear_budget(x: Any) -> Any:
-        return x.replace(capacity=Capacity()) if isinstance(x, Sequences) else x
-
     results = join_rows(chunks, prompts * pieces)
-    results = jax.tree.map(clear_budget, results, is_leaf=lambda x: isinstance(x, Sequences))
     return constrain_rows(jax.tree.map_with_path(join, results))

@@ -1,8 +1,8 @@
 """Sequence packing, which keeps padding out of the matmuls in training and in decoding.
 
 Each device moves the real tokens of its rows to the front of a buffer, and unpacks them only for attention
-kernels that need padded rows. The buffer's size, called the capacity, is a static shape. It is therefore
-measured on the batch just before a forward pass, and rounded up to limit recompilation.
+kernels that need padded rows. The buffer's size, called the capacity, is a static shape, and
+`microbatches.py` chooses rows that fit it.
 """
 
 import functools
@@ -15,13 +15,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 
-from rlhf_jax.arrays.batch import Capacity, Sequences
-from rlhf_jax.arrays.chunks import cut_groups
+from rlhf_jax.arrays.batch import Sequences, widened
 from rlhf_jax.parallel import sharding
 from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain
-
-# Sequence-packing buffers grow in steps of at least this many tokens, because every new size recompiles.
-MIN_STEP = 128
 
 
 class Packing(struct.PyTreeNode):
@@ -87,67 +83,6 @@ def live_slots(response_mask: jax.Array, slots: int) -> jax.Array:
     return jnp.arange(slots) <= response_mask.sum(-1, keepdims=True)
 
 
-class TokenCounts(NamedTuple):
-    """The number of positions that the forward pass must compute for each prompt and each response."""
-
-    prompt: jax.Array  # [B]
-    response: jax.Array  # [B, G]
-
-    @classmethod
-    def of(cls, s: Sequences) -> "TokenCounts":
-        return cls(s.prompt_mask.sum(-1), s.response_mask.sum(-1) + 1)
-
-
-def fitted(s: Sequences, steps: Capacity, cut: Callable[..., TokenCounts], *args: Any) -> Sequences:
-    """Returns `s` with `capacity` set to the sequence-packing buffer sizes that its largest microbatch needs.
-
-    `cut(counts, *args)` must split the token counts into microbatches, [..., rows], in the same way as `s`
-    will be split. Passing a different `cut` function recompiles. Buffer sizes are rounded up, in increments
-    of about (tokens including padding) / `steps`.
-    """
-    if max(s.prompt.size, s.response.size) <= MIN_STEP:
-        return s
-    needs = jax.device_get(_needs(cut, s, *args))
-    (prompt, response), (prompts, responses), _ = (x.tolist() for x in needs)
-    capacity = Capacity(
-        _rounded(prompt, prompts, steps.prompt), _rounded(response, responses, steps.response)
-    )
-    return s.replace(capacity=capacity)
-
-
-def for_groups(s: Sequences, limit: int, whole: bool = False) -> Sequences:
-    """Sizes the sequence-packing buffers of `s` for microbatches of at most `limit` responses per device."""
-    return fitted(s, Capacity(prompt=4, response=2), _group_cutter(limit, whole))
-
-
-@functools.cache  # a new function at each call would recompile `_needs`
-def _group_cutter(limit: int, whole: bool) -> Callable[[TokenCounts], TokenCounts]:
-    return lambda counts: cut_groups(counts, counts.response.shape, limit, whole)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _needs(cut: Callable[..., TokenCounts], s: Sequences, *args: Any) -> tuple[jax.Array, ...]:
-    """Returns three sizes, from which `fitted` chooses the size of the packed buffers.
-
-    The first is the largest number of real tokens on a device in any microbatch, as [prompt, response]. The
-    second is the same count with padding included. The third is the longest response's length plus 1.
-    """
-    counts = cut(TokenCounts.of(s), *args)
-    chunks = math.prod(counts.prompt.shape[:-1]) * axis_size(ROWS)
-    parts = [x.reshape(chunks, -1) for x in counts]
-    padded = [x.shape[1] * ids.shape[-1] for x, ids in zip(parts, (s.prompt, s.response), strict=True)]
-    return jnp.array([x.sum(-1).max() for x in parts]), jnp.array(padded), counts.response.max()
-
-
-def _rounded(need: int, padded: int, steps: int) -> int | None:
-    step = max(MIN_STEP, math.ceil(padded / steps / 16) * 16)
-    # Round the buffer size more finely if the batch is mostly padding, as when only a few rows are long.
-    while need <= step // 2 and step >= 2 * MIN_STEP:
-        step //= 2
-    capacity = math.ceil(need / step) * step
-    return capacity if capacity + step // 2 <= padded else None
-
-
 CHUNKS = "logit_chunks"  # names the loop of `map_tokens` in compiled programs and profiles
 
 
@@ -182,7 +117,8 @@ class TokenChunks:
     """Applies a per-token function to the responses' tokens, chunk by chunk, skipping the padding."""
 
     def __init__(self, sequences: Sequences, chunk: int) -> None:
-        live = live_slots(sequences.response_mask, sequences.response.shape[-1])
+        self._width, mask = sequences.response.shape[-1], sequences.narrowed().response_mask
+        live = live_slots(mask, mask.shape[-1])
         self._packing, self._chunk = Packing.of(live, sequences.capacity.response), chunk
 
     def bind(self, fn: Callable[..., jax.Array], weights: Any, dtype: DTypeLike | None = None) -> Callable:
@@ -192,8 +128,10 @@ class TokenChunks:
         return functools.partial(jax.vmap(fn), sharding.copy_per_device(weights, devices, dtype))
 
     def map(self, fn: Callable[..., Any], *arrays: Any) -> Any:
-        outputs = map_tokens(fn, *jax.tree.map(self._packing.pack, arrays), chunk=self._chunk)
-        return jax.tree.map(self._packing.unpack, outputs)
+        packing = self._packing
+        packed = jax.tree.map(lambda x: packing.pack(x[:, :, : packing.shape[2]]), arrays)
+        outputs = map_tokens(fn, *packed, chunk=self._chunk)
+        return jax.tree.map(lambda x: widened(packing.unpack(x), self._width), outputs)
 
 
 class Selection(NamedTuple):

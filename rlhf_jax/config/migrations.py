@@ -33,10 +33,12 @@ def format_1_defaults(algorithm: object = "ppo") -> dict[str, object]:
 
 def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
     """Converts the contents of a `config.json` to the current format."""
-    if record["format"] == FORMAT:
-        return dict(record)
-    parents = {"parents": [_from_format_1(x) for x in record["parents"]]} if "parents" in record else {}
-    return _from_format_1(record) | parents | {"format": FORMAT}
+
+    def upgraded_run(run: Mapping[str, Any]) -> dict[str, Any]:
+        return _without_removed_fields(run if record["format"] == FORMAT else _from_format_1(run))
+
+    parents = {"parents": list(map(upgraded_run, record["parents"]))} if "parents" in record else {}
+    return upgraded_run(record) | parents | {"format": FORMAT}
 
 
 def is_same_fingerprint(recorded: str, current: str) -> bool:
@@ -48,6 +50,12 @@ def is_same_fingerprint(recorded: str, current: str) -> bool:
     if recorded.startswith(_FORMAT_1_TEXT):
         return current.startswith("<masked") or recorded.replace(_FORMAT_1_TEXT, "<text") == current
     return recorded == current
+
+
+def _without_removed_fields(run: Mapping[str, Any]) -> dict[str, Any]:
+    config = dict(run["config"])
+    config["train"] = {name: x for name, x in config["train"].items() if name != "pack_tokens"}
+    return {**run, "config": config, "set": [name for name in run["set"] if name != "train.pack_tokens"]}
 
 
 def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:

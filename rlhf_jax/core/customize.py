@@ -12,7 +12,7 @@ from rlhf_jax import hooks, losses
 from rlhf_jax.arrays.batch import Batch, Experience, Metrics, merged
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.core import online
-from rlhf_jax.core.algorithm import Algorithm, Term, Terms
+from rlhf_jax.core.algorithm import AdvantageWeighted, Algorithm, Term, Terms
 from rlhf_jax.core.roles import Forward
 from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import State, StepResult, update
@@ -30,6 +30,8 @@ def with_user_terms(algorithm: Algorithm, specs: object, user: Mapping[str, Any]
     """
 
     def guarded(fn: Callable) -> Callable:
+        if isinstance(fn, AdvantageWeighted):
+            return AdvantageWeighted(guarded(fn.fn))
         if hooks.takes_user(fn, user):
             fn = functools.partial(fn, user=user)
         return hooks.guarded(fn, LOSS_TERMS)
@@ -89,7 +91,8 @@ def with_sampler_correction(algorithm: Algorithm, cap: float) -> Algorithm:
             weights = losses.sampler_weights(old, sampled, cap=cap)
             return values * weights, metrics | {"sampler_weight": weights}
 
-        return terms | {"policy": dataclasses.replace(policy, fn=corrected)}
+        fn = AdvantageWeighted(corrected) if isinstance(policy.fn, AdvantageWeighted) else corrected
+        return terms | {"policy": dataclasses.replace(policy, fn=fn)}
 
     return algorithm.with_term_edit(edit)
 

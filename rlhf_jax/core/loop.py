@@ -43,7 +43,6 @@ class TrainSettings:
     microbatch_size: int | None = setting(None, POSITIVE, free=True)
     rollout_microbatch_size: int | None = setting(None, POSITIVE, free=True)
     logits_chunk: int = setting(LOGITS_CHUNK, POSITIVE, free=True)
-    pack_tokens: bool = setting(True, free=True)
     checkpoint_every: int = setting(50, free=True)
     keep_checkpoints: int = setting(2, POSITIVE, free=True)
     time_limit: float | None = setting(None, POSITIVE, free=True)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.advantages import fill_groups
-from rlhf_jax.arrays.batch import Batch, Capacity, Experience, Metrics, Sequences, merged, per_prompt
+from rlhf_jax.arrays.batch import Batch, Experience, Metrics, Sequences, merged, per_prompt
 from rlhf_jax.arrays.masking import all_finite, masked_mean, select, tree_where, varies
+from rlhf_jax.arrays.microbatches import Schedule
 from rlhf_jax.core.roles import Forward
 from rlhf_jax.core.trainer import Trainer, nonzero, with_floats
 from rlhf_jax.core.update import SAMPLER_GAP, Carry, State, StepResult, update
@@ -148,13 +149,18 @@ def _can_reuse_sampler_logprobs(trainer: Trainer, sequences: Sequences) -> bool:
 
 def forward(trainer: Trainer, frozen: Params, trained: Params, rollout: Rollout) -> Rollout:
     """Adds the old log-probs, reference log-probs and critic values to the rollout, without blocking."""
-    batch = rollout.batch.replace(sequences=trainer.packed(rollout.batch.sequences))
-    batch, statistics, metrics = trainer.jit(_forward)(frozen, trained, batch, rollout.entropy)
+    inputs = rollout.batch, trainer.schedule(rollout.batch), rollout.entropy
+    batch, statistics, metrics = trainer.jit(_forward)(frozen, trained, *inputs)
     return replace(rollout, batch=batch, statistics=statistics, metrics=rollout.metrics | metrics)
 
 
 def _forward(
-    trainer: Trainer, frozen: Params, trained: Params, batch: Experience, entropy: jax.Array | None
+    trainer: Trainer,
+    frozen: Params,
+    trained: Params,
+    batch: Experience,
+    schedule: Schedule,
+    entropy: jax.Array | None,
 ) -> tuple[Experience, Metrics, Metrics]:
     """Returns (the batch with log-probs and values added, per-response metrics, whole-batch metrics)."""
     algorithm = trainer.algorithm
@@ -179,7 +185,7 @@ def _forward(
             batch = algorithm.measure(now, batch, trainer.settings)
         return batch, statistics
 
-    batch, statistics = trainer.map_microbatches(one_pass, frozen, trained, batch)
+    batch, statistics = trainer.map_microbatches(one_pass, frozen, trained, batch, schedule)
     s, metrics = batch.sequences, {}
     # Measure how far the sampler's log-probs are from the recomputed ones. If the log-probs were not
     # recomputed, the loss function measures that gap instead.
@@ -270,6 +276,8 @@ def replace_tied_groups(
     batch, data = _with_dynamic_reward(trainer, rollout), trainer.data.splits["train"]
     was_tied = hosts.fetch(_tied_groups(batch))
     tied, batches = np.flatnonzero(was_tied), 1
+    # Even without ties, do what replacing groups does, so that nothing compiles when the first tie turns up.
+    batch = _take_rows(batch, batch, np.arange(len(was_tied)))
     while len(tied) and batches < trainer.options.dynamic_batches:
         # Draw the extra prompts at random, so that the data order of later steps is unaffected.
         random = np.random.RandomState([trainer.seed, rollout.step, batches])
@@ -290,11 +298,12 @@ def replace_tied_groups(
 
 
 def _with_dynamic_reward(trainer: Trainer, rollout: Rollout) -> Experience:
-    """Returns the rollout's batch. If `dynamic_reward` names a reward, its scores are added to `extras`."""
-    if (name := trainer.options.dynamic_reward) is None:
-        return rollout.batch
-    scores = hosts.to_global(rollout.statistics[f"reward/{name}"])
-    return rollout.batch.replace(extras=rollout.batch.extras | {DYNAMIC_REWARD: scores})
+    """Returns the rollout's batch, sharded by rows. `extras` gets the scores of any `dynamic_reward`."""
+    batch = rollout.batch
+    if (name := trainer.options.dynamic_reward) is not None:
+        scores = hosts.to_global(rollout.statistics[f"reward/{name}"])
+        batch = batch.replace(extras=batch.extras | {DYNAMIC_REWARD: scores})
+    return jax.jit(sharding.constrain_rows)(batch)
 
 
 @jax.jit
@@ -321,7 +330,6 @@ def _take_rows(first: Experience, second: Experience, order: jax.Array) -> Exper
             padded.append(jnp.pad(x, [(n, 0) if per_prompt(path) else (0, n) for n in shape - x.shape]))
         return jnp.concatenate(padded)[order]
 
-    first, second = (x.replace(sequences=x.sequences.replace(capacity=Capacity())) for x in (first, second))
     return sharding.constrain_rows(jax.tree.map_with_path(rows, first, second))
 
 

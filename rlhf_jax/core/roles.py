@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax.arrays.batch import Experience, Sequences, pad
+from rlhf_jax.arrays.batch import Experience, FrozenActivations, Sequences, pad, widened
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.packing import TokenChunks
 from rlhf_jax.errors import UserError
@@ -65,6 +65,7 @@ class Forward:
         self.roles, self.trained, self.batch = roles, trained, batch
         self.params = {name: roles.params(name, frozen, trained) for name in roles}
         self._sampling, self._logits_chunk = sampling, logits_chunk
+        self._inputs = batch.sequences.narrowed()  # the models see no more padding than they must
         self._hidden: dict[str, jax.Array] = {}
         self._routed: dict[str, tuple[jax.Array, ...]] = {}
         self._statistics: dict[str, list[jax.Array]] = {}
@@ -97,7 +98,8 @@ class Forward:
 
         Padding is not zeroed: the first padding position holds the value after the response's last token.
         """
-        return self._model("critic").head(self.params["critic"], self.hidden("critic"))[..., 0]
+        model = self._model("critic")
+        return self.map_hidden(lambda hidden: model.head(self.params["critic"], hidden)[..., 0], "critic")
 
     @functools.cached_property
     def final_values(self) -> jax.Array:
@@ -111,18 +113,17 @@ class Forward:
     def final_hidden(self, role: str) -> jax.Array:
         """Returns the named network's hidden state after the last response token. [B, G, D]."""
         model = self._model(role)
-        return model.last_state(self.params[self.roles[role].trunk or role], self.batch.sequences)
+        return model.last_state(self.params[self.roles[role].trunk or role], self._inputs)
 
     def hidden(self, role: str = "policy") -> jax.Array:
         """Returns the last-layer hidden states of the network named `role`. [B, G, R, D]."""
-        self._model(role)  # raises a clear error if the run has no network with this name
-        name = self.roles[role].trunk or role
-        if name not in self._hidden:
-            frozen_activations = self.batch.frozen_activations.get(self.roles[name].base)
-            inputs = sharding.after(self._hidden, (self.batch.sequences, frozen_activations))
-            outputs = self._model(name).hidden_and_routed(self.params[name], *inputs)
-            self._hidden[name], self._routed[name] = outputs
-        return self._hidden[name]
+        return self.map_hidden(lambda hidden: hidden, role)
+
+    def map_hidden(self, fn: Callable[..., jax.Array], role: str = "policy", *arrays: jax.Array) -> jax.Array:
+        """Computes a per-token `fn(self.hidden(role), *arrays)`, and skips positions that no response has."""
+        hidden = self._narrow_hidden(role)
+        outputs = fn(hidden, *(x[:, :, : hidden.shape[2]] for x in arrays))
+        return widened(outputs, self.batch.mask.shape[-1])
 
     @property
     def router_load(self) -> jax.Array:
@@ -130,8 +131,8 @@ class Forward:
 
         The ratio is averaged over layers into one scalar, which is broadcast to [B, G].
         """
-        shape = self.hidden().shape[:2]
-        counts = jnp.stack(self._routed["policy"]).sum((1, 2))
+        shape, present = self._narrow_hidden("policy").shape[:2], self._inputs.response_mask[..., :1]
+        counts = select(present, jnp.stack(self._routed["policy"])).sum((1, 2))
         return jnp.full(shape, (counts.max(-1) / jnp.maximum(counts.mean(-1), 1e-9)).mean())
 
     def raw_logits(self, hidden: jax.Array, role: str = "policy") -> jax.Array:
@@ -149,7 +150,7 @@ class Forward:
         applied, followed by the matching [B, C] slices of the [B, G, R] `arrays`. It returns [B, C] arrays,
         which are reassembled into [B, G, R].
         """
-        hidden_states, chunks = [self.hidden(role) for role in roles], self.token_chunks()
+        hidden_states, chunks = [self._narrow_hidden(role) for role in roles], self.token_chunks()
         projections = []
         for role in roles:
             model = self._model(role)
@@ -164,6 +165,17 @@ class Forward:
 
         shape = self.batch.sequences.response.shape
         return chunks.map(reduce, hidden_states, jnp.broadcast_to(jnp.arange(shape[-1]), shape), *arrays)
+
+    def _narrow_hidden(self, role: str) -> jax.Array:
+        self._model(role)  # raises a clear error if the run has no network with this name
+        name = self.roles[role].trunk or role
+        if name not in self._hidden:
+            if activations := self.batch.frozen_activations.get(self.roles[name].base):
+                activations = _resized(activations, self.batch.sequences, self._inputs)
+            inputs = sharding.after(self._hidden, (self._inputs, activations))
+            outputs = self._model(name).hidden_and_routed(self.params[name], *inputs)
+            self._hidden[name], self._routed[name] = outputs
+        return self._hidden[name]
 
     def _token_statistics(self, role: str) -> list[jax.Array]:
         if role not in self._statistics:
@@ -187,6 +199,19 @@ def _token_statistics(
         return unmasked, entropy(logits), unmasked
     logits = jnp.where(jnp.unpackbits(allowed, axis=-1, count=logits.shape[-1]), logits, FORBIDDEN)
     return token_logprobs(logits, tokens), entropy(logits), unmasked
+
+
+def _resized(activations: FrozenActivations, old: Sequences, new: Sequences) -> FrozenActivations:
+    """Adds or removes padding, so that activations with the widths of `old` get the widths of `new`."""
+
+    def pad_tokens(x: jax.Array, left: int, right: int) -> jax.Array:  # a negative amount removes positions
+        return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), (left, right, 0), (0, 0, 0)])
+
+    return dataclasses.replace(
+        activations,
+        prompt=pad_tokens(activations.prompt, new.prompt.shape[1] - old.prompt.shape[1], 0),
+        response=pad_tokens(activations.response, 0, new.response.shape[2] - old.response.shape[2]),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,18 +247,17 @@ class Roles(Mapping[str, Role]):
             processor = dataclasses.replace(processor, **jax.tree.map(jnp.float32, options))
         return PolicyWeights(self.params("policy", frozen, trained), processor)
 
-    def with_frozen_activations(self, frozen: Params, batch: Experience) -> Experience:
-        """Runs the frozen lower blocks of each pretrained model, and stores their outputs in the batch.
+    def frozen_activations(self, frozen: Params, sequences: Sequences) -> dict[str, FrozenActivations]:
+        """Runs the frozen lower blocks of each pretrained model, and returns their outputs.
 
         All networks that share those blocks then reuse the outputs, in every epoch.
         """
-        by_base = {role.base: role for role in self.values()}
-        activations = {
-            base: role.model.frozen_activations(frozen[base], batch.sequences, role.depth)
+        by_base, inputs = {role.base: role for role in self.values()}, sequences.narrowed()
+        return {
+            base: _resized(role.model.frozen_activations(frozen[base], inputs, role.depth), inputs, sequences)
             for base, role in by_base.items()
             if role.depth is not None
         }
-        return batch.replace(frozen_activations=activations)
 
     def check_length(self, prompt: int, response: int) -> None:
         for role in self.values():

@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rlhf_jax.advantages import KLPenalty, Shaping
-from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.batch import Batch, Experience, Sequences, response_mean, token_mean
-from rlhf_jax.arrays.chunks import map_groups
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.core.algorithm import Algorithm, Settings, Term, Terms, UpdateSettings
+from rlhf_jax.arrays.microbatches import Microbatch, Microbatcher, Schedule, TypicalLengths, map_microbatches
+from rlhf_jax.core.algorithm import AdvantageWeighted, Algorithm, Settings, Term, Terms, UpdateSettings
 from rlhf_jax.core.roles import LOGITS_CHUNK, Forward, Roles
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import k3
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.protocol import costs_of
 from rlhf_jax.rewards.scoring import Rewards
 from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.sampler import Sampler
@@ -27,21 +28,30 @@ from rlhf_jax.settings import POSITIVE, Range, setting
 
 if TYPE_CHECKING:
     from rlhf_jax.core.update import AdamW
-    from rlhf_jax.data.datasets import Datasets
+    from rlhf_jax.data.datasets import Datasets, Examples
     from rlhf_jax.episodes.run import Episodes
 
 T = TypeVar("T")
 Floats = dict[str, Any]  # a dataclass's float fields by name; a nested dataclass gives a nested dict
+# The terms that the trainer adds only to log them. They never keep a response from being skipped.
+DIAGNOSTICS = ("approx_kl", "router_load")
+LENGTH_SAMPLE = 256  # how many rows of the data show which lengths to expect
 
 
 class Sizes(NamedTuple):
     """Batch and chunk sizes. Only `batch` affects the results. The others affect speed and memory use."""
 
     batch: int = 1  # prompts per step
-    forward: int = 64  # responses per device in a forward pass without gradients
-    update: int = 64  # responses per device in a forward and backward pass
+    # The memory for a microbatch on one device, as a number of responses of full length.
+    forward: int = 64  # in a forward pass without gradients
+    update: int = 64  # in a forward and backward pass
     logits_chunk: int = LOGITS_CHUNK
-    pack: bool = True  # whether to leave padding out of the matmuls
+
+
+class Microbatchers(NamedTuple):
+    forward: Microbatcher
+    update: Microbatcher
+    mix: Microbatcher  # for the update's batches of other data, such as pretraining text
 
 
 @dataclass(frozen=True)
@@ -115,29 +125,53 @@ class Trainer:
 
         Each `fn` is compiled once, so pass the same function object in every call.
         """
-        batch = batch.replace(sequences=self.packed(batch.sequences))
-        return self.jit(_map_with_settings, static_argnums=0)(fn, frozen, trained, batch)
+        program = self.jit(_map_with_settings, static_argnums=0)
+        return program(fn, frozen, trained, batch, self.schedule(batch))
+
+    def schedule(self, batch: Experience) -> Schedule:
+        """Packs `batch` for `map_microbatches`. It reads the masks' values, so call it outside jit."""
+        return self.microbatchers.forward.schedule(batch.sequences, self.whole_groups)
 
     def map_microbatches(
-        self, fn: Callable[[Forward, Experience], T], frozen: Params, trained: Params, batch: Experience
+        self,
+        fn: Callable[[Forward, Experience], T],
+        frozen: Params,
+        trained: Params,
+        batch: Experience,
+        schedule: Schedule,
     ) -> T:
-        """Applies `fn` to each microbatch under jit. To skip padding, prepare the batch with `packed`."""
+        """Applies `fn` to each microbatch under jit, and joins the results."""
 
-        def one_pass(microbatch: Experience) -> T:
+        def one_pass(microbatch: Microbatch) -> T:
+            part = microbatch.take(batch)
+            inputs = microbatch.inputs(part.sequences)
             if self.algorithm.generates:
-                microbatch = self.roles.with_frozen_activations(frozen, microbatch)
-            return fn(self.forward(frozen, trained, microbatch), microbatch)
+                part = part.replace(frozen_activations=self.roles.frozen_activations(frozen, inputs))
+            return fn(self.forward(frozen, trained, part.replace(sequences=inputs)), part)
 
-        return map_groups(one_pass, batch, batch.mask.shape[:2], self.sizes.forward, self.whole_groups)
+        return map_microbatches(one_pass, schedule)
 
-    def packed(self, sequences: Sequences) -> Sequences:
-        """Returns `sequences`, annotated with the most non-padding tokens that any microbatch holds.
+    @functools.cached_property
+    def microbatchers(self) -> Microbatchers:
+        costs = costs_of(*(role.model for role in self.roles.values()))
+        lengths = self._typical_lengths()
+        skips = all(isinstance(term.fn, AdvantageWeighted) for term in self.required_terms.values())
+        mix = _lengths_of(_sample(self.algorithm.mix.examples).sequences) if self.algorithm.mix else lengths
+        return Microbatchers(
+            Microbatcher(self.sizes.forward, costs, lengths),
+            Microbatcher(self.sizes.update, costs, lengths._replace(skips=skips)),
+            Microbatcher(self.sizes.update, costs, mix),
+        )
 
-        Call it outside jit, because it reads the masks' values to choose a static array shape.
-        """
-        if not self.sizes.pack:
-            return sequences
-        return packing.for_groups(sequences, self.sizes.forward, self.whole_groups)
+    def _typical_lengths(self) -> TypicalLengths:
+        splits, lengths = self.data.splits if self.data else {}, TypicalLengths()
+        if "train" in splits and not self.algorithm.online:
+            return _lengths_of(self.experience(_sample(splits["train"])).sequences)
+        if splits:
+            lengths = _lengths_of(_sample(next(iter(splits.values()))).sequences)
+        if self.algorithm.online and self.sampler:
+            return lengths._replace(shortest=self.sampler.sampling.min_new_tokens)
+        return lengths
 
     @functools.cached_property
     def experience(self) -> Callable[[Batch], Experience]:
@@ -181,6 +215,12 @@ class Trainer:
 
     # The loss
 
+    @property
+    def required_terms(self) -> Terms:
+        """The terms that decide which responses an update computes. `stop_kl` reads all responses' KL."""
+        optional = DIAGNOSTICS if self.updates.stop_kl is None else ()
+        return {name: term for name, term in self.terms.items() if name not in optional or nonzero(term.coef)}
+
     def _make_terms(self) -> Terms:
         """Returns the algorithm's loss terms plus the KL and diagnostic terms, with `term_edits` applied."""
         terms = dict(self.algorithm.terms(self.settings))
@@ -221,9 +261,27 @@ def _approx_kl(now: Forward, batch: Experience) -> tuple[jax.Array, dict[str, ja
 
 
 def _map_with_settings(
-    trainer: Trainer, fn: Callable[..., T], frozen: Params, trained: Params, batch: Experience
+    trainer: Trainer,
+    fn: Callable[..., T],
+    frozen: Params,
+    trained: Params,
+    batch: Experience,
+    schedule: Schedule,
 ) -> T:
-    return trainer.map_microbatches(lambda now, part: fn(now, part, trainer.settings), frozen, trained, batch)
+    def with_settings(now: Forward, part: Experience) -> T:
+        return fn(now, part, trainer.settings)
+
+    return trainer.map_microbatches(with_settings, frozen, trained, batch, schedule)
+
+
+def _sample(examples: "Examples") -> Batch:
+    """Returns evenly spaced rows of a data set."""
+    return examples.batch(np.linspace(0, len(examples) - 1, min(len(examples), LENGTH_SAMPLE)).astype(int))
+
+
+def _lengths_of(s: Sequences) -> TypicalLengths:
+    prompts, responses = (np.asarray(mask).sum(-1) for mask in (s.prompt_mask, s.response_mask))
+    return TypicalLengths(prompts, responses if responses.size else None)
 
 
 # The functions below pass float settings to `jit` as arguments, so that a new value needs no recompilation.

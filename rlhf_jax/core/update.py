@@ -1,8 +1,9 @@
 """The update: the loss, its gradient and the optimizer, in one `lax.scan` over epochs and minibatches."""
 
 import copy
+import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,12 +14,10 @@ import optax
 from flax import struct
 
 from rlhf_jax.advantages import Moments
-from rlhf_jax.arrays import packing
-from rlhf_jax.arrays.batch import Capacity, Experience, Metrics, token_mean
-from rlhf_jax.arrays.chunks import balanced_chunks, deal_responses, group_pieces, split_groups
+from rlhf_jax.arrays.batch import Experience, Metrics, token_mean
 from rlhf_jax.arrays.masking import all_finite, select, tree_where
-from rlhf_jax.arrays.packing import TokenCounts
-from rlhf_jax.core.algorithm import Mix, Term
+from rlhf_jax.arrays.microbatches import Microbatch, Schedule, on_host, sum_microbatches
+from rlhf_jax.core.algorithm import AdvantageWeighted, Mix, Term
 from rlhf_jax.core.roles import TARGET, Forward
 from rlhf_jax.core.trainer import Trainer, nonzero
 from rlhf_jax.errors import UserError
@@ -27,6 +26,7 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.settings import BELOW_ONE, FRACTION, POSITIVE, Idle, declared, derived, setting
 
+SKIPPED = "skipped_responses"  # the name of the metric for the share of responses that had no gradient
 RESERVED_METRICS = ("loss", "grad_norm", "update_norm", "applied", "non_finite", "stop", "ran", "step")
 # The name of the metric for mean |sampler's log-prob - training forward pass's log-prob|.
 SAMPLER_GAP = "sampler_gap"
@@ -96,73 +96,97 @@ def optimized(trained: Params) -> Params:
 # The update
 
 
+class Minibatch(NamedTuple):
+    """What one optimizer update trains on. The step's minibatches are stacked along a first axis."""
+
+    rows: jax.Array  # the indices of its prompts in the step's batch
+    needed: jax.Array  # [B, G], false for the responses that have no gradient, and are skipped
+    schedule: Schedule
+    mixed: tuple[Experience, Schedule] | None  # a batch of auxiliary data, such as pretraining text
+
+
 def update(
     trainer: Trainer, frozen: Params, state: State, batch: Experience, key: jax.Array, step: int
 ) -> tuple[State, Metrics]:
     """Trains on a step's batch, and donates `state`. The metrics have an entry for each minibatch."""
     started = time.perf_counter()
-    mixed = mixed_batches(trainer, trainer.algorithm.mix, step) if trainer.algorithm.mix else None
-    if trainer.sizes.pack:
-        # To limit recompiles, round a microbatch's non-padding token count up to eighths of its padded size.
-        steps = Capacity(prompt=8, response=8)
-        sequences = packing.fitted(batch.sequences, steps, Minibatcher.of(trainer), key)
-        batch = batch.replace(sequences=sequences)
+    minibatches = jax.tree.map(lambda *x: np.stack(x), *minibatches_of(trainer, batch, key, step))
     shardings = jax.tree.map(lambda x: x.sharding, state)
     program = trainer.jit(_scan_minibatches, "update", donate_argnums=0, out_shardings=(shardings, None))
-    state, metrics = program(state, frozen, batch, key, mixed)
+    state, metrics = program(state, frozen, batch, minibatches)
     return state, hosts.fetch(metrics) | {"time/update": time.perf_counter() - started}
 
 
-def mixed_batches(trainer: Trainer, mix: Mix, step: int) -> Experience:
-    """Returns one batch of auxiliary data (such as pretraining text) per update of the step, stacked."""
-    updates = trainer.updates.epochs * trainer.updates.minibatches
-    numbers = range(step * updates, (step + 1) * updates)
-    batches = [mix.examples.training_batch(mix.batch_size, trainer.seed, n).sequences for n in numbers]
-    return Experience(jax.tree.map(lambda *parts: np.stack(parts), *hosts.to_global(batches)))
+def minibatches_of(trainer: Trainer, batch: Experience, key: jax.Array, step: int) -> Iterator[Minibatch]:
+    """Shuffles a step's batch into minibatches, and packs each of them into microbatches, on the host."""
+    all_rows, all_needed = map(on_host, trainer.jit(_shuffle)(batch, key))
+    sequences, whole = jax.tree.map(on_host, batch.sequences.replace(allowed=None)), all_needed.ndim == 2
+    for index, (rows, needed) in enumerate(zip(all_rows, all_needed, strict=True)):
+        part = jax.tree.map(operator.itemgetter(rows), sequences)
+        needed = np.broadcast_to(needed.reshape(len(rows), -1), part.response.shape[:2])
+        schedule = trainer.microbatchers.update.schedule(part, whole, needed)
+        mix = trainer.algorithm.mix
+        yield Minibatch(rows, needed, schedule, mix and _mixed(trainer, mix, step * len(all_rows) + index))
+
+
+def _shuffle(trainer: Trainer, batch: Experience, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the prompt indices of each minibatch of all epochs, and `_needed` for each minibatch."""
+    epochs, count = trainer.updates.epochs, trainer.updates.minibatches
+    orders = jax.vmap(lambda key: jax.random.permutation(key, len(batch.mask)))(jax.random.split(key, epochs))
+    rows = orders.reshape(epochs * count, -1)
+    return rows, jax.lax.map(lambda rows: _needed(trainer, jax.tree.map(lambda x: x[rows], batch)), rows)
+
+
+def _needed(trainer: Trainer, minibatch: Experience) -> jax.Array:
+    """Returns a mask [B, G] of the responses that some term reads, or [B] if groups must stay whole."""
+    all_weights = {name: term.weights(minibatch) for name, term in trainer.terms.items()}
+    whole = trainer.whole_groups or any(x.ndim == 1 for x in all_weights.values())
+    shape = minibatch.mask.shape[: 1 if whole else 2]
+
+    def any_nonzero(x: jax.Array) -> jax.Array:
+        return (x != 0).reshape(*shape, -1).any(-1)
+
+    needed = jnp.zeros(shape, bool)
+    for name, term in trainer.required_terms.items():
+        has_advantage = any_nonzero(minibatch.advantages) if isinstance(term.fn, AdvantageWeighted) else True
+        needed |= any_nonzero(all_weights[name]) & has_advantage
+    return needed
+
+
+def _mixed(trainer: Trainer, mix: Mix, number: int) -> tuple[Experience, Schedule]:
+    """Returns the auxiliary data for the run's update number `number`."""
+    sequences = hosts.to_global(mix.examples.training_batch(mix.batch_size, trainer.seed, number).sequences)
+    return Experience(sequences), trainer.microbatchers.mix.schedule(sequences, whole=True)
 
 
 def _scan_minibatches(
-    trainer: Trainer,
-    state: State,
-    frozen: Params,
-    batch: Experience,
-    key: jax.Array,
-    mixed: Experience | None,
+    trainer: Trainer, state: State, frozen: Params, batch: Experience, minibatches: Minibatch
 ) -> tuple[State, Metrics]:
     """Runs all the updates of a step, skipping the remaining ones once the KL passes the `stop_kl` limit."""
     if before_update := trainer.algorithm.before_update:
         state = state.replace(trained=before_update(state.trained, state.step, trainer.settings))
 
     @jax.jit  # jit caches the trace, so `eval_shape` and `lax.scan` do not each trace this function
-    def train_on(state: State, rows: jax.Array, mixed: Experience | None) -> tuple[State, Metrics]:
-        minibatch = jax.tree.map(lambda x: x[rows], batch)
-        return _optimizer_step(trainer, frozen, state, minibatch, mixed)
+    def train_on(state: State, minibatch: Minibatch) -> tuple[State, Metrics]:
+        return _optimizer_step(trainer, state, *gradients(trainer, frozen, state.trained, batch, minibatch))
 
-    def minibatch_step(carry: tuple[State, jax.Array], inputs: tuple) -> tuple[tuple, Metrics]:
+    def minibatch_step(carry: tuple[State, jax.Array], minibatch: Minibatch) -> tuple[tuple, Metrics]:
         state, stopped = carry
         if trainer.updates.stop_kl is None:
-            state, metrics = train_on(state, *inputs)
+            state, metrics = train_on(state, minibatch)
         else:
-            zeros = optax.tree.zeros_like(jax.eval_shape(train_on, state, *inputs)[1])
-            state, metrics = jax.lax.cond(stopped, lambda state, *_: (state, zeros), train_on, state, *inputs)
+            zeros = optax.tree.zeros_like(jax.eval_shape(train_on, state, minibatch)[1])
+            state, metrics = jax.lax.cond(
+                stopped, lambda state, _: (state, zeros), train_on, state, minibatch
+            )
         return (state, stopped | metrics.pop("stop")), metrics | {"ran": ~stopped}
 
-    rows = Minibatcher.of(trainer).minibatch_rows(key, len(batch.mask))
-    (state, _), metrics = jax.lax.scan(minibatch_step, (state, jnp.array(False)), (rows, mixed))
+    (state, _), metrics = jax.lax.scan(minibatch_step, (state, jnp.array(False)), minibatches)
     return state.replace(step=state.step + 1), metrics
 
 
-def _optimizer_step(
-    trainer: Trainer, frozen: Params, state: State, minibatch: Experience, mixed: Experience | None
-) -> tuple[State, Metrics]:
+def _optimizer_step(trainer: Trainer, state: State, grads: Params, metrics: Metrics) -> tuple[State, Metrics]:
     """Applies one optimizer update. Skips it on NaN or inf, or if the KL exceeds the early-stopping limit."""
-    grads, metrics = gradients(trainer, frozen, state.trained, minibatch)
-    if mixed is not None:
-        on_other_data = copy.copy(trainer)
-        on_other_data.terms, on_other_data.sampling = trainer.mix_terms, None
-        mix_grads, mix_metrics = gradients(on_other_data, frozen, state.trained, mixed)
-        grads = optax.tree.add(grads, mix_grads)
-        metrics = mix_metrics | metrics | {"loss": metrics["loss"] + mix_metrics["loss"]}
     metrics["grad_norm"] = optax.tree.norm(grads)
     finite = all_finite([metrics["loss"], metrics["grad_norm"]])
     stop = jnp.array(False)
@@ -192,52 +216,88 @@ def _optimizer_step(
 
 
 def gradients(
-    trainer: Trainer, frozen: Params, trained: Params, minibatch: Experience
+    trainer: Trainer, frozen: Params, trained: Params, batch: Experience, minibatch: Minibatch
 ) -> tuple[Params, Metrics]:
-    """Returns the minibatch's gradient and metrics, summed over its microbatches."""
-    weights = {name: term.weights(minibatch) for name, term in trainer.terms.items()}
-    if minibatch.logprobs_from_sampler:
-        weights[SAMPLER_GAP] = token_mean(minibatch)
-    counts = TokenCounts.of(minibatch.sequences)
-    microbatches, real = Minibatcher.of(trainer).microbatches((minibatch, weights), counts)
+    """Returns the gradient and the metrics of one minibatch of `batch`, and of its auxiliary data."""
+    part = jax.tree.map(lambda x: x[minibatch.rows], batch)
+    grads, metrics = _accumulate(trainer, frozen, trained, part, minibatch.schedule, minibatch.needed)
+    if trainer.algorithm.online:
+        metrics[SKIPPED] = 1 - minibatch.needed.mean()
+    if minibatch.mixed is None:
+        return grads, metrics
+    on_other_data = copy.copy(trainer)
+    on_other_data.terms, on_other_data.sampling = trainer.mix_terms, None
+    mix_grads, mix_metrics = _accumulate(on_other_data, frozen, trained, *minibatch.mixed)
+    total = {"loss": metrics["loss"] + mix_metrics["loss"]}
+    return optax.tree.add(grads, mix_grads), mix_metrics | metrics | total
 
-    def one_microbatch(batch: Experience, weights: Weights, real: jax.Array) -> tuple[Params, Metrics]:
-        # Rows that only pad the microbatch get a weight of 0.
-        weights = {name: select(real.reshape(-1, *[1] * (x.ndim - 1)), x) for name, x in weights.items()}
-        grad = jax.grad(lambda params: loss(trainer, frozen, trained | params, batch, weights), has_aux=True)
-        grads, metrics = grad(optimized(trained))
-        return sharding.constrain_params(grads), metrics
 
-    inputs: Any = (*microbatches, real)
-    first = jax.tree.map(lambda x: x[0], inputs)
-    if len(real) == 1:
-        return one_microbatch(*first)
-    jitted = jax.jit(one_microbatch)  # jit caches the trace, so `eval_shape` and `lax.scan` trace only once
-    zeros = optax.tree.zeros_like(jax.eval_shape(jitted, *first))
-    totals, _ = jax.lax.scan(lambda total, x: (optax.tree.add(total, jitted(*x)), None), zeros, inputs)
-    return totals
+def _accumulate(
+    trainer: Trainer,
+    frozen: Params,
+    trained: Params,
+    batch: Experience,
+    schedule: Schedule,
+    needed: jax.Array | None = None,
+) -> tuple[Params, Metrics]:
+    """Sums the gradient over the microbatches. Metrics other than losses cover the `needed` responses."""
+    weights = {name: term.weights(batch) for name, term in trainer.terms.items()}
+    if batch.logprobs_from_sampler:
+        weights[SAMPLER_GAP] = token_mean(batch)
+
+    def one_microbatch(microbatch: Microbatch) -> tuple[Params, dict[str, Metrics]]:
+        part, part_weights = microbatch.take((batch, weights))
+        part_weights = {name: _of_responses(microbatch.present, x) for name, x in part_weights.items()}
+        inputs = part.replace(sequences=microbatch.inputs(part.sequences))
+
+        def loss_of(params: Params) -> tuple[jax.Array, dict[str, Metrics]]:
+            return loss(trainer, trainer.forward(frozen, trained | params, inputs), part, part_weights)
+
+        grads, by_term = jax.grad(loss_of, has_aux=True)(optimized(trained))
+        return sharding.constrain_params(grads), by_term
+
+    grads, by_term = sum_microbatches(one_microbatch, schedule)
+    metrics: Metrics = {"loss": _total_loss(trainer, by_term)}
+    for name, sums in by_term.items():
+        # The share of the term's weight that was computed. If it is 0, the term's metrics are NaN.
+        weight = abs(weights[name])
+        computed = weight if needed is None else _of_responses(needed, weight)
+        share = jnp.where((computed == weight).all(), 1, computed.sum() / weight.sum())
+        for label, value in sums.items():
+            if label in metrics or label in (*RESERVED_METRICS, SKIPPED):
+                raise UserError(f"The loss term `{name}` logs `{label}`, a name that is taken. Rename it.")
+            metrics[label] = value if label == f"loss/{name}" else value / share
+    return grads, metrics
+
+
+def _of_responses(mask: jax.Array, weights: jax.Array) -> jax.Array:
+    """Zeroes the weights, per prompt, response or token, of the responses outside `mask` [B, G]."""
+    return select(mask[:, 0] if weights.ndim == 1 else jnp.expand_dims(mask, range(2, weights.ndim)), weights)
 
 
 def loss(
-    trainer: Trainer, frozen: Params, trained: Params, batch: Experience, weights: Weights
-) -> tuple[jax.Array, Metrics]:
-    """Returns a microbatch's loss and metrics, scaled so that summing microbatches gives minibatch means."""
-    now = trainer.forward(frozen, trained, batch)
-    total, metrics = jnp.zeros(()), {}
+    trainer: Trainer, now: Forward, batch: Experience, weights: Weights
+) -> tuple[jax.Array, dict[str, Metrics]]:
+    """Returns a microbatch's loss and each term's metrics. Summed over microbatches, they give the means."""
+    values = {}
     if batch.logprobs_from_sampler:
-        metrics[SAMPLER_GAP] = jnp.sum(abs(batch.logprobs - now.logprobs) * weights[SAMPLER_GAP])
+        values[SAMPLER_GAP] = {SAMPLER_GAP: abs(batch.logprobs - now.logprobs)}
         if trainer.updates.epochs * trainer.updates.minibatches == 1:
             # With one update per step, the current weights are the ones that sampled the batch. Using their
             # log-probs as the old log-probs makes the importance ratio exactly 1.
             batch = batch.replace(logprobs=jax.lax.stop_gradient(now.logprobs))
     for name, term in trainer.terms.items():
-        for label, values in evaluate_term(name, term, now, batch, weights[name]).items():
-            if label in metrics or label in RESERVED_METRICS:
-                raise UserError(f"The loss term `{name}` logs `{label}`, a name that is taken. Rename it.")
-            metrics[label] = jnp.sum(select(weights[name] != 0, values) * weights[name])
-        if nonzero(term.coef):
-            total += term.coef * metrics[f"loss/{name}"]
-    return total, metrics | {"loss": total}
+        values[name] = evaluate_term(name, term, now, batch, weights[name])
+    by_term = {
+        name: {label: jnp.sum(select(weights[name] != 0, x) * weights[name]) for label, x in outputs.items()}
+        for name, outputs in values.items()
+    }
+    return _total_loss(trainer, by_term), by_term
+
+
+def _total_loss(trainer: Trainer, by_term: dict[str, Metrics]) -> jax.Array:
+    terms = (x.coef * by_term[name][f"loss/{name}"] for name, x in trainer.terms.items() if nonzero(x.coef))
+    return sum(terms, jnp.zeros(()))
 
 
 def evaluate_term(name: str, term: Term, now: Forward, batch: Experience, weights: jax.Array) -> Metrics:
@@ -252,44 +312,6 @@ def evaluate_term(name: str, term: Term, now: Forward, batch: Experience, weight
                 f"{weights.shape}. Return one unreduced value for each weight."
             )
     return outputs
-
-
-@dataclass(frozen=True)
-class Minibatcher:
-    """Splits a step's batch into minibatches, and each minibatch into microbatches."""
-
-    epochs: int
-    minibatches: int
-    whole_groups: bool
-    microbatch_size: int
-
-    @classmethod
-    def of(cls, trainer: Trainer) -> "Minibatcher":
-        updates = trainer.updates
-        return cls(updates.epochs, updates.minibatches, trainer.whole_groups, trainer.sizes.update)
-
-    def minibatch_rows(self, key: jax.Array, prompts: int) -> jax.Array:
-        """Returns the shuffled prompt indices of each minibatch, [epochs x minibatches, prompts in each]."""
-        keys = jax.random.split(key, self.epochs)
-        orders = jax.vmap(lambda key: jax.random.permutation(key, prompts))(keys)
-        return orders.reshape(self.epochs * self.minibatches, -1)
-
-    def microbatches(self, tree: Any, counts: TokenCounts) -> tuple[Any, jax.Array]:
-        """Splits a minibatch into [microbatches, rows, ...]. Also returns a mask of the non-padding rows."""
-        prompts, group = counts.response.shape
-        pieces = group_pieces(prompts, group, self.microbatch_size, self.whole_groups)
-        tree, counts = split_groups(deal_responses((tree, counts), counts.response, pieces), pieces)
-        limit = max(self.microbatch_size // (group // pieces), 1)
-        return balanced_chunks(tree, counts.prompt + counts.response.sum(-1), limit)
-
-    def __call__(self, counts: TokenCounts, key: jax.Array) -> TokenCounts:
-        """Splits the token counts of a step's batch into microbatches, exactly as the batch will be split."""
-
-        def cut(rows: jax.Array) -> TokenCounts:
-            part = jax.tree.map(lambda x: x[rows], counts)
-            return self.microbatches(part, part)[0]
-
-        return jax.lax.map(cut, self.minibatch_rows(key, len(counts.prompt)))
 
 
 # The optimizer

@@ -11,6 +11,7 @@ from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.batch import Batch, Experience, Metrics, Sequences, pad
 from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.microbatches import Schedule
 from rlhf_jax.core.algorithm import Evaluator, Settings, Term, Terms
 from rlhf_jax.core.roles import Forward
 from rlhf_jax.core.trainer import Trainer
@@ -38,7 +39,9 @@ def forward_evaluator(
     algorithm = trainer.algorithm
     reports_terms = measure is None or bool(algorithm.term_edits)
 
-    def measure_batch(trainer: Trainer, frozen: Params, trained: Params, batch: Experience) -> Metrics:
+    def measure_batch(
+        trainer: Trainer, frozen: Params, trained: Params, batch: Experience, schedule: Schedule
+    ) -> Metrics:
         terms = trainer.terms if reports_terms else {}
 
         def one_pass(now: Forward, part: Experience) -> tuple[Experience, Metrics, Metrics]:
@@ -46,15 +49,14 @@ def forward_evaluator(
             values = {name: term_values(name, x, now, part) for name, x in terms.items()}
             return part, values, measure(now, part) if measure else {}
 
-        batch, values, metrics = trainer.map_microbatches(one_pass, frozen, trained, batch)
+        batch, values, metrics = trainer.map_microbatches(one_pass, frozen, trained, batch, schedule)
         for name, term in terms.items():
             metrics[f"loss/{name}"] = _totals(values[name], term.weights(batch))
         return metrics
 
     def measure_rows(frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
         batch = hosts.to_global(trainer.experience(rows))
-        batch = batch.replace(sequences=trainer.packed(batch.sequences))
-        return hosts.to_local(trainer.jit(measure_batch)(frozen, trained, batch))
+        return hosts.to_local(trainer.jit(measure_batch)(frozen, trained, batch, trainer.schedule(batch)))
 
     def summarize_rows(rows: Metrics) -> Estimates:
         metrics = summarize(rows) if summarize else {}
@@ -159,11 +161,11 @@ def feature_moments(
     count = min(len(rows), MOMENT_ROWS)
     indices = np.resize(np.arange(count), count + -count % jax.process_count()).tolist()
 
-    def measure(frozen: Params, trained: Params, batch: Experience) -> Params:
-        x, mask = trainer.map_microbatches(features, frozen, trained, batch)
+    def measure(frozen: Params, trained: Params, batch: Experience, schedule: Schedule) -> Params:
+        x, mask = trainer.map_microbatches(features, frozen, trained, batch, schedule)
         axes, where = tuple(range(mask.ndim)), mask[..., None]
         mean, std = x.mean(axes, jnp.float32, where=where), x.std(axes, jnp.float32, where=where)
         return {"input": {"mean": mean, "std": std + 1e-3}}
 
     batch = hosts.to_global(Experience(rows.batch(hosts.local_slice(indices)).sequences))
-    return sharding.create(measure, frozen, trained, batch)
+    return sharding.create(measure, frozen, trained, batch, trainer.schedule(batch))

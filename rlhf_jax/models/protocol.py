@@ -9,9 +9,26 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax.arrays.batch import FrozenActivations, Sequences
+from rlhf_jax.arrays.bins import Costs
 from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.models.architecture import Architecture, Head, Params
-from rlhf_jax.models.transformer import Cache
+from rlhf_jax.models.transformer import Cache, Transformer
+from rlhf_jax.parallel import sharding
+
+
+def costs_of(*models: "Model") -> Costs:
+    """Returns rough costs of running `models`, from which the shapes of their microbatches are chosen."""
+    overhead = 64 if sharding.platform() == "cpu" else 1024
+
+    def costs(model: Model) -> Costs:
+        if not isinstance(model, Transformer):  # a user's module computes its padding like any other token
+            return Costs(1, 1, overhead)
+        if model.attention == "plain" or any(block.recurrence for block in model.arch.blocks):
+            return Costs(0.25, 1, overhead)
+        # The tiled kernel reads packed tokens. The others skip the padding, but every layer has to store it.
+        return Costs(0.02, 0.05, overhead) if model.attention == "tiled" else Costs(0.1, 0.25, overhead)
+
+    return max(map(costs, models), default=Costs(0, 0, overhead))
 
 
 class Model(Protocol):

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from rlhf_jax.arrays import packing
 from rlhf_jax.arrays.batch import Sequences, pad
 from rlhf_jax.arrays.chunks import map_groups
 from rlhf_jax.arrays.masking import masked_mean
@@ -285,10 +284,9 @@ class ClassifierReward(ModelReward):
         dtype: DTypeLike = jnp.float32,
         rows: int | None = None,
         attention: str = "auto",
-        pack: bool = True,
     ) -> None:
         super().__init__(Pretrained(name, "classifier"), dtype, rows, attention)
-        self.pack, self.truncate = pack, truncate
+        self.truncate = truncate
         self.as_trained = bool(self.source.json(REWARD_FILE) or self.source.arch.encoder)
         # rlhf_jax does not apply the tokenizer's `model_max_length` when it trains a reward model, so ignore
         # it here.
@@ -334,9 +332,6 @@ class ClassifierReward(ModelReward):
             inputs = [(self._without_padding(ids), []) for ids, _ in inputs]
         group = _group_size([start for start, _ in inputs] if self.as_trained else prompts)
         passes = self._passes(inputs, group)
-        # Pack the sequences together, so that no computation is spent on padding.
-        if self.pack and self.model.arch.causal:
-            passes = [x._replace(args=(packing.for_groups(*x.args), self.rows)) for x in passes]
         logits = np.array(run_passes(self.model, self.params, passes))
         if log_metric:
             log_metric("classifier_texts_cut", len(cut))

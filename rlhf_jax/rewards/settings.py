@@ -83,15 +83,14 @@ def make_rewards(
     *,
     dtype: DTypeLike,
     attention: str,
-    pack: bool,
 ) -> list[Reward]:
-    """Builds the reward functions. Reward models take `dtype`, `attention` and `pack` from the policy."""
+    """Builds the reward functions. Reward models take `dtype` and `attention` from the policy."""
     options: dict = {"dtype": dtype, "attention": "plain" if attention == "plain" else "auto"}
     builtin: dict[str, Callable[[], Callable]] = {
         **task_rewards,
         **{kind: functools.partial(Rouge, kind, settings.rouge.column) for kind in ROUGE_KINDS},
         "embedding": lambda: EmbeddingReward(**vars(settings.embedding), **options),
-        "classifier": lambda: ClassifierReward(**vars(settings.classifier), **options, pack=pack),
+        "classifier": lambda: ClassifierReward(**vars(settings.classifier), **options),
     }
     names = [name_of(spec) for spec in settings.functions]
     rewards = []

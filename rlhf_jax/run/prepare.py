@@ -210,20 +210,20 @@ def set_up(config: ConfigDict, splits: Splits, purpose: Purpose, hardware: Hardw
         optimizer = _optimizer(config, data)
         rewards = _rewards(config, data, episodes, optimizer.steps, generating)
     memory = _memory(config, networks, data, rewards, optimizer, generating, hardware or Hardware.here())
-    sizes, train = memory.sizes, config.train
+    sizes, train, group = memory.sizes, config.train, config.generation.responses_per_prompt
     for model, rows in zip(memory.reward_models, sizes.reward, strict=True):
         model.rows = rows
 
-    trainer = Trainer(
+    trainer = memory.trainer = Trainer(
         algorithm=_customized(config, data) if computes_loss else algorithm,
         settings=settings,
         roles=networks.roles,
-        sizes=Sizes(train.batch_size, sizes.measure, sizes.update, train.logits_chunk, train.pack_tokens),
+        sizes=Sizes(train.batch_size, sizes.measure, sizes.update, train.logits_chunk),
         optimizer=optimizer,
         data=data,
         seed=config.seed,
         sampler=sampling and Sampler(networks.model, sampling, sizes.sample, sizes.layout),  # type: ignore[arg-type]
-        group=config.generation.responses_per_prompt,
+        group=group,
         rewards=rewards,
         episodes=episodes,
         kl=_kl_penalty(config, convert=computes_loss),
@@ -231,7 +231,8 @@ def set_up(config: ConfigDict, splits: Splits, purpose: Purpose, hardware: Hardw
         options=_rollout_options(config, rewards) if purpose == "train" else RolloutSettings(),
         recompute_logprobs=_recomputes_logprobs(config),
         sampling=sampling if algorithm.online else None,
-        whole_groups=not algorithm.splits_groups,
+        # A user's loss term may compare the responses of a group, so keep them together if they fit.
+        whole_groups=not algorithm.splits_groups or (bool(train.loss_terms) and group <= sizes.update),
     )
     if purpose == "train" and trainer.algorithm.check:
         trainer.algorithm.check(trainer)
@@ -473,7 +474,6 @@ def _reward_functions(config: ConfigDict, data: Datasets) -> list[Reward]:
         _user_values(config),
         dtype=dtype,
         attention=config.model.attention,
-        pack=config.train.pack_tokens,
     )
     has_environment, win_rate = config.environment.factory is not None, config.evaluation.win_rate
     for split, examples in data.splits.items() if rewards else ():

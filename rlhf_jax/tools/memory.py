@@ -1,7 +1,8 @@
 """Estimates a run's memory per device from array shapes alone, and picks batch sizes that fit.
 
 The figures for the weights, the optimizer state and the KV cache are exact. The figures for activations come
-from formulas fitted to what XLA's GPU compiler allocates, and assume that every row has full length.
+from formulas fitted to what XLA's GPU compiler allocates, and hold for the largest microbatch that the run
+compiles.
 """
 
 import copy
@@ -10,7 +11,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -19,10 +20,13 @@ import psutil
 from flax.traverse_util import flatten_dict
 
 from rlhf_jax.algorithms import ALGORITHMS
+from rlhf_jax.arrays import bins
 from rlhf_jax.arrays.batch import Experience, Sequences
 from rlhf_jax.arrays.chunks import group_pieces
+from rlhf_jax.arrays.microbatches import Microbatcher
 from rlhf_jax.core.algorithm import Algorithm, Settings
 from rlhf_jax.core.loop import TrainSettings
+from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import AdamW, optimized
 from rlhf_jax.data.datasets import Examples
 from rlhf_jax.errors import UserError
@@ -95,7 +99,7 @@ class Phase(NamedTuple):
 class Memory:
     """Estimates the device memory of each phase of a run.
 
-    In the methods, `limit` is the most responses that a device processes at once.
+    In the methods, `limit` is the most responses of full length that a device processes at once.
     """
 
     algorithm: Algorithm
@@ -109,6 +113,8 @@ class Memory:
     shape: Shape
     hardware: Hardware
     columns: Sequence[str] = ()  # the numeric columns of the data
+    # The trainer is built from `sizes`, and then set here, since its microbatches may be smaller than those.
+    trainer: Trainer = field(init=False)
 
     def __post_init__(self) -> None:
         networks = self.networks
@@ -197,14 +203,14 @@ class Memory:
         # Simulated CPU devices share the host's memory, and any of them may take all of it.
         capacity = self.hardware.capacity * (jax.local_device_count() if sharding.platform() == "cpu" else 1)
         if shortest <= capacity < needed:
-            field = "generation.max_new_tokens" if online else "data.max_completion_length"
+            limit = "generation.max_new_tokens" if online else "data.max_completion_length"
             can_remat = trained and not (self.model.remat or self.networks.settings.module)
             remat = "set model.remat, " if can_remat else ""
             raise UserError(
                 f"{examples[longest].where}: with its {prompt + response:,} tokens, this row needs at least "
                 f"{needed / 1e9:,.1f} GB per device, but a device has {capacity / 1e9:,.1f} "
                 f"GB. Shorten or remove the row, {remat}or have long rows cut with data.max_prompt_length "
-                f"and {field}. To try regardless of this estimate, set data.check_memory to false."
+                f"and {limit}. To try regardless of this estimate, set data.check_memory to false."
             )
 
     def _lower_bound(self, prompt: int, response: int, trained: bool) -> float:
@@ -238,10 +244,12 @@ class Memory:
         phases = {"load": Phase(self.state, trained)}
         if self.algorithm.online:
             phases["sample"] = self.sample(sizes.layout, sizes.sample)
-        phases["measure"] = self.measure(sizes.measure)
+        microbatchers = self.trainer.microbatchers
+        minibatch = self.shape.prompts // self.trainer.updates.minibatches
+        phases["measure"] = self._measure(self._rows_in(microbatchers.forward, self.shape.prompts))
         if self.reward_models:
             phases["reward"] = max(map(self.reward, self.reward_models, sizes.reward), key=sum)
-        phases["update"] = self.update(sizes.update)
+        phases["update"] = self._update(self._rows_in(microbatchers.update, minibatch))
         # An export gathers a sharded tensor and then transposes it, which takes two copies.
         copies = 1 if sharding.axis_size(sharding.AXES) == 1 else 2
         return phases | {"export": Phase(self.state, copies * 4 * self.largest_tensor.size)}
@@ -283,7 +291,9 @@ class Memory:
         return prompts, min(prompts * group, max(limit, beams))
 
     def measure(self, limit: int) -> Phase:
-        rows = self._microbatch(self._on_device, limit)
+        return self._measure(self._microbatch(self._on_device, limit))
+
+    def _measure(self, rows: int) -> Phase:
         one_pass = max(
             self._block(x.model, self._tokens(rows), self._length) for x in self.networks.roles.values()
         )
@@ -300,8 +310,10 @@ class Memory:
             return Phase(self.state, self._gathered(reward_model.shapes), 0, one_pass + self._batch())
 
     def update(self, limit: int) -> Phase:
-        rows, roles = self._microbatch(self._minibatch, limit), self.networks.roles
-        tokens, weights = self._tokens(rows), optimized(self.trained)
+        return self._update(self._microbatch(self._minibatch, limit))
+
+    def _update(self, rows: int) -> Phase:
+        roles, tokens, weights = self.networks.roles, self._tokens(rows), optimized(self.trained)
         heads, arch = self.networks.vocabulary_heads, self.model.arch
         # With data parallelism, each device accumulates its own copy of the LM head's gradient.
         table = 4 * arch.vocab_size * arch.width // sharding.axis_size("tensor")
@@ -342,6 +354,14 @@ class Memory:
     def _microbatch(self, rows: int, limit: int) -> int:
         unit = 1 if self.algorithm.splits_groups else self.shape.group
         return unit * _per_chunk(math.ceil(rows / unit), max(limit // unit, 1))
+
+    def _rows_in(self, microbatcher: Microbatcher, prompts: int) -> int:
+        """Returns the size of the largest microbatch for `prompts` prompts, in responses of full length."""
+        _, group, prompt, response = self.shape
+        batch = bins.Shape.padded(prompts, group, prompt, response)
+        shapes = microbatcher.shapes(batch, self.trainer.whole_groups)
+        size = max(x.size(microbatcher.costs.padding_memory) for x in shapes)
+        return min(math.ceil(size / (prompt / group + response)), max(microbatcher.limit, shapes[0].group))
 
     def _tokens(self, rows: int) -> int:
         prompts = math.ceil(rows / self.shape.group) if self.model.arch.causal else rows

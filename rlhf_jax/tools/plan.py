@@ -350,9 +350,7 @@ def compile_phases(
     compile_("load", jit_like(make_state, state), trained, resident=(frozen, reward_weights))
 
     fields = {field.name: getattr(trainer, field.name) for field in dataclasses.fields(Trainer)}
-    # Compile for padded, single-turn batches, since sequence packing and multi-turn episodes give array
-    # shapes that depend on the data.
-    fields |= {"sizes": trainer.sizes._replace(pack=False), "episodes": None}
+    fields["episodes"] = None  # episodes need the host between turns, so compile for single turns
     trainer = _CompilingTrainer(**fields, compile=compile_)
     batch = batch_shapes(trainer, frozen, state, blank_rows(memory), key)
     resident = state, frozen, reward_weights, batch.frozen_activations

@@ -215,7 +215,6 @@ def sampler_against_trainer(scratch: Path) -> Result:
         "generation": {"max_new_tokens": 16, "responses_per_prompt": 4},
         "kl.coef": 0.0,
         "optimizer.learning_rate": 3e-3,
-        "train.pack_tokens": False,
         "mesh.fsdp": None,
     }
     rows = [{"prompt": "Pack my box with five dozen jugs."[: 1 + 4 * i], "high": True} for i in range(8)]

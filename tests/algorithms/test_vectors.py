@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, gradient_function
 
 from rlhf_jax import Algorithm, advantages, logprobs, losses
 from rlhf_jax.advantages import KLPenalty
@@ -16,7 +16,6 @@ from rlhf_jax.arrays.batch import Experience, Sequences, pad
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.core.roles import Roles
 from rlhf_jax.core.trainer import Sizes, Trainer
-from rlhf_jax.core.update import gradients
 from rlhf_jax.data.encoding import Dropped
 from rlhf_jax.losses import wins
 from rlhf_jax.tasks import tldr
@@ -66,7 +65,7 @@ def trained_on(batch, terms, outputs):
     trainer = Trainer(
         algorithm=algorithm, settings=None, roles=Roles({}, forward), sizes=Sizes(update=two_groups)
     )
-    return jax.jit(lambda: gradients(trainer, {}, outputs, batch))()
+    return gradient_function(trainer, batch)({}, outputs, batch)
 
 
 @cases("ppo_gae_loss")

@@ -25,7 +25,7 @@ KINDS = {"tpu": "TPU v5 lite", "gpu": "NVIDIA H100 80GB HBM3"}
 def traced(platform, mesh=(1, 1, 1), with_update=True, **fields):
     """The programs of a PPO step on such devices, by phase."""
     model = {"name": "tiny-random:llama,head_dim=64", "trained_blocks": None, "remat": True}
-    config = small_config(model=model, train={"batch_size": 8, "pack_tokens": False}, **fields)
+    config = small_config(model=model, train={"batch_size": 8}, **fields)
     programs = {}
 
     def trace(phase, jitted, *args, **keywords):

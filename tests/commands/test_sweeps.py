@@ -126,14 +126,7 @@ def test_another_seed_or_coefficient_gives_the_same_programs(tmp_path, monkeypat
     for seed, value in enumerate([0.3, 0.2]):
         programs.append(set())
         values = dict.fromkeys(["optimizer.learning_rate", *COEFFICIENTS[algorithm]], value / 10)
-        train(
-            tmp_path / str(seed),
-            hooks,
-            algorithm=algorithm,
-            seed=seed,
-            **values,
-            **{"train.pack_tokens": False},
-        )
+        train(tmp_path / str(seed), hooks, algorithm=algorithm, seed=seed, **values)
         assert timeless_metrics(tmp_path / str(seed))[0]["learning_rate"] == pytest.approx(value / 10)
     assert programs[1]
     assert [text[:60] for text in programs[1] - programs[0]] == []

@@ -5,11 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_close, assert_equal, grads_of, nudged, parts, updated
+from support import assert_close, assert_equal, gradient_function, grads_of, nudged, parts, updated
 
 from rlhf_jax import Term, logprobs
 from rlhf_jax.arrays.batch import response_mean
-from rlhf_jax.core.update import gradients
 
 LAYOUTS = {
     "shared, top block": {},
@@ -144,9 +143,9 @@ def test_the_update_equals_a_python_loop_over_shuffled_minibatches():
         # The mean of 2^row over a minibatch of two spells its rows out in binary.
         minibatches = [np.flatnonzero(round(2 * x) >> np.arange(4) & 1) for x in metrics["seen"].tolist()]
         trained = p.state.trained
-        gradient = jax.jit(lambda trained, batch: gradients(p.trainer, p.frozen, trained, batch)[0])
         for rows in minibatches:
-            grads = gradient(trained, jax.tree.map(lambda x, rows=rows: np.asarray(x)[rows], batch))
+            minibatch = jax.tree.map(lambda x, rows=rows: np.asarray(x)[rows], batch)
+            grads = gradient_function(p.trainer, minibatch)(p.frozen, trained, minibatch)[0]
             trained = optax.tree.add_scale(trained, -0.1, grads)
     assert [sorted(np.concatenate(minibatches[i : i + 2])) for i in (0, 2)] == [[0, 1, 2, 3]] * 2
     assert_close(state.trained, trained, 1e-5)

@@ -137,15 +137,13 @@ def test_the_q_loss_by_hand_packed_and_on_a_mesh():
     lengths = {"max_prompt_length": 200, "max_completion_length": 200}
     with parts(rows, algorithm="ilql", ilql={"gamma": 0.5}, data=lengths, mesh={"data": 2}) as p:
         trained, batch = nudged(p.state.trained, 0.1), p.collect().batch
-        packed = batch.replace(sequences=p.trainer.packed(batch.sequences))
-        assert packed.sequences.capacity != batch.sequences.capacity
 
         def heads(trained, batch):
             now = p.trainer.forward(p.frozen, trained, batch)
             return now.q, now.values, batch.mask
 
         q, values, mask = jax.device_get(jax.jit(heads)(trained, batch))
-        losses = [grads_of(p, trained, *x)[1]["loss/q"] for x in ((packed,), (batch, 1))]
+        losses = [grads_of(p, trained, batch, size)[1]["loss/q"] for size in (64, 1)]
     errors = []
     for i, own in enumerate(rewards):
         targets = np.array(own) / returns.std(ddof=1)

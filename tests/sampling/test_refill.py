@@ -13,8 +13,7 @@ from support import assert_close, assert_equal, parts
 from test_sampling import decoded
 
 from rlhf_jax import functional as F
-from rlhf_jax.arrays import packing
-from rlhf_jax.arrays.batch import Capacity, Sequences
+from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.arrays.packing import refill
 from rlhf_jax.sampling.decode import DECODE, Decoder, row_keys
 from rlhf_jax.tools.plan import HloProgram
@@ -124,16 +123,3 @@ def test_the_backward_pass_holds_no_array_of_length_by_length():
 
     model = dataclasses.replace(model, arch=dataclasses.replace(model.arch, max_positions=None))
     assert largest(4096) < 2.01 * largest(2048)  # Linear up to an offset; quadratic would be 4.
-
-
-@pytest.mark.slow
-def test_unused_room_for_responses_changes_no_gradient(monkeypatch):
-    monkeypatch.setattr(packing, "MIN_STEP", 8)
-    model, params = F.load("tiny-random:llama")
-    responses = [[list(range(3, 3 + n)) for n in pair] for pair in ((63, 2), (0, 40))]
-    wide = Sequences.from_lists(PROMPTS[:2], responses, response_length=200)
-    narrow = packing.for_groups(wide, 4)
-    assert narrow.capacity[1:] == (128, 64)
-    run = jax.jit(jax.value_and_grad(lambda x, model, s: F.logprobs(model, x, s).mean()), static_argnums=1)
-    assert_close(run(params, model, narrow), run(params, dataclasses.replace(model, attention="plain"), wide))
-    assert np.isnan(F.logprobs(model, params, wide.replace(capacity=Capacity(slots=63)))).any()

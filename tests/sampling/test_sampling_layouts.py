@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from support import PROMPTS, assert_close, assert_equal, nudged, parts, train
+from support import assert_close, assert_equal, nudged, parts
 
 from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.parallel import sharding
@@ -40,15 +40,3 @@ def test_every_layout_samples_what_one_device_does(model, mesh, layouts, lagged)
     for found in sampled(layouts, {"data": 1} | mesh, model, lagged):
         assert_equal(found.sequences, expected.sequences)
         assert_close((found.logprobs, found.entropy), (expected.logprobs, expected.entropy))
-
-
-@pytest.mark.slow
-def test_the_sampler_compiles_once_whatever_the_token_budgets(tmp_path, caplog):
-    rows = [PROMPTS[0] | {"prompt": "a" * n} for n in (1, 2, 3, 400)]
-    logs = []
-    hooks = {"train_data": rows, "validation_data": rows, "on_step": lambda *_: logs.append(caplog.text)}
-    settings = {"data.max_prompt_length": 400, "train": {"batch_size": 1, "steps": 4}}
-    with jax.log_compiles():
-        train(tmp_path, hooks, algorithm="rloo", evaluation={"before": False}, **settings)
-    assert logs[-1].count("Compiling jit(sample)") == 1
-    assert logs[-1].count("Compiling jit(_forward)") > 1  # so the budgets did differ
