@@ -16,7 +16,7 @@ from rlhf_jax.arrays.batch import Capacity
 
 MAX_SHAPES = 3  # each shape compiles the model once more
 WORTH_A_SHAPE = 1.5  # the speed-up that justifies compiling another shape
-NARROWEST = 64  # the smallest width that is tried for an additional shape
+NARROWEST = 64  # additional shapes are tried for the rows within this width, twice this width, and so on
 
 Widths = tuple[int, int]  # of prompts and of responses
 Bin = list[list[int]]  # one device's share of a microbatch: for each row, the indices of its responses
@@ -172,13 +172,21 @@ class Simulation(NamedTuple):
         waste, shapes = self._shapes_for([self.largest.widths])
         while waste > WORTH_A_SHAPE and len(shapes) < MAX_SHAPES:
             all_widths = [x.widths for x in shapes]
-            prompt, response = all_widths[-1]
-            limits = (NARROWEST * 2**n for n in range(int(math.log2(max(prompt, response, 1) / NARROWEST))))
-            trials = [self._shapes_for([*all_widths, (min(prompt, x), min(response, x))]) for x in limits]
+            trials = [self._shapes_for([*all_widths, x]) for x in self._narrower(all_widths[-1])]
             if not trials or min(trials)[0] * WORTH_A_SHAPE > waste:
                 break
             waste, shapes = min(trials)
         return shapes
+
+    def _narrower(self, widths: Widths) -> set[Widths]:
+        """Returns widths to try: for each power of two, a little more than the longest rows within it."""
+
+        def width(lengths: np.ndarray, limit: int) -> int:
+            return math.ceil(1.15 * (lengths.max(where=lengths < limit, initial=0) + 1))
+
+        prompts, responses = (np.concatenate(x) for x in zip(*self.batches, strict=True))
+        limits = (NARROWEST * 2**n for n in range(int(math.log2(max(*widths, 1) / NARROWEST))))
+        return {(min(width(prompts, x), widths[0]), min(width(responses, x), widths[1])) for x in limits}
 
     def _shapes_for(self, all_widths: list[Widths]) -> tuple[float, tuple[Shape, ...]]:
         """Returns the waste, and the best shape for the responses that need each of `all_widths`.

@@ -67,7 +67,7 @@ def check_update(p, state, batch):
     grads, loss = plain_gradient(p, state.trained, batch)
     after, metrics = updated(p, batch, state)
     assert_close(optax.tree.sub(*(optimized(jax.device_get(x.trained)) for x in (state, after))), grads, 3e-4)
-    assert metrics["loss"][0] == pytest.approx(loss, rel=1e-4, abs=1e-6)
+    assert metrics["loss"][0] == pytest.approx(float(loss), rel=1e-4, abs=1e-6)
     return {name: x[0] for name, x in metrics.items() if np.ndim(x)}
 
 
