@@ -13,7 +13,7 @@ from rlhf_jax.arrays.masking import select
 from rlhf_jax.core.update import minibatches_of, optimized
 
 # Most rows are short. The first has a long prompt, and the second a long completion.
-LENGTHS = [(400, 3), (5, 300)] + [(1 + 7 * i % 23, 1 + 5 * i % 17) for i in range(62)]
+LENGTHS = [(900, 3), (5, 300)] + [(1 + 7 * i % 23, 1 + 5 * i % 17) for i in range(62)]
 ROWS = [
     {
         "prompt": "abcdefghij"[i % 10] * p,
