@@ -42,10 +42,10 @@ __all__ = [
 
 _HOMES = {
     "Algorithm": "core.algorithm",
-    "ClassifierReward": "rewards.neural",
+    "ClassifierReward": "rewards.classifier",
     "DefaultExperienceMaker": "algorithms.coati_experience",
     "DivergenceError": "errors",
-    "EmbeddingReward": "rewards.neural",
+    "EmbeddingReward": "rewards.embedding",
     "Experience": "arrays.batch",
     "ExperienceMaker": "core.customize",
     "Feedback": "episodes.environments",

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,9 @@ import numpy as np
 
 from rlhf_jax.algorithms import ilql, nlpo
 from rlhf_jax.arrays.batch import Experience, Sequences
-from rlhf_jax.arrays.chunks import map_groups
+from rlhf_jax.arrays.buckets import bucket, power_of_two, split_by_length
 from rlhf_jax.arrays.masking import select
+from rlhf_jax.arrays.microbatches import Microbatch, Microbatcher, Schedule, TypicalLengths, map_microbatches
 from rlhf_jax.core.roles import TARGET, Forward, padded_prompts
 from rlhf_jax.data.tokens import PAD, cut_query, query_ids, response_ids
 from rlhf_jax.episodes.environments import LIMITS, EnvironmentSettings
@@ -23,10 +24,10 @@ from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import best_of_n_kl
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.protocol import costs_of
 from rlhf_jax.networks import CriticSettings, ModelSettings, Networks
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, Transcript, best_of, score
-from rlhf_jax.sampling.decode import Sampled
 from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.sampler import Layout, PolicyWeights, Sampler, continuations, texts_of
 from rlhf_jax.sampling.settings import sampling_for
@@ -35,7 +36,10 @@ from rlhf_jax.settings import declared, from_dict
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-MICROBATCH_SIZE = 64  # responses per device in a forward pass
+MICROBATCH_SIZE = 64  # a forward pass may need the memory of this many responses of full length per device
+
+T = TypeVar("T")
+Read = Callable[[Forward, Sequences, Sampling], T]  # takes arrays from the outputs of a forward pass
 
 log = logging.getLogger("rlhf_jax")
 
@@ -101,7 +105,8 @@ class Policy:
             self.trained = self.trained | {"critic": _value_head(self.networks, self.seed)}
         self._calls = 0
         self._samplers: dict[str, Sampler] = {}
-        self._measure = jax.jit(self._measure_traced, static_argnums=(3, 4))
+        self._microbatchers: dict[tuple[int, ...], Microbatcher] = {}
+        self._forward = jax.jit(self._forward_traced, static_argnums=(4, 5))
         processor = self.networks.processor_shapes
         self._processor_options = processor.options if processor else ()
 
@@ -174,17 +179,13 @@ class Policy:
         self._check_response_length(given + sample_len)
         settings |= {"max_new_tokens": given + sample_len}
         sampling = self._sampler(settings).sampling
-        start = self._sequences(rows, partial, forced, sampling.max_new_tokens)
         if sampling.beams > 1 and (partial != partial[:, :1]).any():
             raise UserError("The beams of a query share one partial response, but these differ.")
-        sampled = self._complete(start, key, settings)
-        with self._on_mesh():
-            values = self._measure(self.frozen, self.trained, sampled.sequences, sampling, _values)
-        s = sampled.sequences
+        tokens, logprobs, mask = self._complete(rows, partial, forced, key, settings)
+        values = hosts.fetch(self._measure(_values, rows, tokens, mask, sampling))
         new = forced.sum(-1, keepdims=True) + np.arange(sample_len)
         tokens, logprobs, values, mask = (
-            np.take_along_axis(x, new, -1)
-            for x in hosts.fetch((s.response, sampled.logprobs, values, s.action_mask))
+            np.take_along_axis(x, new, -1) for x in (tokens, logprobs, values, mask)
         )
         return Samples(np.where(mask, tokens, PAD), logprobs, np.where(mask, values, 0), mask)
 
@@ -206,14 +207,13 @@ class Policy:
         self._check_response_length(mask.shape[-1])
         if not mask.size:
             raise UserError("The responses are all empty. Give [batch, responses, length] token ids.")
-        sequences = self._sequences(rows, tokens, mask, mask.shape[-1])
         read = _with_logits if eval_fn else _token_outputs
-        stats = None
+        *arrays, logits = self._measure(read, rows, tokens, mask, sampling)
+        values, logprobs, entropy, ref_logprobs = (
+            np.where(mask, x[..., : mask.shape[-1]], 0) for x in hosts.fetch(arrays)
+        )
         with self._on_mesh():
-            *arrays, logits = self._measure(self.frozen, self.trained, sequences, sampling, read)
-            values, logprobs, entropy, ref_logprobs = (np.where(mask, x, 0) for x in hosts.fetch(arrays))
-            if eval_fn:
-                stats = eval_fn({"value": jnp.asarray(values), "logits": logits}, eval_inputs)
+            stats = eval_fn and eval_fn({"value": jnp.asarray(values), "logits": logits}, eval_inputs)
         return Evaluation(values, logprobs, entropy, ref_logprobs, mask, stats)
 
     def generate(
@@ -236,12 +236,10 @@ class Policy:
             rows = [cut_query(self.networks.source, *query, limit, truncation_side) for query in queries]
         sampling = self._sampler(settings).sampling
         empty = response_ids(self.networks.source, None, len(rows), responses_per_prompt)
-        start = self._sequences(rows, *empty, sampling.max_new_tokens)
-        sampled = self._complete(start, key, settings)
-        s, logprobs = hosts.fetch((sampled.sequences, sampled.logprobs))
-        texts, _ = texts_of(s.response, s.response_mask, self.tokenizer, sampling)
+        tokens, logprobs, mask = self._complete(rows, *empty, key, settings)
+        texts, _ = texts_of(tokens, mask, self.tokenizer, sampling)
         grouped = [texts[i : i + responses_per_prompt] for i in range(0, len(texts), responses_per_prompt)]
-        return Generation(grouped, np.where(s.response_mask, s.response, PAD), logprobs, s.response_mask)
+        return Generation(grouped, np.where(mask, tokens, PAD), logprobs, mask)
 
     def episodes(
         self,
@@ -298,20 +296,79 @@ class Policy:
         rows = self._queries(queries)
         partial = response_ids(self.networks.source, partial_responses, len(rows), None)
         tokens, mask = (np.pad(x, ((0, 0), (0, 0), (0, 1))) for x in partial)  # room for the next token
-        sequences = self._sequences(rows, tokens, mask, mask.shape[-1])
-        with self._on_mesh():
-            sampling = self._sampler(settings).sampling
-            return hosts.fetch(self._measure(self.frozen, self.trained, sequences, sampling, _next_token))
+        return hosts.fetch(self._measure(_next_token, rows, tokens, mask, self._sampler(settings).sampling))
 
-    def _measure_traced(
-        self, frozen: Params, trained: Params, sequences: Sequences, sampling: Sampling, read: Callable
-    ) -> Any:
+    # Running the models
+
+    def _complete(
+        self,
+        queries: list[list[int]],
+        partial: np.ndarray,
+        forced: np.ndarray,
+        key: jax.Array | None,
+        settings: dict[str, Any],
+    ) -> tuple[np.ndarray, ...]:
+        """Completes the `partial` responses. Returns the whole responses' tokens, log-probs and mask.
+
+        Queries of very different lengths are sampled separately. A response's randomness depends on its
+        query's index, so that does not change the samples.
+        """
+        sampler, key, outputs = self._sampler(settings), self._key(key), []
+        length, lengths = sampler.sampling.max_new_tokens, np.array(list(map(len, queries)))
+        with self._on_mesh():
+            parts = split_by_length(lengths, call_cost=length * costs_of(sampler.model).overhead)
+            for part in parts:
+                rows = np.resize(part, min(power_of_two(len(part)), len(queries)))
+                start = self._sequences([queries[i] for i in rows], partial[rows], forced[rows], length)
+                s, logprobs, *_ = sampler.generate(self._weights(settings), start, rows, key)
+                outputs.append([x[: len(part)] for x in hosts.fetch((s.response, logprobs, s.response_mask))])
+        order = np.argsort(np.concatenate(parts))
+        return tuple(np.concatenate(x)[order] for x in zip(*outputs, strict=True))
+
+    def _measure(
+        self,
+        read: Read[T],
+        queries: list[list[int]],
+        tokens: np.ndarray,
+        mask: np.ndarray,
+        sampling: Sampling,
+    ) -> T:
+        """Returns what `read` takes from a forward pass. Its responses may be padded beyond `tokens`."""
+        length, rounded = mask.shape[-1], bucket(mask.shape[-1])
+        # Logits are too large to pad, and padding must not exceed the context.
+        if read is not _with_logits and max(map(len, queries)) + rounded <= self.networks.roles.max_positions:
+            tokens, mask = (np.pad(x, ((0, 0), (0, 0), (0, rounded - length))) for x in (tokens, mask))
+        sequences = self._sequences(queries, tokens, mask, mask.shape[-1])
+        with self._on_mesh():
+            schedule = self._microbatcher(sequences).schedule(sequences)
+            return self._forward(self.frozen, self.trained, sequences, schedule, sampling, read)
+
+    def _microbatcher(self, s: Sequences) -> Microbatcher:
+        """Returns a microbatcher for rows of about the mean lengths in `s`. Similar batches get the same."""
+        means = tuple(power_of_two(int(x.sum(-1).mean())) for x in (s.prompt_mask, s.response_mask))
+        if means not in self._microbatchers:
+            prompts, responses = np.outer(means, [0.5, 0.75, 1]).astype(int)
+            lengths = TypicalLengths(np.maximum(prompts, 1), responses[:, None])
+            costs = costs_of(*(role.model for role in self.networks.roles.values()))
+            self._microbatchers[means] = Microbatcher(MICROBATCH_SIZE, costs, lengths)
+        return self._microbatchers[means]
+
+    def _forward_traced(
+        self,
+        frozen: Params,
+        trained: Params,
+        sequences: Sequences,
+        schedule: Schedule,
+        sampling: Sampling,
+        read: Read[T],
+    ) -> T:
         roles = self.networks.roles
 
-        def one_pass(part: Sequences) -> Any:
+        def one_pass(microbatch: Microbatch) -> T:
+            part = microbatch.inputs(microbatch.take(sequences))
             return read(roles.forward(roles, frozen, trained, Experience(part), sampling), part, sampling)
 
-        return map_groups(one_pass, sequences, sequences.response.shape[:2], MICROBATCH_SIZE)
+        return map_microbatches(one_pass, schedule)
 
     # Helpers that turn the user's arguments into arrays and samplers
 
@@ -323,11 +380,6 @@ class Policy:
             return jax.random.key(key)
         self._calls += key is None
         return jax.random.fold_in(jax.random.key(self.seed), self._calls) if key is None else key
-
-    def _complete(self, start: Sequences, key: jax.Array | None, settings: dict[str, Any]) -> Sampled:
-        with self._on_mesh():
-            rows = np.arange(len(start.prompt))
-            return self._sampler(settings).generate(self._weights(settings), start, rows, self._key(key))
 
     def _weights(self, settings: dict[str, Any]) -> PolicyWeights:
         settings = self.settings | settings

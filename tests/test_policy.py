@@ -5,6 +5,7 @@ from scipy import special, stats
 from support import STOPS, nudged
 
 from rlhf_jax import Policy, UserError
+from rlhf_jax.core.roles import padded_prompts
 
 QUERIES, KEY = ["ab", "a longer one"], jax.random.key(0)
 close = np.testing.assert_allclose
@@ -76,6 +77,29 @@ def test_texts_ids_and_padded_arrays_are_the_same_queries(policy):
     said = [token for token in generated.tokens[1, 2] if token not in (-1, *STOPS)]
     assert generated.texts[1][2] == policy.tokenizer.decode(said, skip_special_tokens=True)
     assert (policy.sample(ids, None, 3, 6).tokens != policy.sample(ids, None, 3, 6).tokens).any()
+
+
+@pytest.mark.slow
+def test_a_long_query_is_sampled_apart_and_changes_no_other_result(policy, monkeypatch):
+    queries, widths = ["ab", "long" * 100, "cde", "f"], []
+    settings = {"responses_per_query": 2, "sample_len": 6, "key": KEY}
+    monkeypatch.setattr(
+        "rlhf_jax.policy.padded_prompts",
+        lambda *args: widths.append((s := padded_prompts(*args)).prompt.shape) or s,
+    )
+    apart = policy.sample(queries, **settings)
+    assert [rows for rows, width in widths[:-1] if width > 16] == [1]  # the last is for the values
+    monkeypatch.setattr("rlhf_jax.policy.split_by_length", lambda lengths, call_cost: [np.arange(4)])
+    for actual, expected in zip(apart, policy.sample(queries, **settings), strict=True):
+        close(actual, expected, atol=1e-4)
+    close(policy.eval(queries[2:], apart.tokens[2:]).values, apart.values[2:], atol=1e-4)
+
+
+def test_similar_lengths_share_a_program(policy, caplog):
+    policy.eval(QUERIES, [[[50, 60, 70]], [[80, 90]]])
+    with jax.log_compiles():
+        policy.eval(["abcd", "not so long"], [[[50, 60, 70, 80]], [[90]]])
+    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.parametrize(("side", "kept"), [("left", "r one"), ("right", "a lon")])

@@ -22,7 +22,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import k3
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.networks import CriticSettings, ModelSettings, Networks
-from rlhf_jax.rewards.neural import ClassifierReward
+from rlhf_jax.rewards.classifier import ClassifierReward
 from rlhf_jax.rewards.scoring import Reward, Rewards
 from rlhf_jax.sampling.sampler import Sampler
 from rlhf_jax.sampling.settings import sampling_for

@@ -356,9 +356,7 @@ class _Walk:
             return {cls.__name__: cls for cls in value.classes}
         if isinstance(value, ModelReward):  # a reward model's weights are fingerprinted separately
             attributes = {name: x for name, x in public.items() if isinstance(x, _SCALARS)}
-            return {
-                name: x for name, x in attributes.items() if name not in ("rows", "has_fixed_rows", "pack")
-            }
+            return {name: x for name, x in attributes.items() if name not in ("rows", "has_fixed_rows")}
         # A decorated function, such as one from `jax.jit` or `functools.cache`.
         if "__wrapped__" in attributes:
             return {**self._parts(attributes["__wrapped__"]), **public}

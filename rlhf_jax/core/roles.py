@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax.arrays.batch import Experience, FrozenActivations, Sequences, pad, widened
+from rlhf_jax.arrays.buckets import bucket
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.packing import TokenChunks
 from rlhf_jax.errors import UserError
@@ -259,18 +260,17 @@ class Roles(Mapping[str, Role]):
             if role.depth is not None
         }
 
+    @property
+    def max_positions(self) -> int:
+        return min(role.model.arch.max_positions or 2**31 for role in self.values())
+
     def check_length(self, prompt: int, response: int) -> None:
         for role in self.values():
             role.model.check_length(prompt, response)
 
 
 def padded_prompts(roles: Roles, ids: Sequence[Sequence[int]], response_length: int) -> Sequences:
-    """Left-pads prompts to a multiple of 16 tokens, so that few distinct shapes are compiled.
-
-    If that leaves too little of the context for the response, it pads only to the longest prompt.
-    """
-    limit = min(role.model.arch.max_positions or 2**31 for role in roles.values())
+    """Left-pads prompts to their `bucket`, or as far as the context allows, so that few shapes compile."""
     longest = max(map(len, ids))
-    rounded = longest + -longest % 16
-    width = rounded if rounded + response_length <= limit else longest
+    width = max(min(bucket(longest), roles.max_positions - response_length), longest)
     return Sequences.unanswered(*pad(ids, width, left=True), group=0)

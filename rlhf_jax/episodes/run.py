@@ -33,7 +33,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hooks import describe
 from rlhf_jax.parallel import hosts
-from rlhf_jax.rewards.neural import common_prefix
+from rlhf_jax.rewards.classifier import common_prefix
 from rlhf_jax.rewards.scoring import Completions, Reward, Transcript, await_result
 from rlhf_jax.sampling.decode import Sampled
 from rlhf_jax.sampling.rules import Sampling

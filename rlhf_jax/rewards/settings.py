@@ -9,20 +9,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from jax.typing import DTypeLike
 
-from rlhf_jax.data.datasets import Examples
+from rlhf_jax.data.datasets import Datasets, Examples
+from rlhf_jax.data.encoding import Example
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hooks import function, name_of
-from rlhf_jax.rewards.neural import ClassifierReward, EmbeddingReward, ModelReward, count_tokens
+from rlhf_jax.rewards.classifier import ClassifierReward
+from rlhf_jax.rewards.embedding import EmbeddingReward
+from rlhf_jax.rewards.neural import ExpectedLengths, ModelReward, count_tokens
 from rlhf_jax.rewards.scoring import MAIN_KEYWORDS, RESERVED, Reward
 from rlhf_jax.rewards.text import ROUGE_KINDS, Rouge, plain
+from rlhf_jax.sampling.rules import GenerationSettings
 from rlhf_jax.settings import setting
 
 SAMPLE_METRICS = ("reward", "score", "kl", "kl_k3", "entropy", "length", "finished", "loss", "perplexity")
-# Before training, this many of the longest rows in each split are checked against the reward models' length
-# limits.
+# This many of the longest rows in each split are checked against a reward model's length limit, and as many
+# ordinary rows show which lengths it should expect.
 CHECKED_ROWS = 256
 
 log = logging.getLogger("rlhf_jax")
@@ -146,28 +150,45 @@ def check_columns(
         log.warning(f"There is no win rate, as data.{split} has no `completion` to compare with.")
 
 
-def check_lengths(
-    rewards: Sequence[Reward], splits: Mapping[str, Examples], policy: Pretrained, max_new_tokens: int
+def prepare_models(
+    rewards: Sequence[Reward], data: Datasets, generation: GenerationSettings, prompts: int, *, check: bool
 ) -> None:
-    """Refuses a run in which a response of `max_new_tokens` would not fit into a reward model."""
+    """Tells each reward model which lengths to expect, in steps of `prompts` prompts on each host.
+
+    With `check`, refuses a run in which a response of `max_new_tokens` would not fit into a reward model.
+    """
     for reward in rewards:
         if not isinstance(model := reward.fn, ModelReward):
             continue
-        for split, examples in splits.items():
-            if reward.validation_only and split == "train":
-                continue
-            longest = heapq.nlargest(
-                CHECKED_ROWS,
-                (examples[i] for i in range(len(examples))),
-                key=lambda example: len(model.context(example.row).encode(errors="replace")),
-            )
-            prompts = [plain(example.row["prompt"]) for example in longest]
-            # The policy's and the reward model's tokenizers may differ, so use the prompts to estimate how
-            # many reward-model tokens correspond to one policy token.
-            ratio = count_tokens(model.source, prompts) / max(count_tokens(policy, prompts), 1)
-            for example in longest:
-                if problem := model.length_problem(example.row, math.ceil(max_new_tokens * max(ratio, 1))):
-                    raise UserError(
-                        f"{example.where}: `{reward.name}` could not score a response of "
-                        f"generation.max_new_tokens = {max_new_tokens} tokens. {problem}"
-                    )
+        splits = [x for name, x in data.splits.items() if not (reward.validation_only and name == "train")]
+        longest = [example for examples in splits for example in _longest_examples(model, examples)]
+        # The policy's and the reward model's tokenizers may differ, so use the prompts to estimate how many
+        # reward-model tokens correspond to one policy token.
+        texts = [plain(example.row["prompt"]) for example in longest]
+        ratio = count_tokens(model.source, texts) / max(count_tokens(data.encoder.model, texts), 1)
+        response = math.ceil(generation.max_new_tokens * max(ratio, 1))
+        for example in longest if check else ():
+            if problem := model.length_problem(example.row, response):
+                raise UserError(
+                    f"{example.where}: `{reward.name}` could not score a response of "
+                    f"generation.max_new_tokens = {generation.max_new_tokens} tokens. {problem}"
+                )
+
+        contexts = np.array(data.encoder.longest[:1])
+        if splits:
+            sample = np.linspace(0, len(splits[0]) - 1, min(len(splits[0]), CHECKED_ROWS)).astype(int)
+            contexts = np.array([model.context_length(splits[0][i].row) for i in sample])
+        longest_context = max([contexts.max(), *(model.context_length(x.row) for x in longest)])
+        shortest = response * max(generation.min_new_tokens / generation.max_new_tokens, 1 / 4)
+        shape = len(contexts), generation.responses_per_prompt
+        responses = np.random.RandomState(0).randint(int(shortest), response + 1, shape)
+        # Unusual text takes more tokens than the estimate, and special tokens may follow it.
+        model.expect(ExpectedLengths(contexts, responses, int(longest_context), 2 * response + 8, prompts))
+
+
+def _longest_examples(model: ModelReward, examples: Examples) -> list[Example]:
+    return heapq.nlargest(
+        CHECKED_ROWS,
+        (examples[i] for i in range(len(examples))),
+        key=lambda example: len(model.context(example.row).encode(errors="replace")),
+    )

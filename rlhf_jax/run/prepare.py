@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import jax
 from ml_collections import ConfigDict
 
 from rlhf_jax import hooks
@@ -42,7 +43,13 @@ from rlhf_jax.networks import CriticSettings, ModelSettings, Networks, compute_d
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.rewards.scoring import Reward, Rewards
-from rlhf_jax.rewards.settings import RewardSettings, check_columns, check_lengths, make_metrics, make_rewards
+from rlhf_jax.rewards.settings import (
+    RewardSettings,
+    check_columns,
+    make_metrics,
+    make_rewards,
+    prepare_models,
+)
 from rlhf_jax.sampling.rules import GenerationSettings, Sampling
 from rlhf_jax.sampling.sampler import Sampler
 from rlhf_jax.sampling.settings import sampling_for
@@ -457,9 +464,10 @@ def _rewards(
     metrics = []
     if algorithm.generates and data.splits:
         metrics = make_metrics(config.evaluation.metrics, TASKS[config.task].metrics, _user_values(config))
-    # Check that responses fit in the reward models. Old versions' runs are exempt, so they can resume.
-    if algorithm.generates and not config.data.legacy_tokens:
-        check_lengths([*functions, *metrics], data.splits, source, config.generation.max_new_tokens)
+    # Old versions' runs are exempt from the check that responses fit the reward models, so they can resume.
+    generation, check = from_config(GenerationSettings, config.generation), not config.data.legacy_tokens
+    prompts = math.ceil(config.train.batch_size / jax.process_count())
+    prepare_models([*functions, *metrics], data, generation, prompts, check=check and algorithm.generates)
     steps_per_epoch = (
         len(data.splits["train"]) / config.train.batch_size if "train" in data.splits else math.inf
     )

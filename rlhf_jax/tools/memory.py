@@ -301,8 +301,7 @@ class Memory:
         return Phase(self.state, weights, 0, one_pass + self._logits(rows) + 2 * self._batch())
 
     def reward(self, reward_model: ModelReward, limit: int) -> Phase:
-        _, group, prompt, response = self.shape
-        prefix, suffix = reward_model.lengths(prompt, response, group)
+        group, (prefix, suffix) = self.shape.group, reward_model.widths()
         rows = _per_chunk(self._on_device, limit)
         tokens = math.ceil(rows / group) * prefix + rows * suffix
         one_pass = self._block(reward_model.model, tokens, prefix + suffix)

@@ -355,10 +355,9 @@ def compile_phases(
     batch = batch_shapes(trainer, frozen, state, blank_rows(memory), key)
     resident = state, frozen, reward_weights, batch.frozen_activations
     compile_reward = functools.partial(compile_, resident=resident, on=host_mesh)
-    prompts, group, prompt, response = memory.shape
     for model, params in zip(memory.reward_models, reward_weights, strict=True):
         with memory.on_one_host():
-            model.plan(compile_reward, params, prompts // hosts, prompt, response, group)
+            model.plan(compile_reward, params)
     update(trainer, frozen, state, batch, key, step=0)
 
     largest = next(x for x in jax.tree.leaves((state, frozen)) if x.shape == memory.largest_tensor.shape)

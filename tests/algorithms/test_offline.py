@@ -15,7 +15,7 @@ from rlhf_jax import Policy, UserError, evaluate, functional
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
-from rlhf_jax.rewards.neural import ClassifierReward
+from rlhf_jax.rewards.classifier import ClassifierReward
 
 STAGE = "run:configs/sft_tldr.py:tiny"
 PROMPTS, CHOSEN, REJECTED = ([row[name] for row in PAIRS] for name in ("prompt", "chosen", "rejected"))

@@ -12,7 +12,7 @@ from rlhf_jax import Policy, UserError, evaluate
 from rlhf_jax.config.fields import complete
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
-from rlhf_jax.rewards.neural import ClassifierReward
+from rlhf_jax.rewards.classifier import ClassifierReward
 from rlhf_jax.run import modes, workdirs
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from support import lines, nudged
 import rlhf_jax
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.rewards.neural import ClassifierReward
+from rlhf_jax.rewards.classifier import ClassifierReward
 
 ROWS = [
     {"prompt": f"SUBREDDIT: r/a\n\nTITLE: {i}\n\nPOST: b\n\nTL;DR:", "completion": " c"} for i in range(8)

@@ -16,7 +16,8 @@ from rlhf_jax.models import attention
 from rlhf_jax.models.attention import flash, plain
 from rlhf_jax.models.attention.plain import AttentionMetadata, KeyValues, attend
 from rlhf_jax.parallel import sharding
-from rlhf_jax.rewards.neural import ClassifierReward, EmbeddingReward
+from rlhf_jax.rewards.classifier import ClassifierReward
+from rlhf_jax.rewards.embedding import EmbeddingReward
 
 
 def in_tiles(query, kv, prompt_kv, metadata):

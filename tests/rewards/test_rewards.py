@@ -10,8 +10,8 @@ from support import nudged
 
 from rlhf_jax import UserError
 from rlhf_jax.hf import tiny
-from rlhf_jax.rewards import neural
-from rlhf_jax.rewards.neural import ClassifierReward, EmbeddingReward
+from rlhf_jax.rewards.classifier import ClassifierReward
+from rlhf_jax.rewards.embedding import EmbeddingReward
 from rlhf_jax.rewards.scoring import Completions, Reward, TrainerState, best_of, score
 from rlhf_jax.rewards.text import Rouge
 
@@ -187,24 +187,6 @@ def test_a_classifier_scores_a_text_as_it_does_alone(family, position):
     assert cuts == {"classifier_texts_cut": 2}
     reward.output = "probability"
     np.testing.assert_allclose(reward(prompts, completions), special.expit(expected), atol=1e-4)
-
-
-@pytest.mark.parametrize(("family", "as_trained"), [("gpt2", False), ("bert", False), ("bert", True)])
-def test_the_plan_lowers_the_program_that_scoring_runs(monkeypatch, family, as_trained):
-    reward, ran, planned = ClassifierReward(f"tiny-random:{family}", rows=2), [], []
-    reward.as_trained, reward.params = as_trained, {}
-
-    def record(model, params, passes):
-        ran.append((passes[0].fn, jax.tree.map(np.shape, passes[0].args), passes[0].args[-1]))
-        return np.zeros((16, 1))
-
-    monkeypatch.setattr(neural, "run_passes", record)
-    reward(["p" * 40] * 16, ["c" * 70, "d" * 70] * 8)
-    reward.plan(lambda _, fn, model, params, *args: planned.append((fn, args)), {}, 1, 40, 70, 16)
-    [(fn, shapes, rows)], [(planned_fn, args)] = ran, planned
-    assert (planned_fn, jax.tree.map(np.shape, args)) == (fn, shapes)
-    assert np.all(rows == 2) if family == "gpt2" or as_trained else len(rows) == 2  # two texts at a time
-    assert reward.lengths(40, 70, 16) == ((64, 96) if family == "gpt2" else (0, 160 if as_trained else 128))
 
 
 @pytest.mark.hub

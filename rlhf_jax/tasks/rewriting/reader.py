@@ -26,7 +26,7 @@ from rlhf_jax.models.matmul import einsum
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import sharding
-from rlhf_jax.rewards.neural import ForwardPass, bucket, padded_passes, run_passes
+from rlhf_jax.rewards.batching import Text, TextBatcher, best_widths
 from rlhf_jax.rewards.text import SEGMENT
 from rlhf_jax.sampling.rules import FORBIDDEN
 from rlhf_jax.settings import POSITIVE, setting
@@ -350,28 +350,16 @@ class Reader:
         self.model = model
         self.settings = settings
         self.windows = Windows(source, settings)
-
-    def passes(self, windows: Sequence[Window]) -> list[ForwardPass]:
-        """Returns the forward passes for `windows`, batching only windows with the same padded width.
-
-        A window's padding, and so its answer, then does not depend on which other windows are in the batch.
-        """
-        size = self.settings.batch_size * sharding.axis_size(sharding.ROWS)
-        widths = [min(bucket(len(window.ids)), self.settings.window) for window in windows]
-        passes = []
-        for width in set(widths):
-            chosen = [i for i in range(len(windows)) if widths[i] == width]
-            ids, types = [windows[i].ids for i in chosen], [windows[i].types for i in chosen]
-            for fn, args, rows in padded_passes(_jit_forward, ids, types, size, width):
-                passes.append(ForwardPass(fn, args, [chosen[row] for row in rows]))
-        return passes
+        widths = best_widths(np.arange(settings.window // 8, settings.window + 1), settings.window)
+        self.batcher = TextBatcher(_jit_forward, widths, settings.batch_size, settings.window)
 
     def read(
         self, params: Params, turns: Sequence[Row], questions: Sequence[str]
     ) -> list[tuple[str, list[Window], list[Logits]]]:
         """Returns each question's answer, with the windows and logits that produced it."""
         windows = [self.windows(turn, question) for turn, question in zip(turns, questions, strict=True)]
-        logits = iter(run_passes(self.model, params, self.passes([*itertools.chain(*windows)])))
+        texts = [Text(window.ids, window.types) for window in itertools.chain(*windows)]
+        logits = iter(self.batcher(self.model, params, texts))
         readings = []
         for turn, turn_windows in zip(turns, windows, strict=True):
             turn_logits = [next(logits) for _ in turn_windows]

@@ -23,12 +23,13 @@ from rlhf_jax.evaluation.evaluate import TEXTS
 from rlhf_jax.evaluation.samples import SampleEvaluator
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
-from rlhf_jax.rewards.neural import ForwardPass, ModelReward
+from rlhf_jax.rewards.batching import TextBatcher
+from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.rewards.scoring import Reward
 from rlhf_jax.settings import POSITIVE, declared, setting
 from rlhf_jax.tasks.rewriting import metrics
 from rlhf_jax.tasks.rewriting.metrics import RECORDS
-from rlhf_jax.tasks.rewriting.reader import SIDE, Reader, ReaderSettings, Window, open_reader, query_of
+from rlhf_jax.tasks.rewriting.reader import SIDE, Reader, ReaderSettings, open_reader, query_of
 from rlhf_jax.tasks.rewriting.turns import subject, turns, with_passages
 from rlhf_jax.tasks.task import Task
 
@@ -126,9 +127,11 @@ class ReaderReward(ModelReward):
         if self.source.side(SIDE) and not settings.abstain:
             log.warning(f"{name} has learnt when to give no answer, but reader.abstain is false.")
 
-    def largest_pass(self, prompts: int, prompt: int, response: int, group: int) -> ForwardPass:
-        ids = [0] * self.reader.settings.window
-        return self.reader.passes([Window(ids, ids, at=0, first=0, offsets=np.zeros((0, 2)))])[0]
+    def widths(self) -> tuple[int, int]:
+        return 0, self.reader.settings.window
+
+    def _new_batcher(self) -> TextBatcher:
+        return self.reader.batcher
 
     def context(self, row: Row) -> str:
         # No context needs a length check: the passage is split into windows, and the history is truncated.
