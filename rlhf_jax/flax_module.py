@@ -29,6 +29,7 @@ from flax.traverse_util import flatten_dict
 from jax.experimental import checkify
 
 from rlhf_jax import hooks
+from rlhf_jax.arrays.backlog import Backlog, Chunk
 from rlhf_jax.arrays.batch import FrozenActivations, Sequences, pad
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.packing import DecodeBatch
@@ -41,7 +42,8 @@ from rlhf_jax.hf.storage import Lazy
 from rlhf_jax.models.architecture import Architecture, Head, Params
 from rlhf_jax.models.attention import PLAIN
 from rlhf_jax.models.attention.plain import AttentionMetadata, positions_of
-from rlhf_jax.models.transformer import Cache, Transformer
+from rlhf_jax.models.cache import Cache
+from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import sharding
 
 if TYPE_CHECKING:
@@ -270,6 +272,9 @@ class FlaxModel:
     def for_decoding(self) -> Self:
         return self
 
+    def for_padded_prompts(self) -> Self:
+        return self
+
     def decoding_weights(self, params: Params, *, merge: bool, join: bool) -> Params:
         return params
 
@@ -284,22 +289,38 @@ class FlaxModel:
         rows: int | None = None,
     ) -> tuple[Cache, jax.Array]:
         batch, width = prompt.shape
-        self.check_length(width, slots)
+        length = min(width + slots, self.arch.max_positions or width + slots)
         positions = jnp.maximum(positions_of(mask), 0)
 
-        def read_token(cache: Tree, column: tuple[jax.Array, ...]) -> tuple[Tree, None]:
-            tokens, positions, is_real = column
-            return _where(is_real, self._step(params, tokens, positions, cache)[1], cache), None
+        def read_token(column: jax.Array, cache: Tree) -> Tree:
+            tokens, places, is_real = (x[:, column] for x in (select(mask, prompt), positions, mask))
+            return _where(is_real, self._step(params, tokens, places, cache)[1], cache)
 
         if self.module.has_cache:
-            columns = tuple(x[:, :-1].T for x in (select(mask, prompt), positions, mask))
-            cache = self.module.call(params, "init_cache", batch, width + slots)
-            cache, _ = jax.lax.scan(read_token, sharding.constrain_rows(cache), columns)
+            cache = sharding.constrain_rows(self.module.call(params, "init_cache", batch, length))
+            cache = jax.lax.fori_loop(mask.any(0).argmax(), width - 1, read_token, cache)
         else:
-            cache = _right_padded(prompt, mask, jnp.zeros((batch, 1, slots), prompt.dtype))[:, 0]
+            cache = _right_padded(prompt, mask, jnp.zeros((batch, 1, slots), prompt.dtype))[:, 0, :length]
         caches, first = jax.tree.map(lambda x: x[:, None].repeat(group, 1), (cache, prompt[:, -1]))
         starts = positions[:, -1:]
         return Cache([], [sharding.constrain_rows(caches)], AttentionMetadata(starts, starts)), first
+
+    def read(self, params: Params, cache: Cache, backlog: Backlog) -> tuple[Cache, jax.Array]:
+        starts, [caches] = cache.metadata.query_positions, cache.responses
+        if not self.module.has_cache:
+            slots = jnp.arange(caches.shape[-1]) - starts[..., None]
+            is_new = (backlog.start[..., None] <= slots) & (slots < backlog.end[..., None])
+            tokens = jnp.take_along_axis(backlog.tokens, slots, 2, mode="clip")
+            return cache.replace(responses=[jnp.where(is_new, tokens, caches)]), backlog.end
+
+        def read_token(rows: Tree, chunk: Chunk) -> Tree:
+            positions = chunk.take_prompts(starts[:, 0]) + chunk.start
+            _, rows = self._step(params, chunk.tokens[:, 0], positions, _merge_groups(rows))
+            return jax.tree.map(lambda x: x[:, None], rows)
+
+        # The module decodes one token at a time, and every response has its own row of the cache.
+        caches, start = backlog._replace(slot_table=None).read(read_token, caches, size=1)
+        return cache.replace(responses=[caches]), start
 
     def extend(
         self, params: Params, cache: Cache, tokens: jax.Array, batch: DecodeBatch, types: jax.Array | None
@@ -309,7 +330,7 @@ class FlaxModel:
         outputs = self._step(params, *_merge_groups(inputs))
         hidden, caches = jax.tree.map(lambda x: x.reshape(*inputs[0].shape, *x.shape[1:]), outputs)
         caches = _where(batch.active, batch.computed.put(caches), cache.responses[0])
-        return hidden, dataclasses.replace(cache, responses=[caches])
+        return hidden, cache.replace(responses=[caches])
 
     def _step(
         self, params: Params, tokens: jax.Array, positions: jax.Array, cache: Tree

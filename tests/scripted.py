@@ -1,5 +1,7 @@
 """Episodes of a model that writes what it is told to, through the real sampler."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,13 +20,17 @@ JUNK = 7  # what it would write in the slots of the environment's tokens
 class Script(LogitsProcessor):
     tokens: jax.Array  # [B, G, slots]
     size: int = struct.field(pytree_node=False)
+    reads_chunks = True
 
     def decoder(self, model, params, request):
         def step(cache, previous, batch):
             wanted = jnp.take_along_axis(self.tokens, batch.slots[..., None], 2)[..., 0]
             return 1e4 * jax.nn.one_hot(batch.computed.take(wanted), self.size), cache
 
-        return Decoder(step, (), jnp.zeros(self.tokens.shape[:2], jnp.int32))
+        def read(cache, backlog):
+            return backlog.read(lambda cache, chunk: cache, cache, size=8)
+
+        return Decoder(step, (), jnp.zeros(self.tokens.shape[:2], jnp.int32), read=read)
 
 
 def run(source, scripts, *, rows=None, limit=400, generation=None, **settings):
@@ -34,7 +40,7 @@ def run(source, scripts, *, rows=None, limit=400, generation=None, **settings):
     for at in np.ndindex(tokens.shape[:2]):
         ids, trained = scripts[at[0]][at[1]]
         tokens[at][: len(ids)] = np.where(trained, ids, JUNK)
-    sampler = Sampler(Transformer(source.arch), sampling)
+    sampler = Sampler(Transformer(dataclasses.replace(source.arch, max_positions=None)), sampling)
     policy = PolicyWeights({}, Script(tokens, len(source.tokenizer)))
     rows = rows or [{"prompt": "Go."}] * len(scripts)
     where, numbers = [f"row {i}" for i in range(len(rows))], np.arange(len(rows))

@@ -19,11 +19,15 @@ from talk import SETTINGS
 
 import rlhf_jax
 from rlhf_jax import Policy, UserError, from_flax
+from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.config.fields import override
 from rlhf_jax.hf import tiny
 from rlhf_jax.networks import ModelSettings, Networks
 from rlhf_jax.parallel import sharding
 from rlhf_jax.run.prepare import with_arguments
+from rlhf_jax.sampling.rules import Sampling
+from rlhf_jax.sampling.sampler import PolicyWeights, Sampler
+from rlhf_jax.sampling.turns import sample_episodes
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax 0.12.12 cannot import it with JAX 0.12.2
 
@@ -259,6 +263,31 @@ def test_episodes_keep_their_caches_while_they_wait_for_an_answer(capsys):
     rlhf_jax.check(config, model=model, train_data=PAIRS)
     gap = re.search(r"log-probs differ by (\S+) nats", capsys.readouterr().out)[1]
     assert float(gap) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["nnx", "linen"])
+def test_a_tool_result_reaches_the_modules_cache(kind):
+    class Tool:
+        def __init__(self):
+            self.results, self.pending = {2: list(range(60, 69))}, {}
+
+        def submit(self, number, ids, stopped):
+            self.pending[number] = self.results.pop(number, None)
+
+        def answers(self):
+            return self.pending
+
+    policy, prompts = untrained_policy(kind), [[5, 6, 7], [8, 9]]
+    start = jax.device_get(Sequences.from_lists(prompts, [[[], []], [[40, 41], [42]]], prompt_length=20))
+    sampler = Sampler(policy.networks.model, Sampling(18, stop_tokens=tuple(range(130))))
+    weights = PolicyWeights(policy.networks.source.load())
+    sampled = sample_episodes(sampler, weights, start, np.arange(2), jax.random.key(0), Tool())
+    s = sampled.sequences
+    response, actions = (x[1, 0][s.response_mask[1, 0]] for x in (s.response, s.action_mask))
+    assert (~actions).sum() == 2 + 9 and actions[-1]
+    expected = np.where(actions, logprobs_by_hand(kind, prompts[1], response), 0)
+    np.testing.assert_allclose(sampled.logprobs[1, 0, : len(response)], expected, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -41,6 +41,8 @@ class Sequences(struct.PyTreeNode):
     capacity: Capacity = struct.field(pytree_node=False, default=Capacity())
     # True if each prompt with its response is known to fit the context window, even if P + R does not.
     rows_fit: bool = struct.field(pytree_node=False, default=False)
+    # Set for episodes, whose R may also include room for the part of a prompt that differs within a group.
+    max_new_tokens: int | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
     def from_lists(

@@ -126,15 +126,15 @@ class Environments:
         self._pool = {name: [x for x in pool if x is not instance] for name, pool in self._pool.items()}
 
 
-def reset(environment: Any, columns: Mapping[str, Any]) -> str:
+def reset(environment: Any, columns: Mapping[str, Any]) -> str | None:
     """Calls `environment.reset` with the row's columns that it accepts. Returns text to add to the prompt."""
     if environment is None:
-        return ""
+        return None
 
     def reset() -> object:  # named `reset` because error messages show the function's name
         return await_result(environment.reset(**accepted_keywords(environment.reset, columns)))
 
-    return as_text(hooks.guarded(reset, _FACTORY)(), "reset") or ""
+    return as_text(hooks.guarded(reset, _FACTORY)(), "reset")
 
 
 def as_text(result: object, method: str) -> str | None:

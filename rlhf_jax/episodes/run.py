@@ -3,12 +3,14 @@
 import copy
 import functools
 import inspect
+import itertools
 import json
 import logging
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -40,9 +42,8 @@ from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.sampler import PolicyWeights, Sampler
 from rlhf_jax.sampling.turns import sample_episodes
 
-# An environment's `reset` can make prompts outgrow their padding. They are then padded to a multiple of this
-# many tokens, so that JAX rarely recompiles.
-BUCKET = 64
+# The least room, in tokens, for the text that an environment's `reset` adds, if prompts have no length limit.
+RESET_ROOM = 512
 
 log = logging.getLogger("rlhf_jax")
 
@@ -246,14 +247,19 @@ class Episodes:
         rows = [row for row in rows for _ in range(group)]
         where = [place for place in where for _ in range(group)]
         with hosts.synchronized_errors():
-            episodes, prompts = self._start(rows, where, sampler.sampling.max_new_tokens)
-        by_host = hosts.all_gather((prompts, numbers))
-        start = _split_prompts([ids for host_prompts, _ in by_host for ids in host_prompts], group, width)
+            episodes, prompts, extended = self._start(rows, where, sampler.sampling.max_new_tokens)
+        all_prompts, all_numbers, any_extended = zip(
+            *hosts.all_gather((prompts, numbers, extended)), strict=True
+        )
+        prompts, length = list(itertools.chain(*all_prompts)), sampler.sampling.max_new_tokens
+        sampler.model.check_length(max(map(len, prompts)), length)
+        start = self._padded(prompts, group, width, any(any_extended))
+        start = start.replace(rows_fit=True, max_new_tokens=length)
+        if any(any_extended) or sampler.usual_width:
+            sampler = replace(sampler, model=sampler.model.for_padded_prompts())
         responder = _Responder(episodes, where, self.settings.concurrency)
         try:
-            sampled = sample_episodes(
-                sampler, policy, start, np.concatenate([x for _, x in by_host]), key, responder
-            )
+            sampled = sample_episodes(sampler, policy, start, np.concatenate(all_numbers), key, responder)
         finally:
             if responder.threads:
                 responder.threads.shutdown(wait=False, cancel_futures=True)
@@ -271,9 +277,12 @@ class Episodes:
 
     def _start(
         self, rows: Sequence[Mapping[str, Any]], where: Sequence[str], max_tokens: int
-    ) -> tuple[list[Episode], list]:
-        """Resets the environments in order on this thread, and returns the episodes and their prompt ids."""
-        episodes, prompts, schemas = [], [], self.environments.schemas
+    ) -> tuple[list[Episode], list[list[int]], bool]:
+        """Resets the environments in order on this thread.
+
+        Returns the episodes, their prompts' ids, and whether any `reset` returned text for its prompt.
+        """
+        episodes, prompts, extended, schemas = [], [], False, self.environments.schemas
         names = [environment_name(row, schemas) for row in rows]
         instances = self.environments.instances(names)
         for row, place, name, instance in zip(rows, where, names, instances, strict=True):
@@ -281,6 +290,7 @@ class Episodes:
                 messages, options = prompt_of(row, templates.source(self.source)), options_of(row, schemas)
                 columns = {k: x for k, x in row.items() if k != "environment" or name is None}
                 addition = reset(instance, copy.deepcopy(columns | {"prompt": messages}))
+                extended, addition = extended or addition is not None, addition or ""
                 text, ids = self.chat.prompt(messages, addition, options)
                 prompt = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + addition}]
                 if not any(message["content"] for message in prompt):
@@ -296,7 +306,31 @@ class Episodes:
                 Episode(self.chat, self.settings, max_tokens, instance, tools, options, prompt, text)
             )
             prompts.append(ids)
-        return episodes, prompts
+        return episodes, prompts, extended
+
+    def _padded(self, prompts: list[list[int]], group: int, width: int, extended: bool) -> Sequences:
+        """Splits the prompts of each group of episodes into their common prefix and their own suffixes.
+
+        The prefix is stored as the group's prompt, so the model processes it only once. Each suffix is stored
+        as the first tokens of its episode's response. If `reset` has `extended` the prompts, both are padded
+        generously, because a later batch that needed more room would recompile every program.
+        """
+        groups = [prompts[i : i + group] for i in range(0, len(prompts), group)]
+        common = [common_prefix(members) for members in groups]
+        suffixes = [ids[len(common[i // group]) :] for i, ids in enumerate(prompts)]
+        if not all(common):
+            raise UserError(
+                "The prompts of a group must start with the same token. Use another chat template."
+            )
+
+        def with_room(rows: list[list[int]], known: int) -> int:
+            room = max(RESET_ROOM, 1 << max(max(map(len, rows)) - known - 1, 0).bit_length())
+            return self.max_prompt_length or min(known + room, self.source.arch.max_positions or sys.maxsize)
+
+        width = with_room(common, width) if extended or max(map(len, common)) > width else width
+        padded = pad(suffixes, with_room(suffixes, 0) if any(suffixes) else 0)
+        tokens, mask = (x.reshape(len(groups), group, x.shape[1]) for x in padded)
+        return Sequences(*pad(common, width, left=True), tokens, mask, mask)  # type: ignore[arg-type]
 
 
 class _Responder:
@@ -323,25 +357,6 @@ class _Responder:
                 except UserError as error:
                     raise UserError(f"{self._where[number]}: {error}") from error.__cause__
         return {number: ids for part in hosts.all_gather(local_answers) for number, ids in part.items()}
-
-
-def _split_prompts(prompts: list[list[int]], group: int, width: int) -> Sequences:
-    """Splits the prompts of each group of episodes into their common prefix and their own suffixes.
-
-    The prefix is stored as the group's prompt, so the model processes it only once. Each suffix is stored as
-    the first tokens of its episode's response.
-    """
-    groups = [prompts[i : i + group] for i in range(0, len(prompts), group)]
-    common = [common_prefix(members) for members in groups]
-    suffixes = [ids[len(common[i // group]) :] for i, ids in enumerate(prompts)]
-    if not all(common):
-        raise UserError("The prompts of a group must start with the same token. Use another chat template.")
-
-    def rounded(rows: list[list[int]], least: int) -> int:
-        return least if (longest := max(map(len, rows))) <= least else longest + -longest % BUCKET
-
-    tokens, mask = (x.reshape(len(groups), group, x.shape[1]) for x in pad(suffixes, rounded(suffixes, 0)))
-    return Sequences(*pad(common, rounded(common, width), left=True), tokens, mask, mask)  # type: ignore[arg-type]
 
 
 def _turn_rewards(has_functions: bool, completions: list, _transcripts: Sequence[Transcript] = ()) -> list:

@@ -8,11 +8,13 @@ from typing import Protocol, Self
 import jax
 import jax.numpy as jnp
 
+from rlhf_jax.arrays.backlog import Backlog
 from rlhf_jax.arrays.batch import FrozenActivations, Sequences
 from rlhf_jax.arrays.bins import Costs
 from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.models.architecture import Architecture, Head, Params
-from rlhf_jax.models.transformer import Cache, Transformer
+from rlhf_jax.models.cache import Cache
+from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import sharding
 
 
@@ -98,6 +100,9 @@ class Model(Protocol):
     def for_decoding(self) -> Self:
         """Returns the model that the sampler runs, whose weights are not sharded over the fsdp axis."""
 
+    def for_padded_prompts(self) -> Self:
+        """Returns a decoder-only model that expects prompts to be much shorter than their padded width."""
+
     def decoding_weights(self, params: Params, *, merge: bool, join: bool) -> Params:
         """Casts the weights for sampling. `merge` folds in LoRA, and `join` fuses matrices such as QKV."""
 
@@ -115,6 +120,12 @@ class Model(Protocol):
         """Runs the prefill on [B, P] prompts.
 
         Returns a KV cache with room for `slots` tokens per response, and the first input tokens [B, G].
+        """
+
+    def read(self, params: Params, cache: Cache, backlog: Backlog, /) -> tuple[Cache, jax.Array]:
+        """Adds known tokens to a decoder-only model's KV cache, where that is cheaper than decoding steps.
+
+        Returns the updated cache, and the first slot [B, G] of each response that is still unread.
         """
 
     def extend(

@@ -54,15 +54,20 @@ def mix(
         start = prompt_state or State.empty(sizes, shape, rows[0].dtype)
         start = jax.tree.map(lambda x: jnp.broadcast_to(x, (*shape, *x.shape[2:])), start)
         y, state = _run(sizes, activation, taps, start, *(select(real, x) for x in rows))
+        if metadata.lengths is not None:  # the convolution's latest inputs come before the right padding
+            latest = metadata.lengths[..., None, None] + jnp.arange(sizes.convolution - 1)[:, None]
+            history = jnp.concatenate([start.recent, rows[0]], 2)
+            state = state._replace(recent=jnp.take_along_axis(history, latest, 2))
         return metadata.packing.pack(y), state
     batch = metadata.decode_batch
     rows, slots, active = batch.cached.take((rows, batch.slots, batch.active))
-    start = _where(slots == 0, _prompt_states(prompt_state, batch), cache)
+    start = where(slots == 0, _prompt_states(prompt_state, batch), cache)
     y, state = _run(sizes, activation, taps, start, *rows)
-    return metadata.packing.pack(batch.cached.put(y)), _where(active, state, cache)
+    return metadata.packing.pack(batch.cached.put(y)), where(active, state, cache)
 
 
-def _where(rows: jax.Array, yes: State, no: State) -> State:
+def where(rows: jax.Array, yes: State, no: State) -> State:
+    """Takes the state `yes` where `rows` [B, G] is true, and `no` elsewhere."""
     return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(rows, range(2, a.ndim)), a, b), yes, no)
 
 

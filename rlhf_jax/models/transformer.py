@@ -20,8 +20,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from flax import struct
 
+from rlhf_jax.arrays.backlog import Backlog, chunk_size
 from rlhf_jax.arrays.batch import FrozenActivations, Sequences
 from rlhf_jax.arrays.masking import masked_mean, select
 from rlhf_jax.arrays.packing import DecodeBatch, Packing, live_slots
@@ -30,20 +30,11 @@ from rlhf_jax.models import adapters, attention, recurrent
 from rlhf_jax.models.architecture import Architecture, Head, Params, Relative
 from rlhf_jax.models.attention import PLAIN
 from rlhf_jax.models.attention.plain import AttentionMetadata, KeyValues, capped, positions_of
+from rlhf_jax.models.cache import Cache
 from rlhf_jax.models.layers import JOINED, NORMAL, Block, Embedder, EncoderKeyValues, HeadLayer, norm_of
 from rlhf_jax.models.matmul import float32_linear
 from rlhf_jax.models.overlays import overlay
 from rlhf_jax.parallel.sharding import ROWS, constrain, gradients_together
-
-
-@struct.dataclass
-class Cache:
-    """The KV cache for decoding, with `KeyValues` or a `recurrent.State` for each layer."""
-
-    prompt: list  # shared by a prompt's G responses, and never written while decoding
-    # Per layer: [B, G, heads, max tokens, head_dim], or [cache rows, 1, ...] under continuous batching.
-    responses: list
-    metadata: AttentionMetadata  # token positions for the whole KV cache, including its unfilled part
 
 
 @functools.partial(jax.jit, static_argnames=("layer", "remat"))
@@ -80,6 +71,7 @@ class Transformer:
     lora_scale: float = 1.0  # alpha / rank; applies if the parameter tree has LoRA factors
     attention: str = PLAIN  # the attention kernel, as returned by `attention.choose`
     gathered: bool = False  # True if no weight is sharded over the fsdp axis, as in the sampler
+    padded_prompts: bool = False  # True to skip the prompts' padding in prefill and decoding
     second_type: int = 0  # an encoder's token type for the second text of a pair
 
     def fused(self, wanted: str) -> Self:
@@ -212,6 +204,9 @@ class Transformer:
     def for_decoding(self) -> Self:
         return dataclasses.replace(self, gathered=True)
 
+    def for_padded_prompts(self) -> Self:
+        return dataclasses.replace(self, padded_prompts=True)
+
     def decoding_weights(self, params: Params, *, merge: bool, join: bool) -> Params:
         """Casts the weights for sampling. `merge` folds in LoRA, and `join` fuses matrices such as QKV."""
         params = self.cast(adapters.merge(params, self.lora_scale) if merge else params)
@@ -232,24 +227,49 @@ class Transformer:
         The cache has room for `slots` tokens per response. It has one row per response, or only `rows` rows
         if that is given (continuous batching).
         """
-        self.check_length(prompt.shape[-1], slots)
-        arch, batch = self.arch, prompt.shape[0]
-        metadata = _self_metadata(self._cached_mask(mask), None)
-        x = metadata.packing.pack(self._read_prompt(params, prompt, mask, types, None))
-        _, prompt_kv = self._prompt_layers(params, range(arch.layers), x, metadata)
-        shape = (rows, 1) if rows else (batch, group)
-        empty = jnp.zeros((*shape, arch.kv_heads, slots, arch.head_dim), self.dtype)
-        empty = constrain(empty, ROWS, None, "tensor")
+        batch, cached_mask = len(prompt), self._cached_mask(mask)
         metadata = self._response_metadata(mask, slots)
+        if self.padded_prompts and cached_mask.shape[1] > chunk_size():
+            prompt_kv = self._prefill_in_chunks(params, prompt[:, :-1], cached_mask)
+            metadata = metadata._replace(longest_prompt=cached_mask.sum(-1).max())
+        else:
+            prompt_metadata = _self_metadata(cached_mask, None)
+            x = prompt_metadata.packing.pack(self._read_prompt(params, prompt, mask, types, None))
+            _, prompt_kv = self._prompt_layers(params, range(self.arch.layers), x, prompt_metadata)
         prompt_kv, metadata = attention.for_decoding(self.attention, prompt_kv, metadata)
-
-        def empty_cache(block: Architecture) -> KeyValues | recurrent.State:
-            if block.recurrence:
-                return recurrent.State.empty(block.recurrence, shape, self.dtype)
-            return KeyValues(empty, empty)
-
-        cache = Cache(prompt_kv, [empty_cache(block) for block in arch.blocks], metadata)
+        cache = Cache(prompt_kv, self._empty_layers((rows, 1) if rows else (batch, group), slots), metadata)
         return cache, jnp.broadcast_to(self._first_token(prompt), (batch, group))
+
+    def _prefill_in_chunks(self, params: Params, tokens: jax.Array, mask: jax.Array) -> list:
+        """Returns the KV cache of left-padded `tokens` [B, P], by reading them as responses to no prompt."""
+        (batch, width), padding = mask.shape, (~mask).sum(-1, keepdims=True)
+        positions = jnp.arange(width) - padding
+        metadata = AttentionMetadata(positions, positions, positions[:, :0])
+        cache = Cache(self._empty_layers((batch, 1), 0), self._empty_layers((batch, 1), width), metadata)
+        backlog = Backlog(tokens[:, None], padding, jnp.full_like(padding, width))
+        return self.read(params, cache, backlog, whole=True)[0].responses
+
+    def _empty_layers(self, rows: tuple[int, int], slots: int) -> list:
+        empty = jnp.zeros((*rows, self.arch.kv_heads, slots, self.arch.head_dim), self.dtype)
+        empty = constrain(empty, ROWS, None, "tensor")
+        return [
+            recurrent.State.empty(x.recurrence, rows, self.dtype) if x.recurrence else KeyValues(empty, empty)
+            for x in self.arch.blocks
+        ]
+
+    def read(
+        self, params: Params, cache: Cache, backlog: Backlog, *, whole: bool = False
+    ) -> tuple[Cache, jax.Array]:
+        """Adds known tokens to a decoder-only model's KV cache in chunks, as `Backlog.read` describes."""
+
+        def run_layers(tokens: jax.Array, metadata: AttentionMetadata, earlier: list) -> list:
+            x = metadata.packing.pack(self._embed(params, tokens[:, None], metadata.query_positions, None))
+            return self._layers(params, range(self.arch.layers), x, metadata, earlier)[1]
+
+        read_chunk = functools.partial(cache.read_chunk, self.attention, run_layers)
+        size = min(chunk_size(), backlog.tokens.shape[-1])
+        responses, start = backlog.read(read_chunk, cache.responses, size, whole=whole)
+        return cache.replace(responses=responses), start
 
     def extend(
         self,

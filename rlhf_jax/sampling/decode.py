@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from rlhf_jax.arrays.backlog import Backlog
 from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.packing import DecodeBatch, by_device, refill
 from rlhf_jax.logprobs import entropy, token_logprobs
 from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.cache import Cache
 from rlhf_jax.models.protocol import Model
-from rlhf_jax.models.transformer import Cache
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling.rules import FORBIDDEN, NO_TOKEN, History, Sampling
 
@@ -45,6 +46,8 @@ class Decoder(NamedTuple):
     allow: Callable[..., jax.Array] | None = None  # (cache, batch, logits) -> a mask of the allowed tokens
     context: jax.Array | None = None  # [B, P], the prompt's token ids for the n-gram ban, left-padded with -1
     cache_rows: int | None = None  # total KV cache rows on all devices; None gives every response a row
+    # `Model.read` for this decoder's cache. Without it, forced tokens go through `step` one at a time.
+    read: Callable[[Any, Backlog], tuple[Any, jax.Array]] | None = None
 
 
 def model_decoder(
@@ -73,7 +76,8 @@ def model_decoder(
     is_token, rows = context != NO_TOKEN, jnp.arange(len(context))[:, None]
     seen = jnp.zeros((len(context), model.arch.vocab_size), bool)
     seen = seen.at[rows, select(is_token, context)].max(is_token)
-    return Decoder(step, cache, first, seen, context=context, cache_rows=cache_rows)
+    read = functools.partial(model.read, params)
+    return Decoder(step, cache, first, seen, context=context, cache_rows=cache_rows, read=read)
 
 
 class LogitsProcessor(struct.PyTreeNode):
@@ -85,6 +89,8 @@ class LogitsProcessor(struct.PyTreeNode):
     # True if the processor restricts which tokens may be sampled, through `Decoder.allow`. The training
     # forward pass then renormalises its log-probs over the allowed tokens.
     masks_tokens: ClassVar[bool] = False
+    # True if the processor's `Decoder.read` updates all of its cache. Tool results are then read in chunks.
+    reads_chunks: ClassVar[bool] = False
     # The names of the processor's scalar fields that a user may override at inference or evaluation time.
     options: ClassVar[tuple[str, ...]] = ()
 
@@ -190,9 +196,6 @@ def decode(
 ) -> DecodeState:
     """Decodes until every response has stopped, or for at most `max_steps` steps."""
     length, in_episodes = sampling.max_new_tokens, forced.limits is not None
-    # A multi-turn episode keeps its KV cache row between turns, so assign the rows before the decode loop.
-    if forced.limits is not None and state.slot_table is not None:
-        state = state._replace(slot_table=refill(state.slot_table, forced.limits > 0))
 
     def step(rows: int | None, state: DecodeState) -> DecodeState:
         """Adds one token to each unfinished response that currently has a row of the KV cache."""
@@ -242,6 +245,27 @@ def decode(
             goes_on, body = functools.partial(has_more_than, until), functools.partial(step, rows)
             state = jax.lax.while_loop(goes_on, body, state)
     return state
+
+
+def read_forced(
+    decoder: Decoder, state: DecodeState, forced: ForcedTokens, sampling: Sampling
+) -> DecodeState:
+    """Reads the forced tokens that come next in each episode in chunks, where that saves decoding steps."""
+    if decoder.read is None:
+        return state
+    start, slots = state.lengths, jnp.arange(forced.mask.shape[-1])
+    next_sampled = jnp.where(forced.mask | (slots < start[..., None]), len(slots), slots).min(-1)
+    end = jnp.where(live(state, forced), next_sampled, start)
+    tokens = jnp.where(forced.mask, forced.tokens, state.outputs.token)
+    inputs = jnp.concatenate([decoder.first[..., None], tokens], -1)
+    cache, lengths = decoder.read(state.cache, Backlog(inputs[..., :-1], start, end, state.slot_table))
+    return state._replace(
+        lengths=lengths,
+        history=sampling.advance_over(state.history, tokens, start, lengths),
+        previous=jnp.take_along_axis(inputs, lengths[..., None], 2)[..., 0],
+        cache=cache,
+        outputs=state.outputs._replace(token=tokens),
+    )
 
 
 def live(state: DecodeState, forced: ForcedTokens) -> jax.Array:

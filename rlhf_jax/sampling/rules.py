@@ -155,6 +155,23 @@ class Sampling:
             earlier = jnp.concatenate([earlier[..., 1:], tokens[..., None]], -1)
         return History(seen, match, earlier), stopped
 
+    def advance_over(self, history: History, tokens: jax.Array, start: jax.Array, end: jax.Array) -> History:
+        """Appends each response's `tokens` [B, G, R] from `start` up to `end`. None of them can stop it."""
+        (seen, match, earlier), slots = history, jnp.arange(tokens.shape[-1])
+
+        def mark(seen: jax.Array, tokens: jax.Array, start: jax.Array, end: jax.Array) -> jax.Array:
+            return seen.at[tokens].max((start <= slots) & (slots < end))
+
+        def append(earlier: jax.Array, tokens: jax.Array, start: jax.Array, end: jax.Array) -> jax.Array:
+            joined = jnp.concatenate([earlier, jnp.roll(tokens, -start)])
+            return jax.lax.dynamic_slice_in_dim(joined, end - start, len(earlier))
+
+        return History(
+            None if seen is None else jax.vmap(jax.vmap(mark))(seen, tokens, start, end),
+            None if match is None else jnp.where(start < end, START, match),
+            None if earlier is None else jax.vmap(jax.vmap(append))(earlier, tokens, start, end),
+        )
+
     def _is_stop(self, tokens: jax.Array) -> jax.Array:
         return jnp.isin(tokens, jnp.asarray(self.stop_tokens, jnp.int32))
 

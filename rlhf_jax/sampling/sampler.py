@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays.batch import Sequences
+from rlhf_jax.arrays.batch import Sequences, per_prompt
 from rlhf_jax.arrays.chunks import cut_groups, join_groups, map_rows
 from rlhf_jax.arrays.packing import by_device
 from rlhf_jax.errors import UserError
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 MAX_RESPONSES_PER_ROW = 4
+# A second prompt width compiles the sampler twice over, so it must be this many tokens narrower than the
+# first, and make sampling this many times as fast.
+MIN_NARROWING, MIN_SPEEDUP = 256, 1.25
 
 
 class PolicyWeights(NamedTuple):
@@ -76,6 +79,8 @@ class Sampler:
     sampling: Sampling
     max_rows: int = 64  # responses or beams that a device decodes at a time
     layout: Layout = Layout()
+    # If set, prompts are cut to this width, and the few longer ones are sampled separately at full width.
+    usual_width: int | None = None
 
     @functools.cached_property
     def generate(self) -> jax.stages.Wrapped:
@@ -97,15 +102,16 @@ class Sampler:
             raise UserError(
                 f"beams is {self.sampling.beams}, but beam search cannot apply a token mask. Use 1."
             )
+        self.model.check_length(prompts.prompt.shape[1], self.sampling.max_new_tokens)
         policy, prompts = self.decoding_weights(policy), self.model.typed(prompts)
         keys = decode.row_keys(key, rows, group)
         if self.layout.mesh_shape == sharding.current_shape():
-            sampled = self._sample_in_chunks(policy, prompts, keys)
+            sampled = self._sample_by_width(policy, prompts, keys)
         else:
             # Decoding uses a different mesh, and XLA can move an array between meshes only by replicating it.
             inputs = sharding.replicate((policy, prompts, keys))
             with sharding.abstract_mesh(self.layout.mesh_shape):
-                sampled = sharding.replicate(self._sample_in_chunks(*inputs))
+                sampled = sharding.replicate(self._sample_by_width(*inputs))
             sampled = sharding.constrain_rows(sampled)
         if prompts.prompt_types is None:
             return sampled
@@ -113,9 +119,35 @@ class Sampler:
         types = jnp.broadcast_to(prompts.prompt_types[:, -1, None, None], sampled.logprobs.shape)
         return sampled._replace(sequences=sampled.sequences.replace(response_types=types))
 
+    def _sample_by_width(self, policy: PolicyWeights, prompts: Sequences, keys: jax.Array) -> Sampled:
+        """Samples all prompts at `usual_width`, and then samples again any that did not fit that width."""
+        policy, (batch, full_width), group = _gathered(policy), prompts.prompt.shape, keys.shape[1]
+        if (width := self.usual_width) is None or width >= full_width:
+            return self._sample_in_chunks(policy, prompts, keys)
+        narrow = jax.tree.map_with_path(lambda path, x: x[:, -width:] if per_prompt(path) else x, prompts)
+        sampled = self._sample_in_chunks(policy, narrow, keys)
+        whole = {name: getattr(prompts, name) for name in ("prompt", "prompt_mask", "prompt_types")}
+        sampled = sampled._replace(sequences=sampled.sequences.replace(**whole))
+
+        # A pass at full width takes as many prompts as fit in the KV cache of a chunk of the usual width.
+        in_chunk = min(batch, self.max_rows * sharding.axis_size(sharding.ROWS) // group)
+        responses = group * self.sampling.max_new_tokens
+        count = max(in_chunk * (width + responses) // (full_width + responses), 1)
+        is_long = prompts.prompt_mask[:, :-width].any(-1)
+        passes = jnp.flatnonzero(is_long, size=batch + -batch % count, fill_value=batch).reshape(-1, count)
+
+        def sample_long(number: jax.Array, sampled: Sampled) -> Sampled:
+            rows = passes[number]  # an out-of-range index repeats the last prompt, and drops its result
+            inputs = jax.tree.map(lambda x: x[jnp.minimum(rows, batch - 1)], (prompts, keys))
+            again = self._sample_in_chunks(policy, *inputs)
+            return jax.tree.map(lambda x, new: x.at[rows].set(new, mode="drop"), sampled, again)
+
+        sampled = jax.lax.fori_loop(0, (is_long.sum() + count - 1) // count, sample_long, sampled)
+        return sharding.constrain_rows(sampled)
+
     def _sample_in_chunks(self, policy: PolicyWeights, prompts: Sequences, keys: jax.Array) -> Sampled:
         """Samples in chunks of prompts, sized so that each chunk's keys and values fit in memory."""
-        policy, sampling = _gathered(policy), self.sampling
+        sampling = self.sampling
 
         def sample_chunk(chunk: tuple[Sequences, jax.Array]) -> Sampled:
             prompts, keys = chunk
@@ -156,6 +188,20 @@ class Sampler:
             request = Request(prompts, group, self.sampling, cache_rows)
         make_decoder = policy.processor.decoder if policy.processor else decode.model_decoder
         return make_decoder(self.model.for_decoding(), policy.params, request)
+
+
+def usual_width(lengths: np.ndarray, batch: int, response_tokens: int) -> int | None:
+    """Returns the best `Sampler.usual_width` for prompts of these `lengths`, or None if none is worthwhile.
+
+    `batch` is the number of prompts in a step, and `response_tokens` is the most tokens in all of a prompt's
+    responses. Costs are counted in padded tokens per prompt.
+    """
+    widths, counts = np.unique(lengths, return_counts=True)
+    longer, cost = 1 - counts.cumsum() / len(lengths), widths + response_tokens
+    # Each longer prompt pays for the full width, and a batch that has any must also decode a second time.
+    expected = cost * (1 + np.minimum(batch * longer, 1)) + longer * cost[-1]
+    worthwhile = (widths <= widths[-1] - MIN_NARROWING) & (MIN_SPEEDUP * expected < cost[-1])
+    return int(widths[worthwhile][expected[worthwhile].argmin()]) if worthwhile.any() else None
 
 
 def queue_length(sampling: Sampling, max_rows: int, prompt_length: int, group: int) -> int:

@@ -16,6 +16,7 @@ import numpy as np
 
 from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.arrays.chunks import cut_groups
+from rlhf_jax.arrays.packing import refill
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.sampling import decode
 from rlhf_jax.sampling.decode import DecodeState, ForcedTokens, Sampled
@@ -84,7 +85,10 @@ def sample_episodes(
             parts.append(jax.tree.map(lambda x, real=real: x.reshape(-1, *x.shape[2:])[real], results))
             del state  # frees this chunk's KV cache before the next chunk allocates its own
     joined = jax.tree.map(lambda *x: np.concatenate(x).reshape(batch, group, *x[0].shape[1:]), *parts)
-    return decode.result(prompts, *joined)
+    outputs, lengths, finished, is_forced = joined
+    if outputs.allowed is not None:  # a token that is read in a chunk has no mask of its own, so allow all
+        outputs.allowed[is_forced] = 0xFF
+    return decode.result(prompts, outputs, lengths, finished, is_forced)
 
 
 def _converse(
@@ -131,11 +135,15 @@ def _advance(
     forced: ForcedTokens,
     resumed: jax.Array,
 ) -> tuple[DecodeState, jax.Array]:
-    """Decodes up to `STEPS` steps. Returns the new state, and whether any turn is still in progress."""
+    """Reads any replies, and decodes up to `STEPS` steps. Also returns whether a turn is still going on."""
     # Building a decoder traces a prefill, but XLA removes it, since the KV cache comes from `state` instead.
     decoder = sampler.decoder(policy, prompts)
     keys = jax.random.wrap_key_data(key_data, impl=key_impl)
     state = state._replace(finished=state.finished & ~resumed)
+    if forced.limits is not None and state.slot_table is not None:  # an episode keeps its row until it ends
+        state = state._replace(slot_table=refill(state.slot_table, forced.limits > 0))
+    if policy.processor is None or policy.processor.reads_chunks:
+        state = decode.read_forced(decoder, state, forced, sampler.sampling)
     state = decode.decode(decoder, state, forced, keys, sampler.sampling, STEPS)
     return _pinned(state), decode.live(state, forced).any()
 

@@ -23,7 +23,7 @@ from support import (
 from talk import SETTINGS, Talk, Uneven
 
 import rlhf_jax
-from rlhf_jax import Policy, UserError
+from rlhf_jax import Feedback, Policy, UserError
 from rlhf_jax.core import online
 from rlhf_jax.main import main
 from rlhf_jax.run import modes
@@ -70,6 +70,37 @@ def test_sampler_and_trainer_agree_and_ppo_matches_a_calculation_by_hand():
         losses += list(policy + 0.5 * 0.5 * (values[at][own] - gains - old[:-1]) ** 2)
     assert loss == pytest.approx(np.mean(losses), abs=1e-5)
     assert collected.metrics["length"].sum() == len(losses)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [400, None])
+def test_no_later_step_compiles_whatever_the_environment_writes(tmp_path, limit):
+    lengths = (n for longest in (3, 300, 90) for n in np.linspace(0, longest, 8, dtype=int))
+
+    class Growing(Talk):
+        def reset(self, level):
+            self.length = next(lengths, 0)
+            return super().reset(0) + "?" * self.length
+
+        def __call__(self, message):  # the first step's episodes have one turn
+            return Feedback("!" * (self.length % 30), reward=len(message["content"]), done=self.length <= 3)
+
+    settings = SETTINGS | {"data.max_prompt_length": limit, "environment.factory": Growing}
+    settings |= {"model.name": "tiny-random:llama,max_position_embeddings=600", "evaluation.before": False}
+    train(tmp_path, algorithm="grpo", **settings)
+    steps = [x for x in lines(tmp_path / "metrics.jsonl") if "time/compile" in x]
+    assert [x["time/compile"] > 0 for x in steps] == [True, False, False]
+    assert steps[0]["turns"] == 1 < steps[1]["turns"]
+
+
+@pytest.mark.slow
+def test_dr_grpo_divides_by_the_token_limit_however_the_prompts_differ():
+    settings = SETTINGS | {"environment.factory": Uneven, "grpo.reduction": "dr_grpo"}
+    with parts(algorithm="grpo", **settings) as p:
+        policy = p.trainer.roles.policy(p.frozen, p.state.trained)
+        batch = online.generate(p.trainer, policy, p.data.batch(range(4)), jax.random.key(1), step=0).batch
+        assert batch.mask.shape[-1] > 72
+        assert_close(p.trainer.terms["policy"].weights(batch), batch.mask / (8 * 72))
 
 
 def test_the_extra_slot_follows_only_the_last_turn():

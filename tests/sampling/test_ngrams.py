@@ -13,7 +13,8 @@ from test_sampling import KEY, decoded, responses, run
 from rlhf_jax import Policy, UserError
 from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.models.transformer import Cache, Transformer
+from rlhf_jax.models.cache import Cache
+from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.sampling.beams import search
 from rlhf_jax.sampling.decode import Decoder, row_keys
 from rlhf_jax.sampling.rules import FORBIDDEN, Sampling, repeated_ngrams

@@ -11,7 +11,8 @@ from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.functional import sample
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.logprobs import token_logprobs
-from rlhf_jax.models.transformer import Cache, Transformer
+from rlhf_jax.models.cache import Cache
+from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.sampling import decode
 from rlhf_jax.sampling.beams import search
 from rlhf_jax.sampling.decode import Decoder, ForcedTokens, row_keys

@@ -50,6 +50,8 @@ class AttentionMetadata(NamedTuple):
     # The prompts' attention metadata. Set only if prompt and response tokens are packed into one input.
     prompt: "AttentionMetadata | None" = None
     decode_batch: Any = None  # the `DecodeBatch` of a decoding step
+    # The most tokens in any cached prompt. If it is set, a decoding step may skip the padding before them.
+    longest_prompt: jax.Array | None = None
     segments: Segments | None = None  # set if several sequences are packed into one row
     # The sliding window: a query attends only to keys fewer than `window` positions away. The attention layer
     # sets `window` and `cap` itself, so they stay Python numbers and are never traced by jit.
@@ -215,8 +217,28 @@ def decode(
     output = rows.cached.put(output)
     if prompt_kv is not None:
         mask = visible(metadata.query_positions, metadata.prompt_positions, causal=True, window=window)
-        output = output.merged(_attend_to(query, prompt_kv, mask, cap))
+        if paged and metadata.longest_prompt is not None:
+            output = output.merged(_read_prompt_pages(query, prompt_kv, mask, cap, metadata.longest_prompt))
+        else:
+            output = output.merged(_attend_to(query, prompt_kv, mask, cap))
     return output.y.astype(query.dtype)
+
+
+def _read_prompt_pages(
+    query: jax.Array, prompt_kv: KeyValues, mask: jax.Array, cap: float | None, longest: jax.Array
+) -> Partial:
+    """Attends to only the pages that hold the last `longest` tokens of the left-padded prompts."""
+    width = mask.shape[3]
+    size = min(2 * PAGE, width)
+
+    def add(page: jax.Array, accumulated: Partial) -> Partial:
+        end = width - page * size
+        begin = jnp.maximum(end - size, 0)  # the mask hides the leftmost page's overlap with its neighbour
+        keys, values, visible = (jax.lax.dynamic_slice_in_dim(x, begin, size, 3) for x in (*prompt_kv, mask))
+        visible &= begin + jnp.arange(size) < end
+        return _attend_to(query, KeyValues(keys, values), visible, cap).merged(accumulated)
+
+    return jax.lax.fori_loop(0, (longest + size - 1) // size, add, Partial.empty(query.shape))
 
 
 def _cache_mask(slots: jax.Array, lengths: jax.Array, window: int | None) -> jax.Array:
