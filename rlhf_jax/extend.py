@@ -5,6 +5,7 @@
 
 from rlhf_jax.advantages import KLPenalty
 from rlhf_jax.arrays import estimates
+from rlhf_jax.arrays.backlog import Backlog
 from rlhf_jax.arrays.batch import (
     Batch,
     Experience,
@@ -72,6 +73,7 @@ __all__ = [
     "AdvantageWeighted",
     "Algorithm",
     "Architecture",
+    "Backlog",
     "Batch",
     "CriticSettings",
     "DecodeBatch",

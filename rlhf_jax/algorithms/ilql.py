@@ -352,6 +352,7 @@ class Guidance(LogitsProcessor):
     target_heads: Params
     forbidden: Any = None  # [V, V], true where a token (column) may not follow another (row)
     replaces_policy = True
+    reads_chunks = True
     options = ("beta",)
 
     def decoder(self, model: Model, params: Params, request: Request) -> Decoder:

@@ -15,6 +15,7 @@ from flax import struct
 from rlhf_jax.algorithms.ppo import PPO, PPOSettings
 from rlhf_jax.extend import (
     TARGET,
+    Backlog,
     CriticSettings,
     DecodeBatch,
     Decoder,
@@ -89,6 +90,7 @@ class TokenMask(LogitsProcessor):
     settings: MaskSettings = struct.field(pytree_node=False)
     special_ids: tuple[int, ...] = struct.field(pytree_node=False, default=())  # always allowed
     masks_tokens = True
+    reads_chunks = True
 
     @property
     def policy_copies(self) -> int:
@@ -111,6 +113,10 @@ class TokenMask(LogitsProcessor):
             hidden, lagged_cache = lagged.step(caches[1], tokens, batch)
             return logits, (cache, lagged_cache, batch.computed.put(hidden))
 
+        def read(caches: tuple, backlog: Backlog) -> tuple[tuple, jax.Array]:
+            cache, start = model.read(params, caches[0], backlog)
+            return (cache, model.read(self.lagged, caches[1], backlog)[0], caches[2]), start
+
         def allow(caches: tuple, batch: DecodeBatch, logits: jax.Array) -> jax.Array:
             hidden, slots = batch.computed.take((caches[2], batch.slots))
             # Stop tokens are banned before ranking while the response is below its minimum length. Otherwise
@@ -119,7 +125,7 @@ class TokenMask(LogitsProcessor):
             return allowed_tokens(ranked, self.settings, special_ids)
 
         hidden = jnp.zeros((*policy.first.shape, model.arch.width), model.dtype)
-        return policy._replace(step=step, cache=(policy.cache, lagged.cache, hidden), allow=allow)
+        return policy._replace(step=step, cache=(policy.cache, lagged.cache, hidden), allow=allow, read=read)
 
 
 def with_mask(networks: Networks, settings: MaskSettings) -> Networks:
