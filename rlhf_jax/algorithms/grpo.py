@@ -64,7 +64,9 @@ def terms(settings: GRPOSettings) -> dict[str, Term]:
     """Returns the policy loss. The trainer adds kl.coef * KL, using the policy loss's token weights."""
 
     def weights(batch: Experience) -> jax.Array:
-        by_token = losses.grpo_weights(batch.mask, settings.reduction)
+        by_token = losses.grpo_weights(
+            batch.mask, settings.reduction, max_length=batch.sequences.max_new_tokens
+        )
         if settings.reduction in ("dapo", "bnpo"):
             return by_token
         # Reductions other than "dapo" and "bnpo" divide the loss by the number of all responses. Rescale, so
