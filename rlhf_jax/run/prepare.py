@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from rlhf_jax import hooks
@@ -51,7 +52,7 @@ from rlhf_jax.rewards.settings import (
     prepare_models,
 )
 from rlhf_jax.sampling.rules import GenerationSettings, Sampling
-from rlhf_jax.sampling.sampler import Sampler
+from rlhf_jax.sampling.sampler import Sampler, usual_width
 from rlhf_jax.sampling.settings import sampling_for
 from rlhf_jax.settings import declared, from_config
 from rlhf_jax.tasks import BUILTIN, TASKS
@@ -229,7 +230,7 @@ def set_up(config: ConfigDict, splits: Splits, purpose: Purpose, hardware: Hardw
         optimizer=optimizer,
         data=data,
         seed=config.seed,
-        sampler=sampling and Sampler(networks.model, sampling, sizes.sample, sizes.layout),  # type: ignore[arg-type]
+        sampler=sampling and _sampler(sampling, data, memory),  # type: ignore[arg-type]
         group=group,
         rewards=rewards,
         episodes=episodes,
@@ -522,6 +523,14 @@ def _memory(
         hardware=hardware,
         columns=first.summary.numeric if first else assumed_columns,
     )
+
+
+def _sampler(sampling: Sampling, data: Datasets, memory: Memory) -> Sampler:
+    shape, sizes, width = memory.shape, memory.sizes, None
+    if data.splits:
+        lengths = np.concatenate([x.index["prompt"] for x in data.splits.values()])
+        width = usual_width(lengths, shape.prompts, shape.group * sampling.max_new_tokens)
+    return Sampler(memory.model, sampling, sizes.sample, sizes.layout, width)
 
 
 def _validates_by_sampling(config: ConfigDict) -> bool:

@@ -253,7 +253,8 @@ def show_estimate(memory: Memory, display: Display) -> None:
 
 def _decoding_cost(memory: Memory, sampler: "Compiled", display: Display) -> dict[str, int]:
     """Reports one decoding step's cost per device: batch size, kernel launches and bytes communicated."""
-    [step] = HloProgram(sampler.program.as_text() or "").loops(DECODE)
+    # Data with a few very long prompts has a second decode loop, for those prompts.
+    step = max(HloProgram(sampler.program.as_text() or "").loops(DECODE), key=kernel_count)
     _, rows = memory.decoded_together(memory.sizes.layout, memory.sizes.sample)
     kernels, exchanged = kernel_count(step), sum(x.bytes for x in collectives(step))
     display.say(
