@@ -24,6 +24,7 @@ class Capacity(NamedTuple):
     response: int | None = None  # the response tokens on a device, with one more for each response
     prompt_width: int | None = None  # the longest prompt
     response_width: int | None = None  # more than the longest response, unless it is the arrays' full width
+    total: int | None = None  # the prompt and response tokens together
 
 
 class Sequences(struct.PyTreeNode):

@@ -7,7 +7,7 @@ lengths, so it is found by packing simulated batches. The shapes change speed an
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,17 +16,28 @@ from rlhf_jax.arrays.batch import Capacity
 
 MAX_SHAPES = 3  # each shape compiles the model once more
 WORTH_A_SHAPE = 1.5  # the speed-up that justifies compiling another shape
+TOLERANCE = 0.03  # the search ends when no shape can be faster by this share
 NARROWEST = 64  # additional shapes are tried for the rows within this width, twice this width, and so on
 
 Widths = tuple[int, int]  # of prompts and of responses
 Bin = list[list[int]]  # one device's share of a microbatch: for each row, the indices of its responses
 
 
+class Costs(NamedTuple):
+    """What a model spends beyond its real tokens, as multiples of what one real token costs."""
+
+    padding_time: float  # per position of padding in a microbatch's rows
+    padding_memory: float
+    overhead: float  # the time per microbatch to read the weights and accumulate their gradient
+    # The share of the work that has separate buffers for prompts and for responses, such as the logits.
+    unshared: float = 1
+
+
 class Shape(NamedTuple):
     """One device's share of a microbatch: `rows` prompts, each with up to `group` responses.
 
-    Every row and every response slot takes one token even if it is empty. `prompt_room` and `response_room`
-    count the tokens beyond those, which the rows share.
+    Every row and every response slot takes one token even if it is empty. The rooms count the tokens
+    beyond those, which the rows share.
     """
 
     rows: int
@@ -35,16 +46,25 @@ class Shape(NamedTuple):
     response_width: int
     prompt_room: int
     response_room: int
+    room: int  # for prompts and responses together
 
     @classmethod
     def padded(cls, rows: int, group: int, prompt_width: int, response_width: int) -> "Shape":
         """Returns the shape that has room for all of its rows at full length."""
         rooms = rows * max(prompt_width - 1, 0), rows * group * max(response_width - 1, 0)
-        return cls(rows, group, prompt_width, response_width, *rooms)
+        return cls(rows, group, prompt_width, response_width, *rooms, sum(rooms))
 
     @property
     def widths(self) -> Widths:
         return self.prompt_width, self.response_width
+
+    @property
+    def rooms(self) -> tuple[int, int, int]:
+        return self.prompt_room, self.response_room, self.room
+
+    def with_rooms(self, rooms: Iterable[float]) -> "Shape":
+        prompt, response, both = map(math.ceil, rooms)
+        return self._replace(prompt_room=prompt, response_room=response, room=min(both, prompt + response))
 
     @property
     def packs(self) -> bool:
@@ -52,14 +72,23 @@ class Shape(NamedTuple):
 
     @property
     def capacity(self) -> Capacity:
-        tokens = self.prompt_room + self.rows, self.response_room + self.rows * self.group
-        return Capacity(*tokens, *self.widths)
+        slots = self.rows * self.group
+        parts = self.prompt_room + self.rows, self.response_room + slots
+        return Capacity(*parts, *self.widths, self.room + self.rows + slots)
 
-    def size(self, padding_cost: float) -> float:
-        """Returns the cost in tokens, if a position of padding costs `padding_cost` times a real token."""
-        tokens = self.prompt_room + self.response_room + self.rows * (1 + self.group)
+    def time(self, costs: Costs) -> float:
+        """Returns the time of one microbatch, as a multiple of the time for one token."""
+        return costs.overhead + self._size(costs.unshared, costs.padding_time)
+
+    def memory(self, costs: Costs) -> float:
+        """Returns the memory of the activations, as a multiple of that for one token."""
+        return self._size(costs.unshared, costs.padding_memory)
+
+    def _size(self, unshared: float, padding: float) -> float:
+        spare = self.prompt_room + self.response_room - self.room
+        tokens = self.rows * (1 + self.group) + self.room + unshared * spare
         padded = self.rows * (self.prompt_width + self.group * self.response_width)
-        return tokens + padding_cost * max(padded - tokens, 0)
+        return tokens + padding * max(padded - tokens, 0)
 
 
 class Lengths(NamedTuple):
@@ -125,19 +154,20 @@ def _groups(lengths: Lengths, shapes: Sequence[Shape], whole: bool) -> Iterator[
 def _fill(shape: Shape, pending: list[_Group], whole: bool) -> Bin:
     """Fills one bin, and removes the responses that it took from their groups."""
     rows: Bin = []
-    prompt_room, room = shape.prompt_room, shape.response_room
+    prompt_room, response_room, room = shape.rooms
     for _, prompt, responses in pending:
-        while len(rows) < shape.rows and prompt <= prompt_room and not (whole and _room(responses) > room):
-            row = []
-            for response in list(responses):
-                if len(row) < shape.group and response[0] <= room:
-                    responses.remove(response)
-                    room -= response[0]
-                    row.append(response[1])
+        while responses and len(rows) < shape.rows and prompt <= prompt_room:
+            row, free = [], min(response_room, room - prompt)
+            for response in responses if not whole or _room(responses) <= free else ():
+                if len(row) < shape.group and response[0] <= free:
+                    row.append(response)
+                    free -= response[0]
             if not row:
                 break
-            rows.append(row)
-            prompt_room -= prompt
+            rows.append([index for _, index in row])
+            responses[:] = [x for x in responses if x not in row]
+            prompt_room, response_room = prompt_room - prompt, response_room - _room(row)
+            room -= prompt + _room(row)
         if len(rows) == shape.rows:
             break
     return rows
@@ -148,14 +178,6 @@ def _room(responses: list[tuple[int, int]]) -> int:
 
 
 # Choosing the shapes
-
-
-class Costs(NamedTuple):
-    """A model's costs other than real tokens. Each is a multiple of what one real token costs."""
-
-    padding_time: float  # per position of padding in a microbatch's rows
-    padding_memory: float
-    overhead: float  # the time per microbatch to read the weights and accumulate their gradient
 
 
 class Simulation(NamedTuple):
@@ -210,17 +232,18 @@ class Simulation(NamedTuple):
         """Returns the least weighted time of `batches` in a shape with these widths, and that shape."""
         rooms = (x.rooms(widths[1]) for x in batches)
         needs = np.array([(len(p), (r >= 0).sum(), p.sum(), r[r >= 0].sum()) for p, r in rooms])
+        needs = np.column_stack([needs, needs[:, 2:].sum(1)])
 
         def time(shape: Shape, bins: Sequence[int] | np.ndarray) -> float:
-            return float(weights @ bins) * (self.costs.overhead + shape.size(self.costs.padding_time))
+            return float(weights @ bins) * shape.time(self.costs)
 
         def lower_bound(shape: Shape) -> float:
-            offers = shape.rows, shape.rows * shape.group, shape.prompt_room, shape.response_room
+            offers = shape.rows, shape.rows * shape.group, *shape.rooms
             return time(shape, np.ceil((needs / np.maximum(offers, 1)).max(1) / self.devices) * self.devices)
 
         best = math.inf, self.largest
         for bound, shape in sorted((lower_bound(x), x) for x in self._candidates(needs, widths)):
-            if bound >= best[0]:
+            if bound >= (1 - TOLERANCE) * best[0]:
                 break
             bins = [len(pack(batch, [shape], self.devices, self.whole)[0]) for batch in batches]
             best = min(best, (time(shape, bins), shape))
@@ -229,28 +252,23 @@ class Simulation(NamedTuple):
     def _candidates(self, needs: np.ndarray, widths: Widths) -> set[Shape]:
         """Returns shapes that hold the largest batch, at mean lengths, in 1, 2, 3, 4, 6, ... microbatches.
 
-        `needs` [batches, 4] counts each batch's prompts and responses, and then the room that they take.
+        `needs` [batches, 5] has each batch's prompts, its responses, and its need for each of the rooms.
         """
         group, total = self.batches[0].responses.shape[1], needs[:, 1].max() / self.devices
         smallest = Shape.padded(1, group if self.whole else 1, *widths)
         if not total:
             return {smallest}
-        prompts, _, prompt_room, response_room = needs.sum(0) / needs[:, 1].sum()  # each per response
+        prompts, _, *per_response = needs.sum(0) / needs[:, 1].sum()
         counts = {n for k in range(int(total).bit_length() + 1) for n in (2**k, 3 * 2**k // 2)}
 
-        shapes, memory = {smallest}, self.largest.size(self.costs.padding_memory)
-        for count, margin, spare in itertools.product(counts, (1, 1.12, 1.3), (1, 1.5, 3)):
+        shapes = set()
+        for count, margin, spare in itertools.product(counts, (1, 1.1, 1.2, 1.35), (1, 1.5, 3)):
             held = total / count * margin  # the number of responses that the shape has room for
             slots = min(held * spare, total)
             in_a_row = group if self.whole else min(math.ceil(slots), group)
             full = Shape.padded(max(math.ceil(round(slots * prompts, 3)), 1), in_a_row, *widths)
-            packed = full._replace(
-                prompt_room=_clipped(held * prompt_room, smallest.prompt_room, full.prompt_room),
-                response_room=_clipped(held * response_room, smallest.response_room, full.response_room),
-            )
-            shapes |= {x for x in (packed, full) if x.size(self.costs.padding_memory) <= memory}
-        return shapes
-
-
-def _clipped(tokens: float, lowest: int, highest: int) -> int:
-    return min(max(math.ceil(tokens), lowest), highest)
+            prompt, response, room = held * np.array(per_response)
+            # Either part may take a third of the other's usual room, or the two may have fixed shares.
+            for rooms in ((room - response / 1.5, room - prompt / 1.5, room), (prompt, response, math.inf)):
+                shapes |= {full, full.with_rooms(np.clip(rooms, smallest.rooms, full.rooms))}
+        return {smallest} | {x for x in shapes if x.memory(self.costs) <= self.largest.memory(self.costs)}

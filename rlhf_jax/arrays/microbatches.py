@@ -22,7 +22,7 @@ from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain_rows
 T = TypeVar("T")
 EMPTY = -1
 # Limits on the simulation that chooses the shapes, which keep it under a second or so.
-SIMULATED_BATCHES, SIMULATED_RESPONSES, SIMULATED_DEVICES = 24, 512, 4
+SIMULATED_BATCHES, SIMULATED_RESPONSES, SIMULATED_DEVICES = 64, 512, 4
 
 
 class TypicalLengths(NamedTuple):
@@ -35,7 +35,9 @@ class TypicalLengths(NamedTuple):
 
     def batch(self, random: np.random.RandomState, batch: Shape) -> Lengths:
         """Draws the lengths of one batch."""
-        count, width = random.randint(batch.rows) + 1 if self.skips else batch.rows, batch.response_width
+        count, width = batch.rows, batch.response_width
+        if self.skips and random.rand() < 0.5:
+            count = random.randint(count) + 1
         prompts, responses = np.full(count, batch.prompt_width), np.full((count, batch.group), width)
         if self.prompts is not None:
             rows = random.randint(len(self.prompts), size=count)
@@ -106,11 +108,11 @@ class Microbatcher:
         group = batch.group if whole else min(batch.group, self.limit)
         largest = Shape.padded(max(self.limit // group, 1), group, *batch.widths)
         share = Shape.padded(math.ceil(batch.rows / devices), batch.group, *batch.widths)
-        if share.size(1) <= min(4 * self.costs.overhead, largest.size(1)):
+        if share.memory(self.costs) <= min(4 * self.costs.overhead, largest.memory(self.costs)):
             return (share,)  # the batch is too small to gain from packing
         simulated = min(devices, SIMULATED_DEVICES)
         prompts = math.ceil(min(batch.rows * simulated / devices, SIMULATED_RESPONSES / batch.group))
-        count = min(max(SIMULATED_RESPONSES // (prompts * batch.group), 8), SIMULATED_BATCHES)
+        count = min(max(2 * SIMULATED_RESPONSES // (prompts * batch.group), 8), SIMULATED_BATCHES)
         # `RandomState` draws the same numbers in every NumPy version, so a resumed run gets the same shapes.
         random = np.random.RandomState(0)
         batches = [self.lengths.batch(random, batch._replace(rows=prompts)) for _ in range(count)]

@@ -25,10 +25,12 @@ def costs_of(*models: "Model") -> Costs:
     def costs(model: Model) -> Costs:
         if not isinstance(model, Transformer):  # a user's module computes its padding like any other token
             return Costs(1, 1, overhead)
+        unshared = 0.25 if model.arch.causal and not model.arch.encoder else 1
         if model.attention == "plain" or any(block.recurrence for block in model.arch.blocks):
-            return Costs(0.25, 1, overhead)
+            return Costs(0.25, 1, overhead, unshared)
         # The tiled kernel reads packed tokens. The others skip the padding, but every layer has to store it.
-        return Costs(0.02, 0.05, overhead) if model.attention == "tiled" else Costs(0.1, 0.25, overhead)
+        padding = (0.005, 0.05) if model.attention == "tiled" else (0.1, 0.25)
+        return Costs(*padding, overhead, unshared)
 
     return max(map(costs, models), default=Costs(0, 0, overhead))
 

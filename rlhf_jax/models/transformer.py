@@ -434,7 +434,7 @@ class Transformer:
             x, layer_kv, chosen = _run(block, self.remat, weights, x, metadata, *state)
             keys_values.append(layer_kv)
             if block.arch.experts and metadata.lengths is not None:
-                chosen = metadata.packing.unpack(chosen[:, :, -metadata.packing.size :])
+                chosen = metadata.packing.unpack(metadata.split(chosen)[1])
                 live = jnp.arange(chosen.shape[2]) < metadata.lengths[..., None]
                 hits = chosen[..., None] == jnp.arange(block.arch.experts.count)
                 routed.append((hits & live[..., None, None]).sum((2, 3)))
@@ -461,7 +461,8 @@ class Transformer:
         if frozen.depth == depth:
             return frozen
         slots = frozen.response.shape[2]
-        prompt_metadata = _self_metadata(self._cached_mask(s.prompt_mask), s.capacity.prompt)
+        prompt_mask = self._cached_mask(s.prompt_mask)
+        prompt_metadata = _self_metadata(prompt_mask, s.capacity.prompt)
         metadata = self._with_bias(params, self._response_metadata(s.prompt_mask, slots))
         live = live_slots(s.response_mask, slots)
         metadata = metadata._replace(lengths=live.sum(-1), packing=Packing.of(live, s.capacity.response))
@@ -470,10 +471,13 @@ class Transformer:
         # Prompt and response tokens are concatenated, so that they share each matmul. The last block runs
         # them separately, because it needs only the prompt's keys and values, not the prompt's output.
         joint = frozen.depth if self.arch.encoder else max(min(depth, self.arch.layers - 1), frozen.depth)
-        both = jnp.concatenate([prompt, response], 2)
-        joint_metadata = metadata._replace(prompt=prompt_metadata)
-        both, _, lower_routed = self._layers(params, range(frozen.depth, joint), both, joint_metadata)
-        prompt, response = jnp.split(both, [prompt_metadata.packing.size], 2)
+        real = [prompt_metadata.packing.pack(prompt_mask[:, None]), metadata.packing.pack(live)]
+        packing = Packing.of(jnp.concatenate(real, 2), s.capacity.total)
+        both = metadata._replace(prompt=prompt_metadata, joint=packing)
+        x, _, lower_routed = self._layers(
+            params, range(frozen.depth, joint), both.join(prompt, response), both
+        )
+        prompt, response = both.split(x)
         prompt, prompt_kv = self._prompt_layers(params, range(joint, depth), prompt, prompt_metadata)
         response, _, upper_routed = self._layers(params, range(joint, depth), response, metadata, prompt_kv)
         response = metadata.packing.unpack(response)

@@ -359,7 +359,7 @@ class Memory:
         _, group, prompt, response = self.shape
         batch = bins.Shape.padded(prompts, group, prompt, response)
         shapes = microbatcher.shapes(batch, self.trainer.whole_groups)
-        size = max(x.size(microbatcher.costs.padding_memory) for x in shapes)
+        size = max(x.memory(microbatcher.costs) for x in shapes)
         return min(math.ceil(size / (prompt / group + response)), max(microbatcher.limit, shapes[0].group))
 
     def _tokens(self, rows: int) -> int:

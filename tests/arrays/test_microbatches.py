@@ -10,7 +10,7 @@ from rlhf_jax.arrays.bins import Costs
 from rlhf_jax.arrays.microbatches import Microbatcher, TypicalLengths, map_microbatches, sum_microbatches
 from rlhf_jax.parallel import sharding
 
-COSTS = Costs(padding_time=0.02, padding_memory=0.05, overhead=16)
+COSTS = Costs(padding_time=0.02, padding_memory=0.05, overhead=16, unshared=0.25)
 
 
 def batch_of(prompts, responses, prompt_width, response_width):
@@ -21,7 +21,7 @@ def batch_of(prompts, responses, prompt_width, response_width):
 
 
 def tokens_computed(schedule):
-    sizes = (sum(shape.capacity[:2]) for shape in schedule.shapes)
+    sizes = (shape.capacity.total for shape in schedule.shapes)
     return sum(size * count for size, count in zip(sizes, schedule.counts, strict=True))
 
 
@@ -55,7 +55,13 @@ def test_every_needed_response_is_packed_once_and_fits(seed):
                 assert not whole or all(row[0] < 0 or (row % group == np.arange(group)).all() for row in rows)
                 of_prompts = np.where(rows[:, 0] >= 0, prompt[rows[:, 0] // group], 1)
                 slots = np.minimum(np.where(rows >= 0, response.ravel()[rows], 0) + 1, widths[1])
-                used = of_prompts.sum(), slots.sum(), of_prompts.max(), slots.max()
+                used = (
+                    of_prompts.sum(),
+                    slots.sum(),
+                    of_prompts.max(),
+                    slots.max(),
+                    of_prompts.sum() + slots.sum(),
+                )
                 assert (np.array(used) <= shape.capacity).all()
         assert sorted(packed) == np.flatnonzero(needed).tolist()
     assert len(layouts) == 1
@@ -74,7 +80,7 @@ def test_one_long_row_in_the_data_does_not_slow_the_other_batches(costs, long_si
     def cost():
         batcher = Microbatcher(8, costs, TypicalLengths(lengths[0], lengths[1, :, None]))
         schedule = batcher.schedule(batch_of(lengths[0, 1:9], lengths[1, 1:9, None], *lengths.max(1)))
-        return np.dot([x.size(costs.padding_time) for x in schedule.shapes], schedule.counts)
+        return np.dot([x.time(costs) for x in schedule.shapes], schedule.counts)
 
     without = cost()
     lengths[long_side, 0] = 4000

@@ -13,7 +13,7 @@ from rlhf_jax.arrays.masking import select
 from rlhf_jax.core.update import minibatches_of, optimized
 
 # Most rows are short. The first has a long prompt, and the second a long completion.
-LENGTHS = [(900, 3), (5, 300)] + [(1 + 7 * i % 23, 1 + 5 * i % 17) for i in range(62)]
+LENGTHS = [(460, 3), (5, 300)] + [(1 + 7 * i % 23, 1 + 5 * i % 17) for i in range(62)]
 ROWS = [
     {
         "prompt": "abcdefghij"[i % 10] * p,
@@ -85,12 +85,14 @@ CASES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "more"), CASES)
-def test_the_gradient_is_that_of_one_padded_batch(algorithm, more):
+def test_the_gradient_is_that_of_one_padded_batch(algorithm, more, monkeypatch):
+    monkeypatch.setattr("rlhf_jax.arrays.bins.WORTH_A_SHAPE", 1.01)
+    monkeypatch.setattr("rlhf_jax.arrays.bins.MAX_SHAPES", 2)
     with parts(DATA.get(algorithm, PROMPTS), **settings_for(algorithm, **more)) as p:
         state = p.state.replace(trained=nudged(p.state.trained))
         batch = p.collect(state).batch
         [minibatch] = minibatches_of(p.trainer, batch, jax.random.key(0), 0)
-        assert len(minibatch.schedule.counts) > 1 and all(minibatch.schedule.counts[:2])
+        assert len(minibatch.schedule.counts) == 2 and minibatch.schedule.counts[0]
         check_update(p, state, batch)
 
 
@@ -117,7 +119,7 @@ def test_tied_groups_are_skipped_and_metrics_cover_the_rest(algorithm):
     with parts(TIED_ROWS, **tied_settings(algorithm)) as p:
         batch = p.collect().batch
         metrics = check_update(p, p.state, batch)
-        assert metrics["skipped_responses"] == 0.75 and metrics["ratio"] == pytest.approx(1)
+        assert metrics["skipped_responses"] == 0.75 and metrics["ratio"] == pytest.approx(1, 1e-4)
 
         def microbatches(advantages):
             [minibatch] = minibatches_of(

@@ -78,7 +78,7 @@ def self_attention(
     if in_tiles:
         # For the tiled kernel, prompt and response tokens were packed into one row. Extract the responses'
         # keys and values as padded rows, which is the form that callers expect.
-        packed = (_merge_heads(x, layout)[:, :, -metadata.packing.size :] for x in kv)
+        packed = (metadata.split(_merge_heads(x, layout))[1] for x in kv)
         kv = KeyValues(*(split_heads(x, metadata, arch) for x in packed))
     return _merge_heads(y, layout), kv
 
@@ -97,10 +97,10 @@ def prompt_first(
     """Runs `mix` (attention or a recurrence) first on any prompt tokens, then on the response tokens."""
     if metadata.prompt is None:
         return mix(inputs, metadata, prompt_kv)
-    prompt, response = zip(*(jnp.split(x, [metadata.prompt.packing.size], 2) for x in inputs), strict=True)
+    prompt, response = zip(*map(metadata.split, inputs), strict=True)
     prompt_output, prompt_kv = mix(prompt, metadata.prompt, None)
     y, state = mix(response, metadata._replace(prompt=None), prompt_kv)
-    return jnp.concatenate([prompt_output, y], 2), state
+    return metadata.join(prompt_output, y), state
 
 
 def for_decoding(

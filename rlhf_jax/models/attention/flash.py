@@ -339,8 +339,10 @@ def worth_tiling(metadata: AttentionMetadata) -> bool:
 
 def as_one_row(metadata: AttentionMetadata) -> AttentionMetadata:
     """Describes a device's packed prompts and responses as one long sequence, with segment ids."""
-    parts = [_packed_segments(x) for x in (metadata.prompt, metadata) if x is not None]
-    segments = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *parts)
+    ids = _packed_ids(metadata)
+    if metadata.prompt:
+        ids = jax.tree.map(metadata.join, _packed_ids(metadata.prompt), ids)
+    segments = Segments(*(x[:, 0] - 1 for x in ids))
     devices, size = segments.position.shape
     packing = Packing((devices, 1, size), devices, size)
     return AttentionMetadata(
@@ -348,7 +350,8 @@ def as_one_row(metadata: AttentionMetadata) -> AttentionMetadata:
     )
 
 
-def _packed_segments(metadata: AttentionMetadata) -> Segments:
+def _packed_ids(metadata: AttentionMetadata) -> Segments:
+    """Returns the packed tokens' `Segments` plus 1, since packing fills with 0."""
     batch, group, length = metadata.packing.shape
     segments, real = _prompt_segments(metadata.key_positions), metadata.key_positions[:, None] >= 0
     if metadata.prompt_positions is not None:
@@ -356,7 +359,7 @@ def _packed_segments(metadata: AttentionMetadata) -> Segments:
     if metadata.lengths is not None:
         real &= jnp.arange(length) < metadata.lengths[..., None]
     real = jnp.broadcast_to(real, metadata.packing.shape)
-    return Segments(*(metadata.packing.pack(jnp.where(real, x + 1, 0))[:, 0] - 1 for x in segments))
+    return Segments(*(metadata.packing.pack(jnp.where(real, x + 1, 0)) for x in segments))
 
 
 def _prompt_segments(positions: jax.Array) -> Segments:

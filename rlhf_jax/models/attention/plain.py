@@ -49,6 +49,7 @@ class AttentionMetadata(NamedTuple):
     packing: Any = None  # the `Packing` that converts the query tokens between packed and padded form
     # The prompts' attention metadata. Set only if prompt and response tokens are packed into one input.
     prompt: "AttentionMetadata | None" = None
+    joint: Any = None  # with `prompt`, the `Packing` that closes the gap between packed prompts and responses
     decode_batch: Any = None  # the `DecodeBatch` of a decoding step
     # The most tokens in any cached prompt. If it is set, a decoding step may skip the padding before them.
     longest_prompt: jax.Array | None = None
@@ -57,6 +58,15 @@ class AttentionMetadata(NamedTuple):
     # sets `window` and `cap` itself, so they stay Python numbers and are never traced by jit.
     window: int | None = None
     cap: float | None = None  # soft cap on the scores
+
+    def join(self, prompt: jax.Array, response: jax.Array) -> jax.Array:
+        """Puts packed prompt tokens and packed response tokens into one buffer."""
+        return self.joint.pack(jnp.concatenate([prompt, response], 2))
+
+    def split(self, x: jax.Array) -> list[jax.Array]:
+        """Undoes `join`. If the input has no prompt tokens, the first part is empty."""
+        x = self.joint.unpack(x) if self.prompt else x
+        return jnp.split(x, [x.shape[2] - self.packing.size], 2)
 
 
 class Partial(NamedTuple):
