@@ -44,7 +44,7 @@ def settings_for(algorithm, **more):
 
 def plain_gradient(p, trained, batch):
     """The gradient and the loss by definition: one forward pass on the padded batch, with plain attention."""
-    roles = p.trainer.roles
+    roles, trained = p.trainer.roles, jax.tree.map(jax.numpy.asarray, trained)
     plain = {
         name: dataclasses.replace(x, model=dataclasses.replace(x.model, attention="plain"))
         for name, x in roles.items()
