@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from rlhf_jax.arrays.batch import Capacity, Sequences, pad
+from rlhf_jax.arrays.batch import Sequences, pad
 from rlhf_jax.arrays.bins import Bin, Lengths, Shape, pack
 from rlhf_jax.arrays.buckets import bucket, power_of_two
 from rlhf_jax.models.architecture import Params
@@ -182,8 +182,7 @@ def _sequences(groups: dict[int, Group], shape: Shape) -> Sequences:
     width = shape.response_width - 1
     tokens, mask = (x.reshape(len(rows), shape.group, width) for x in pad(suffixes, width))
     prefixes = pad([row.prefix for row in rows], shape.prompt_width, left=True)
-    capacity = Capacity(*shape.capacity[:2])
-    return Sequences(*prefixes, tokens, mask, mask, capacity=capacity, rows_fit=True)  # type: ignore[arg-type]
+    return Sequences(*prefixes, tokens, mask, mask, capacity=shape.capacity, rows_fit=True)  # type: ignore[arg-type]
 
 
 def rounded_up(lengths: np.ndarray | int) -> np.ndarray:
