@@ -66,17 +66,15 @@ class Backlog(NamedTuple):
             def add_chunk(number: jax.Array, old: T) -> T:
                 slot = jnp.minimum(first + number * size, last)
                 length, prompt = jnp.minimum(last - slot, size), response // self.end.shape[1]
-                new = read_chunk(
-                    old, Chunk(_take(ids, slot[:, None] + jnp.arange(size)), length, slot, prompt)
-                )
+                chunk = Chunk(_take(ids, slot[:, None] + jnp.arange(size)), length, slot, prompt)
+                new = read_chunk(old, chunk)
                 return jax.tree.map(lambda x, y: jax.vmap(jnp.where)(length > 0, x, y), new, old)
 
             # The inner loop works on a copy of the rows. If the layers read the cache itself while it is
             # being overwritten, XLA would copy all of it for every chunk.
             chunks = jnp.maximum(lead // size, 1)
-            updated = jax.lax.fori_loop(
-                0, chunks, add_chunk, jax.tree.map(lambda x: _take_row(x, row), cache)
-            )
+            copied = jax.tree.map(lambda x: _take_row(x, row), cache)
+            updated = jax.lax.fori_loop(0, chunks, add_chunk, copied)
             cache = jax.tree.map(lambda x, new: _put_row(x, row, new), cache, updated)
             is_read = jnp.arange(end.shape[1]) == response[:, None]
             return cache, jnp.minimum(start + is_read * chunks * size, end)
