@@ -33,6 +33,7 @@ from rlhf_jax.data.tokens import length
 from rlhf_jax.errors import UserError
 from rlhf_jax.parallel import hosts
 from rlhf_jax.settings import POSITIVE, Range, setting
+from rlhf_jax.status import status
 
 MAX_HOLDOUT = 1000  # the maximum number of training prompts that are held out for validation
 MAX_NOTES = 20  # the maximum number of warnings about unused data that are logged per data set
@@ -295,7 +296,8 @@ class Datasets:
         renamed = field.startswith("data.") and not (isinstance(source, str) and source in self._builtin)
         columns = Columns(self._settings.columns if renamed else (), self._settings.text_columns)
         model = encoder.model
-        examples = load(self.open(source, field, columns), columns, encoder)
+        with status(f"Reading and tokenising {field}"):
+            examples = load(self.open(source, field, columns), columns, encoder)
         self._encoders[field] = encoder
         summary = examples.summary
         if encoder.kind == "pairs" and summary.filled.get("margin") and "margin" not in summary.numeric:

@@ -20,6 +20,7 @@ from rlhf_jax.models.architecture import Architecture, Head, Params
 from rlhf_jax.models.layers import ACTIVATIONS
 from rlhf_jax.models.transformer import shapes_of
 from rlhf_jax.parallel import sharding
+from rlhf_jax.status import status
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -213,7 +214,7 @@ class Pretrained:
         """
         types = flatten_dict(like or self.shapes(), sep="/")
         leaves: dict[str, jax.Array] = {}
-        with self._named_errors():
+        with self._named_errors(), status(f"Loading the weights of {self.name}"):
             for path, leaf in self._leaves().items():
                 leaves |= sharding.place({path: np.ascontiguousarray(leaf.read(), types[path].dtype)})
         return unflatten_dict(leaves, sep="/")
@@ -354,7 +355,8 @@ class Pretrained:
             arch = self._stored_arch
             tokenizer = tiny.tokenizer(add_eos=arch.encoder is not None, size=arch.vocab_size)
         else:
-            tokenizer = vocabulary.load_tokenizer(files)
+            with status(f"Loading the tokenizer of {files}"):
+                tokenizer = vocabulary.load_tokenizer(files)
         if self.chat_template:
             tokenizer.chat_template = self.chat_template
         new_ids = vocabulary.add_tokens(tokenizer, self.added_tokens) if self.added_tokens else range(0)

@@ -16,6 +16,7 @@ from rlhf_jax.core.update import Best, State, optimized
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.status import status
 from rlhf_jax.workdir.folders import UNWRITABLE, AnyPath, as_epath, is_remote, unwritable
 
 StateParts = Any  # a `State`, or a dict with some of its fields
@@ -163,7 +164,8 @@ def _restore(folder: AnyPath, step: int, like: StateParts) -> StateParts:
     target = sharding.abstract(like)
     how = ocp.checkpoint_utils.construct_restore_args(target)
     request = ocp.args.PyTreeRestore(target, restore_args=how, partial_restore=not isinstance(like, State))
-    return _read(folder, step, lambda checkpointer, path: checkpointer.restore(path, args=request))
+    with status("Reading a checkpoint"):
+        return _read(folder, step, lambda checkpointer, path: checkpointer.restore(path, args=request))
 
 
 def shapes(folder: AnyPath, step: int) -> dict[str, tuple[int, ...]]:

@@ -14,6 +14,7 @@ import math
 import os
 import re
 import statistics
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -33,6 +34,7 @@ from rlhf_jax.rewards.text import plain
 from rlhf_jax.workdir.folders import AnyPath
 
 PUBLISH_EVERY = 60  # seconds between uploads of the logs to a bucket
+STATUS_DELAY = 1.0  # seconds that an activity must last before it is shown
 HEADLINE = ("reward", "kl", "loss", "accuracy")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -206,9 +208,33 @@ class Display(logging.Handler):
         super().__init__(logging.WARNING)
         self.console = Console(quiet=quiet, highlight=False, markup=False, emoji=False)
         self._warned: set[str] = set()
+        self._activities: set[str] = set()  # those that have been printed
+        self._bar: Progress | None = None  # the progress bar, while a terminal or notebook shows one
 
     def say(self, text: str, style: str = "") -> None:
         self.console.print(self._text(text, style), soft_wrap=True)
+
+    @contextlib.contextmanager
+    def status(self, activity: str) -> Iterator[None]:
+        """Shows `activity` if the `with` block is slow: beside the progress bar, or else once, as a line."""
+
+        def show() -> None:
+            if bar := self._bar:
+                [task] = bar.tasks
+                cleanup.callback(bar.update, task.id, description=task.description)
+                bar.update(task.id, description=f"{activity}...", refresh=True)
+            elif activity not in self._activities:
+                self._activities.add(activity)
+                self.say(f"{activity}...", "dim")
+
+        timer = threading.Timer(STATUS_DELAY, show)
+        with contextlib.ExitStack() as cleanup:
+            timer.start()
+            try:
+                yield
+            finally:
+                timer.cancel()
+                timer.join()
 
     def emit(self, record: logging.LogRecord) -> None:
         """Shows each kind of warning once, since most would repeat at every step."""
@@ -247,7 +273,7 @@ class Display(logging.Handler):
         columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
         seconds: list[float] = []
         with Progress(*columns, console=self.console, disable=not live, refresh_per_second=2) as bar:
-            task = bar.add_task("compiling the first step", total=steps, completed=start)
+            task = bar.add_task("", total=steps, completed=start)
 
             def advance(step: int, metrics: Mapping[str, float]) -> None:
                 seconds.append(metrics["time/step"])
@@ -259,7 +285,11 @@ class Display(logging.Handler):
                 if not live:
                     self.say(f"step {step}/{steps}  {line}")
 
-            yield advance
+            self._bar = bar if live else None
+            try:
+                yield advance
+            finally:
+                self._bar = None
 
     def samples(self, step: int, samples: Sequence[Sample]) -> None:
         rows = []

@@ -1,7 +1,9 @@
 import io
 import re
 import sys
+import threading
 
+from rlhf_jax.workdir import logs
 from rlhf_jax.workdir.logs import Display
 
 
@@ -26,3 +28,34 @@ def test_a_terminal_gets_a_bar_with_reward_kl_and_time_left(monkeypatch, capsys)
             advance(step, {"reward": 0.25, "kl": 1.5, "time/step": seconds})
     shown = re.sub(r"\x1b\[[\d;?]*\w", "", capsys.readouterr().out)
     assert "2/32 reward 0.250  kl 1.500  0:01:30 left" in shown and "step 2/32" not in shown
+
+
+def be_slow(display, activity):
+    """Stays in the activity until the display has had its chance to show it."""
+    with display.status(activity):
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):
+                thread.join()
+
+
+def test_a_log_names_each_slow_activity_once_and_no_quick_one(monkeypatch, capsys):
+    display = Display()
+    monkeypatch.setattr(logs, "STATUS_DELAY", 1000)
+    with display.status("Reading"):
+        pass
+    monkeypatch.setattr(logs, "STATUS_DELAY", 0)
+    with display.progress(0, 2):
+        be_slow(display, "Validating")
+        be_slow(display, "Validating")
+    be_slow(Display(quiet=True), "Loading")
+    assert capsys.readouterr().out.strip() == "Validating..."
+
+
+def test_a_bar_names_an_activity_only_while_it_lasts(monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setattr(logs, "STATUS_DELAY", 0)
+    with (display := Display()).progress(0, 2) as advance:
+        advance(1, {"loss": 0.5, "time/step": 1.0})
+        be_slow(display, "Validating")
+    shown = re.sub(r"\x1b\[[\d;?]*\w", "", capsys.readouterr().out)
+    assert "1/2 Validating..." in shown and shown.strip().endswith("1/2 loss 0.500")
