@@ -237,8 +237,9 @@ def fingerprint(params: Params, more: object = None) -> str:
     The weights' bits are summed as integers, which is exact, so sharding does not change the hash.
     """
     leaves = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, Lazy))
-    sums = jax.device_get(_checksums([None if isinstance(x, Lazy) else x for x in leaves]))
-    sums = [_checksum(x.read()) if total is None else total for x, total in zip(leaves, sums, strict=True)]
+    # Hash one array at a time, so that a deep model compiles only a small program for each distinct shape.
+    on_device = jax.jit(_checksum)
+    sums = jax.device_get([_checksum(x.read()) if isinstance(x, Lazy) else on_device(x) for x in leaves])
     text = json.dumps(more, sort_keys=True)
     return hashlib.sha256(np.array(sums, np.uint32).tobytes() + text.encode()).hexdigest()[:16]
 
@@ -251,8 +252,3 @@ def _checksum(x: Any) -> Any:
         factors = np.arange(size, dtype=np.uint32) * np.uint32(2 * 40503 ** (axis + 1) % 2**32) + 1
         bits *= np.expand_dims(factors, [a for a in range(x.ndim) if a != axis])
     return bits.sum(dtype=np.uint32)
-
-
-@jax.jit
-def _checksums(leaves: list) -> list:
-    return jax.tree.map(_checksum, leaves)
