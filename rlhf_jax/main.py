@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import gc
 import logging
 import os
 import re
@@ -16,7 +17,7 @@ from rlhf_jax.config.recipes import load_config, recorded, shipped_recipes
 from rlhf_jax.credentials import redact
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.parallel import hosts
-from rlhf_jax.run.session import safe_interrupts
+from rlhf_jax.run.session import exit_if_compiling, safe_interrupts
 from rlhf_jax.workdir.artifacts import refuse_users_file
 from rlhf_jax.workdir.folders import AnyPath, as_path, holds_run
 from rlhf_jax.workdir.logs import printable
@@ -38,11 +39,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if argv is None:  # only when this is the program itself, and not when Python code calls it
         _hide_abandoned_transfers()
+        # Imports and tracing create millions of lasting objects, which each full collection would scan.
+        gc.set_threshold(*gc.get_threshold()[:2], 100)
+    status = _exit_status(args, flags, may_exit=argv is None)
+    if argv is None and status:
+        exit_if_compiling(status)
+    return status
+
+
+def _exit_status(args: argparse.Namespace, flags: list[str], *, may_exit: bool) -> int:
     try:
         if args.mode == "selftest":
             return _selftest(args, flags)
         # When `main` is called from Python code, the Ctrl-C handler must not exit the caller's process.
-        with safe_interrupts(may_exit=argv is None):
+        with safe_interrupts(may_exit=may_exit):
             stopped = _run(args, flags)
     except (UserError, DivergenceError) as error:
         print(f"Error: {printable(redact(str(error)))}", file=sys.stderr)

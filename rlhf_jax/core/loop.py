@@ -1,10 +1,8 @@
 """The training loop: step, validate, log, save. A step depends only on the state, seed and step number."""
 
 import contextlib
-import ctypes
 import logging
 import math
-import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.arrays.batch import Batch, Metrics, merged
 from rlhf_jax.arrays.estimates import nan_mean
+from rlhf_jax.core.compiler import compile_times, return_free_memory
 from rlhf_jax.core.roles import LOGITS_CHUNK
 from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import SAMPLER_GAP, Best, State, StepResult
@@ -24,12 +22,11 @@ from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.settings import POSITIVE, setting
+from rlhf_jax.status import status
 
 MAX_WEIGHT = 1e6  # a run has diverged if a weight, or the norm of an update, exceeds this
 # Training fails if every reward is None during the first `MAX_UNSCORED_STEPS` steps.
 MAX_UNSCORED_STEPS = 8
-_LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
-_COMPILING = "/jax/core/compile/backend_compile_duration"
 
 log = logging.getLogger("rlhf_jax")
 
@@ -76,11 +73,13 @@ class Selection:
         return bool(self.every) and (step % self.every == 0 or step == steps)
 
     def update(self, best: Best, step: int, figures: Mapping[str, float]) -> Best:
+        """Returns the record after one more validation, as NumPy scalars, which need no compilation."""
+        best = jax.device_get(best)
         if self.metric is None:
             return best
-        score = jnp.float32(figures.get(self.metric, math.nan) * (-1 if self.lower_is_better else 1))
+        score = np.float32(figures.get(self.metric, math.nan) * (-1 if self.lower_is_better else 1))
         if score > best.score:
-            return Best(score, jnp.int32(step), jnp.int32(0))
+            return Best(score, np.int32(step), np.int32(0))  # type: ignore[arg-type]
         return best._replace(waited=best.waited + 1)
 
     def exhausted(self, best: Best) -> bool:
@@ -126,9 +125,10 @@ class Loop:
 
                 validation = {}
                 if self.selection.due(step, self.steps) and not divergence:
-                    validation = callbacks.validate(state)
+                    with status("Validating"):
+                        validation = callbacks.validate(state)
                     best = self.selection.update(state.best, step, validation)
-                    state = state.replace(best=jax.device_put(best, sharding.tree_shardings(best)))
+                    state = state.replace(best=sharding.place(best))
                 callbacks.log(step, metrics, samples, validation)
 
                 if divergence:
@@ -236,25 +236,13 @@ def _diagnosis(result: StepResult) -> str:
 @contextlib.contextmanager
 def _costs() -> Iterator[dict[str, float]]:
     """Yields a dict that receives the `with` block's run time, compile time and peak memory."""
-    costs, started = {"time/compile": 0.0}, time.perf_counter()
-
-    def on_event(event: str, duration_secs: float, **_: object) -> None:
-        if event in (_LOWERING, _COMPILING):  # loading a program from the cache counts as compiling
-            costs["time/compile"] += duration_secs
-        if event == _COMPILING and duration_secs > 1:
-            return_free_memory()
-
-    jax.monitoring.register_event_duration_secs_listener(on_event)
-    try:
+    costs: dict[str, float] = {}
+    started = time.perf_counter()
+    with compile_times() as seconds:
         yield costs
-    finally:
-        jax.monitoring.unregister_event_duration_listener(on_event)
+    costs["time/compile"] = sum(seconds, 0.0)
+    if costs["time/compile"] > 1:
+        return_free_memory()
     costs["time/step"] = time.perf_counter() - started
     if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
         costs["memory/peak"] = peak
-
-
-def return_free_memory() -> None:
-    """Returns freed heap memory to the OS. glibc would keep about 0.5 GB after compiling a deep model."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

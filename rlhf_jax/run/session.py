@@ -21,12 +21,13 @@ from ml_collections import ConfigDict
 from rlhf_jax import hooks
 from rlhf_jax.config import record
 from rlhf_jax.config.checks import check, without_effect
-from rlhf_jax.core.loop import return_free_memory
+from rlhf_jax.core.compiler import is_compiling, return_free_memory
 from rlhf_jax.credentials import redact
 from rlhf_jax.data.datasets import cache_folder
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.matmul import precision
 from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.status import reporting_to
 from rlhf_jax.workdir.folders import AnyPath, is_remote
 from rlhf_jax.workdir.logs import Display
 
@@ -54,7 +55,7 @@ def session(config: ConfigDict, *, training: bool = True, runs_code: bool = True
             _set_up_compilation_cache()
             for message in without_effect(config) if training else ():
                 log.warning(message, extra={"kind": message})
-            with hooks.importing_once(), safe_interrupts():
+            with hooks.importing_once(), safe_interrupts(), reporting_to(display.status):
                 yield display
         return_free_memory()
     except Exception as error:
@@ -150,6 +151,16 @@ def exit_if_terminated(workdir: AnyPath | None) -> None:
 
 def note_terminated(workdir: AnyPath | None) -> None:
     _terminated[:] = [str(workdir)]
+
+
+def exit_if_compiling(status: int) -> None:
+    """Ends the process at once if Python would otherwise wait for a background compilation to finish."""
+    # After an error, several hosts exit in the usual way, so that each has time to print its message.
+    if is_compiling() and (status > 128 or jax.process_count() == 1):
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError):
+                stream.flush()
+        os._exit(status)
 
 
 @contextlib.contextmanager
