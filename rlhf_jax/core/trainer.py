@@ -16,6 +16,7 @@ from rlhf_jax.arrays.batch import Batch, Experience, Sequences, response_mean, t
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.microbatches import Microbatch, Microbatcher, Schedule, TypicalLengths, map_microbatches
 from rlhf_jax.core.algorithm import AdvantageWeighted, Algorithm, Settings, Term, Terms, UpdateSettings
+from rlhf_jax.core.compiler import Compiler
 from rlhf_jax.core.roles import LOGITS_CHUNK, Forward, Roles
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import k3
@@ -76,6 +77,7 @@ class Trainer:
     optimizer: "AdamW" = None  # type: ignore[assignment]
     data: "Datasets" = None  # type: ignore[assignment]
     seed: int = 0
+    compiler: Compiler = dataclasses.field(default_factory=Compiler)  # shared by copies of the trainer
 
     # These fields are used only by algorithms that generate text, whether in training or in evaluation.
     sampler: Sampler = None  # type: ignore[assignment]
@@ -189,18 +191,19 @@ class Trainer:
         that a sweep over them compiles once. `fn` gets a copy of the trainer in which those coefficients are
         tracers.
         """
-        if fn not in self._programs:
+        key = fn, jax.tree.structure(options)  # the tree of `out_shardings` may differ after a dry run
+        if key not in self._programs:
 
             def program(*args: Any, coefficients: dict[str, Floats]) -> T:
                 return fn(self._with_coefficients(coefficients), *args)
 
             program.__name__ = fn.__name__
-            self._programs[fn] = self.program(phase, jax.jit(program, **options))
-        return functools.partial(self._programs[fn], coefficients=self._coefficients)
+            self._programs[key] = self.program(phase, jax.jit(program, **options))
+        return functools.partial(self._programs[key], coefficients=self._coefficients)
 
     def program(self, phase: str, jitted: jax.stages.Wrapped) -> Callable:
-        """Returns `jitted` unchanged. Memory estimation overrides this method to compile but not run."""
-        return jitted
+        """Returns a function that calls `jitted` through `self.compiler`, which can compile it ahead."""
+        return functools.partial(self.compiler.call, phase, jitted)
 
     def _with_coefficients(self, coefficients: dict[str, Floats]) -> "Trainer":
         traced = copy.copy(self)
