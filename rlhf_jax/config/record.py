@@ -60,8 +60,12 @@ def make(config: ConfigDict, steps: int, fingerprints: Mapping[str, str], given:
         "steps": steps,
         "fingerprints": dict(fingerprints),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
-        "devices": [device.device_kind for device in jax.sharding.get_mesh().devices.flat],
+        "devices": devices(),
     }
+
+
+def devices() -> list[str]:
+    return [device.device_kind for device in jax.sharding.get_mesh().devices.flat]
 
 
 def read(workdir: AnyPath) -> Record:

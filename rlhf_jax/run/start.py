@@ -5,7 +5,6 @@ continues from an earlier "parent" run, usually with other settings.
 """
 
 import contextlib
-import functools
 import logging
 import os
 from dataclasses import dataclass
@@ -27,7 +26,9 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.run import workdirs
+from rlhf_jax.run.precompile import precompile
 from rlhf_jax.run.prepare import Run
+from rlhf_jax.tools.dry_run import state_shapes
 from rlhf_jax.workdir import artifacts, checkpoints
 from rlhf_jax.workdir.folders import AnyPath, Workdir, as_path, holds_run, is_remote
 from rlhf_jax.workdir.logs import Display, read_lines, to_json, write_atomically, write_json
@@ -68,6 +69,7 @@ class RunRecord:
 
 
 class Start(NamedTuple):
+    run: Run  # with the microbatch size of the run that it resumes
     frozen: Params
     initial: Params  # the trainable weights before any training
     state: State
@@ -90,6 +92,12 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
     for line in run.data.describe():
         display.say(line)
 
+    run = run.with_microbatch_size(_microbatch_size(run, earlier, branch))
+    may_have_stopped_early = not branch and run.loop.selection.patience and _has_result(run, workdir)
+    if step < run.loop.steps and not may_have_stopped_early:
+        precompile(
+            run, validates=bool(run.loop.selection.every or (run.config.evaluation.before and not step))
+        )
     frozen, initial, fingerprints = _load_weights(run, fingerprints)
     current = _make_record(run, fingerprints, earlier, branch) | {"captured": code_fingerprints}
     edit_steps = [x for x in earlier.get("code_changes", ()) if x <= step] + ([step] if code_edits else [])
@@ -101,15 +109,15 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
 
     if branch:
         branch.check(fingerprints)
-        state = branch.restore(_state_shapes(run, initial), current)
+        state = branch.restore(state_shapes(run.trainer, initial), current)
         display.say(branch.describe() + _schedule_notice(run, earlier["steps"]))
     elif earlier:
         _refuse_changes(run, workdir, earlier, current, complete=True)
-        state = checkpoints.restore(workdir.checkpoints, step, _state_shapes(run, initial))
+        state = checkpoints.restore(workdir.checkpoints, step, state_shapes(run.trainer, initial))
         if run.loop.finished(state) and _has_result(run, workdir):
             _announce_finished(run, workdir, display, state, code_edits)
             code.trust(record.read_as_written(workdir.path))
-            return Start(frozen, initial, state, RunRecord(earlier, code, workdir), has_result=True)
+            return Start(run, frozen, initial, state, RunRecord(earlier, code, workdir), has_result=True)
         if 0 < int(state.best.step) <= workdirs.last_code_change(current):
             # The best validation score was measured before the user edited their code, so it is discarded.
             # The checkpoint that had this score is protected from deletion.
@@ -140,7 +148,7 @@ def start(run: Run, workdir: Workdir, display: Display, parent: "Parent | None" 
         workdir.publish()
     if branch:
         branch.copy_into(workdir, state)
-    return Start(frozen, initial, state, run_record, has_result=False)
+    return Start(run, frozen, initial, state, run_record, has_result=False)
 
 
 def _find_checkpoint(
@@ -183,25 +191,27 @@ def _load_weights(run: Run, data_fingerprints: dict[str, str]) -> tuple[Params, 
 def _make_record(run: Run, fingerprints: dict[str, str], earlier: Record, branch: "Branch | None") -> Record:
     current = record.make(run.config, run.loop.steps, fingerprints, run.data.given)
     current["plain_chat_template"] = run.networks.source.tokenizer.chat_template == PLAIN_TEMPLATE
-    # A resumed run keeps its microbatch size, so that its results are reproduced exactly. A new run that
-    # starts from a checkpoint keeps the size too, unless it changes a setting that affects memory.
-    is_resized = branch and any(name.startswith(_SIZING) for name in branch.changes)
-    keeps_size = earlier.get("devices") == current["devices"] and not is_resized
-    earlier_size = earlier.get("microbatch_size") if keeps_size else None
-    current["microbatch_size"] = run.config.train.microbatch_size or earlier_size or run.memory.sizes.update
+    current["microbatch_size"] = run.trainer.sizes.update
     if parents := branch.lineage if branch else earlier.get("parents"):
         current["parents"] = parents
     return current
 
 
-def _state_shapes(run: Run, initial: Params) -> State:
-    return jax.eval_shape(functools.partial(initial_state, run.trainer), initial)
+def _microbatch_size(run: Run, earlier: Record, branch: "Branch | None") -> int:
+    """Returns the update's microbatch size. A resumed run keeps its size, to reproduce its results exactly.
+
+    A branch keeps the size too, unless it changes a setting that affects memory.
+    """
+    is_resized = branch and any(name.startswith(_SIZING) for name in branch.changes)
+    keeps_size = earlier.get("devices") == record.devices() and not is_resized
+    earlier_size = earlier.get("microbatch_size") if keeps_size else None
+    return run.config.train.microbatch_size or earlier_size or run.memory.sizes.update
 
 
 def _first_state(run: Run, frozen: Params, initial: Params) -> State:
     if run.algorithm.initialize:
         initial = run.algorithm.initialize(run.trainer, frozen, initial)
-    shardings = sharding.tree_shardings(_state_shapes(run, initial))
+    shardings = sharding.tree_shardings(state_shapes(run.trainer, initial))
     return run.trainer.jit(initial_state, "load", out_shardings=shardings)(initial)
 
 

@@ -142,11 +142,10 @@ def _train(
     run: Run, workdir: Workdir, display: Display, on_step: OnStep | None, parent: Parent | None
 ) -> Result:
     stop = Stop(run.config.train.time_limit)
-    frozen, initial, state, record, has_result = start(run, workdir, display, parent)
+    run, frozen, initial, state, record, has_result = start(run, workdir, display, parent)
     if has_result:
         del initial
         return _stored_result(run, workdir, display, frozen, state, record)
-    run = run.with_microbatch_size(record.contents["microbatch_size"])
 
     assessment = Assessment(run, workdir, display, stop, frozen, state)
     with stop, contextlib.ExitStack() as cleanup:

@@ -10,7 +10,6 @@ import functools
 import importlib.util
 import math
 import os
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -21,19 +20,19 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, Mesh, NamedSharding
 
-from rlhf_jax.arrays.batch import Batch, Experience, Sequences
-from rlhf_jax.core import offline, online
+from rlhf_jax.arrays.batch import Batch, Sequences
+from rlhf_jax.core.compiler import PyTree
 from rlhf_jax.core.trainer import Trainer
-from rlhf_jax.core.update import State, initial_state, update
+from rlhf_jax.core.update import initial_state, update
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.forward import forward_evaluator
-from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling.decode import DECODE
+from rlhf_jax.tools.dry_run import batch_shapes, state_shapes
+from rlhf_jax.tools.hlo import HloProgram, collectives, kernel_count
 from rlhf_jax.tools.memory import Hardware, Memory
 from rlhf_jax.workdir.logs import Display
 
-PyTree = Any  # a tree of arrays or of their shapes
 MeshAxes = Mapping[str, Any]  # the `mesh` section of a config
 Plan = dict[str, Any]  # the contents of `plan.json`
 CUDNN = (9, 10)  # the cuDNN version to compile for
@@ -287,16 +286,6 @@ class Compiled(NamedTuple):
     seconds: float
 
 
-@dataclasses.dataclass(eq=False, kw_only=True)
-class _CompilingTrainer(Trainer):
-    """A trainer that compiles its jitted functions without running them. Each call returns only shapes."""
-
-    compile: Callable[..., PyTree]
-
-    def program(self, phase: str, jitted: jax.stages.Wrapped) -> Callable:
-        return functools.partial(self.compile, phase, jitted)
-
-
 def compile_phases(
     trainer: Trainer, memory: Memory, mesh: Mesh, on_compiled: Callable[[str], None]
 ) -> dict[str, list[Compiled]]:
@@ -305,13 +294,7 @@ def compile_phases(
     `mesh.abstract_mesh` must be the current mesh.
     """
     networks, hosts = memory.networks, memory.hardware.hosts
-    make_state = functools.partial(initial_state, trainer)
-    shapes = (
-        jax.eval_shape(make_state, memory.trained),
-        memory.frozen,
-        networks.loaded_shapes(),
-        memory.trained,
-    )
+    shapes = state_shapes(trainer, memory.trained), memory.frozen, networks.loaded_shapes(), memory.trained
     with jax.set_mesh(mesh):
         state, frozen, loaded, trained = sharding.abstract(shapes)
     host_mesh = mesh if hosts == 1 else sharding.mesh_of(list(mesh.devices.flat)[: mesh.size // hosts])
@@ -348,35 +331,26 @@ def compile_phases(
 
     key = jax.eval_shape(jax.random.key, 0)
     compile_("load", jit_like(networks.initial, trained), loaded, key, resident=reward_weights)
+    make_state = functools.partial(initial_state, trainer)
     compile_("load", jit_like(make_state, state), trained, resident=(frozen, reward_weights))
 
-    fields = {field.name: getattr(trainer, field.name) for field in dataclasses.fields(Trainer)}
-    fields["episodes"] = None  # episodes need the host between turns, so compile for single turns
-    trainer = _CompilingTrainer(**fields, compile=compile_)
-    batch = batch_shapes(trainer, frozen, state, blank_rows(memory), key)
+    # Episodes need the host between turns, so compile for single turns.
+    trainer = dataclasses.replace(trainer, episodes=None)
+    rows = blank_rows(memory)
+    with trainer.compiler.dry_run(compile_):
+        if not trainer.algorithm.online:
+            forward_evaluator(trainer).measure(frozen, state.trained, rows, 0)
+        batch = batch_shapes(trainer, frozen, state, rows, key)
+        update(trainer, frozen, state, batch, key, step=0)
     resident = state, frozen, reward_weights, batch.frozen_activations
     compile_reward = functools.partial(compile_, resident=resident, on=host_mesh)
     for model, params in zip(memory.reward_models, reward_weights, strict=True):
         with memory.on_one_host():
             model.plan(compile_reward, params)
-    update(trainer, frozen, state, batch, key, step=0)
 
     largest = next(x for x in jax.tree.leaves((state, frozen)) if x.shape == memory.largest_tensor.shape)
     compile_("export", jax.jit(sharding.replicate, out_shardings=NamedSharding(mesh, jax.P())), largest)
     return phases
-
-
-def batch_shapes(trainer: Trainer, frozen: Params, state: State, rows: Batch, key: jax.Array) -> Experience:
-    """Compiles the parts of a step that precede the optimizer update. Returns the training batch's shapes."""
-    if not trainer.algorithm.online:
-        forward_evaluator(trainer).measure(frozen, state.trained, rows, 0)
-        return offline.prepare(trainer, frozen, state.trained, rows)
-    rollout = online.generate(trainer, trainer.roles.policy(frozen, state.trained), rows, key, step=0)
-    batch = online.forward(trainer, frozen, state.trained, rollout).batch
-    zeros = np.zeros(batch.mask.shape, np.float32)
-    scores = {"scores": zeros[..., 0], "scored": zeros[..., 0] == 0, "token_scores": zeros}
-    batch = batch.replace(**scores, columns=rows.columns(trainer.group))
-    return trainer.jit(online.compute_advantages)(batch, state.carry)[0]
 
 
 def blank_rows(memory: Memory) -> Batch:
@@ -399,58 +373,3 @@ def _device_bytes(tree: PyTree) -> int:
     """Returns the bytes on one device. An array that appears twice in the tree counts once."""
     arrays = {id(x): x for x in jax.tree.leaves(tree) if isinstance(x, jax.ShapeDtypeStruct)}
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays.values())
-
-
-# Reading a compiled program's HLO text, to count the kernels and the collectives in a loop
-
-COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
-# HLO operations that launch no kernel. `while` is not listed, as `HloProgram.loops` replaces it by its body.
-_FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "partition-id")
-_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%?[\w.\-]+ = (.*?) ([\w\-]+)\((.*)$", re.M)
-_CALLED = re.compile(r"\b(?:body|condition|calls|to_apply|\w+_computation)=%?([\w.\-]+)")
-
-
-class Instruction(NamedTuple):
-    result: str  # the output's type, such as `bf16[8,128]{1,0}`, or a tuple of such types
-    operation: str
-    rest: str  # the instruction's operands and attributes, as text
-
-    @property
-    def bytes(self) -> int:
-        arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", self.result)
-        return sum(int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", x))) for bits, x in arrays)
-
-
-class HloProgram:
-    def __init__(self, text: str) -> None:
-        computations = re.findall(r"^(?:ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}", text, re.S | re.M)
-        self._computations = {name: _instructions(body) for name, body in computations}
-
-    def loops(self, scope: str) -> list[list[Instruction]]:
-        """Returns the HLO instructions in the body of each loop directly inside `jax.named_scope(scope)`.
-
-        The body of a nested loop is included once.
-        """
-        in_scope = re.compile(rf'op_name="[^"]*\b{scope}\)*/while"')
-        loops = (x for body in self._computations.values() for x in body if x.operation == "while")
-        return [list(self._executed(_CALLED.findall(x.rest))) for x in loops if in_scope.search(x.rest)]
-
-    def _executed(self, names: list[str]) -> Iterator[Instruction]:
-        for x in (x for name in names for x in self._computations[name]):
-            if x.operation in ("while", "call", "async-start"):
-                yield from self._executed(_CALLED.findall(x.rest))
-            else:
-                yield x
-
-
-def _instructions(body: str) -> list[Instruction]:
-    return [Instruction(*parts) for parts in _INSTRUCTION.findall(body)]
-
-
-def kernel_count(instructions: list[Instruction]) -> int:
-    return sum(x.operation not in _FREE and not x.operation.endswith("-done") for x in instructions)
-
-
-def collectives(instructions: list[Instruction]) -> list[Instruction]:
-    """Returns the collective operations. Each one's `bytes` is the size of its result on one device."""
-    return [x for x in instructions if x.operation.removesuffix("-done") in COLLECTIVES]

@@ -11,7 +11,7 @@ from rlhf_jax.main import main
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling import sampler
 from rlhf_jax.sampling.decode import DECODE
-from rlhf_jax.tools.plan import HloProgram, collectives, kernel_count
+from rlhf_jax.tools.hlo import HloProgram, collectives, kernel_count
 
 pytestmark = pytest.mark.gpu_compiler
 VOCABULARY, WIDTH, LAYERS = 8192, 512, 2

@@ -16,8 +16,9 @@ from rlhf_jax.core.update import initial_state, update
 from rlhf_jax.models.matmul import precision
 from rlhf_jax.parallel import sharding
 from rlhf_jax.run.prepare import set_up
+from rlhf_jax.tools.dry_run import batch_shapes
 from rlhf_jax.tools.memory import Hardware
-from rlhf_jax.tools.plan import batch_shapes, blank_rows
+from rlhf_jax.tools.plan import blank_rows
 
 KINDS = {"tpu": "TPU v5 lite", "gpu": "NVIDIA H100 80GB HBM3"}
 

@@ -20,8 +20,9 @@ from rlhf_jax.parallel import sharding
 from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
 from rlhf_jax.sampling.sampler import Layout
+from rlhf_jax.tools.hlo import HloProgram, collectives, kernel_count
 from rlhf_jax.tools.memory import HEADROOM, Hardware
-from rlhf_jax.tools.plan import HloProgram, collectives, compile_phases, kernel_count
+from rlhf_jax.tools.plan import compile_phases
 
 GPU = jax.sharding.AbstractDevice("a GPU", None, "gpu")
 

@@ -16,7 +16,7 @@ from rlhf_jax import functional as F
 from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.arrays.packing import refill
 from rlhf_jax.sampling.decode import DECODE, Decoder, row_keys
-from rlhf_jax.tools.plan import HloProgram
+from rlhf_jax.tools.hlo import HloProgram
 
 KEY = jax.random.key(0)
 PROMPTS = [[5, 6, 7, 8, 9], [10], [11, 12, 13], [14, 15]]
