@@ -157,7 +157,8 @@ def _fill(shape: Shape, pending: list[_Group], whole: bool) -> Bin:
     prompt_room, response_room, room = shape.rooms
     for _, prompt, responses in pending:
         while responses and len(rows) < shape.rows and prompt <= prompt_room:
-            row, free = [], min(response_room, room - prompt)
+            row: list[tuple[int, int]] = []
+            free = min(response_room, room - prompt)
             for response in responses if not whole or _room(responses) <= free else ():
                 if len(row) < shape.group and response[0] <= free:
                     row.append(response)

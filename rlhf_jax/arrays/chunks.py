@@ -1,4 +1,4 @@
-"""Splits a batch into microbatches that fit in device memory, and joins their results."""
+"""Splits a batch into chunks of whole rows that fit in device memory, for the sampler, and joins their results."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -43,14 +43,13 @@ def join_rows(chunks: Any, count: int) -> Any:
     return constrain_rows(jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:count], chunks))
 
 
-def group_pieces(prompts: int, group: int, limit: int, whole: bool = False) -> int:
+def group_pieces(prompts: int, group: int, limit: int) -> int:
     """Returns the number of equal pieces into which to split each prompt's `group` responses.
 
     Uses the fewest pieces such that each has at most `limit` responses and every device gets a piece.
-    Returns 1 if `whole` is true.
     """
     fitting = (n for n in range(1, group) if group % n == 0 and group // n <= limit)
-    return 1 if whole else next((n for n in fitting if prompts * n >= axis_size(ROWS)), group)
+    return next((n for n in fitting if prompts * n >= axis_size(ROWS)), group)
 
 
 def split_groups(tree: Any, pieces: int) -> Any:
@@ -69,25 +68,19 @@ def split_groups(tree: Any, pieces: int) -> Any:
     return jax.tree.map_with_path(split, tree)
 
 
-def cut_groups(tree: Any, shape: tuple[int, ...], limit: int, whole: bool = False) -> Any:
-    """Splits a batch into microbatches, stacked as [microbatches, rows, ...]. `shape` is the batch's (B, G).
+def cut_groups(tree: Any, shape: tuple[int, ...], limit: int) -> Any:
+    """Splits a batch into chunks, stacked as [chunks, rows, ...]. `shape` is the batch's (B, G).
 
-    A microbatch has at most `limit` responses per device. If `whole` is true, a prompt's responses stay
-    together, even if they exceed the limit.
+    A chunk has at most `limit` responses per device.
     """
-    pieces = group_pieces(shape[0], shape[1], limit, whole)
+    pieces = group_pieces(shape[0], shape[1], limit)
     return chunk_rows(split_groups(tree, pieces), max(limit // (shape[1] // pieces), 1))
 
 
-def map_groups(fn: Callable, tree: Any, shape: tuple[int, ...], limit: int, whole: bool = False) -> Any:
-    """Computes `fn(tree)` one microbatch at a time, splitting the batch as `cut_groups` does."""
-    return join_groups(jax.lax.map(fn, cut_groups(tree, shape, limit, whole)), shape, limit, whole)
-
-
-def join_groups(chunks: Any, shape: tuple[int, ...], limit: int, whole: bool = False) -> Any:
+def join_groups(chunks: Any, shape: tuple[int, ...], limit: int) -> Any:
     """Undoes `cut_groups`."""
     prompts, group = shape
-    pieces = group_pieces(prompts, group, limit, whole)
+    pieces = group_pieces(prompts, group, limit)
 
     def join(path: Sequence[Any], x: jax.Array) -> jax.Array:
         return x[::pieces] if pieces == 1 or per_prompt(path) else x.reshape(prompts, group, *x.shape[2:])

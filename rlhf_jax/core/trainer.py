@@ -171,6 +171,8 @@ class Trainer:
             return _lengths_of(self.experience(_sample(splits["train"])).sequences)
         if splits:
             lengths = _lengths_of(_sample(next(iter(splits.values()))).sequences)
+        if self.episodes and self.episodes.settings.factory is not None:  # `reset` may add text of any length
+            lengths = TypicalLengths(np.geomspace(32, self.episodes.max_prompt_length or 512).astype(int))
         if self.algorithm.online and self.sampler:
             return lengths._replace(shortest=self.sampler.sampling.min_new_tokens)
         return lengths

@@ -99,8 +99,8 @@ def optimized(trained: Params) -> Params:
 class Minibatch(NamedTuple):
     """What one optimizer update trains on. The step's minibatches are stacked along a first axis."""
 
-    rows: jax.Array  # the indices of its prompts in the step's batch
-    needed: jax.Array  # [B, G], false for the responses that have no gradient, and are skipped
+    rows: np.ndarray | jax.Array  # the indices of its prompts in the step's batch
+    needed: np.ndarray | jax.Array  # [B, G], false for the responses that have no gradient to compute
     schedule: Schedule
     mixed: tuple[Experience, Schedule] | None  # a batch of auxiliary data, such as pretraining text
 
@@ -125,8 +125,8 @@ def minibatches_of(trainer: Trainer, batch: Experience, key: jax.Array, step: in
         part = jax.tree.map(operator.itemgetter(rows), sequences)
         needed = np.broadcast_to(needed.reshape(len(rows), -1), part.response.shape[:2])
         schedule = trainer.microbatchers.update.schedule(part, whole, needed)
-        mix = trainer.algorithm.mix
-        yield Minibatch(rows, needed, schedule, mix and _mixed(trainer, mix, step * len(all_rows) + index))
+        mixed = _mixed(trainer, mix, step * len(all_rows) + index) if (mix := trainer.algorithm.mix) else None
+        yield Minibatch(rows, needed, schedule, mixed)
 
 
 def _shuffle(trainer: Trainer, batch: Experience, key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -219,10 +219,10 @@ def gradients(
     trainer: Trainer, frozen: Params, trained: Params, batch: Experience, minibatch: Minibatch
 ) -> tuple[Params, Metrics]:
     """Returns the gradient and the metrics of one minibatch of `batch`, and of its auxiliary data."""
-    part = jax.tree.map(lambda x: x[minibatch.rows], batch)
-    grads, metrics = _accumulate(trainer, frozen, trained, part, minibatch.schedule, minibatch.needed)
+    part, needed = jax.tree.map(lambda x: x[minibatch.rows], batch), jnp.asarray(minibatch.needed)
+    grads, metrics = _accumulate(trainer, frozen, trained, part, minibatch.schedule, needed)
     if trainer.algorithm.online:
-        metrics[SKIPPED] = 1 - minibatch.needed.mean()
+        metrics[SKIPPED] = 1 - needed.mean()
     if minibatch.mixed is None:
         return grads, metrics
     on_other_data = copy.copy(trainer)

@@ -31,7 +31,7 @@ from rlhf_jax.data.datasets import Datasets, DataSettings
 from rlhf_jax.data.encoding import Context, Encoder, Kind
 from rlhf_jax.episodes.chat import EpisodeEncoder
 from rlhf_jax.episodes.environments import EnvironmentSettings
-from rlhf_jax.episodes.run import Episodes
+from rlhf_jax.episodes.run import RESET_ROOM, Episodes
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.evaluate import EvaluationSettings
 from rlhf_jax.evaluation.forward import forward_evaluator, perplexity_evaluator
@@ -504,6 +504,8 @@ def _memory(
     algorithm, generation = algorithm_of(config.algorithm), from_config(GenerationSettings, config.generation)
     first = next(iter(data.splits.values()), None)
     prompt, response = (first.width, first.response_width) if first else data.encoder.longest
+    if config.environment.factory is not None:  # leave room for the text that `reset` may add
+        prompt = config.data.max_prompt_length or prompt + RESET_ROOM
     shape = Shape(config.train.batch_size, 2 if algorithm.data == "pairs" else 1, prompt, response)
     if algorithm.online or generating:
         shape = shape._replace(group=generation.responses_per_prompt, response=generation.max_new_tokens)

@@ -12,7 +12,7 @@ from scipy import special, stats
 from rlhf_jax import advantages, logprobs, losses
 from rlhf_jax.advantages import Shaping
 from rlhf_jax.arrays.batch import Sequences, pad
-from rlhf_jax.arrays.chunks import group_pieces, map_groups
+from rlhf_jax.arrays.chunks import cut_groups, group_pieces, join_groups
 from rlhf_jax.arrays.masking import masked_mean
 from rlhf_jax.arrays.packing import map_tokens
 from rlhf_jax.core.update import AdamW
@@ -210,7 +210,7 @@ def test_groups_are_split_and_joined_again(limit, pieces):
         return s.replace(response=s.response + s.prompt[:, None, :2])
 
     assert group_pieces(5, 6, limit) == pieces
-    result = jax.jit(lambda s: map_groups(add_prompt, s, (5, 6), limit))(sequences)
+    result = join_groups(jax.lax.map(add_prompt, cut_groups(sequences, (5, 6), limit)), (5, 6), limit)
     assert (result.prompt == sequences.prompt).all()
     assert (result.response == sequences.response + sequences.prompt[:, None, :2]).all()
 
