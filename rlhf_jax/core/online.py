@@ -94,7 +94,7 @@ def generate(
     """
     started = time.perf_counter()
     s, count = prompts.sequences, len(prompts.rows)
-    rows = np.arange(count) + count * jax.process_index() if training else prompts.indices
+    rows = np.arange(count, dtype=np.int32) + count * jax.process_index() if training else prompts.indices
     prefix = None
     if training and trainer.algorithm.prefix:
         with hosts.synchronized_errors():
