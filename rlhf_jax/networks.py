@@ -30,6 +30,7 @@ from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling.decode import LogitsProcessor
 from rlhf_jax.settings import POSITIVE, setting
+from rlhf_jax.status import status
 
 DTYPES = ("float32", "bfloat16")
 # `Networks.bases` returns a checkpoint's saved value head under this key.
@@ -368,7 +369,8 @@ class Networks:
         if isinstance(source, FlaxSource):
             notices = source.export(params, to.folder, to.provenance)
         else:
-            notices = export_model(source, params, to.folder, dtype=to.dtype, **options)
+            with status(f"Exporting {to.folder}"):
+                notices = export_model(source, params, to.folder, dtype=to.dtype, **options)
         to.say(" ".join([f"Exported {to.folder}.", *notices]))
 
     def write_lora(self, role: str, trained: Params, to: Destination, **options: Any) -> None:

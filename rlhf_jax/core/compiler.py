@@ -73,7 +73,7 @@ class Compiler:
                 _unfinished.add(future)
                 future.add_done_callback(_unfinished.discard)
                 self._compilations[key] = _Compilation(future, shardings)
-        return jax.tree.map(_sharded_by_rows, traced.out_info)
+        return jax.tree.map(sharded_by_rows, traced.out_info)
 
     def _run(self, phase: str, jitted: jax.stages.Wrapped, *args: PyTree, **keywords: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten((args, keywords))
@@ -110,7 +110,7 @@ def _compile(lowered: jax.stages.Lowered) -> None:
         return_free_memory()
 
 
-def _sharded_by_rows(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+def sharded_by_rows(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """Gives a program's output the sharding with which the next program will receive it.
 
     XLA's own choice is known only after compiling, and waiting for it would compile one program at a time.

@@ -21,7 +21,10 @@ def precompile(run: Run, *, validates: bool) -> None:
     """
     trainer = run.trainer
     # An episode's shapes depend on the user's environment, which must be called only for real episodes.
-    if trainer.episodes or jax.config.values["jax_disable_jit"]:
+    validates = validates and not trainer.episodes
+    # A user's experience maker may give batches of any shape.
+    trains = run.config.train.experience_maker is None and not (trainer.episodes and run.algorithm.online)
+    if jax.config.values["jax_disable_jit"]:
         return
     state, frozen = sharding.abstract((state_shapes(trainer, run.memory.trained), run.memory.frozen))
     with trainer.compiler.dry_run():
@@ -29,7 +32,7 @@ def precompile(run: Run, *, validates: bool) -> None:
             with contextlib.suppress(Exception):
                 rows = _stand_in_rows(run.data.splits["validation"], evaluator.batch_size)
                 evaluator.measure(frozen, state.trained, rows, 0)
-        if run.config.train.experience_maker is None:  # the user's maker may give batches of any shape
+        if trains:
             with contextlib.suppress(Exception):
                 rows, key = _stand_in_rows(run.data.splits["train"], trainer.sizes.batch), jax.random.key(0)
                 update(trainer, frozen, state, batch_shapes(trainer, frozen, state, rows, key), key, step=0)

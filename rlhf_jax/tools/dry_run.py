@@ -10,6 +10,7 @@ import numpy as np
 
 from rlhf_jax.arrays.batch import Batch, Experience
 from rlhf_jax.core import offline, online
+from rlhf_jax.core.compiler import sharded_by_rows
 from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import State, initial_state
 from rlhf_jax.models.architecture import Params
@@ -29,4 +30,8 @@ def batch_shapes(trainer: Trainer, frozen: Params, state: State, rows: Batch, ke
     zeros = hosts.local_slice(np.zeros(batch.mask.shape, np.float32))
     scores = {"scores": zeros[..., 0], "scored": zeros[..., 0] == 0, "token_scores": zeros}
     batch = batch.replace(**hosts.to_global(scores | {"columns": rows.columns(trainer.group)}))
+    if trainer.options.dynamic_reward:
+        batch = batch.replace(extras=batch.extras | {online.DYNAMIC_REWARD: batch.scores})
+    if trainer.options.dynamic_batches > 1:  # dynamic sampling moves the whole batch to the devices
+        batch = jax.tree.map(lambda x: sharded_by_rows(jax.ShapeDtypeStruct(x.shape, x.dtype)), batch)
     return trainer.jit(online.compute_advantages)(batch, state.carry)[0]

@@ -42,22 +42,26 @@ def history(monkeypatch):
     jax.monitoring.unregister_event_duration_listener(on_event)
 
 
+DYNAMIC = {"dynamic_batches": 2, "dynamic_reward": "letters"}
+
+
 @pytest.mark.parametrize(
-    ("algorithm", "mesh", "before"),
+    ("algorithm", "before", "fields"),
     [
-        ("grpo", {"data": 1}, False),
-        pytest.param("ppo", {"data": 2, "fsdp": 2}, False, marks=pytest.mark.slow),
-        pytest.param("dpo", {"data": 2, "tensor": 2}, True, marks=pytest.mark.slow),
+        ("grpo", False, {}),
+        pytest.param("grpo", True, {"rollout": DYNAMIC, "mesh": {"data": 2}}, marks=pytest.mark.slow),
+        pytest.param("ppo", False, {"mesh": {"data": 2, "fsdp": 2}}, marks=pytest.mark.slow),
+        pytest.param("dpo", True, {"mesh": {"data": 2, "tensor": 2}}, marks=pytest.mark.slow),
     ],
 )
 def test_programs_compile_once_in_the_background_and_none_after_the_first_step(
-    tmp_path, history, algorithm, mesh, before
+    tmp_path, history, algorithm, before, fields
 ):
     metric = "loss" if algorithm == "dpo" else "reward"
     evaluation = {"before": before, "every": 2, "best_metric": metric}
     hooks = {"on_step": lambda metrics, _: history.append((metrics["step"], None, True))}
     steps = {"steps": 5, "checkpoint_every": 2}
-    train(tmp_path, hooks, algorithm=algorithm, mesh=mesh, evaluation=evaluation, train=steps)
+    train(tmp_path, hooks, algorithm=algorithm, evaluation=evaluation, train=steps, **fields)
 
     def programs(event, events):
         return collections.Counter(name for kind, name, _ in events if kind == event and name in PHASES)
