@@ -211,7 +211,9 @@ class FlaxModel:
 
     # Forward passes over whole sequences
 
-    def frozen_activations(self, params: Params, sequences: Sequences, depth: int = 0) -> FrozenActivations:
+    def frozen_activations(
+        self, params: Params, sequences: Sequences, depth: int = 0, start: FrozenActivations | None = None
+    ) -> FrozenActivations:
         raise UserError(f"{self.module.name} is a Flax module, so it has no blocks to freeze.")
 
     def hidden_and_routed(

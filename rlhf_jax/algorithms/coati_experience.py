@@ -72,6 +72,7 @@ class DefaultExperienceMaker(ExperienceMaker):
             group=responses_per_prompt,
             rewards=Rewards([Reward("reward_model", reward)], source.tokenizer),
             kl=KLPenalty(estimator=k3),
+            recompute_logprobs=True,
         )
         self.frozen, self.trained, _ = networks.load(seed)
         self.kl_coef = kl_coef

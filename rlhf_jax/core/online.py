@@ -112,9 +112,10 @@ def generate(
         tokens = hosts.fetch((sampled.sequences.response, sampled.sequences.response_mask))
 
     guided = bool(policy.processor and policy.processor.replaces_policy)
-    reuses_logprobs = training and not prefix and _can_reuse_sampler_logprobs(trainer, sampled.sequences)
+    reuses_logprobs = not prefix and _can_reuse_sampler_logprobs(trainer, sampled.sequences, training)
     batch = Experience(
         sampled.sequences,
+        frozen_activations={trainer.roles["policy"].base: sampled.activations} if sampled.activations else {},
         finished=sampled.finished,
         logprobs=sampled.logprobs,
         sampler_logprobs=sampled.logprobs,
@@ -128,7 +129,7 @@ def generate(
     return Rollout(prompts, step, batch, tokens, completions, entropy, metrics=metrics)
 
 
-def _can_reuse_sampler_logprobs(trainer: Trainer, sequences: Sequences) -> bool:
+def _can_reuse_sampler_logprobs(trainer: Trainer, sequences: Sequences, training: bool) -> bool:
     """Returns True if the sampler's log-probs can serve as the old log-probs, which saves a forward pass.
 
     In float32, the sampler and the training forward pass give the same log-probs. In bfloat16 they differ by
@@ -137,9 +138,12 @@ def _can_reuse_sampler_logprobs(trainer: Trainer, sequences: Sequences) -> bool:
     """
     if sequences.allowed is not None or trainer.sampler.sampling.filtered or trainer.recompute_logprobs:
         return False
-    if trainer.sampler.model.dtype == jnp.float32 and exact_in_float32():
-        return True
     algorithm, updates = trainer.algorithm, trainer.updates
+    is_exact = trainer.sampler.model.dtype == jnp.float32 and exact_in_float32()
+    if not training:  # evaluation may sample at another temperature, or report more than the sampler records
+        return is_exact and trainer.sampler.sampling == trainer.sampling and not algorithm.response_metrics
+    if is_exact:
+        return True
     kl_in_reward = algorithm.needs_reward and not algorithm.kl_in_loss and trainer.kl.coef > 0
     return updates.epochs * updates.minibatches == 1 and not kl_in_reward
 

@@ -248,17 +248,26 @@ class Roles(Mapping[str, Role]):
             processor = dataclasses.replace(processor, **jax.tree.map(jnp.float32, options))
         return PolicyWeights(self.params("policy", frozen, trained), processor)
 
-    def frozen_activations(self, frozen: Params, sequences: Sequences) -> dict[str, FrozenActivations]:
+    def frozen_activations(
+        self, frozen: Params, sequences: Sequences, earlier: Mapping[str, FrozenActivations]
+    ) -> dict[str, FrozenActivations]:
         """Runs the frozen lower blocks of each pretrained model, and returns their outputs.
 
-        All networks that share those blocks then reuse the outputs, in every epoch.
+        All networks that share those blocks then reuse the outputs, in every epoch. A model resumes from its
+        `earlier` activations, if it has any.
         """
-        by_base, inputs = {role.base: role for role in self.values()}, sequences.narrowed()
-        return {
-            base: _resized(role.model.frozen_activations(frozen[base], inputs, role.depth), inputs, sequences)
-            for base, role in by_base.items()
-            if role.depth is not None
-        }
+        by_base, inputs, outputs = {role.base: role for role in self.values()}, sequences.narrowed(), {}
+        for base, role in by_base.items():
+            if role.depth is not None:
+                start = _resized(earlier[base], sequences, inputs) if base in earlier else None
+                activations = role.model.frozen_activations(frozen[base], inputs, role.depth, start)
+                outputs[base] = _resized(activations, inputs, sequences)
+        return outputs
+
+    @property
+    def encoder_frozen(self) -> bool:
+        """True if the policy is an encoder-decoder model whose encoder does not train."""
+        return self["policy"].model.arch.encoder is not None and self["policy"].depth is not None
 
     @property
     def max_positions(self) -> int:

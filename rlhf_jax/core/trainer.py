@@ -148,7 +148,8 @@ class Trainer:
             part = microbatch.take(batch)
             inputs = microbatch.inputs(part.sequences)
             if self.algorithm.generates:
-                part = part.replace(frozen_activations=self.roles.frozen_activations(frozen, inputs))
+                activations = self.roles.frozen_activations(frozen, inputs, part.frozen_activations)
+                part = part.replace(frozen_activations=activations)
             return fn(self.forward(frozen, trained, part.replace(sequences=inputs)), part)
 
         return map_microbatches(one_pass, schedule)

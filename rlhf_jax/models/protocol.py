@@ -72,8 +72,10 @@ class Model(Protocol):
 
     # Forward passes over whole sequences
 
-    def frozen_activations(self, params: Params, sequences: Sequences, depth: int = 0) -> FrozenActivations:
-        """Returns the activations after the lowest `depth` blocks, which must be frozen."""
+    def frozen_activations(
+        self, params: Params, sequences: Sequences, depth: int = 0, start: FrozenActivations | None = None
+    ) -> FrozenActivations:
+        """Returns the activations after the lowest `depth` blocks, resuming from `start` if it is given."""
 
     def hidden_and_routed(
         self, params: Params, sequences: Sequences, frozen: FrozenActivations | None = None, /

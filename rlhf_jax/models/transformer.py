@@ -118,9 +118,20 @@ class Transformer:
     # Forward passes over whole sequences
 
     def frozen_activations(
-        self, params: Params, sequences: Sequences, depth: int = 0, *, final_slot: bool = False
+        self,
+        params: Params,
+        sequences: Sequences,
+        depth: int = 0,
+        start: FrozenActivations | None = None,
+        *,
+        final_slot: bool = False,
     ) -> FrozenActivations:
-        """Runs the encoder if there is one, the embeddings and the lowest `depth` blocks."""
+        """Runs the encoder if there is one, the embeddings and the lowest `depth` blocks.
+
+        Only the blocks after `start` run, if those earlier activations are given.
+        """
+        if start:
+            return self._advance(params, start, sequences, depth)
         s, length = self.typed(sequences), sequences.response.shape[-1]
         if not s.rows_fit:
             self.check_length(s.prompt.shape[-1], length)

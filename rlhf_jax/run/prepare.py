@@ -532,7 +532,9 @@ def _sampler(sampling: Sampling, data: Datasets, memory: Memory) -> Sampler:
     if data.splits:
         lengths = np.concatenate([x.index["prompt"] for x in data.splits.values()])
         width = usual_width(lengths, shape.prompts, shape.group * sampling.max_new_tokens)
-    return Sampler(memory.model, sampling, sizes.sample, sizes.layout, width)
+    return Sampler(
+        memory.model, sampling, sizes.sample, sizes.layout, width, memory.networks.roles.encoder_frozen
+    )
 
 
 def _validates_by_sampling(config: ConfigDict) -> bool:

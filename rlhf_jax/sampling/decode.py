@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from rlhf_jax.arrays.backlog import Backlog
-from rlhf_jax.arrays.batch import Sequences
+from rlhf_jax.arrays.batch import FrozenActivations, Sequences
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.packing import DecodeBatch, by_device, refill
 from rlhf_jax.logprobs import entropy, token_logprobs
@@ -115,6 +115,7 @@ class Sampled(NamedTuple):
     logprobs: jax.Array  # [B, G, R], after filters such as top-k and top-p; 0 at forced tokens and padding
     finished: jax.Array  # [B, G], whether the response reached a stop token or string
     entropy: jax.Array | None = None  # [B, G, R], of the sampling distribution; None after a beam search
+    activations: FrozenActivations | None = None  # the decoder's inputs, if `Sampler.keeps_encoding` is set
 
 
 class Outputs(NamedTuple):

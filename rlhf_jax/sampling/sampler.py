@@ -81,6 +81,8 @@ class Sampler:
     layout: Layout = Layout()
     # If set, prompts are cut to this width, and the few longer ones are sampled separately at full width.
     usual_width: int | None = None
+    # True to return the encoder's output, which a forward pass can reuse if the encoder is frozen.
+    keeps_encoding: bool = False
 
     @functools.cached_property
     def generate(self) -> jax.stages.Wrapped:
@@ -155,7 +157,12 @@ class Sampler:
             forced = ForcedTokens.of(prompts, sampling.max_new_tokens)
             state = decode.initial_state(decoder, sampling)
             state = decode.decode(decoder, state, forced, keys, sampling)
-            return decode.result(prompts, state.outputs, state.lengths, state.finished, forced.mask)
+            sampled = decode.result(prompts, state.outputs, state.lengths, state.finished, forced.mask)
+            if not self.keeps_encoding or self.usual_width:
+                return sampled
+            # XLA merges this call of the encoder with the identical one in the prefill.
+            activations = self.model.for_decoding().frozen_activations(policy.params, sampled.sequences)
+            return sampled._replace(activations=activations)
 
         def search_chunk(prompts: Sequences) -> Sampled:
             return beams.search(self.decoder(policy, prompts), prompts, sampling)

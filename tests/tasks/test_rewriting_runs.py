@@ -52,7 +52,7 @@ def test_ppo_reports_baselines_and_tests_the_best_checkpoint(tmp_path, monkeypat
     best, test = 1 + int(np.argmax(scores)), summary["test"]
     assert (summary["result"]["step"], test["em_plus_f1"]) == (best, max(scores))
     assert best < 3 and test["f1"] != test["start/f1"]  # or the wrong weights could pass
-    assert test["kl"] != 0 and summary["before"]["kl"] == 0  # adapters start as the reference
+    assert abs(test["kl"]) > 1e-5 and abs(summary["before"]["kl"]) < 1e-5  # adapters start as the reference
     assert (test["original/f1"], test["reference/f1"], test["start/f1"]) == (0, 100, summary["before"]["f1"])
     assert test["reference/f1_gap"] == pytest.approx(test["f1"] - 100)
     assert test["reward"] == pytest.approx(1.1 * test["f1"] / 100 - 0.1)
