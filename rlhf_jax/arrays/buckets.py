@@ -19,7 +19,8 @@ def split_by_length(lengths: np.ndarray, call_cost: float) -> list[np.ndarray]:
     The rows that are far shorter than the longest get a part of their own, if that saves more tokens of
     padding than `call_cost`.
     """
-    parts, rows = [], np.arange(len(lengths))
+    parts: list[np.ndarray] = []
+    rows = np.arange(len(lengths))
     while True:
         width = bucket(int(lengths[rows].max()))
         is_short = lengths[rows] <= width // 4

@@ -62,7 +62,7 @@ class Batcher(abc.ABC, Generic[T]):
                 self.fn.lower(model, params, *args).compile()
             self._is_compiled = True
         started = [(x.rows, self.fn(model, params, *x.args)) for x in self._passes(inputs)]
-        outputs = {}
+        outputs: dict[int, Any] = {}
         for rows, batch in started:
             on_host = jax.device_get(batch)
             outputs |= {i: jax.tree.map(operator.itemgetter(row), on_host) for i, row in rows.items()}
@@ -153,7 +153,8 @@ class GroupBatcher(Batcher[Group]):
         text_at = (np.cumsum(suffixes >= 0) - 1).tolist()
 
         def forward_pass(shape: Shape, bins: list[Bin]) -> _Pass:
-            groups, rows = {}, {}
+            groups: dict[int, Group] = {}
+            rows: dict[int, int] = {}
             for device, bin_rows in enumerate(bins):
                 for row, cells in enumerate(bin_rows, device * shape.rows):
                     prefix, texts = inputs[cells[0] // size]

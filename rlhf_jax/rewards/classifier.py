@@ -141,17 +141,19 @@ class ClassifierReward(ModelReward):
         return self._width(context), self._width(response + 1)
 
     def _new_batcher(self) -> Batcher:
-        expected, widths, shapes = self._expected, [], ()
+        expected, widths = self._expected, []
         if not self.model.arch.causal:
             if expected:
                 widths = best_widths((expected.contexts + expected.responses.T).ravel(), self.widths()[1])
             return TextBatcher(_pooled_logits, widths, self.rows, self.limit)
+        shapes: tuple[Shape, ...] = ()
         if expected:
-            group = expected.responses.shape[1]
-            step = (expected.prompts, group) if self.with_prompt else (expected.prompts * group, 1)
+            prompts, group = expected.prompts, expected.responses.shape[1]
+            if not self.with_prompt:  # the responses then have no prefix to share
+                prompts, group = prompts * group, 1
             lengths = TypicalLengths(np.maximum(expected.contexts, 1), expected.responses)
             microbatcher = Microbatcher(self.rows, costs_of(self.model), lengths)
-            shapes = microbatcher.shapes(Shape.padded(*step, *self.widths()), whole=False)
+            shapes = microbatcher.shapes(Shape.padded(prompts, group, *self.widths()), whole=False)
         return GroupBatcher(_last_logits, shapes, self.rows, self.limit)
 
     def _context_length(self, unanswered: _Sample) -> int:
