@@ -49,6 +49,7 @@ UNDOCUMENTED = {
     "rlhf_jax.Experience": ("stems", "frozen_activations"),
     "rlhf_jax.Term": ("evaluate",),
     "rlhf_jax.functional.Model": ("hidden", "hidden_and_routed", "seen_tokens", "stem"),
+    "rlhf_jax.functional.Model.encode": ("budget", "capacity"),
     "rlhf_jax.functional.sample": ("layout", "steering"),
 }
 

@@ -1,4 +1,4 @@
-"""Splits a batch into chunks of whole rows that fit in device memory, for the sampler, and joins their results."""
+"""Splits the sampler's batch into chunks of whole rows that fit in memory, and joins their results."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -90,9 +90,10 @@ class Trainer:
     recompute_logprobs: bool = False  # if True, the old log-probs always come from a forward pass
 
     sampling: Sampling | None = None  # the temperature and minimum length to apply in forward passes
-    whole_groups: bool = False  # if True, a prompt's responses always stay in the same microbatch
+    whole_groups: bool = False  # if True, groups stay in one microbatch even if the algorithm can split them
 
     def __post_init__(self) -> None:
+        self.whole_groups |= not self.algorithm.splits_groups
         self.updates = self.settings if self.algorithm.online else UpdateSettings()
         self.terms = self._make_terms()
         self.mix_terms = self.algorithm.mix.terms if self.algorithm.mix else {}

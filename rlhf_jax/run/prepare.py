@@ -240,7 +240,7 @@ def set_up(config: ConfigDict, splits: Splits, purpose: Purpose, hardware: Hardw
         recompute_logprobs=_recomputes_logprobs(config),
         sampling=sampling if algorithm.online else None,
         # A user's loss term may compare the responses of a group, so keep them together if they fit.
-        whole_groups=not algorithm.splits_groups or (bool(train.loss_terms) and group <= sizes.update),
+        whole_groups=bool(train.loss_terms) and group <= sizes.update,
     )
     if purpose == "train" and trainer.algorithm.check:
         trainer.algorithm.check(trainer)

@@ -14,7 +14,7 @@ from support import ROOT, assert_close, assert_equal, letters, lines, nudged, pa
 from rlhf_jax import DefaultExperienceMaker, Experience, ExperienceMaker, Policy, ReplayBuffer, UserError
 from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.core.customize import MakerStep
-from rlhf_jax.core.update import mixed_batches
+from rlhf_jax.core.update import minibatches_of
 
 TEXTS = [{"text": "abcdefghijkl"[: 3 + i]} for i in range(9)]
 
@@ -123,8 +123,9 @@ def test_the_pretraining_mix_is_a_convex_sum_on_fresh_texts(tmp_path, algorithm)
     settings = {"pretraining": {"data": path, "coef": 0.75, "batch_size": 3}, algorithm: {"epochs": 3}}
     settings |= {"coati.value_coef": 0.1} if algorithm == "coati" else {}
     with parts(algorithm=algorithm, **settings) as p:
-        drawn = mixed_batches(p.trainer, p.trainer.algorithm.mix, 0).sequences
-    assert sorted(drawn.response_mask.sum(-1).ravel()) == [len(row["text"]) + 1 for row in TEXTS]
+        minibatches = minibatches_of(p.trainer, p.collect().batch, jax.random.key(0), 0)
+        lengths = [x.mixed[0].sequences.response_mask.sum(-1) for x in minibatches]
+    assert sorted(np.ravel(lengths)) == [len(row["text"]) + 1 for row in TEXTS]
 
     train(tmp_path / "run", algorithm=algorithm, **settings)
     metrics = lines(tmp_path / "run" / "metrics.jsonl")
