@@ -4,6 +4,7 @@ Arrays are [..., R] and right-padded unless a function says otherwise. Index t h
 token's reward, and the value of the state before that token.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +17,7 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.settings import FINITE, POSITIVE, setting
 
 if TYPE_CHECKING:
-    from rlhf_jax.arrays.batch import Experience
+    from rlhf_jax.arrays.batch import Experience, Metrics
 
 __all__ = [
     "center_groups",
@@ -275,3 +276,16 @@ def fixed_gain(coef: jax.Array, kl: jax.Array, *, target: float) -> jax.Array:
 
 def _error(kl: jax.Array, target: float) -> jax.Array:
     return jnp.clip(kl / target - 1, -0.2, 0.2)
+
+
+@dataclass(frozen=True)
+class AdvantageWeighted:
+    """Wraps a loss term's function, to declare that it is 0 for a response whose advantages are all 0.
+
+    The update skips a response if every term is either wrapped like this or gives the response no weight.
+    """
+
+    fn: Callable[..., "jax.Array | tuple[jax.Array, Metrics]"]
+
+    def __call__(self, now: object, batch: "Experience") -> "jax.Array | tuple[jax.Array, Metrics]":
+        return self.fn(now, batch)

@@ -3,7 +3,7 @@
 `docs/extending.md` shows how to write an algorithm, and names a built-in example of each hook.
 """
 
-from rlhf_jax.advantages import KLPenalty
+from rlhf_jax.advantages import AdvantageWeighted, KLPenalty
 from rlhf_jax.arrays import estimates
 from rlhf_jax.arrays.backlog import Backlog
 from rlhf_jax.arrays.batch import (
@@ -20,7 +20,6 @@ from rlhf_jax.arrays.estimates import Estimates
 from rlhf_jax.arrays.masking import masked_mean, select, tree_where
 from rlhf_jax.arrays.packing import DecodeBatch
 from rlhf_jax.core.algorithm import (
-    AdvantageWeighted,
     Algorithm,
     Evaluator,
     Mix,

@@ -21,10 +21,15 @@ class Capacity(NamedTuple):
     """Limits that a microbatch is known to obey, so that a model can skip padding. None means no limit."""
 
     prompt: int | None = None  # the prompt tokens on a device
-    response: int | None = None  # the response tokens on a device, with one more for each response
+    response: int | None = None  # the response tokens on a device, with one more for each that is not full
     prompt_width: int | None = None  # the longest prompt
     response_width: int | None = None  # more than the longest response, unless it is the arrays' full width
     total: int | None = None  # the prompt and response tokens together
+
+    def with_more_response_tokens(self, count: int) -> "Capacity":
+        return self._replace(
+            response=self.response and self.response + count, total=self.total and self.total + count
+        )
 
 
 class Sequences(struct.PyTreeNode):

@@ -140,7 +140,7 @@ class Microbatch(struct.PyTreeNode):
     def take(self, tree: T) -> T:
         """Gathers the microbatch from the batch's arrays.
 
-        Empty slots repeat real responses, so that a loss meets no unusual input there.
+        Empty slots repeat real responses, so that a loss never divides by an empty mask there.
         """
         prompts, columns = divmod(jnp.maximum(self.responses, 0), self.batch[1])
 

@@ -119,6 +119,7 @@ class TokenChunks:
     def __init__(self, sequences: Sequences, chunk: int) -> None:
         self._width, mask = sequences.response.shape[-1], sequences.narrowed().response_mask
         live = live_slots(mask, mask.shape[-1])
+        self._is_empty = ~mask.any(-1)
         self._packing, self._chunk = Packing.of(live, sequences.capacity.response), chunk
 
     def bind(self, fn: Callable[..., jax.Array], weights: Any, dtype: DTypeLike | None = None) -> Callable:
@@ -131,7 +132,13 @@ class TokenChunks:
         packing = self._packing
         packed = jax.tree.map(lambda x: packing.pack(x[:, :, : packing.shape[2]]), arrays)
         outputs = map_tokens(fn, *packed, chunk=self._chunk)
-        return jax.tree.map(lambda x: widened(packing.unpack(x), self._width), outputs)
+
+        # A loss may overflow at a microbatch's empty slots. Selecting 0 there keeps NaN out of the gradient.
+        def unpacked(x: jax.Array) -> jax.Array:
+            is_empty = jnp.expand_dims(self._is_empty, range(2, x.ndim))
+            return widened(jnp.where(is_empty, jnp.zeros((), x.dtype), packing.unpack(x)), self._width)
+
+        return jax.tree.map(unpacked, outputs)
 
 
 class Selection(NamedTuple):

@@ -45,19 +45,6 @@ Terms = dict[str, Term]
 
 
 @dataclass(frozen=True)
-class AdvantageWeighted:
-    """Wraps a term's `fn`, to declare that it is 0 for a response whose advantages are all 0.
-
-    The update skips a response if every term is either wrapped like this or gives the response no weight.
-    """
-
-    fn: Callable[[Outputs, Experience], jax.Array | tuple[jax.Array, Metrics]]
-
-    def __call__(self, now: Outputs, batch: Experience) -> jax.Array | tuple[jax.Array, Metrics]:
-        return self.fn(now, batch)
-
-
-@dataclass(frozen=True)
 class UpdateSettings:
     """Settings for the optimizer updates on each rollout. Every online algorithm's settings extend them."""
 

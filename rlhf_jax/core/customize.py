@@ -9,10 +9,11 @@ from typing import Any
 import jax
 
 from rlhf_jax import hooks, losses
+from rlhf_jax.advantages import AdvantageWeighted
 from rlhf_jax.arrays.batch import Batch, Experience, Metrics, merged
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.core import online
-from rlhf_jax.core.algorithm import AdvantageWeighted, Algorithm, Term, Terms
+from rlhf_jax.core.algorithm import Algorithm, Term, Terms
 from rlhf_jax.core.roles import Forward
 from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import State, StepResult, update
@@ -64,7 +65,9 @@ def _resolve_terms(specs: object) -> dict[str, Term | Callable | None]:
     for spec in specs:
         resolved = hooks.resolve(spec, LOSS_TERMS)
         if not isinstance(resolved, Mapping):
-            resolved = {hooks.name_of(spec.fn if isinstance(spec, Term) else spec): resolved}
+            while isinstance(spec, Term | AdvantageWeighted):
+                spec = spec.fn
+            resolved = {hooks.name_of(spec): resolved}
         for name, term in resolved.items():
             if name in terms:
                 raise UserError(f"{LOSS_TERMS} has two terms called `{name}`. Give a dict of names to terms.")

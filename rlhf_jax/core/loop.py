@@ -14,13 +14,13 @@ import numpy as np
 
 from rlhf_jax.arrays.batch import Batch, Metrics, merged
 from rlhf_jax.arrays.estimates import nan_mean
-from rlhf_jax.core.compiler import compile_times, return_free_memory
 from rlhf_jax.core.roles import LOGITS_CHUNK
 from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import SAMPLER_GAP, Best, State, StepResult
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.parallel.compiler import compile_times, return_free_memory
 from rlhf_jax.settings import POSITIVE, setting
 from rlhf_jax.status import status
 

@@ -11,17 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.advantages import KLPenalty, Shaping
+from rlhf_jax.advantages import AdvantageWeighted, KLPenalty, Shaping
 from rlhf_jax.arrays.batch import Batch, Experience, Sequences, response_mean, token_mean
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.arrays.microbatches import Microbatch, Microbatcher, Schedule, TypicalLengths, map_microbatches
-from rlhf_jax.core.algorithm import AdvantageWeighted, Algorithm, Settings, Term, Terms, UpdateSettings
-from rlhf_jax.core.compiler import Compiler
+from rlhf_jax.core.algorithm import Algorithm, Settings, Term, Terms, UpdateSettings
 from rlhf_jax.core.roles import LOGITS_CHUNK, Forward, Roles
 from rlhf_jax.errors import UserError
 from rlhf_jax.logprobs import k3
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.protocol import costs_of
+from rlhf_jax.parallel.compiler import Compiler
 from rlhf_jax.rewards.scoring import Rewards
 from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.sampler import Sampler
@@ -90,10 +90,12 @@ class Trainer:
     recompute_logprobs: bool = False  # if True, the old log-probs always come from a forward pass
 
     sampling: Sampling | None = None  # the temperature and minimum length to apply in forward passes
-    whole_groups: bool = False  # if True, groups stay in one microbatch even if the algorithm can split them
+    # If True, a prompt's responses stay in one microbatch. The default follows `splits_groups`.
+    whole_groups: bool = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        self.whole_groups |= not self.algorithm.splits_groups
+        if self.whole_groups is None:
+            self.whole_groups = not self.algorithm.splits_groups
         self.updates = self.settings if self.algorithm.online else UpdateSettings()
         self.terms = self._make_terms()
         self.mix_terms = self.algorithm.mix.terms if self.algorithm.mix else {}

@@ -13,11 +13,11 @@ import numpy as np
 import optax
 from flax import struct
 
-from rlhf_jax.advantages import Moments
+from rlhf_jax.advantages import AdvantageWeighted, Moments
 from rlhf_jax.arrays.batch import Experience, Metrics, token_mean
 from rlhf_jax.arrays.masking import all_finite, select, tree_where
 from rlhf_jax.arrays.microbatches import Microbatch, Schedule, on_host, sum_microbatches
-from rlhf_jax.core.algorithm import AdvantageWeighted, Mix, Term
+from rlhf_jax.core.algorithm import Mix, Term
 from rlhf_jax.core.roles import TARGET, Forward
 from rlhf_jax.core.trainer import Trainer, nonzero
 from rlhf_jax.errors import UserError
@@ -245,9 +245,14 @@ def _accumulate(
     if batch.logprobs_from_sampler:
         weights[SAMPLER_GAP] = token_mean(batch)
 
+    def of_responses(mask: jax.Array, x: jax.Array) -> jax.Array:
+        """Zeroes the weights `x` of the responses outside `mask` [B, G]."""
+        mask = mask[:, 0] if schedule.whole else mask
+        return select(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x)
+
     def one_microbatch(microbatch: Microbatch) -> tuple[Params, dict[str, Metrics]]:
         part, part_weights = microbatch.take((batch, weights))
-        part_weights = {name: _of_responses(microbatch.present, x) for name, x in part_weights.items()}
+        part_weights = {name: of_responses(microbatch.present, x) for name, x in part_weights.items()}
         inputs = part.replace(sequences=microbatch.inputs(part.sequences))
 
         def loss_of(params: Params) -> tuple[jax.Array, dict[str, Metrics]]:
@@ -261,18 +266,13 @@ def _accumulate(
     for name, sums in by_term.items():
         # The share of the term's weight that was computed. If it is 0, the term's metrics are NaN.
         weight = abs(weights[name])
-        computed = weight if needed is None else _of_responses(needed, weight)
+        computed = weight if needed is None else of_responses(needed, weight)
         share = jnp.where((computed == weight).all(), 1, computed.sum() / weight.sum())
         for label, value in sums.items():
             if label in metrics or label in (*RESERVED_METRICS, SKIPPED):
                 raise UserError(f"The loss term `{name}` logs `{label}`, a name that is taken. Rename it.")
             metrics[label] = value if label == f"loss/{name}" else value / share
     return grads, metrics
-
-
-def _of_responses(mask: jax.Array, weights: jax.Array) -> jax.Array:
-    """Zeroes the weights, per prompt, response or token, of the responses outside `mask` [B, G]."""
-    return select(mask[:, 0] if weights.ndim == 1 else jnp.expand_dims(mask, range(2, weights.ndim)), weights)
 
 
 def loss(

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax.arrays.batch import Sequences, pad
+from rlhf_jax.arrays.buckets import power_of_two
 from rlhf_jax.credentials import redact
 from rlhf_jax.data import templates
 from rlhf_jax.data.conversations import Message
@@ -42,7 +43,7 @@ from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.sampler import PolicyWeights, Sampler
 from rlhf_jax.sampling.turns import sample_episodes
 
-# The least room, in tokens, for the text that an environment's `reset` adds, if prompts have no length limit.
+# The least room, in tokens, for the text that an environment's `reset` adds to a prompt.
 RESET_ROOM = 512
 
 log = logging.getLogger("rlhf_jax")
@@ -323,12 +324,13 @@ class Episodes:
                 "The prompts of a group must start with the same token. Use another chat template."
             )
 
-        def with_room(rows: list[list[int]], known: int) -> int:
-            room = max(RESET_ROOM, 1 << max(max(map(len, rows)) - known - 1, 0).bit_length())
-            return self.max_prompt_length or min(known + room, self.source.arch.max_positions or sys.maxsize)
+        def room_for(length: int) -> int:
+            return max(RESET_ROOM, power_of_two(length))
 
-        width = with_room(common, width) if extended or max(map(len, common)) > width else width
-        padded = pad(suffixes, with_room(suffixes, 0) if any(suffixes) else 0)
+        limit = self.max_prompt_length or self.source.arch.max_positions or sys.maxsize
+        if (longest := max(map(len, common))) > width or extended:
+            width = self.max_prompt_length or min(width + room_for(longest - width), limit)
+        padded = pad(suffixes, min(room_for(max(map(len, suffixes))), limit) if any(suffixes) else 0)
         tokens, mask = (x.reshape(len(groups), group, x.shape[1]) for x in padded)
         return Sequences(*pad(common, width, left=True), tokens, mask, mask)  # type: ignore[arg-type]
 

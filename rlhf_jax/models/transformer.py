@@ -13,7 +13,7 @@ those that a model lacks. "encoder" is a tree of the same form, which shares the
 import dataclasses
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
@@ -34,7 +34,7 @@ from rlhf_jax.models.cache import Cache
 from rlhf_jax.models.layers import JOINED, NORMAL, Block, Embedder, EncoderKeyValues, HeadLayer, norm_of
 from rlhf_jax.models.matmul import float32_linear
 from rlhf_jax.models.overlays import overlay
-from rlhf_jax.parallel.sharding import ROWS, constrain, gradients_together
+from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain, gradients_together
 
 
 @functools.partial(jax.jit, static_argnames=("layer", "remat"))
@@ -71,8 +71,8 @@ class Transformer:
     lora_scale: float = 1.0  # alpha / rank; applies if the parameter tree has LoRA factors
     attention: str = PLAIN  # the attention kernel, as returned by `attention.choose`
     gathered: bool = False  # True if no weight is sharded over the fsdp axis, as in the sampler
-    padded_prompts: bool = False  # True to skip the prompts' padding in prefill and decoding
     second_type: int = 0  # an encoder's token type for the second text of a pair
+    padded_prompts: bool = field(default=False, kw_only=True)  # True to skip their padding while sampling
 
     def fused(self, wanted: str) -> Self:
         """Returns a copy that uses the attention kernel `wanted`; "auto" picks the best for the devices."""
@@ -163,6 +163,9 @@ class Transformer:
         `final_slot` adds one more position, so that a reward can be read after the last token even if a
         response has all R tokens.
         """
+        if final_slot:
+            responses = math.ceil(math.prod(sequences.response.shape[:2]) / axis_size(ROWS))
+            sequences = sequences.replace(capacity=sequences.capacity.with_more_response_tokens(responses))
         frozen = frozen or self.frozen_activations(params, sequences, final_slot=final_slot)
         return self.hidden_and_routed(params, sequences, frozen)[0]
 

@@ -56,7 +56,7 @@ from rlhf_jax.sampling.sampler import Sampler, usual_width
 from rlhf_jax.sampling.settings import sampling_for
 from rlhf_jax.settings import declared, from_config
 from rlhf_jax.tasks import BUILTIN, TASKS
-from rlhf_jax.tools.memory import Hardware, Memory, Shape
+from rlhf_jax.tools.memory import Hardware, Memory, StepShape
 
 # What a run is set up for. The user's loss functions are imported only if a loss will be computed.
 Purpose = Literal["train", "evaluate", "generate", "inspect"]
@@ -182,7 +182,8 @@ class Run:
         """Returns a copy of the run whose gradient updates use microbatches of `size`."""
         if size == self.trainer.sizes.update:
             return self
-        trainer = dataclasses.replace(self.trainer, sizes=self.trainer.sizes._replace(update=size))
+        sizes, whole = self.trainer.sizes._replace(update=size), _keeps_groups_whole(self.config, size)
+        trainer = dataclasses.replace(self.trainer, sizes=sizes, whole_groups=whole)
         return dataclasses.replace(self, trainer=trainer)
 
     def offset(self, frozen: Params, trained: Params) -> float | None:
@@ -218,7 +219,7 @@ def set_up(config: ConfigDict, splits: Splits, purpose: Purpose, hardware: Hardw
         optimizer = _optimizer(config, data)
         rewards = _rewards(config, data, episodes, optimizer.steps, generating)
     memory = _memory(config, networks, data, rewards, optimizer, generating, hardware or Hardware.here())
-    sizes, train, group = memory.sizes, config.train, config.generation.responses_per_prompt
+    sizes, train = memory.sizes, config.train
     for model, rows in zip(memory.reward_models, sizes.reward, strict=True):
         model.rows = rows
 
@@ -231,7 +232,7 @@ def set_up(config: ConfigDict, splits: Splits, purpose: Purpose, hardware: Hardw
         data=data,
         seed=config.seed,
         sampler=sampling and _sampler(sampling, data, memory),  # type: ignore[arg-type]
-        group=group,
+        group=config.generation.responses_per_prompt,
         rewards=rewards,
         episodes=episodes,
         kl=_kl_penalty(config, convert=computes_loss),
@@ -239,8 +240,7 @@ def set_up(config: ConfigDict, splits: Splits, purpose: Purpose, hardware: Hardw
         options=_rollout_options(config, rewards) if purpose == "train" else RolloutSettings(),
         recompute_logprobs=_recomputes_logprobs(config),
         sampling=sampling if algorithm.online else None,
-        # A user's loss term may compare the responses of a group, so keep them together if they fit.
-        whole_groups=bool(train.loss_terms) and group <= sizes.update,
+        whole_groups=_keeps_groups_whole(config, sizes.update),
     )
     if purpose == "train" and trainer.algorithm.check:
         trainer.algorithm.check(trainer)
@@ -328,6 +328,12 @@ def _recomputes_logprobs(config: ConfigDict) -> bool:
     module = config.model.module
     rounds = isinstance(module, FlaxModule) and module.half_precision
     return rounds or bool(config.rollout.sampler_cap) or config.train.experience_maker is not None
+
+
+def _keeps_groups_whole(config: ConfigDict, microbatch_size: int) -> bool:
+    """A user's loss term may compare the responses of a group, so they then stay together if they fit."""
+    fits = config.generation.responses_per_prompt <= microbatch_size
+    return not algorithm_of(config.algorithm).splits_groups or (bool(config.train.loss_terms) and fits)
 
 
 def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:
@@ -506,7 +512,9 @@ def _memory(
     prompt, response = (first.width, first.response_width) if first else data.encoder.longest
     if config.environment.factory is not None:  # leave room for the text that `reset` may add
         prompt = config.data.max_prompt_length or prompt + RESET_ROOM
-    shape = Shape(config.train.batch_size, 2 if algorithm.data == "pairs" else 1, prompt, response)
+        suffix = min(prompt, RESET_ROOM) * (generation.responses_per_prompt > 1)
+        generation = dataclasses.replace(generation, max_new_tokens=generation.max_new_tokens + suffix)
+    shape = StepShape(config.train.batch_size, 2 if algorithm.data == "pairs" else 1, prompt, response)
     if algorithm.online or generating:
         shape = shape._replace(group=generation.responses_per_prompt, response=generation.max_new_tokens)
     functions: list[object] = [reward.fn for reward in rewards.functions]

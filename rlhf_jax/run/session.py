@@ -21,12 +21,12 @@ from ml_collections import ConfigDict
 from rlhf_jax import hooks
 from rlhf_jax.config import record
 from rlhf_jax.config.checks import check, without_effect
-from rlhf_jax.core.compiler import is_compiling, return_free_memory
 from rlhf_jax.credentials import redact
 from rlhf_jax.data.datasets import cache_folder
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.matmul import precision
 from rlhf_jax.parallel import hosts, sharding
+from rlhf_jax.parallel.compiler import is_compiling, return_free_memory
 from rlhf_jax.status import reporting_to
 from rlhf_jax.workdir.folders import AnyPath, is_remote
 from rlhf_jax.workdir.logs import Display

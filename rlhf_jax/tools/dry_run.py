@@ -10,11 +10,11 @@ import numpy as np
 
 from rlhf_jax.arrays.batch import Batch, Experience
 from rlhf_jax.core import offline, online
-from rlhf_jax.core.compiler import sharded_by_rows
 from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import State, initial_state
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
+from rlhf_jax.parallel.compiler import sharded_by_rows
 
 
 def state_shapes(trainer: Trainer, trained: Params) -> State:

@@ -20,8 +20,8 @@ import psutil
 from flax.traverse_util import flatten_dict
 
 from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.arrays import bins
 from rlhf_jax.arrays.batch import Experience, Sequences
+from rlhf_jax.arrays.bins import Shape
 from rlhf_jax.arrays.chunks import group_pieces
 from rlhf_jax.arrays.microbatches import Microbatcher
 from rlhf_jax.core.algorithm import Algorithm, Settings
@@ -63,7 +63,7 @@ class Hardware(NamedTuple):
         return cls(min(hosts.all_gather(capacity)), jax.process_count())
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """The shape of a step's batch."""
 
     prompts: int
@@ -110,7 +110,7 @@ class Memory:
     networks: Networks
     optimizer: AdamW
     reward_models: list[ModelReward]
-    shape: Shape
+    shape: StepShape
     hardware: Hardware
     columns: Sequence[str] = ()  # the numeric columns of the data
     # The trainer is built from `sizes`, and then set here, since its microbatches may be smaller than those.
@@ -352,12 +352,12 @@ class Memory:
 
     def _microbatch(self, rows: int, limit: int) -> int:
         unit = 1 if self.algorithm.splits_groups else self.shape.group
-        return unit * _per_chunk(math.ceil(rows / unit), max(limit // unit, 1))
+        return unit * min(math.ceil(rows / unit), max(limit // unit, 1))
 
     def _rows_in(self, microbatcher: Microbatcher, prompts: int) -> int:
         """Returns the size of the largest microbatch for `prompts` prompts, in responses of full length."""
         _, group, prompt, response = self.shape
-        batch = bins.Shape.padded(prompts, group, prompt, response)
+        batch = Shape.padded(prompts, group, prompt, response)
         shapes = microbatcher.shapes(batch, self.trainer.whole_groups)
         size = max(x.memory(microbatcher.costs) for x in shapes)
         return min(math.ceil(size / (prompt / group + response)), max(microbatcher.limit, shapes[0].group))

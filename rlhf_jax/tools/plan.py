@@ -21,12 +21,12 @@ from jax.experimental import topologies
 from jax.sharding import AbstractDevice, Mesh, NamedSharding
 
 from rlhf_jax.arrays.batch import Batch, Sequences
-from rlhf_jax.core.compiler import PyTree
 from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import initial_state, update
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.forward import forward_evaluator
 from rlhf_jax.parallel import sharding
+from rlhf_jax.parallel.compiler import PyTree
 from rlhf_jax.sampling.decode import DECODE
 from rlhf_jax.tools.dry_run import batch_shapes, state_shapes
 from rlhf_jax.tools.hlo import HloProgram, collectives, kernel_count

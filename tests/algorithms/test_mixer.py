@@ -44,7 +44,7 @@ def test_the_loss_is_one_mean_over_forced_and_chosen_tokens():
     algorithm = Algorithm("mixed", lambda _: terms, data="demonstrations")
     trainer = Trainer(algorithm=algorithm, settings=None, roles=Roles({}, lambda *_: now))
     total, by_term = loss(trainer, now, batch, {name: x.weights(batch) for name, x in terms.items()})
-    metrics = by_term["mixer"] | by_term["policy"]
+    metrics = by_term["mixer"] | by_term["policy"] | by_term["unmixed_policy_loss"]
     # Cross-entropy 1 + 2 + 3; surrogates -2, -1.2 (clipped) and 0.9; six tokens.
     assert total == pytest.approx((0.5 * 6 - 2.3) / 6)
     assert (metrics["loss/mixer"], metrics["loss/policy"]) == pytest.approx((1, -2.3 / 6))

@@ -15,7 +15,7 @@ from rlhf_jax.core.offline import offline_step
 from rlhf_jax.core.online import online_step
 
 PACKAGE = f"{Path(rlhf_jax.__file__).parent}/"
-MODEL_FOLDERS = ("models/", "arrays/", "parallel/")
+MODEL_FOLDERS = ("models/", "arrays/", "parallel/", "status.py")
 
 
 def listed_files(heading):
@@ -36,7 +36,7 @@ def trace(step, algorithm, rows):
                 )
 
     with parts(rows, algorithm=algorithm) as p:
-        batch = p.data.batch(range(4))
+        batch, _ = p.data.batch(range(4)), p.trainer.microbatchers  # a run builds these when it is set up
         jax.clear_caches()  # a function that an earlier test traced would not be entered again
         sys.setprofile(on_event)
         try:

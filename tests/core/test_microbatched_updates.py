@@ -9,8 +9,10 @@ import pytest
 from support import assert_close, lines, nudged, parts, train, updated
 
 from rlhf_jax import Experience, Term
+from rlhf_jax.arrays.batch import response_mean
 from rlhf_jax.arrays.masking import select
 from rlhf_jax.core.update import minibatches_of, optimized
+from rlhf_jax.logprobs import token_logprobs
 
 # Most rows are short. The first has a long prompt, and the second a long completion.
 LENGTHS = [(460, 3), (5, 300)] + [(1 + 7 * i % 23, 1 + 5 * i % 17) for i in range(62)]
@@ -94,6 +96,33 @@ def test_the_gradient_is_that_of_one_padded_batch(algorithm, more, monkeypatch):
         [minibatch] = minibatches_of(p.trainer, batch, jax.random.key(0), 0)
         assert len(minibatch.schedule.counts) == 2 and minibatch.schedule.counts[0]
         check_update(p, state, batch)
+
+
+@pytest.mark.parametrize("prompt_lengths", [[5] * 8, pytest.param([90, 3] * 4, marks=pytest.mark.slow)])
+def test_a_reward_is_read_after_responses_of_full_width(prompt_lengths):
+    rows = [
+        {"prompt": f"{i}" * n, "chosen": "u" * 30, "rejected": "9" * 30} for i, n in enumerate(prompt_lengths)
+    ]
+    with parts(rows, **settings_for("reward_model")) as p:
+        batch = p.collect().batch
+        assert batch.sequences.response_mask.all()
+        check_update(p, p.state.replace(trained=nudged(p.state.trained)), batch)
+
+
+@pytest.mark.slow
+def test_a_term_that_overflows_at_empty_slots_has_a_finite_gradient():
+    def likelihood_ratio(now, batch):
+        logprobs = now.map_logits(token_logprobs, ["policy"], batch.sequences.response)
+        return jax.numpy.exp(select(batch.mask, logprobs - batch.logprobs).sum(-1))
+
+    terms = {"ratio_of_response": Term(likelihood_ratio, weights=response_mean)}
+    with parts(
+        PROMPTS, **settings_for("grpo", **{"train.loss_terms": terms, "generation.min_new_tokens": 30})
+    ) as p:
+        batch = p.collect().batch
+        [minibatch] = minibatches_of(p.trainer, batch, jax.random.key(0), 0)
+        assert (minibatch.schedule.tables[0][: minibatch.schedule.counts[0]] < 0).any()
+        check_update(p, p.state, batch)
 
 
 def tied_but_one(level, completions, **_):

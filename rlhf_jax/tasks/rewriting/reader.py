@@ -159,15 +159,10 @@ def init_head(kind: str, width: int, key: jax.Array) -> Params:
 
 
 def forward(
-    model: Transformer,
-    params: Params,
-    tokens: jax.Array,
-    mask: jax.Array,
-    types: jax.Array,
-    capacity: int | None = None,
+    model: Transformer, params: Params, tokens: jax.Array, mask: jax.Array, types: jax.Array
 ) -> Logits:
     """Runs the encoder and the head on right-padded windows [N, T]."""
-    hidden = model.encode(params, tokens, mask, types, capacity).astype(jnp.float32)
+    hidden = model.encode(params, tokens, mask, types).astype(jnp.float32)
     return apply_head(params["head"], hidden, mask)
 
 
