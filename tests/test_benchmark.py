@@ -12,6 +12,8 @@ import types
 import pytest
 from support import ROOT
 
+from rlhf_jax.tasks.filler import even_length
+
 EXPERIMENTS = ROOT / "experiments"
 
 
@@ -95,3 +97,9 @@ def test_the_peer_halves_its_microbatch_until_it_fits(monkeypatch):
     loop = types.SimpleNamespace(job=job, sft=sft, optimizer=torch.optim.SGD([weight]))
     assert [peer.fits(loop, []) for _ in range(3)] == [False, False, True]
     assert loop.job.microbatch == 16 and weight.grad == 1
+
+
+def test_the_benchmarks_reward_varies_in_chats_too():
+    """If it did not, every group would be tied, and the update would have nothing to compute."""
+    chats = [[{"role": "assistant", "content": text}] for text in ("ab", "abc")]
+    assert even_length(chats) == even_length(["ab", "abc"]) == [1, 0]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rlhf_jax.data.layouts import Row
+from rlhf_jax.rewards.text import said
 
 # With a leading space, each word is one token in GPT-2, Pythia and SmolLM2.
 WORDS = "the of and a to in is you that it he was for on are as".split()  # noqa: SIM905
@@ -15,6 +16,6 @@ def prompts(shortest: int, longest: int, split: str) -> list[Row]:
     return [{"prompt": "".join(f" {word}" for word in random.choice(WORDS, n))} for n in lengths]
 
 
-def even_length(completions: list[str]) -> list[float]:
+def even_length(completions: list) -> list[float]:
     """A nearly free reward for benchmarks, which still varies between responses to the same prompt."""
-    return [float(len(text) % 2 == 0) for text in completions]
+    return [float(len(said(completion)) % 2 == 0) for completion in completions]
