@@ -1,5 +1,6 @@
 """A step is short, and passes through exactly the files that `docs/architecture.md` lists."""
 
+import contextlib
 import inspect
 import re
 import sys
@@ -13,6 +14,7 @@ from support import PAIRS, PROMPTS, ROOT, parts
 import rlhf_jax
 from rlhf_jax.core.offline import offline_step
 from rlhf_jax.core.online import online_step
+from rlhf_jax.status import reporting_to
 
 PACKAGE = f"{Path(rlhf_jax.__file__).parent}/"
 MODEL_FOLDERS = ("models/", "arrays/", "parallel/", "status.py")
@@ -35,7 +37,7 @@ def trace(step, algorithm, rows):
                     [x.name for x in traceback.extract_stack(frame) if x.filename.startswith(PACKAGE)]
                 )
 
-    with parts(rows, algorithm=algorithm) as p:
+    with parts(rows, algorithm=algorithm) as p, reporting_to(contextlib.nullcontext):
         batch, _ = p.data.batch(range(4)), p.trainer.microbatchers  # a run builds these when it is set up
         jax.clear_caches()  # a function that an earlier test traced would not be entered again
         sys.setprofile(on_event)
