@@ -86,6 +86,11 @@ def live_slots(response_mask: jax.Array, slots: int) -> jax.Array:
 CHUNKS = "logit_chunks"  # names the loop of `map_tokens` in compiled programs and profiles
 
 
+def chunk_count(tokens: int, chunk: int) -> int:
+    """Returns how many chunks hold `tokens`. A single chunk saves recomputation, so it may be 50% larger."""
+    return 1 if 2 * tokens <= 3 * chunk else math.ceil(tokens / chunk)
+
+
 def map_tokens(fn: Callable[..., Any], *arrays: Any, chunk: int = 1024) -> Any:
     """Applies a per-token `fn` to [B, G, R, ...] arrays, about `chunk` tokens per device at a time.
 
@@ -94,7 +99,7 @@ def map_tokens(fn: Callable[..., Any], *arrays: Any, chunk: int = 1024) -> Any:
     """
     rows, group, length = jax.tree.leaves(arrays)[0].shape[:3]
     tokens = group * length
-    chunks = math.ceil(tokens / max(1, chunk * sharding.axis_size(sharding.ROWS) // rows))
+    chunks = chunk_count(tokens, max(1, chunk * sharding.axis_size(sharding.ROWS) // rows))
     size = math.ceil(tokens / chunks)
 
     def cut(x: jax.Array) -> jax.Array:

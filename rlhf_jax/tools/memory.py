@@ -24,6 +24,7 @@ from rlhf_jax.arrays.batch import Experience, Sequences
 from rlhf_jax.arrays.bins import Shape
 from rlhf_jax.arrays.chunks import group_pieces
 from rlhf_jax.arrays.microbatches import Microbatcher
+from rlhf_jax.arrays.packing import chunk_count
 from rlhf_jax.core.algorithm import Algorithm, Settings
 from rlhf_jax.core.loop import TrainSettings
 from rlhf_jax.core.trainer import Trainer
@@ -375,7 +376,8 @@ class Memory:
 
     def _logits(self, rows: int) -> int:
         """Returns the bytes of one chunk of logits."""
-        tokens = min(rows * self.shape.response, self.train.logits_chunk)
+        tokens, chunk = rows * self.shape.response, self.train.logits_chunk
+        tokens = tokens if chunk_count(tokens, chunk) == 1 else chunk
         return tokens * self.model.arch.vocab_size * 4 if self.model.arch.lm_head else 0
 
     def _block(self, model: Model, tokens: int, length: int) -> int:
