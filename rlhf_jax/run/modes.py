@@ -406,6 +406,7 @@ def _show_samples(
 ) -> None:
     sampling = run.trainer.sampler.sampling
     trainer = dataclasses.replace(run.trainer, group=min(run.trainer.group, 2), sampling=sampling)
+    trainer = dataclasses.replace(trainer, recompute_logprobs=True)  # to compare them with the sampler's
     rollout = online.collect(trainer, frozen, trained, rows, jax.random.key(trainer.seed), step)
     if run.algorithm.online:
         sequences = hosts.to_local(rollout.batch.sequences)
@@ -420,7 +421,7 @@ def _show_samples(
     if not trainer.rewards.functions:
         display.say("There is no reward to try, as reward.functions is empty.")
     display.say(f"{rollout.statistics['finished'].mean():.0%} of these samples stopped by themselves.")
-    # The trainer reused the sampler's log-probs, so comparing the two would show nothing.
+    # A logits processor drew from a distribution that the trainer cannot compute, so there is no comparison.
     if rollout.batch.logprobs_from_sampler:
         return
     if sampling.filtered:

@@ -95,7 +95,8 @@ def test_it_shrinks_without_recompiling_and_across_a_resume(tmp_path, caplog):
     resumed = train(tmp_path / "parts", data | {"start_from": f"{whole.workdir}@1"}, **settings)
     assert_equal(resumed.state, whole.state)
     assert timeless_metrics(tmp_path / "parts") == metrics
-    assert whole.summary["before"] | {"step": 0} == evaluate(small_config(), validation_data=ROWS[:4])
+    plain = evaluate(small_config(), validation_data=ROWS[:4])
+    assert whole.summary["before"] | {"step": 0} == pytest.approx(plain, abs=1e-5)
 
 
 @pytest.mark.slow

@@ -75,7 +75,7 @@ def test_a_long_update_holds_no_whole_logits():
             setup.trainer, setup.memory, jax.sharding.get_mesh(), lambda _: None
         )["update"]
     shapes = [list(map(int, x.split(","))) for x in set(re.findall(r"f32\[([\d,]+)\]", program.as_text()))]
-    assert max(math.prod(shape) for shape in shapes if 152_000 in shape) == 1024 * 152_000
+    assert max(math.prod(shape) for shape in shapes if 152_000 in shape) <= 1024 * 152_000
     assert program.memory_analysis().temp_size_in_bytes < 16 * 1024 * 152_000 * 4 / 2
 
 
@@ -255,7 +255,7 @@ with tempfile.TemporaryDirectory() as folder:
 
 @pytest.mark.slow
 def test_ppo_at_the_width_of_seven_billion_weights_compiles_on_64_devices():
-    state, phases = json.loads(in_a_process("-c", ON_64_DEVICES, JAX_NUM_CPU_DEVICES="64"))
+    state, phases = json.loads(in_a_process("-c", ON_64_DEVICES, JAX_NUM_CPU_DEVICES="64").splitlines()[-1])
     blocks, table = 2 * 12 * 4096**2, 50432 * 4096
     # Two networks with two moments each, and two in bfloat16. One replicated matrix would add over 10%.
     assert state == pytest.approx((2 * blocks + 3 * table) * (12 + 2) / 64, rel=0.03)

@@ -33,9 +33,8 @@ def trace(step, algorithm, rows):
         if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
             files.add(frame.f_code.co_filename.removeprefix(PACKAGE))
             if frame.f_code.co_name == "_draw":
-                stacks.append(
-                    [x.name for x in traceback.extract_stack(frame) if x.filename.startswith(PACKAGE)]
-                )
+                frames = (x for x in traceback.extract_stack(frame) if x.filename.startswith(PACKAGE))
+                stacks.append([x.name for x in frames if not x.filename.startswith(f"{PACKAGE}parallel/")])
 
     with parts(rows, algorithm=algorithm) as p, reporting_to(contextlib.nullcontext):
         batch, _ = p.data.batch(range(4)), p.trainer.microbatchers  # a run builds these when it is set up

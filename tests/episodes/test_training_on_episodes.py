@@ -1,5 +1,6 @@
 """Real, tiny models on episodes: the sampler against the trainer, losses by hand, and whole runs."""
 
+import dataclasses
 import json
 import shutil
 
@@ -44,7 +45,8 @@ def test_sampler_and_trainer_agree_and_ppo_matches_a_calculation_by_hand():
     with parts(**SETTINGS | {"environment.factory": Uneven, "ppo": ppo, "kl.coef": 0.1}) as p:
         state = p.state.replace(trained=nudged(p.state.trained))
         rows, key = p.data.batch(range(4)), jax.random.key(1)
-        rollout = online.collect(p.trainer, p.frozen, state.trained, rows, key, step=0)
+        recomputing = dataclasses.replace(p.trainer, recompute_logprobs=True)
+        rollout = online.collect(recomputing, p.frozen, state.trained, rows, key, step=0)
         measured, transcripts = rollout.batch, rollout.completions.transcripts
         assert not measured.logprobs_from_sampler
         assert_close(measured.sampler_logprobs, measured.logprobs * measured.mask, 1e-5)
