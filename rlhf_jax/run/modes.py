@@ -405,8 +405,9 @@ def _show_samples(
     run: Run, display: Display, frozen: Params, trained: Params, rows: Batch, step: int
 ) -> None:
     sampling = run.trainer.sampler.sampling
-    trainer = dataclasses.replace(run.trainer, group=min(run.trainer.group, 2), sampling=sampling)
-    trainer = dataclasses.replace(trainer, recompute_logprobs=True)  # to compare them with the sampler's
+    # The trainer computes the log-probs again, so that they can be compared with the sampler's.
+    group = min(run.trainer.group, 2)
+    trainer = dataclasses.replace(run.trainer, group=group, sampling=sampling, recompute_logprobs=True)
     rollout = online.collect(trainer, frozen, trained, rows, jax.random.key(trainer.seed), step)
     if run.algorithm.online:
         sequences = hosts.to_local(rollout.batch.sequences)
