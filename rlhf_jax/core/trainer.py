@@ -284,8 +284,7 @@ def _map_with_settings(
 
 
 def _sample(examples: "Examples") -> Batch:
-    """Returns evenly spaced rows of a data set."""
-    return examples.batch(np.linspace(0, len(examples) - 1, min(len(examples), LENGTH_SAMPLE)).astype(int))
+    return examples.batch(examples.evenly_spaced(LENGTH_SAMPLE))
 
 
 def _lengths_of(s: Sequences) -> TypicalLengths:

@@ -110,6 +110,10 @@ class Examples:
     def __getitem__(self, i: int) -> Example:
         return self.items[int(self.index["item"][i])]
 
+    def evenly_spaced(self, count: int) -> np.ndarray:
+        """Returns the indices of up to `count` examples, spread evenly over the data set."""
+        return np.linspace(0, len(self) - 1, min(len(self), count)).astype(int)
+
     def training_batch(self, batch_size: int, seed: int, step: int) -> Batch:
         """Returns this host's share of the batch for a training step. Steps are counted from 0."""
         return self.batch(hosts.local_slice(batch_indices(len(self), batch_size, seed, step)))

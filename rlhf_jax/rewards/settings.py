@@ -176,7 +176,7 @@ def prepare_models(
 
         contexts = np.array(data.encoder.longest[:1])
         if splits:
-            sample = np.linspace(0, len(splits[0]) - 1, min(len(splits[0]), CHECKED_ROWS)).astype(int)
+            sample = splits[0].evenly_spaced(CHECKED_ROWS)
             contexts = np.array([model.context_length(splits[0][i].row) for i in sample])
         longest_context = max([contexts.max(), *(model.context_length(x.row) for x in longest)])
         shortest = response * max(generation.min_new_tokens / generation.max_new_tokens, 1 / 4)
