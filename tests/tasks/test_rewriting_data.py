@@ -95,7 +95,8 @@ def examples(source, name="ppo_rewrite_coqa", **overrides):
 
 
 def means(turns, answers):
-    return {name: np.nanmean(x) for name, x in metrics.by_turn(turns, answers).items()}
+    records = [turn | {"answer": answer} for turn, answer in zip(turns, answers, strict=True)]
+    return {name: np.nanmean(x) for name, x in metrics.score_records(records).items()}
 
 
 @pytest.mark.vectors
@@ -112,7 +113,6 @@ def test_coqa_metrics():
         for name in ("f1", "em"):
             ours = found.get(name if group == "overall" else f"{name}/{group}")
             assert ours == (pytest.approx(right[name], abs=0.005) if right["turns"] else None)
-    assert means(rows[:2], [None, "yes"])["f1"] == 50
 
 
 @pytest.mark.vectors
@@ -143,11 +143,12 @@ def test_quac_metrics():
         assert found[name] == pytest.approx(right[names.get(name, name)])
 
 
-def test_a_question_without_agreement_is_skipped_unless_its_answer_is_missing():
+def test_a_question_without_agreement_or_without_an_answer_is_skipped():
     turn = {"style": "quac", "answers": ["red", "rye"], "conversation_id": "a"}
-    skipped, missing = (metrics.by_turn([turn], [answer]) for answer in ("blue", None))
-    assert np.isnan(skipped["f1"][0]) and skipped["heq_d"][0] == 100
-    assert (missing["f1"][0], missing["heq_q"][0], missing["heq_d"][0]) == (0, 0, 0)
+    agreed = turn | {"answers": ["red"], "conversation_id": "b"}
+    scores = metrics.score_records([turn | {"answer": "blue"}, agreed, None, agreed | {"answer": "blue"}])
+    np.testing.assert_array_equal(scores["f1"], [np.nan, np.nan, np.nan, 0])
+    np.testing.assert_array_equal(scores["heq_d"], [100, np.nan, np.nan, 0])
 
 
 def test_coqa_in_both_layouts():

@@ -91,7 +91,8 @@ def test_a_reader_trains_and_its_export_answers_alike(tmp_path, kind, layout):
     assert_equal(reward.params, result.state.trained["reader"])
     answers = reward.answers(asked, [turn["question"] for turn in asked])
     assert answers == [x["answer"] for x in written]
-    assert result.summary["test"]["f1"] == pytest.approx(metrics.by_turn(asked, answers)["f1"].mean())
+    records = [turn | {"answer": answer} for turn, answer in zip(asked, answers, strict=True)]
+    assert result.summary["test"]["f1"] == pytest.approx(metrics.score_records(records)["f1"].mean())
     if kind == "quac":
         [line] = lines(tmp_path / "predictions/test-3/quac.jsonl")
         assert (line["qid"][1], line["best_span_str"]) == ("validation_0_q#1", answers)

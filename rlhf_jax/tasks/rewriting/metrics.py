@@ -1,7 +1,7 @@
 """F1, exact match and HEQ (human equivalence score), as the official CoQA and QuAC scorers compute them.
 
 This module also formats the prediction files that those scorers read. A "record" is a dict of one evaluated
-turn's columns and its predicted `answer`, or None if the turn was not answered.
+turn's columns and its predicted `answer`, or None for a row that holds no turn.
 """
 
 import itertools
@@ -58,10 +58,6 @@ def f1(answer: str, reference: str) -> float:
     return 2 * precision * recall / (precision + recall) if shared else 0.0
 
 
-def _match(answer: str, reference: str) -> tuple[float, float]:
-    return f1(answer, reference), float(words(answer) == words(reference))
-
-
 def _each_left_out(references: Sequence[str]) -> list[list[str]]:
     return [[*references[:i], *references[i + 1 :]] or [*references] for i in range(len(references))]
 
@@ -75,12 +71,13 @@ def human_f1(references: Sequence[str]) -> float:
     return _mean([max(f1(one, other) for other in others) for one, others in pairs])
 
 
-def coqa_scores(answer: str | None, references: Sequence[str]) -> dict[str, float]:
-    """Returns F1 and exact match, from 0 to 1. A missing answer (None) scores 0."""
-    if answer is None:
-        return {"f1": 0.0, "em": 0.0}
-    best = [np.max([_match(answer, x) for x in rest], axis=0) for rest in _each_left_out(references)]
-    return {"f1": _mean([x[0] for x in best]), "em": _mean([x[1] for x in best])}
+def coqa_scores(answer: str, references: Sequence[str]) -> dict[str, float]:
+    """Returns the best F1 and exact match, from 0 to 1, averaged over leaving out each reference."""
+    subsets = _each_left_out(references)
+    return {
+        "f1": _mean([max(f1(answer, x) for x in subset) for subset in subsets]),
+        "em": _mean([words(answer) in map(words, subset) for subset in subsets]),
+    }
 
 
 def quac_references(references: Sequence[str]) -> list[str]:
@@ -92,38 +89,44 @@ def quac_references(references: Sequence[str]) -> list[str]:
     return spans if 2 * len(spans) > len(references) else [NO_ANSWER["quac"]]
 
 
-def quac_scores(answer: str | None, references: Sequence[str]) -> dict[str, float]:
+def quac_scores(answer: str, references: Sequence[str]) -> dict[str, float]:
+    """Like `coqa_scores`, but the exact match is against the reference with the best F1."""
     references = quac_references(references)
-    if answer is None or references == [NO_ANSWER["quac"]]:
+    if references == [NO_ANSWER["quac"]]:
         return dict.fromkeys(["f1", "em"], float(answer == NO_ANSWER["quac"]))
-    matches = [[_match(answer, x) for x in rest] for rest in _each_left_out(references)]
-    best = [max(pairs, key=lambda pair: pair[0]) for pairs in matches]
-    return {"f1": _mean([x[0] for x in best]), "em": _mean([x[1] for x in best])}
+    best = [max(subset, key=lambda x: f1(answer, x)) for subset in _each_left_out(references)]
+    exact = [words(answer) == words(x) for x in best]
+    return {"f1": _mean([f1(answer, x) for x in best]), "em": _mean(exact)}
 
 
-def _coqa(turn: Row, answer: str | None) -> dict[str, float]:
+def _coqa(turn: Row, answer: str) -> dict[str, float]:
     scores, source = coqa_scores(answer, turn["answers"]), turn["source"]
     groups = [source, "out_domain"] if source in OUT_OF_DOMAIN else []
     groups += [IN_DOMAIN[source], "in_domain"] if source in IN_DOMAIN else []
     return scores | {f"{name}/{group}": x for group in groups for name, x in scores.items()}
 
 
-def _quac(turn: Row, answer: str | None) -> dict[str, float]:
+def _quac(turn: Row, answer: str) -> dict[str, float]:
     references, scores = quac_references(turn["answers"]), quac_scores(answer, turn["answers"])
     human, extra = human_f1(references), {"unfiltered_f1": scores["f1"]}
-    if answer is not None and human < MIN_HUMAN_F1:
+    if human < MIN_HUMAN_F1:
         return extra
     if references == [NO_ANSWER["quac"]]:
         extra["unanswerable_accuracy"] = scores["f1"]
-    return extra | scores | {"human_f1": human, "heq_q": float(answer is not None and scores["f1"] >= human)}
+    return extra | scores | {"human_f1": human, "heq_q": float(scores["f1"] >= human)}
 
 
-def by_turn(turns: Sequence[Row], answers: Sequence[str | None]) -> dict[str, np.ndarray]:
-    """Returns each metric per turn, in percent, with NaN for the turns that the metric excludes."""
-    scorers = {"coqa": _coqa, "quac": _quac}
-    rows = [scorers[turn["style"]](turn, answer) for turn, answer in zip(turns, answers, strict=True)]
+def score_records(records: Sequence[Row | None], column: str = "answer") -> dict[str, np.ndarray]:
+    """Scores the answer in each record's `column`, and returns each metric per record, in percent.
+
+    A value is NaN where there is no such answer, or where the metric excludes the turn.
+    """
+    rows: list[dict[str, float]] = [{} for _ in records]
     first_rows: dict[str, dict[str, float]] = {}
-    for turn, row in zip(turns, rows, strict=True):
+    for turn, row in zip(records, rows, strict=True):
+        if not turn or column not in turn:
+            continue
+        row |= {"coqa": _coqa, "quac": _quac}[turn["style"]](turn, turn[column])
         if "f1" in row:
             row["em_plus_f1"] = row["em"] + row["f1"]
         # QuAC's HEQ-D metric has one value per conversation. Store it at the conversation's first turn.
@@ -140,17 +143,7 @@ def record(turn: Row) -> Row:
 
 
 def summarize(records: Sequence[Row | None]) -> estimates.Estimates:
-    return {name: estimates.mean(x) for name, x in by_row(records, "answer").items()}
-
-
-def by_row(records: Sequence[Row | None], column: str) -> dict[str, np.ndarray]:
-    """Scores the answer in each turn's `column`. Returns an array per metric, NaN for unanswered turns."""
-    answered = {i: x for i, x in enumerate(records) if x and column in x}
-    columns = {}
-    for name, values in by_turn([*answered.values()], [x[column] for x in answered.values()]).items():
-        columns[name] = np.full(len(records), np.nan)
-        columns[name][[*answered]] = values
-    return columns
+    return {name: estimates.mean(x) for name, x in score_records(records).items()}
 
 
 def prediction_files(rows: Mapping[str, np.ndarray]) -> dict[str, list[str]]:

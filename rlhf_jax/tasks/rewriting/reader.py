@@ -71,6 +71,10 @@ class Window(NamedTuple):
         start, end = characters
         return self.at + np.flatnonzero((self.offsets[:, 1] > start) & (self.offsets[:, 0] < end))
 
+    def contains(self, passage: str, span: list[int]) -> bool:
+        """Whether the window contains the whole character span, ignoring white space."""
+        return not (passage[span[0] : self.offsets[0, 0]] + passage[self.offsets[-1, 1] : span[1]]).strip()
+
 
 def query_of(turn: Row, question: str, use_history: bool) -> str:
     """Builds the QA model's query: `question` (original or rewritten), then the history, newest first."""
@@ -110,20 +114,17 @@ class Windows:
         query = self._encode(query_of(turn, question, settings.use_history))[0][: self._room // 2]
         room = self._room - len(query)
         step = min(settings.advance, room) if settings.advance else room - settings.overlap
-        return [
-            self._window(query, passage[first : first + room], first, offsets[first : first + room])
-            for first in range(0, max(len(passage) - room, 0) + step, step)
-        ]
-
-    def _window(self, query: list[int], passage: list[int], first: int, offsets: np.ndarray) -> Window:
-        ids: list[int] = []
-        types: list[int] = []
-        for part, token, kind in self._layout:
-            if part == 1:
-                at = len(ids)
-            ids += [token] if part is None else (query, passage)[part]
-            types += [kind] * (len(ids) - len(types))
-        return Window(ids, types, at, first, offsets)
+        windows = []
+        for first in range(0, max(len(passage) - room, 0) + step, step):
+            ids: list[int] = []
+            types: list[int] = []
+            for part, token, kind in self._layout:
+                if part == 1:
+                    at = len(ids)
+                ids += [token] if part is None else (query, passage[first : first + room])[part]
+                types += [kind] * (len(ids) - len(types))
+            windows.append(Window(ids, types, at, first, offsets[first : first + room]))
+        return windows
 
     def _encode(self, text: str) -> tuple[list[int], np.ndarray]:
         encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -158,15 +159,12 @@ def init_head(kind: str, width: int, key: jax.Array) -> Params:
     return {"score": linear(width, 2)} | ({"unanswerable": mlp(width, 1)} if kind == "quac" else {})
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def forward(
     model: Transformer, params: Params, tokens: jax.Array, mask: jax.Array, types: jax.Array
 ) -> Logits:
     """Runs the encoder and the head on right-padded windows [N, T]."""
-    hidden = model.encode(params, tokens, mask, types).astype(jnp.float32)
-    return apply_head(params["head"], hidden, mask)
-
-
-_jit_forward = jax.jit(forward, static_argnums=0)
+    return apply_head(params["head"], model.encode(params, tokens, mask, types).astype(jnp.float32), mask)
 
 
 def apply_head(head: Params, hidden: jax.Array, mask: jax.Array) -> Logits:
@@ -235,17 +233,12 @@ def labels(turn: Row, windows: Sequence[Window], kind: str) -> np.ndarray:
         tokens = window.tokens_of(span or [0, 0])
         if kind == "coqa" and turn["style"] == "coqa" and answer in WORDS[:2]:
             target = [0, 0, WORDS.index(answer)]
-        elif span and len(tokens) and _contains(window, turn["passage"], span):
+        elif span and len(tokens) and window.contains(turn["passage"], span):
             target = [tokens[0], tokens[-1], -1]
         else:
             target = [0, 0, WORDS.index("unknown")]
         rows.append([*target, *((evidence[0], evidence[-1] + 1) if len(evidence) else (0, 0))])
     return np.array(rows, np.int32)
-
-
-def _contains(window: Window, passage: str, span: list[int]) -> bool:
-    """Whether the window contains the whole span, ignoring white space."""
-    return not (passage[span[0] : window.offsets[0, 0]] + passage[window.offsets[-1, 1] : span[1]]).strip()
 
 
 class Candidate(NamedTuple):
@@ -257,30 +250,23 @@ def decode_answer(
     passage: str, windows: Sequence[Window], logits: Sequence[Logits], settings: ReaderSettings
 ) -> str | None:
     """Returns the best answer, or None for "no answer". `logits[i]` is the output for `windows[i]`."""
+    spans = candidates(passage, windows, logits, settings)
     if logits[0].words is not None:
-        return _decode_coqa(passage, windows, logits, settings)
-    spans = candidates(passage, windows, logits, settings, _max_context_windows(windows))
+        return _decode_coqa(spans, logits, settings)
     null = min(x.start[0] + x.end[0] for x in logits)
     return None if not spans or (settings.abstain and null > spans[0].score) else spans[0].text
 
 
 def candidates(
-    passage: str,
-    windows: Sequence[Window],
-    logits: Sequence[Logits],
-    settings: ReaderSettings,
-    max_context: np.ndarray | None = None,
+    passage: str, windows: Sequence[Window], logits: Sequence[Logits], settings: ReaderSettings
 ) -> list[Candidate]:
-    """Returns candidate answer spans, best first.
-
-    If `max_context` is given, a span that starts at passage token i must come from window `max_context[i]`.
-    """
+    """Returns candidate answer spans, best first."""
     spans = []
     for number, (window, output) in enumerate(zip(windows, logits, strict=True)):
         starts, ends = (np.argsort(-x, kind="stable")[: settings.n_best] - window.at for x in output[:2])
         starts, ends = (x[(x >= 0) & (x < len(window.offsets))] for x in (starts, ends))
-        if max_context is not None:
-            starts = starts[max_context[window.first + starts] == number]
+        if output.words is None:  # except with CoQA's head, a span starts where it has the most context
+            starts = starts[_max_context_windows(windows, window.first + starts) == number]
         for start, end in itertools.product(starts, ends):
             if 0 <= end - start < settings.max_answer_length:
                 score = float(output.start[window.at + start] + output.end[window.at + end])
@@ -289,24 +275,16 @@ def candidates(
     return sorted(spans, key=lambda x: -x.score)
 
 
-def _max_context_windows(windows: Sequence[Window]) -> np.ndarray:
-    """Returns, for each passage token, the index of the window in which it has the most context."""
-    count = windows[-1].first + len(windows[-1].offsets)
-    max_context, best = np.zeros(count, int), np.full(count, -1.0)
-    for number, window in enumerate(windows):
-        before = np.arange(len(window.offsets))
-        tokens = window.first + before
-        # As in BERT's SQuAD code, score each token by its distance to the nearer edge of the window, plus a
-        # small bonus for a longer window.
-        context = np.minimum(before, before[::-1]) + 0.01 * len(before)
-        max_context[tokens[context > best[tokens]]] = number
-        best[tokens] = np.maximum(best[tokens], context)
-    return max_context
+def _max_context_windows(windows: Sequence[Window], tokens: np.ndarray) -> np.ndarray:
+    """Returns, for these positions in the passage, the index of the window in which each has most context."""
+    firsts, sizes = np.array([(window.first, len(window.offsets)) for window in windows]).T
+    # As in BERT's SQuAD code, score each token by its distance to the nearer edge of the window, plus a
+    # small bonus for a longer window.
+    distances = np.minimum(tokens[:, None] - firsts, firsts + sizes - 1 - tokens[:, None])
+    return np.where(distances >= 0, distances + 0.01 * sizes, -1).argmax(-1)
 
 
-def _decode_coqa(
-    passage: str, windows: Sequence[Window], logits: Sequence[Logits], settings: ReaderSettings
-) -> str | None:
+def _decode_coqa(spans: list[Candidate], logits: Sequence[Logits], settings: ReaderSettings) -> str | None:
     """Returns the best CoQA answer, or None for "unknown".
 
     Across the passage's windows, "yes" and "no" get their highest score, and "unknown" gets its lowest.
@@ -314,7 +292,7 @@ def _decode_coqa(
     # Double the yes/no/unknown logits, because they compete with span scores, which each sum two logits.
     doubled = 2 * np.array([x.words for x in logits])
     fixed = [*map(Candidate, [*doubled.max(0)[:2], doubled[:, 2].min()], WORDS)]
-    ranked = [*candidates(passage, windows, logits, settings), *(fixed if settings.abstain else fixed[:2])]
+    ranked = spans + (fixed if settings.abstain else fixed[:2])
     ranked = sorted(ranked, key=lambda x: -x.score)[: settings.n_best]
     # Reject an answer of one ASCII character as a word fragment. One Chinese character can be a word.
     if len(ranked[0].text) < 2 and ranked[0].text.isascii():
@@ -346,7 +324,7 @@ class Reader:
         self.settings = settings
         self.windows = Windows(source, settings)
         widths = best_widths(np.arange(settings.window // 8, settings.window + 1), settings.window)
-        self.batcher = TextBatcher(_jit_forward, widths, settings.batch_size, settings.window)
+        self.batcher = TextBatcher(forward, widths, settings.batch_size, settings.window)
 
     def read(
         self, params: Params, turns: Sequence[Row], questions: Sequence[str]

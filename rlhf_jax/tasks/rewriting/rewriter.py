@@ -232,9 +232,9 @@ def _evaluator(
         summary = sampled.summarize({name: x for name, x in rows.items() if name != RECORDS})
         unchanged = [x["rewrite"].strip() == x["question"].strip() for x in records]
         summary["unchanged"] = estimates.mean(unchanged)
-        policy = metrics.by_row(records, "answer")
+        policy = metrics.score_records(records)
         for name in BASELINES:
-            baseline = metrics.by_row(records, f"{name}/answer")
+            baseline = metrics.score_records(records, f"{name}/answer")
             summary |= {f"{name}/{x}": estimates.mean(baseline[x]) for x in ("f1", "em")}
             summary[f"{name}/f1_gap"] = estimates.mean(policy["f1"] - baseline["f1"])
         return metrics.summarize(records) | summary
