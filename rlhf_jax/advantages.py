@@ -221,8 +221,9 @@ class Shaping:
 class KLPenalty:
     """The KL penalty. A controller can adjust its coefficient after each rollout to reach a target KL.
 
-    The controllers "horizon" and "fixed_gain" both use the error e = clip(kl / target - 1, -0.2, 0.2).
-    "horizon" measures the KL per response and "fixed_gain" per token, so they need different targets.
+    Let e = clip(kl / target - 1, -0.2, 0.2). The controller "horizon" (Ziegler et al. 2019) measures the KL
+    per response, and multiplies the coefficient by 1 + e * responses / horizon. "fixed_gain" (RL4LMs)
+    measures it per token, so it needs a smaller target, and multiplies the coefficient by 1 + 0.1 e.
     """
 
     coef: float = 0.05  # the initial coefficient; the current one is kept in the training state
@@ -257,34 +258,14 @@ class KLPenalty:
 
     def adapt(self, coef: jax.Array, kl: jax.Array, mask: jax.Array) -> jax.Array:
         """Returns the next KL coefficient, given a rollout's per-token log p - log p_ref, [B, G, R]."""
-        if self.controller == "fixed" or self.target is None:
+        if self.target is None:
             return coef
-        if self.controller == "horizon":
-            mean, count = masked_mean(select(mask, kl).sum(-1), mask.any(-1)), mask.any(-1).sum()
-            return horizon(coef, mean, target=self.target, sequences=count, horizon=self.horizon)
-        return jnp.where(mask.any(), fixed_gain(coef, masked_mean(kl, mask), target=self.target), coef)
-
-
-def horizon(
-    coef: jax.Array, kl: jax.Array, *, target: float, sequences: jax.Array, horizon: int
-) -> jax.Array:
-    """Returns the next KL coefficient, coef * (1 + e * sequences / horizon) (Ziegler et al. 2019).
-
-    e = clip(kl / target - 1, -0.2, 0.2), where `kl` is the mean KL per sequence.
-    """
-    return coef * (1 + _error(kl, target) * sequences / horizon)
-
-
-def fixed_gain(coef: jax.Array, kl: jax.Array, *, target: float) -> jax.Array:
-    """Returns the next KL coefficient, coef * (1 + 0.1 e), as in RL4LMs.
-
-    e = clip(kl / target - 1, -0.2, 0.2), where `kl` is the mean KL per token.
-    """
-    return coef * (1 + 0.1 * _error(kl, target))
-
-
-def _error(kl: jax.Array, target: float) -> jax.Array:
-    return jnp.clip(kl / target - 1, -0.2, 0.2)
+        per_response = self.controller == "horizon"
+        if per_response:
+            kl, mask = select(mask, kl).sum(-1), mask.any(-1)
+        error = jnp.clip(masked_mean(kl, mask) / self.target - 1, -0.2, 0.2)
+        change = error * mask.sum() / self.horizon if per_response else 0.1 * error
+        return coef * (1 + select(mask.any(), change))
 
 
 @dataclass(frozen=True)
