@@ -7,42 +7,7 @@ nor Orbax.
 import importlib
 from typing import Any
 
-__all__ = [
-    "Algorithm",
-    "ClassifierReward",
-    "DefaultExperienceMaker",
-    "DivergenceError",
-    "EmbeddingReward",
-    "Experience",
-    "ExperienceMaker",
-    "Feedback",
-    "JudgeReward",
-    "Mixture",
-    "Policy",
-    "ReplayBuffer",
-    "Term",
-    "UpdateSettings",
-    "UserError",
-    "advantages",
-    "check",
-    "config",
-    "evaluate",
-    "extend",
-    "from_flax",
-    "functional",
-    "lm_eval",
-    "load_config",
-    "logprobs",
-    "losses",
-    "plan",
-    "prompt_mean",
-    "report",
-    "response_mean",
-    "settings",
-    "token_mean",
-    "train",
-]
-
+_MODULES = ("advantages", "config", "extend", "functional", "logprobs", "losses", "report", "settings")
 _HOMES = {
     "Algorithm": "core.algorithm",
     "ClassifierReward": "rewards.classifier",
@@ -70,11 +35,12 @@ _HOMES = {
     "token_mean": "arrays.batch",
     "train": "run.train",
 }
+__all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"rlhf_jax.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in _MODULES:
         return importlib.import_module(f"rlhf_jax.{name}")
     raise AttributeError(f"module 'rlhf_jax' has no attribute {name!r}")
