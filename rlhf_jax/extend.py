@@ -29,7 +29,7 @@ from rlhf_jax.core.algorithm import (
     with_reference,
 )
 from rlhf_jax.core.roles import TARGET, Forward, Roles
-from rlhf_jax.core.trainer import Trainer, entropy_bonus, nonzero
+from rlhf_jax.core.trainer import Trainer, entropy_bonus
 from rlhf_jax.data.datasets import Examples
 from rlhf_jax.data.encoding import Encoder, Example
 from rlhf_jax.data.layouts import Row
@@ -117,7 +117,6 @@ __all__ = [
     "masked_mean",
     "model_decoder",
     "new_head",
-    "nonzero",
     "overlay",
     "pad",
     "prompt_mean",

@@ -6,26 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax import advantages, losses
-from rlhf_jax.extend import (
-    AdvantageWeighted,
-    Algorithm,
-    Experience,
-    Forward,
-    KLPenalty,
-    Metrics,
-    Term,
-    Trainer,
-    UpdateSettings,
-    UserError,
-    array_function,
-    entropy_bonus,
-)
+from rlhf_jax import advantages, extend, losses
+from rlhf_jax.extend import Algorithm, Experience, Forward, KLPenalty, Metrics, Term, Trainer, UserError
 from rlhf_jax.settings import FINITE, POSITIVE, Idle, setting
 
 
 @dataclass(frozen=True)
-class GRPOSettings(UpdateSettings):
+class GRPOSettings(extend.UpdateSettings):
     clip: float = setting(0.2, POSITIVE)
     clip_high: float | None = setting(None, POSITIVE)
     sequence_ratio: bool = False
@@ -34,7 +21,7 @@ class GRPOSettings(UpdateSettings):
     # If True, a response cut off at the length limit gets no loss, but still counts in its group's baseline.
     mask_unfinished: bool = False
     # A function to use instead of the group-relative baseline: rewards [B, G] -> advantages [B, G].
-    advantage_estimator: Any = setting(None, convert=array_function)
+    advantage_estimator: Any = setting(None, convert=extend.array_function)
     cispo_cap: float | None = setting(None, POSITIVE)  # if set, CISPO's loss replaces the clipped loss
     entropy_coef: float = setting(0.0, FINITE)
 
@@ -91,7 +78,8 @@ def terms(settings: GRPOSettings) -> dict[str, Term]:
             )
         return loss, {"clip_fraction": clipped}
 
-    return {"policy": Term(AdvantageWeighted(policy), weights=weights)} | entropy_bonus(settings.entropy_coef)
+    bonus = extend.entropy_bonus(settings.entropy_coef)
+    return {"policy": Term(extend.AdvantageWeighted(policy), weights=weights)} | bonus
 
 
 def check(trainer: Trainer) -> None:

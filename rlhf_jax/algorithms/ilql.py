@@ -15,44 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rlhf_jax import advantages, losses
-from rlhf_jax.extend import (
-    FORBIDDEN,
-    TARGET,
-    Algorithm,
-    Architecture,
-    Batch,
-    CriticSettings,
-    Decoder,
-    Dense,
-    Destination,
-    Experience,
-    Forward,
-    Head,
-    LogitsProcessor,
-    Metrics,
-    Model,
-    ModelSettings,
-    Networks,
-    Params,
-    Request,
-    Roles,
-    Term,
-    Trainer,
-    UserError,
-    einsum,
-    export_policy,
-    feature_moments,
-    hosts,
-    model_decoder,
-    new_head,
-    nonzero,
-    overlay,
-    resolve_value,
-    select,
-    standardized,
-    tree_where,
-)
+from rlhf_jax import advantages, extend, losses
+from rlhf_jax.extend import Algorithm, Experience, Forward, Metrics, Params, Term, Trainer, UserError, hosts
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, Range, setting
 
 ROWS_PER_CALL = 256  # rows per call of a reward function, when computing the data's returns
@@ -87,24 +51,20 @@ def q_heads_in(head: Params) -> Params:
 
 
 def _linear(layer: Params, x: jax.Array) -> jax.Array:
-    return jnp.asarray(Dense(len(layer["weight"])).apply({"params": layer}, x))
+    return jnp.asarray(extend.Dense(len(layer["weight"])).apply({"params": layer}, x))
 
 
-def _features(head: Params, hidden: jax.Array) -> jax.Array:
-    return jax.nn.relu(_linear(head["pool"], standardized(hidden, head)))
+def apply_head(head: Params, hidden: jax.Array, tokens: jax.Array | None = None) -> jax.Array:
+    """Maps hidden states [..., D] to [..., outputs], or to [..., 1] for only the outputs at `tokens`."""
+    features, score = jax.nn.relu(_linear(head["pool"], extend.standardized(hidden, head))), head["score"]
+    if tokens is None:
+        outputs = _linear(score, features)
+    else:
+        outputs = ((features * score["weight"][tokens]).sum(-1) + score["bias"][tokens])[..., None]
+    return outputs + _linear(head["shared"], features) if "shared" in head else outputs
 
 
-def _state_value(head: Params, features: jax.Array) -> jax.Array | float:
-    return _linear(head["shared"], features) if "shared" in head else 0.0
-
-
-def apply_head(head: Params, hidden: jax.Array) -> jax.Array:
-    """Maps hidden states [..., D] to [..., outputs]."""
-    features = _features(head, hidden)
-    return _linear(head["score"], features) + _state_value(head, features)
-
-
-def expanded(heads: Params, model: Model, params: Params) -> Params:
+def expanded(heads: Params, model: extend.Model, params: Params) -> Params:
     """Converts tied Q heads to ordinary ones, whose output layer has one row of weights per token id.
 
     A tied head computes its output weights as a linear map of the language model's output embeddings. Its
@@ -117,7 +77,7 @@ def expanded(heads: Params, model: Model, params: Params) -> Params:
     table *= jax.lax.rsqrt((table**2).sum(-1, keepdims=True) + 1e-12)
 
     def rows(head: Params) -> Params:
-        return jax.tree.map(functools.partial(einsum, "vd,d...->v...", table), head["tied"])
+        return jax.tree.map(functools.partial(extend.einsum, "vd,d...->v...", table), head["tied"])
 
     return {name: head | {"score": rows(head), "shared": head["score"]} for name, head in heads.items()}
 
@@ -127,23 +87,8 @@ def q_of_all_tokens(heads: Params, hidden: jax.Array) -> jax.Array:
     return jnp.stack([apply_head(heads[name], hidden) for name in sorted(heads)])
 
 
-def q_of_tokens(heads: Params, hidden: jax.Array, tokens: jax.Array) -> jax.Array:
-    """Returns the Q values of only the given `tokens` [...], one for each of the H heads: [..., H]."""
-
-    def one_head(head: Params) -> jax.Array:
-        features, score = _features(head, hidden), head["score"]
-        of_token = (features * score["weight"][tokens]).sum(-1) + score["bias"][tokens]
-        return of_token[..., None] + _state_value(head, features)
-
-    return jnp.concatenate([one_head(heads[name]) for name in sorted(heads)], -1)
-
-
 class QForward(Forward):
     """A `Forward` that also gives the outputs of ILQL's Q heads, as [B, G, R, H] arrays for H heads."""
-
-    @functools.cached_property
-    def values(self) -> jax.Array:
-        return self.map_hidden(functools.partial(apply_head, self.params["critic"]["head"]))[..., 0]
 
     @functools.cached_property
     def q(self) -> jax.Array:
@@ -153,7 +98,7 @@ class QForward(Forward):
     @functools.cached_property
     def target_q(self) -> jax.Array:
         """Q(state, token) for each response token, from the target Q heads and without a gradient."""
-        return jax.lax.stop_gradient(self._q_of_response(self._expanded(self.trained[TARGET])))
+        return jax.lax.stop_gradient(self._q_of_response(self._expanded(self.trained[extend.TARGET])))
 
     @functools.cached_property
     def q_logsumexp(self) -> jax.Array:
@@ -167,7 +112,10 @@ class QForward(Forward):
         return self._expanded(q_heads_in(self.params["critic"]["head"]))
 
     def _q_of_response(self, heads: Params) -> jax.Array:
-        return self.map_hidden(functools.partial(q_of_tokens, heads), "policy", self.batch.sequences.response)
+        def of_tokens(hidden: jax.Array, tokens: jax.Array) -> jax.Array:
+            return jnp.concatenate([apply_head(heads[name], hidden, tokens) for name in sorted(heads)], -1)
+
+        return self.map_hidden(of_tokens, "policy", self.batch.sequences.response)
 
     def _expanded(self, heads: Params) -> Params:
         return expanded(heads, self.roles["policy"].model, self.params["policy"])
@@ -184,8 +132,7 @@ def terms(settings: ILQLSettings) -> dict[str, Term]:
 
     def q(now: QForward, batch: Experience) -> tuple[jax.Array, Metrics]:
         rewards = advantages.token_rewards(batch.scores, jnp.zeros(batch.mask.shape), batch.mask, kl_coef=0)
-        if batch.token_scores is not None:
-            rewards += batch.token_scores
+        rewards += batch.token_scores
         loss = losses.ilql_q_loss(
             now.q, now.values, rewards, batch.mask, gamma=settings.gamma, lam=settings.lam
         )
@@ -199,9 +146,7 @@ def terms(settings: ILQLSettings) -> dict[str, Term]:
         return losses.ilql_cql_loss(now.q, now.q_logsumexp, batch.mask)
 
     def cloning(now: QForward, batch: Experience) -> jax.Array:
-        if not nonzero(settings.cloning_beta):
-            return losses.cloning_loss(now.logprobs, batch.mask)
-        token_advantages = select(batch.mask, now.target_q.min(-1) - now.values)
+        token_advantages = now.target_q.min(-1) - now.values
         return losses.cloning_loss(now.logprobs, batch.mask, token_advantages, beta=settings.cloning_beta)
 
     return {
@@ -214,18 +159,18 @@ def terms(settings: ILQLSettings) -> dict[str, Term]:
 
 def sync_targets(trained: Params, step: jax.Array, settings: ILQLSettings) -> Params:
     """After every `sync_every` updates, target = sync_rate * Q + (1 - sync_rate) * target."""
-    heads, targets = q_heads_in(trained["critic"]["head"]), trained[TARGET]
+    heads, targets = q_heads_in(trained["critic"]["head"]), trained[extend.TARGET]
     blend = optax.incremental_update(heads, targets, settings.sync_rate)
-    return trained | {TARGET: tree_where((step + 1) % settings.sync_every == 0, blend, targets)}
+    return trained | {extend.TARGET: extend.tree_where((step + 1) % settings.sync_every == 0, blend, targets)}
 
 
 def initialize(trainer: Trainer, frozen: Params, trained: Params) -> Params:
     """With `standardize`, makes untrained V and Q heads standardise the hidden states that they read."""
     if not trainer.settings.standardize or trainer.data.encoder.model.has_algorithm_heads:
         return trained
-    moments = feature_moments(trainer, frozen, trained, lambda now, batch: (now.hidden(), batch.mask))
-    q_heads = dict.fromkeys(trained[TARGET], moments)
-    return overlay(trained, {"critic": {"head": moments | q_heads}, TARGET: q_heads})
+    moments = extend.feature_moments(trainer, frozen, trained, lambda now, batch: (now.hidden(), batch.mask))
+    q_heads = dict.fromkeys(trained[extend.TARGET], moments)
+    return extend.overlay(trained, {"critic": {"head": moments | q_heads}, extend.TARGET: q_heads})
 
 
 # Computing each row's return
@@ -236,7 +181,7 @@ def return_moments(returns: np.ndarray, error: float = 0.0) -> tuple[float, floa
     return returns.mean(), returns.std(ddof=1) if np.ptp(returns) > error else 1.0
 
 
-def listed_rewards(rows: Batch) -> np.ndarray:
+def listed_rewards(rows: extend.Batch) -> np.ndarray:
     """Returns the per-token rewards [B, R]. They are 0 in a row whose `reward` is not a list."""
     rewards = np.zeros(rows.sequences.response[:, 0].shape)
     for i, listed in enumerate(rows.rewards):
@@ -260,7 +205,7 @@ class Returns:
     # Cached reward-function scores, keyed by the row's location in the data and a hash of its tokens.
     _scored: dict[tuple[str, int], float] = field(default_factory=dict)
 
-    def __call__(self, rows: Batch) -> Experience:
+    def __call__(self, rows: extend.Batch) -> Experience:
         token_scores = listed_rewards(rows)
         scores = np.zeros(len(token_scores))
         if any(rows.rows):  # memory estimation calls this method with empty placeholder rows
@@ -285,19 +230,15 @@ class Returns:
         returns, errors = np.hstack([part for of_host in hosts.all_gather(totals) for part in of_host])
         return return_moments(returns, errors.max())
 
-    def raw(self, rows: Batch) -> np.ndarray:
+    def raw(self, rows: extend.Batch) -> np.ndarray:
         """Returns each row's scalar reward, unscaled. Rows with per-token rewards or no response get 0."""
-        has_functions = bool(self.trainer.rewards.functions)
         s = jax.device_get(rows.sequences)
         ids = [s.response[i, 0][s.response_mask[i, 0]].tolist() for i in range(len(rows.rows))]
-        returns = []
-        for row, tokens, listed in zip(rows.rows, ids, rows.rewards, strict=True):
-            given = row.get("reward") if tokens and listed is None else 0.0
-            returns.append(row.get("label") if given is None and not has_functions else given)
-        if has_functions:
-            missing = [i for i, given in enumerate(returns) if given is None]
-            for i, score in zip(missing, self._score(rows, ids, missing), strict=True):
-                returns[i] = score
+        given = zip(rows.rows, ids, rows.rewards, strict=True)
+        returns = [row.get("reward") if tokens and listed is None else 0.0 for row, tokens, listed in given]
+        missing = [i for i, x in enumerate(returns) if x is None]
+        for i, score in zip(missing, self._scores(rows, ids, missing), strict=True):
+            returns[i] = score
         for where, x in zip(rows.where, returns, strict=True):
             if not isinstance(x, int | float | np.number | np.bool_) or not np.isfinite(x):
                 raise UserError(
@@ -306,12 +247,14 @@ class Returns:
                 )
         return np.array(returns, np.float64)
 
-    def _score(self, rows: Batch, ids: list[list[int]], chosen: list[int]) -> list[float]:
-        """Scores the rows at the indices `chosen` with the reward functions. The scores are cached."""
+    def _scores(self, rows: extend.Batch, ids: list[list[int]], chosen: list[int]) -> list:
+        """Scores the rows at the indices `chosen` with the reward functions, or else by their `label`."""
+        rewards = self.trainer.rewards
+        if not rewards.functions:
+            return [rows.rows[i].get("label") for i in chosen]
         keys = {i: (rows.where[i], hash(tuple(ids[i]))) for i in chosen}
         if new := [i for i in chosen if keys[i] not in self._scored]:
-            rewards, sampling = self.trainer.rewards, self.trainer.sampler.sampling
-            completions = rewards.completions(rows, new, [ids[i] for i in new], sampling)
+            completions = rewards.completions(rows, new, [ids[i] for i in new], self.trainer.sampler.sampling)
             totals = rewards.totals(completions, step=0)
             self._scored |= {keys[i]: float(total) for i, total in zip(new, totals, strict=True)}
         return [self._scored[keys[i]] for i in chosen]
@@ -340,11 +283,11 @@ def guided_logits(
     `logits` and the result are [..., V], `target_q` is [H, ..., V], and `values` is [...].
     """
     allowed = True if forbidden is None else ~forbidden
-    logprobs = jax.nn.log_softmax(jnp.where(allowed, logits, FORBIDDEN))
-    return jnp.where(allowed, logprobs + beta * (target_q.min(0) - values[..., None]), FORBIDDEN)
+    logprobs = jax.nn.log_softmax(jnp.where(allowed, logits, extend.FORBIDDEN))
+    return jnp.where(allowed, logprobs + beta * (target_q.min(0) - values[..., None]), extend.FORBIDDEN)
 
 
-class Guidance(LogitsProcessor):
+class Guidance(extend.LogitsProcessor):
     """Samples from `guided_logits`. `beta` is a traced array, so changing it causes no recompilation."""
 
     beta: jax.Array
@@ -355,7 +298,7 @@ class Guidance(LogitsProcessor):
     reads_chunks = True
     options = ("beta",)
 
-    def decoder(self, model: Model, params: Params, request: Request) -> Decoder:
+    def decoder(self, model: extend.Model, params: Params, request: extend.Request) -> extend.Decoder:
         heads = expanded(self.target_heads, model, params)
 
         def output(hidden: jax.Array, previous: jax.Array) -> jax.Array:
@@ -367,14 +310,14 @@ class Guidance(LogitsProcessor):
                 None if self.forbidden is None else self.forbidden[previous],
             )
 
-        return model_decoder(model, params, request, output)
+        return extend.model_decoder(model, params, request, output)
 
 
 def transition_mask(spec: object, size: int) -> np.ndarray | None:
     """Returns the [V, V] mask from the setting `ilql.forbidden`: an array, or a function that returns one."""
     if spec is None:
         return None
-    mask = np.asarray(resolve_value(spec, "ilql.forbidden"))
+    mask = np.asarray(extend.resolve_value(spec, "ilql.forbidden"))
     if mask.shape != (size, size) or mask.dtype != bool:
         raise UserError(
             f"ilql.forbidden needs booleans of shape {(size, size)}, not {mask.dtype} {mask.shape}."
@@ -387,16 +330,16 @@ def transition_mask(spec: object, size: int) -> np.ndarray | None:
 # The networks
 
 
-def head_shape(arch: Architecture, settings: ILQLSettings, outputs: int) -> Head:
-    return Head(outputs, activation="relu", width=settings.head_width or 2 * arch.width)
+def head_shape(arch: extend.Architecture, settings: ILQLSettings, outputs: int) -> extend.Head:
+    return extend.Head(outputs, activation="relu", width=settings.head_width or 2 * arch.width)
 
 
-def new_heads(arch: Architecture, settings: ILQLSettings, key: jax.Array) -> Params:
+def new_heads(arch: extend.Architecture, settings: ILQLSettings, key: jax.Array) -> Params:
     """Returns new V and Q heads in one dict. All their outputs start at 0, so sampling starts unguided."""
 
     def new(outputs: int, number: int) -> Params:
         head, head_key = head_shape(arch, settings, outputs), jax.random.fold_in(key, number)
-        return new_head(head, arch.width, head_key, zero=True, standardize=settings.standardize)
+        return extend.new_head(head, arch.width, head_key, zero=True, standardize=settings.standardize)
 
     def new_q(number: int) -> Params:
         if settings.tied:
@@ -412,13 +355,15 @@ def settings_of(head: Params) -> ILQLSettings:
     return ILQLSettings(q_heads=len(q_heads_in(head)), head_width=width, standardize=standardize, tied=tied)
 
 
-def networks(model: ModelSettings, critic: CriticSettings | None, settings: ILQLSettings) -> Networks:
+def networks(
+    model: extend.ModelSettings, critic: extend.CriticSettings | None, settings: ILQLSettings
+) -> extend.Networks:
     """Builds the policy with ILQL's V and Q heads.
 
     A checkpoint that ILQL exported supplies the heads' weights, and the defaults of `beta` and `forbidden`.
     """
     model.require_checkpoint("ILQL")
-    plain = Networks.of_policy(model)
+    plain = extend.Networks.of_policy(model)
     source, policy = plain.source, plain.roles["policy"]
     stored = source.side("value_head") if source.has_algorithm_heads else {}
     guide = stored.pop("guide", {})
@@ -439,20 +384,20 @@ def networks(model: ModelSettings, critic: CriticSettings | None, settings: ILQL
     def guidance(trained: Params, training: bool) -> Guidance:
         head = trained["critic"]["head"]
         value_head = {name: part for name, part in head.items() if name not in q_heads_in(head)}
-        return Guidance(jnp.float32(beta), value_head, trained[TARGET], forbidden)
+        return Guidance(jnp.float32(beta), value_head, trained[extend.TARGET], forbidden)
 
-    def export(networks: Networks, frozen: Params, trained: Params, to: Destination) -> None:
+    def export(networks: extend.Networks, frozen: Params, trained: Params, to: extend.Destination) -> None:
         guide = {"beta": np.array([beta], np.float32)}
         if forbidden is not None:
             guide["forbidden"] = forbidden.astype(np.float32)
-        head = trained["critic"]["head"] | trained[TARGET] | {"guide": guide}
-        export_policy(networks, frozen, trained | {"critic": {"head": head}}, to)
+        head = trained["critic"]["head"] | trained[extend.TARGET] | {"guide": guide}
+        extend.export_policy(networks, frozen, trained | {"critic": {"head": head}}, to)
 
     value_model = policy.model.with_head(head_shape(source.arch, settings, 1))
     critic_role = dataclasses.replace(policy, model=value_model, trunk="policy", new_head=make_heads)
     return dataclasses.replace(
         plain,
-        roles=Roles({**plain.roles, "critic": critic_role}, QForward, guidance),
+        roles=extend.Roles({**plain.roles, "critic": critic_role}, QForward, guidance),
         keeps_head=bool(stored),
         initial_target=lambda trained: q_heads_in(trained["critic"]["head"]),
         export=export,

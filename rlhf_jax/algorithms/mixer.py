@@ -10,17 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.extend import (
-    Algorithm,
-    Batch,
-    Experience,
-    Forward,
-    Prefix,
-    Term,
-    Trainer,
-    UserError,
-    pad,
-)
+from rlhf_jax.extend import Algorithm, Batch, Experience, Forward, Prefix, Term, Trainer, UserError, pad
 from rlhf_jax.settings import POSITIVE, setting
 
 

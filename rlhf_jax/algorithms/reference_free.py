@@ -9,17 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlhf_jax import extend, losses
-from rlhf_jax.extend import (
-    Algorithm,
-    Batch,
-    Evaluator,
-    Experience,
-    Forward,
-    Metrics,
-    Term,
-    Trainer,
-    UserError,
-)
+from rlhf_jax.extend import Algorithm, Experience, Forward, Metrics, Term, Trainer, UserError
 from rlhf_jax.settings import POSITIVE, setting
 
 
@@ -63,7 +53,7 @@ def orpo_terms(settings: ORPOSettings) -> dict[str, Term]:
     return pair_terms(partial(losses.orpo_loss, beta=settings.beta), 1.0, trains_prompt=True)
 
 
-def with_prompt_in_responses(trainer: Trainer, rows: Batch) -> Experience:
+def with_prompt_in_responses(trainer: Trainer, rows: extend.Batch) -> Experience:
     """TRL's ORPO also trains a decoder on the prompt, so all but its first token move into the responses."""
     s, padding = rows.sequences, (~rows.sequences.prompt_mask).sum(-1)
     if s.prompt_images is not None:
@@ -82,7 +72,7 @@ def with_prompt_in_responses(trainer: Trainer, rows: Batch) -> Experience:
     return Experience(s, rows.columns(2))
 
 
-def evaluator(trainer: Trainer) -> Evaluator:
+def evaluator(trainer: Trainer) -> extend.Evaluator:
     def summarize(rows: Metrics) -> extend.Estimates:
         return extend.accuracies(rows["logprob"], rows["tokens"])
 
