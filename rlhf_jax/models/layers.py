@@ -4,8 +4,8 @@ Only attention and recurrences unpack them to padded rows [B, G, T, ...]. G is 1
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -35,14 +35,25 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "tanh": jnp.tanh,
 }
 LayerCache = Any  # `KeyValues` for attention, a `State` for a recurrence, or None
+L = TypeVar("L", bound="Layer")
 NORMAL = nn.initializers.normal(0.02)
 QKV = ("query", "key", "value")
-# Matrices that the sampler may fuse into one: (layer, name of the fused matrix) -> names of its parts.
-JOINED = {
-    ("attention", "query_key_value"): QKV,
-    ("recurrence", "query_key_value"): QKV,
-    ("mlp", "up_gate"): ("up", "gate"),
-}
+# The layers whose matrices share an input, so that the sampler may fuse them, and those matrices' names.
+JOINED = {"attention": QKV, "recurrence": QKV, "mlp": ("up", "gate")}
+
+
+def join_matrices(block: Params) -> Params:
+    """Fuses a block's matrices that share an input, in the form that `Layer.projections` reads."""
+    block = dict(block)
+    for layer, names in JOINED.items():
+        if all(name in block.get(layer, ()) for name in names):
+            matrices = block[layer] = dict(block[layer])
+            matrices["_".join(names)] = jax.tree.map(lambda *x: jnp.concatenate(x), *map(matrices.pop, names))
+    return block
+
+
+def apply(module: nn.Module, params: Params, *inputs: jax.Array | None) -> jax.Array:
+    return cast(jax.Array, module.apply({"params": params}, *inputs))
 
 
 def _weight(module: nn.Module, init: Callable, shape: tuple[int, ...]) -> jax.Array | Quantized:
@@ -176,10 +187,15 @@ class Layer(nn.Module):
     def dense(self, name: str, features: int, bias: bool, x: jax.Array) -> jax.Array:
         return Dense(features, bias, lora_scale=self.lora_scale, name=name)(x)
 
-    def query_key_value(self, widths: Sequence[int], bias: bool, x: jax.Array) -> list[jax.Array]:
-        if self.has_variable("params", "query_key_value"):
-            return jnp.split(self.dense("query_key_value", sum(widths), bias, x), np.cumsum(widths)[:2], -1)
-        return [self.dense(name, width, bias, x) for name, width in zip(QKV, widths, strict=True)]
+    def projections(self, x: jax.Array, bias: bool, **widths: int) -> list[jax.Array]:
+        """Applies a linear layer of each name and width to x, in one matmul if their matrices are fused."""
+        joined, ends = "_".join(widths), np.cumsum([*widths.values()]).tolist()
+        if len(widths) > 1 and self.has_variable("params", joined):
+            return jnp.split(self.dense(joined, ends[-1], bias, x), ends[:-1], -1)
+        return [self.dense(name, width, bias, x) for name, width in widths.items()]
+
+    def sublayer(self, kind: type[L], name: str) -> L:
+        return kind(self.arch, self.lora_scale, self.kernel, name=name)
 
 
 class Attention(Layer):
@@ -195,19 +211,18 @@ class Attention(Layer):
         shared_kv: jax.Array | None,
     ) -> tuple[jax.Array, KeyValues, jax.Array | None]:
         arch = self.arch
-        widths = [heads * arch.head_dim for heads in (arch.heads, arch.kv_heads, arch.kv_heads)]
+        width, kv_width = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
         query_norm = norm_of(arch, "query_norm") if arch.qk_norm else None
         key_norm = norm_of(arch, "key_norm") if arch.qk_norm and arch.shared_kv != "read" else None
         value_norm = Norm(arch.norm, arch.norm_eps, learned=False) if arch.value_norm else None
         if arch.shared_kv == "read":
             assert shared_kv is not None
-            qkv = [self.dense("query", widths[0], arch.qkv_bias, x), *jnp.split(shared_kv, 2, -1)]
+            qkv = [self.dense("query", width, arch.qkv_bias, x), *jnp.split(shared_kv, 2, -1)]
         elif arch.keys_as_values:
-            query = self.dense("query", widths[0], arch.qkv_bias, x)
-            key = self.dense("key", widths[1], arch.qkv_bias, x)
+            query, key = self.projections(x, arch.qkv_bias, query=width, key=kv_width)
             qkv = [query, key, key]
         else:
-            qkv = self.query_key_value(widths, arch.qkv_bias, x)
+            qkv = self.projections(x, arch.qkv_bias, query=width, key=kv_width, value=kv_width)
         if arch.shared_kv == "write" and key_norm:  # the blocks that read these keys lack the norm's weight
             by_head = qkv[1].reshape(*x.shape[:-1], arch.kv_heads, arch.head_dim)
             qkv[1], key_norm = key_norm(by_head).reshape(qkv[1].shape), None
@@ -220,7 +235,7 @@ class Attention(Layer):
             qkv, metadata, prompt_kv, cache=cache, arch=arch, kernel=self.kernel, norms=norms
         )
         if arch.gated_attention:
-            y *= jax.nn.sigmoid(self.dense("gate", widths[0], arch.qkv_bias, x))
+            y *= jax.nn.sigmoid(self.dense("gate", width, arch.qkv_bias, x))
         return self.dense("out", arch.width, arch.out_bias, y), kv, written
 
 
@@ -233,20 +248,17 @@ class DeltaNet(Layer):
     ) -> tuple[jax.Array, State]:
         arch, sizes = self.arch, self.arch.recurrence
         assert sizes is not None
-        heads, value_width = sizes.value_heads, sizes.widths[2]
+        heads, (key_width, _, width) = sizes.value_heads, sizes.widths
         rate, bias = (self.param(name, nn.initializers.zeros, (heads,)) for name in ("log_rate", "step_bias"))
         step, write = (self.dense(name, heads, False, x).astype(jnp.float32) for name in ("step", "write"))
-        inputs = [
-            jnp.concatenate(self.query_key_value(sizes.widths, False, x), -1),
-            -jnp.exp(rate) * jax.nn.softplus(step + bias),
-            jax.nn.sigmoid(write),
-        ]
+        qkv = jnp.concatenate(self.projections(x, False, query=key_width, key=key_width, value=width), -1)
+        inputs = [qkv, -jnp.exp(rate) * jax.nn.softplus(step + bias), jax.nn.sigmoid(write)]
         taps = Weight((sum(sizes.widths), 1, sizes.convolution), name="convolution")()[:, 0].T
         activation = ACTIVATIONS[arch.activation]
         mix = functools.partial(recurrent.mix, cache=cache, sizes=sizes, activation=activation, taps=taps)
         y, state = attention.prompt_first(mix, inputs, metadata, prompt_state)
         y = jax.lax.collapse(Norm("rms", arch.norm_eps, name="norm")(y), 3)
-        y *= jax.nn.silu(self.dense("gate", value_width, False, x))
+        y *= jax.nn.silu(self.dense("gate", width, False, x))
         return self.dense("out", arch.width, False, y), state
 
 
@@ -273,11 +285,8 @@ class MLP(Layer):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         arch, activation = self.arch, ACTIVATIONS[self.arch.activation]
-        if self.has_variable("params", "up_gate"):
-            wide = jnp.split(self.dense("up_gate", 2 * arch.mlp_width, arch.mlp_bias, x), 2, -1)
-        else:
-            names = ("up", "gate") if arch.gated_mlp else ("up",)
-            wide = [self.dense(name, arch.mlp_width, arch.mlp_bias, x) for name in names]
+        names = ("up", "gate") if arch.gated_mlp else ("up",)
+        wide = self.projections(x, arch.mlp_bias, **dict.fromkeys(names, arch.mlp_width))
         # Recomputing the activation function in the backward pass is cheaper than storing its intermediates.
         y = jax.checkpoint((lambda up, gate: up * activation(gate)) if arch.gated_mlp else activation)(*wide)
         return self.dense("down", arch.width, arch.mlp_bias, constrain(y, ROWS, None, None, "tensor"))
@@ -378,7 +387,7 @@ class Block(Layer):
         prompt_kv: LayerCache = None,
         cache: LayerCache = None,
     ) -> tuple[jax.Array, LayerCache, Choices | None, jax.Array | None]:
-        arch, scale, block_input = self.arch, self.lora_scale, x
+        arch, block_input = self.arch, x
 
         def pre_norm(name: str, x: jax.Array) -> jax.Array:
             skipped = arch.post_norm or (name == "attention" and not arch.attention_norm)
@@ -391,18 +400,18 @@ class Block(Layer):
         inputs = pre_norm("attention", x), metadata, None if arch.encoder else prompt_kv, cache
         state: LayerCache
         if arch.recurrence:
-            (y, state), written = DeltaNet(arch, scale, self.kernel, name="recurrence")(*inputs), None
+            (y, state), written = self.sublayer(DeltaNet, "recurrence")(*inputs), None
         else:
-            y, state, written = Attention(arch, scale, self.kernel, name="attention")(*inputs, carried.kv)
+            y, state, written = self.sublayer(Attention, "attention")(*inputs, carried.kv)
         x = add_residual("attention", x, y)
         if arch.encoder:
-            cross_attention = CrossAttention(arch, scale, self.kernel, name="cross_attention")
-            x = add_residual("cross", x, cross_attention(pre_norm("cross", x), metadata, prompt_kv))
+            y = self.sublayer(CrossAttention, "cross_attention")(pre_norm("cross", x), metadata, prompt_kv)
+            x = add_residual("cross", x, y)
         residual = block_input if arch.parallel_residual else x
         y, chosen = self.feed_forward(pre_norm("mlp", residual), residual)
         x = add_residual("mlp", x, y)
         if carried.layer_input is not None:
-            y = LayerInput(arch, scale, name="layer_input")(x, carried.layer_input)
+            y = self.sublayer(LayerInput, "layer_input")(x, carried.layer_input)
             x = add_residual("layer_input", x, y)
         if arch.output_scale:
             x *= jax.lax.stop_gradient(self.param("output_scale", nn.initializers.ones, (1,))).astype(x.dtype)
@@ -413,17 +422,17 @@ class Block(Layer):
 
     def feed_forward(self, x: jax.Array, residual: jax.Array) -> tuple[jax.Array, Choices | None]:
         """Runs the MLP, the experts, or both. x is `residual` after the MLP's norm."""
-        arch, scale = self.arch, self.lora_scale
+        arch, mlp = self.arch, self.sublayer(MLP, "mlp")
         if not arch.experts:
-            return MLP(arch, scale, name="mlp")(x), None
-        experts = MixtureOfExperts(arch, scale, name="experts")
+            return mlp(x), None
+        experts = self.sublayer(MixtureOfExperts, "experts")
         if arch.experts.shared == "normalized":
             y, chosen = experts(norm_of(arch, "experts_norm")(residual), residual)
-            shared = norm_of(arch, "shared_output_norm")(MLP(arch, scale, name="mlp")(x))
+            shared = norm_of(arch, "shared_output_norm")(mlp(x))
             return shared + norm_of(arch, "experts_output_norm")(y), chosen
         y, chosen = experts(x, x)
         if arch.experts.shared == "gated":
-            y += MLP(arch, scale, name="mlp")(x) * jax.nn.sigmoid(self.dense("shared_gate", 1, False, x))
+            y += mlp(x) * jax.nn.sigmoid(self.dense("shared_gate", 1, False, x))
         return y, chosen
 
 

@@ -71,8 +71,6 @@ class Model(Protocol):
     def typed(self, s: Sequences) -> Sequences:
         """Adds token type ids to the sequences, if the model uses them."""
 
-    # Forward passes over whole sequences
-
     def frozen_activations(
         self, params: Params, sequences: Sequences, depth: int = 0, start: FrozenActivations | None = None
     ) -> FrozenActivations:
@@ -86,8 +84,6 @@ class Model(Protocol):
     def last_state(self, params: Params, sequences: Sequences) -> jax.Array:
         """Returns the hidden state after each response's last token, [B, G, D]."""
 
-    # Outputs
-
     def vocabulary(self, params: Params) -> Params:
         """Returns the LM head's weights, in the form that `project` takes."""
 
@@ -99,8 +95,6 @@ class Model(Protocol):
 
     def head(self, params: Params, hidden: jax.Array) -> jax.Array:
         """Applies the value, reward or classification head: [..., D] -> [..., outputs]."""
-
-    # Decoding
 
     def for_decoding(self) -> Self:
         """Returns the model that the sampler runs, whose weights are not sharded over the fsdp axis."""
@@ -125,7 +119,8 @@ class Model(Protocol):
     ) -> tuple[Cache, jax.Array]:
         """Runs the prefill on [B, P] prompts.
 
-        Returns a KV cache with room for `slots` tokens per response, and the first input tokens [B, G].
+        Returns a KV cache with room for `slots` tokens per response, and the first input tokens [B, G]. The
+        cache has one row per response, or only `rows` rows if that is given (continuous batching).
         """
 
     def read(self, params: Params, cache: Cache, backlog: Backlog, /) -> tuple[Cache, jax.Array]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from rlhf_jax.models.architecture import Architecture, Params
-from rlhf_jax.models.layers import Dense, Norm
+from rlhf_jax.models.layers import Dense, Norm, apply
 from rlhf_jax.models.transformer import Transformer, shapes_of
 
 
@@ -55,7 +55,7 @@ def embed_tiles(tower: Tower, encoder: Transformer, params: Params, pixels: jax.
     grid = pixels[..., : side * patch, : side * patch].reshape(count, 3, side, patch, side, patch)
     patches = grid.transpose(0, 2, 4, 1, 3, 5).reshape(count, side**2, -1).astype(encoder.dtype)
     convolution = params["patches"] | {"weight": params["patches"]["weight"].reshape(width, -1)}
-    x = Dense(width).apply({"params": convolution}, patches) + params["positions"]["weight"]
+    x = apply(Dense(width), convolution, patches) + params["positions"]["weight"]
     x = encoder.encode_embeddings(params, x.astype(encoder.dtype), jnp.ones(x.shape[:2], bool))
 
     pooled = tower.pooled
@@ -65,5 +65,5 @@ def embed_tiles(tower: Tower, encoder: Transformer, params: Params, pixels: jax.
         features = jax.lax.collapse(squares, 2)
     else:
         norm = Norm("rms", tower.encoder.norm_eps, offset=1.0)
-        features = jnp.asarray(norm.apply({"params": params["projector_norm"]}, squares.mean(2)))
-    return jnp.asarray(Dense(tower.text_width, bias=False).apply({"params": params["projector"]}, features))
+        features = apply(norm, params["projector_norm"], squares.mean(2))
+    return apply(Dense(tower.text_width, bias=False), params["projector"], features)

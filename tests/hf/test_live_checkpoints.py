@@ -6,7 +6,7 @@ from model_cases import assert_close, our_outputs
 
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Relative
-from rlhf_jax.models.transformer import relative_bucket
+from rlhf_jax.models.stack import relative_bucket
 
 pytestmark = pytest.mark.hub
 

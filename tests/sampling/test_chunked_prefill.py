@@ -38,7 +38,7 @@ RULES = Sampling(70, stop_tokens=tuple(range(0, 16, 2)))
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("rlhf_jax.models.transformer.chunk_size", lambda: 8)
+    monkeypatch.setattr("rlhf_jax.models.cache.chunk_size", lambda: 8)
     monkeypatch.setattr("rlhf_jax.models.attention.plain.PAGE", 4)
     monkeypatch.setattr("rlhf_jax.models.attention.tiled.TILE", 4)
 

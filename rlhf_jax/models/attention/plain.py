@@ -5,13 +5,14 @@ Each of a prompt's G responses attends to its own tokens, and to one shared copy
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
+from rlhf_jax.arrays.batch import PromptImages
 from rlhf_jax.arrays.masking import select
-from rlhf_jax.arrays.packing import DecodeBatch
+from rlhf_jax.arrays.packing import DecodeBatch, Packing
 from rlhf_jax.models.matmul import einsum
 from rlhf_jax.parallel import sharding
 
@@ -64,6 +65,13 @@ class AttentionMetadata(NamedTuple):
     cap: float | None = None  # soft cap on the scores
     sinks: jax.Array | None = None  # [H], a score that each head's softmax has besides those of the keys
     lookahead: jax.Array | None = None  # [B, T], how many later keys each query sees despite the causal mask
+
+    @classmethod
+    def of(cls, mask: jax.Array, capacity: int | None, images: PromptImages | None = None) -> Self:
+        """Describes [B, T] sequences that attend only to their own tokens."""
+        positions, packing = positions_of(mask), Packing.of(mask[:, None], capacity)
+        lookahead = None if images is None or images.lookahead is None else images.lookahead[:, :-1]
+        return cls(positions, positions, packing=packing, lookahead=lookahead)
 
     def with_sinks(self, sinks: jax.Array) -> "AttentionMetadata":
         return self._replace(sinks=sinks, prompt=self.prompt and self.prompt.with_sinks(sinks))
