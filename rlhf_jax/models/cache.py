@@ -60,7 +60,7 @@ class CachedStack(Stack):
         metadata = self._response_metadata(mask, slots)
         if self.padded_prompts and cached_mask.shape[1] > chunk_size():
             prompt_kv = self._prefill_in_chunks(params, prompt[:, :-1], cached_mask)
-            metadata = metadata._replace(longest_prompt=cached_mask.sum(-1).max())
+            metadata = metadata.replace(longest_prompt=cached_mask.sum(-1).max())
         else:
             prompt_metadata = AttentionMetadata.of(cached_mask, None, images)
             prompts = Sequences.unanswered(prompt, mask, 1).replace(prompt_types=types, prompt_images=images)
@@ -75,7 +75,7 @@ class CachedStack(Stack):
     ) -> tuple[jax.Array, Cache]:
         slots, packing = rows.slots[..., None], rows.computed.packing
         positions = cache.metadata.key_positions[:, None, :1] + slots
-        metadata = cache.metadata._replace(query_positions=positions, packing=packing, decode_batch=rows)
+        metadata = cache.metadata.replace(query_positions=positions, packing=packing, decode_batch=rows)
         x = self._embed(params, tokens[..., None], positions, None if types is None else types[..., None])
         metadata = self._with_bias(params, metadata, slots)
         layers, x = range(self.arch.layers), packing.pack(x)

@@ -106,19 +106,19 @@ def _run(
 
     v = v.reshape(*v.shape[:3], sizes.value_heads, sizes.value_dim)
     arrays = [y.swapaxes(2, 3) for y in (unit(q) * sizes.key_dim**-0.5, unit(k), v, *gates)]
-    y, matrix = on_each_device(_one_token if length == 1 else _in_chunks, [*arrays, start.matrix], [], 2)
+    y, matrix = on_each_device(_one_token if length == 1 else _in_chunks, [arrays, start.matrix], [])
     return y.swapaxes(2, 3).astype(x.dtype), State(matrix, history[:, :, length:])
 
 
-def _one_token(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
-    q, k, v, decay, write, matrix = arrays
+def _one_token(arrays: list[jax.Array], matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    q, k, v, decay, write = arrays
     q, k = q.swapaxes(-1, -2), k.swapaxes(-1, -2)
     matrix *= jnp.exp(decay)[..., None]
     matrix += k * write[..., None] * (v - (k * matrix).sum(-2, keepdims=True))
     return (q * matrix).sum(-2, keepdims=True), matrix
 
 
-def _in_chunks(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
+def _in_chunks(arrays: list[jax.Array], matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Runs the delta rule chunk by chunk. Solving one triangular system gives all of a chunk's updates."""
     length = arrays[0].shape[3]
     count = -(-length // CHUNK)
@@ -150,5 +150,5 @@ def _in_chunks(arrays: list[jax.Array], _: list) -> tuple[jax.Array, jax.Array]:
         added = einsum("...tk,...tv->...kv", k * fading[..., -1, :, None], writes)
         return kept[..., -1:, :] * matrix + added, q_read + einsum("...ts,...sv->...tv", weights, writes)
 
-    matrix, y = jax.lax.scan(chunk, arrays[-1], [cut(x) for x in arrays[:-1]])
+    matrix, y = jax.lax.scan(chunk, matrix, [cut(x) for x in arrays])
     return jax.lax.collapse(jnp.moveaxis(y, 0, 3), 3, 5)[:, :, :, :length], matrix

@@ -172,7 +172,7 @@ class Stack:
         by_head, limit = table.astype(jnp.float32).T, self.arch.positions.max_distance
         nearby = relative_bucket(jnp.arange(-limit, limit + 1), self.arch.positions, causal=self.arch.causal)
         bias = jnp.moveaxis(by_head[:, buckets], 0, -3)
-        return metadata._replace(bias=bias, bias_by_offset=by_head[:, nearby])
+        return metadata.replace(bias=bias, bias_by_offset=by_head[:, nearby])
 
     def _layers(
         self, params: Params, layers: range, x: jax.Array, metadata: AttentionMetadata, *states: list

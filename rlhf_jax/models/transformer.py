@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Self
 
 import jax
@@ -35,7 +34,6 @@ from rlhf_jax.models.matmul import float32_linear
 from rlhf_jax.parallel.sharding import ROWS, axis_size, constrain
 
 
-@dataclass(frozen=True)
 class Transformer(CachedStack):
     """Implements `Model`, whose methods are documented there, for every family of checkpoints."""
 
@@ -128,7 +126,7 @@ class Transformer(CachedStack):
         prompt_metadata = AttentionMetadata.of(prompt_mask, s.capacity.prompt, s.prompt_images)
         metadata = self._with_bias(params, self._response_metadata(s.prompt_mask, slots))
         live = live_slots(s.response_mask, slots)
-        metadata = metadata._replace(lengths=live.sum(-1), packing=Packing.of(live, s.capacity.response))
+        metadata = metadata.replace(lengths=live.sum(-1), packing=Packing.of(live, s.capacity.response))
         prompt = prompt_metadata.packing.pack(frozen.prompt)
         response = metadata.packing.pack(frozen.response)
         # Prompt and response tokens are concatenated, so that they share each matmul. The last block runs
@@ -136,7 +134,7 @@ class Transformer(CachedStack):
         joint = frozen.depth if self.arch.encoder else max(min(depth, self.arch.layers - 1), frozen.depth)
         real = [prompt_metadata.packing.pack(prompt_mask[:, None]), metadata.packing.pack(live)]
         packing = Packing.of(jnp.concatenate(real, 2), s.capacity.total)
-        both = metadata._replace(prompt=prompt_metadata, joint=packing)
+        both = metadata.replace(prompt=prompt_metadata, joint=packing)
         x, _, lower = self._layers(params, range(frozen.depth, joint), both.join(prompt, response), both)
         prompt, response = both.split(x)
         upper = range(joint, depth)

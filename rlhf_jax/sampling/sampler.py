@@ -66,8 +66,7 @@ class Layout:
         """Activates the decoding mesh and yields the weights on it, so they are not resharded per call."""
         with contextlib.ExitStack() as stack:
             if not (mesh := jax.sharding.get_mesh()).empty:
-                devices = mesh.devices.reshape(self.mesh_shape)
-                stack.enter_context(jax.set_mesh(jax.sharding.Mesh(devices, sharding.AXES, sharding.AUTO)))
+                stack.enter_context(jax.set_mesh(sharding.mesh_of(mesh.devices, self.mesh_shape)))
             yield jax.tree.map(sharding.resharded, weights, sharding.tree_shardings(weights, without="fsdp"))
 
 
@@ -130,10 +129,7 @@ class Sampler:
             return self._sample_in_chunks(policy, prompts, keys)
         narrow = jax.tree.map_with_path(lambda path, x: x[:, -width:] if per_prompt(path) else x, prompts)
         sampled = self._sample_in_chunks(policy, narrow, keys)
-        whole = {
-            name: getattr(prompts, name)
-            for name in ("prompt", "prompt_mask", "prompt_types", "prompt_images")
-        }
+        whole = {name: x for name, x in vars(prompts).items() if name.startswith("prompt")}
         sampled = sampled._replace(sequences=sampled.sequences.replace(**whole))
 
         # A pass at full width takes as many prompts as fit in the KV cache of a chunk of the usual width.

@@ -54,12 +54,12 @@ def test_the_selftest_passes(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_a_wrong_attention_mask_fails_the_selftest(selftest, monkeypatch, retraced):
-    visible = plain.visible
+    visible = plain.AttentionMetadata.visible
 
-    def one_too_wide(*args, window, **kwargs):
-        return visible(*args, window=window and window + 1, **kwargs)
+    def one_too_wide(metadata, *args):
+        return visible(metadata.replace(window=metadata.window and metadata.window + 1), *args)
 
-    monkeypatch.setattr(plain, "visible", one_too_wide)
+    monkeypatch.setattr(plain.AttentionMetadata, "visible", one_too_wide)
     status, report = selftest([tool.plain_attention])
     assert status == 1 and report["checks"]["plain_attention"]["passed"] is False
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import fake_cudnn
+import interpreted_splash
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,13 +32,13 @@ def in_tiles(query, kv, prompt_kv, metadata):
     (batch, group, _, length, _), swap = query.shape, functools.partial(jnp.swapaxes, axis1=2, axis2=3)
     packing = Packing.of(jnp.ones((batch, group, length), bool), None)
     q, k, v = (swap(packing.pack(swap(x))) for x in (query, *kv))
-    row = tiled.as_one_row(metadata._replace(packing=packing))
-    y = tiled.attend(q, KeyValues(k, v), prompt_kv, row._replace(window=metadata.window, cap=metadata.cap))
+    row = tiled.as_one_row(metadata.replace(packing=packing))
+    y = tiled.attend(q, KeyValues(k, v), prompt_kv, row.replace(window=metadata.window, cap=metadata.cap))
     return swap(packing.unpack(swap(y)))
 
 
 ON_CPU = {
-    "splash": functools.partial(splash.attend, interpret=True),
+    "splash": interpreted_splash.attend,
     "tiled": in_tiles,
     "cudnn": attention.KERNELS["cudnn"],
     "sdpa": attention.KERNELS["sdpa"],
@@ -75,7 +76,7 @@ def with_gradients(kernel, arrays, window=None, cap=None):
     metadata = AttentionMetadata(padded, padded)
     if prompt:
         metadata = AttentionMetadata(slots, slots, padded, lengths=jnp.asarray(lengths))
-    metadata = metadata._replace(window=window, cap=cap)
+    metadata = metadata.replace(window=window, cap=cap)
     real = (np.arange(length) < lengths[..., None] if prompt else padded[:, None] >= 0)[:, :, None, :, None]
 
     def run(q, k, v, *prompt_kv):
@@ -138,9 +139,7 @@ def test_plain_attention_keeps_its_bfloat16_gradients_accurate_beside_an_attenti
     @functools.partial(jax.jit, static_argnums=0)
     def gradient(dtype):
         q, k, v, *prompt_kv = (jnp.asarray(x, dtype) for x in arrays)
-        back = jax.vjp(lambda q: attend(q, KeyValues(k, v), KeyValues(*prompt_kv), metadata, causal=True), q)[
-            1
-        ]
+        _, back = jax.vjp(lambda q: attend(q, KeyValues(k, v), KeyValues(*prompt_kv), metadata), q)
         return back(jnp.flip(q, -1))[0].astype(np.float32)
 
     exact = gradient(jnp.float32)
@@ -268,7 +267,10 @@ def test_a_kernel_that_fails_or_is_wrong_gives_way_to_the_next(pretend, monkeypa
     with pytest.raises(UserError, match=r"model\.attention is 'cudnn', but cudnn does not run here"):
         choose("cudnn")
 
-    monkeypatch.setitem(attention.KERNELS, "sdpa", functools.partial(attend, causal=False))
+    def not_causal(query, kv, prompt_kv, metadata):
+        return attend(query, kv, prompt_kv, metadata.replace(causal=False))
+
+    monkeypatch.setitem(attention.KERNELS, "sdpa", not_causal)
     assert choose("auto") == (
         "tiled",
         "cudnn does not run here (division by zero); sdpa disagrees with plain attention here",
@@ -278,9 +280,9 @@ def test_a_kernel_that_fails_or_is_wrong_gives_way_to_the_next(pretend, monkeypa
 @pytest.mark.slow
 def test_the_trial_notices_a_fault_beyond_the_first_block():
     def forgetful(query, kv, prompt_kv, metadata):
-        return attend(query, kv, prompt_kv, metadata._replace(window=512))
+        return attend(query, kv, prompt_kv, metadata.replace(window=512))
 
-    assert "disagrees" in trial.Trial.of(arch_of("llama"), jnp.float32)[0].training_failure(forgetful)
+    assert "disagrees" in trial.failure(forgetful, arch_of("llama"), jnp.float32, decoding=False)
 
 
 def test_policies_and_reward_models_use_the_kernel(pretend, monkeypatch):

@@ -5,6 +5,7 @@ import functools
 import re
 
 import fake_cudnn
+import interpreted_splash
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +19,6 @@ from rlhf_jax.arrays.backlog import READ, Backlog
 from rlhf_jax.arrays.batch import Sequences
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models import attention
-from rlhf_jax.models.attention import splash
 from rlhf_jax.models.transformer import Transformer, shapes_of
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling import turns
@@ -106,7 +106,7 @@ def test_the_trainer_agrees_with_episodes_that_were_read_in_chunks(tmp_path, nam
 @pytest.mark.parametrize(("name", "kernel"), [("llama", "cudnn"), ("mistral", "cudnn"), ("gemma2", "splash")])
 def test_fused_kernels_read_chunks(tmp_path, monkeypatch, name, kernel):
     fake_cudnn.install(monkeypatch)
-    monkeypatch.setitem(attention.KERNELS, "splash", functools.partial(splash.attend, interpret=True))
+    monkeypatch.setitem(attention.KERNELS, "splash", interpreted_splash.attend)
     model, params = load(tmp_path, name, "plain")
     dtype, tolerance = (jnp.bfloat16, 0.05) if kernel == "cudnn" else (jnp.float32, 1e-4)
     fused = dataclasses.replace(model, attention=kernel, dtype=dtype).for_padded_prompts()

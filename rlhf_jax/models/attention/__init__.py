@@ -14,9 +14,8 @@ import numpy as np
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Architecture, Relative, Rotary
-from rlhf_jax.models.attention import cudnn, paged, plain, splash, tiled
+from rlhf_jax.models.attention import cudnn, paged, plain, splash, tiled, trial
 from rlhf_jax.models.attention.plain import AttentionMetadata, Kernel, KeyValues
-from rlhf_jax.models.attention.trial import Trial
 from rlhf_jax.models.precision import has_bfloat16
 from rlhf_jax.parallel import sharding
 
@@ -59,14 +58,14 @@ def self_attention(
         prompt_kv = None
 
     layout = tiled.as_one_row(metadata) if in_tiles else metadata
-    layout = layout._replace(window=arch.window, cap=arch.attention_cap)
+    layout = layout.replace(causal=arch.causal, window=arch.window, cap=arch.attention_cap)
     heads = [split_heads(x, layout, arch) for x in qkv]
     query, key, value = (norm(x) if norm else x for norm, x in zip(norms, heads, strict=True))
     if isinstance(arch.positions, Rotary) and arch.positions.frequencies:
         query, key = (_rotate(x, layout.query_positions, arch.positions) for x in (query, key))
     kv = KeyValues(key, value)
 
-    run: Kernel = functools.partial(tiled.attend if in_tiles else plain.attend, causal=arch.causal)
+    run: Kernel = tiled.attend if in_tiles else plain.attend
     if cache is not None:
         kv = plain.write_cache(cache, kv, layout.decode_batch)
         run = decoding_kernel(kernel)
@@ -90,7 +89,7 @@ def cross_attention(
     if kernel == TILED and tiled.worth_tiling(metadata):
         run, metadata = tiled.attend, tiled.as_one_row(metadata)
     query = _scaled(split_heads(query, metadata, arch), arch)
-    return _merge_heads(run(query, None, encoder_kv, metadata, causal=False), metadata)
+    return _merge_heads(run(query, None, encoder_kv, metadata.replace(causal=False)), metadata)
 
 
 def prompt_first(
@@ -101,7 +100,7 @@ def prompt_first(
         return mix(inputs, metadata, prompt_kv)
     prompt, response = zip(*map(metadata.split, inputs), strict=True)
     prompt_output, prompt_kv = mix(prompt, metadata.prompt, None)
-    y, state = mix(response, metadata._replace(prompt=None), prompt_kv)
+    y, state = mix(response, metadata.replace(prompt=None), prompt_kv)
     return metadata.join(prompt_output, y), state
 
 
@@ -125,7 +124,7 @@ def for_decoding(
         return prompt_cache, metadata
     flip = functools.partial(jax.tree.map, lambda x: jnp.flip(x, 3))
     prompt_cache = [flip(layer) if isinstance(layer, KeyValues) else layer for layer in prompt_cache]
-    return prompt_cache, metadata._replace(prompt_positions=jnp.flip(metadata.prompt_positions, 1))
+    return prompt_cache, metadata.replace(prompt_positions=jnp.flip(metadata.prompt_positions, 1))
 
 
 def split_heads(x: jax.Array, metadata: AttentionMetadata, arch: Architecture) -> jax.Array:
@@ -199,7 +198,7 @@ def _obstacle(kernel: str, arch: Architecture, dtype: jnp.dtype, named: bool) ->
         return "cuDNN cannot cap the attention scores"
     elif dtype == jnp.float32:
         return "cuDNN needs model.dtype = 'bfloat16' or 'float16'"
-    failure = next(filter(None, (x.training_failure(KERNELS[kernel]) for x in Trial.of(arch, dtype))), None)
+    failure = trial.failure(KERNELS[kernel], arch, dtype, decoding=False)
     return failure and f"{kernel} {failure}"
 
 
@@ -209,6 +208,5 @@ def _decoding_obstacle(kernel: str, arch: Architecture, dtype: jnp.dtype) -> str
         return None
     if kernel == "splash" and (dtype != jnp.bfloat16 or any(x.head_dim % paged.LANES for x in arch.blocks)):
         return f"paged decoding needs bfloat16, and a head size that is a multiple of {paged.LANES}"
-    failures = (trial.decoding_failure(DECODING_KERNELS[kernel]) for trial in Trial.of(arch, dtype))
-    failure = next(filter(None, failures), None)
+    failure = trial.failure(DECODING_KERNELS[kernel], arch, dtype, decoding=True)
     return failure and f"{kernel}'s decoding kernel {failure}"

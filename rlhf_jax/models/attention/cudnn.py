@@ -6,7 +6,7 @@ cuDNN leaves them undefined.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,37 @@ from rlhf_jax.models.attention import plain
 from rlhf_jax.models.attention.plain import MASKED, AttentionMetadata, KeyValues, Partial
 
 BLOCK = 64  # sequence lengths are padded to a multiple of this
+
+
+class Call(NamedTuple):
+    """The arguments of one cuDNN call."""
+
+    qkv: Sequence[jax.Array]
+    query_lengths: jax.Array
+    key_lengths: jax.Array
+    causal: bool = False
+    window: int | None = None
+
+    def forward(self) -> list[jax.Array]:
+        """Returns the output and the log-sum-exp of the scores, [B, G, T, H]."""
+        y, lse = self._on_rows(*map(_as_rows, self.qkv))
+        return [_as_groups(y, self.qkv[0]), _as_groups(lse.swapaxes(1, 2), self.qkv[0])]
+
+    def backward(self, *outputs: jax.Array) -> list[jax.Array]:
+        """Returns the gradients of q, k and v, given the output, its log-sum-exp and its gradient."""
+        # JAX offers cuDNN's backward pass only through `jax.vjp`, which also traces a forward call and saves
+        # its output and log-sum-exp. Replace these two residuals with the given ones. The forward call is
+        # then dead code, which XLA removes.
+        (y, lse), vjp = jax.vjp(self._on_rows, *map(_as_rows, self.qkv))
+        result, joint_lse, gradient = map(_as_rows, outputs)
+        replacements = {id(y): result, id(lse): joint_lse.swapaxes(1, 2)}
+        vjp = jax.tree.map(lambda x: replacements.pop(id(x), x), vjp)
+        assert not replacements, "This version of JAX saves other arrays for cuDNN's backward pass."
+        return list(map(_as_groups, vjp((gradient, jnp.zeros_like(lse))), self.qkv))
+
+    def _on_rows(self, *qkv: jax.Array) -> Any:
+        lengths = self.query_lengths, self.key_lengths
+        return _cudnn_attention(qkv, *lengths, self.causal, sliding_window_length=self.window)
 
 
 def attend(
@@ -43,17 +74,18 @@ def attend(
         lengths = jnp.broadcast_to(real.sum(-1)[:, None], (batch, group))
     if prompt_kv is None:
         start = real.argmax(-1) if metadata.prompt_positions is None else None
-        return _sharded_call(causal, [query, *kv], [lengths, start])
+        return _sharded_call(causal, [query, *kv], lengths, start)
     width, prompt_lengths = metadata.prompt_positions.shape[1], (metadata.prompt_positions >= 0).sum(-1)
     if not public and (not window or window >= width + length):
-        return _sharded_call(_after_prompt, [query, *kv, *prompt_kv], [lengths, prompt_lengths])
+        return _sharded_call(_after_prompt, [query, *kv, *prompt_kv], lengths, prompt_lengths)
 
     # cuDNN can apply a sliding window only within one call, so prompt and response cannot be attended to
     # separately. Append each response to a temporary copy of its prompt instead.
     prompt = [jnp.zeros_like(query, shape=(batch, 1, query.shape[2], width, query.shape[4])), *prompt_kv]
     joined = [jnp.concatenate([x.repeat(group, 1), y], 3) for x, y in zip(prompt, [query, *kv], strict=True)]
-    extents = [prompt_lengths[:, None] + lengths, width - prompt_lengths]
-    return _sharded_call(causal, joined, extents)[:, :, :, width:]
+    return _sharded_call(causal, joined, prompt_lengths[:, None] + lengths, width - prompt_lengths)[
+        :, :, :, width:
+    ]
 
 
 def decode(
@@ -68,52 +100,41 @@ def decode(
         return plain.decode(query, kv, prompt_kv, metadata)
 
     # Both cuDNN calls below use a layout in which the queries need not be copied.
-    def over_cache(arrays: list[jax.Array], lengths: list[jax.Array]) -> list[jax.Array]:
-        """Attends to the responses' KV cache.
-
-        Query heads that share a KV head are passed to cuDNN as several query tokens of one head.
-        """
-        q, k, v = (jax.lax.collapse(x, 0, 2) for x in arrays)
-        shape = arrays[0].shape[:3]
+    def over_cache(query: jax.Array, kv: KeyValues, lengths: jax.Array) -> list[jax.Array]:
+        # Query heads that share a KV head are passed to cuDNN as several query tokens of one head.
+        q, k, v = (jax.lax.collapse(x, 0, 2) for x in (query, *kv))
         q = q.reshape(len(q), k.shape[1], -1, q.shape[3])
-        y, lse = _cudnn_attention(q, k, v, jnp.full(len(q), q.shape[2]), lengths[0], qkv_layout="BNTH")
-        return [y.reshape(*shape, -1), lse.reshape(shape)]
+        y, lse = _cudnn_attention((q, k, v), jnp.full(len(q), q.shape[2]), lengths, qkv_layout="BNTH")
+        return [y.reshape(*query.shape[:3], -1), lse.reshape(query.shape[:3])]
 
-    def over_prompt(arrays: list[jax.Array], lengths: list[jax.Array]) -> list[jax.Array]:
-        q, *prompt = arrays
-        batch, group, heads = q.shape[:3]
-        prompt = [x[:, 0].swapaxes(1, 2) for x in prompt]
-        y, lse = _cudnn_attention(q[:, :, :, 0], *prompt, jnp.full(batch, group), lengths[0])
+    def over_prompt(query: jax.Array, kv: KeyValues, lengths: jax.Array) -> list[jax.Array]:
+        (batch, group, heads), (k, v) = query.shape[:3], (x[:, 0].swapaxes(1, 2) for x in kv)
+        y, lse = _cudnn_attention((query[:, :, :, 0], k, v), jnp.full(batch, group), lengths)
         # Transpose the log-sum-exp by indexing: XLA fuses a gather into the next operation, whereas a
         # transpose would launch a separate GPU kernel.
         return [y, lse.reshape(batch, -1)[:, np.arange(heads * group).reshape(heads, group).T]]
 
     rows, prompt_lengths = metadata.decode_batch, (metadata.prompt_positions >= 0).sum(-1)
-    cached = [rows.cached.take(query), *kv]
-    cache_part = plain.on_each_device(over_cache, cached, [plain.cache_lengths(rows)], head_axis=2)
-    prompt_part = plain.on_each_device(over_prompt, [query, *prompt_kv], [prompt_lengths], head_axis=2)
+    cache_part = plain.on_each_device(over_cache, [rows.cached.take(query), kv], [plain.cache_lengths(rows)])
+    prompt_part = plain.on_each_device(over_prompt, [query, prompt_kv], [prompt_lengths])
     return _merged(rows.cached.put(cache_part), prompt_part, prompt_lengths)[0][:, :, :, None]
 
 
-def _sharded_call(fn: Callable, arrays: list[jax.Array], lengths: list[Any]) -> jax.Array:
-    def on_device(arrays: list[jax.Array], lengths: list[Any]) -> jax.Array:
-        return fn(*(x.swapaxes(2, 3) for x in arrays), *lengths).swapaxes(2, 3)
+def _sharded_call(fn: Callable, arrays: list[jax.Array], *lengths: jax.Array | None) -> jax.Array:
+    def on_device(arrays: list[jax.Array], lengths: tuple) -> jax.Array:
+        return fn([x.swapaxes(2, 3) for x in arrays], *lengths).swapaxes(2, 3)
 
-    return plain.on_each_device(on_device, arrays, lengths, head_axis=2)
+    return plain.on_each_device(on_device, [arrays], [lengths])
 
 
-def _causal(*operands: jax.Array, window: int | None, public: bool) -> jax.Array:
-    """Runs causal self-attention through cuDNN. `operands` are q, k, v, `lengths` and `start`.
-
-    Sequence (b, g) has `lengths[b, g]` real tokens, starting at index `start[b]`, or 0 if `start` is None.
-    """
-    *qkv, lengths, start = operands
-    q, k, v = (_masked(lengths, x if start is None else _roll(x, -start)) for x in qkv)
+def _causal(
+    qkv: list[jax.Array], lengths: jax.Array, start: jax.Array | None, window: int | None, public: bool
+) -> jax.Array:
+    """Runs causal self-attention on rows of `lengths` [B, G] tokens, which begin at `start` [B] or at 0."""
+    qkv = [_masked(lengths, x if start is None else _roll(x, -start)) for x in qkv]
     if public:
         y = jax.nn.dot_product_attention(
-            _as_rows(q),
-            _as_rows(k),
-            _as_rows(v),
+            *map(_as_rows, qkv),
             scale=1.0,
             is_causal=True,
             query_seq_lengths=_row_lengths(lengths),
@@ -121,32 +142,26 @@ def _causal(*operands: jax.Array, window: int | None, public: bool) -> jax.Array
             local_window_size=(window - 1, 0) if window else None,
             implementation="cudnn",
         )
-        y = _masked(lengths, _as_groups(y, q))
+        y = _masked(lengths, _as_groups(y, qkv[0]))
     else:
-        y = _masked(lengths, _cudnn_call(q, k, v, lengths, lengths, causal=True, window=window)[0])
+        y = _masked(lengths, Call(qkv, lengths, lengths, causal=True, window=window).forward()[0])
     return y if start is None else _roll(y, start)
 
 
-def _after_prompt(*operands: jax.Array) -> jax.Array:
-    q, k, v, prompt_keys, prompt_values, lengths, prompt_lengths = operands
+def _after_prompt(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Array) -> jax.Array:
+    """`arrays` are the responses' q, k and v, and then the prompt's k and v."""
     # cuDNN needs right padding, so reverse the left-padded prompt. The order of its keys does not matter,
     # because every query attends to all of them.
-    prompt = [_masked(prompt_lengths[:, None], x[:, :, ::-1]) for x in (prompt_keys, prompt_values)]
-    response = [_masked(lengths, x) for x in (q, k, v)]
+    prompt = [_masked(prompt_lengths[:, None], x[:, :, ::-1]) for x in arrays[3:]]
+    response = [_masked(lengths, x) for x in arrays[:3]]
     return _masked(lengths, _joint(response + prompt, lengths, prompt_lengths))
 
 
-def _parts(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Array) -> list[tuple]:
-    """Returns the arguments of two cuDNN calls: one over the responses' keys, one over the prompt's.
-
-    In the second call, the queries of a prompt's G responses are concatenated into one row.
-    """
-    q, k, v, *prompt = arrays
-    row = jax.lax.collapse(q, 1, 3)[:, None]
-    return [
-        (q, k, v, lengths, lengths, True),
-        (row, *prompt, jnp.full((len(q), 1), row.shape[2]), prompt_lengths[:, None], False),
-    ]
+def _calls(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Array) -> tuple[Call, Call]:
+    """Returns a call over the responses' keys, and one over the prompt's with all G responses in a row."""
+    row = jax.lax.collapse(arrays[0], 1, 3)[:, None]
+    over_prompt = Call([row, *arrays[3:]], jnp.full((len(row), 1), row.shape[2]), prompt_lengths[:, None])
+    return Call(arrays[:3], lengths, lengths, causal=True), over_prompt
 
 
 @jax.custom_vjp
@@ -155,7 +170,7 @@ def _joint(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Arra
 
 
 def _joint_forward(arrays: list[jax.Array], lengths: jax.Array, prompt_lengths: jax.Array) -> tuple:
-    response_part, prompt_part = (_cudnn_call(*x) for x in _parts(arrays, lengths, prompt_lengths))
+    response_part, prompt_part = (call.forward() for call in _calls(arrays, lengths, prompt_lengths))
     prompt_part = [x.reshape(like.shape) for x, like in zip(prompt_part, response_part, strict=True)]
     y, lse = _merged([_masked(lengths, x) for x in response_part], prompt_part, prompt_lengths)
     return y, (arrays, lengths, prompt_lengths, y, lse)
@@ -175,10 +190,10 @@ def _joint_backward(saved: tuple, gradient: jax.Array) -> tuple:
     the keys.
     """
     arrays, lengths, prompt_lengths, y, lse = saved
-    response_args, prompt_args = _parts(arrays, lengths, prompt_lengths)
-    dq, dk, dv = _cudnn_call(*response_args, backward=(y, lse, gradient))
+    over_responses, over_prompt = _calls(arrays, lengths, prompt_lengths)
+    dq, dk, dv = over_responses.backward(y, lse, gradient)
     per_group = [jax.lax.collapse(x, 1, 3)[:, None] for x in (y, lse, gradient)]
-    prompt_dq, *prompt_grads = _cudnn_call(*prompt_args, backward=per_group)
+    prompt_dq, *prompt_grads = over_prompt.backward(*per_group)
     dq += select(_has_keys(prompt_lengths, dq), prompt_dq.reshape(dq.shape))
     return [dq, dk, dv, *prompt_grads], None, None
 
@@ -186,51 +201,18 @@ def _joint_backward(saved: tuple, gradient: jax.Array) -> tuple:
 _joint.defvjp(_joint_forward, _joint_backward)
 
 
-def _cudnn_call(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    query_lengths: jax.Array,
-    key_lengths: jax.Array,
-    causal: bool,
-    window: int | None = None,
-    *,
-    backward: Sequence[jax.Array] | None = None,
-) -> list[jax.Array]:
-    """Makes one cuDNN call. Returns the output and the log-sum-exp of the scores, [B, G, T, H].
-
-    If `backward` is (output, log-sum-exp, output gradient), returns the gradients of q, k and v instead.
-    """
-
-    def call(*qkv: jax.Array) -> Any:
-        return _cudnn_attention(*qkv, query_lengths, key_lengths, causal=causal, sliding_window_length=window)
-
-    if backward is None:
-        y, lse = call(*map(_as_rows, (q, k, v)))
-        return [_as_groups(y, q), _as_groups(lse.swapaxes(1, 2), q)]
-
-    # JAX offers cuDNN's backward pass only through `jax.vjp`, which also traces a forward call and saves its
-    # output and log-sum-exp. Replace these two residuals with the arrays in `backward`. The forward call is
-    # then dead code, which XLA removes.
-    (y, lse), vjp = jax.vjp(call, *map(_as_rows, (q, k, v)))
-    result, joint_lse, gradient = map(_as_rows, backward)
-    replacements = {id(y): result, id(lse): joint_lse.swapaxes(1, 2)}
-    vjp = jax.tree.map(lambda x: replacements.pop(id(x), x), vjp)
-    assert not replacements, "This version of JAX saves other arrays for cuDNN's backward pass."
-    return list(map(_as_groups, vjp((gradient, jnp.zeros_like(lse))), (q, k, v)))
-
-
-def _cudnn_attention(*operands: jax.Array, causal: bool = False, **options: Any) -> Any:
-    """Calls cuDNN's attention on `operands`: q, k, v, the query lengths and the key lengths.
+def _cudnn_attention(
+    qkv: Sequence[jax.Array], queries: jax.Array, keys: jax.Array, causal: bool = False, **options: Any
+) -> Any:
+    """Calls cuDNN on rows that have these numbers of `queries` and `keys`.
 
     Returns the output, and the log-sum-exp of the scores as [batch, heads, queries].
     """
     # Use JAX's private function, because `jax.nn.dot_product_attention` rounds the log-sum-exp to bfloat16.
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
-    queries, keys = map(_row_lengths, operands[3:])
+    (q, k, v), queries, keys = qkv, _row_lengths(queries), _row_lengths(keys)
     mask = MaskType.PADDING_CAUSAL if causal else MaskType.PADDING
-    q, k, v = operands[:3]
     return dot_product_attention(
         q, k, v, q_seqlen=queries, kv_seqlen=keys, mask_type=mask, return_residual=True, **options
     )

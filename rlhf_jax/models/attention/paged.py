@@ -24,10 +24,7 @@ def cache_slots(tokens: int) -> int:
 
 
 def decode(
-    query: jax.Array,
-    cache: KeyValues,
-    prompt_kv: KeyValues | None,
-    metadata: AttentionMetadata,
+    query: jax.Array, cache: KeyValues, prompt_kv: KeyValues | None, metadata: AttentionMetadata
 ) -> jax.Array:
     """Computes the same as `plain.decode`. The kernel has no sliding window, so such layers use the loop."""
     slots = cache.keys.shape[3]
@@ -36,7 +33,7 @@ def decode(
     return plain.decode(query, cache, prompt_kv, metadata, paged=True, read_cache=read)
 
 
-def _read_cache(arrays: list[jax.Array], lengths: list[jax.Array], cap: float | None) -> Partial:
+def _read_cache(query: jax.Array, cache: KeyValues, lengths: jax.Array, cap: float | None) -> Partial:
     """Attends to the filled pages of the responses' KV cache.
 
     Each KV head of each response is passed as a sequence of its own. The cache then already is an array of
@@ -46,8 +43,7 @@ def _read_cache(arrays: list[jax.Array], lengths: list[jax.Array], cap: float | 
     from jax.experimental.pallas import tpu
     from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention_kernel as library
 
-    query, *cache = arrays
-    *_, kv_heads, slots, size = cache[0].shape
+    *_, kv_heads, slots, size = cache.keys.shape
     page, queries = math.gcd(slots, MAX_PAGE), query.shape[2] // kv_heads
     keys, values = (x.reshape(1, -1, page, size) for x in cache)
     q = jnp.pad(query.reshape(-1, queries, size), ((0, 0), (0, -queries % SUBLANES), (0, 0)))
@@ -78,10 +74,9 @@ def _read_cache(arrays: list[jax.Array], lengths: list[jax.Array], cap: float | 
         compiler_params=tpu.CompilerParams(dimension_semantics=["arbitrary"] * 3),
         name="paged_attention",
     )
-    tokens, page_table = jnp.maximum(lengths[0], 1).repeat(kv_heads), jnp.arange(keys.shape[1])
+    tokens, page_table = jnp.maximum(lengths, 1).repeat(kv_heads), jnp.arange(keys.shape[1])
     buffer_index, is_first = jnp.zeros(1, int), jnp.ones(1, int)  # the kernel's own state
     scalars = (x.astype(jnp.int32) for x in (tokens, page_table, buffer_index, is_first))
-    y, peak, mass = (
-        x[:, :queries].reshape(query.shape) for x in launch(*scalars, q, keys, None, values, None)
-    )
+    outputs = launch(*scalars, q, keys, None, values, None)
+    y, peak, mass = (x[:, :queries].reshape(query.shape) for x in outputs)
     return Partial(y, peak[..., 0] + jnp.log(mass[..., 0]))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from rlhf_jax.arrays.batch import PromptImages
 from rlhf_jax.arrays.masking import select
@@ -36,7 +37,7 @@ class Segments(NamedTuple):
     prompt: jax.Array  # sequence id of the prompt that the token is part of, or responds to
 
 
-class AttentionMetadata(NamedTuple):
+class AttentionMetadata(struct.PyTreeNode):
     """The positions and layout of T queries and their S keys.
 
     Padding has position -1, and does not advance the positions of later tokens.
@@ -59,10 +60,9 @@ class AttentionMetadata(NamedTuple):
     # The most tokens in any cached prompt. If it is set, a decoding step may skip the padding before them.
     longest_prompt: jax.Array | None = None
     segments: Segments | None = None  # set if several sequences are packed into one row
-    # The sliding window: a query attends only to keys fewer than `window` positions away. The attention layer
-    # sets `window` and `cap` itself, so they stay Python numbers and are never traced by jit.
-    window: int | None = None
-    cap: float | None = None  # soft cap on the scores
+    causal: bool = struct.field(pytree_node=False, default=True)
+    window: int | None = struct.field(pytree_node=False, default=None)  # as in `Architecture`
+    cap: float | None = struct.field(pytree_node=False, default=None)  # soft cap on the scores
     sinks: jax.Array | None = None  # [H], a score that each head's softmax has besides those of the keys
     lookahead: jax.Array | None = None  # [B, T], how many later keys each query sees despite the causal mask
 
@@ -73,8 +73,17 @@ class AttentionMetadata(NamedTuple):
         lookahead = None if images is None or images.lookahead is None else images.lookahead[:, :-1]
         return cls(positions, positions, packing=packing, lookahead=lookahead)
 
-    def with_sinks(self, sinks: jax.Array) -> "AttentionMetadata":
-        return self._replace(sinks=sinks, prompt=self.prompt and self.prompt.with_sinks(sinks))
+    def visible(self, keys: jax.Array, lookahead: jax.Array | None = None) -> jax.Array:
+        """Returns a mask [B, 1 or G, T, S], true where a query may attend to a key at positions [B, S]."""
+        keys, window = keys[:, None, None], self.window
+        distance = by_response(self.query_positions)[..., None] - keys
+        mask = jnp.broadcast_to(keys >= 0, distance.shape)
+        if self.causal:
+            mask &= distance >= (0 if lookahead is None else -lookahead[:, None, :, None])
+        return mask & ((distance if self.causal else abs(distance)) < window) if window else mask
+
+    def with_sinks(self, sinks: jax.Array) -> Self:
+        return self.replace(sinks=sinks, prompt=self.prompt and self.prompt.with_sinks(sinks))
 
     def join(self, prompt: jax.Array, response: jax.Array) -> jax.Array:
         """Puts packed prompt tokens and packed response tokens into one buffer."""
@@ -126,48 +135,22 @@ def by_response(positions: jax.Array) -> jax.Array:
     return positions[:, None] if positions.ndim == 2 else positions
 
 
-def visible(
-    queries: jax.Array,
-    keys: jax.Array,
-    *,
-    causal: bool,
-    window: int | None,
-    lookahead: jax.Array | None = None,
-) -> jax.Array:
-    """Returns the attention mask [B, 1 or G, T, S], true where a query may attend to a key.
-
-    `queries` are positions [B, T] or [B, G, T], and `keys` are positions [B, S].
-    """
-    keys = keys[:, None, None]
-    distance = by_response(queries)[..., None] - keys
-    mask = jnp.broadcast_to(keys >= 0, distance.shape)
-    if causal:
-        mask &= distance >= (0 if lookahead is None else -lookahead[:, None, :, None])
-    return mask & ((distance if causal else abs(distance)) < window) if window else mask
-
-
 def capped(x: jax.Array, cap: float | None) -> jax.Array:
     return x if cap is None else cap * jnp.tanh(x / cap)
 
 
 def attend(
-    query: jax.Array,
-    kv: KeyValues | None,
-    prompt_kv: KeyValues | None,
-    metadata: AttentionMetadata,
-    *,
-    causal: bool = True,
+    query: jax.Array, kv: KeyValues | None, prompt_kv: KeyValues | None, metadata: AttentionMetadata
 ) -> jax.Array:
     """Computes softmax(q k) v over `kv` and `prompt_kv` jointly. Takes and returns [B, G, H, T, d]."""
     if not query.size:
         return query
-    mask_for = functools.partial(visible, metadata.query_positions, causal=causal, window=metadata.window)
     parts = []
     if kv is not None:
-        mask = mask_for(metadata.key_positions, lookahead=metadata.lookahead)
+        mask = metadata.visible(metadata.key_positions, metadata.lookahead)
         parts.append(_attend_to(query, kv, mask, metadata.cap, metadata.bias))
     if prompt_kv is not None:
-        parts.append(_attend_to(query, prompt_kv, mask_for(metadata.prompt_positions), metadata.cap))
+        parts.append(_attend_to(query, prompt_kv, metadata.visible(metadata.prompt_positions), metadata.cap))
     return functools.reduce(Partial.merged, parts).finished(metadata.sinks).astype(query.dtype)
 
 
@@ -207,13 +190,17 @@ def _scores(
     return jnp.where(mask[:, :, None], by_head, MASKED).reshape(logits.shape)
 
 
-def on_each_device(fn: Callable, qkv: list[jax.Array], masks: list, head_axis: int) -> Any:
-    """Runs `fn(qkv, masks)` on each device's shard, because XLA cannot partition a fused kernel itself."""
+def on_each_device(fn: Callable, qkv: list, masks: list, head_axis: int = 2) -> Any:
+    """Runs `fn(*qkv, *masks)` on each device's shard, because XLA cannot partition a fused kernel itself.
+
+    `qkv` are trees of arrays, of which the second is the keys. `masks` have rows but no heads.
+    """
     if jax.sharding.get_abstract_mesh().size <= 1:
-        return fn(qkv, masks)
-    heads = sharding.fit(qkv[1].shape, [sharding.ROWS, *[None] * (head_axis - 1), "tensor"])
-    rows = sharding.fit(qkv[1].shape, [sharding.ROWS])
-    return jax.shard_map(fn, in_specs=(heads, rows), out_specs=heads, check_vma=False)(qkv, masks)
+        return fn(*qkv, *masks)
+    shape = jax.tree.leaves(qkv)[1].shape
+    heads = sharding.fit(shape, [sharding.ROWS, *[None] * (head_axis - 1), "tensor"])
+    specs = (heads,) * len(qkv) + (sharding.fit(shape, [sharding.ROWS]),) * len(masks)
+    return jax.shard_map(fn, in_specs=specs, out_specs=heads, check_vma=False)(*qkv, *masks)
 
 
 def write_cache(cache: KeyValues, new: KeyValues, rows: DecodeBatch) -> KeyValues:
@@ -250,13 +237,13 @@ def decode(
     queries = rows.cached.take(query)
     if read_cache or (paged and slots > 2 * PAGE):
         loop = functools.partial(_read_pages, window=window, cap=cap, at_once=rows.computed.packing.size)
-        output = on_each_device(read_cache or loop, [queries, *cache], [cache_lengths(rows)], head_axis=2)
+        output = on_each_device(read_cache or loop, [queries, cache], [cache_lengths(rows)])
     else:
         mask = _cache_mask(jnp.arange(slots), cache_lengths(rows), window)
         output = _attend_to(queries, cache, mask, cap, rows.cached.take(metadata.bias))
     output = rows.cached.put(output)
     if prompt_kv is not None:
-        mask = visible(metadata.query_positions, metadata.prompt_positions, causal=True, window=window)
+        mask = metadata.visible(metadata.prompt_positions)
         if paged and metadata.longest_prompt is not None:
             output = output.merged(_read_prompt_pages(query, prompt_kv, mask, cap, metadata.longest_prompt))
         else:
@@ -291,13 +278,13 @@ def _cache_mask(slots: jax.Array, lengths: jax.Array, window: int | None) -> jax
 
 
 def _read_pages(
-    arrays: list[jax.Array], masks: list[jax.Array], window: int | None, cap: float | None, at_once: int
+    query: jax.Array, cache: KeyValues, filled: jax.Array, window: int | None, cap: float | None, at_once: int
 ) -> Partial:
     """Attends to only the filled pages of the KV cache, processing `at_once` pages per iteration."""
     # The cache must not be reshaped, or XLA copies all of it at every decoding step.
-    q, cache, lengths = jax.lax.collapse(arrays[0], 0, 2), arrays[1:], masks[0].ravel()
+    q, lengths = jax.lax.collapse(query, 0, 2), filled.ravel()
     pages = (lengths + PAGE - 1) // PAGE
-    ends, last_start = pages.cumsum(), cache[0].shape[3] - PAGE
+    ends, last_start = pages.cumsum(), cache.keys.shape[3] - PAGE
 
     def add(chunk: jax.Array, accumulated: Partial) -> Partial:
         page_ids = chunk * at_once + jnp.arange(at_once)
@@ -321,4 +308,4 @@ def _read_pages(
         return by_row.merged(accumulated)
 
     output = jax.lax.fori_loop(0, (ends[-1] + at_once - 1) // at_once, add, Partial.empty(q.shape))
-    return jax.tree.map(lambda x: x.reshape(*masks[0].shape, *x.shape[1:]), output)
+    return jax.tree.map(lambda x: x.reshape(*filled.shape, *x.shape[1:]), output)

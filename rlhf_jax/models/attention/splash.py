@@ -12,12 +12,7 @@ LANES, MAX_BLOCK = 128, 512  # a block's side is a multiple of the first, and at
 
 
 def attend(
-    query: jax.Array,
-    kv: KeyValues,
-    prompt_kv: KeyValues | None,
-    metadata: AttentionMetadata,
-    *,
-    interpret: bool = False,
+    query: jax.Array, kv: KeyValues, prompt_kv: KeyValues | None, metadata: AttentionMetadata
 ) -> jax.Array:
     """Runs splash attention on one sequence per prompt: the prompt, followed by all of its responses.
 
@@ -49,12 +44,12 @@ def attend(
     def on_device(qkv: list[jax.Array], real: list[jax.Array]) -> jax.Array:
         masks = pallas.MultiHeadMask([mask] * qkv[0].shape[1])
         kernel = pallas.make_splash_mha_single_device(
-            masks, block_sizes=blocks, attn_logits_soft_cap=metadata.cap, interpret=interpret
+            masks, block_sizes=blocks, attn_logits_soft_cap=metadata.cap
         )
         return jax.vmap(kernel)(*qkv, pallas.SegmentIds(*(x.astype(jnp.int32) for x in real)))
 
     real = [_padded(x, 1) for x in (real_queries, real_keys)]
-    y = plain.on_each_device(on_device, [q, k, v], real, head_axis=1)[:, :, : group * length]
+    y = plain.on_each_device(on_device, [[q, k, v]], [real], head_axis=1)[:, :, : group * length]
     return y.reshape(batch, heads, group, length, size).swapaxes(1, 2)
 
 

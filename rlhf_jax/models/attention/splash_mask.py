@@ -50,10 +50,8 @@ class GroupMask(pallas.Mask):
         return in_prompt | in_response
 
     def __getitem__(self, block: tuple[slice, slice]) -> np.ndarray:
-        queries, keys = (
-            self.q_sequence[block[0]],
-            np.arange(*block[1].indices(self.padded[1]), dtype=np.int32),
-        )
+        queries = self.q_sequence[block[0]]
+        keys = np.arange(*block[1].indices(self.padded[1]), dtype=np.int32)
         start, index = self._start_and_index(queries)
         if keys[0] >= self.prompt and not ((start <= keys[-1]) & (keys[0] <= start + index)).any():
             return np.zeros((len(queries), len(keys)), bool)  # most blocks, which would be slow to compute

@@ -92,12 +92,7 @@ def _prompt_segments(positions: jax.Array) -> Segments:
 
 
 def attend(
-    query: jax.Array,
-    kv: KeyValues | None,
-    prompt_kv: KeyValues | None,
-    metadata: AttentionMetadata,
-    *,
-    causal: bool = True,
+    query: jax.Array, kv: KeyValues | None, prompt_kv: KeyValues | None, metadata: AttentionMetadata
 ) -> jax.Array:
     """Computes the same as `plain.attend`. `metadata` comes from `as_one_row`.
 
@@ -105,27 +100,24 @@ def attend(
     scores. Tokens are a tile's last axis, because head_dim is too short for XLA's CPU backend to vectorize.
     `prompt_kv` is not packed, and has one row per prompt.
     """
-    arrays, segments = [query], [metadata.segments]
+    parts, segments = [], [metadata.segments]
     if prompt_kv is not None:
-        arrays += prompt_kv
-        segments += [_prompt_segments(metadata.prompt_positions)]
+        parts, segments = [prompt_kv], [*segments, _prompt_segments(metadata.prompt_positions)]
     if kv is not None:
-        arrays += kv
-        segments += [metadata.segments]
-        if (table := metadata.bias_by_offset) is not None:
-            arrays += [jnp.broadcast_to(table, (len(query), 1, *table.shape))]  # sharded like the queries
-    sinks = metadata.sinks
-    arrays += [] if sinks is None else [jnp.broadcast_to(sinks, (len(query), 1, len(sinks)))]
-    on_device = functools.partial(_on_device, options=Options(causal, metadata.window, metadata.cap))
-    return plain.on_each_device(on_device, arrays, segments, head_axis=2)
+        parts, segments = [*parts, kv], [*segments, metadata.segments]
+    # The extra scores get a row axis, so that they are sharded like the queries.
+    extra = ExtraScores(None if kv is None else metadata.bias_by_offset, metadata.sinks)
+    extra = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(query), 1, *x.shape)), extra)
+    on_device = functools.partial(_on_device, Options(metadata.causal, metadata.window, metadata.cap))
+    return plain.on_each_device(on_device, [query, parts, extra], [segments])
 
 
-def _on_device(arrays: list[jax.Array], segments: list[Segments], options: Options) -> jax.Array:
-    """`arrays` are the queries, one or two pairs of keys and values, and then any bias and any sinks."""
-    query, *kv = arrays
-    sinks = kv.pop()[0, 0] if kv[-1].ndim == 3 else None
-    bias = kv.pop()[0, 0] if len(kv) % 2 else None
-    (rows, _, heads, length, width), kv_heads = query.shape, kv[0].shape[2]
+def _on_device(
+    options: Options, query: jax.Array, parts: list[KeyValues], extra: ExtraScores, segments: list[Segments]
+) -> jax.Array:
+    """`segments` describe the queries, and then each of `parts`."""
+    bias, sinks = jax.tree.map(lambda x: x[0, 0], extra)
+    (rows, _, heads, length, width), kv_heads = query.shape, parts[0].keys.shape[2]
     tile = TILE if sharding.platform() == "cpu" else ACCELERATOR_TILE
 
     def blocks(x: jax.Array, fill: int = 0) -> jax.Array:
@@ -142,7 +134,7 @@ def _on_device(arrays: list[jax.Array], segments: list[Segments], options: Optio
 
     queries, *key_parts = jax.tree.map(lambda x: blocks(x.ravel(), -1), segments)
     keys = jax.tree.map(lambda *x: jnp.concatenate(x), *key_parts)
-    q, k, v = (jnp.concatenate(list(map(tokens_last, x))) for x in ([query], kv[::2], kv[1::2]))
+    q, k, v = (jnp.concatenate(list(map(tokens_last, x))) for x in ([query], *zip(*parts, strict=True)))
     repeated = Segments(*(jnp.tile(x, heads // kv_heads) for x in queries))
     tiles = Tiles(repeated, keys, *_visible_tiles(queries, keys, options))
     sinks = None if sinks is None else sinks.reshape(kv_heads, 1, -1).repeat(tile, -1)

@@ -22,29 +22,28 @@ TOLERANCE = 0.05  # as a share of an array's largest value
 class Trial(NamedTuple):
     """The properties of a model and a device on which a kernel's behaviour depends."""
 
-    heads_per_kv_head: int
-    kv_heads: int
     head_dim: int
+    kv_heads: int
+    heads_per_kv_head: int
     windowed: bool
     cap: float | None
     dtype: jnp.dtype
     device_kind: str
 
-    @classmethod
-    def of(cls, arch: Architecture, dtype: jnp.dtype) -> list["Trial"]:
-        """Returns a trial for each shape of heads that the model's blocks have, the largest head first."""
-        shapes = {(x.heads // x.kv_heads, min(x.kv_heads, 2), x.head_dim) for x in arch.blocks}
-        windowed, device = any(x.window for x in arch.blocks), sharding.device().device_kind
-        ordered = sorted(shapes, key=lambda heads: heads[::-1], reverse=True)
-        return [cls(*heads, windowed, arch.attention_cap, jnp.dtype(dtype), device) for heads in ordered]
 
-    def training_failure(self, kernel: Kernel) -> str | None:
-        """Returns why `kernel` cannot stand in for `plain.attend`, or None if it can."""
-        return _failure(self, _outputs_and_gradients, kernel, plain.attend)
+def failure(kernel: Kernel, arch: Architecture, dtype: jnp.dtype, *, decoding: bool) -> str | None:
+    """Returns why `kernel` cannot stand in for `plain.decode` or `plain.attend`, or None if it can.
 
-    def decoding_failure(self, kernel: Kernel) -> str | None:
-        """Returns why `kernel` cannot stand in for `plain.decode`, or None if it can."""
-        return _failure(self, _decoding_steps, kernel, plain.decode)
+    It tries each shape of heads that the model's blocks have, the largest head first.
+    """
+    case, reference = (_decoding_steps, plain.decode) if decoding else (_outputs_and_gradients, plain.attend)
+    shapes = {(x.head_dim, min(x.kv_heads, 2), x.heads // x.kv_heads) for x in arch.blocks}
+    windowed, device = any(x.window for x in arch.blocks), sharding.device().device_kind
+    for shape in sorted(shapes, reverse=True):
+        trial = Trial(*shape, windowed, arch.attention_cap, jnp.dtype(dtype), device)
+        if reason := _failure(trial, case, kernel, reference):
+            return reason
+    return None
 
 
 @functools.cache
@@ -96,8 +95,8 @@ def _outputs_and_gradients(trial: Trial, attend: Kernel, arrays: list[jax.Array]
 
     def run(arrays: list[jax.Array], window: int | None) -> list[jax.Array]:
         response_kv, prompt_kv = KeyValues(*arrays[1:3]), KeyValues(*arrays[4:])
-        outputs = [attend(arrays[0], response_kv, prompt_kv, responses._replace(window=window))]
-        outputs += [attend(arrays[3], prompt_kv, None, prompts._replace(window=window))]
+        outputs = [attend(arrays[0], response_kv, prompt_kv, responses.replace(window=window))]
+        outputs += [attend(arrays[3], prompt_kv, None, prompts.replace(window=window))]
         return [select(mask[:, :, None, :, None], y) for mask, y in zip(real, outputs, strict=True)]
 
     results = []
@@ -113,13 +112,11 @@ def _decoding_steps(trial: Trial, decode: Kernel, arrays: list[jax.Array]) -> li
     assert layout.lengths is not None
     last_slots = layout.lengths - 1
     # Right-pad the prompts' cache, as cuDNN needs. The other kernels accept either side.
-    layout = layout._replace(prompt_positions=jnp.flip(layout.prompt_positions, 1))
+    layout = layout.replace(prompt_positions=jnp.flip(layout.prompt_positions, 1))
     prompt_kv, results = KeyValues(*(jnp.flip(x, 3) for x in arrays[4:])), []
     for group in (2, 1):
         query, keys, values, slots = (x[:, :group] for x in (*arrays[:3], last_slots))
         positions = (layout.key_positions[:, :1] + slots)[..., None]
-        step = layout._replace(
-            query_positions=positions, decode_batch=DecodeBatch.of(slots, slots >= 0, None)
-        )
+        step = layout.replace(query_positions=positions, decode_batch=DecodeBatch.of(slots, slots >= 0, None))
         results.append(decode(query[:, :, :, :1], KeyValues(keys, values), prompt_kv, step))
     return [x.astype(jnp.float32) for x in results]
