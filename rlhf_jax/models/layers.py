@@ -178,7 +178,7 @@ class Embedder(nn.Module):
 
 
 class Layer(nn.Module):
-    """The base class of a transformer block and its sublayers, with helpers for linear projections."""
+    """The base class of a transformer block and its sublayers."""
 
     arch: Architecture
     lora_scale: float = 1.0
@@ -337,9 +337,7 @@ class MixtureOfExperts(Layer):
             probs *= jnp.asarray(self.param("scales", nn.initializers.ones, (sizes.count,)))[chosen]
         wide, narrow = (sizes.count, sizes.width, arch.width), (sizes.count, arch.width, sizes.width)
         shapes = {"up": wide, "gate": wide, "down": narrow}
-        layers = [
-            ExpertLayer(shape, sizes.bias, self.lora_scale, name=name)() for name, shape in shapes.items()
-        ]
+        layers = [ExpertLayer(shapes[name], sizes.bias, self.lora_scale, name=name)() for name in shapes]
 
         def gating(up: jax.Array, gate: jax.Array) -> jax.Array:
             if not (clamped := sizes.clamped):

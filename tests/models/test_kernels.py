@@ -250,6 +250,12 @@ def test_a_model_without_a_fused_kernel_is_told_why(pretend, platform, name, dty
     assert chosen[0] == kernel and reason in chosen[1]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_unknown_kernel_is_refused_with_the_choices(dtype):
+    with pytest.raises(UserError, match=r"attention is 'flash'\. Choose one of: auto, plain"):
+        F.load("tiny-random:llama", dtype=dtype, attention="flash")
+
+
 @pytest.mark.slow
 def test_a_kernel_that_fails_or_is_wrong_gives_way_to_the_next(pretend, monkeypatch):
     pretend("gpu")

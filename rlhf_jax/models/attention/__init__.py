@@ -84,7 +84,6 @@ def self_attention(
 def cross_attention(
     query: jax.Array, encoder_kv: KeyValues, metadata: AttentionMetadata, arch: Architecture, kernel: str
 ) -> jax.Array:
-    """Computes cross-attention from packed queries to the encoder's output."""
     run: Kernel = plain.attend
     if kernel == TILED and tiled.worth_tiling(metadata):
         run, metadata = tiled.attend, tiled.as_one_row(metadata)
@@ -112,8 +111,8 @@ def decoding_kernel(kernel: str) -> Kernel:
 
 
 def cache_slots(kernel: str, tokens: int) -> int:
-    """Returns the length of the KV cache that `kernel` needs for responses of `tokens` tokens."""
-    return paged.cache_slots(tokens) if kernel == "splash" else tokens
+    """Returns the length of a KV cache for `tokens` tokens: whole pages for splash, unless it is shorter."""
+    return tokens + -tokens % paged.MIN_PAGE if kernel == "splash" and tokens > paged.MIN_PAGE else tokens
 
 
 def for_decoding(
@@ -161,6 +160,8 @@ def _computed_once(x: jax.Array) -> jax.Array:
 
 def choose(wanted: str, arch: Architecture, dtype: jnp.dtype) -> tuple[str, str]:
     """Returns the attention kernel's name and, if it is not the device's best, why the better ones fail."""
+    if wanted not in CHOICES:
+        raise UserError(f"attention is {wanted!r}. Choose one of: {', '.join(CHOICES)}.")
     if wanted in (PLAIN, TILED):  # ordinary JAX code, so it needs no trial
         return wanted, "model.attention asks for it"
     if wanted == "auto" and sharding.platform() == "cpu" and not _is_decoder_only(arch):

@@ -18,11 +18,6 @@ MIN_PAGE, MAX_PAGE = 128, 512  # tokens
 LANES, SUBLANES = 128, 8  # the shape of a TPU's vector register
 
 
-def cache_slots(tokens: int) -> int:
-    """Returns the length of a KV cache for `tokens` tokens: whole pages, unless it is shorter than one."""
-    return tokens if tokens < MIN_PAGE else tokens + -tokens % MIN_PAGE
-
-
 def decode(
     query: jax.Array, cache: KeyValues, prompt_kv: KeyValues | None, metadata: AttentionMetadata
 ) -> jax.Array:
