@@ -32,7 +32,7 @@ from rlhf_jax.data.datasets import DataSettings
 from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.evaluate import EvaluationSettings
-from rlhf_jax.networks import CriticSettings, ModelSettings, ReferenceSettings
+from rlhf_jax.networks.settings import CriticSettings, ModelSettings, ReferenceSettings
 from rlhf_jax.rewards.settings import RewardSettings
 from rlhf_jax.sampling.rules import GenerationSettings
 from rlhf_jax.settings import FINITE, POSITIVE, Range, Setting, declared, setting

@@ -30,7 +30,7 @@ class FlaxSource(Pretrained):
         tokenizer = copy.deepcopy(self.module.tokenizer)  # copied, since a run may set its chat template
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         self._tokenizer_and_new_ids = tokenizer, range(0)
-        self.arch, self._side, self.adapter = self.module.arch, {}, None
+        self.arch, self.side_tensors, self.adapter = self.module.arch, {}, None
         self.has_tower = False
         self.config: Config = {"flax_module": self.name, "vocab_size": self.arch.vocab_size}
 

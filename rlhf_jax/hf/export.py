@@ -11,25 +11,24 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 
 from rlhf_jax import credentials
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf import multimodal, storage, tiny, vocabulary, weights
 from rlhf_jax.hf.family import Config, Use, labels
-from rlhf_jax.hf.pretrained import RUN_STOPS, Pretrained
+from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hf.quantized import merged_updates
 from rlhf_jax.hf.storage import CARD, SIDE_FILE, TAG, Lazy, Writer, exported_card, under
 from rlhf_jax.models.architecture import Architecture, Params
 from rlhf_jax.models.transformer import shapes_of
-from rlhf_jax.parallel import sharding
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _CLASSES = {"classifier": "ForSequenceClassification", "qa": "ForQuestionAnswering", "trunk": "Model"}
-_STALE = ("auto_map", "transformers_version", "num_labels", "_num_labels")
+_STALE = ("auto_map", "transformers_version", "num_labels", "_num_labels", "quantization_config")
 _PRIVATE_KEY = re.compile(r"(^|_)(file|path|dir|secret)$|^(hub_)?token$")
 _ABSOLUTE_PATH = re.compile(r"(~|/[\w.-]+|[A-Za-z]:)[/\\]\w")
 
@@ -94,10 +93,7 @@ def export(
     if pretrained.is_wrapped and use == "lm":
         text, others = pretrained.parts()
         tensors = multimodal.with_stored_names(tensors, text) | others
-        base = {
-            key: x for key, x in pretrained.file_config.items() if key not in (*_STALE, "quantization_config")
-        }
-        config = multimodal.whole_config(without_private(base), config)
+        config = multimodal.whole_config(_exportable(pretrained.file_config), config)
         files = {**processor_files(pretrained), **(files or {})}
     with storage.replacing(folder) as writer:
         for name, content in {"config.json": config, **(files or {})}.items():
@@ -161,7 +157,7 @@ def _leaves(params: Params, arch: Architecture, lora_scale: float | None) -> dic
             "Pass the whole tree, overlay(base, trained), and its `arch`."
         )
 
-    read = functools.partial(_merged_leaf, flat, lora_scale=lora_scale)
+    read = functools.partial(merged_leaf, flat, lora_scale=lora_scale)
     kept = [path for path in flat if path in expected or {"head", "adapter", "reader"} & set(path.split("/"))]
     return {path: Lazy(flat[path].shape, functools.partial(read, path)) for path in kept}
 
@@ -186,10 +182,13 @@ def write_side_file(writer: Writer, leaves: Mapping[str, Lazy], arch: Architectu
     return [f"Transformers ignores {SIDE_FILE}, which holds {text}." for text in held]
 
 
+def _exportable(config: Config) -> dict[str, object]:
+    return {key: value for key, value in without_private(config).items() if key not in _STALE}
+
+
 def _config(pretrained: Pretrained, arch: Architecture, use: Use, dtype: str) -> Config:
     family, source = pretrained.family, pretrained.config
-    config = {key: value for key, value in without_private(source).items() if key not in _STALE}
-    config |= family.spellings({**source, "vocab_size": arch.vocab_size})
+    config = _exportable(source) | dict(family.spellings({**source, "vocab_size": arch.vocab_size}))
     config |= {"vocab_size": arch.vocab_size, "dtype": dtype, "torch_dtype": dtype}
     title = family.title.removesuffix("Text") if use == "lm" else family.title
     config["architectures"] = [title + _CLASSES.get(use, family.lm_class)]
@@ -217,7 +216,7 @@ def generation_config(pretrained: Pretrained, provenance: Provenance | None) -> 
     # Leave out `max_new_tokens`, because vLLM would apply it as a hard limit to every request.
     config.pop("max_new_tokens", None)
     if learned:
-        config[RUN_STOPS] = learned
+        config[vocabulary.RUN_STOPS] = learned
     if stops := [*pretrained.stop_tokens, *learned]:
         config["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     if pretrained.arch.encoder:
@@ -254,9 +253,8 @@ def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
     if named := config.pop("model_specific_special_tokens", None):
         config["extra_special_tokens"] = named
     if (backend := folder / "tokenizer.json").exists():
-        # The generic PreTrainedTokenizerFast loads tokenizer.json unchanged in both Transformers 4 and 5, so
-        # use that class. Transformers 4 may lack the model's own tokenizer class, or build it with different
-        # defaults.
+        # The generic PreTrainedTokenizerFast loads tokenizer.json unchanged in both Transformers 4 and 5.
+        # Transformers 4 may lack the model's own tokenizer class, or build it with different defaults.
         pre_tokenizer = json.loads(backend.read_bytes())["pre_tokenizer"] or {}
         config |= {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -265,8 +263,7 @@ def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
         }
         if "add_prefix_space" in pre_tokenizer:
             config["add_prefix_space"] = pre_tokenizer["add_prefix_space"]
-    # `auto_map` points to custom code, which is not exported.
-    config.pop("auto_map", None)
+    config.pop("auto_map", None)  # it points to custom code, which is not exported
     path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
     vocab_file = Path(getattr(tokenizer, "vocab_file", None) or "")
     # llama.cpp needs the original SentencePiece `.model` file.
@@ -274,36 +271,13 @@ def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
         shutil.copyfile(vocab_file, folder / vocab_file.name)
 
 
-def _merged_leaf(flat: Params, path: str, lora_scale: float | None) -> np.ndarray:
+def merged_leaf(flat: Params, path: str, lora_scale: float | None) -> np.ndarray:
     """Returns the parameter at `path` with any LoRA update added, computed on the host to save memory."""
     module, name = path.rsplit("/", 1)
     if name == "weight" and f"{module}/lora_a" in flat and lora_scale is not None:
         weight, a, b = (storage.to_host(flat[f"{module}/{x}"]) for x in ("weight", "lora_a", "lora_b"))
         return weight + np.float32(lora_scale) * (b @ a)
     return storage.to_host(flat[path])
-
-
-def rounded(params: Params, dtype: str) -> Params:
-    """Rounds each leaf to `dtype` and casts it back. Skips bottleneck adapters, which export in float32.
-
-    Do not call this under `jax.jit`, where XLA may remove the pair of conversions.
-    """
-    return params | {
-        name: rounded(part, dtype) if isinstance(part, dict) else part.astype(dtype).astype(part.dtype)
-        for name, part in params.items()
-        if name != "adapter"
-    }
-
-
-def rounded_overlay(base: Params, trained: Params, lora_scale: float, dtype: str) -> Params:
-    """Rounds the trained weights to `dtype`, after merging each pair of LoRA factors into its matrix."""
-    leaves = flatten_dict(trained, sep="/")
-    all_leaves = flatten_dict(base, sep="/") | leaves
-    for module in [path.removesuffix("lora_a") for path in leaves if path.endswith("lora_a")]:
-        del leaves[module + "lora_a"], leaves[module + "lora_b"]
-        matrix = _merged_leaf(all_leaves, module + "weight", lora_scale).astype(jnp.dtype(dtype))
-        leaves |= sharding.place({module + "weight": matrix})
-    return rounded(unflatten_dict(leaves, sep="/"), dtype)
 
 
 # The model card, `README.md`
@@ -317,24 +291,13 @@ def write_card(
     notices: list[str],
     adapter: bool = False,
 ) -> list[str]:
-    """Writes a model card that describes the training `run`, if any, and returns warnings for the user.
-
-    The result is `notices` plus, for a language model, the training run's warnings about sampling.
-    """
+    """Writes the model card of `run`, if any. Returns `notices`, plus a policy's notices about sampling."""
     if run is None:
         return notices
-    kind = "policy" if use == "lm" else run.other_model
-    notices = [*notices, *run.notices] if use == "lm" else notices
-    if writer.active:
-        text = _card_text(source, run, kind, notices, adapter)
-        (writer.folder / CARD).write_text(text, encoding="utf-8", errors="backslashreplace")
-    return notices
-
-
-def _card_text(source: Pretrained, run: Provenance, kind: str, notices: list[str], adapter: bool) -> str:
     from huggingface_hub import ModelCardData
 
-    files = source.files
+    kind, files = "policy" if use == "lm" else run.other_model, source.files
+    notices = [*notices, *run.notices] if use == "lm" else notices
     start = "a local model" if files.folder else _escaped(str(files))
     metadata = ModelCardData(
         base_model=None if adapter and files.folder else _hub_ancestor(source),
@@ -342,9 +305,9 @@ def _card_text(source: Pretrained, run: Provenance, kind: str, notices: list[str
         pipeline_tag="text-generation" if kind == "policy" and not source.arch.encoder else None,
         tags=[TAG, run.method, "lora"] if adapter else [TAG, run.method],
     )
-    # No line of this JSON starts with a backtick, so a config value cannot close the card's Markdown code
-    # block.
-    fields = ",\n".join(f"  {_json(name)}: {_json(value)}" for name, value in run.config.items())
+    # No line of this JSON starts with a backtick, so a config value cannot close the Markdown code block.
+    as_json = functools.partial(json.dumps, ensure_ascii=False)
+    fields = ",\n".join(f"  {as_json(name)}: {as_json(value)}" for name, value in run.config.items())
     library = f"{TAG} {run.version}" if run.version else TAG
     parts = [
         f"---\n{metadata.to_yaml()}\n---",
@@ -357,14 +320,12 @@ def _card_text(source: Pretrained, run: Provenance, kind: str, notices: list[str
         "The settings that affect the result and differ from the algorithm's defaults:",
         f"```json\n{{\n{fields}\n}}\n```",
     ]
-    return "\n\n".join(parts) + "\n"
+    writer.text(CARD, "\n\n".join(parts))
+    return notices
 
 
 def _hub_ancestor(source: Pretrained) -> str | None:
-    """Returns the Hub name to give as `base_model` in the model card, or None.
-
-    If `source` is a local export, the name is copied from that export's model card.
-    """
+    """Returns the Hub name for the card's `base_model`. A local export passes on that of its own card."""
     if source.files.folder:
         return exported_card(source.files.folder).get("base_model")
     return None if tiny.is_tiny(source.name) else source.files.name
@@ -382,9 +343,8 @@ def _card_results(run: Provenance, adapter: bool) -> str:
             f"These weights were rounded to {run.rounded_to} for this export, and were not evaluated after "
             "that. Rounding can undo a small update, so the run's own figures do not apply to them."
         )
-    return _markdown_table(
-        run.rounded_results, f"measured after the weights were rounded to {run.rounded_to}"
-    )
+    how = f"measured after the weights were rounded to {run.rounded_to}"
+    return _markdown_table(run.rounded_results, how)
 
 
 def _markdown_table(columns: Results, how: str) -> str:
@@ -398,7 +358,3 @@ def _markdown_table(columns: Results, how: str) -> str:
 def _escaped(words: str) -> str:
     """Escapes Markdown syntax. An underscore after a letter or digit is kept, as it starts no emphasis."""
     return re.sub(r"[^\w /.,:'=@-]|(?<![^\W_])_", lambda match: f"&#{ord(match[0])};", words)
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

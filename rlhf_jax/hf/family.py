@@ -1,6 +1,6 @@
 """What a model family declares: how to read its `config.json`, and how its weights are named."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ Use = Literal["lm", "classifier", "qa", "trunk"]
 Config = Mapping[str, Any]
 # The sizes of `tiny-random` models, for the families that use Transformers' standard key names.
 TINY = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 64}
+_SIZE_KEYS = (*TINY, "max_position_embeddings")  # the width, heads, layers, MLP width and context length
 QKV = ("block_{i}/attention/query", "block_{i}/attention/key", "block_{i}/attention/value")
 
 
@@ -82,18 +83,18 @@ def require(config: Config, **supported: object) -> None:
             raise UserError(f"config.json sets {key} = {config[key]!r}; only {value!r} is supported.")
 
 
-def base_architecture(config: Config) -> Architecture:
-    """Builds an `Architecture` from config.json's standard size keys, such as `hidden_size`."""
-    width, heads = config["hidden_size"], config["num_attention_heads"]
+def base_architecture(config: Config, keys: Sequence[str] = _SIZE_KEYS) -> Architecture:
+    """Builds an `Architecture` from config.json's sizes. `keys` are a family's own names for `_SIZE_KEYS`."""
+    width, heads, layers, mlp_width, max_positions = (config[key] for key in keys)
     return Architecture(
         vocab_size=config["vocab_size"],
         width=width,
-        layers=config["num_hidden_layers"],
+        layers=layers,
         heads=heads,
         kv_heads=heads,
         head_dim=width // heads,
-        mlp_width=config["intermediate_size"],
-        max_positions=config["max_position_embeddings"],
+        mlp_width=mlp_width,
+        max_positions=max_positions,
     )
 
 
@@ -183,9 +184,8 @@ def rotary(rope: Config, head_dim: int) -> Rotary:
     elif kind == "proportional":
         # The frequencies are those of a whole head, but the lowest ones are 0.
         whole = rotary({"rope_theta": rope["rope_theta"], "rope_type": "default"}, head_dim).frequencies
-        frequencies = (
-            np.array(whole, np.float32) * (np.arange(len(whole)) < size // 2) / rope.get("factor", 1.0)
-        )
+        is_rotated = np.arange(len(whole)) < size // 2
+        frequencies = np.array(whole, np.float32) * is_rotated / rope.get("factor", 1.0)
     elif kind == "yarn":
         return _yarn(rope, frequencies)
     elif kind != "default":

@@ -31,11 +31,6 @@ def text_config(config: Config) -> Config:
     return {**defaults, **config["text_config"], **shared, "model_type": kind}
 
 
-def text_module(config: Config) -> str:
-    """Returns the name of the text model within Transformers' multimodal model."""
-    return "text_model" if WRAPPERS[config["model_type"]] == "llama" else "language_model"
-
-
 def split(stored: Mapping[str, Lazy]) -> tuple[dict[str, Lazy], dict[str, Lazy]]:
     """Returns the text model's tensors, and those for images and audio."""
     others = {name: x for name, x in stored.items() if _NOT_TEXT.match(name)}
@@ -71,6 +66,6 @@ def with_random_tower(text: Mapping[str, Lazy], vision: Vision) -> dict[str, Laz
     tensors = {re.sub(r"^model\.", "model.text_model.", name): x for name, x in text.items()}
     for name, tensor in vision.table().items():
         values = random.normal(len(tensor.shape) == 1 and name.endswith("weight"), 0.05, tensor.shape)
-        prefix = "model." if name in vision.projector else "model.vision_model."
+        prefix = "model." if name.startswith(tuple(vision.projector)) else "model.vision_model."
         tensors[prefix + name] = Lazy.of(values.astype(np.float32))
     return tensors

@@ -7,7 +7,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf import bitsandbytes, multimodal, storage, weights
+from rlhf_jax.hf import prequantized, storage, weights
 from rlhf_jax.hf.export import (
     Provenance,
     export_use,
@@ -52,12 +52,11 @@ def export_peft(
     full_modules = set()  # the modules that are saved in full instead of as LoRA factors
     parameters = []  # the experts' tensors, which PEFT adapts as bare parameters and not as modules
     transposed = False
-    wrapped = pretrained.is_wrapped and not (use == "lm" and family.unwrapped_lm)
+    text_model = ""  # the text model's name within Transformers' multimodal model
+    if pretrained.is_wrapped and not (use == "lm" and family.unwrapped_lm):
+        text_model = "text_model." if config["model_type"] == "llama" else "language_model."
     for name, tensor in table.items():
-        if wrapped:
-            name = name.replace(
-                family.prefix, f"{family.prefix}{multimodal.text_module(pretrained.file_config)}.", 1
-            )
+        name = name.replace(family.prefix, family.prefix + text_model, 1)
         module = name.removeprefix(family.prefix if use == "trunk" else "").rsplit(".", 1)[0]
         if tensor.leaves.keys() <= leaves.keys():
             tensors[name] = tensor.stack([leaves.pop(path) for path in tensor.leaves])
@@ -105,7 +104,7 @@ def export_peft(
         writer.tensors(WEIGHTS, {PREFIX + name: Lazy.of(array) for name, array in tensors.items()})
         notices = write_side_file(writer, side, arch)
         if quantized and not (pretrained.quantization or pretrained.merged_format):
-            writer.json(BASE_QUANTIZATION, quantization := bitsandbytes.settings_of(quantized))
+            writer.json(BASE_QUANTIZATION, quantization := prequantized.settings_of(quantized))
             arguments = ", ".join(f"{name}={value!r}" for name, value in quantization.items())
             notices.append(
                 f"In PEFT, load its base model with BitsAndBytesConfig({arguments}), as in training."

@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf import bitsandbytes, multimodal, storage, tiny, weights
+from rlhf_jax.hf import multimodal, prequantized, storage, tiny, weights
 from rlhf_jax.hf.family import Config, Family, labels
 from rlhf_jax.hf.storage import Files, Lazy
 from rlhf_jax.hf.vision import short_name
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-# An exported adapter refers to a local base model by this prefix plus the model's hash, to keep its path
-# private.
+# To keep its path private, an exported adapter names a local base model by this prefix and the model's hash.
 LOCAL_BASE = "local:"
 # If the base model was quantised as it loaded, this file of an exported adapter has the `BitsAndBytesConfig`.
 BASE_QUANTIZATION = "base_quantization.json"
@@ -67,8 +66,17 @@ class Adapter:
             return self.files
         if not (name := self.config.get("base_model_name_or_path")):
             raise UserError(f"{self.files}: {CONFIG} names no base. Set base_model_name_or_path there.")
+        revision = self.config.get("revision")
         try:
-            return self._checked_base(self._base_of_run(name) if name.startswith(LOCAL_BASE) else name)
+            name = self._base_of_run(name) if name.startswith(LOCAL_BASE) else name
+            # Ignore `revision` for a local folder, as PEFT does, and ignore Unsloth's dummy value "unsloth".
+            is_ignored = revision == "unsloth" or Path(name).expanduser().is_dir()
+            base = Files(name, None if is_ignored else revision)
+            if base.path(CONFIG):
+                raise UserError(f"{base} is an adapter too. Merge that one first.")
+            if not (tiny.is_tiny(name) or base.path("config.json")):
+                raise base.lacks("config.json", "It must be a Transformers checkpoint.")
+            return base
         except UserError as error:
             raise UserError(
                 f"The base of the adapter {self.files} cannot be used. {error} To keep the adapter, set "
@@ -80,18 +88,8 @@ class Adapter:
     def base_quantization(self) -> Config | None:
         """The `BitsAndBytesConfig` with which the base model was loaded for training, if that is recorded."""
         if self.config.get("unsloth_load_in_4bit"):
-            return bitsandbytes.settings_of("nf4")
+            return prequantized.settings_of("nf4")
         return self.files.json(BASE_QUANTIZATION)
-
-    def _checked_base(self, name: str) -> Files:
-        # Ignore `revision` for a local folder, as PEFT does, and ignore Unsloth's dummy value "unsloth".
-        revision = self.config.get("revision")
-        base = Files(name, None if revision == "unsloth" or Path(name).expanduser().is_dir() else revision)
-        if base.path(CONFIG):
-            raise UserError(f"{base} is an adapter too. Merge that one first.")
-        if not (tiny.is_tiny(name) or base.path("config.json")):
-            raise base.lacks("config.json", "It must be a Transformers checkpoint.")
-        return base
 
     def _base_of_run(self, name: str) -> str:
         """Returns the path of a local base model that the adapter names only by its hash, in `name`.
@@ -236,11 +234,7 @@ class Adapter:
         return Lazy(weight.shape, read)
 
     def _setting(self, module: str, default: str, patterns: str) -> float:
-        """Returns a module's LoRA rank or alpha.
-
-        `patterns` is the config key of the per-module overrides, and `default` is the key of the general
-        value.
-        """
+        """Returns a module's rank or alpha: its entry under the key `patterns`, or else the key `default`."""
         if any(f".{module}.weight".endswith(f".{x}") for x in self.parameters):
             module += ".weight"  # PEFT knows an adapted router by its parameter's name
         for pattern, value in (self.config.get(patterns) or {}).items():

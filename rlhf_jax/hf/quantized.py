@@ -6,16 +6,14 @@ update is taken out before the matrix is quantised.
 """
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
 from rlhf_jax.hf import weights
-from rlhf_jax.hf.family import Family
-from rlhf_jax.hf.peft_import import Adapter
+from rlhf_jax.hf.checkpoint import Checkpoint
 from rlhf_jax.hf.storage import Lazy, to_host
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.quantization import Quantized, can_quantize, quantize
@@ -31,13 +29,11 @@ def merged_updates(params: Params, lora_scale: float) -> dict[str, Lazy]:
     for path, matrix in flat.items():
         if isinstance(matrix, Quantized):
             *experts, outputs, inputs = matrix.shape
-            nothing = np.zeros((*experts, 0, inputs)), np.zeros((*experts, outputs, 0))
-            updates: list[tuple[np.ndarray, ...]] = [nothing]
-            updates += [tuple(map(to_host, matrix.lora))] if matrix.lora else []
-            if (module := path.removesuffix("weight")) + "lora_a" in flat:
-                updates.append(
-                    (to_host(flat[module + "lora_a"]), lora_scale * to_host(flat[module + "lora_b"]))
-                )
+            updates = [(np.zeros((*experts, 0, inputs)), np.zeros((*experts, outputs, 0)))]
+            if matrix.lora:
+                updates.append((to_host(matrix.lora[0]), to_host(matrix.lora[1])))
+            if (lora := path.removesuffix("weight") + "lora") + "_a" in flat:
+                updates.append((to_host(flat[lora + "_a"]), lora_scale * to_host(flat[lora + "_b"])))
             a, b = _joined([(Lazy.of(a), Lazy.of(b)) for a, b in updates])
             record |= {f"quantized/{matrix.format}/{path}/a": a, f"quantized/{matrix.format}/{path}/b": b}
     return record
@@ -45,50 +41,34 @@ def merged_updates(params: Params, lora_scale: float) -> dict[str, Lazy]:
 
 def _joined(updates: Sequence[Factors]) -> Factors:
     """Returns the factors of the sum of `updates`."""
-    (a, b), rank = zip(*updates, strict=True), sum(a.shape[-2] for a, _ in updates)
-    *experts, outputs, _ = b[0].shape
 
-    def joined(factors: Sequence[Lazy], axis: int) -> np.ndarray:
-        return np.concatenate([x.read() for x in factors], axis, dtype=np.float32)
+    def concatenated(factors: Sequence[Lazy], axis: int) -> Lazy:
+        shape = list(factors[0].shape)
+        shape[axis] = sum(x.shape[axis] for x in factors)
+        return Lazy(tuple(shape), lambda: np.concatenate([x.read() for x in factors], axis, dtype=np.float32))
 
-    return (
-        Lazy((*experts, rank, a[0].shape[-1]), lambda: joined(a, -2)),
-        Lazy((*experts, outputs, rank), lambda: joined(b, -1)),
-    )
+    a, b = zip(*updates, strict=True)
+    return concatenated(a, -2), concatenated(b, -1)
 
 
-@dataclass
 class QuantizedMatrices:
     """The matrices of a checkpoint, with any PEFT adapter, that may be quantised."""
 
-    family: Family
-    table: Mapping[str, weights.Tensor]
-    skipped_modules: Collection[str]  # those that a quantised checkpoint's config.json says it left alone
-    adapter: Adapter | None
-    side: Mapping[str, Lazy]  # the tensors of the checkpoint's side file
-
-    @functools.cached_property
-    def merged_format(self) -> str | None:
-        """If the checkpoint is a merged export of a quantised model, that model's format."""
-        return next((name.split("/")[1] for name in self.side if name.startswith("quantized/")), None)
-
-    @functools.cached_property
-    def tensors(self) -> dict[str, weights.Tensor]:
-        """The part of `table` that may be quantised."""
-        prefixes = tuple(weights.full_name(module, self.family) + "." for module in self.skipped_modules)
-        suffixes = tuple(f".{module}.weight" for module in self.skipped_modules)
-        changed = set()
-        if self.adapter:
-            # What the adapter saved in full was never quantised. LoRA factors of single experts get merged.
-            changed = (
-                self._lora_modules.keys() - self.table.keys() | self.adapter.whole_tensors(self.family).keys()
-            )
-        changed = set(map(weights.stacked_name, changed))
-        return {
+    def __init__(self, source: Checkpoint) -> None:
+        self.source, adapter, family = source, source.adapter, source.family
+        self._lora_modules = adapter.lora_modules(family) if adapter else {}
+        # What the adapter saved in full was never quantised. LoRA factors of single experts get merged.
+        whole = adapter.whole_tensors(family) if adapter else {}
+        changed = set(map(weights.stacked_name, self._lora_modules.keys() - source.table.keys() | set(whole)))
+        skipped = source.stored_quantization.get("llm_int8_skip_modules") or ()
+        prefixes = tuple(weights.full_name(module, family) + "." for module in skipped)
+        suffixes = tuple(f".{module}.weight" for module in skipped)
+        self.tensors = {
             name: tensor
-            for name, tensor in self.table.items()
+            for name, tensor in source.table.items()
             if all(can_quantize(path, leaf.shape) for path, leaf in tensor.leaves.items())
-            and (not self.merged_format or all(map(self._merged_update, tensor.leaves)))
+            and (tensor.stacked or source.quantization != "mxfp4")
+            and (not source.merged_format or all(map(self._merged_update, tensor.leaves)))
             and not (name.startswith(prefixes) or name.endswith(suffixes) or name in changed)
         }
 
@@ -102,7 +82,20 @@ class QuantizedMatrices:
                 shapes[path] = quantize.eval_shape(leaf, format).replace(lora=lora)
         return shapes
 
-    def load(self, name: str, path: str, unadapted: Lazy, format: str) -> Quantized:
+    def quantizers(self) -> dict[str, Callable[[str], Quantized]]:
+        """Returns a function for each matrix, by its path, which loads it in a given format."""
+        source, names = self.source, set(self.tensors)
+        leaves = source.stored_leaves(unmerged=names)
+        if source.stored_quantization:  # what such a checkpoint holds unquantised must stay exact
+            stored = source.all_tensors()[1]
+            names &= {weights.stacked_name(weights.full_name(name, source.family)) for name in stored}
+        return {
+            path: functools.partial(self._load, name, path, leaves[path])
+            for name in sorted(names)
+            for path in self.tensors[name].leaves
+        }
+
+    def _load(self, name: str, path: str, unadapted: Lazy, format: str) -> Quantized:
         """Quantises the matrix at `path`, which is part of the tensor `name`, on the devices."""
         values = unadapted.read()
         if merged := self._merged_update(path):
@@ -113,28 +106,20 @@ class QuantizedMatrices:
         quantized = sharding.constrain_params({path: quantize(matrix, format).replace(lora=lora)})[path]
         return jax.block_until_ready(quantized)  # or the float32 matrices could pile up on the device
 
-    @functools.cached_property
-    def _lora_modules(self) -> dict[str, str]:
-        return self.adapter.lora_modules(self.family) if self.adapter else {}
-
     def _factors(self, name: str, path: str) -> Factors | None:
         """Returns all that is added to the quantised matrix at `path`, or None if nothing is."""
-        updates = [
-            x for x in (self._merged_update(path), self._adapters_update(name, path)) if x and x[0].shape[-2]
-        ]
+        merged = self._merged_update(path)
+        updates = [merged] if merged and merged[0].shape[-2] else []
+        if self.source.adapter and name in self._lora_modules:
+            tensor = self.tensors[name]
+            a, b, scale = self.source.adapter.factors(self._lora_modules[name], tensor.untransposed_shape)
+            # A fused tensor, such as Q, K and V in one, divides the rows of B as it does its own.
+            parts = {at: x.update(shape=(*x.shape[:-1], b.shape[-1])) for at, x in tensor.leaves.items()}
+            rows = weights.Tensor(parts, groups=tensor.groups, stacked=tensor.stacked)
+            own_b = Lazy(parts[path].shape, lambda: np.float32(scale) * rows.split(b.read())[path])
+            updates.append((a, own_b))
         return _joined(updates) if updates else None
 
     def _merged_update(self, path: str) -> Factors | None:
-        key = f"quantized/{self.merged_format}/{path}"
-        return (self.side[f"{key}/a"], self.side[f"{key}/b"]) if f"{key}/a" in self.side else None
-
-    def _adapters_update(self, name: str, path: str) -> Factors | None:
-        if not (self.adapter and name in self._lora_modules):
-            return None
-        tensor = self.tensors[name]
-        a, b, scale = self.adapter.factors(self._lora_modules[name], tensor.untransposed_shape)
-        # A fused tensor, such as Q, K and V in one, divides the rows of B as it does its own.
-        rank = b.shape[-1]
-        parts = {at: jax.ShapeDtypeStruct((*x.shape[:-1], rank), x.dtype) for at, x in tensor.leaves.items()}
-        rows = weights.Tensor(parts, groups=tensor.groups, stacked=tensor.stacked)
-        return a, Lazy(parts[path].shape, lambda: np.float32(scale) * rows.split(b.read())[path])
+        key, side = f"quantized/{self.source.merged_format}/{path}", self.source.side_tensors
+        return (side[f"{key}/a"], side[f"{key}/b"]) if f"{key}/a" in side else None

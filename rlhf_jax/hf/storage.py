@@ -21,8 +21,7 @@ from rlhf_jax.hf import tiny
 from rlhf_jax.models.quantization import Quantized
 from rlhf_jax.parallel import hosts
 
-# `TAG` is put in the metadata of every model card that this library writes, so that the card can be
-# recognised.
+# `TAG` is in the metadata of every model card that this library writes, so that the card can be recognised.
 CARD, TAG = "README.md", "rlhf-jax"
 _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
@@ -256,9 +255,12 @@ class Writer:
     def __init__(self, folder: Path) -> None:
         self.folder, self.active = folder, hosts.is_main()
 
-    def json(self, name: str, content: Mapping[str, Any]) -> None:
+    def text(self, name: str, text: str) -> None:
         if self.active:
-            (self.folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+            (self.folder / name).write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+
+    def json(self, name: str, content: Mapping[str, Any]) -> None:
+        self.text(name, json.dumps(content, indent=2, sort_keys=True))
 
     def tensors(self, name: str, tensors: Mapping[str, Lazy], dtype: DTypeLike = np.float32) -> None:
         """Writes a safetensors file one tensor at a time.

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-from flax.traverse_util import flatten_dict
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf import weights
-from rlhf_jax.hf.family import Config, base_architecture, require
+from rlhf_jax.hf.family import Config, Rows, Stored, base_architecture, require
 from rlhf_jax.hf.storage import Lazy
 from rlhf_jax.models.architecture import Architecture
 from rlhf_jax.models.vision import Tower
@@ -48,8 +47,7 @@ class Vision:
     placeholder: ClassVar[str]  # what the chat template writes for an image
     processor_class: ClassVar[str]
     defaults: ClassVar[Config]  # Transformers' defaults, which a published `vision_config` may omit
-    projector: ClassVar[Mapping[str, str]]  # Transformers' names of the projector's tensors, and ours
-    transposed_projector: ClassVar[bool] = False
+    projector: ClassVar[Rows]  # Transformers' names of the projector's modules, and ours
 
     @property
     def tower(self) -> Tower:
@@ -96,19 +94,7 @@ class Vision:
 
     def table(self) -> dict[str, weights.Tensor]:
         """Maps each tensor's name, as `short_name` gives it, to the tower's parameter that it holds."""
-        leaves = flatten_dict(self.tower.shapes(), sep="/")
-        paths = dict(self.projector) | {
-            f"{theirs}.{kind}".format(i=i): f"{ours}/{kind}".format(i=i)
-            for theirs, ours in _SIGLIP.items()
-            for kind in ("weight", "bias")
-            for i in range(self.tower.encoder.layers)
-        }
-        transposed = {"projector/weight": self.transposed_projector}
-        return {
-            name: weights.Tensor({path: leaves[path]}, transposed.get(path, False))
-            for name, path in paths.items()
-            if path in leaves
-        }
+        return weights.expanded({**self.projector, **_SIGLIP}, self.tower.shapes(), self.tower.encoder)
 
     def _sizes(self) -> tuple[Architecture, int, int]:
         """Returns the encoder's architecture, the tile size and the patch size."""
@@ -148,7 +134,7 @@ class SmolVLM(Vision):
     placeholder = "<image>"
     processor_class = "Idefics3ImageProcessorPil"
     defaults: ClassVar = _SIGLIP_DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
-    projector: ClassVar = {"connector.modality_projection.proj.weight": "projector/weight"}
+    projector: ClassVar = {"connector.modality_projection.proj": "projector"}
 
     @functools.cached_property
     def tower(self) -> Tower:
@@ -193,10 +179,11 @@ class Gemma3(Vision):
     processor_class = "Gemma3ImageProcessorPil"
     defaults: ClassVar = _SIGLIP_DEFAULTS
     projector: ClassVar = {
-        "multi_modal_projector.mm_input_projection_weight": "projector/weight",
-        "multi_modal_projector.mm_soft_emb_norm.weight": "projector_norm/weight",
+        "multi_modal_projector.mm_input_projection_weight": Stored(
+            ("projector/weight",), transposed=True, bare=True
+        ),
+        "multi_modal_projector.mm_soft_emb_norm": "projector_norm",
     }
-    transposed_projector = True
 
     @functools.cached_property
     def tower(self) -> Tower:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf.family import Config, Family, Stored, Use
+from rlhf_jax.hf.family import Config, Family, Rows, Stored, Use
 from rlhf_jax.hf.storage import Lazy
 from rlhf_jax.models.architecture import Architecture, Params
 from rlhf_jax.models.transformer import shapes_of
@@ -77,24 +78,23 @@ def table(family: Family, use: Use, arch: Architecture) -> dict[str, Tensor]:
 
     A head that Transformers does not have for this model family is left out.
     """
-    leaves = flatten_dict(shapes_of(arch), sep="/")
     rows = {family.prefix + name: row for name, row in family.trunk.items()} | dict(family.heads.get(use, {}))
-    tensors = {}
+    return expanded(rows, shapes_of(arch), arch)
+
+
+def expanded(rows: Rows, shapes: Params, arch: Architecture) -> dict[str, Tensor]:
+    """Expands a table of modules to one entry for each of their tensors that a model of `shapes` has."""
+    leaves, tensors = flatten_dict(shapes, sep="/"), {}
     layers = max(arch.layers, arch.encoder.layers if arch.encoder else 0)
     for module, row in rows.items():
         row = row if isinstance(row, Stored) else Stored((row,))
-        if not row.only_if(arch):
-            continue
-        for kind in [""] if row.buffer or row.bare else [".weight", ".bias"]:
-            for i in range(layers if "{i}" in module else 1):
-                paths = [ours.format(i=i) + kind.replace(".", "/") for ours in row.ours]
-                if paths[0] not in leaves:
-                    continue
-                groups = (
-                    1 if not row.interleaved else leaves[paths[0]].shape[1] if row.stacked else arch.heads
-                )
-                shapes, name = {path: leaves[path] for path in paths}, module.format(i=i) + kind
-                tensors[name] = Tensor(shapes, row.transposed, groups, row.buffer, row.stacked)
+        kinds = [""] if row.buffer or row.bare else [".weight", ".bias"]
+        for kind, i in itertools.product(kinds, range(layers if "{i}" in module else 1)):
+            paths = [ours.format(i=i) + kind.replace(".", "/") for ours in row.ours]
+            if paths[0] in leaves and row.only_if(arch):
+                groups = leaves[paths[0]].shape[1] if row.stacked else arch.heads
+                layout = row.transposed, groups if row.interleaved else 1, row.buffer, row.stacked
+                tensors[module.format(i=i) + kind] = Tensor({path: leaves[path] for path in paths}, *layout)
     named = {path for tensor in tensors.values() for path in tensor.leaves}
     unnamed = [path for path in leaves if path not in named and not path.startswith("head/")]
     assert not unnamed, f"The family's table has no row for {unnamed}."
@@ -225,12 +225,7 @@ def read(
     The paths in `given` are loaded from elsewhere, so the checkpoint need not have them. If the arrays are
     read in order, only one checkpoint tensor is in memory at a time.
     """
-    spare = [rows for other, rows in family.heads.items() if use == "trunk" or other == "lm"]
-    spare_modules = {name for rows in spare for name in rows}
-
-    def is_spare(name: str) -> bool:
-        return name.rsplit(".", 1)[0] in spare_modules or bool(re.search(family.unused, name))
-
+    spare = {name for other, rows in family.heads.items() if use == "trunk" or other == "lm" for name in rows}
     needed = {name: tensor for name, tensor in tensors.items() if not tensor.leaves.keys() <= set(given)}
     buffers = {name: Lazy.of(np.zeros(x.shape, np.float32)) for name, x in needed.items() if x.buffer}
     stored = buffers | dict(stored)
@@ -240,7 +235,8 @@ def read(
         remedy = f"A head is never made up: name a checkpoint that was trained as {use!r}."
         remedy = remedy if is_head else "It does not match its config.json."
         raise UserError(f"the checkpoint lacks {some(missing)}. {remedy}")
-    if extra := [name for name in stored if name not in tensors and not is_spare(name)]:
+    unread = [name for name in stored if name not in tensors and name.rsplit(".", 1)[0] not in spare]
+    if extra := [name for name in unread if not re.search(family.unused, name)]:
         raise UserError(f"the checkpoint holds {some(extra)}, which this model has no place for as {use!r}.")
     for name, tensor in needed.items():
         if stored[name].shape != tensor.shape:

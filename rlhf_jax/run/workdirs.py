@@ -25,7 +25,8 @@ from rlhf_jax.core.update import State
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.networks import GIVE_MODULE, Networks
+from rlhf_jax.networks import Networks
+from rlhf_jax.networks.settings import GIVE_MODULE
 from rlhf_jax.parallel import hosts, sharding
 from rlhf_jax.run.session import sets_mesh
 from rlhf_jax.workdir import artifacts, checkpoints

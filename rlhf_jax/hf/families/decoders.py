@@ -337,16 +337,9 @@ GEMMA3 = dataclasses.replace(
 
 def gpt2(config: Config, use: Use) -> Architecture:
     require(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
-    width, heads = config["n_embd"], config["n_head"]
-    return Architecture(
-        vocab_size=config["vocab_size"],
-        width=width,
-        layers=config["n_layer"],
-        heads=heads,
-        kv_heads=heads,
-        head_dim=width // heads,
-        mlp_width=config.get("n_inner") or 4 * width,
-        max_positions=config["n_positions"],
+    config = {**config, "n_inner": config.get("n_inner") or 4 * config["n_embd"]}
+    return dataclasses.replace(
+        family.base_architecture(config, ("n_embd", "n_head", "n_layer", "n_inner", "n_positions")),
         norm_eps=config.get("layer_norm_epsilon", 1e-5),
         activation=config.get("activation_function", "gelu_new"),
         token_types="words",

@@ -2,30 +2,22 @@
 
 import dataclasses
 
-from rlhf_jax.hf.family import Config, Family, Rows, Stored, Use, lm_head, require
+from rlhf_jax.hf.family import Config, Family, Rows, Stored, Use, base_architecture, lm_head, require
 from rlhf_jax.models.architecture import Architecture, Learned, Relative
 
 
 def bart(config: Config, use: Use) -> Architecture:
     require(config, tie_word_embeddings=True, is_encoder_decoder=True)
-    width = config["d_model"]
 
     def stack(name: str) -> Architecture:
-        heads = config[f"{name}_attention_heads"]
-        return Architecture(
-            vocab_size=config["vocab_size"],
-            width=width,
-            layers=config[f"{name}_layers"],
-            heads=heads,
-            kv_heads=heads,
-            head_dim=width // heads,
-            mlp_width=config[f"{name}_ffn_dim"],
-            max_positions=config["max_position_embeddings"],
+        sizes = f"{name}_attention_heads", f"{name}_layers", f"{name}_ffn_dim"
+        return dataclasses.replace(
+            base_architecture(config, ("d_model", *sizes, "max_position_embeddings")),
             causal=name == "decoder",
             post_norm=True,
             activation=config.get("activation_function", "gelu"),
             positions=Learned(offset=2),
-            embed_scale=width**0.5 if config.get("scale_embedding") else 1.0,
+            embed_scale=config["d_model"] ** 0.5 if config.get("scale_embedding") else 1.0,
         )
 
     return dataclasses.replace(

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,162 +12,26 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rlhf_jax.core.images import ImageEmbedder
 from rlhf_jax.core.roles import TARGET, Role, Roles
-from rlhf_jax.data import templates
 from rlhf_jax.errors import UserError
-from rlhf_jax.flax_module import FlaxModule
-from rlhf_jax.flax_module.model import FlaxModel
 from rlhf_jax.flax_module.source import FlaxSource
-from rlhf_jax.hf.export import Provenance, rounded, rounded_overlay
 from rlhf_jax.hf.export import export as export_model
 from rlhf_jax.hf.peft_export import export_peft
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.models import adapters, attention
-from rlhf_jax.models.architecture import Architecture, Head, Params, signature
-from rlhf_jax.models.attention import CHOICES
+from rlhf_jax.models import attention
+from rlhf_jax.models.architecture import Head, Params, signature
 from rlhf_jax.models.layers import HeadLayer
-from rlhf_jax.models.overlays import frozen_depth, overlay, trainable, without
-from rlhf_jax.models.precision import DTYPES
+from rlhf_jax.models.overlays import overlay, without
 from rlhf_jax.models.protocol import Model
-from rlhf_jax.models.quantization import FORMATS, has_quantized, is_quantized
+from rlhf_jax.models.quantization import has_quantized, is_quantized
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.networks.export import Destination, export_policy, rounded, rounded_overlay, with_moments_folded
+from rlhf_jax.networks.settings import CriticSettings, ModelSettings
 from rlhf_jax.parallel import sharding
 from rlhf_jax.sampling.decode import LogitsProcessor
-from rlhf_jax.settings import FRACTION, POSITIVE, setting
 from rlhf_jax.status import status
 
 # `Networks.bases` returns a checkpoint's saved value head under this key.
 STORED_HEAD = "stored_head"
-GIVE_MODULE = "Give it in Python, as `model=rlhf_jax.from_flax(module, tokenizer)`."
-_WITH_LORA = (lambda s: s.lora_rank, "without model.lora_rank")
-
-
-@dataclass(frozen=True)
-class ModelSettings:
-    """The config's `model` section: which checkpoint to load, how to run it, and which weights to train."""
-
-    name: str = setting("", location=True)
-    module: FlaxModule | None = None  # a Flax module to use as the policy; `name` is then only a label
-    dtype: str = setting("float32", DTYPES)
-    quantize: str | None = setting(None, FORMATS)  # the format of the frozen blocks' matrices
-    matmul_precision: str | None = setting(None, ("highest", "high", "default"), free=True)
-    remat: bool = setting(False, free=True)
-    attention: str = setting("auto", CHOICES, free=True)
-    added_tokens: tuple[str, ...] = ()  # adding tokens makes the token embeddings trainable
-    type_markers: tuple[str, ...] = ()
-    trained_blocks: int | None = None
-    lora_rank: int | None = setting(None, POSITIVE)
-    lora_alpha: float | None = setting(None, POSITIVE, needs=_WITH_LORA)  # twice the rank if unset
-    lora_targets: tuple[str, ...] = setting(adapters.TARGETS, needs=_WITH_LORA)
-    adapter_width: int | None = setting(None, POSITIVE)
-    # The coefficient of the experts' load-balancing loss. None takes the checkpoint's, as TRL does.
-    router_aux_loss_coef: float | None = None
-    # Overrides the checkpoint's chat template: a Jinja file, or "tools" for the built-in template.
-    chat_template: str | None = None
-    image_size: int | None = setting(None, POSITIVE)  # the longer side to which images are scaled
-
-    def __post_init__(self) -> None:
-        if not (self.name or self.module):
-            raise UserError("model.name is empty. Give a hub name or a folder, or a Flax module as `model=`.")
-        if not isinstance(self.module, FlaxModule | None):
-            shown = self.module if isinstance(self.module, str) else f"a {type(self.module).__name__}"
-            raise UserError(f"The model is {shown}, which is not what `from_flax` returns. {GIVE_MODULE}")
-        if self.lora_rank and self.adapter_width:
-            raise UserError("Set model.lora_rank or model.adapter_width, not both.")
-
-    @property
-    def lora_scale(self) -> float:
-        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
-
-    def require_checkpoint(self, feature: str) -> None:
-        """Raises if the model is a user's Flax module, since `feature` needs a Hugging Face checkpoint."""
-        if self.module:
-            raise UserError(f"{feature} needs a Hugging Face checkpoint, but the model is a Flax module.")
-
-    def source(self) -> Pretrained:
-        """Opens the checkpoint as a language model. Nothing is read until it is needed."""
-        template = templates.named(self.chat_template) if self.chat_template else None
-        if self.module:
-            return FlaxSource(self.module.name, chat_template=template, module=self.module)
-        source = Pretrained(
-            self.name, "lm", self.added_tokens, self.type_markers, (), template, self.image_size
-        )
-        if self.image_size and not (source.vision and source.vision.settings):  # `settings` checks the size
-            raise UserError(f"model.image_size is set, but {self.name} cannot be given images.")
-        return source
-
-    def role(self, source: Pretrained, base: str = "base") -> Role:
-        """Returns a `Role` that describes a trainable network initialised from the checkpoint `source`."""
-        if isinstance(source, FlaxSource):
-            return Role(FlaxModel(source.module, source.arch), base, trains=True)
-        options = source.compute_dtype(self.dtype), self.remat, self.lora_scale
-        model = Transformer(source.arch, *options, second_type=source.second_type).fused(self.attention)
-        depth = None if self.added_tokens else frozen_depth(source.arch, self.trained_blocks)
-        coef = source.balance_coef if self.router_aux_loss_coef is None else self.router_aux_loss_coef
-        return Role(model, base, depth, trains=True, balance_coef=coef)
-
-    def trained_part(self, arch: Architecture, base: Params, key: jax.Array) -> Params:
-        """Returns the trainable weights: new adapters if configured, else the unfrozen model weights.
-
-        With added tokens, the input and output embeddings are included too.
-        """
-        depth = frozen_depth(arch, self.trained_blocks)
-        if self.lora_rank:
-            part = adapters.lora(base, arch, key, rank=self.lora_rank, targets=self.lora_targets, depth=depth)
-        elif self.adapter_width:
-            part = adapters.bottleneck(base, arch, key, width=self.adapter_width, depth=depth)
-        else:
-            part = dict(trainable(base, arch, depth))
-        if not self.added_tokens:
-            return part
-        lm_head = {"lm_head": base["lm_head"]} if "lm_head" in base else {}
-        return overlay(part, {"embed": {"tokens": base["embed"]["tokens"]}} | lm_head)
-
-
-@dataclass(frozen=True)
-class ReferenceSettings:
-    name: str | None = setting(None, location=True)  # None uses the policy's initial checkpoint
-    sync_every: int | None = setting(None, POSITIVE)
-    sync_rate: float = setting(0.6, FRACTION, needs=(lambda s: s.sync_every, "without reference.sync_every"))
-
-
-@dataclass(frozen=True)
-class CriticSettings:
-    trunk: str = setting("shared", ("shared", "separate"))
-    name: str | None = setting(None, location=True)
-    from_reward: bool = False
-    new_head: bool = False  # start from a new value head even if the policy's checkpoint has one
-    zero_head: bool = setting(
-        False,
-        needs=(lambda s: not (s.name or s.from_reward), "on a critic from a reward model"),
-    )
-
-
-class Destination(NamedTuple):
-    """Where and how an export is written."""
-
-    folder: Path
-    dtype: str
-    say: Callable[[str], None]  # shows a line to the user
-    # Run details, for the exported model card and generation_config.json.
-    provenance: Provenance | None = None
-    adapter_only: bool = False  # True to leave out the merged model if there are PEFT files
-
-    def beside(self, suffix: str) -> "Destination":
-        return self._replace(folder=self.folder.with_name(f"{self.folder.name}_{suffix}"))
-
-
-def export_policy(networks: "Networks", frozen: Params, trained: Params, to: Destination) -> None:
-    """Exports the policy. Any LoRA adapter goes to `FOLDER_adapter`, a separate critic to `FOLDER_critic`."""
-    critic, policy = networks.roles.get("critic"), networks.roles.params("policy", frozen, trained)
-    if critic and critic.trunk:
-        policy |= trained["critic"]
-    if not (to.adapter_only and networks.has_peft_files):
-        networks.write(networks.source, policy, to)
-    networks.write_lora("policy", trained, to)
-    if critic and not critic.trunk:
-        arch = dataclasses.replace(critic.model.arch, lm_head=None, logit_bias=False)
-        params = networks.roles.params("critic", frozen, trained)
-        networks.write(networks.sources[critic.base], params, to.beside("critic"), arch=arch)
 
 
 @dataclass(frozen=True)
@@ -191,12 +54,9 @@ class Networks:
     vocabulary_heads: int = 1  # how many heads have an output per token id, for the memory estimate
 
     def __post_init__(self) -> None:
-        if self.settings.router_aux_loss_coef:
-            policy = self.roles.get("policy")
-            if not (policy and any(block.experts for block in policy.model.arch.blocks)):
-                raise UserError(
-                    "model.router_aux_loss_coef has no effect unless a policy with experts trains."
-                )
+        policy, coef = self.roles.get("policy"), self.settings.router_aux_loss_coef
+        if coef and not (policy and any(block.experts for block in policy.model.arch.blocks)):
+            raise UserError("model.router_aux_loss_coef has no effect unless a policy with experts trains.")
 
     @classmethod
     def of_policy(cls, settings: ModelSettings, critic: CriticSettings | None = None) -> "Networks":
@@ -274,10 +134,8 @@ class Networks:
         source = Pretrained(str(name))
         if source.tokenizer.get_vocab() != self.source.tokenizer.get_vocab():
             raise UserError(f"The {role} {name} has another vocabulary than {self.source.name}.")
-        model = Transformer(source.arch, source.compute_dtype(self.settings.dtype)).fused(
-            self.settings.attention
-        )
-        return self.with_role(role, Role(model, role), source)
+        model = Transformer(source.arch, source.compute_dtype(self.settings.dtype))
+        return self.with_role(role, Role(model.fused(self.settings.attention), role), source)
 
     def with_logits_processor(self, make: Callable[[Params, bool], LogitsProcessor | None]) -> "Networks":
         """Sets the sampler's logits processor. `make(trained_weights, is_training)` returns one, or None."""
@@ -383,9 +241,8 @@ class Networks:
         frozen = {name: self._model_of(name).cast(x) for name, x in self._without_unread(bases).items()}
         # Matrices that train were loaded in float32, so a quantised reference model needs its own copy.
         wanted, trains = flatten_dict(self.frozen_shapes["base"]), flatten_dict(self.loaded_shapes()["base"])
-        if copies := {
-            path: x for path, x in wanted.items() if is_quantized(x) and not is_quantized(trains[path])
-        }:
+        copies = {path: x for path, x in wanted.items() if is_quantized(x) and not is_quantized(trains[path])}
+        if copies:
             frozen["base"] = overlay(frozen["base"], self.source.load(unflatten_dict(copies)))
         return frozen
 
@@ -476,27 +333,14 @@ def new_head(
     return params | ({"input": {"mean": jnp.zeros(width), "std": jnp.ones(width)}} if standardize else {})
 
 
-def with_moments_folded(params: Params) -> Params:
-    """Folds the standardisation of a head's input into its first layer. The outputs stay the same."""
-    head = dict(params.get("head", {}))
-    if not (moments := head.pop("input", None)):
-        return params
-    first = "pool" if "pool" in head else "score"
-    weight = head[first]["weight"] / moments["std"]
-    layer = {"weight": weight, "bias": head[first]["bias"] - (weight * moments["mean"]).sum(-1)}
-    return params | {"head": head | {first: layer}}
-
-
 def _reward_model(name: str, policy: Pretrained) -> Pretrained:
     source = Pretrained(name, "classifier", added_tokens=policy.added_tokens)
     if not source.arch.causal:
         raise UserError(
             f"critic.name: {name} is an encoder, which would see the future. Use a causal reward model."
         )
-    if source.arch.head and source.arch.head.outputs != 1:
-        raise UserError(
-            f"critic.name: {name} has {source.arch.head.outputs} labels, but a reward model has one."
-        )
+    if (head := source.arch.head) and head.outputs != 1:
+        raise UserError(f"critic.name: {name} has {head.outputs} labels, but a reward model has one.")
     vocabulary, needed = source.tokenizer.get_vocab(), policy.tokenizer.get_vocab()
     if not needed.items() <= vocabulary.items():
         raise UserError(
