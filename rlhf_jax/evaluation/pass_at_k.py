@@ -13,13 +13,13 @@ import numpy as np
 import regex
 
 from rlhf_jax.arrays.batch import Metrics
-from rlhf_jax.rewards.answers import ANSWER_TAG
+from rlhf_jax.rewards.answers import ANSWER_TAG, BOX
 
 MAX_SAMPLES = 1024  # with more responses to a prompt, the number of subsets overflows a float
 # Where a response states its final answer, in order of preference.
 _ANSWER_PATTERNS = (
     ANSWER_TAG,
-    r"\\boxed\{((?:[^{}]|\{(?1)\})*+)\}",
+    BOX,
     r"(?i)(?:\banswer(?: is\b|:)|####(?= *-?\d))[:*\s]*(.+)",
     r"[\p{L}=][^\p{L}=\d\n]*?(-?\d+(?:[.,/]\d+)*)[^\d\n]*\Z",  # a number in the last words, as in "so 7 eggs"
     r"(?m)^(.+)\Z",

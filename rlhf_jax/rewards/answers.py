@@ -1,6 +1,7 @@
 """The reward `math`, and what it shares with `reasoning_gym`: the child process that checks answers."""
 
 import atexit
+import dataclasses
 import functools
 import logging
 import os
@@ -13,6 +14,8 @@ from concurrent.futures import BrokenExecutor
 from decimal import Decimal
 from typing import TYPE_CHECKING, TypeVar
 
+import regex
+
 from rlhf_jax.errors import require_extra
 from rlhf_jax.rewards.text import said
 
@@ -21,6 +24,11 @@ if TYPE_CHECKING:
 
 CPU_SECONDS = 5  # for checking one answer; the process then dies of SIGPROF
 ANSWER_TAG = r"(?s)<answer>((?:(?!<answer>).)*?)</answer>"
+BOX = r"\\boxed\{((?:[^{}]|\{(?1)\})*+)\}"  # recursive, so it needs the package `regex`
+# Matches a number, and then text that offers another value. A digit in `cm^2` or `CO_2` is not a value.
+_SECOND_VALUE = regex.compile(
+    r"(?si)\d.*\\(?:text|mbox|math)[a-z]*\s*\{(?!\s*(?:or|and)\s*\}).*(?:\bor\b|(?<![\^_]\{?-?)\d)"
+)
 # GSM8K's `####` announces an answer, but not where it starts a Markdown heading.
 _ANNOUNCEMENT = re.compile(r"(?i:answer\**(?: is\b:?|:))|####(?! \**[A-Z][a-z].*\n)")
 _PROSE = r"(?:[^\W\d]|[\s.,:;!'*])*"
@@ -39,13 +47,20 @@ def math_reward(completions: list, answer: list) -> list[float | None]:
 def _is_equal(gold: object, text: str) -> float | None:
     from math_verify import LatexExtractionConfig, parse, verify
 
-    def read(text: str) -> list:
-        config = [LatexExtractionConfig(boxed_match_priority=0)]
-        return parse(_boxed(tagged(text)), config, extraction_mode="first_match", parsing_timeout=None)
-
     # LaTeX reads the e of 1e-05 as Euler's number.
-    expected = read(f"{Decimal(str(gold)):f}" if isinstance(gold, float) else str(gold))
-    return limited(lambda: verify(expected, read(text), timeout_seconds=None)) if expected else None
+    reference = _boxed(tagged(f"{Decimal(str(gold)):f}" if isinstance(gold, float) else str(gold)))
+    config = LatexExtractionConfig(boxed_match_priority=0)
+    read = functools.partial(parse, extraction_mode="first_match", parsing_timeout=None)
+
+    def is_right() -> bool:
+        answer, normalization = _boxed(tagged(text)), config.normalization_config
+        # math-verify drops everything from a `\text` on as a unit, even the guess in `18 \text{ or 19}`.
+        if any(map(_SECOND_VALUE.search, regex.findall(BOX, answer))):
+            normalization = dataclasses.replace(normalization, units=False)
+        configs = [dataclasses.replace(config, normalization_config=normalization)]
+        return verify(read(reference, configs), read(answer, configs), timeout_seconds=None)
+
+    return limited(is_right) if read(reference, [config]) else None
 
 
 def _boxed(text: str) -> str:

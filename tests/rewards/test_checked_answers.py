@@ -35,11 +35,18 @@ RIGHT = [
     (-5, "It is \N{MINUS SIGN}5."),
     (1e-5, "0.00001"),
     (7, "First \\boxed{6}, which is wrong.\nSo \\boxed{7}."),
+    (18, r"\boxed{18 \text{ dollars}} in 2 days"),
+    (18, r"\boxed{18 \text{ m s^{-1}}}"),
+    (r"18 \text{ cm}^2", r"\boxed{\text{18}}"),
+    ("1, 2", r"\boxed{1 \text{ or } 2 \text{ eggs}}"),
+    (r"2 \text{ hours } 30 \text{ minutes}", r"\boxed{2 \text{ hours } 30 \text{ minutes}}"),
 ]
 NOT_18 = [
     *("", "180", "-18", "18x", "x + 18", r"\sqrt{18}", "The answer is 18 or 19.", "17, 18", "It is 19 or 18"),
     *(r"\boxed{18} or \boxed{19}", r"\boxed{19} or \boxed{18}", "18\nThe answer is 19."),
     *(r"**Answer:** \[18\] or \[19\]", "It is \N{MINUS SIGN}18."),
+    *(r"\boxed{18 \text{ or 19}}", r"\boxed{18\mathrm{~or~19}}", r"\boxed{18 \mbox{ (or more)}}"),
+    *(r"\boxed{18 \text{ to } 19 \text{ eggs}}", r"\boxed{18 \text{ or } 19}", r"So $18 \textbf{ or 19}$"),
 ]
 WRONG = [(18, x) for x in NOT_18]
 
