@@ -1,5 +1,6 @@
 """Converts between an episode's messages and its token ids. Sampled tokens are never re-tokenised."""
 
+import contextlib
 import functools
 import json
 import re
@@ -16,12 +17,15 @@ from rlhf_jax.data.layouts import Row
 from rlhf_jax.data.templates import DUMMY_QUESTION, DUMMY_REPLY, DUMMY_TEXT, ChatCutter, Template
 from rlhf_jax.data.tokens import length
 from rlhf_jax.episodes.environments import Name, environment_name
-from rlhf_jax.episodes.parsing import Parser, parser_for
+from rlhf_jax.episodes.parsing import FormatParser, Parser, parser_for
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 
 _PROBE = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+_MALFORMED = (ValueError, TypeError, KeyError, RecursionError)  # what a parser raises for a malformed call
 _SHIPPED = "Set model.chat_template = 'tools' for one that is shipped, and teach it to the model with SFT."
+# gpt-oss names the tool after the channel, although its chat template writes the name first.
+_GPT_OSS_CALL = "<|channel|>commentary to=functions.probe_tool <|constrain|>json<|message|>{}<|call|>"
 _TOO_LONG = "its prompt and tools exceed data.max_prompt_length"
 
 
@@ -97,7 +101,7 @@ class Chat:
         message, malformed = {"role": "assistant", "content": text}, False
         try:
             message = self._parse(ids, prompt, schemas) if self._parse and schemas else message
-        except (ValueError, TypeError, KeyError, RecursionError):
+        except _MALFORMED:
             malformed = True
         return message | {"content": self._special.sub("", message["content"])}, malformed
 
@@ -145,11 +149,30 @@ class Chat:
                 "Reading them needs a tokenizer with a `response_template`, and Transformers 5.15 or later. "
                 + _SHIPPED
             )
+        if not isinstance(parser, FormatParser):
+            self._check_response_template(parser, template)
         return parser
+
+    def _check_response_template(self, parser: Parser, template: Template) -> None:
+        """Refuses a `response_template` that would take the model's tool calls for plain text."""
+        prompt = template.render([DUMMY_QUESTION], generate=True)
+        chat = template.render([DUMMY_QUESTION, _calling("probe_tool", {})])
+        prompt = re.sub(r"<[^<>]*\Z", "", prompt[: conversations.shared(prompt, chat)])  # ends in no half tag
+        turn = _GPT_OSS_CALL if chat.endswith("<|call|>") else chat[len(prompt) :]
+        if "probe_tool" not in turn:  # the template leaves it to a message's text to hold the calls
+            return
+        with contextlib.suppress(*_MALFORMED):
+            if "tool_calls" in parser(self._source.encode_continuation(turn), prompt, []):
+                return
+        raise UserError(
+            f"The `response_template` of {self._source.name} finds no tool call in {turn!r}, so no tool "
+            "would ever run. Correct it in tokenizer_config.json."
+        )
 
 
 def _calling(name: str, arguments: dict[str, Any]) -> Message:
-    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    # Without an id, Gemma 4's template would put this call's name on the results of other tools too.
+    call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 

@@ -1,11 +1,14 @@
 """Tool calls are read as Transformers' `parse_response` reads them."""
 
+import inspect
 import json
 import random
+import re
 from importlib import resources
 
 import pytest
 
+from rlhf_jax import UserError
 from rlhf_jax.episodes.chat import Chat
 from rlhf_jax.hf.pretrained import Pretrained
 
@@ -78,6 +81,63 @@ def test_a_call_within_reasoning_is_not_made():
     assert parse(JSON_TAGS, f"<think>\n{CALL}</think>\n\nNo.") == expected
     assert parse(JSON_TAGS, f"{CALL}</think>No.", "<think>\n") == expected
     assert "tool_calls" not in parse(JSON_TAGS, f"<think>{CALL}")[0]
+
+
+def source_of(family, response_template=None):
+    """Returns a byte tokenizer's model with TRL's copy of a family's chat template, and its stop tokens."""
+    source, stops = Pretrained("tiny-random:llama"), ["<|call|>", "<|return|>", "<turn|>", "<|tool_response>"]
+    tokenizer = source.tokenizer
+    tokenizer.chat_template = resources.files("trl").joinpath(f"chat_templates/{family}.jinja").read_text()
+    tokenizer.add_tokens([*stops, *re.findall(r'<\|[\w"]+\|?>|<\w+\|>', tokenizer.chat_template)])
+    tokenizer.response_template = response_template
+    return source, tokenizer.convert_tokens_to_ids(stops)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("family", ["gptoss", "gemma4"])
+def test_a_format_that_is_not_built_in_is_refused_without_a_response_template(family):
+    with pytest.raises(UserError, match="tiny-random:llama writes tool calls in another format"):
+        Chat(*source_of(family), with_tools=True)
+
+
+@pytest.mark.hub
+def test_gemma_4s_calls_are_read_and_each_result_has_its_tools_name():
+    from trl.chat_template_utils import gemma4_template
+
+    source, stops = source_of("gemma4", gemma4_template)
+    chat = Chat(source, stops, with_tools=True)
+    calls = '<|tool_call>call:f{a:<|"|>x<|"|>}<tool_call|><|tool_call>call:g{}<tool_call|><|tool_response>'
+    ids = source.encode_continuation(calls)
+    message, _ = chat.message(ids, "<|turn>model\n", tools_with())
+    functions = [call["function"] for call in message["tool_calls"]]
+    assert functions == [{"name": "f", "arguments": {"a": "x"}}, {"name": "g", "arguments": {}}]
+    results = [{"role": "tool", "name": name, "content": "1"} for name in "fg"]
+    assert re.findall(r"response:(\w)", chat.decode(chat.after_turn(results, {}, ids[-1]))) == ["f", "g"]
+
+
+@pytest.mark.hub
+def test_gpt_oss_needs_a_response_template_that_reads_the_name_after_the_channel():
+    from trl.chat_template_utils import gptoss_template
+
+    def chat_for(opening):
+        fields = gptoss_template["fields"]
+        fields = fields | {"tool_calls": fields["tool_calls"] | {"open_pattern": opening}}
+        return Chat(*source_of("gptoss", gptoss_template | {"fields": fields}), with_tools=True)
+
+    with pytest.raises(UserError, match=r"finds no tool call in '<.channel.>commentary to="):
+        chat_for(r"to=functions\.(?P<name>\w+)<\|channel\|>commentary json<\|message\|>")
+    chat_for(r"to=functions\.(?P<name>\w+).*?<\|message\|>")
+
+
+def test_a_response_template_that_misses_the_chat_templates_calls_is_refused():
+    source = Pretrained("tiny-random:llama")
+    tokenizer = source.tokenizer
+    if "tools" not in inspect.signature(tokenizer.parse_response).parameters:
+        pytest.skip("this version of Transformers reads no response template")
+    tokenizer.chat_template = JSON_TAGS
+    tokenizer.response_template = {"start_anchor": "<eos>", "fields": {"content": {"content": "text"}}}
+    with pytest.raises(UserError, match="`response_template` of tiny-random:llama finds no tool call"):
+        Chat(source, source.stop_tokens, with_tools=True)
 
 
 TYPES = ["string", "integer", "number", "boolean", "null", "array", "object"]
