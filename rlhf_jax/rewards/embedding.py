@@ -13,14 +13,10 @@ from rlhf_jax.data.layouts import Row
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.architecture import Params
-from rlhf_jax.models.attention import PLAIN
 from rlhf_jax.models.transformer import Transformer
-from rlhf_jax.parallel import sharding
 from rlhf_jax.rewards.batching import Text, TextBatcher, best_widths
-from rlhf_jax.rewards.neural import ExpectedLengths, ModelReward
+from rlhf_jax.rewards.neural import ModelReward
 from rlhf_jax.rewards.text import column, plain, said
-
-MAX_CACHED_TEXTS = 2**14
 
 
 class EmbeddingReward(ModelReward):
@@ -55,7 +51,6 @@ class EmbeddingReward(ModelReward):
         if modes not in (["mean_tokens"], ["mean"], ["cls_token"], ["cls"]):
             raise UserError(f"{name} pools by {modes}; only the mean and the first token are supported.")
         self.pool = _mean_state if modes[0].startswith("mean") else _first_state
-        self._cache: dict[str, np.ndarray] = {}  # the embeddings of the column's texts
 
     def __call__(
         self, completions: list, log_metric: Callable[[str, float], None] | None = None, **columns: object
@@ -69,7 +64,8 @@ class EmbeddingReward(ModelReward):
             if problem := check(len(ids[text])):
                 raise UserError(problem)
             ids[text] = self._tokenize_truncated(text, "right")
-        unit = self._unit_vectors(ids, recurring={plain(text) for text in targets if text is not None})
+        vectors = self._batcher(self.model, self.params, [Text(ids[text]) for text in texts])
+        unit = {text: x / max(np.linalg.norm(x), 1e-12) for text, x in zip(texts, vectors, strict=True)}
         if log_metric:
             log_metric("embedding_texts_cut", len(cut))
         return [
@@ -89,30 +85,12 @@ class EmbeddingReward(ModelReward):
         assert self._expected is not None
         return 0, self._width(max(self._expected.longest_context, self._expected.longest_response))
 
-    def expect(self, lengths: ExpectedLengths) -> None:
-        super().expect(lengths)
-        self._cache.clear()  # other shapes round differently
-
     def _new_batcher(self) -> TextBatcher:
         widths = []
         if expected := self._expected:
             responses = expected.responses.ravel() + len(self._tokenize([""])[0])
             widths = best_widths(np.concatenate([expected.contexts, responses]), self.widths()[1])
         return TextBatcher(self.pool, widths, self.rows, self.limit)
-
-    def _unit_vectors(self, ids: dict[str, list[int]], recurring: set[str]) -> dict[str, np.ndarray]:
-        """Returns the normalised embedding of each text, and caches those of the `recurring` texts."""
-        vectors = {text: self._cache[text] for text in ids if text in self._cache}
-        new = [text for text in ids if text not in vectors]
-        outputs = self._batcher(self.model, self.params, [Text(ids[text]) for text in new])
-        vectors |= {text: x / max(np.linalg.norm(x), 1e-12) for text, x in zip(new, outputs, strict=True)}
-        # A resumed run has an empty cache, and so other batches. It stays exact only if a text's row in its
-        # batch does not affect rounding, which tiled attention and tensor parallelism do not ensure.
-        if self.model.attention == PLAIN and sharding.axis_size("tensor") == 1:
-            if len(self._cache) > MAX_CACHED_TEXTS:
-                self._cache.clear()
-            self._cache |= {text: vectors[text] for text in recurring}
-        return vectors
 
     def _column_too_long(self, length: int) -> str | None:
         advice = "To cut its end, set reward.embedding.truncate, or pass truncate=True."

@@ -107,18 +107,3 @@ def test_the_plan_has_the_shapes_that_scoring_runs(family):
     sizes = positions_computed(reward)
     reward(np.repeat(PROMPTS, 2).tolist(), ["yes", "no"] * 16)
     assert len(set(sizes)) > 1 and set(sizes) <= set(planned)
-
-
-def test_a_column_is_embedded_once_and_the_cache_changes_no_bit(loud, monkeypatch):
-    reward, resumed = loud(EmbeddingReward, "bert"), loud(EmbeddingReward, "bert")
-    for x in (reward, resumed):
-        x.expect(EXPECTED)
-    batch, sizes = {"prompts": PROMPTS[5::-1], "completions": list("uvwxyz")}, positions_computed(reward)
-    reward(prompts=PROMPTS, completions=["first"] * 16)
-    assert max(sizes) >= 400 and sizes.clear() is None
-    assert reward(**batch) == resumed(**batch)
-    assert len(sizes) == 1  # only the completions
-
-    monkeypatch.setattr("rlhf_jax.rewards.embedding.MAX_CACHED_TEXTS", 8)
-    reward(prompts=["new"], completions=["a"])
-    assert reward(**batch) == resumed(**batch) and len(sizes) > 3
