@@ -159,7 +159,8 @@ def _import_module(name: str) -> ModuleType:
 
 def describe(error: BaseException) -> str:
     """Describes an exception from the user's code in one line, with the file and line that raised it."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if "site-packages" not in f.filename]
+    stack, ours = traceback.extract_tb(error.__traceback__), Path(__file__).parent
+    frames = [x for x in stack if "site-packages" not in x.filename and ours not in Path(x.filename).parents]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames and frames[-1].line else ""
     return f"{type(error).__name__}: {redact(str(error))}{place}"
 

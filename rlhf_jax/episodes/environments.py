@@ -101,11 +101,7 @@ class Environments:
         self.rewards = [Reward(cls.__name__, _reward_of(cls)) for cls in classes]
 
     def tools(self, environment: object) -> dict[str, Callable]:
-        """Maps each tool's name to its function.
-
-        The tools are the functions in the setting `environment.tools`, followed by the environment's public
-        methods.
-        """
+        """Returns the functions in `environment.tools`, then the environment's public methods, by name."""
         names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
         public = [x for x in names if not x.startswith("_") and x not in ("reset", "get_reward")]
         tools = [(hooks.name_of(x), x) for x in self._plain] + [(x, getattr(environment, x)) for x in public]

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from rlhf_jax.arrays.batch import Sequences, pad
 from rlhf_jax.arrays.buckets import power_of_two
 from rlhf_jax.credentials import redact
 from rlhf_jax.data import templates
-from rlhf_jax.data.conversations import Message
+from rlhf_jax.data.conversations import Message, shared
 from rlhf_jax.episodes.chat import Chat, options_of, prompt_of
 from rlhf_jax.episodes.environments import (
     ContractError,
@@ -36,7 +36,6 @@ from rlhf_jax.errors import UserError
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hooks import describe
 from rlhf_jax.parallel import hosts
-from rlhf_jax.rewards.classifier import common_prefix
 from rlhf_jax.rewards.scoring import Completions, Reward, Transcript, await_result
 from rlhf_jax.sampling.decode import Sampled
 from rlhf_jax.sampling.rules import Sampling
@@ -50,27 +49,15 @@ log = logging.getLogger("rlhf_jax")
 
 
 @dataclass
-class Episode:
+class Episode(Transcript):
     """One running episode. It parses each turn of the model, runs its tool calls, and replies."""
 
     chat: Chat
     settings: EnvironmentSettings
     max_tokens: int
-    environment: object
     tools: Mapping[str, Callable]
     options: Mapping[str, Any]  # the chat template's arguments
-    prompt: list[Message]
     context: str  # the text that was added just before the model's next turn
-
-    messages: list[Message] = field(default_factory=list)
-    ids: list[int] = field(default_factory=list)
-    trained: list[bool] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
-    finished: bool = False
-    turns: int = 0
-    tool_calls: int = 0
-    tool_failures: int = 0
-    got_feedback: bool = False
     hung: bool = False  # true once a call has timed out; that call may still be changing the environment
 
     def answer(self, ids: list[int], stopped: bool) -> list[int] | None:
@@ -98,7 +85,8 @@ class Episode:
         return following
 
     def transcript(self, start: int) -> Transcript:
-        return Transcript(**{name: getattr(self, name) for name in Transcript._fields[:-1]}, start=start)
+        logged = {x.name: getattr(self, x.name) for x in fields(Transcript)}
+        return replace(Transcript(**logged), start=start)
 
     def _add(self, messages: list[Message], ids: list[int], *, trained: bool) -> None:
         self.messages += messages
@@ -135,7 +123,7 @@ class Episode:
             self.tool_failures += 1
             known = name if name in self.tools else "an unknown tool"
             log.warning(
-                f"A call of {known} failed ({redact(describe(error)):.300}). The model gets the error, and "
+                f"A call of {known} failed ({describe(error):.300}). The model gets the error, and "
                 "`tool_failures` counts such calls.",
                 extra={"kind": f"tool {known} {type(error).__name__}"},
             )
@@ -161,8 +149,7 @@ class Episode:
             if callable(self.environment) and not self.hung:
                 reply = self._run(functools.partial(self.environment, copy.deepcopy(message)))
         except (Exception, SystemExit) as error:
-            problem = f"environment.factory: answering as the user raised {describe(error)}"
-            raise UserError(redact(problem)) from error
+            raise UserError(f"environment.factory: answering as the user raised {describe(error)}") from error
         text = as_text(reply, "__call__")
         self.finished |= text is None
         return [] if text is None else [{"role": "user", "content": text}]
@@ -286,6 +273,7 @@ class Episodes:
         episodes, prompts, extended, schemas = [], [], False, self.environments.schemas
         names = [environment_name(row, schemas) for row in rows]
         instances = self.environments.instances(names)
+        new_episode = functools.partial(Episode, self.chat, self.settings, max_tokens)
         for row, place, name, instance in zip(rows, where, names, instances, strict=True):
             try:
                 messages, options = prompt_of(row, templates.source(self.source)), options_of(row, schemas)
@@ -303,9 +291,7 @@ class Episodes:
             except UserError as error:
                 raise UserError(redact(f"{place}: {error}")) from error.__cause__
             tools = self.environments.tools(instance)
-            episodes.append(
-                Episode(self.chat, self.settings, max_tokens, instance, tools, options, prompt, text)
-            )
+            episodes.append(new_episode(tools, options, text, prompt=prompt, environment=instance))
             prompts.append(ids)
         return episodes, prompts, extended
 
@@ -317,7 +303,7 @@ class Episodes:
         generously, because a later batch that needed more room would recompile every program.
         """
         groups = [prompts[i : i + group] for i in range(0, len(prompts), group)]
-        common = [common_prefix(members) for members in groups]
+        common = [members[0][: shared(min(members), max(members))] for members in groups]
         suffixes = [ids[len(common[i // group]) :] for i, ids in enumerate(prompts)]
         if not all(common):
             raise UserError(

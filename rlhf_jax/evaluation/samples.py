@@ -29,7 +29,7 @@ from rlhf_jax.losses import wins
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.neural import can_score
-from rlhf_jax.rewards.scoring import Completions, best_of
+from rlhf_jax.rewards.scoring import Completions, Reward, best_of
 from rlhf_jax.rewards.solved import Solved
 from rlhf_jax.rewards.text import plain
 from rlhf_jax.sampling.sampler import PolicyWeights, with_tokens
@@ -170,19 +170,12 @@ class SampleEvaluator:
 
     def _reference_rewards(self, batch: Batch, step: int) -> np.ndarray:
         """Scores each row's `completion` as if the policy had generated it. Rows without one get NaN."""
-        scorable = [
-            i
-            for i, row in enumerate(batch.rows)
-            if row.get("completion") is not None
-            and can_score(self.trainer.rewards.functions, row, plain(row["completion"]), batch.where[i])
-        ]
-        rewards = np.full(len(batch.rows), np.nan)
-        if scorable:
-            texts = [plain(batch.rows[i]["completion"]) for i in scorable]
-            rows, where = [batch.rows[i] for i in scorable], [batch.where[i] for i in scorable]
-            completions = as_completions(self.trainer, rows, where, texts)
-            rewards[scorable] = self.trainer.rewards.totals(completions, step)
-        return rewards
+        texts = [None if row.get("completion") is None else plain(row["completion"]) for row in batch.rows]
+        scores, rewards = np.full(len(texts), np.nan), self.trainer.rewards
+        chunks = _scorable(self.trainer, rewards.functions, batch.rows, batch.where, texts, len(texts))
+        for indices, completions in chunks:
+            scores[indices] = rewards.totals(completions, step)
+        return scores
 
     @property
     def _key(self) -> jax.Array:
@@ -190,13 +183,25 @@ class SampleEvaluator:
         return jax.random.fold_in(jax.random.key(self.trainer.seed), 0)
 
 
-def as_completions(
-    trainer: Trainer, rows: Sequence[Mapping[str, Any]], where: Sequence[str], texts: Sequence[str]
-) -> Completions:
-    """Wraps `texts` as `Completions`, as if the policy had generated each one followed by a stop token."""
-    encode = trainer.data.encoder.model.encode_continuation
-    stop = trainer.sampler.sampling.stop_tokens[:1]
-    return Completions(rows, where, texts, [[*encode(text), *stop] for text in texts])
+def _scorable(
+    trainer: Trainer,
+    rewards: Sequence[Reward],
+    rows: Sequence[Row],
+    where: Sequence[str],
+    texts: Sequence[str | None],
+    size: int,
+) -> Iterator[tuple[list[int], Completions]]:
+    """Yields the texts that `rewards` can score, `size` at a time, with their indices.
+
+    Each text becomes a completion, as if the policy had generated it followed by a stop token.
+    """
+    encode, stop = trainer.data.encoder.model.encode_continuation, trainer.sampler.sampling.stop_tokens[:1]
+    kept = {i: x for i, x in enumerate(texts) if x is not None and can_score(rewards, rows[i], x, where[i])}
+    for start in range(0, len(kept), size):
+        indices = list(kept)[start : start + size]
+        chunk = [kept[i] for i in indices]
+        ids = [[*encode(text), *stop] for text in chunk]
+        yield indices, Completions([rows[i] for i in indices], [where[i] for i in indices], chunk, ids)
 
 
 def _summarize(rows: Metrics) -> estimates.Estimates:
@@ -265,19 +270,10 @@ def fixed_answers(rules: Mapping[str, Answers], trainer: Trainer, data: Examples
         return {}
     rows = [dict.fromkeys(data.summary.filled) | data[i].row for i in range(len(data))]
     where = [data[i].where for i in range(len(data))]
-    by_rule = {}
+    models, by_rule = [*trainer.rewards.functions, *trainer.rewards.metrics], {}
     for name, rule in rules.items():
-        texts = rule(rows)
         columns: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(len(rows), np.nan))
-        models = [*trainer.rewards.functions, *trainer.rewards.metrics]
-        scorable = [
-            i for i, x in enumerate(texts) if x is not None and can_score(models, rows[i], x, where[i])
-        ]
-        for start in range(0, len(scorable), ROWS_PER_CALL):
-            chunk = scorable[start : start + ROWS_PER_CALL]
-            batch = as_completions(
-                trainer, [rows[i] for i in chunk], [where[i] for i in chunk], [str(texts[i]) for i in chunk]
-            )
+        for chunk, batch in _scorable(trainer, models, rows, where, rule(rows), ROWS_PER_CALL):
             with hosts.synchronized_errors():
                 _, scores = trainer.rewards(batch, batch.width, 0)
             scores |= trainer.rewards.validation_scores(batch, 0).parts

@@ -16,7 +16,7 @@ from rlhf_jax.arrays.bins import Shape
 from rlhf_jax.arrays.microbatches import Microbatcher, TypicalLengths
 from rlhf_jax.data import conversations
 from rlhf_jax.data import tokens as encoding
-from rlhf_jax.data.conversations import Message
+from rlhf_jax.data.conversations import Message, shared
 from rlhf_jax.data.images import images_of
 from rlhf_jax.data.layouts import Row
 from rlhf_jax.data.templates import ChatCutter
@@ -129,7 +129,7 @@ class ClassifierReward(ModelReward):
         return plain(row["prompt"]) + str(row.get("tools") or "") if self.with_prompt else ""
 
     def context_length(self, row: Row) -> int:
-        return self._context_length(_unanswered(row["prompt"], encoding.template_options(row)))
+        return self._context_length(row["prompt"], encoding.template_options(row))
 
     def length_problem(self, row: Row, response_length: int) -> str | None:
         return self._problem(_unanswered(row["prompt"], encoding.template_options(row)), response_length - 1)
@@ -158,9 +158,8 @@ class ClassifierReward(ModelReward):
             shapes = microbatcher.shapes(Shape.padded(prompts, group, *self.widths()), whole=False)
         return GroupBatcher(_last_logits, shapes, self.rows, self.limit)
 
-    def _context_length(self, unanswered: _Sample) -> int:
-        [(prompt, response)] = self._encode(unanswered)
-        return len(prompt) + len(response) - 1
+    def _context_length(self, prompt: Prompt, options: dict) -> int:
+        return sum(map(len, self._encode(_unanswered(prompt, options))[0])) - 1
 
     def _encode(self, *samples: _Sample) -> list[Input]:
         """Tokenises the samples without truncation."""
@@ -169,9 +168,11 @@ class ClassifierReward(ModelReward):
                 f"the prompt has an image, but the classifier {self.source.name} reads only text."
             )
         if self.as_trained:
-            group = _group_size([(x.prompt, x.options) for x in samples])
-            prompts = [encoding.encode(self.source, x.prompt, x.options) for x in samples[::group]]
-            return [(prompts[i // group], encoding.response(self.source, *x)) for i, x in enumerate(samples)]
+            inputs = []
+            for key, same_prompt in itertools.groupby(samples, operator.attrgetter("prompt", "options")):
+                prompt = encoding.encode(self.source, *key)
+                inputs += [(prompt, encoding.response(self.source, *x)) for x in same_prompt]
+            return inputs
         is_chat = not isinstance(samples[0].prompt, str)
         templated = is_chat and self.with_prompt and bool(self.source.tokenizer.chat_template)
         texts = [self._text(sample, templated=templated) for sample in samples]
@@ -187,9 +188,6 @@ class ClassifierReward(ModelReward):
         """Returns an input's length in tokens. For an encoder-decoder, the longer of prompt and response."""
         prompt, response = len(parts[0]), len(parts[1]) + more_response
         return max(prompt, response + 1) if self.source.arch.encoder else prompt + response
-
-    def _room_for_prompt(self, response_length: int) -> int:
-        return self.limit if self.source.arch.encoder else self.limit - response_length
 
     def _problem(self, sample: _Sample, more_response: int = 0) -> str | None:
         """Returns an error message if the sample is too long for the model, or else None.
@@ -217,7 +215,8 @@ class ClassifierReward(ModelReward):
         if not self.as_trained:
             return self._tokenize_truncated(self._text(sample), "left"), []
         [(prompt, response)] = self._encode(sample)
-        return encoding.truncate(self.source, prompt, self._room_for_prompt(len(response)), "left"), response
+        room = self.limit if self.source.arch.encoder else self.limit - len(response)
+        return encoding.truncate(self.source, prompt, room, "left"), response
 
     def _without_padding(self, ids: list[int]) -> list[int]:
         """Drops trailing pad tokens, as Transformers takes a decoder's score at the last non-pad token."""
@@ -240,10 +239,10 @@ class ClassifierReward(ModelReward):
         suffix_width = self.widths()[1] if self._expected else self.limit
         for key, same_prompt in itertools.groupby((x.prompt, x.options) for x in samples):
             group = [next(texts) for _ in same_prompt]
-            context = max(self._context_length(_unanswered(*key)), 1)
-            shared = len(common_prefix(group)[:context])
-            if shared and max(map(len, group)) - shared < suffix_width:
-                yield Group(group[0][:shared], [ids[shared:] for ids in group])
+            context = max(self._context_length(*key), 1)
+            common = min(shared(min(group), max(group)), context)
+            if common and max(map(len, group)) - common < suffix_width:
+                yield Group(group[0][:common], [ids[common:] for ids in group])
             else:  # the texts differ early, as they do if the prompt was truncated to fit each response
                 yield from (Group(ids[:context], [ids[context:]]) for ids in group)
 
@@ -273,16 +272,6 @@ def _with_valid_calls(message: Message) -> Message:
         text = (message.get("content") or "") + json.dumps(message["tool_calls"])
         return {"role": "assistant", "content": text}
     return message
-
-
-def _group_size(prompts: list) -> int:
-    """Infers the number of responses per prompt, from how often each prompt repeats consecutively."""
-    return int(np.gcd.reduce([len(list(run)) for _, run in itertools.groupby(prompts)]))
-
-
-def common_prefix(rows: list[list[int]]) -> list[int]:
-    agreeing = itertools.takewhile(lambda tokens: len(set(tokens)) == 1, zip(*rows, strict=False))
-    return [tokens[0] for tokens in agreeing]
 
 
 @jax.jit(static_argnums=0)

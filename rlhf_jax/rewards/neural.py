@@ -23,8 +23,7 @@ from rlhf_jax.parallel import hosts
 from rlhf_jax.rewards.batching import Batcher, rounded_up
 from rlhf_jax.rewards.scoring import Reward
 
-# A checkpoint with this file is a reward model trained by rlhf_jax. Its input must be tokenised as in
-# training.
+# This file marks a reward model that rlhf_jax trained. Its input must be tokenised as in training.
 REWARD_FILE = "rlhf_jax_reward.json"
 # A reward model's default batch size per device. On an accelerator, a run uses more if memory allows.
 ROWS = 8
@@ -139,10 +138,7 @@ class ModelReward(abc.ABC):
         return self.source.tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
 
     def _tokenize_truncated(self, text: str, side: str) -> list[int]:
-        """Tokenises `text`, truncating its `side` ("left" or "right") to the model's length limit.
-
-        Special tokens are kept.
-        """
+        """Tokenises `text`, cutting its `side` ("left" or "right") to the limit. Special tokens are kept."""
         self.source.tokenizer.truncation_side = side
         return self.source.tokenizer(text, truncation=True, max_length=self.limit)["input_ids"]
 

@@ -6,10 +6,8 @@ import functools
 import inspect
 import logging
 import math
-import os
 import threading
 import time
-import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +19,7 @@ from rlhf_jax.credentials import redact
 from rlhf_jax.data.conversations import Message
 from rlhf_jax.data.images import opened_images
 from rlhf_jax.errors import UserError
+from rlhf_jax.hooks import describe
 from rlhf_jax.parallel import hosts
 from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.sampler import continuations, text_of
@@ -54,20 +53,21 @@ class TrainerState(NamedTuple):
     num_train_epochs: int = 0  # the total number of epochs in the run, rounded up
 
 
-class Transcript(NamedTuple):
+@dataclass(kw_only=True)
+class Transcript:
     """The log of a multi-turn episode. `ids`, `trained` and `rewards` have one entry per token."""
 
     prompt: list[Message]  # includes any text from the environment's `reset`
-    messages: list[Message]  # the messages after the prompt
-    ids: list[int]
-    trained: list[bool]  # true where the model wrote the token
-    rewards: list[float]  # the environment's reward for a turn is stored at the turn's last token
-    finished: bool  # false if a token or turn limit ended the episode
-    turns: int
-    tool_calls: int
-    tool_failures: int
+    messages: list[Message] = field(default_factory=list)  # the messages after the prompt
+    ids: list[int] = field(default_factory=list)
+    trained: list[bool] = field(default_factory=list)  # true where the model wrote the token
+    rewards: list[float] = field(default_factory=list)  # a turn's reward is stored at the turn's last token
+    finished: bool = False  # false if a token or turn limit ended the episode
+    turns: int = 0
+    tool_calls: int = 0
+    tool_failures: int = 0
     environment: Any
-    got_feedback: bool  # whether the environment gave a reward, even of 0, for any turn
+    got_feedback: bool = False  # whether the environment gave a reward, even of 0, for any turn
     # The offset of `ids` in the batch's response array. It is nonzero if a group's episodes have different
     # prompts, because the prompt tokens that they do not share are stored in the response array.
     start: int = 0
@@ -289,14 +289,8 @@ def _call(reward: Reward, batch: Completions, services: dict[str, object]) -> Se
     except RewardUnavailable:
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        frame = next((x for x in reversed(frames) if "site-packages" not in x.filename), frames[-1])
-        is_ours = frame.filename.startswith(os.path.dirname(__file__))
-        location = "" if is_ours else f" ({frame.filename}, line {frame.lineno})"
-        raise UserError(
-            f"Reward `{reward.name}` raised {type(error).__name__}: {redact(str(error))}{location}, "
-            f"{_find_failing_row(reward, batch, services)}."
-        ) from error
+        row = _find_failing_row(reward, batch, services)
+        raise UserError(f"Reward `{reward.name}` raised {describe(error)}, {row}.") from error
     # Convert a NumPy, JAX, PyTorch or pandas array to a list.
     if hasattr(values, "tolist"):
         values = values.tolist()

@@ -38,8 +38,7 @@ log = logging.getLogger("rlhf_jax")
 class EmbeddingSettings:
     name: str = setting("sentence-transformers/all-MiniLM-L6-v2", location=True)
     column: str = "prompt"
-    # `truncate` may be changed when a run resumes, because it affects only texts that would otherwise raise
-    # an error.
+    # `truncate` may change on a resume, because it affects only texts that would otherwise raise an error.
     truncate: bool = setting(False, free=True)
 
 
@@ -132,11 +131,8 @@ def check_columns(
 
     `filled` maps each column's name to the number of rows that have a value in it.
     """
-    keywords = set(RESERVED)
-    if any(reward.user for reward in rewards):
-        keywords.add("user")
-    if has_environment:
-        keywords.add("environments")
+    optional = {"user": any(reward.user for reward in rewards), "environments": has_environment}
+    keywords = {*RESERVED, *(name for name, is_passed in optional.items() if is_passed)}
     if taken := [name for name in filled if name in keywords]:
         raise UserError(
             f"data.{split} has a column `{taken[0]}`, a name that rewards are called with. "

@@ -4,6 +4,7 @@ import functools
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import regex
@@ -47,10 +48,7 @@ def column(columns: Mapping[str, Any], name: str) -> list:
 
 @dataclass(frozen=True)
 class Rouge:
-    """The ROUGE F-measure of each completion against the reference in `column`, or None if there is none.
-
-    Non-Latin scripts are supported.
-    """
+    """The ROUGE F-measure, in any script, against the reference in `column`, or None if there is none."""
 
     kind: str = "rouge1"
     column: str = "completion"
@@ -65,21 +63,15 @@ class Rouge:
         ]
 
 
-class _RougeTokenizer:
-    """Stems ASCII words as `rouge-score` does, and keeps the other words, which that package would drop."""
-
-    def __init__(self) -> None:
-        from rouge_score import tokenizers
-
-        self._stem = functools.lru_cache(2**16)(tokenizers.DefaultTokenizer(use_stemmer=True).tokenize)
-
-    def tokenize(self, text: str) -> list[str]:
-        unstemmed = split_words(text.replace("_", " "))
-        return [token for word in unstemmed for token in (self._stem(word) if word.isascii() else [word])]
-
-
 @functools.cache
 def _scorer(kind: str) -> Any:
-    from rouge_score import rouge_scorer
+    from rouge_score import rouge_scorer, tokenizers
 
-    return rouge_scorer.RougeScorer([kind], tokenizer=_RougeTokenizer())
+    stem = functools.lru_cache(2**16)(tokenizers.DefaultTokenizer(use_stemmer=True).tokenize)
+
+    def tokenize(text: str) -> list[str]:
+        """Stems ASCII words as `rouge-score` does, and keeps the others, which that package would drop."""
+        words = split_words(text.replace("_", " "))
+        return [token for word in words for token in (stem(word) if word.isascii() else [word])]
+
+    return rouge_scorer.RougeScorer([kind], tokenizer=SimpleNamespace(tokenize=tokenize))
