@@ -71,7 +71,7 @@ def state_folder(shared_folder):
 @pytest.fixture(autouse=True)
 def data_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "cache"
-    monkeypatch.setattr("rlhf_jax.data.datasets.cache_folder", lambda: folder)
+    monkeypatch.setattr("rlhf_jax.data.cache.cache_folder", lambda: folder)
 
 
 @pytest.fixture

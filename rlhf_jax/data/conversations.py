@@ -15,14 +15,15 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeGuard
 
 from rlhf_jax.errors import UserError
 
 Message = dict[str, Any]
-ROLES = ("system", "user", "assistant", "tool")
+_SPEAKERS = ("system", "user", "assistant")  # a message with any other role is a tool's result
+ROLES = (*_SPEAKERS, "tool")
 IMAGE = "<image>"
 _SHAREGPT_ROLES = {role: role for role in ROLES} | {
     "human": "user",
@@ -33,10 +34,14 @@ _SHAREGPT_ROLES = {role: role for role in ROLES} | {
 REASONING = ("reasoning_content", "thinking", "reasoning")  # Transformers accepts all three keys
 _TEXT_KEYS = ("name", "tool_call_id", "refusal", *REASONING)
 _KEYS = ("role", "content", "tool_calls", "function_call", "weight", "images", *_TEXT_KEYS)
-# Maps the `type` of a part in a message's `content` list to the key that holds the part's text. LLaMA-Factory
-# always uses the key `value` instead.
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_REPLY_PARTS = {"reasoning": "text", "thinking": "thinking", "tool_call": "value"}
+# Maps the `type` of a part in a message's `content` list to what the part is, and the key that holds its
+# text. LLaMA-Factory always uses the key `value` instead.
+_PARTS = dict.fromkeys(("text", "input_text", "output_text"), ("text", "text")) | {
+    "refusal": ("text", "refusal"),
+    "reasoning": ("reasoning", "text"),
+    "thinking": ("reasoning", "thinking"),
+    "tool_call": ("call", "value"),
+}
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _ROLE_KEY = re.compile(
     r"""["'](role|from)["']\s*:\s*["'](system|user|assistant|human|gpt|function_call)["']"""
@@ -174,8 +179,12 @@ def parsed(value: object, what: str) -> Any:
     if not isinstance(value, str):
         return value
     for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        try:
             return parse(value)
+        except RecursionError:
+            raise UserError(f"{what} is nested too deeply.") from None
+        except (ValueError, SyntaxError, TypeError, MemoryError):
+            continue
     raise UserError(f"{what} is {value!r:.40}, which is not valid JSON.")
 
 
@@ -204,18 +213,21 @@ def _message(given: object, template: str) -> Message:
     calls = parsed(message.pop("tool_calls", None) or [], "has `tool_calls` as a text. It")
     if not isinstance(calls, list):
         raise UserError(f"has `tool_calls` of {calls!r:.40}, not a list.")
-    if role == "assistant" and isinstance(message.get("content"), list):
-        reasoning = "".join(_take_parts(message, "reasoning", "thinking"))
+    if not isinstance(images := message.pop("images", None) or [], list):
+        raise UserError(f"has `images` of {images!r:.40}, not a list.")
+    content = message.get("content")
+    if isinstance(content, list) and (role in _SPEAKERS or any(map(_is_part, content))):
+        parts = _read_parts(content, role)
+        message["content"], reasoning = "".join(parts["text"]), "".join(parts["reasoning"])
         if reasoning and message.setdefault("reasoning_content", reasoning) != reasoning:
             raise UserError("has one reasoning in its `content` and another beside it. Keep one.")
-        calls = [*calls, *_take_parts(message, "tool_call")]
+        calls, images = calls + parts["call"], images + parts["image"]
     if "function_call" in message:
         calls = [*calls, message.pop("function_call")]
     if calls and role != "assistant":
         raise UserError(f"has `tool_calls`, but its role is {role!r}. Only the assistant calls tools.")
     if "content" not in message and not (calls or {"refusal", "reasoning_content"} & message.keys()):
         raise UserError("has no `content`.")
-    images = _take_images(message)
     message["content"] = _text(message.get("content", ""), role) + message.pop("refusal", "")
     if images:
         message |= _with_image_tags(message["content"], images, role)
@@ -293,10 +305,7 @@ def _template_roles(template: str) -> set[str]:
 def _text(content: object, role: str) -> str:
     if isinstance(content, str):
         return content
-    is_tool_result = role not in ("system", "user", "assistant")  # a tool may return any JSON
-    if isinstance(content, list) and (not is_tool_result or any(map(_is_part, content))):
-        return "".join(map(_part, content))
-    if is_tool_result:
+    if role not in _SPEAKERS:  # a tool may return any JSON
         with contextlib.suppress(TypeError, ValueError):
             return json.dumps(content, ensure_ascii=False, allow_nan=False)
     raise UserError(f"has a `content` of {content!r:.40}, not a text or a list of text parts.")
@@ -307,24 +316,32 @@ def _is_part(value: object) -> bool:
     return isinstance(kind, str) and bool(re.search("text|image|audio|^file$", kind))
 
 
-def _take_images(message: Message) -> list[object]:
-    """Removes a message's images, and leaves a tag for each image part. An empty part gives None."""
-    images = message.pop("images", None) or []
-    if not isinstance(images, list):
-        raise UserError(f"has `images` of {images!r:.40}, not a list.")
-    if not isinstance(parts := message.get("content"), list):
-        return images
-    images, message["content"] = list(images), list(parts)
-    indexed = [x for x in parts if isinstance(x, dict) and isinstance(x.get("index"), int)]
-    if (order := [x["index"] for x in indexed if x.get("type") in _IMAGE_PARTS]) != sorted(order):
-        raise UserError(f"has image parts whose `index` is {order}, but images are used in the order given.")
-    for i, part in enumerate(parts):
-        if isinstance(part, dict) and part.get("type") in _IMAGE_PARTS:
+def _read_parts(content: list, role: str) -> dict[str, list]:
+    """Sorts a message's parts by kind. An image leaves a tag in the text, and is None if empty."""
+    parts: dict[str, list] = {"text": [], "reasoning": [], "call": [], "image": []}
+    order = []
+    for part in content:
+        if not isinstance(part, dict) or "type" not in part:
+            raise UserError(f"has {part!r:.40} in its `content`, which is not a part with a `type`.")
+        if (kind := part["type"]) in _IMAGE_PARTS:
             forms = [part[key] for key in ("image", "image_url", "url", "path", "value") if key in part]
             forms += [f"data:;base64,{part['base64']}"] if part.get("base64") else []
-            images.append(next((x for x in forms if not isinstance(x, str | dict | None) or x), None))
-            message["content"][i] = {"type": "text", "text": IMAGE}
-    return images
+            parts["image"].append(next((x for x in forms if not isinstance(x, str | dict | None) or x), None))
+            parts["text"].append(IMAGE)
+            order += [part["index"]] if isinstance(part.get("index"), int) else []
+            continue
+        if str(kind) not in _PARTS:
+            raise UserError(f"has a part of the type {kind!r:.40}, but only text and images can be trained.")
+        use, key = _PARTS[kind]
+        if use != "text" and role != "assistant":
+            raise UserError(f"has a part of the type {kind!r}, which only the assistant's messages may have.")
+        key = "value" if part.get(key) is None and "value" in part else key
+        if not isinstance(text := part.get(key), str):
+            raise UserError(f"has a part whose `{key}` is {text!r:.40}, not a text.")
+        parts[use].append(text)
+    if order != sorted(order):
+        raise UserError(f"has image parts whose `index` is {order}, but images are used in the order given.")
+    return parts
 
 
 def _with_image_tags(content: str, images: list[object], role: str) -> Message:
@@ -333,32 +350,6 @@ def _with_image_tags(content: str, images: list[object], role: str) -> Message:
     if (tags := content.count(IMAGE)) not in (0, len(images)):
         raise UserError(f"has {len(images)} image(s), but {tags} image parts and {IMAGE} tags.")
     return {"content": content if tags else IMAGE * len(images) + content, "images": images}
-
-
-def _take_parts(message: Message, *kinds: str) -> list[str]:
-    """Removes the parts with these types from a message's list of content parts, and returns their texts."""
-    parts = [part for part in message["content"] if isinstance(part, dict) and part.get("type") in kinds]
-    message["content"] = [part for part in message["content"] if part not in parts]
-    return [_text_of_part(part, _REPLY_PARTS[part["type"]]) for part in parts]
-
-
-def _part(part: object) -> str:
-    if not isinstance(part, dict) or "type" not in part:
-        raise UserError(f"has {part!r:.40} in its `content`, which is not a part with a `type`.")
-    if (kind := str(part["type"])) in _REPLY_PARTS:
-        raise UserError(f"has a part of the type {kind!r}, which only the assistant's messages may have.")
-    if kind not in _TEXT_PARTS:
-        raise UserError(
-            f"has a part of the type {part['type']!r:.40}, but only text and images can be trained."
-        )
-    return _text_of_part(part, _TEXT_PARTS[kind])
-
-
-def _text_of_part(part: Mapping[str, object], key: str) -> str:
-    key = "value" if part.get(key) is None and "value" in part else key
-    if not isinstance(text := part.get(key), str):
-        raise UserError(f"has a part whose `{key}` is {text!r:.40}, not a text.")
-    return text
 
 
 def _call(call: Any) -> dict[str, Any]:

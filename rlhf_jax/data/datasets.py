@@ -1,57 +1,36 @@
-"""The tokenised data sets of a run: how they are loaded, cached, split and padded into batches."""
+"""The tokenised data sets of a run: how they are loaded, split and padded into batches."""
 
-import array
 import bisect
-import contextlib
 import dataclasses
 import functools
 import hashlib
-import inspect
 import itertools
-import json
 import logging
 import math
-import mmap
-import numbers
-import os
-import pickle
-import tempfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
 
 import numpy as np
 
 from rlhf_jax.arrays.batch import Batch, PromptImages, Sequences, pad
-from rlhf_jax.data import layouts, templates
-from rlhf_jax.data.conversations import Converted, Misreading, collected_notes, is_chat
-from rlhf_jax.data.encoding import Context, Dropped, Encoder, Example
-from rlhf_jax.data.images import ImageReader, file_stamps, images_of, stable_text
-from rlhf_jax.data.layouts import Columns, Row
+from rlhf_jax.data import templates
+from rlhf_jax.data.cache import cached
+from rlhf_jax.data.encoding import Context, Encoder, Example
+from rlhf_jax.data.images import images_of
+from rlhf_jax.data.layouts import Columns
 from rlhf_jax.data.mixture import Mixture, spelling
 from rlhf_jax.data.order import Order, batch_indices, parse_weights
-from rlhf_jax.data.sources import Builtin, Source, check_separate, open_source
-from rlhf_jax.data.tokens import length
+from rlhf_jax.data.scanning import Summary, scan
+from rlhf_jax.data.shards import check_separate
+from rlhf_jax.data.sources import Builtin, Source, open_source
 from rlhf_jax.errors import UserError
-from rlhf_jax.hf.export import processor_files
 from rlhf_jax.parallel import hosts
 from rlhf_jax.settings import POSITIVE, Range, setting
 from rlhf_jax.status import status
 
 MAX_HOLDOUT = 1000  # the maximum number of training prompts that are held out for validation
-MAX_NOTES = 20  # the maximum number of warnings about unused data that are logged per data set
-# The fields of the in-memory index, which has one entry per example. `item` is the example's position in
-# `Examples.items`, `place` is its row number, `topic` is a hash of its prompt, and `tokens` is a hash of its
-# token ids. The last four fields are token counts.
-_FIELDS = ("item", "place", "topic", "tokens", "prompt", "response", "prompt_cut", "response_cut")
-INDEX = np.dtype([(name, np.int64) for name in _FIELDS])
-# The CRC-32 of an undamaged cache file. Any data followed by its own CRC-32 has this same checksum.
-_INTACT = 0x2144DF1C
-Keep = Callable[[Example], None]  # receives each example of a data set in turn
-_dumps = json.JSONEncoder(default=stable_text, skipkeys=True).encode
 log = logging.getLogger("rlhf_jax")
 
 
@@ -90,20 +69,6 @@ class DataSettings:
             ) from None
 
 
-class Summary(NamedTuple):
-    """A data set's index of examples and its statistics, collected while its rows are tokenised."""
-
-    entries: np.ndarray  # one per example, with dtype INDEX
-    filled: dict[str, int]  # how many examples have a value in each column
-    numeric: list[str]  # the columns that hold a number in every example
-    dropped: dict[int, tuple[str, str]]  # row number -> (location, reason)
-    chat: bool  # whether any prompt is a list of messages
-    digest: str  # a hash of all the examples
-    notes: dict[str, str]  # warning about unused data -> location of the first row that it applies to
-    has_images: bool
-    image_files: dict[Path, tuple[int, int] | None]  # as `file_stamps` gives them, to notice a stale cache
-
-
 @dataclass(frozen=True)
 class Examples:
     """A tokenised data set. A subset, such as a validation split, shares `items` but has its own `index`."""
@@ -118,11 +83,9 @@ class Examples:
     @property
     def sets(self) -> dict[str, "Examples"]:
         """A mixture's sources, with the columns and the padding of the whole, or else {"": self}."""
-        columns: dict[str, Any] = {
-            name: getattr(self.summary, name) for name in ("filled", "numeric", "has_images")
-        }
+        columns = {name: getattr(self.summary, name) for name in ("filled", "numeric", "has_images")}
         return {
-            name: dataclasses.replace(self, items=x.items, summary=x.summary._replace(**columns), sources={})
+            name: replace(self, items=x.items, summary=replace(x.summary, **columns), sources={})
             for name, x in (self.sources or {"": self}).items()
         }
 
@@ -202,8 +165,8 @@ class Examples:
         return training, self.per_source(lambda x: x._part(np.isin(x.index["topic"], held), {}))
 
     def _part(self, which: np.ndarray | slice, dropped: dict[int, tuple[str, str]]) -> "Examples":
-        summary = self.summary._replace(entries=self.index[which], dropped=dropped)
-        return dataclasses.replace(self, summary=summary, sources={})
+        summary = replace(self.summary, entries=self.index[which], dropped=dropped)
+        return replace(self, summary=summary, sources={})
 
 
 class _Chain(Sequence[Example]):
@@ -222,22 +185,21 @@ class _Chain(Sequence[Example]):
 
 def _joined(sources: Mapping[str, Examples]) -> Examples:
     """Joins the sources of a mixture. A row gets None for the columns that only other sources have."""
-    parts, entries, filled = list(sources.values()), [], Counter[str]()
-    dropped: dict[int, tuple[str, str]] = {}
+    parts, entries, summary = list(sources.values()), [], Summary()
     item_count = row_count = 0
     for part in parts:
         entries.append(index := part.index.copy())
         index["item"] += item_count
         index["place"] += row_count
-        dropped |= {row_count + place: why for place, why in part.summary.dropped.items()}
-        filled.update(part.summary.filled)
-        item_count, row_count = item_count + len(part.items), max([index["place"].max(), *dropped]) + 1
-    numeric = [name for name in filled if all(name in x.summary.numeric for x in parts)]
-    digest = repr([(name, x.fingerprint()) for name, x in sources.items()])
-    has_chat, has_images = any(x.summary.chat for x in parts), any(x.summary.has_images for x in parts)
-    summary = Summary(
-        np.concatenate(entries), dict(filled), numeric, dropped, has_chat, digest, {}, has_images, {}
-    )
+        summary.dropped |= {row_count + place: why for place, why in part.summary.dropped.items()}
+        summary.filled.update(part.summary.filled)
+        summary.chat |= part.summary.chat
+        summary.has_images |= part.summary.has_images
+        item_count += len(part.items)
+        row_count = max([index["place"].max(), *summary.dropped]) + 1
+    summary.entries = np.concatenate(entries)
+    summary.numeric = [name for name in summary.filled if all(name in x.summary.numeric for x in parts)]
+    summary.digest = repr([(name, x.fingerprint()) for name, x in sources.items()])
     widths = max(x.width for x in parts), max(x.response_width for x in parts)
     return Examples(_Chain([x.items for x in parts]), summary, *widths, parts[0].context, sources)
 
@@ -359,7 +321,7 @@ class Datasets:
         if (max_rows := self._max_rows) and "validation" in splits:
             splits["validation"] = splits["validation"].per_source(lambda x: x.first(max_rows))
         sizes = {name: max(getattr(x, name) for x in splits.values()) for name in ("width", "response_width")}
-        return {split: dataclasses.replace(splits[split], **sizes) for split in given if split in splits}
+        return {split: replace(splits[split], **sizes) for split in given if split in splits}
 
     def _load(self, source: object, field: str, encoder: Encoder) -> Examples:
         model, mixture = encoder.model, Mixture.of(source)
@@ -384,266 +346,26 @@ class Datasets:
             model.use_default_chat_template(templates.PLAIN_TEMPLATE)  # the exported model gets it too
         return examples
 
-    def _read(self, source: object, field: str, encoder: Encoder, name: str = "") -> Examples:
+    def _read(self, source: object, field: str, encoder: Encoder, name: str) -> Examples:
         """Tokenises one source. In a mixture it has a `name`, and may lack a column that is renamed."""
         renamed = field.startswith("data.") and not (isinstance(source, str) and source in self._builtin)
         columns = Columns(self._settings.columns if renamed else (), self._settings.text_columns, not name)
         return load(self.open(source, field, columns, name), columns, encoder, self._settings.fetch_images)
 
 
-# Tokenising a data set
-
-
 def load(source: Source, columns: Columns, encoder: Encoder, fetch_images: bool = False) -> Examples:
     """Tokenises a data set. A small one is kept in a list, and a large one is cached and memory-mapped."""
     items: Sequence[Example]
-    tokenise = functools.partial(scan, source, columns, encoder, fetch_images=fetch_images)
+    tokenise = functools.partial(scan, source, columns, encoder, fetch_images)
     if source.key is None:
         items = []
         summary = tokenise(items.append)
     else:
-        items = _cached(source.name, _cache_name(source, columns, encoder), tokenise)
+        items = cached(source, columns, encoder, tokenise)
         summary = items.summary
+    if summary.absent and columns.required:
+        raise UserError(f"data.columns names `{min(summary.absent)}`, but {source.name} has no such column.")
     for text, where in summary.notes.items():
         log.warning(f"{where} (the first such row): {text}")
     width, response_width = (int(summary.entries[name].max()) for name in ("prompt", "response"))
     return Examples(items, summary, width, response_width, encoder.context)
-
-
-def scan(
-    source: Source, columns: Columns, encoder: Encoder, keep: Keep, fetch_images: bool = False
-) -> Summary:
-    """Tokenises every row, calls `keep` on each resulting example, and returns the data set's `Summary`."""
-    template, tally = templates.source(encoder.model), _Tally(encoder)
-    reads_images = encoder.model.has_tower and not encoder.legacy  # a reward model then refuses them
-    unseen_columns = set(columns.renames if columns.required else ())
-    for place, (given, where) in enumerate(source.records()):
-        if unseen_columns:
-            unseen_columns -= set(map(layouts.plain_name, given))
-        try:
-            with collected_notes() as notes:
-                renamed = columns(given)
-                reader = ImageReader(source.folder_of(where), fetch_images) if reads_images else None
-                row = layouts.standard(renamed, template, reader)
-                examples = encoder(row, where)
-            if not encoder.legacy and (errors := [x for x in notes if isinstance(x, Misreading)]):
-                raise UserError(errors[0])
-            for example in examples:
-                encoder.context.check(length(example.prompt), max(map(length, example.responses), default=0))
-        except Dropped as error:
-            tally.dropped[place] = where, str(error)
-            continue
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
-        except RecursionError:
-            raise UserError(f"{where}: the row is nested too deeply.") from None
-        tally.add_notes(notes, layouts.prompt_form(renamed, row), where)
-        digests = _RowDigests(row)
-        for example in examples:
-            keep(example)
-            tally.add_example(example, place, digests)
-    summary = tally.summary()
-    if not len(summary.entries):
-        where, reason = summary.dropped[0]
-        raise UserError(f"Every row of {source.name} was dropped. The first is {where}: {reason}.")
-    if unseen_columns:
-        raise UserError(f"data.columns names `{min(unseen_columns)}`, but {source.name} has no such column.")
-    return summary
-
-
-class _Tally:
-    """Collects the `Summary` of a data set, row by row."""
-
-    def __init__(self, encoder: Encoder) -> None:
-        self.dropped: dict[int, tuple[str, str]] = {}
-        self._entries, self._count = array.array("q"), 0
-        self._digest, self._has_chat = hashlib.sha256(), False
-        self._has_images, self._image_files = False, set[Path]()
-        self._filled, self._numeric = Counter[str](), Counter[str]()
-        self._notes: dict[str, str] = {}
-        self._forms: dict[str, str] = {}  # prompt format -> location of the first row that has it
-        self._labels: list[tuple[bool, str]] = []  # the label and location of each labelled completion
-        self._checks_labels = encoder.kind == "labelled" and not encoder.legacy
-
-    def add_notes(self, notes: list[str], form: str, where: str) -> None:
-        if form not in self._forms:
-            for other, place in self._forms.items():
-                notes.append(f"its prompt is {form}, but that of {place} is {other}.")
-            self._forms[form] = where
-        if len(self._notes) < MAX_NOTES:
-            self._notes |= {text: where for text in notes if text not in self._notes}
-
-    def add_example(self, example: Example, place: int, digests: "_RowDigests") -> None:
-        inputs = tuple(example.prompt), *map(tuple, example.responses), *(x.digest for x in example.images)
-        hashes = digests.topic(example), hash(inputs)
-        lengths = len(example.prompt), max(map(len, example.responses), default=0)
-        self._entries.extend(
-            (self._count, place, *hashes, *lengths, example.prompt_cut, example.response_cut)
-        )
-        self._count += 1
-        self._digest.update(digests.content(example))
-        self._has_chat |= is_chat(example.row["prompt"])
-        if images := images_of(example.row["prompt"]):
-            self._has_images = True
-            self._image_files |= {x.source for x in images if isinstance(x.source, Path)}
-        for name, value in example.row.items():
-            self._filled[name] += value is not None
-            self._numeric[name] += isinstance(value, numbers.Real)
-        if self._checks_labels:
-            self._labels.append((example.row["label"], example.where))
-
-    def summary(self) -> Summary:
-        index = np.frombuffer(self._entries, INDEX)
-        if self._labels:
-            index = self._without_opposite_labels(index)
-        numeric = [name for name, count in self._numeric.items() if count == self._count]
-        digest, images = self._digest.hexdigest(), (self._has_images, file_stamps(self._image_files))
-        return Summary(
-            index, dict(self._filled), numeric, self.dropped, self._has_chat, digest, self._notes, *images
-        )
-
-    def _without_opposite_labels(self, index: np.ndarray) -> np.ndarray:
-        """Drops rows that truncation has made identical to a row with the opposite label."""
-        ids, good = index["tokens"], np.array([label for label, _ in self._labels])
-        cut = (index["prompt_cut"] > 0) | (index["response_cut"] > 0)
-        clashing = np.isin(ids, ids[good]) & np.isin(ids, ids[~good]) & np.isin(ids, ids[cut])
-        reason = "a limit gives it the same tokens as a row with the opposite label"
-        for i in np.flatnonzero(clashing):
-            self.dropped[int(index["place"][i])] = self._labels[i][1], reason
-        return index[~np.isin(index["place"], index["place"][clashing])]
-
-
-class _RowDigests:
-    """Hashes the examples of one row, to detect changed data on resume and to choose the validation split.
-
-    The hashes must not change between library versions, or old runs could not resume. So each message is
-    hashed as the user gave it, before any conversion. Messages that several examples share are serialised
-    only once.
-    """
-
-    def __init__(self, row: Row) -> None:
-        self._row = row
-        self._texts: dict[int, str] = {}  # caches each message's or value's JSON, keyed by Python's `id()`
-
-    def topic(self, example: Example) -> int:
-        subject = self._json(example.subject or layouts.subject(self._row))
-        return int.from_bytes(hashlib.sha256(subject.encode()).digest()[:7])
-
-    def content(self, example: Example) -> bytes:
-        row, tokens = example.row, [example.prompt, example.responses, example.trained]
-        # Hash the rewards as a list. `row["reward"]` may be a NumPy array, whose `str` loses digits.
-        if example.rewards is not None:
-            tokens = [*tokens, example.rewards]
-        answer = row.get("answer") if row.get("completion") is None else None
-        is_question = answer is not None and row["prompt"] == f"{row.get('question')}\n"
-        if is_question and not layouts.is_text_or_number(answer):
-            # To let old runs resume, a non-text `answer` is hashed as if it were also the row's `completion`.
-            row = row | {"completion": str(answer)}
-        if not isinstance(row["prompt"], list):
-            return _dumps([sorted(row.items()), *tokens]).encode()
-        columns = ", ".join(f"[{_dumps(name)}, {self._json(value)}]" for name, value in sorted(row.items()))
-        return f"[[{columns}], {_dumps(tokens)[1:]}".encode()
-
-    def _json(self, value: object) -> str:
-        if text := self._texts.get(id(value)):
-            return text
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            text = f"[{', '.join([self._texts.get(id(x)) or self._json(x) for x in value])}]"
-        else:
-            text = _dumps(value.given if isinstance(value, Converted) else value)
-        if isinstance(value, dict) or any(value is column for column in self._row.values()):
-            self._texts[id(value)] = text
-        return text
-
-
-# The disk cache of tokenised data
-
-
-def cache_folder() -> Path:
-    """Returns the library's cache folder. Everything in it can be regenerated."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rlhf_jax"
-
-
-def _cached(name: str, file: str, tokenise: Callable[[Keep], Summary]) -> "CachedExamples":
-    path = cache_folder() / "data" / file
-    try:
-        if path.exists() and _checksum(path) == _INTACT:
-            stamps = (cached := CachedExamples(path)).summary.image_files
-            if file_stamps(stamps) == stamps:
-                return cached
-        _write_cache(path, tokenise)
-        return CachedExamples(path)
-    except UserError:
-        raise
-    except (OSError, ValueError, EOFError, pickle.UnpicklingError) as error:
-        raise UserError(
-            f"{name} cannot be cached in {path} ({error}). Delete that file, free disk space, or set "
-            "XDG_CACHE_HOME to another folder."
-        ) from None
-
-
-class CachedExamples(Sequence[Example]):
-    """Tokenised examples that are read from a memory-mapped cache file.
-
-    The file holds, in order: the pickled examples, a footer with their offsets and the `Summary`, the
-    footer's position (8 bytes), and a checksum (4 bytes).
-    """
-
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._offsets, self.summary = pickle.loads(self._bytes[int.from_bytes(self._bytes[-12:-4]) : -12])
-
-    def __len__(self) -> int:
-        return len(self._offsets) - 1
-
-    def __getitem__(self, i: Any) -> Any:
-        return pickle.loads(self._bytes[self._offsets[i] : self._offsets[i + 1]])
-
-
-def _write_cache(path: Path, tokenise: Callable[[Keep], Summary]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft, offsets = Path(scratch) / "draft", array.array("q", [0])
-        with draft.open("wb") as file:
-
-            def append(example: Example) -> None:
-                offsets.append(offsets[-1] + file.write(pickle.dumps(example)))
-
-            summary = tokenise(append)
-            pickle.dump((offsets, summary), file)
-            file.write(offsets[-1].to_bytes(8))
-            file.flush()
-            file.write(_checksum(draft).to_bytes(4, "little"))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while part := file.read(2**20):
-            checksum = zlib.crc32(part, checksum)
-    return checksum
-
-
-def _cache_name(source: Source, columns: Columns, encoder: Encoder) -> str:
-    """Names a cache file after a hash of everything that affects it: data, settings, tokenizer and code."""
-    model, prepare = encoder.model, encoder.prepare
-    backend = getattr(model.tokenizer, "backend_tokenizer", None)
-    names = [field.name for field in dataclasses.fields(encoder) if field.name not in ("model", "prepare")]
-    code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    # Also hash the source file of a custom `Encoder` subclass. A class defined in a notebook has no file.
-    with contextlib.suppress(OSError, TypeError):
-        code.append(Path(inspect.getfile(type(encoder))).read_bytes())
-    parts = [
-        (source.key, columns.renames, prepare.__module__, prepare.__qualname__, type(encoder).__qualname__),
-        [getattr(encoder, name) for name in names],
-        backend.to_str() if backend else sorted(model.tokenizer.get_vocab().items()),
-        (model.tokenizer.chat_template, model.tokenizer.special_tokens_map, model.stop_tokens),
-        (model.prompt_affixes, encoder.opening, model.arch.vocab_size, model.arch.encoder is None),
-        model.vision and (model.image_size, model.file_config, processor_files(model), os.getcwd()),
-        code,
-    ]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -5,7 +5,6 @@ without one has the encoding that the caller gives.
 """
 
 import bz2
-import codecs
 import contextlib
 import functools
 import gzip
@@ -34,13 +33,7 @@ TOO_DEEP = f"a value is nested too deeply: the limit is {MAX_DEPTH} levels."
 # A compressed file may unpack to at most max(`SMALL_EXPANSION` bytes, `MAX_EXPANSION` x its own size).
 MAX_EXPANSION, SMALL_EXPANSION = 200, 2**26
 SURROGATE = re.compile("[\ud800-\udfff]")
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",  # UTF-32's mark starts with UTF-16's, so it must be tested first
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # Python's names for the encodings with a byte-order mark
 _WRAPPERS = ("data", "rows", "records", "examples", "items")  # keys under which a JSON document holds rows
 _SPACE = re.compile(r"\s*")
 _ARROW_BATCH = 256  # the number of Arrow rows that are converted to Python at a time
@@ -118,10 +111,9 @@ def _opened(path: Path) -> Iterator[tuple[io.BufferedReader, Any]]:
 
 
 def _decoded(raw: io.BufferedReader, encoding: str) -> io.TextIOWrapper:
-    start = raw.peek(4)
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), encoding)
+    named = json.detect_encoding(raw.peek(4))
     # Undecodable bytes become surrogate characters, so that the error can later name their line number.
-    return io.TextIOWrapper(raw, encoding, "surrogateescape")
+    return io.TextIOWrapper(raw, named if named in _MARKED else encoding, "surrogateescape")
 
 
 # JSON

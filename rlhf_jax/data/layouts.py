@@ -59,14 +59,14 @@ class Columns:
                 )
             self.renames[plain_name(old)] = new.strip()
         self.known = {*KNOWN, "instruction", "conversations", "preferred_output", *self.renames}
-        self._joins_input = self.renames.get("instruction") == "prompt" and "input" not in self.renames
+        self.joins_input = self.renames.get("instruction") == "prompt" and "input" not in self.renames
         self.text_columns = sorted(plain_name(str(name)) for name in text_columns)
 
     def texts_among(self, names: Sequence[str]) -> set[str]:
         """Returns the columns among `names` that must stay text, even if their cells look like numbers."""
         renamed = {name: plain_name(self.renames.get(name, name)) for name in names}
         texts = {*TEXTS, *_TURN_TEXTS, "instruction", "system", *self.text_columns}
-        if self._joins_input:
+        if self.joins_input:
             texts.add("input")
         if "instruction" in renamed.values() and not {*renamed.values()} & {*_PROMPTS}:  # Alpaca's layout
             texts |= {"input", "output"}
@@ -80,25 +80,18 @@ class Columns:
             if new in renamed:
                 raise UserError(f"two columns would be called `{new}`. Rename one in data.columns.")
             renamed[new] = value
-        # As in Alpaca, the `input` column is appended to the instruction, which was renamed to `prompt`.
-        if self._joins_input and isinstance(renamed.get("prompt"), str):
-            renamed["prompt"] = _with_input(renamed["prompt"], _optional(renamed))
-            return _Joined(renamed)
         return renamed
 
 
-class _Joined(dict):
-    """A row whose Alpaca `input` has already been appended to its `prompt`."""
-
-
-def standard(row: Row, template: str = "", read_image: ImageReader | None = None) -> Row:
+def standard(row: Row, template: str, read_image: ImageReader | None, joins_input: bool) -> Row:
     """Adds the standard columns to a row. `template` is the chat template, which may define extra roles.
 
     Without `read_image`, the model reads no images, and a column of them only goes to reward functions.
+    `joins_input` means that the prompt is Alpaca's `instruction` renamed, so the `input` is appended to it.
     """
     optional = _optional(row)  # each helper below pops the columns it uses, leaving the unused ones
-    if isinstance(row, _Joined):
-        optional.pop("input", None)
+    if joins_input and isinstance(row.get("prompt"), str):
+        row = row | {"prompt": _with_input(row["prompt"], optional)}
     for name in ("prompt", "completion", "chosen", "rejected"):
         if row.get(name) is not None:
             row = row | {name: conversations.text_or_chat(row[name], name, template)}

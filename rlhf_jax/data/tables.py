@@ -4,12 +4,10 @@ The header is the line with the most known column names, and the delimiter is de
 cells are read twice: first to infer one type per column, and then to parse them.
 """
 
-import ast
 import contextlib
 import csv
 import functools
 import itertools
-import json
 import logging
 import re
 import zipfile
@@ -20,7 +18,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from rlhf_jax.data import files
-from rlhf_jax.data.files import TOO_DEEP, Rows
+from rlhf_jax.data.conversations import parsed
+from rlhf_jax.data.files import Rows
 from rlhf_jax.data.layouts import Columns, Row, plain_name
 from rlhf_jax.errors import UserError
 
@@ -188,11 +187,11 @@ def _typed_rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Row
             name, cell = types[i].name, cells[i]
             row[name] = parse(cell) if cell.strip() else None
             if _MESSAGES.match(cell) or (name in ("messages", "conversations") and _NESTED.match(cell)):
-                row[name] = _nested(cell, f"{where}: `{name}`")
+                row[name] = parsed(cell, f"{where}: `{name}` starts like a list or an object. It")
         for name in ("tools", "chat_template_kwargs"):
             text = row.get(name)
             if isinstance(text, str) and _NESTED.match(text) and list in map(type, row.values()):
-                row[name] = _nested(text, f"{where}: `{name}`")
+                row[name] = parsed(text, f"{where}: `{name}`")
         yield row, where
 
 
@@ -215,18 +214,6 @@ def _number(cell: str) -> float | None:
 
 def _decimal_comma(cell: str) -> float | None:
     return None if "." in cell else _number(cell.replace(",", "."))
-
-
-def _nested(cell: str, where: str) -> object:
-    """Parses a cell that holds messages or tools, written as JSON or (by pandas) as a Python literal."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell)
-        except RecursionError:
-            raise UserError(f"{where}: {TOO_DEEP}") from None
-        except (ValueError, SyntaxError, TypeError, MemoryError):
-            continue
-    raise UserError(f"{where} starts like a list or an object but is not valid JSON. Save it as JSON Lines.")
 
 
 # CSV, TSV and plain text
@@ -346,8 +333,6 @@ def sheet_titles(path: Path) -> list[str]:
 def sheet_rows(path: Path, title: str, columns: Columns) -> Rows:
     """Reads one sheet. Its cells are converted to text, and then parsed like those of a CSV file."""
     name, cells = f"{path}:{title}", _sheet_cells(path, title)
-    if not cells:
-        return iter(())
     used_columns = sorted(set().union(*cells.values()))
     grid = {}
     for number, row in cells.items():

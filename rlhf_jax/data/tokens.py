@@ -17,7 +17,7 @@ import numpy as np
 
 from rlhf_jax.arrays.batch import pad
 from rlhf_jax.data import conversations, templates
-from rlhf_jax.data.conversations import Message, is_chat, note, shared, to_python
+from rlhf_jax.data.conversations import Message, note, shared, to_python
 from rlhf_jax.data.images import ImageReader, images_of, with_images
 from rlhf_jax.data.templates import ChatCutter, Template
 from rlhf_jax.errors import UserError
@@ -269,23 +269,6 @@ def _eos(model: Pretrained) -> list[int]:
 # Queries and responses passed to the Python API, as strings, chats or token ids
 
 
-def query_ids(model: Pretrained, queries: Any) -> list[list[int]]:
-    """Returns each query's token ids, without padding."""
-    if isinstance(queries, str) or not len(queries):
-        raise UserError("Give a list of one or more queries.")
-    queries = to_python(queries)
-    if isinstance(queries, dict) or any(isinstance(query, dict) for query in queries):
-        raise UserError("A message is not a query. Wrap the chat in a list, as in [[system, user]].")
-    rows = []
-    for query in queries:
-        query = _normalised(model, query)
-        ids = encode(model, query) if isinstance(query, str) or is_chat(query) else _checked_ids(model, query)
-        rows.append([i for i in ids if i != PAD])
-    if not all(rows):
-        raise UserError(f"Query {rows.index([])} has no tokens.")
-    return rows
-
-
 class Query(NamedTuple):
     """A query of the Python API."""
 
@@ -303,15 +286,37 @@ class Query(NamedTuple):
         )
 
 
+def query_ids(model: Pretrained, queries: Any) -> list[list[int]]:
+    """Returns each query's token ids, without padding. A chat with images is refused."""
+    return [query.ids for query in _queries(model, queries, reads_images=False)]
+
+
 def read_queries(model: Pretrained, queries: Any) -> list[Query]:
-    """Tokenises queries as `query_ids` does, but also takes chats with images."""
-    if isinstance(queries := to_python(queries), list | tuple):
-        queries = [_normalised(model, query) for query in queries]
-        queries = [with_images(x, ImageReader()) if model.vision and images_of(x) else x for x in queries]
-    pairs = zip(query_ids(model, queries), queries, strict=True)
-    rows = [Query(ids, x if is_chat(x) else None) for ids, x in pairs]
+    """Tokenises queries, which may be chats with images."""
+    rows = _queries(model, queries, reads_images=bool(model.vision))
     for row in rows:
         check_image_tokens(model, *row)
+    return rows
+
+
+def _queries(model: Pretrained, queries: Any, reads_images: bool) -> list[Query]:
+    if isinstance(queries, str) or not len(queries):
+        raise UserError("Give a list of one or more queries.")
+    queries = to_python(queries)
+    if isinstance(queries, dict) or any(isinstance(query, dict) for query in queries):
+        raise UserError("A message is not a query. Wrap the chat in a list, as in [[system, user]].")
+    rows = []
+    for number, query in enumerate(queries):
+        if isinstance(query, str):
+            rows.append(Query(encode(model, query)))
+        elif isinstance(query, list | tuple) and query and isinstance(query[0], dict):
+            chat = _chat(model, query, "prompt")
+            chat = with_images(chat, ImageReader()) if reads_images and images_of(chat) else chat
+            rows.append(Query(_prompt(model, Template(model).prompt(chat), templated=True, keep=None), chat))
+        else:
+            rows.append(Query([i for i in _checked_ids(model, query) if i != PAD]))
+        if not rows[-1].ids:
+            raise UserError(f"Query {number} has no tokens.")
     return rows
 
 
@@ -334,12 +339,6 @@ def response_ids(
         raise UserError("Padding (-1) may only come at the end of a response.")
     shape = (queries, len(groups[0]), mask.shape[-1])
     return (tokens * mask).reshape(shape), mask.reshape(shape)
-
-
-def _normalised(model: Pretrained, query: object) -> Any:
-    """Converts a list of messages to the standard message format. Strings and token ids pass through."""
-    holds_messages = isinstance(query, list | tuple) and query and isinstance(query[0], dict)
-    return _chat(model, query, "prompt") if holds_messages else query
 
 
 def _checked_ids(model: Pretrained, row: object) -> list[int]:

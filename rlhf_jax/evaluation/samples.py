@@ -21,7 +21,7 @@ from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.data.datasets import Examples
 from rlhf_jax.data.images import with_thumbnails
 from rlhf_jax.data.layouts import Row
-from rlhf_jax.data.sources import sorted_naturally
+from rlhf_jax.data.shards import sorted_naturally
 from rlhf_jax.evaluation.evaluate import TEXTS, EvaluationSettings, batches
 from rlhf_jax.evaluation.pass_at_k import answer_of, pass_and_vote
 from rlhf_jax.logprobs import best_of_n_kl

@@ -24,7 +24,7 @@ from rlhf_jax.config import record
 from rlhf_jax.config.checks import check, without_effect
 from rlhf_jax.config.fields import field_objects
 from rlhf_jax.credentials import redact
-from rlhf_jax.data.datasets import cache_folder
+from rlhf_jax.data.cache import cache_folder
 from rlhf_jax.errors import UserError
 from rlhf_jax.models.matmul import precision
 from rlhf_jax.parallel import hosts, sharding, transfer

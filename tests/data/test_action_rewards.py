@@ -10,7 +10,7 @@ from support import PAIRS, assert_close, grads_of, nudged, parts, small_config
 
 from rlhf_jax import UserError, train
 from rlhf_jax.algorithms.ilql import Returns
-from rlhf_jax.data import datasets, sources
+from rlhf_jax.data import cache, sources
 from rlhf_jax.hf.pretrained import Pretrained
 
 CHAT = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate("abcdef")]
@@ -98,11 +98,11 @@ def test_lists_are_not_read_for_pairs_bare_prompts_or_other_methods(caplog):
 
 def test_a_csv_file_through_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "LARGE_FILE", 0)
-    monkeypatch.setattr(datasets, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
     (path := tmp_path / "rows.csv").write_text('prompt,completion,reward\na,bc,"[1, -0.5, 2]"\n')
     for response, expected in ((3, [1, -0.5, 2]), (2, [1, 1.5]), (3, [1, -0.5, 2])):
         data = episodes(sources.open_source(path), response=response)
-        assert isinstance(data.items, datasets.CachedExamples) and action_rewards(data) == [expected]
+        assert isinstance(data.items, cache.CachedExamples) and action_rewards(data) == [expected]
 
 
 def test_the_fingerprint_covers_every_reward():

@@ -3,7 +3,7 @@
 import pytest
 
 from rlhf_jax import UserError
-from rlhf_jax.data import datasets, sources
+from rlhf_jax.data import cache, datasets, sources
 from rlhf_jax.data.encoding import Encoder
 from rlhf_jax.data.layouts import Columns
 from rlhf_jax.hf.pretrained import Pretrained
@@ -13,7 +13,7 @@ from rlhf_jax.tasks import TASKS
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "LARGE_FILE", 0)
-    monkeypatch.setattr(datasets, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
     model = Pretrained("tiny-random:gpt2")
 
     def load(text, encoder_class=Encoder):

@@ -8,7 +8,7 @@ from dialects import CHATML, chat, prepared, shown
 from support import sentencepiece
 
 from rlhf_jax import UserError
-from rlhf_jax.data import datasets, sources, tokens
+from rlhf_jax.data import cache, datasets, sources, tokens
 from rlhf_jax.data.encoding import Dropped, Encoder
 from rlhf_jax.data.order import batch_indices
 from rlhf_jax.data.tokens import encode
@@ -200,7 +200,7 @@ def test_a_large_file_is_tokenised_once_and_mapped(model, tmp_path, monkeypatch)
 
     small = load()
     monkeypatch.setattr(sources, "LARGE_FILE", 0)
-    assert isinstance(load().items, datasets.CachedExamples) and load(response=3).response_width == 3
+    assert isinstance(load().items, cache.CachedExamples) and load(response=3).response_width == 3
     with monkeypatch.context() as patch:
         patch.setattr(datasets, "scan", pytest.fail)
         large = load()

@@ -88,3 +88,11 @@ def test_the_settings_for_text_files_apply_to_a_cached_file_too(tmp_path, monkey
     assert first_prompt(text_columns=("n",), encoding="cp1251") == "я1"
     with pytest.raises(UserError, match=r"a\.csv, line 3: `n` is 'n/a'"):
         first_prompt(encoding="cp1251")
+
+
+def test_a_misspelt_column_is_refused_though_a_mixture_has_cached_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "LARGE_FILE", 0)
+    (tmp_path / "gold.jsonl").write_text(jsonl([row | {"gold": 1} for row in ROWS]))
+    load(train="mix:a=parts/a.jsonl,b=gold.jsonl", columns=("level=gold",))
+    with pytest.raises(UserError, match=r"names `gold`, but parts/a\.jsonl has no such column"):
+        load(train="parts/a.jsonl", columns=("level=gold",))
