@@ -1,16 +1,13 @@
 """Estimates a run's memory per device from array shapes alone, and picks batch sizes that fit.
 
-The figures for the weights, the optimizer state and the KV cache are exact. The figures for activations come
-from formulas fitted to what XLA's GPU compiler allocates, and hold for the largest microbatch that the run
-compiles.
+The figures for activations hold for the largest microbatch that the run compiles.
 """
 
-import collections
 import copy
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -33,18 +30,18 @@ from rlhf_jax.core.update import AdamW, optimized
 from rlhf_jax.data.datasets import Examples
 from rlhf_jax.errors import UserError
 from rlhf_jax.evaluation.evaluate import EvaluationSettings
-from rlhf_jax.models.architecture import Architecture, Params, Recurrence
-from rlhf_jax.models.attention import PLAIN, TILED, tiled
-from rlhf_jax.models.experts import runs_all_experts
+from rlhf_jax.models.architecture import Params
+from rlhf_jax.models.attention import PLAIN
 from rlhf_jax.models.protocol import Model
 from rlhf_jax.models.quantization import Quantized, has_quantized, is_quantized
 from rlhf_jax.models.stream import carried_widths
 from rlhf_jax.networks import Networks
 from rlhf_jax.parallel import hosts, sharding
-from rlhf_jax.rewards import neural
-from rlhf_jax.rewards.neural import ModelReward
+from rlhf_jax.rewards.neural import ROWS, ModelReward
 from rlhf_jax.sampling.rules import GenerationSettings
 from rlhf_jax.sampling.sampler import Layout, queue_length
+from rlhf_jax.tools import footprints
+from rlhf_jax.tools.footprints import itemsize
 
 HEADROOM = 0.8  # temporary arrays may fill this share of the memory left by the weights and optimizer
 OVERESTIMATE = 3  # the largest factor by which temporary memory is assumed to be overestimated
@@ -122,14 +119,9 @@ class Memory:
     trainer: Trainer = field(init=False)
 
     def __post_init__(self) -> None:
-        networks = self.networks
-        self.model = networks.model
-        self.trained = networks.trained_shapes
-        self.processor = networks.processor_shapes
-        self.frozen = networks.frozen_shapes
-        self._copied: dict[Layout, int] = {}
-        # How many copies of the policy run during sampling. NLPO's logits processor may run a second copy.
-        self._policy_copies = 1 + (self.processor.policy_copies if self.processor else 0)
+        self.model, self.trained = self.networks.model, self.networks.trained_shapes
+        self.frozen, self.processor = self.networks.frozen_shapes, self.networks.processor_shapes
+        self._copied: dict[Layout, int] = {}  # the bytes of the policy's copy for sampling
 
     @functools.cached_property
     def roles(self) -> dict[str, int]:
@@ -154,13 +146,11 @@ class Memory:
     @property
     def is_quantized(self) -> bool:
         """True if the policy has quantised matrices, which the sampler neither merges nor concatenates."""
-        return has_quantized(
-            self.networks.roles.params(next(iter(self.networks.roles)), self.frozen, self.trained)
-        )
+        return has_quantized(self.networks.roles.params("policy", self.frozen, self.trained))
 
     def on_one_host(self) -> AbstractContextManager:
         """Returns a context manager that sets a one-host mesh, since reward models run on each host alone."""
-        sizes, count = tuple(map(sharding.axis_size, sharding.AXES)), self.hardware.hosts
+        sizes, count = sharding.current_shape(), self.hardware.hosts
         return sharding.abstract_mesh(sizes if count == 1 else (1, math.prod(sizes) // count, 1))
 
     # Choosing batch sizes
@@ -170,9 +160,7 @@ class Memory:
         """Each phase's batch size: the user's setting, or else the largest useful power of two that fits."""
         rollout, most = (self.train.rollout_microbatch_size, CPU_ROLLOUT), self._most_responses
         reward = [
-            self._largest(
-                functools.partial(self.reward, x), 2 * most, x.has_fixed_rows and x.rows, neural.ROWS
-            )
+            self._largest(functools.partial(self.reward, x), 2 * most, x.has_fixed_rows and x.rows, ROWS)
             for x in self.reward_models
         ]
         cpu_rows = min(max(CPU_TOKENS // max(self.shape.response, 1), 4), CPU_MICROBATCH)
@@ -187,17 +175,20 @@ class Memory:
         phase = functools.partial(self.sample, layout)
         return layout, self._largest(phase, self._most_responses, given, CPU_ROLLOUT)
 
+    def _layout(self) -> Layout:
+        """Returns the fastest weight layout for sampling that fits in memory, or else the most compact."""
+        count, merge = sharding.axis_size(sharding.AXES), not self.is_quantized
+        # Concatenating weight matrices saves kernel launches, which helps only on accelerators.
+        layouts = [Layout(1, merge=True, join=True)] if merge and sharding.platform() != "cpu" else []
+        for tensor in (n for n in range(1, count + 1) if count % n == 0):
+            layouts += [Layout(tensor, merge=merge), Layout(tensor)]
+        rows = self.train.rollout_microbatch_size or FEWEST_ROWS
+        return next((x for x in layouts if self.fits(self.sample(x, rows))), Layout())
+
     def _largest(self, phase: Callable[[int], Phase], needed: int, given: int | None, cpu_limit: int) -> int:
         on_cpu = sharding.platform() == "cpu"
         powers = [2**n for n in range((needed - 1).bit_length() + 1) if not on_cpu or 2**n <= cpu_limit]
         return given or max((n for n in powers if self.fits(phase(n))), default=1)
-
-    @property
-    def _most_responses(self) -> int:
-        """Evaluation and beam search may need more responses per prompt than training does."""
-        evaluated = self.evaluation.group(training=1)
-        group = max(self.shape.group, self.generation.beams, self.evaluation.beams or 1, evaluated)
-        return self.shape.prompts * group
 
     def fits(self, phase: Phase) -> bool:
         return phase.state + (phase.total - phase.state) / HEADROOM <= self.hardware.capacity
@@ -252,30 +243,14 @@ class Memory:
         phase = memory.update(1) if trained else memory.measure(1)
         return phase.state + (phase.total - phase.state) / OVERESTIMATE
 
-    def _layout(self) -> Layout:
-        """Returns the fastest weight layout for sampling that fits in memory, or else the most compact."""
-
-        def layouts() -> Iterator[Layout]:
-            count = sharding.axis_size(sharding.AXES)
-            merge = not self.is_quantized
-            # Concatenating weight matrices saves kernel launches, which helps only on accelerators.
-            if merge and sharding.platform() != "cpu":
-                yield Layout(1, merge=True, join=True)
-            for tensor in (n for n in range(1, count + 1) if count % n == 0):
-                yield from (Layout(tensor, merge=merge), Layout(tensor))
-
-        rows = self.train.rollout_microbatch_size or FEWEST_ROWS
-        return next((x for x in layouts() if self.fits(self.sample(x, rows))), Layout())
-
     # Memory estimates for each phase of a run
 
     def phases(self) -> dict[str, Phase]:
         sizes, trained = self.sizes, sharding.device_bytes(self.trained)
         # While a resumed run loads its checkpoint, it also holds a copy of the initial trainable weights.
         # Before that, each frozen matrix is on the devices in float32 while it is quantised.
-        matrices = _quantized([self.frozen, *(x.shapes for x in self.reward_models)])
-        quantizing = max((_matrix_bytes(path, x, 4) for path, x in matrices.items()), default=0)
-        phases = {"load": Phase(self.state, max(trained, quantizing))}
+        quantized = footprints.quantized_sizes([self.frozen, *(x.shapes for x in self.reward_models)])
+        phases = {"load": Phase(self.state, max(trained, 4 * max(quantized.values(), default=0)))}
         if self.algorithm.online:
             phases["sample"] = self.sample(sizes.layout, sizes.sample)
         microbatchers = self.trainer.microbatchers
@@ -296,30 +271,24 @@ class Memory:
         return max(exported, key=lambda x: math.prod(x.shape))
 
     def sample(self, layout: Layout, limit: int) -> Phase:
-        arch, prompt = self.model.arch, self.shape.prompt
-        weights, response = self._sampling_weights(layout), self.generation.max_new_tokens
+        model, arch, base = self.model, self.model.arch, self.frozen["base"]
+        prompt, response = self.shape.prompt, self.generation.max_new_tokens
         (prompts, rows), tensor = self.decoded_together(layout, limit), layout.mesh_shape[-1]
+        if layout not in self._copied:
+            policy = self.networks.roles.params("policy", self.frozen, self.trained)
+            self._copied[layout] = footprints.sampling_copy(model, layout, policy)
+        copies = 1 + (self.processor.policy_copies if self.processor else 0)  # NLPO may run a second policy
         # A decoder-only model does not prefill the prompt's last token: the first decoding step reads it.
-        cached = prompt if arch.encoder else prompt - 1
-
-        def keys_values(block: Architecture) -> int:
-            heads = block.kv_heads // tensor if block.kv_heads % tensor == 0 else block.kv_heads
-            return 2 * (prompts * cached + rows * response) * heads * block.head_dim * _itemsize(self.model)
-
-        cache = self._policy_copies * sum(
-            (prompts + rows) * _state_bytes(self.model, x.recurrence, tensor)
-            if x.recurrence
-            else keys_values(x)
-            for x in arch.blocks
-        )
+        cached = prompts * (prompt if arch.encoder else prompt - 1) + rows * response
+        cache = copies * footprints.cache(model, prompts + rows, cached, tensor)
         if self.processor and self.processor.masks_tokens:
             cache += self._on_device * response * arch.vocab_size // 8
         with sharding.abstract_mesh(layout.mesh_shape):
-            prefill = self._block(self.model, prompts * prompt, prompt) + self._scratch(prompts * prompt)
-            weights = weights * self._policy_copies + self._dequantized(self.frozen["base"])
+            tokens = prompts * prompt
+            prefill = self._block(model, tokens, prompt) + footprints.scratch(model, tokens)
+            weights = copies * self._copied[layout] + footprints.dequantized(model, base)
         step = rows * 4 * (4 * arch.vocab_size + 3 * arch.heads * (prompt + response))
-        gathering = self._gathered(self.frozen["base"]) // tensor
-        return Phase(self.state, weights, cache, max(prefill, step, gathering))
+        return Phase(self.state, weights, cache, max(prefill, step, footprints.gathered(base) // tensor))
 
     def decoded_together(self, layout: Layout, limit: int) -> tuple[int, int]:
         """Returns how many prompts and how many KV cache rows a device holds during decoding."""
@@ -336,10 +305,9 @@ class Memory:
         return self._measure(self._microbatch(self._on_device, limit))
 
     def _measure(self, rows: int) -> Phase:
-        one_pass = max(
-            self._block(x.model, self._tokens(rows), self._length) for x in self.networks.roles.values()
-        )
-        one_pass += self._scratch(self._tokens(rows))
+        tokens = self._tokens(rows)
+        one_pass = max(self._block(x.model, tokens, self._length) for x in self.networks.roles.values())
+        one_pass += footprints.scratch(self.model, tokens)
         if images := self.images:
             patches = images.tower.side**2
             one_pass = max(one_pass, self._block(images.encoder, images.tiles_per_device * patches, patches))
@@ -367,16 +335,15 @@ class Memory:
         # `teachers` are frozen models, such as distillation's teacher, but not the reference model.
         teachers = [x for name, x in roles.items() if name == x.base != "reference"]
         block = max(self._block(x, tokens, self._length) for x in (self.model, *(x.model for x in teachers)))
+        block += footprints.scratch(self.model, tokens)
         # Each trained head needs its logits and their gradient. A frozen teacher model needs only its logits.
         copies = 2 * heads + len(teachers)
-        total = self._batch() + max(
-            2 * (block + self._scratch(tokens)) + table, copies * (self._logits(rows) + table)
-        )
+        total = self._batch() + max(2 * block + table, copies * (self._logits(rows) + table))
         for role in (roles[name] for name in weights if not roles[name].trunk):
             model, arch = role.model, role.model.arch
             blocks = arch.layers - (role.depth or 0)
             blocks += arch.encoder.layers if arch.encoder and role.depth is None else 0
-            inputs = tokens * arch.width * _itemsize(model)  # remat keeps only each block's input
+            inputs = tokens * arch.width * itemsize(model)  # remat keeps only each block's input
             total += blocks * (inputs if model.remat else self._block(model, tokens, self._length))
         # Count the gradients twice: their running sum, plus one microbatch's gradients or the weight update.
         gradients = 2 * sharding.device_bytes(weights)
@@ -393,6 +360,12 @@ class Memory:
     def _on_device(self) -> int:
         """The number of responses that each device handles in one training step."""
         return math.ceil(self.shape.prompts * self.shape.group / sharding.axis_size(sharding.ROWS))
+
+    @property
+    def _most_responses(self) -> int:
+        """Evaluation and beam search may need more responses per prompt than training does."""
+        beams = max(self.generation.beams, self.evaluation.beams or 1)
+        return self.shape.prompts * max(self.shape.group, beams, self.evaluation.group(training=1))
 
     @property
     def _minibatch(self) -> int:
@@ -415,13 +388,6 @@ class Memory:
         prompts = math.ceil(rows / self.shape.group) if shared else rows
         return prompts * self.shape.prompt + rows * self.shape.response
 
-    def _sampling_weights(self, layout: Layout) -> int:
-        """Returns the bytes of the extra copy of the policy's weights that sampling with `layout` needs."""
-        if layout not in self._copied:
-            params = self.networks.roles.params("policy", self.frozen, self.trained)
-            self._copied[layout] = _copied_bytes(self.model, layout, params)
-        return self._copied[layout]
-
     def _logits(self, rows: int) -> int:
         """Returns the bytes of one chunk of logits."""
         tokens, chunk = rows * self.shape.response, self.train.logits_chunk
@@ -431,26 +397,10 @@ class Memory:
     def _block(self, model: Model, tokens: int, length: int) -> int:
         """Returns the bytes of one block's activations. Unfused attention adds its scores in float32."""
         arch, lora = model.arch, bool(self.networks.settings.lora_rank)
-        widths = max(_block_width(x, lora) for x in set(arch.blocks)) * _itemsize(model)
-        is_plain = model.attention == PLAIN or (
-            arch.causal and self.images and self.images.tower.bidirectional
-        )
+        widths = max(footprints.block_width(x, lora) for x in set(arch.blocks)) * itemsize(model)
+        has_bidirectional_images = arch.causal and self.images and self.images.tower.bidirectional
+        is_plain = model.attention == PLAIN or has_bidirectional_images
         return tokens * (widths + 8 * arch.heads * length if is_plain else widths)
-
-    def _scratch(self, tokens: int) -> int:
-        """Returns the bytes that a block of the policy needs while it runs, but does not keep."""
-        arch = self.model.arch
-        total = tokens * arch.layers * arch.layer_inputs * _itemsize(self.model)
-        if self.model.attention == TILED:  # float32 sums of the outputs, and a tile's scores and weights
-            tile = tiled.TILE if sharding.platform() == "cpu" else tiled.ACCELERATOR_TILE
-            head_dim = max(block.head_dim for block in arch.blocks)
-            total += 2 * 4 * arch.heads * (tokens * head_dim + min(tile, tokens) ** 2)
-        if (experts := arch.experts) and sharding.platform() != "tpu":
-            count = math.ceil(experts.count / sharding.axis_size("tensor"))
-            # Either every expert has an output for every token, or two tiles per expert copy its 3 matrices.
-            outputs, copies = tokens * (arch.width + 2 * experts.width), 2 * 3 * arch.width * experts.width
-            total += count * (outputs if runs_all_experts(tokens) else copies) * _itemsize(self.model)
-        return total
 
     def _cast(self) -> int:
         """Returns the bytes of the trained weights' 16-bit copy, or 0 if the model computes in float32."""
@@ -460,14 +410,13 @@ class Memory:
         """Returns the bytes of a batch's large arrays: frozen layers' outputs, images, and `batch.extras`."""
         bases = {role.base: role for role in self.networks.roles.values()}
         activations = self._tokens(self._on_device) * sum(
-            (x.model.arch.width + sum(carried_widths(x.model.arch, x.depth).values())) * _itemsize(x.model)
+            (x.model.arch.width + sum(carried_widths(x.model.arch, x.depth).values())) * itemsize(x.model)
             for x in bases.values()
             if x.depth is not None
         )
         if self.images:  # every device gets those of the whole batch
-            activations += (
-                self.shape.prompts * self.shape.prompt * self.model.arch.width * _itemsize(self.model)
-            )
+            tokens = self.shape.prompts * self.shape.prompt
+            activations += tokens * self.model.arch.width * itemsize(self.model)
         return activations + self._on_device * self._extras
 
     @functools.cached_property
@@ -492,71 +441,9 @@ class Memory:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)) // group
 
     def _layer_copies(self, params: Params) -> int:
-        return self._gathered(params) + self._dequantized(params)
-
-    def _dequantized(self, params: Params) -> int:
-        """Returns the bytes of one layer's quantised matrices once they are in the compute dtype."""
-        size = functools.partial(_matrix_bytes, itemsize=_itemsize(self.model), without="fsdp")
-        by_layer: dict[str, int] = collections.defaultdict(int)
-        for path, matrix in _quantized(params).items():
-            by_layer[path.rsplit("/", 3)[0]] += size(path, matrix)  # drops `attention/query/weight`
-        return max(by_layer.values(), default=0)
-
-    def _gathered(self, params: Params) -> int:
-        """Returns the bytes that FSDP gathers at once: the layer in use and one that is prefetched."""
-        sizes = sorted(sharding.device_bytes({name: part}, without="fsdp") for name, part in params.items())
-        return sum(sizes[-2:]) if sharding.axis_size("fsdp") > 1 else 0
-
-
-def _block_width(arch: Architecture, lora: bool) -> int:
-    """Estimates how many activation values one transformer block holds per token.
-
-    A dense block holds 10 x the model width, plus 2 x the MLP width (3 x with LoRA). In a mixture of experts,
-    each expert may process twice its share of tokens. A recurrent block adds float32 copies of its inputs.
-    """
-    mlp = (2 + lora) * arch.mlp_width
-    if experts := arch.experts:
-        mlp = 2 * experts.per_token * (arch.width + experts.width) + (mlp if experts.shared else 0)
-    return 10 * arch.width + mlp + (8 * sum(arch.recurrence.widths) if arch.recurrence else 0)
-
-
-def _state_bytes(model: Model, sizes: Recurrence, tensor: int) -> int:
-    heads = sizes.value_heads // tensor if sizes.value_heads % tensor == 0 else sizes.value_heads
-    convolution = (sizes.convolution - 1) * sum(sizes.widths) * _itemsize(model)
-    return 4 * heads * sizes.key_dim * sizes.value_dim + convolution
-
-
-def _copied_bytes(model: Model, layout: Layout, params: Params) -> int:
-    before = _by_path(params)
-    convert = functools.partial(model.decoding_weights, merge=layout.merge, join=layout.join)
-    after = _by_path(jax.eval_shape(convert, params))
-    held = {path: (x.dtype, sharding.device_bytes({path: x})) for path, x in before.items()}
-    merged = {path.replace("lora_a", "weight") for path in before.keys() - after.keys()}
-    with sharding.abstract_mesh(layout.mesh_shape):
-        needed = {
-            path: (x.dtype, sharding.device_bytes({path: x}, without="fsdp")) for path, x in after.items()
-        }
-    return sum(x[1] for path, x in needed.items() if path in merged or held.get(path) != x)
-
-
-def _by_path(params: Params) -> dict[str, jax.ShapeDtypeStruct]:
-    return {sharding.path_name(path): x for path, x in jax.tree.leaves_with_path(params)}
-
-
-def _quantized(tree: Params | list[Params]) -> dict[str, Quantized]:
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_quantized)
-    return {sharding.path_name(path): x for path, x in leaves if is_quantized(x)}
-
-
-def _matrix_bytes(path: str, matrix: Quantized, itemsize: int, without: str | None = None) -> int:
-    """Returns a device's bytes of a quantised matrix when each of its weights takes `itemsize` bytes."""
-    return itemsize * sharding.device_bytes({path: jax.ShapeDtypeStruct(matrix.shape, jnp.int8)}, without)
+        return footprints.gathered(params) + footprints.dequantized(self.model, params)
 
 
 def _per_chunk(rows: int, limit: int) -> int:
     """Splits `rows` evenly into the fewest chunks of at most `limit` rows, and returns the chunk size."""
     return math.ceil(rows / math.ceil(rows / limit))
-
-
-def _itemsize(model: Model) -> int:
-    return jnp.dtype(model.dtype).itemsize

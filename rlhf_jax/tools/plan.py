@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +18,11 @@ from jax.sharding import Mesh, NamedSharding
 from rlhf_jax.arrays.batch import Batch, Sequences
 from rlhf_jax.core.online import generate
 from rlhf_jax.core.pipeline import outgoing
-from rlhf_jax.core.trainer import Trainer
 from rlhf_jax.core.update import initial_state, update
 from rlhf_jax.evaluation.forward import forward_evaluator
 from rlhf_jax.models.quantization import Quantized, is_quantized, quantize
 from rlhf_jax.parallel import sharding
-from rlhf_jax.parallel.compiler import Handler, PyTree
+from rlhf_jax.parallel.compiler import PyTree
 from rlhf_jax.sampling.decode import DECODE
 from rlhf_jax.tools.dry_run import batch_shapes, state_shapes
 from rlhf_jax.tools.gpus import CannotCompile, cudnn_without_a_gpu
@@ -40,43 +39,37 @@ def make_plan(memory: Memory, target: Target, display: Display) -> Plan:
     """Shows the estimate, any figures of the compiler, and whether the run fits. Returns the same."""
     networks = memory.networks
     if target.device:
-        kind, dtype = target.device.device_kind, np.dtype(networks.model.dtype).name
-        count = sharding.axis_size(sharding.AXES)
-        precision = f"{dtype}{networks.describe_quantization()}"
-        display.say(f"For {count} x {kind}, in {precision}, with {networks.describe_attention()}")
+        devices = f"{sharding.axis_size(sharding.AXES)} x {target.device.device_kind}"
+        precision = np.dtype(networks.model.dtype).name + networks.describe_quantization()
+        display.say(f"For {devices}, in {precision}, with {networks.describe_attention()}")
     show_estimate(memory, display)
-    phases: dict[str, dict] = {
-        name: {"peak_bytes": None, "estimated_bytes": phase.total, "compile_seconds": None}
-        for name, phase in memory.phases().items()
-    }
     try:
         programs = _compiled(memory, target, display)
     except CannotCompile as error:
         display.say(f"The compiler's figures are left out, as {error}.", "yellow")
         programs = {}
+    phases: dict[str, dict] = {}
     rows = []
-    for name, phase in phases.items() if programs else ():
-        peak, seconds = max(x.peak_bytes for x in programs[name]), sum(x.seconds for x in programs[name])
-        phase.update(peak_bytes=peak, compile_seconds=round(seconds, 1))
-        rows.append([name, gb(peak), gb(phase["estimated_bytes"]), f"{seconds:.0f}"])
+    for name, phase in memory.phases().items():
+        phases[name] = {"peak_bytes": None, "estimated_bytes": phase.total, "compile_seconds": None}
+        if programs:
+            peak, seconds = max(x.peak_bytes for x in programs[name]), sum(x.seconds for x in programs[name])
+            phases[name].update(peak_bytes=peak, compile_seconds=round(seconds, 1))
+            rows.append([name, gb(peak), gb(phase.total), f"{seconds:.0f}"])
     if rows:
-        display.table(
-            "Compiled, per device", ["phase", "peak GB", "estimated GB", "seconds to compile"], rows
-        )
+        header = ["phase", "peak GB", "estimated GB", "seconds to compile"]
+        display.table("Compiled, per device", header, rows)
     decodes = "sample" in programs and ON_SAMPLER not in programs
     decode = _decoding_cost(memory, programs["sample"][0], display) if decodes else None
 
-    peak, capacity = max(x["peak_bytes"] or x["estimated_bytes"] for x in phases.values()), _capacity(target)
+    peak = max(x["peak_bytes"] or x["estimated_bytes"] for x in phases.values())
+    capacity = int(target.hardware.capacity) if math.isfinite(target.hardware.capacity) else None
     fits = capacity is None or peak <= capacity
     if capacity:
         source, verdict = "compiled" if programs else "estimated", "fits" if fits else "does not fit"
         room = f"the {gb(capacity)} GB that JAX may use on each device"
         display.say(f"The {source} peak of {gb(peak)} GB {verdict} {room}.", "bold")
     return {"fits": fits, "capacity_bytes": capacity, "phases": phases, "decode": decode}
-
-
-def _capacity(target: Target) -> int | None:
-    return int(target.hardware.capacity) if math.isfinite(target.hardware.capacity) else None
 
 
 def _compiled(memory: Memory, target: Target, display: Display) -> dict[str, list["Compiled"]]:
@@ -87,15 +80,8 @@ def _compiled(memory: Memory, target: Target, display: Display) -> dict[str, lis
         return {}
     if memory.state > target.hardware.capacity:
         raise CannotCompile("the weights and the optimizer's state alone do not fit")
-    own = memory if isinstance(memory, PipelineMemory) and memory.options.devices else None
     try:
-        return compile_phases(
-            memory.trainer,
-            memory,
-            target.mesh(),
-            lambda phase: display.say(f"Compiled a program for: {phase}"),
-            target.mesh(own.sampler_shape) if own else None,
-        )
+        return compile_phases(memory, target.gpus, display)
     except jax.errors.JaxRuntimeError as error:
         reason = str(error).strip().partition("\n")[0][:300]
         raise CannotCompile(f"JAX {jax.__version__} failed to compile for this GPU ({reason})") from error
@@ -103,9 +89,8 @@ def _compiled(memory: Memory, target: Target, display: Display) -> dict[str, lis
 
 def show_estimate(memory: Memory, display: Display) -> None:
     sizes, phases = memory.sizes, memory.phases()
-    mesh = sharding.current_shape()
     lengths = f"prompts of {memory.shape.prompt} tokens and responses of {memory.shape.response}"
-    display.say(f"On a (data, fsdp, tensor) mesh of {mesh}, with {lengths}")
+    display.say(f"On a (data, fsdp, tensor) mesh of {sharding.current_shape()}, with {lengths}")
     roles = [[name, gb(size)] for name, size in memory.roles.items() if size]
     display.table("State per device, in GB (exact)", ["role", "size"], roles)
     max_rows, layout = sizes._asdict() | {"reward": max(sizes.reward, default="")}, sizes.layout
@@ -152,22 +137,21 @@ class Compiled(NamedTuple):
 
 
 def compile_phases(
-    trainer: Trainer,
-    memory: Memory,
-    mesh: Mesh,
-    on_compiled: Callable[[str], None],
-    sampler_mesh: Mesh | None = None,
+    memory: Memory, devices: Sequence[jax.Device], display: Display
 ) -> dict[str, list[Compiled]]:
     """Compiles the jitted functions of each phase of a run (sampling, update, ...) at full sequence length.
 
-    `mesh.abstract_mesh` must be the current mesh. `sampler_mesh` has the sampler's own devices, if any.
+    The first `devices` train, in the shape of the current mesh. A sampler with its own devices gets the last.
     """
     networks, hosts = memory.networks, memory.hardware.hosts
+    # Episodes need the host between turns, so compile for single turns.
+    trainer = dataclasses.replace(memory.trainer, episodes=None)
+    mesh = sharding.mesh_of(devices[: sharding.axis_size(sharding.AXES)], sharding.current_shape())
     shapes = state_shapes(trainer, memory.trained), memory.frozen, networks.loaded_shapes(), memory.trained
     with jax.set_mesh(mesh):
         state, frozen, loaded, trained = sharding.abstract(shapes)
         in_flight = sharding.abstract(memory.in_flight if isinstance(memory, PipelineMemory) else ())
-    host_mesh = mesh if hosts == 1 else sharding.mesh_of(list(mesh.devices.flat)[: mesh.size // hosts])
+    host_mesh = mesh if hosts == 1 else sharding.mesh_of(devices[: mesh.size // hosts])
     with jax.set_mesh(host_mesh):
         reward_weights = [sharding.abstract(model.shapes) for model in memory.reward_models]
         host_weights = reward_weights, sharding.abstract(memory.images and memory.images.shapes)
@@ -194,7 +178,7 @@ def compile_phases(
         new_outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
         peak = _device_bytes((resident, args)) + stats.temp_size_in_bytes + new_outputs
         phases.setdefault(phase, []).append(Compiled(program, peak, time.perf_counter() - started))
-        on_compiled(phase)
+        display.say(f"Compiled a program for: {phase}")
         return program.out_info
 
     def jit_like(fn: Callable, outputs: PyTree) -> jax.stages.Wrapped:
@@ -209,23 +193,29 @@ def compile_phases(
     make_state = functools.partial(initial_state, trainer)
     compile_("load", jit_like(make_state, state), trained, resident=(frozen, host_weights))
 
-    # Episodes need the host between turns, so compile for single turns.
-    trainer = dataclasses.replace(trainer, episodes=None)
     rows = blank_rows(memory)
     with trainer.compiler.dry_run(compile_):
         if not trainer.algorithm.online:
             forward_evaluator(trainer).measure(frozen, state.trained, rows, 0)
         batch = batch_shapes(trainer, frozen, state, rows, key)
-        if sampler_mesh:
-            base, _ = trainer.roles.for_sampling(frozen, state.trained)
+    during_update = functools.partial(compile_, resident=(frozen, host_weights, in_flight[1:]))
+    with trainer.compiler.dry_run(during_update):
+        update(trainer, frozen, state, batch, key, step=0)
+
+    if isinstance(memory, PipelineMemory) and (count := memory.options.devices):
+        # The weights are sent to the sampler's own devices, which hold one copy for each batch in flight.
+        sampler_mesh = sharding.mesh_of(devices[-count:], memory.sampler_shape)
+        base, _ = trainer.roles.for_sampling(frozen, state.trained)
+        with trainer.compiler.dry_run(compile_):
             for weights in filter(jax.tree.leaves, (base, in_flight[-1])):
                 outgoing(trainer, weights, mesh, sampler_mesh)
-    with trainer.compiler.dry_run(
-        functools.partial(compile_, resident=(frozen, host_weights, in_flight[1:]))
-    ):
-        update(trainer, frozen, state, batch, key, step=0)
-    if sampler_mesh and isinstance(memory, PipelineMemory):
-        _compile_own_sampler(memory, sampler_mesh, rows, compile_)
+        with sharding.abstract_mesh(memory.sampler_shape), jax.set_mesh(sampler_mesh):
+            sent, *waiting = sharding.abstract([memory.sent[0], *[memory.sent[1]] * len(in_flight)])
+        on_sampler = functools.partial(compile_, ON_SAMPLER, resident=waiting, on=sampler_mesh)
+        trainer = dataclasses.replace(trainer, sampler=memory.own_sampler)
+        with trainer.compiler.dry_run(lambda _, *args: on_sampler(*args)):
+            generate(trainer, trainer.roles.policy(sent, waiting[0]), rows, key, 0)
+
     resident = state, frozen, host_weights, in_flight, batch.frozen_activations
     compile_reward = functools.partial(compile_, resident=resident, on=host_mesh)
     for model, params in zip(memory.reward_models, reward_weights, strict=True):
@@ -239,17 +229,6 @@ def compile_phases(
     tensor = next(x for x in leaves if type(x) is type(like) and x.shape == like.shape)
     compile_("export", jax.jit(exported, out_shardings=NamedSharding(mesh, jax.P())), tensor)
     return phases
-
-
-def _compile_own_sampler(memory: PipelineMemory, mesh: Mesh, rows: Batch, compile_: Handler) -> None:
-    trainer = dataclasses.replace(memory.trainer, episodes=None, sampler=memory.own_sampler)
-    with sharding.abstract_mesh(mesh.axis_sizes), jax.set_mesh(mesh):
-        frozen, *waiting = sharding.abstract([memory.sent[0], *[memory.sent[1]] * len(memory.in_flight)])
-    on_sampler = functools.partial(compile_, ON_SAMPLER, resident=waiting, on=mesh)
-    with trainer.compiler.dry_run(lambda _, *args: on_sampler(*args)):
-        generate(
-            trainer, trainer.roles.policy(frozen, waiting[0]), rows, jax.eval_shape(jax.random.key, 0), 0
-        )
 
 
 def blank_rows(memory: Memory) -> Batch:

@@ -17,47 +17,30 @@ import traceback
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax.arrays.batch import Metrics, Sequences
+from rlhf_jax.arrays.batch import Metrics
 from rlhf_jax.config import base_config
 from rlhf_jax.config.fields import override
 from rlhf_jax.core.algorithm import Term
 from rlhf_jax.errors import UserError
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
-from rlhf_jax.models import attention
-from rlhf_jax.models.architecture import Architecture, Params, Rotary
-from rlhf_jax.models.precision import compute_dtype, has_bfloat16
-from rlhf_jax.models.quantization import (
-    BLOCK,
-    FORMATS,
-    LEVELS,
-    Quantized,
-    can_quantize,
-    is_quantized,
-    quantize,
-)
-from rlhf_jax.models.transformer import Transformer
-from rlhf_jax.parallel.sharding import path_name
 from rlhf_jax.policy import Policy
 from rlhf_jax.run.train import train
+from rlhf_jax.tools import model_checks
+from rlhf_jax.tools.model_checks import CAUSAL, Result, fastest_dtype, random_model, relative_error, within
 
 # The packages whose versions are reported: JAX, its plugins and device libraries, and the main dependencies.
 PACKAGES = r"rlhf.jax|jax(lib|.*plugin)?|libtpu|nvidia.cudnn.cu\d+|flax|optax|orbax.checkpoint|transformers"
-Result = dict[str, Any]
 VERDICTS = {True: "passed", False: "FAILED", None: "does not apply"}
 
 
 def run(folder: Path) -> bool:
-    """Runs the self-test, writes `selftest.json` in `folder` and prints a summary.
-
-    Returns True if it passed.
-    """
+    """Runs the self-test, writes `selftest.json` in `folder`, prints a summary, and returns the verdict."""
     if jax.process_count() > 1:
         raise UserError("The self-test checks one host, but JAX is connected to several. Run it on one host.")
     file = folder / "selftest.json"
@@ -93,17 +76,11 @@ def _attempt(part: Callable[[Path], Result], scratch: Path) -> Result:
     except Exception as error:
         traceback.print_exc()
         result = {"passed": False, "message": f"{type(error).__name__}: {error}"}
-    message = " ".join(_without_paths(result["message"]).split())[:500]
-    return result | {"message": message, "seconds": round(time.perf_counter() - started, 1)}
-
-
-def _without_paths(text: str) -> str:
-    """Replaces file paths in `text` by `<path>`, since they reveal user and project names.
-
-    The home folder is removed first, because the pattern for paths would stop at a space in its name.
-    """
-    text = text.replace(f"{Path.home()}/", "/")
-    return re.sub(r"(?<![\w)\]])(?:/|[A-Z]:\\)[^\s'\"]+", "<path>", text)
+    # File paths would reveal user and project names. The home folder is removed first, because the pattern
+    # for paths would stop at a space in its name.
+    message = result["message"].replace(f"{Path.home()}/", "/")
+    message = " ".join(re.sub(r"(?<![\w)\]])(?:/|[A-Z]:\\)[^\s'\"]+", "<path>", message).split())
+    return result | {"message": message[:500], "seconds": round(time.perf_counter() - started, 1)}
 
 
 def _machine() -> dict[str, str]:
@@ -119,7 +96,7 @@ def _machine() -> dict[str, str]:
     }
 
 
-# Short training runs
+# Checks that train
 
 QUIET = {"log": {"quiet": True, "tensorboard": False}, "evaluation.before": False}
 
@@ -150,22 +127,6 @@ def metrics_of(
     return steps
 
 
-def fastest_dtype() -> str:
-    return "bfloat16" if has_bfloat16() and not _on_cpu() else "float32"
-
-
-# Correctness checks
-
-# The test models have four query heads and two KV heads, with a head size that fused attention supports.
-CAUSAL = "tiny-random:llama,hidden_size=128,head_dim=64"
-WINDOWED = "tiny-random:mistral,hidden_size=128,head_dim=64,sliding_window=12"
-# Each test prompt has two responses. Some lengths are below the attention kernels' block size of 128, and
-# some are above it.
-_random = np.random.default_rng(0)
-PROMPTS = [_random.integers(256, size=n).tolist() for n in (270, 100, 1)]
-_LENGTHS = ((140, 9), (1, 60), (30, 129))
-RESPONSES = [[_random.integers(256, size=n).tolist() for n in pair] for pair in _LENGTHS]
-
 # A toy task for PPO. For the prompt ":a", a response is rewarded if its first token id is in the lower half
 # of the vocabulary. For "::b", the id must be in the upper half.
 CUES = [{"prompt": ":a", "high": False}, {"prompt": "::b", "high": True}] * 32
@@ -180,39 +141,12 @@ PPO = {
 }
 
 
-def plain_attention(_: Path) -> Result:
-    with jax.default_matmul_precision("highest"):
-        error = np.max([_error_from_numpy(name) for name in (CAUSAL, WINDOWED)])
-    return _within(error, 1e-4, "Logits differ from NumPy's")
-
-
-def float32_products(_: Path) -> Result:
-    """Checks that float32 matmuls use full precision by default. TF32 or bfloat16 would fail the check."""
-    return _within(_error_from_numpy(CAUSAL), 1e-4, "At the default precision, logits differ from float64")
-
-
-def fused_attention(_: Path) -> Result:
-    """Compares fused attention with plain attention. The tolerance is wide, as the model runs in 16 bits."""
-    errors, dtype = [], compute_dtype("auto")
-    for name in (CAUSAL, WINDOWED):
-        arch, params = _model(name)
-        kernel, reason = attention.choose("auto", arch, dtype)
-        # Having no fused kernel is a failure only on a device that should support one.
-        if kernel == "tiled" and fastest_dtype() == "bfloat16":
-            return {"passed": False, "message": f"Training uses tiled attention: {reason}."}
-        fused, plain = (
-            _logits_and_gradients(Transformer(arch, dtype, attention=x), params) for x in (kernel, "plain")
-        )
-        errors += jax.tree.leaves(jax.tree.map(_relative_error, fused, plain))
-    return _within(np.max(errors), 0.08, f"Logits and gradients with {kernel} differ from plain attention's")
-
-
 def sampler_against_trainer(scratch: Path) -> Result:
     """Checks that the sampler's log-probs match the trainer's, using all devices.
 
     Two steps are run, so that the check also fails if the sampler does not get the updated weights.
     """
-    export(Pretrained(CAUSAL), jax.device_put(_model(CAUSAL)[1]), scratch / "model")
+    export(Pretrained(CAUSAL), jax.device_put(random_model(CAUSAL)[1]), scratch / "model")
     fields = {
         "algorithm": "grpo",
         "model": {"name": str(scratch / "model"), "dtype": "auto"},
@@ -223,13 +157,7 @@ def sampler_against_trainer(scratch: Path) -> Result:
     }
     rows = [{"prompt": "Pack my box with five dozen jugs."[: 1 + 4 * i], "high": True} for i in range(8)]
     gap = np.max([x["sampler_gap"] for x in metrics_of(scratch / "sampler", fields, rows, _cued, until=2)])
-    return _within(gap, 0.05, "In 16 bits, sampler and trainer log-probs differ, in nats per token,")
-
-
-def quantized_weights(_: Path) -> Result:
-    """Checks the logits of NF4 and int8 models against the NumPy model on weights that NumPy rounded."""
-    error = np.max([_error_from_numpy(CAUSAL, format) for format in FORMATS])
-    return _within(error, 1e-3, "With quantised weights, logits differ from NumPy's")
+    return within(gap, 0.05, "In 16 bits, sampler and trainer log-probs differ, in nats per token,")
 
 
 def float16_training(scratch: Path) -> Result:
@@ -246,9 +174,8 @@ def float16_training(scratch: Path) -> Result:
     if not steps[0][0]["overflows"]:
         return {"passed": False, "message": "A gradient beyond float16's range was not noticed."}
     half, full = (np.array([[x["loss"], x["grad_norm"]] for x in run]) for run in steps)
-    return _within(
-        abs(half / full - 1).max(), 0.02, "In float16, the loss and gradient differ from float32's"
-    )
+    error = abs(half / full - 1).max()
+    return within(error, 0.02, "In float16, the loss and gradient differ from float32's")
 
 
 def ppo_learns(scratch: Path) -> Result:
@@ -264,9 +191,7 @@ def all_devices_against_one(scratch: Path) -> Result:
         return {"passed": None, "message": "There is only one device."}
     mesh = {"mesh.fsdp": None, "mesh.tensor": 2 if count % 4 == 0 else 1}
     steps = metrics_of(scratch / "sharded", PPO | mesh, CUES, _cued, until=2)
-    return _within(
-        _error_from_uninterrupted(steps, scratch), 0.01, f"PPO's metrics on {count} devices and on 1 differ"
-    )
+    return _like_uninterrupted(steps, scratch, 0.01, f"PPO's metrics on {count} devices and on 1 differ")
 
 
 def save_and_resume(scratch: Path) -> Result:
@@ -279,74 +204,20 @@ def save_and_resume(scratch: Path) -> Result:
     steps = metrics_of(scratch / "resumed", fields, CUES, _cued, until=4)
     if steps[0]["step"] != 3:
         return {"passed": False, "message": f"The run resumed at step {steps[0]['step']}, not at step 3."}
-    return _within(
-        _error_from_uninterrupted(steps, scratch), 0, "Metrics of resumed and uninterrupted runs differ"
-    )
+    return _like_uninterrupted(steps, scratch, 0, "Metrics of resumed and uninterrupted runs differ")
 
 
 CHECKS = (
-    plain_attention,
-    float32_products,
-    fused_attention,
+    model_checks.plain_attention,
+    model_checks.float32_products,
+    model_checks.fused_attention,
     sampler_against_trainer,
-    quantized_weights,
+    model_checks.quantized_weights,
     float16_training,
     ppo_learns,
     all_devices_against_one,
     save_and_resume,
 )
-
-
-def _within(error: float, limit: float, what: str) -> Result:
-    """Returns a check's result, which passes if `error` is at most `limit`. A NaN error fails."""
-    return {"passed": bool(error <= limit), "message": f"{what} by {error:.1e} (limit {limit:g})."}
-
-
-def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-
-
-def _model(name: str) -> tuple[Architecture, Params]:
-    """Returns an architecture, and random weights large enough that the logits depend on attention."""
-    source, random = Pretrained(name), np.random.default_rng(0)
-
-    def draw(x: jax.ShapeDtypeStruct) -> np.ndarray:
-        return random.normal(float(x.ndim == 1), x.shape[-1] ** -0.5, x.shape).astype(np.float32)
-
-    return source.arch, jax.tree.map(draw, source.shapes())
-
-
-def _logits(model: Transformer, params: Params, sequences: Sequences) -> jax.Array:
-    """Returns logits of shape [B, G, R, V], which are 0 in the padding."""
-    logits = model.logits(params, model.hidden(params, sequences))
-    return jnp.where(sequences.response_mask[..., None], logits, 0)
-
-
-def _error_from_numpy(name: str, format: str | None = None) -> float:
-    """Returns the largest relative error of any response's logits, compared with the NumPy model."""
-
-    def held(path: jax.tree_util.KeyPath, x: np.ndarray) -> np.ndarray | Quantized:
-        return quantize(x, format) if format and can_quantize(path_name(path), x.shape) else x
-
-    arch, exact = _model(name)
-    params = jax.tree.map_with_path(held, exact)
-    sequences, errors = Sequences.from_lists(PROMPTS, RESPONSES), []
-    logits = jax.jit(_logits, static_argnums=0)(Transformer(arch), params, sequences)
-    params = jax.tree.map(lambda x, y: _numpy_rounded(x, format) if is_quantized(y) else x, exact, params)
-    for prompt, responses, rows in zip(PROMPTS, RESPONSES, np.asarray(logits), strict=True):
-        for response, row in zip(responses, rows, strict=True):
-            expected = _numpy_logits(arch, params, prompt + response)[len(prompt) - 1 : -1]
-            errors.append(_relative_error(row[: len(response)], expected))
-    return np.max(errors)
-
-
-def _logits_and_gradients(model: Transformer, params: Params) -> tuple[Params, np.ndarray]:
-    def loss(params: Params, sequences: Sequences) -> tuple[jax.Array, jax.Array]:
-        logits = _logits(model, params, sequences)
-        return jnp.take_along_axis(logits, sequences.response[..., None], -1).sum(), logits
-
-    sequences = Sequences.from_lists(PROMPTS, RESPONSES)
-    return jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(params, sequences))
 
 
 def _cued(completion_ids: list[list[int]], high: list[bool], **_: object) -> list[float]:
@@ -359,57 +230,14 @@ def _uninterrupted_ppo(scratch: Path) -> list[Metrics]:
     return metrics_of(scratch / "uninterrupted", PPO, CUES, _cued)
 
 
-def _error_from_uninterrupted(steps: list[Metrics], scratch: Path) -> float:
-    """Returns the largest relative difference between the given metrics and an uninterrupted run's."""
+def _like_uninterrupted(steps: list[Metrics], scratch: Path, limit: float, what: str) -> Result:
+    """Passes if the relative difference of these metrics from an uninterrupted run's is within `limit`."""
     expected = [_uninterrupted_ppo(scratch)[step["step"] - 1] for step in steps]
-
-    def error(name: str) -> float:
-        return _relative_error(np.array([x[name] for x in steps]), np.array([x[name] for x in expected]))
-
-    return np.max([error(name) for name in ("reward", "entropy", "approx_kl", "grad_norm")])
-
-
-def _numpy_rounded(matrix: np.ndarray, format: str | None) -> np.ndarray:
-    """Rounds each weight to the nearest value that a quantised matrix can hold."""
-    blocks = matrix if format == "int8" else matrix.reshape(-1, BLOCK)
-    levels = np.arange(-127, 128) / 127 if format == "int8" else LEVELS["nf4"]
-    scales = abs(blocks).max(-1, keepdims=True)
-    return (scales * levels[abs((blocks / scales)[..., None] - levels).argmin(-1)]).reshape(matrix.shape)
-
-
-def _numpy_logits(arch: Architecture, params: Params, tokens: list[int]) -> np.ndarray:
-    """Returns a Llama's [T, V] logits in float64 NumPy. It shares no code with the library's model."""
-    assert isinstance(arch.positions, Rotary)
-    length = len(tokens)
-    seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-(arch.window or length), dtype=bool)
-    angles = np.outer(np.arange(length), arch.positions.frequencies)
-
-    def norm(x: np.ndarray, layer: Params) -> np.ndarray:
-        return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + arch.norm_eps) * layer["weight"]
-
-    def dense(x: np.ndarray, layer: Params) -> np.ndarray:
-        return x @ layer["weight"].T
-
-    def heads(x: np.ndarray) -> np.ndarray:
-        x = x.reshape(length, -1, arch.head_dim).swapaxes(0, 1)
-        return x.repeat(arch.heads // len(x), 0)
-
-    def rotated(x: np.ndarray) -> np.ndarray:
-        first, second = np.split(x, 2, -1)
-        turned = (first + 1j * second) * np.exp(1j * angles)
-        return np.concatenate([turned.real, turned.imag], -1)
-
-    x = params["embed"]["tokens"]["weight"][tokens].astype(np.float64)
-    for block in (params[f"block_{i}"] for i in range(arch.layers)):
-        y = norm(x, block["attention_norm"])
-        q, k, v = (heads(dense(y, block["attention"][name])) for name in ("query", "key", "value"))
-        weights = seen * np.exp(rotated(q) @ rotated(k).swapaxes(1, 2) / np.sqrt(arch.head_dim))
-        y = (weights / weights.sum(-1, keepdims=True)) @ v
-        x += dense(y.swapaxes(0, 1).reshape(length, -1), block["attention"]["out"])
-        y = norm(x, block["mlp_norm"])
-        gate, up = (dense(y, block["mlp"][name]) for name in ("gate", "up"))
-        x += dense(gate / (1 + np.exp(-gate)) * up, block["mlp"]["down"])
-    return dense(norm(x, params["final_norm"]), params["lm_head"])
+    errors = [
+        relative_error(np.array([x[name] for x in steps]), np.array([x[name] for x in expected]))
+        for name in ("reward", "entropy", "approx_kl", "grad_norm")
+    ]
+    return within(np.max(errors), limit, what)
 
 
 # Timings on one device, reported as a share of its measured memory bandwidth or FLOP/s
@@ -444,12 +272,12 @@ def update(scratch: Path) -> Result:
         "algorithm": "sft",
         "model": {"name": name, "dtype": dtype},
         "data.max_completion_length": length,
-        "train.batch_size": rows,
+        "train": {"batch_size": rows, "steps": 5},
         "mesh.data": 1,
     }
     # The tokenizer makes one token per byte and appends EOS, so each completion has `length` tokens.
     data = [{"prompt": "Once", "completion": "x" * (length - 1)}] * rows
-    steps = metrics_of(scratch / "update", fields | {"train.steps": 5}, data, until=4)
+    steps = metrics_of(scratch / "update", fields, data, until=4)
     seconds = statistics.median(step["time/update"] for step in steps[1:])
     weights, flops = _multiplied_weights(name), product_flops(dtype)
     share = 6 * weights * rows * length / seconds / flops

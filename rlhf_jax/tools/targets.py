@@ -1,14 +1,13 @@
 """The devices that `--mode=plan` plans for, as its `--target`, `--devices` and `--processes` flags say."""
 
 import contextlib
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AbstractDevice, Mesh
+from jax.sharding import AbstractDevice
 
 from rlhf_jax.errors import UserError
 from rlhf_jax.parallel import sharding, transfer
@@ -50,7 +49,9 @@ class Target(NamedTuple):
         if name in TPUS:
             kind, capacity = TPUS[name]
             return cls(Hardware(capacity, hosts), size, AbstractDevice(kind, None, "tpu"))
-        card = CARDS.get(name) or _card_of_size(float(name.removesuffix("gb")))
+        if not (card := CARDS.get(name)):  # a GPU that is given by its size has Ampere's features
+            gigabytes = float(name.removesuffix("gb"))
+            card = CARDS["a100"]._replace(name=f"{gigabytes:g} GB GPU", memory=round(gigabytes * 1e9))
         hardware = Hardware(card.memory * memory_fraction(), hosts)
         estimated = cls(hardware, size, AbstractDevice(card.name, None, "gpu"), card)
         if not (compiles and name in CARDS):
@@ -75,18 +76,6 @@ class Target(NamedTuple):
         shape = transfer.training_shape(self.size, sampling, self.hardware.hosts, axes)
         with driver, sharding.abstract_mesh(shape, self.device):
             yield
-
-    def mesh(self, shape: Sequence[int] | None = None) -> Mesh:
-        """Returns the first virtual GPUs in the shape of the current mesh, or the last ones in `shape`."""
-        if shape:
-            return sharding.mesh_of(self.gpus[-math.prod(shape) :], shape)
-        gpus = self.gpus[: sharding.axis_size(sharding.AXES)]
-        return sharding.mesh_of(gpus, sharding.current_shape())
-
-
-def _card_of_size(gigabytes: float) -> Card:
-    """Returns an Ampere GPU with this much memory. It has bfloat16 and cuDNN's attention."""
-    return CARDS["a100"]._replace(name=f"{gigabytes:g} GB GPU", memory=round(gigabytes * 1e9))
 
 
 def _parse(target: str) -> tuple[str, int]:

@@ -25,6 +25,7 @@ from rlhf_jax.tools.gpus import FRACTION
 from rlhf_jax.tools.hlo import HloProgram, collectives, kernel_count
 from rlhf_jax.tools.memory import HEADROOM, Hardware
 from rlhf_jax.tools.plan import compile_phases
+from rlhf_jax.workdir.logs import Display
 
 GPU = jax.sharding.AbstractDevice("a GPU", None, "gpu")
 
@@ -36,7 +37,7 @@ def memory_of(config, capacity=1e12):
 def assert_every_phase_compiles(config, splits):
     with session(config):
         run = set_up(config, splits, "train")
-        compiled = compile_phases(run.trainer, run.memory, jax.sharding.get_mesh(), lambda _: None)
+        compiled = compile_phases(run.memory, jax.devices(), Display(quiet=True))
         assert compiled.keys() == run.memory.phases().keys()
         [update] = compiled["update"]
         assert update.peak_bytes > run.memory.state
@@ -73,9 +74,7 @@ def test_a_long_update_holds_no_whole_logits():
     config = small_config(model=model, generation=generation, ppo={"minibatches": 1, "entropy_coef": 0.1})
     with session(config):
         setup = set_up(config, {"train": PROMPTS}, "train")
-        [(program, *_)] = compile_phases(
-            setup.trainer, setup.memory, jax.sharding.get_mesh(), lambda _: None
-        )["update"]
+        [(program, *_)] = compile_phases(setup.memory, jax.devices(), Display(quiet=True))["update"]
     shapes = [list(map(int, x.split(","))) for x in set(re.findall(r"f32\[([\d,]+)\]", program.as_text()))]
     assert max(math.prod(shape) for shape in shapes if 152_000 in shape) <= 1024 * 152_000
     assert program.memory_analysis().temp_size_in_bytes < 16 * 1024 * 152_000 * 4 / 2
@@ -310,11 +309,12 @@ import json, math, re, tempfile, jax, memory_plans
 from rlhf_jax.tools.plan import compile_phases
 from rlhf_jax.run.prepare import set_up
 from rlhf_jax.run.session import session
+from rlhf_jax.workdir.logs import Display
 with tempfile.TemporaryDirectory() as folder:
     config = memory_plans.config_of("ppo", "Pythia-6.9B", "all", folder, layers=2)
     with session(config):
         setup, found = set_up(config, {}, "train"), {}
-        phases = compile_phases(setup.trainer, setup.memory, jax.sharding.get_mesh(), lambda _: None)
+        phases = compile_phases(setup.memory, jax.devices(), Display(quiet=True))
         for phase, programs in phases.items():
             text = "".join(p.program.as_text() for p in programs)
             shapes = set(re.findall(r"(?:bf16|f32)\\[([\\d,]+)\\]", text))

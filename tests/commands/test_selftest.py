@@ -11,6 +11,7 @@ import pytest
 from rlhf_jax.main import main
 from rlhf_jax.models import attention
 from rlhf_jax.models.attention import plain
+from rlhf_jax.tools import model_checks
 from rlhf_jax.tools import selftest as tool
 
 ONE_LAYER = ",num_hidden_layers=1"  # compiles sooner
@@ -40,7 +41,8 @@ def retraced():
 @pytest.mark.slow
 def test_the_selftest_passes(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tool, "SMALL", "tiny-random:llama" + ONE_LAYER)
-    monkeypatch.setattr(tool, "CAUSAL", tool.CAUSAL + ONE_LAYER)
+    for module in (tool, model_checks):
+        monkeypatch.setattr(module, "CAUSAL", module.CAUSAL + ONE_LAYER)
     monkeypatch.setitem(tool.PPO, "model.name", tool.PPO["model.name"] + ONE_LAYER)
     assert main(["--mode=selftest", f"--workdir={tmp_path / 'new'}"]) == 0
     report = json.loads((tmp_path / "new" / "selftest.json").read_text())
@@ -60,7 +62,7 @@ def test_a_wrong_attention_mask_fails_the_selftest(selftest, monkeypatch, retrac
         return visible(metadata.replace(window=metadata.window and metadata.window + 1), *args)
 
     monkeypatch.setattr(plain.AttentionMetadata, "visible", one_too_wide)
-    status, report = selftest([tool.plain_attention])
+    status, report = selftest([model_checks.plain_attention])
     assert status == 1 and report["checks"]["plain_attention"]["passed"] is False
 
 
@@ -76,16 +78,16 @@ def test_the_selftest_judges_a_fused_kernel(selftest, monkeypatch, sound):
     monkeypatch.setitem(attention.KERNELS, name, kernel)
     monkeypatch.setattr(attention, "choose", lambda *_: (name, ""))
     for case in ("CAUSAL", "WINDOWED"):
-        monkeypatch.setattr(tool, case, "tiny-random:mistral" + ONE_LAYER)
-    status, report = selftest([tool.fused_attention])
+        monkeypatch.setattr(model_checks, case, "tiny-random:mistral" + ONE_LAYER)
+    status, report = selftest([model_checks.fused_attention])
     result = report["checks"]["fused_attention"]
     assert (status, result["passed"]) == (int(not sound), sound) and name in result["message"]
 
 
 def test_having_no_fused_kernel_is_a_failure_where_one_should_run(selftest, monkeypatch):
-    monkeypatch.setattr(tool, "fastest_dtype", lambda: "bfloat16")
+    monkeypatch.setattr(model_checks, "fastest_dtype", lambda: "bfloat16")
     monkeypatch.setattr(attention, "choose", lambda *_: ("tiled", "cudnn does not run here"))
-    status, report = selftest([tool.fused_attention])
+    status, report = selftest([model_checks.fused_attention])
     result = report["checks"]["fused_attention"]
     assert status == 1 and result["passed"] is False and "does not run here" in result["message"]
 
