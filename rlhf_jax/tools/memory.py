@@ -25,7 +25,7 @@ from rlhf_jax.arrays.packing import chunk_count
 from rlhf_jax.core.algorithm import Algorithm, Settings
 from rlhf_jax.core.images import ImageEmbedder
 from rlhf_jax.core.loop import TrainSettings
-from rlhf_jax.core.trainer import Trainer
+from rlhf_jax.core.trainer import RolloutSettings, Trainer
 from rlhf_jax.core.update import AdamW, optimized
 from rlhf_jax.data.datasets import Examples
 from rlhf_jax.errors import UserError
@@ -115,6 +115,7 @@ class Memory:
     hardware: Hardware
     columns: Sequence[str] = ()  # the numeric columns of the data
     images: ImageEmbedder | None = None  # the vision tower, if the data has images
+    options: RolloutSettings = field(default_factory=RolloutSettings)
     # The trainer is built from `sizes`, and then set here, since its microbatches may be smaller than those.
     trainer: Trainer = field(init=False)
 
@@ -339,6 +340,11 @@ class Memory:
         # Each trained head needs its logits and their gradient. A frozen teacher model needs only its logits.
         copies = 2 * heads + len(teachers)
         total = self._batch() + max(2 * block + table, copies * (self._logits(rows) + table))
+        if self.options.correction == "centered":
+            # A second pass over the logits has its own hidden states, with gradients for them and the head.
+            head = "embed" if arch.lm_head == "tied" else "lm_head"
+            total += 2 * 4 * rows * self.shape.response * arch.width
+            total += max(table, sharding.device_bytes({head: weights["policy"].get(head)}))
         for role in (roles[name] for name in weights if not roles[name].trunk):
             model, arch = role.model, role.model.arch
             blocks = arch.layers - (role.depth or 0)

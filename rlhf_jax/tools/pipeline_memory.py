@@ -21,7 +21,6 @@ ON_SAMPLER = "sampler's devices"  # the name of the phase that runs on them
 class PipelineMemory(Memory):
     """Adds the weights of the batches in flight. Until a step's update, there is one more copy of them."""
 
-    options: RolloutSettings
     samples_beside_update: bool  # True if episodes go on during the update, on the same devices
 
     @classmethod
@@ -29,9 +28,8 @@ class PipelineMemory(Memory):
         cls, memory: Memory, options: RolloutSettings, environment: EnvironmentSettings
     ) -> "PipelineMemory":
         in_background = environment.enabled and environment.concurrency > 0 and memory.hardware.hosts == 1
-        return cls(
-            **_inputs(memory), options=options, samples_beside_update=in_background and not options.devices
-        )
+        inputs = _inputs(memory) | {"options": options}
+        return cls(**inputs, samples_beside_update=in_background and not options.devices)
 
     @functools.cached_property
     def roles(self) -> dict[str, int]:
