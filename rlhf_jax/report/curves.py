@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-TRAINING, VALIDATION, OTHER = SECTIONS = "Training", "Validation", "Other metrics"
+TRAINING, VALIDATION, OTHER = "Training", "Validation", "Other metrics"
 # The training curves that come first. Each entry is (metric, fixed x axis or None, title, how to read it).
 CHARTS = (
     ("reward", None, "Reward", "This is the reward before any penalty. It should rise."),

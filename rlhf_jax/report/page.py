@@ -11,9 +11,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax.traverse_util import flatten_dict
@@ -21,16 +21,13 @@ from flax.traverse_util import flatten_dict
 from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.config import record
 from rlhf_jax.errors import UserError
-from rlhf_jax.report.curves import AGAINST_K, IDLE, PHASES, SECTIONS, TRAINING, VALIDATION, Curves, curves
+from rlhf_jax.report.curves import AGAINST_K, IDLE, OTHER, PHASES, TRAINING, VALIDATION, Curves, curves
 from rlhf_jax.report.runs import Group, Run, Workdirs, baseline_of, differing, grouped, number
 from rlhf_jax.report.symptoms import SymptomMonitor, data_notes
-from rlhf_jax.report.tables import estimate, records, visible
+from rlhf_jax.report.tables import records
 from rlhf_jax.rewards.scoring import episode_of
 from rlhf_jax.rewards.text import plain
-from rlhf_jax.workdir.logs import figure, metric_names, read_lines, write_atomically
-
-if TYPE_CHECKING:
-    from jinja2 import Template
+from rlhf_jax.workdir.logs import estimate, figure, metric_names, printable, read_lines, write_atomically
 
 SHOWN = 4  # the number of samples shown for a training step
 LEFT, RIGHT, TOP, BOTTOM = 48, 332, 8, 172  # the plot area's edges in a 344 x 208 image
@@ -108,16 +105,14 @@ def write(
     fields, diff = _configs(groups)
     warnings = [warning for run in texts for warning in run.warnings]
     parts = [part, "before"] if len(runs) == 1 else [part]
-    charts = [
-        (section, drawn) for section, drawn in (*_against_k(groups, part), *_charts(groups, x, part)) if drawn
-    ]
-    page = _template().render(
+    sections = _sections(groups, x, part)
+    page = _renderer()(
         groups=groups,
         runs=runs,
         texts=texts,
         warned={warning: [run.name for run in texts if warning in run.warnings] for warning in warnings},
-        charts=[drawn for _, drawn in charts],
-        sections={title: [drawn for at, drawn in charts if at == title] for title in SECTIONS},
+        charts=list(itertools.chain(*sections.values())),
+        sections=sections,
         unplotted=[run.name for run in runs if run.metrics and not series(run, x, "step")],
         axis=AXES[x],
         part=part,
@@ -166,24 +161,23 @@ def _configs(groups: Sequence[Group]) -> tuple[dict[str, list[str]], dict[str, l
     return fields, diff | {name: row(name, settings) for name in differing([x.settings for x in groups])}
 
 
-def _charts(groups: Sequence[Group], x: str, part: str) -> Iterator[tuple[str, Chart | None]]:
-    """Yields each chart with the title of its section."""
+def _sections(groups: Sequence[Group], x: str, part: str) -> dict[str, list[Chart]]:
+    """Returns the charts by the title of their section. Charts without a point are left out."""
     runs = [run for group in groups for run in group.runs]
-    ends = [run.results(end) for run in runs for end in ("before", "after")]
-    names = metric_names([*(row for run in runs for row in run.metrics), *map(_as_logged, ends)])
-    for of_metrics in curves(names):
-        if (axis := of_metrics.axis or x) not in of_metrics.metrics.values() and of_metrics.axis != x:
-            yield from ((of_metrics.section, drawn) for drawn in _curve_charts(of_metrics, groups, axis))
+    ends = [_as_logged(run.results(end)) for run in runs for end in ("before", "after")]
+    charts: dict[str, list[Chart | None]] = {TRAINING: [], VALIDATION: [*_against_k(groups, part)], OTHER: []}
+    for wanted in curves(metric_names([*(row for run in runs for row in run.metrics), *ends])):
+        if (axis := wanted.axis or x) not in wanted.metrics.values() and wanted.axis != x:
+            charts[wanted.section] += _curve_charts(wanted, groups, axis)
     if len(runs) > 1:
-        dots = [
-            Line(g.label, i, _outcomes(g, part), style="result", joined=False) for i, g in enumerate(groups)
-        ]
+        dots = [_outcomes(group, color, part) for color, group in enumerate(groups)]
         hint = "Each dot is a run's held-out reward against its KL, or against best-of-n's bound on the KL."
-        yield VALIDATION, chart("Result per run", hint, "KL", dots)
-    hint = "Times are in seconds. Steps that compiled a program are left out."
+        charts[VALIDATION].append(chart("Result per run", hint, "KL", dots))
     steady = [group._replace(runs=list(map(_steady, group.runs))) for group in groups]
+    hint = "Times are in seconds. Steps that compiled a program are left out."
     for times in Curves("Time by phase", hint, PHASES), Curves("Idle time by phase", hint, IDLE):
-        yield from ((TRAINING, drawn) for drawn in _curve_charts(times, steady, "step"))
+        charts[TRAINING] += _curve_charts(times, steady, "step")
+    return {title: list(filter(None, drawn)) for title, drawn in charts.items()}
 
 
 def _curve_charts(wanted: Curves, groups: Sequence[Group], axis: str) -> Iterator[Chart | None]:
@@ -202,7 +196,7 @@ def _curve_charts(wanted: Curves, groups: Sequence[Group], axis: str) -> Iterato
         yield drawn(f"{wanted.title}: {label}" if label else wanted.title, [(g.label, g, y) for g in groups])
 
 
-def _against_k(groups: Sequence[Group], part: str) -> Iterator[tuple[str, Chart | None]]:
+def _against_k(groups: Sequence[Group], part: str) -> Iterator[Chart | None]:
     """Yields the charts of pass@k and maj@k against k, for all validation rows and for each named set."""
     times = [part, "before"] if part in ("after", "evaluation") else [part]
     rows = [(when, row) for when in times for row in records(groups, groups[0], when) if row["seeds"]]
@@ -220,17 +214,17 @@ def _against_k(groups: Sequence[Group], part: str) -> Iterator[tuple[str, Chart 
             plotted.append(Line(text, colors[label], values[:, :2], values[:, 2], style=f"by-k {when}"))
         title, hint = AGAINST_K[kind]
         title += f": {prefix[:-1]}" if prefix else ""
-        yield VALIDATION, chart(title, hint, "k", plotted, legend=len(groups) == 1)
+        yield chart(title, hint, "k", plotted, legend=len(groups) == 1)
 
 
 def _as_logged(results: Mapping[str, Any]) -> dict[str, Any]:
     return {f"validation/{name}": value for name, value in results.items()}
 
 
-def _outcomes(group: Group, part: str) -> np.ndarray:
+def _outcomes(group: Group, color: int, part: str) -> Line:
     results = [run.results(part) for run in group.runs]
     points = np.array([[number(x.get("kl", x.get("kl_bound"))), number(x.get("reward"))] for x in results])
-    return points[np.isfinite(points).all(1)]
+    return Line(group.label, color, points[np.isfinite(points).all(1)], style="result", joined=False)
 
 
 def _steady(run: Run) -> Run:
@@ -254,16 +248,16 @@ def _tint(value: float) -> str:
 
 
 @functools.cache
-def _template() -> "Template":
+def _renderer() -> Callable[..., str]:
     import jinja2
 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     # Escape control characters in every rendered string, except in Jinja's `Markup`, which is already HTML.
-    environment.finalize = lambda value: visible(value) if type(value) is str else value
+    environment.finalize = lambda value: printable(value) if type(value) is str else value
     environment.globals |= {"figure": figure, "plain": plain, "shaded": _shaded, "tint": _tint}
     environment.globals |= {"estimate": estimate, "outline": outline, "metric_names": metric_names}
-    return environment.get_template("page.html")
+    return environment.get_template("page.html").render
 
 
 def series(run: Run, x: str, y: str) -> Series:
@@ -341,12 +335,10 @@ def chart(title: str, hint: str, x_label: str, lines: Sequence[Line], legend: bo
     """Scales the lines to image coordinates and adds ticks. Returns None if no line has a point."""
     if not (lines := [line for line in lines if len(line.points)]):
         return None
-    heights = [
-        x.points[:, 1] + (0 if x.errors is None else sign * x.errors) for x in lines for sign in (-1, 1)
-    ]
-    xs = np.unique(np.concatenate([x.points[:, 0] for x in lines]))
-    xs = xs if x_label == "k" else ticks(xs, whole=x_label == "step")
-    ys = ticks(np.concatenate(heights))
+    xs, ys = np.concatenate([line.points for line in lines]).T
+    errors = np.concatenate([np.zeros(len(x.points)) if x.errors is None else x.errors for x in lines])
+    xs = np.unique(xs) if x_label == "k" else ticks(xs, whole=x_label == "step")
+    ys = ticks(np.concatenate([ys - errors, ys + errors]))
 
     def placed(values: np.ndarray, axis: int) -> np.ndarray:
         marks, ends = ((xs, (LEFT, RIGHT)), (ys, (BOTTOM, TOP)))[axis]

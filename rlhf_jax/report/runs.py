@@ -294,11 +294,8 @@ def _plain(value: object) -> str:
     """Formats a setting for a label. Lists of names get no quotes, and Python objects no angle brackets."""
     if isinstance(value, list) and value and all(isinstance(x, str) for x in value):
         return " + ".join(map(_plain, value))
-    return re.sub(r"^<([\w ]+)>$", r"\1", as_text(value))
-
-
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return re.sub(r"^<([\w ]+)>$", r"\1", text)
 
 
 def number(value: object) -> float:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import logging
 import math
 import os
@@ -11,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_jax.errors import UserError
-from rlhf_jax.report.runs import Group, Workdirs, as_text, baseline_of, differing, grouped, number
-from rlhf_jax.workdir.logs import figure, metric_names, printable, write_atomically
+from rlhf_jax.report.runs import Group, Workdirs, baseline_of, differing, grouped, number
+from rlhf_jax.workdir.logs import estimate, metric_names, printable, write_atomically
 
 Record = dict[str, Any]
 
@@ -54,14 +55,12 @@ def table(
 
 def records(groups: Sequence[Group], baseline: Group, part: str) -> list[Record]:
     names = metric_names(run.results(part) for group in groups for run in group.runs)
-    varied = differing([group.settings for group in groups])
-    return [
-        {"label": group.label, "metric": name}
-        | _statistics(group, baseline, part, name)
-        | {x: as_text(value) if isinstance(value := group.settings.get(x), list) else value for x in varied}
-        for group in groups
-        for name in names
-    ]
+    varied, rows = differing([group.settings for group in groups]), []
+    for group in groups:
+        settings = {name: group.settings.get(name) for name in varied}
+        settings |= {k: json.dumps(x, ensure_ascii=False) for k, x in settings.items() if isinstance(x, list)}
+        rows += [_statistics(group, baseline, part, name) | settings for name in names]
+    return rows
 
 
 def _statistics(group: Group, baseline: Group, part: str, metric: str) -> Record:
@@ -74,6 +73,8 @@ def _statistics(group: Group, baseline: Group, part: str, metric: str) -> Record
     values = [x for _, x in results]
     gaps = [x - base[seed] for seed, x in results if seed is not None and seed in base]
     return {
+        "label": group.label,
+        "metric": metric,
         "mean": _mean(values),
         "stderr": _stderr(values),
         "min": min(values, default=None),
@@ -94,7 +95,7 @@ def write_csv(records: Sequence[Mapping[str, Any]], output: str | os.PathLike) -
     def cell(value: object) -> object:
         if not isinstance(value, str):
             return value
-        value = visible(value)
+        value = printable(value)
         return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
 
     columns, file = list(dict.fromkeys(name for x in records for name in x)), io.StringIO()
@@ -121,15 +122,6 @@ def markdown(records: Sequence[Mapping[str, Any]]) -> str:
         rows.append([label, group[0].get("seeds", 0), *means, gap, group[0].get("pairs", 0)])
     escapes = str.maketrans({x: f"\\{x}" for x in "\\|<[`*"} | {"\n": " "})
     return "\n".join(f"| {' | '.join(printable(str(x)).translate(escapes) for x in row)} |" for row in rows)
-
-
-def estimate(value: float | None, stderr: float | None) -> str:
-    return figure({"x": value, "x_stderr": stderr}, "x")
-
-
-def visible(text: str) -> str:
-    """Escapes control characters, Unicode text-direction overrides and lone surrogates."""
-    return printable(text).encode("utf-8", "backslashreplace").decode()
 
 
 def _distinct(records: Iterable[Mapping[str, Any]], column: str) -> list[str]:

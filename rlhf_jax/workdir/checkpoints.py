@@ -79,8 +79,8 @@ class Checkpoints:
         """Copies the state to the host and returns, while the checkpoint is written in the background."""
         import orbax.checkpoint as ocp
 
-        self._settle()
         with self._named_errors():
+            self._settle()
             if (step := int(state.step)) != self._manager.latest_step():
                 self._manager.save(step, args=ocp.args.StandardSave(_fields(state)), force=True)
                 self._unverified = step
@@ -93,16 +93,13 @@ class Checkpoints:
     def _settle(self) -> None:
         """Waits for the last save, checks that it is readable, and deletes surplus old checkpoints."""
         step, self._unverified = self._unverified, None
-        with self._named_errors():
-            self._manager.wait_until_finished()
+        self._manager.wait_until_finished()
         if step is None:
             return
-        best = best_step(self._folder, step)
-        with self._named_errors():
-            for old in sorted(self._manager.all_steps())[: -self._keep]:
-                is_kept = old == best or old in self._protected
-                if not is_kept and not hosts.on_main(functools.partial(self._has_additions, old, step)):
-                    self._manager.delete(old)
+        kept = {best_step(self._folder, step), *self._protected}
+        for old in sorted(self._manager.all_steps())[: -self._keep]:
+            if old not in kept and not hosts.on_main(functools.partial(self._has_additions, old, step)):
+                self._manager.delete(old)
 
     def _has_additions(self, old: int, newest: int) -> bool:
         """Whether the user has added files to checkpoint `old`, judging by files that `newest` lacks."""
@@ -164,9 +161,8 @@ def restore(folder: AnyPath, step: int, like: StateParts) -> StateParts:
     in_flight = tuple(copies[index] for index in sorted(copies))
     as_stored = like.replace(loss_scale=stored_scale, history=history, in_flight=in_flight or None)
     state = State(**load(folder, step, _fields(as_stored), partial=False))
-    return state.replace(
-        loss_scale=like.loss_scale and (state.loss_scale or sharding.create(LossScale.initial))
-    )
+    loss_scale = like.loss_scale and (state.loss_scale or sharding.create(LossScale.initial))
+    return state.replace(loss_scale=loss_scale)
 
 
 def _restore_old_nlpo(folder: AnyPath, step: int, like: Params, partial: bool) -> Params:
@@ -204,8 +200,7 @@ def _stored_shapes(folder: AnyPath, step: int) -> dict[str, tuple[int, ...]]:
     metadata = _read(folder, step, lambda checkpointer, path: checkpointer.metadata(path).item_metadata)
     if metadata is None:
         raise _unreadable(folder, step, "its index is missing or damaged")
-    leaves = jax.tree.leaves_with_path(metadata.tree)
-    return {sharding.path_name(path): tuple(x.shape) for path, x in leaves}
+    return {sharding.path_name(path): tuple(x.shape) for path, x in jax.tree.leaves_with_path(metadata.tree)}
 
 
 def _read(folder: AnyPath, step: int, read: Callable[[Any, AnyPath], T]) -> T:

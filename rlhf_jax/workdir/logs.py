@@ -197,9 +197,10 @@ def weights_and_biases(
         yield write
 
 
-def printable(text: str) -> str:
-    """Escapes control characters and Unicode text-direction overrides, which could garble the terminal."""
-    return _CONTROL.sub(lambda m: ascii(m[0])[1:-1], text)
+def printable(text: str, encoding: str = "utf-8") -> str:
+    """Escapes control characters, text-direction overrides, and whatever `encoding` cannot represent."""
+    text = _CONTROL.sub(lambda m: ascii(m[0])[1:-1], text)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 class Display(logging.Handler):
@@ -213,7 +214,7 @@ class Display(logging.Handler):
         self._bar: Progress | None = None  # the progress bar, while a terminal or notebook shows one
 
     def say(self, text: str, style: str = "") -> None:
-        self.console.print(self._text(text, style), soft_wrap=True)
+        self.console.print(Text(printable(text, self.console.encoding), style), soft_wrap=True)
 
     @contextlib.contextmanager
     def status(self, activity: str) -> Iterator[None]:
@@ -249,23 +250,22 @@ class Display(logging.Handler):
 
         In quiet mode they go to the `logging` module's handlers instead.
         """
-        logger = logging.getLogger("rlhf_jax")
-        propagated = logger.propagate
+        propagated = log.propagate
 
         def without_credentials(record: logging.LogRecord) -> bool:
             record.msg, record.args = redact(record.getMessage()), ()
             return True
 
-        logger.addFilter(without_credentials)
+        log.addFilter(without_credentials)
         if not self.console.quiet:
-            logger.addHandler(self)
-            logger.propagate = False
+            log.addHandler(self)
+            log.propagate = False
         try:
             yield
         finally:
-            logger.removeFilter(without_credentials)
-            logger.removeHandler(self)
-            logger.propagate = propagated
+            log.removeFilter(without_credentials)
+            log.removeHandler(self)
+            log.propagate = propagated
 
     @contextlib.contextmanager
     def progress(self, start: int, steps: int) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
@@ -322,22 +322,16 @@ class Display(logging.Handler):
         tables = {"Mean +/- standard error": main, "Trivial baselines, on validation": parts.get("baselines")}
         for title, columns in tables.items():
             if columns:
-                names = metric_names(columns.values())
-                self.table(
-                    title, ["", *columns], [[k, *(figure(x, k) for x in columns.values())] for k in names]
-                )
+                figures = columns.values()
+                rows = [[name, *(figure(x, name) for x in figures)] for name in metric_names(figures)]
+                self.table(title, ["", *columns], rows)
 
     def table(self, title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table = Table(*header, title=title, box=box.SIMPLE, min_width=len(title))
         table.columns[0].overflow = "fold"  # long metric names may differ only at their ends
         for row in rows:
-            table.add_row(*map(self._text, row))
+            table.add_row(*(Text(printable(cell, self.console.encoding)) for cell in row))
         self.console.print(table)
-
-    def _text(self, text: str, style: str = "") -> Text:
-        """Escapes control characters, and characters that the terminal cannot encode."""
-        encoding = self.console.encoding
-        return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
 
 
 def metric_names(results: Iterable[Iterable[str]]) -> list[str]:
@@ -346,6 +340,11 @@ def metric_names(results: Iterable[Iterable[str]]) -> list[str]:
 
 
 def figure(metrics: Mapping[str, float | None], name: str) -> str:
-    """Formats a metric with its standard error, or as a dash if it is missing."""
-    value, error = (math.nan if x is None else x for x in (metrics.get(name), metrics.get(f"{name}_stderr")))
-    return "-" if math.isnan(value) else f"{value:z.3f}" + ("" if math.isnan(error) else f" +/- {error:.3f}")
+    return estimate(metrics.get(name), metrics.get(f"{name}_stderr"))
+
+
+def estimate(value: float | None, error: float | None) -> str:
+    """Formats a number with its standard error, or as a dash if it is missing."""
+    if value is None or math.isnan(value):
+        return "-"
+    return f"{value:z.3f}" + ("" if error is None or math.isnan(error) else f" +/- {error:.3f}")

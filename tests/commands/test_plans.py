@@ -65,6 +65,12 @@ def test_the_compiled_update_has_the_terms_of_mixer_and_the_pretraining_mix(tmp_
 
 
 @pytest.mark.slow
+def test_a_sampler_with_its_own_devices_compiles():
+    config = small_config("grpo", rollout={"lag": 1, "devices": 2}, **{"data.max_prompt_length": 16})
+    assert_every_phase_compiles(config, {})
+
+
+@pytest.mark.slow
 def test_a_long_update_holds_no_whole_logits():
     model = {
         "name": "tiny-random:llama,vocab_size=152000,max_position_embeddings=2048",
