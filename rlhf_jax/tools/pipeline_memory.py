@@ -28,7 +28,7 @@ class PipelineMemory(Memory):
         cls, memory: Memory, options: RolloutSettings, environment: EnvironmentSettings
     ) -> "PipelineMemory":
         in_background = environment.enabled and environment.concurrency > 0 and memory.hardware.hosts == 1
-        inputs = _inputs(memory) | {"options": options}
+        inputs = _inputs(dataclasses.replace(memory, options=options))
         return cls(**inputs, samples_beside_update=in_background and not options.devices)
 
     @functools.cached_property

@@ -19,12 +19,14 @@ from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
 from rlhf_jax.parallel import sharding
 from rlhf_jax.run.prepare import set_up
+from rlhf_jax.run.remedies import simulated_run
 from rlhf_jax.run.session import session
 from rlhf_jax.sampling.sampler import Layout
 from rlhf_jax.tools.gpus import FRACTION
 from rlhf_jax.tools.hlo import HloProgram, collectives, kernel_count
 from rlhf_jax.tools.memory import HEADROOM, Hardware
-from rlhf_jax.tools.plan import compile_phases
+from rlhf_jax.tools.plan import compile_phases, make_plan
+from rlhf_jax.tools.targets import Target
 from rlhf_jax.workdir.logs import Display
 
 GPU = jax.sharding.AbstractDevice("a GPU", None, "gpu")
@@ -66,8 +68,13 @@ def test_the_compiled_update_has_the_terms_of_mixer_and_the_pretraining_mix(tmp_
 
 @pytest.mark.slow
 def test_a_sampler_with_its_own_devices_compiles():
+    """CPU devices stand in for the virtual GPUs."""
     config = small_config("grpo", rollout={"lag": 1, "devices": 2}, **{"data.max_prompt_length": 16})
-    assert_every_phase_compiles(config, {})
+    devices = tuple(jax.devices()[:3])
+    target = Target(Hardware(1e12), 3, sharding.mesh_of(devices).abstract_mesh.abstract_device, gpus=devices)
+    with simulated_run(config, {}, target) as run:
+        phases = make_plan(run.memory, target, Display(quiet=True))["phases"]
+    assert {"send", "sampler's devices"} < phases.keys() and all(x["peak_bytes"] for x in phases.values())
 
 
 @pytest.mark.slow
