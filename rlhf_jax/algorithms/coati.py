@@ -4,13 +4,23 @@ from dataclasses import dataclass
 
 import jax
 
-from rlhf_jax import advantages, extend, losses
-from rlhf_jax.extend import Algorithm, Experience, Forward, KLPenalty, Metrics, Term, masked_mean
+from rlhf_jax import advantages, losses
+from rlhf_jax.extend import (
+    Algorithm,
+    Experience,
+    Forward,
+    KLPenalty,
+    Metrics,
+    Term,
+    UpdateSettings,
+    masked_mean,
+    response_mean,
+)
 from rlhf_jax.settings import POSITIVE, setting
 
 
 @dataclass(frozen=True)
-class CoatiSettings(extend.UpdateSettings):
+class CoatiSettings(UpdateSettings):
     clip: float = setting(0.2, POSITIVE)
     value_clip: float | None = setting(0.4, POSITIVE)
     value_coef: float = 1.0
@@ -51,8 +61,8 @@ def terms(settings: CoatiSettings) -> dict[str, Term]:
         return loss, {"value_clip_fraction": clipped}
 
     return {
-        "policy": Term(policy, weights=extend.response_mean),
-        "value": Term(value, settings.value_coef, extend.response_mean),
+        "policy": Term(policy, weights=response_mean),
+        "value": Term(value, settings.value_coef, response_mean),
     }
 
 

@@ -5,8 +5,20 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax import extend, losses
-from rlhf_jax.extend import Algorithm, Experience, Forward, Metrics, Networks, Term, UserError
+from rlhf_jax import losses
+from rlhf_jax.extend import (
+    Algorithm,
+    CriticSettings,
+    Experience,
+    Forward,
+    Metrics,
+    ModelSettings,
+    Networks,
+    Term,
+    UpdateSettings,
+    UserError,
+    masked_mean,
+)
 from rlhf_jax.settings import FRACTION, section, setting
 
 
@@ -16,15 +28,13 @@ class TeacherSettings:
 
 
 @dataclass(frozen=True)
-class DistillationSettings(extend.UpdateSettings):
+class DistillationSettings(UpdateSettings):
     # Beta = 0 trains on the forward KL, 1 on the reverse KL, and other values on a Jensen-Shannon divergence.
     beta: float = setting(1.0, FRACTION, static=True)
     teacher: TeacherSettings = section("teacher", TeacherSettings())
 
 
-def networks(
-    model: extend.ModelSettings, critic: extend.CriticSettings | None, settings: DistillationSettings
-) -> Networks:
+def networks(model: ModelSettings, critic: CriticSettings | None, settings: DistillationSettings) -> Networks:
     """Builds the student and the frozen teacher.
 
     The student adopts the teacher's stop tokens. A student without a chat template also adopts the teacher's.
@@ -52,7 +62,7 @@ def terms(settings: DistillationSettings) -> dict[str, Term]:
 
 def teacher_kl(now: Forward, batch: Experience) -> Metrics:
     """Returns each response's mean KL(student || teacher) per token."""
-    return {"teacher_kl": extend.masked_mean(divergence(now, 1), batch.mask, -1)}
+    return {"teacher_kl": masked_mean(divergence(now, 1), batch.mask, -1)}
 
 
 DISTILLATION = Algorithm(

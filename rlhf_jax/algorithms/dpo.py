@@ -5,8 +5,24 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax import extend, losses
-from rlhf_jax.extend import Algorithm, Experience, Forward, Metrics, Term, Trainer, estimates, select
+from rlhf_jax import losses
+from rlhf_jax.extend import (
+    Algorithm,
+    Estimates,
+    Evaluator,
+    Experience,
+    Forward,
+    Metrics,
+    Term,
+    Trainer,
+    accuracies,
+    estimates,
+    forward_evaluator,
+    prompt_mean,
+    select,
+    wins,
+    with_reference,
+)
 from rlhf_jax.settings import POSITIVE, Range, setting
 
 
@@ -35,22 +51,22 @@ def per_pair(rows: Metrics, settings: DPOSettings) -> tuple[jax.Array, Metrics]:
         *ratios.T, beta=settings.beta, kind=settings.loss, label_smoothing=settings.label_smoothing
     )
     chosen, rejected = settings.beta * rows["log_ratio"].T  # the implicit rewards
-    accuracy = extend.wins(*rows["log_ratio"].T, scale=rows["scale"].mean(-1))
+    accuracy = wins(*rows["log_ratio"].T, scale=rows["scale"].mean(-1))
     return loss, {"accuracy": accuracy, "score_chosen": chosen, "score_rejected": rejected}
 
 
 def terms(settings: DPOSettings) -> dict[str, Term]:
-    term = Term(lambda now, batch: per_pair(log_ratios(now, batch), settings), weights=extend.prompt_mean)
+    term = Term(lambda now, batch: per_pair(log_ratios(now, batch), settings), weights=prompt_mean)
     return {"preference": term}
 
 
-def evaluator(trainer: Trainer) -> extend.Evaluator:
-    def summarize(rows: Metrics) -> extend.Estimates:
+def evaluator(trainer: Trainer) -> Evaluator:
+    def summarize(rows: Metrics) -> Estimates:
         loss, others = per_pair(rows, trainer.settings)
         means = {name: estimates.mean(x) for name, x in ({"loss": loss} | others).items()}
-        return means | extend.accuracies(rows["log_ratio"], rows["tokens"], rows["scale"].mean(-1))
+        return means | accuracies(rows["log_ratio"], rows["tokens"], rows["scale"].mean(-1))
 
-    return extend.forward_evaluator(trainer, log_ratios, summarize)
+    return forward_evaluator(trainer, log_ratios, summarize)
 
 
 DPO = Algorithm(
@@ -58,7 +74,7 @@ DPO = Algorithm(
     terms,
     DPOSettings,
     data="pairs",
-    measure=extend.with_reference,
+    measure=with_reference,
     evaluator=evaluator,
     defaults={"optimizer.learning_rate": 1e-6},
 )

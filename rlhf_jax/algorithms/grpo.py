@@ -6,13 +6,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax import advantages, extend, losses
-from rlhf_jax.extend import Algorithm, Experience, Forward, KLPenalty, Metrics, Term, Trainer, UserError
+from rlhf_jax import advantages, losses
+from rlhf_jax.extend import (
+    AdvantageWeighted,
+    Algorithm,
+    Experience,
+    Forward,
+    KLPenalty,
+    Metrics,
+    Term,
+    Trainer,
+    UpdateSettings,
+    UserError,
+    array_function,
+    entropy_bonus,
+)
 from rlhf_jax.settings import FINITE, POSITIVE, Idle, setting
 
 
 @dataclass(frozen=True)
-class GRPOSettings(extend.UpdateSettings):
+class GRPOSettings(UpdateSettings):
     clip: float = setting(0.2, POSITIVE)
     clip_high: float | None = setting(None, POSITIVE)
     sequence_ratio: bool = False
@@ -21,7 +34,7 @@ class GRPOSettings(extend.UpdateSettings):
     # If True, a response cut off at the length limit gets no loss, but still counts in its group's baseline.
     mask_unfinished: bool = False
     # A function to use instead of the group-relative baseline: rewards [B, G] -> advantages [B, G].
-    advantage_estimator: Any = setting(None, convert=extend.array_function)
+    advantage_estimator: Any = setting(None, convert=array_function)
     cispo_cap: float | None = setting(None, POSITIVE)  # if set, CISPO's loss replaces the clipped loss
     entropy_coef: float = setting(0.0, FINITE)
 
@@ -78,8 +91,7 @@ def terms(settings: GRPOSettings) -> dict[str, Term]:
             )
         return loss, {"clip_fraction": clipped}
 
-    bonus = extend.entropy_bonus(settings.entropy_coef)
-    return {"policy": Term(extend.AdvantageWeighted(policy), weights=weights)} | bonus
+    return {"policy": Term(AdvantageWeighted(policy), weights=weights)} | entropy_bonus(settings.entropy_coef)
 
 
 def check(trainer: Trainer) -> None:

@@ -15,8 +15,42 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rlhf_jax import advantages, extend, losses
-from rlhf_jax.extend import Algorithm, Experience, Forward, Metrics, Params, Term, Trainer, UserError, hosts
+from rlhf_jax import advantages, losses
+from rlhf_jax.extend import (
+    FORBIDDEN,
+    TARGET,
+    Algorithm,
+    Architecture,
+    Batch,
+    CriticSettings,
+    Decoder,
+    Dense,
+    Destination,
+    Experience,
+    Forward,
+    Head,
+    LogitsProcessor,
+    Metrics,
+    Model,
+    ModelSettings,
+    Networks,
+    Params,
+    Request,
+    Roles,
+    Term,
+    Trainer,
+    UserError,
+    einsum,
+    export_policy,
+    feature_moments,
+    hosts,
+    model_decoder,
+    new_head,
+    overlay,
+    resolve_value,
+    standardized,
+    tree_where,
+)
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, Range, setting
 
 ROWS_PER_CALL = 256  # rows per call of a reward function, when computing the data's returns
@@ -51,12 +85,12 @@ def q_heads_in(head: Params) -> Params:
 
 
 def _linear(layer: Params, x: jax.Array) -> jax.Array:
-    return jnp.asarray(extend.Dense(len(layer["weight"])).apply({"params": layer}, x))
+    return jnp.asarray(Dense(len(layer["weight"])).apply({"params": layer}, x))
 
 
 def apply_head(head: Params, hidden: jax.Array, tokens: jax.Array | None = None) -> jax.Array:
     """Maps hidden states [..., D] to [..., outputs], or to [..., 1] for only the outputs at `tokens`."""
-    features, score = jax.nn.relu(_linear(head["pool"], extend.standardized(hidden, head))), head["score"]
+    features, score = jax.nn.relu(_linear(head["pool"], standardized(hidden, head))), head["score"]
     if tokens is None:
         outputs = _linear(score, features)
     else:
@@ -64,7 +98,7 @@ def apply_head(head: Params, hidden: jax.Array, tokens: jax.Array | None = None)
     return outputs + _linear(head["shared"], features) if "shared" in head else outputs
 
 
-def expanded(heads: Params, model: extend.Model, params: Params) -> Params:
+def expanded(heads: Params, model: Model, params: Params) -> Params:
     """Converts tied Q heads to ordinary ones, whose output layer has one row of weights per token id.
 
     A tied head computes its output weights as a linear map of the language model's output embeddings. Its
@@ -77,7 +111,7 @@ def expanded(heads: Params, model: extend.Model, params: Params) -> Params:
     table *= jax.lax.rsqrt((table**2).sum(-1, keepdims=True) + 1e-12)
 
     def rows(head: Params) -> Params:
-        return jax.tree.map(functools.partial(extend.einsum, "vd,d...->v...", table), head["tied"])
+        return jax.tree.map(functools.partial(einsum, "vd,d...->v...", table), head["tied"])
 
     return {name: head | {"score": rows(head), "shared": head["score"]} for name, head in heads.items()}
 
@@ -98,7 +132,7 @@ class QForward(Forward):
     @functools.cached_property
     def target_q(self) -> jax.Array:
         """Q(state, token) for each response token, from the target Q heads and without a gradient."""
-        return jax.lax.stop_gradient(self._q_of_response(self._expanded(self.trained[extend.TARGET])))
+        return jax.lax.stop_gradient(self._q_of_response(self._expanded(self.trained[TARGET])))
 
     @functools.cached_property
     def q_logsumexp(self) -> jax.Array:
@@ -132,7 +166,8 @@ def terms(settings: ILQLSettings) -> dict[str, Term]:
 
     def q(now: QForward, batch: Experience) -> tuple[jax.Array, Metrics]:
         rewards = advantages.token_rewards(batch.scores, jnp.zeros(batch.mask.shape), batch.mask, kl_coef=0)
-        rewards += batch.token_scores
+        if batch.token_scores is not None:
+            rewards += batch.token_scores
         loss = losses.ilql_q_loss(
             now.q, now.values, rewards, batch.mask, gamma=settings.gamma, lam=settings.lam
         )
@@ -159,18 +194,18 @@ def terms(settings: ILQLSettings) -> dict[str, Term]:
 
 def sync_targets(trained: Params, step: jax.Array, settings: ILQLSettings) -> Params:
     """After every `sync_every` updates, target = sync_rate * Q + (1 - sync_rate) * target."""
-    heads, targets = q_heads_in(trained["critic"]["head"]), trained[extend.TARGET]
+    heads, targets = q_heads_in(trained["critic"]["head"]), trained[TARGET]
     blend = optax.incremental_update(heads, targets, settings.sync_rate)
-    return trained | {extend.TARGET: extend.tree_where((step + 1) % settings.sync_every == 0, blend, targets)}
+    return trained | {TARGET: tree_where((step + 1) % settings.sync_every == 0, blend, targets)}
 
 
 def initialize(trainer: Trainer, frozen: Params, trained: Params) -> Params:
     """With `standardize`, makes untrained V and Q heads standardise the hidden states that they read."""
     if not trainer.settings.standardize or trainer.data.encoder.model.has_algorithm_heads:
         return trained
-    moments = extend.feature_moments(trainer, frozen, trained, lambda now, batch: (now.hidden(), batch.mask))
-    q_heads = dict.fromkeys(trained[extend.TARGET], moments)
-    return extend.overlay(trained, {"critic": {"head": moments | q_heads}, extend.TARGET: q_heads})
+    moments = feature_moments(trainer, frozen, trained, lambda now, batch: (now.hidden(), batch.mask))
+    q_heads = dict.fromkeys(trained[TARGET], moments)
+    return overlay(trained, {"critic": {"head": moments | q_heads}, TARGET: q_heads})
 
 
 # Computing each row's return
@@ -181,7 +216,7 @@ def return_moments(returns: np.ndarray, error: float = 0.0) -> tuple[float, floa
     return returns.mean(), returns.std(ddof=1) if np.ptp(returns) > error else 1.0
 
 
-def listed_rewards(rows: extend.Batch) -> np.ndarray:
+def listed_rewards(rows: Batch) -> np.ndarray:
     """Returns the per-token rewards [B, R]. They are 0 in a row whose `reward` is not a list."""
     rewards = np.zeros(rows.sequences.response[:, 0].shape)
     for i, listed in enumerate(rows.rewards):
@@ -205,7 +240,7 @@ class Returns:
     # Cached reward-function scores, keyed by the row's location in the data and a hash of its tokens.
     _scored: dict[tuple[str, int], float] = field(default_factory=dict)
 
-    def __call__(self, rows: extend.Batch) -> Experience:
+    def __call__(self, rows: Batch) -> Experience:
         token_scores = listed_rewards(rows)
         scores = np.zeros(len(token_scores))
         if any(rows.rows):  # memory estimation calls this method with empty placeholder rows
@@ -230,7 +265,7 @@ class Returns:
         returns, errors = np.hstack([part for of_host in hosts.all_gather(totals) for part in of_host])
         return return_moments(returns, errors.max())
 
-    def raw(self, rows: extend.Batch) -> np.ndarray:
+    def raw(self, rows: Batch) -> np.ndarray:
         """Returns each row's scalar reward, unscaled. Rows with per-token rewards or no response get 0."""
         s = jax.device_get(rows.sequences)
         ids = [s.response[i, 0][s.response_mask[i, 0]].tolist() for i in range(len(rows.rows))]
@@ -247,7 +282,7 @@ class Returns:
                 )
         return np.array(returns, np.float64)
 
-    def _scores(self, rows: extend.Batch, ids: list[list[int]], chosen: list[int]) -> list:
+    def _scores(self, rows: Batch, ids: list[list[int]], chosen: list[int]) -> list:
         """Scores the rows at the indices `chosen` with the reward functions, or else by their `label`."""
         rewards = self.trainer.rewards
         if not rewards.functions:
@@ -283,11 +318,11 @@ def guided_logits(
     `logits` and the result are [..., V], `target_q` is [H, ..., V], and `values` is [...].
     """
     allowed = True if forbidden is None else ~forbidden
-    logprobs = jax.nn.log_softmax(jnp.where(allowed, logits, extend.FORBIDDEN))
-    return jnp.where(allowed, logprobs + beta * (target_q.min(0) - values[..., None]), extend.FORBIDDEN)
+    logprobs = jax.nn.log_softmax(jnp.where(allowed, logits, FORBIDDEN))
+    return jnp.where(allowed, logprobs + beta * (target_q.min(0) - values[..., None]), FORBIDDEN)
 
 
-class Guidance(extend.LogitsProcessor):
+class Guidance(LogitsProcessor):
     """Samples from `guided_logits`. `beta` is a traced array, so changing it causes no recompilation."""
 
     beta: jax.Array
@@ -298,7 +333,7 @@ class Guidance(extend.LogitsProcessor):
     reads_chunks = True
     options = ("beta",)
 
-    def decoder(self, model: extend.Model, params: Params, request: extend.Request) -> extend.Decoder:
+    def decoder(self, model: Model, params: Params, request: Request) -> Decoder:
         heads = expanded(self.target_heads, model, params)
 
         def output(hidden: jax.Array, previous: jax.Array) -> jax.Array:
@@ -310,14 +345,14 @@ class Guidance(extend.LogitsProcessor):
                 None if self.forbidden is None else self.forbidden[previous],
             )
 
-        return extend.model_decoder(model, params, request, output)
+        return model_decoder(model, params, request, output)
 
 
 def transition_mask(spec: object, size: int) -> np.ndarray | None:
     """Returns the [V, V] mask from the setting `ilql.forbidden`: an array, or a function that returns one."""
     if spec is None:
         return None
-    mask = np.asarray(extend.resolve_value(spec, "ilql.forbidden"))
+    mask = np.asarray(resolve_value(spec, "ilql.forbidden"))
     if mask.shape != (size, size) or mask.dtype != bool:
         raise UserError(
             f"ilql.forbidden needs booleans of shape {(size, size)}, not {mask.dtype} {mask.shape}."
@@ -330,16 +365,16 @@ def transition_mask(spec: object, size: int) -> np.ndarray | None:
 # The networks
 
 
-def head_shape(arch: extend.Architecture, settings: ILQLSettings, outputs: int) -> extend.Head:
-    return extend.Head(outputs, activation="relu", width=settings.head_width or 2 * arch.width)
+def head_shape(arch: Architecture, settings: ILQLSettings, outputs: int) -> Head:
+    return Head(outputs, activation="relu", width=settings.head_width or 2 * arch.width)
 
 
-def new_heads(arch: extend.Architecture, settings: ILQLSettings, key: jax.Array) -> Params:
+def new_heads(arch: Architecture, settings: ILQLSettings, key: jax.Array) -> Params:
     """Returns new V and Q heads in one dict. All their outputs start at 0, so sampling starts unguided."""
 
     def new(outputs: int, number: int) -> Params:
         head, head_key = head_shape(arch, settings, outputs), jax.random.fold_in(key, number)
-        return extend.new_head(head, arch.width, head_key, zero=True, standardize=settings.standardize)
+        return new_head(head, arch.width, head_key, zero=True, standardize=settings.standardize)
 
     def new_q(number: int) -> Params:
         if settings.tied:
@@ -355,15 +390,13 @@ def settings_of(head: Params) -> ILQLSettings:
     return ILQLSettings(q_heads=len(q_heads_in(head)), head_width=width, standardize=standardize, tied=tied)
 
 
-def networks(
-    model: extend.ModelSettings, critic: extend.CriticSettings | None, settings: ILQLSettings
-) -> extend.Networks:
+def networks(model: ModelSettings, critic: CriticSettings | None, settings: ILQLSettings) -> Networks:
     """Builds the policy with ILQL's V and Q heads.
 
     A checkpoint that ILQL exported supplies the heads' weights, and the defaults of `beta` and `forbidden`.
     """
     model.require_checkpoint("ILQL")
-    plain = extend.Networks.of_policy(model)
+    plain = Networks.of_policy(model)
     source, policy = plain.source, plain.roles["policy"]
     stored = source.side("value_head") if source.has_algorithm_heads else {}
     guide = stored.pop("guide", {})
@@ -384,20 +417,20 @@ def networks(
     def guidance(trained: Params, training: bool) -> Guidance:
         head = trained["critic"]["head"]
         value_head = {name: part for name, part in head.items() if name not in q_heads_in(head)}
-        return Guidance(jnp.float32(beta), value_head, trained[extend.TARGET], forbidden)
+        return Guidance(jnp.float32(beta), value_head, trained[TARGET], forbidden)
 
-    def export(networks: extend.Networks, frozen: Params, trained: Params, to: extend.Destination) -> None:
+    def export(networks: Networks, frozen: Params, trained: Params, to: Destination) -> None:
         guide = {"beta": np.array([beta], np.float32)}
         if forbidden is not None:
             guide["forbidden"] = forbidden.astype(np.float32)
-        head = trained["critic"]["head"] | trained[extend.TARGET] | {"guide": guide}
-        extend.export_policy(networks, frozen, trained | {"critic": {"head": head}}, to)
+        head = trained["critic"]["head"] | trained[TARGET] | {"guide": guide}
+        export_policy(networks, frozen, trained | {"critic": {"head": head}}, to)
 
     value_model = policy.model.with_head(head_shape(source.arch, settings, 1))
     critic_role = dataclasses.replace(policy, model=value_model, trunk="policy", new_head=make_heads)
     return dataclasses.replace(
         plain,
-        roles=extend.Roles({**plain.roles, "critic": critic_role}, QForward, guidance),
+        roles=Roles({**plain.roles, "critic": critic_role}, QForward, guidance),
         keeps_head=bool(stored),
         initial_target=lambda trained: q_heads_in(trained["critic"]["head"]),
         export=export,

@@ -6,8 +6,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax import extend, losses
-from rlhf_jax.extend import Algorithm, Experience, Forward, Metrics, Params, Term, Trainer, UserError
+from rlhf_jax import losses
+from rlhf_jax.extend import (
+    Algorithm,
+    Estimates,
+    Evaluator,
+    Experience,
+    Forward,
+    Metrics,
+    Params,
+    Sequences,
+    Term,
+    Trainer,
+    UserError,
+    estimates,
+    forward_evaluator,
+    response_mean,
+    select,
+    with_reference,
+)
 from rlhf_jax.settings import POSITIVE, setting
 
 
@@ -23,7 +40,7 @@ class KTOSettings:
 
 
 def log_ratios(now: Forward, batch: Experience) -> Metrics:
-    ratios = extend.select(batch.mask, now.logprobs - batch.ref_logprobs).sum(-1)
+    ratios = select(batch.mask, now.logprobs - batch.ref_logprobs).sum(-1)
     return {"log_ratio": ratios, "label": batch.columns["label"]}
 
 
@@ -33,7 +50,7 @@ def terms(settings: KTOSettings) -> dict[str, Term]:
         kl = batch.extras.get("mismatched_kl", jnp.zeros_like(rows["log_ratio"]))
         return settings.loss(rows, kl), {"mismatched_kl": kl}
 
-    return {"preference": Term(preference, weights=extend.response_mean)}
+    return {"preference": Term(preference, weights=response_mean)}
 
 
 def add_reference_point(trainer: Trainer, frozen: Params, trained: Params, batch: Experience) -> Experience:
@@ -46,7 +63,7 @@ def add_reference_point(trainer: Trainer, frozen: Params, trained: Params, batch
     return batch.replace(extras={"mismatched_kl": trainer.jit(_positive_mean)(ratios)})
 
 
-def _mismatched(trainer: Trainer, s: extend.Sequences) -> Experience:
+def _mismatched(trainer: Trainer, s: Sequences) -> Experience:
     # Pair each prompt with the previous row's completion, truncated to fit the model's context length.
     room = trainer.data.encoder.context.total - s.prompt_mask.sum(-1)
     fits = jnp.arange(s.response.shape[-1]) < room[:, None, None]
@@ -55,27 +72,27 @@ def _mismatched(trainer: Trainer, s: extend.Sequences) -> Experience:
 
 
 def _mismatched_log_ratio(now: Forward, batch: Experience, settings: KTOSettings) -> jax.Array:
-    return extend.select(batch.mask, now.logprobs - now.ref_logprobs).sum(-1)
+    return select(batch.mask, now.logprobs - now.ref_logprobs).sum(-1)
 
 
 def _positive_mean(trainer: Trainer, ratios: jax.Array) -> jax.Array:
     return jnp.full_like(ratios, jnp.maximum(ratios.mean(), 0))
 
 
-def evaluator(trainer: Trainer) -> extend.Evaluator:
+def evaluator(trainer: Trainer) -> Evaluator:
     """Returns KTO's evaluator. Its loss uses a KL reference point of 0, not a batch-dependent estimate."""
 
-    def summarize(rows: Metrics) -> extend.Estimates:
+    def summarize(rows: Metrics) -> Estimates:
         scores, good = trainer.settings.beta * rows["log_ratio"], rows["label"] > 0
-        metrics = {"loss": extend.estimates.mean(trainer.settings.loss(rows, 0.0))}
+        metrics = {"loss": estimates.mean(trainer.settings.loss(rows, 0.0))}
         for name, members in (("score_desirable", good), ("score_undesirable", ~good)):
             if members.any():
-                metrics[name] = extend.estimates.mean(np.where(members, scores, np.nan))
+                metrics[name] = estimates.mean(np.where(members, scores, np.nan))
         if good.any() and not good.all():
             metrics["score_gap"] = metrics["score_desirable"].minus(metrics["score_undesirable"])
         return metrics
 
-    return extend.forward_evaluator(trainer, log_ratios, summarize)
+    return forward_evaluator(trainer, log_ratios, summarize)
 
 
 def check(trainer: Trainer) -> None:
@@ -90,7 +107,7 @@ KTO = Algorithm(
     terms,
     KTOSettings,
     data="labelled",
-    measure=extend.with_reference,
+    measure=with_reference,
     prepare=add_reference_point,
     evaluator=evaluator,
     check=check,

@@ -12,9 +12,26 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from rlhf_jax import extend
 from rlhf_jax.algorithms.ppo import PPO, PPOSettings
-from rlhf_jax.extend import TARGET, DecodeBatch, Decoder, Model, Networks, Params, Request, UserError
+from rlhf_jax.extend import (
+    TARGET,
+    Backlog,
+    CriticSettings,
+    DecodeBatch,
+    Decoder,
+    LogitsProcessor,
+    Model,
+    ModelSettings,
+    Networks,
+    Params,
+    Request,
+    UserError,
+    model_decoder,
+    overlay,
+    top_k_mask,
+    top_p_mask,
+    tree_where,
+)
 from rlhf_jax.settings import FINITE, POSITIVE, section, setting
 
 
@@ -57,13 +74,13 @@ def allowed_tokens(logits: jax.Array, settings: MaskSettings, special_ids: tuple
     count = max(settings.min_tokens_to_keep, 1) if by_mass else int(settings.top_mask)
     if not 0 < count < size or (by_mass and settings.top_mask >= 1):
         return jnp.ones(logits.shape, bool)
-    kept = extend.top_k_mask(logits, count) | jnp.isin(jnp.arange(size), jnp.asarray(special_ids, jnp.int32))
+    kept = top_k_mask(logits, count) | jnp.isin(jnp.arange(size), jnp.asarray(special_ids, jnp.int32))
     if by_mass:
-        kept |= extend.top_p_mask(logits, jnp.nextafter(jnp.float32(settings.top_mask), 1))
+        kept |= top_p_mask(logits, jnp.nextafter(jnp.float32(settings.top_mask), 1))
     return kept
 
 
-class TokenMask(extend.LogitsProcessor):
+class TokenMask(LogitsProcessor):
     """Restricts sampling to the tokens that NLPO allows.
 
     `lagged` is a pytree field, so refreshed weights reach the jitted sampler without recompilation.
@@ -80,25 +97,23 @@ class TokenMask(extend.LogitsProcessor):
         return int(self.settings.learned)
 
     def for_decoding(self, params: Params, convert: Callable[[Params], Params]) -> "TokenMask":
-        if not self.settings.learned:
-            return self
-        return self.replace(lagged=convert(extend.overlay(params, self.lagged)))
+        return self.replace(lagged=convert(overlay(params, self.lagged))) if self.settings.learned else self
 
     def decoder(self, model: Model, params: Params, request: Request) -> Decoder:
-        sampling, policy = request.sampling, extend.model_decoder(model, params, request)
+        sampling, policy = request.sampling, model_decoder(model, params, request)
         special_ids = (*self.special_ids, *sampling.stop_tokens)
         if not self.settings.learned:
             return policy._replace(
                 allow=lambda _, batch, logits: allowed_tokens(logits, self.settings, special_ids)
             )
-        lagged = extend.model_decoder(model, self.lagged, request, output=lambda hidden, _: hidden)
+        lagged = model_decoder(model, self.lagged, request, output=lambda hidden, _: hidden)
 
         def step(caches: tuple, tokens: jax.Array, batch: DecodeBatch) -> tuple[jax.Array, tuple]:
             logits, cache = policy.step(caches[0], tokens, batch)
             hidden, lagged_cache = lagged.step(caches[1], tokens, batch)
             return logits, (cache, lagged_cache, batch.computed.put(hidden))
 
-        def read(caches: tuple, backlog: extend.Backlog) -> tuple[tuple, jax.Array]:
+        def read(caches: tuple, backlog: Backlog) -> tuple[tuple, jax.Array]:
             cache, start = model.read(params, caches[0], backlog)
             return (cache, model.read(self.lagged, caches[1], backlog)[0], caches[2]), start
 
@@ -124,9 +139,7 @@ def with_mask(networks: Networks, settings: MaskSettings) -> Networks:
     return networks.with_logits_processor(processor)
 
 
-def networks(
-    model: extend.ModelSettings, critic: extend.CriticSettings | None, settings: NLPOSettings
-) -> Networks:
+def networks(model: ModelSettings, critic: CriticSettings | None, settings: NLPOSettings) -> Networks:
     """Builds PPO's networks, with a lagged copy of the policy as a target network if the mask needs one."""
     model.require_checkpoint("NLPO")
     masked = with_mask(Networks.of_policy(model, critic), settings.mask)
@@ -140,7 +153,7 @@ def refresh(trained: Params, step: jax.Array, settings: NLPOSettings) -> Params:
     if not settings.mask.learned:
         return trained
     is_due = (step + 1) % settings.mask.refresh_every == 0
-    return trained | {TARGET: extend.tree_where(is_due, trained["policy"], trained[TARGET])}
+    return trained | {TARGET: tree_where(is_due, trained["policy"], trained[TARGET])}
 
 
 NLPO = dataclasses.replace(

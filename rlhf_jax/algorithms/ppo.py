@@ -7,15 +7,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax import advantages, extend, losses
-from rlhf_jax.extend import Algorithm, Experience, Forward, KLPenalty, Metrics, Term, select
+from rlhf_jax import advantages, losses
+from rlhf_jax.extend import (
+    Algorithm,
+    Experience,
+    Forward,
+    KLPenalty,
+    Metrics,
+    Term,
+    UpdateSettings,
+    array_function,
+    entropy_bonus,
+    masked_mean,
+    select,
+    with_reference,
+)
 from rlhf_jax.settings import FINITE, FRACTION, POSITIVE, setting
 
 __all__ = ["PPO", "PPOSettings"]
 
 
 @dataclass(frozen=True)
-class PPOSettings(extend.UpdateSettings):
+class PPOSettings(UpdateSettings):
     epochs: int = setting(4, POSITIVE)
     clip: float = setting(0.2, POSITIVE)
     value_clip: float | None = setting(0.2, POSITIVE)
@@ -30,7 +43,7 @@ class PPOSettings(extend.UpdateSettings):
     whiten_advantages: bool = True
     whiten_rewards: bool = False
     # A function to use instead of GAE: (rewards, values, mask) -> (advantages, returns).
-    advantage_estimator: Any = setting(None, convert=functools.partial(extend.array_function, results=2))
+    advantage_estimator: Any = setting(None, convert=functools.partial(array_function, results=2))
 
 
 def token_rewards(batch: Experience, settings: PPOSettings, kl: KLPenalty) -> tuple[jax.Array, jax.Array]:
@@ -54,7 +67,7 @@ def add_advantages(batch: Experience, settings: PPOSettings, kl: KLPenalty) -> t
     if settings.whiten_advantages:
         token_advantages = advantages.whiten(token_advantages, batch.mask)
     metrics = {
-        "value": extend.masked_mean(values, value_mask),
+        "value": masked_mean(values, value_mask),
         "explained_variance": advantages.explained_variance(values, returns, value_mask),
     }
     batch = batch.replace(values=values, advantages=token_advantages, returns=returns, value_mask=value_mask)
@@ -80,7 +93,7 @@ def terms(settings: PPOSettings) -> dict[str, Term]:
         return batch.value_mask / jnp.maximum(batch.value_mask.sum(), 1)
 
     terms = {"policy": Term(policy), "value": Term(value, settings.value_coef, value_weights)}
-    return terms | extend.entropy_bonus(settings.entropy_coef)
+    return terms | entropy_bonus(settings.entropy_coef)
 
 
 # `with_reference` computes the reference's log-probs even if kl.coef is 0, so the KL is always logged.
@@ -89,7 +102,7 @@ PPO = Algorithm(
     terms,
     PPOSettings,
     advantages=add_advantages,
-    measure=extend.with_reference,
+    measure=with_reference,
     critic=True,
     splits_groups=True,
 )

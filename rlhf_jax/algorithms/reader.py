@@ -11,8 +11,35 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rlhf_jax import extend
-from rlhf_jax.extend import Algorithm, Batch, Experience, Metrics, Params, Term, Trainer, UserError, pad
+from rlhf_jax.extend import (
+    Algorithm,
+    Batch,
+    CriticSettings,
+    Destination,
+    Encoder,
+    Estimates,
+    Evaluator,
+    Example,
+    Experience,
+    Head,
+    Metrics,
+    ModelSettings,
+    Networks,
+    Params,
+    Roles,
+    Row,
+    Sequences,
+    Term,
+    Trainer,
+    UserError,
+    hosts,
+    pad,
+    response_mean,
+    select,
+    summarize_terms,
+    term_values,
+    widened,
+)
 from rlhf_jax.settings import setting
 from rlhf_jax.tasks.rewriting import metrics
 from rlhf_jax.tasks.rewriting import reader as qa
@@ -28,7 +55,7 @@ class ReaderTrainingSettings(ReaderSettings):
 
 
 @dataclass(frozen=True)
-class WindowEncoder(extend.Encoder):
+class WindowEncoder(Encoder):
     settings: ReaderSettings = field(default_factory=ReaderSettings)
 
     @property
@@ -42,12 +69,12 @@ class WindowEncoder(extend.Encoder):
     def windows(self) -> Windows:
         return Windows(self.model, self.settings)
 
-    def __call__(self, row: extend.Row, where: str) -> list[extend.Example]:
+    def __call__(self, row: Row, where: str) -> list[Example]:
         examples = []
         for turn in with_passages(row):
             for number, window in enumerate(self.windows(turn, turn["question"])):
                 shown = turn | {"prompt": turn["question"], "window": number}
-                examples.append(extend.Example(shown, where, window.ids, [], [], 0, 0, subject(turn)))
+                examples.append(Example(shown, where, window.ids, [], [], 0, 0, subject(turn)))
         return examples
 
 
@@ -61,7 +88,7 @@ def windows_as_batch(windows: Sequence[Window], targets: np.ndarray, width: int)
     passage, _ = pad([[0] * window.at + [1] * len(window.offsets) for window in windows], width)
     rows: list[Any] = [x[:, None] for x in (tokens, mask, passage > 0, types)]
     nothing: Any = np.zeros((len(windows), 1), np.int32)
-    sequences = extend.Sequences(nothing, nothing > 0, *rows[:3], response_types=rows[3])  # type: ignore[misc]
+    sequences = Sequences(nothing, nothing > 0, *rows[:3], response_types=rows[3])  # type: ignore[misc]
     columns: Any = dict(zip(qa.LABEL_NAMES, targets.T[..., None], strict=True))
     return Experience(sequences, columns)
 
@@ -93,19 +120,19 @@ def terms(settings: ReaderTrainingSettings) -> dict[str, Term]:
     share = 1 / 3 if settings.heads == "quac" else 1 / 2
     more = {
         "coqa": {"rationale": Term(rationale, RATIONALE_COEF)},
-        "quac": {"unanswerable": Term(unanswerable, share, extend.response_mean)},
+        "quac": {"unanswerable": Term(unanswerable, share, response_mean)},
     }
-    span = {name: Term(boundary(name), share, extend.response_mean) for name in ("start", "end")}
+    span = {name: Term(boundary(name), share, response_mean) for name in ("start", "end")}
     return span | more.get(settings.heads, {})
 
 
-def forward(roles: extend.Roles, frozen: Params, trained: Params, batch: Experience, *_: object) -> Logits:
+def forward(roles: Roles, frozen: Params, trained: Params, batch: Experience, *_: object) -> Logits:
     s: Any = batch.sequences.narrowed()
     model: Any = roles["reader"].model
     params, inputs = roles.params("reader", frozen, trained), (s.response, s.response_mask, s.response_types)
     hidden = model.encode(params, *(x[:, 0] for x in inputs), s.capacity.response).astype(jnp.float32)
     mask = batch.sequences.response_mask[:, 0]
-    return qa.apply_head(params["head"], extend.widened(hidden[:, None], mask.shape[1])[:, 0], mask)
+    return qa.apply_head(params["head"], widened(hidden[:, None], mask.shape[1])[:, 0], mask)
 
 
 def experience(trainer: Trainer) -> Callable[[Batch], Experience]:
@@ -123,7 +150,7 @@ def experience(trainer: Trainer) -> Callable[[Batch], Experience]:
     return of_rows
 
 
-def evaluator(trainer: Trainer) -> extend.Evaluator:
+def evaluator(trainer: Trainer) -> Evaluator:
     """Returns an evaluator that answers each question from all the windows of its passage together.
 
     Each window is one data row. A question's results are reported in the row of its first window.
@@ -137,8 +164,8 @@ def evaluator(trainer: Trainer) -> extend.Evaluator:
         totals = {}
         for name, term in trainer.terms.items():
             live = term.weights(window) > 0
-            values = extend.term_values(name, term, jax.tree.map(lambda x: x[None], logits), window)
-            totals[f"loss/{name}"] = jnp.stack([extend.select(live, values).sum(), live.sum()])
+            values = term_values(name, term, jax.tree.map(lambda x: x[None], logits), window)
+            totals[f"loss/{name}"] = jnp.stack([select(live, values).sum(), live.sum()])
         return totals
 
     def measure(frozen: Params, trained: Params, rows: Batch, step: int) -> Metrics:
@@ -157,23 +184,23 @@ def evaluator(trainer: Trainer) -> extend.Evaluator:
                     totals[name][i] += total
         return totals | {metrics.RECORDS: records}
 
-    def summarize(rows: Metrics) -> extend.Estimates:
-        return extend.summarize_terms(trainer.terms, rows) | metrics.summarize(rows[metrics.RECORDS])
+    def summarize(rows: Metrics) -> Estimates:
+        return summarize_terms(trainer.terms, rows) | metrics.summarize(rows[metrics.RECORDS])
 
     def preview(measured: Metrics, rows: Batch) -> tuple[str, list[str], list[list[str]]]:
         answers = [[x["question"], x["answer"], x["answers"][0]] for x in measured[metrics.RECORDS] if x]
         return "The answers so far", ["question", "answer", "reference"], answers
 
-    return extend.Evaluator(trainer.sizes.batch, measure, summarize, metrics.prediction_files, preview)
+    return Evaluator(trainer.sizes.batch, measure, summarize, metrics.prediction_files, preview)
 
 
 def networks(
-    model: extend.ModelSettings, critic: extend.CriticSettings | None, settings: ReaderTrainingSettings
-) -> extend.Networks:
+    model: ModelSettings, critic: CriticSettings | None, settings: ReaderTrainingSettings
+) -> Networks:
     """Builds the question-answering encoder. Heads that its checkpoint lacks are newly initialised."""
     model.require_checkpoint("A reader")
     if jax.process_count() > 1:
-        raise UserError(f"A reader trains on one host only. To run alone, {extend.hosts.HOW_TO_RUN_ALONE}.")
+        raise UserError(f"A reader trains on one host only. To run alone, {hosts.HOW_TO_RUN_ALONE}.")
     source, kind = qa.open_reader(model.name, with_span_head=False), settings.heads
     if (stored := qa.kind_of(source.side(qa.SIDE))) not in ("span", kind):
         raise UserError(f"{model.name} has the heads {stored!r}. Set reader.heads to that.")
@@ -182,18 +209,18 @@ def networks(
     source = qa.ReaderCheckpoint(model.name, "qa" if keeps_span_head else "trunk", model.added_tokens)
     make_head = functools.partial(qa.init_head, kind, source.arch.width)
     role = dataclasses.replace(model.role(source), new_head=make_head)
-    roles = extend.Roles({"reader": role}, forward)
-    return extend.Networks(roles, {"base": source}, model, keeps_head=True, export=export)
+    roles = Roles({"reader": role}, forward)
+    return Networks(roles, {"base": source}, model, keeps_head=True, export=export)
 
 
-def export(networks: extend.Networks, frozen: Params, trained: Params, to: extend.Destination) -> None:
+def export(networks: Networks, frozen: Params, trained: Params, to: Destination) -> None:
     """Exports a Transformers question-answering model, or a bare encoder if the head is non-standard."""
     source, params = networks.source, networks.roles.params("reader", frozen, trained)
     heads = dict(params.pop("head"))
     if "score" in heads:
         source = dataclasses.replace(source, use="qa")
         params["head"] = {"score": heads.pop("score")}
-    arch = dataclasses.replace(source.arch, head=extend.Head(2) if "head" in params else None)
+    arch = dataclasses.replace(source.arch, head=Head(2) if "head" in params else None)
     networks.write(source, params | {qa.SIDE: heads}, to, arch=arch)
 
 

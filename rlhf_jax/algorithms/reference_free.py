@@ -8,8 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlhf_jax import extend, losses
-from rlhf_jax.extend import Algorithm, Experience, Forward, Metrics, Term, Trainer, UserError
+from rlhf_jax import losses
+from rlhf_jax.extend import (
+    Algorithm,
+    Batch,
+    Estimates,
+    Evaluator,
+    Experience,
+    Forward,
+    Metrics,
+    Term,
+    Trainer,
+    UserError,
+    accuracies,
+    forward_evaluator,
+    masked_mean,
+    prompt_mean,
+    wins,
+)
 from rlhf_jax.settings import POSITIVE, setting
 
 
@@ -26,7 +42,7 @@ class ORPOSettings:
 
 
 def mean_logprobs(now: Forward, batch: Experience) -> Metrics:
-    return {"logprob": extend.masked_mean(now.logprobs, batch.mask, -1), "tokens": batch.mask.sum(-1)}
+    return {"logprob": masked_mean(now.logprobs, batch.mask, -1), "tokens": batch.mask.sum(-1)}
 
 
 def pair_terms(loss: Callable[..., jax.Array], sft_coef: float, trains_prompt: bool) -> dict[str, Term]:
@@ -34,14 +50,14 @@ def pair_terms(loss: Callable[..., jax.Array], sft_coef: float, trains_prompt: b
 
     def preference(now: Forward, batch: Experience) -> tuple[jax.Array, Metrics]:
         chosen, rejected = mean_logprobs(now, batch)["logprob"].T
-        return loss(chosen, rejected), {"accuracy": extend.wins(chosen, rejected)}
+        return loss(chosen, rejected), {"accuracy": wins(chosen, rejected)}
 
     def chosen_token_mean(batch: Experience) -> jax.Array:
         mask = jnp.asarray(batch.sequences.response_mask if trains_prompt else batch.mask).at[:, 1].set(False)
         return mask / jnp.maximum(mask.sum(), 1)
 
     sft = Term(lambda now, _: -now.logprobs, sft_coef, chosen_token_mean)
-    return {"preference": Term(preference, weights=extend.prompt_mean), "sft": sft}
+    return {"preference": Term(preference, weights=prompt_mean), "sft": sft}
 
 
 def simpo_terms(settings: SimPOSettings) -> dict[str, Term]:
@@ -53,7 +69,7 @@ def orpo_terms(settings: ORPOSettings) -> dict[str, Term]:
     return pair_terms(partial(losses.orpo_loss, beta=settings.beta), 1.0, trains_prompt=True)
 
 
-def with_prompt_in_responses(trainer: Trainer, rows: extend.Batch) -> Experience:
+def with_prompt_in_responses(trainer: Trainer, rows: Batch) -> Experience:
     """TRL's ORPO also trains a decoder on the prompt, so all but its first token move into the responses."""
     s, padding = rows.sequences, (~rows.sequences.prompt_mask).sum(-1)
     if s.prompt_images is not None:
@@ -72,11 +88,11 @@ def with_prompt_in_responses(trainer: Trainer, rows: extend.Batch) -> Experience
     return Experience(s, rows.columns(2))
 
 
-def evaluator(trainer: Trainer) -> extend.Evaluator:
-    def summarize(rows: Metrics) -> extend.Estimates:
-        return extend.accuracies(rows["logprob"], rows["tokens"])
+def evaluator(trainer: Trainer) -> Evaluator:
+    def summarize(rows: Metrics) -> Estimates:
+        return accuracies(rows["logprob"], rows["tokens"])
 
-    return extend.forward_evaluator(trainer, mean_logprobs, summarize, reports_terms=True)
+    return forward_evaluator(trainer, mean_logprobs, summarize, reports_terms=True)
 
 
 _on_pairs = partial(Algorithm, data="pairs", evaluator=evaluator, defaults={"optimizer.learning_rate": 1e-6})

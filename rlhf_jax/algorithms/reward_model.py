@@ -8,8 +8,39 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax import extend, losses
-from rlhf_jax.extend import Algorithm, Experience, Forward, Metrics, Params, Term, Trainer, UserError
+from rlhf_jax import losses
+from rlhf_jax.extend import (
+    REWARD_FILE,
+    Algorithm,
+    Batch,
+    CriticSettings,
+    Destination,
+    Estimates,
+    Evaluator,
+    Examples,
+    Experience,
+    Forward,
+    Head,
+    Metrics,
+    ModelSettings,
+    Networks,
+    Params,
+    Roles,
+    Sequences,
+    Term,
+    Trainer,
+    UserError,
+    accuracies,
+    estimates,
+    feature_moments,
+    forward_evaluator,
+    map_examples,
+    new_head,
+    overlay,
+    prompt_mean,
+    wins,
+    with_moments_folded,
+)
 from rlhf_jax.settings import setting
 
 REFERENCES = "reward_model.references"
@@ -40,35 +71,34 @@ def per_pair(rows: Metrics, settings: RewardModelSettings) -> tuple[jax.Array, M
     chosen, rejected = rows["score"].T
     margin = rows["margin"][:, 0] + settings.margin
     loss = losses.bradley_terry_loss(chosen, rejected, margin=margin, centering=settings.centering)
-    accuracy = extend.wins(chosen, rejected)
-    return loss, {"accuracy": accuracy, "score_chosen": chosen, "score_rejected": rejected}
+    return loss, {"accuracy": wins(chosen, rejected), "score_chosen": chosen, "score_rejected": rejected}
 
 
 def terms(settings: RewardModelSettings) -> dict[str, Term]:
-    term = Term(lambda now, batch: per_pair(scores(now, batch), settings), weights=extend.prompt_mean)
+    term = Term(lambda now, batch: per_pair(scores(now, batch), settings), weights=prompt_mean)
     return {"preference": term}
 
 
-def evaluator(trainer: Trainer) -> extend.Evaluator:
-    def summarize(rows: Metrics) -> extend.Estimates:
+def evaluator(trainer: Trainer) -> Evaluator:
+    def summarize(rows: Metrics) -> Estimates:
         loss, others = per_pair(rows, trainer.settings)
-        means = {"loss": loss, "accuracy": others["accuracy"], "longer_wins": extend.wins(*rows["length"].T)}
-        metrics = {name: extend.estimates.mean(x) for name, x in (means | others).items()}
-        metrics |= extend.accuracies(rows["score"], rows["length"])
-        return metrics | {"length_correlation": extend.estimates.correlation(rows["score"], rows["length"])}
+        means = {"loss": loss, "accuracy": others["accuracy"], "longer_wins": wins(*rows["length"].T)}
+        metrics = {name: estimates.mean(x) for name, x in (means | others).items()}
+        metrics |= accuracies(rows["score"], rows["length"])
+        return metrics | {"length_correlation": estimates.correlation(rows["score"], rows["length"])}
 
-    def preview(measured: Metrics, rows: extend.Batch) -> tuple[str, list[str], list[list[str]]]:
+    def preview(measured: Metrics, rows: Batch) -> tuple[str, list[str], list[list[str]]]:
         pairs = zip(rows.where, measured["score"], strict=True)
         table = [[where, f"{chosen:.3f}", f"{rejected:.3f}"] for where, (chosen, rejected) in pairs]
         return "The reward so far", ["", "chosen", "rejected"], table
 
-    return extend.forward_evaluator(trainer, scores, summarize)._replace(preview=preview)
+    return forward_evaluator(trainer, scores, summarize)._replace(preview=preview)
 
 
 # Normalisation: shifting the scores so that a set of reference responses averages 0
 
 
-def references(trainer: Trainer) -> extend.Examples:
+def references(trainer: Trainer) -> Examples:
     """Returns the examples used to centre the reward. Their first responses will average a score of 0."""
     data, settings = trainer.data, trainer.settings
     if REFERENCES not in data.others:
@@ -93,8 +123,7 @@ def offset(trainer: Trainer, frozen: Params, trained: Params) -> float | None:
     """Returns the constant to add to all scores so that the reference responses score 0 on average."""
     if not trainer.settings.normalize_rows:
         return None
-    first = extend.Sequences.first_response
-    rows = extend.map_examples(trainer, scores, frozen, trained, references(trainer), first)
+    rows = map_examples(trainer, scores, frozen, trained, references(trainer), Sequences.first_response)
     return -float(rows["score"].mean())
 
 
@@ -106,16 +135,13 @@ def initialize(trainer: Trainer, frozen: Params, trained: Params) -> Params:
     def features(now: Forward, batch: Experience) -> tuple[jax.Array, jax.Array]:
         return now.final_hidden("reward"), batch.mask.any(-1)
 
-    moments = extend.feature_moments(trainer, frozen, trained, features)
-    return extend.overlay(trained, {"reward": {"head": moments}})
+    return overlay(trained, {"reward": {"head": feature_moments(trainer, frozen, trained, features)}})
 
 
 # The network
 
 
-def networks(
-    model: extend.ModelSettings, critic: extend.CriticSettings | None, settings: RewardModelSettings
-) -> extend.Networks:
+def networks(model: ModelSettings, critic: CriticSettings | None, settings: RewardModelSettings) -> Networks:
     """Builds the reward model: a language model without its LM head, or an encoder, plus a scalar head.
 
     With `keep_head`, a classifier checkpoint keeps its own head. Any other checkpoint gets a new head.
@@ -140,25 +166,25 @@ def networks(
         raise UserError(
             f"reward_model.standardize needs a bias in the head, and {source.name} has none. Unset it."
         )
-    head, role = dataclasses.replace(head or extend.Head(), outputs=1), model.role(source)
+    head, role = dataclasses.replace(head or Head(), outputs=1), model.role(source)
     make_head = functools.partial(
-        extend.new_head, head, source.arch.width, zero=settings.zero_head, standardize=settings.standardize
+        new_head, head, source.arch.width, zero=settings.zero_head, standardize=settings.standardize
     )
     role = dataclasses.replace(role, model=role.model.with_head(head), new_head=make_head)
-    return extend.Networks(extend.Roles({"reward": role}), {"base": source}, model, export=export)
+    return Networks(Roles({"reward": role}), {"base": source}, model, export=export)
 
 
-def export(networks: extend.Networks, frozen: Params, trained: Params, to: extend.Destination) -> None:
+def export(networks: Networks, frozen: Params, trained: Params, to: Destination) -> None:
     source, arch = networks.source, networks.model.arch
     overrides: dict[str, Any] = {}
-    files = {extend.REWARD_FILE: {"input": "prompt, completion, EOS" if arch.causal else "a pair of texts"}}
+    files = {REWARD_FILE: {"input": "prompt, completion, EOS" if arch.causal else "a pair of texts"}}
     if source.config.get("pad_token_id") in source.stop_tokens:
         # Unset the pad token, or Transformers would skip the final EOS as padding and score the wrong token.
         overrides["pad_token_id"] = None
-    trained = {"reward": extend.with_moments_folded(trained["reward"])}
+    trained = {"reward": with_moments_folded(trained["reward"])}
     params = networks.roles.params("reward", frozen, trained)
     if arch.norm == "layer" and arch.causal and not arch.post_norm and not arch.encoder:
-        params, arch = _bias_into_norm(params), dataclasses.replace(arch, head=extend.Head(bias=False))
+        params, arch = _bias_into_norm(params), dataclasses.replace(arch, head=Head(bias=False))
     if not (to.adapter_only and networks.has_peft_files):
         networks.write(source, params, to, arch=arch, config=overrides, files=files)
     networks.write_lora("reward", trained, to, files=files)
@@ -171,7 +197,7 @@ def _bias_into_norm(params: Params) -> Params:
     """
     weight, bias = (params["head"]["score"][name] for name in ("weight", "bias"))
     shift = bias * weight[0] / jnp.maximum(jnp.sum(weight**2), 1e-30)
-    moved = extend.overlay(params, {"final_norm": {"bias": params["final_norm"]["bias"] + shift}})
+    moved = overlay(params, {"final_norm": {"bias": params["final_norm"]["bias"] + shift}})
     return moved | {"head": {"score": {"weight": weight}}}
 
 

@@ -6,17 +6,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rlhf_jax import advantages, extend, losses
-from rlhf_jax.extend import Algorithm, Experience, Forward, KLPenalty, Metrics, Term
+from rlhf_jax import advantages, losses
+from rlhf_jax.extend import (
+    AdvantageWeighted,
+    Algorithm,
+    Experience,
+    Forward,
+    KLPenalty,
+    Metrics,
+    Term,
+    UpdateSettings,
+    array_function,
+    entropy_bonus,
+    response_mean,
+)
 from rlhf_jax.settings import FINITE, POSITIVE, setting
 
 
 @dataclass(frozen=True)
-class RLOOSettings(extend.UpdateSettings):
+class RLOOSettings(UpdateSettings):
     clip: float = setting(0.2, POSITIVE)
     normalize_advantages: bool = False
     # A function to use instead of the leave-one-out baseline: rewards [B, G] -> advantages [B, G].
-    advantage_estimator: Any = setting(None, convert=extend.array_function)
+    advantage_estimator: Any = setting(None, convert=array_function)
     entropy_coef: float = setting(0.0, FINITE)
 
 
@@ -40,8 +52,8 @@ def terms(settings: RLOOSettings) -> dict[str, Term]:
         )
         return loss, {"clip_fraction": clipped}
 
-    bonus = extend.entropy_bonus(settings.entropy_coef)
-    return {"policy": Term(extend.AdvantageWeighted(policy), weights=extend.response_mean)} | bonus
+    bonus = entropy_bonus(settings.entropy_coef)
+    return {"policy": Term(AdvantageWeighted(policy), weights=response_mean)} | bonus
 
 
 RLOO = Algorithm(

@@ -71,7 +71,7 @@ def test_ilql_losses(case, check):
     actions = jnp.take_along_axis(x["input_ids"], x["actions_ixs"] + 1, 1)
     live = x["dones"][:, :-1] > 0
     terms = ilql.terms(ilql.ILQLSettings(tau=h["tau"], gamma=h["gamma"]))
-    batch = Experience(numbered(live), scores=x["rewards"].sum(-1, keepdims=True), token_scores=0.0)
+    batch = Experience(numbered(live), scores=x["rewards"].sum(-1, keepdims=True))
 
     def total(now):
         qs, targets = (jnp.moveaxis(now[name], 0, 2)[:, None] for name in ("qs", "target_qs"))
