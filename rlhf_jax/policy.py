@@ -292,13 +292,13 @@ class Policy:
 
         `options` are passed to `generate`.
         """
-        generated = self.generate(prompts, responses_per_prompt=n, **options)
+        queries = read_queries(self.networks.source, prompts)
+        generated = self.generate(queries, responses_per_prompt=n, **options)
         texts = [text for group in generated.texts for text in group]
         owners = [i // n for i in range(len(texts))]
         ids = [row[row != PAD].tolist() for row in generated.tokens.reshape(len(texts), -1)]
         rows, where = [{"prompt": prompts[i]} for i in owners], [f"prompts[{i}]" for i in owners]
-        source = self.networks.source
-        if source.vision and any(images := [images_of(x.chat) for x in read_queries(source, prompts)]):
+        if any(images := [images_of(x.chat) for x in queries]):
             rows = [row | {"images": images[i]} for row, i in zip(rows, owners, strict=True)]
         batch = Completions(rows, where, texts, ids, continuations(texts, ids, self.tokenizer))
         width = generated.tokens.shape[-1]

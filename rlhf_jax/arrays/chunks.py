@@ -16,8 +16,9 @@ def chunk_rows(tree: Any, limit: int) -> Any:
 
     The last row is repeated as padding. The caller must drop or mask all rows after the first N.
     """
-    count = jax.tree.leaves(tree)[0].shape[0]
-    chunks, rows = _chunking(count, limit)
+    count, devices = jax.tree.leaves(tree)[0].shape[0], axis_size(ROWS)
+    chunks = math.ceil(count / (limit * devices))
+    rows = math.ceil(count / (chunks * devices)) * devices
 
     def cut(x: jax.Array) -> jax.Array:
         if chunks * rows > count:
@@ -25,12 +26,6 @@ def chunk_rows(tree: Any, limit: int) -> Any:
         return constrain(x.reshape(chunks, rows, *x.shape[1:]), None, ROWS)
 
     return jax.tree.map(cut, tree)
-
-
-def _chunking(count: int, limit: int) -> tuple[int, int]:
-    devices = axis_size(ROWS)
-    chunks = math.ceil(count / (limit * devices))
-    return chunks, math.ceil(count / (chunks * devices)) * devices
 
 
 def map_rows(fn: Callable[[Any], Any], tree: Any, limit: int) -> Any:

@@ -292,7 +292,9 @@ def query_ids(model: Pretrained, queries: Any) -> list[list[int]]:
 
 
 def read_queries(model: Pretrained, queries: Any) -> list[Query]:
-    """Tokenises queries, which may be chats with images."""
+    """Tokenises queries, which may be chats with images. Its own result passes through unchanged."""
+    if isinstance(queries, list) and queries and isinstance(queries[0], Query):
+        return queries
     rows = _queries(model, queries, reads_images=bool(model.vision))
     for row in rows:
         check_image_tokens(model, *row)

@@ -52,6 +52,13 @@ def test_a_prompt_has_the_same_log_probs_alone_and_in_a_batch_and_they_depend_on
     assert np.abs(together[0] - together[1]).max() > 1e-4
 
 
+def test_best_of_n_gives_each_response_the_images_of_its_prompt(policy):
+    def image_count(completions, images, **_):
+        return [len(x) for x in images]
+
+    assert policy.best_of_n(CHATS[:4], image_count, 2, max_new_tokens=2).rewards.tolist() == [1, 1, 2, 0]
+
+
 @pytest.mark.slow
 def test_sft_learns_answers_that_only_the_images_tell_apart(tmp_path):
     rows = [{"prompt": "?", "image": picture(i), "completion": answer} for i, answer in enumerate("wxyz")]
