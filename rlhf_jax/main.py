@@ -13,8 +13,9 @@ from collections.abc import Sequence
 import jax
 from ml_collections import ConfigDict
 
-from rlhf_jax.config.fields import TYPE_NAMES, closest_field, flatten, override, settings_for, unknown_field
+from rlhf_jax.config.fields import TYPE_NAMES, flatten, override
 from rlhf_jax.config.recipes import load_config, recorded, shipped_recipes
+from rlhf_jax.config.sections import closest_field, settings_for, unknown_field
 from rlhf_jax.credentials import redact
 from rlhf_jax.errors import DivergenceError, UserError
 from rlhf_jax.parallel import hosts
@@ -145,15 +146,13 @@ def _run(args: argparse.Namespace, flags: list[str]) -> str | None:
     if args.workdir:
         workdirs.refuse_mistyped(workdir)
     else:
-        workdir = workdirs.trained_like(workdir, config, workdirs.with_stand_ins)
+        workdir = workdirs.trained_like(workdir, config)
     try:
         config = workdirs.resolve_stages(workdirs.restore_defaults(config, workdir), train.train_stage)
     except train.StageStopped as stage:
         return stage.result.stopped
-    if args.mode == "evaluate":
-        modes.evaluate_in(config, workdir, args.step)
-    else:
-        getattr(modes, args.mode)(config, workdir, args.step)
+    run_mode = modes.evaluate_in if args.mode == "evaluate" else getattr(modes, args.mode)
+    run_mode(config, workdir, args.step)
     return None
 
 
@@ -162,9 +161,9 @@ def _config_and_workdir(args: argparse.Namespace, flags: list[str]) -> tuple[Con
 
     Without `--config`, the config is that of the run in `--workdir` or `--from`, or else the default.
     """
-    from rlhf_jax.run import start, workdirs
+    from rlhf_jax.run import branches, workdirs
 
-    parent = start.Parent.parse(args.start_from) if args.start_from else None
+    parent = branches.Parent.parse(args.start_from) if args.start_from else None
     texts = dict(flag.partition("=")[::2] for flag in flags)
 
     def configured(workdir: AnyPath | None) -> ConfigDict:
@@ -210,10 +209,7 @@ def _apply_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
 
 
 def _parse(config: ConfigDict, name: str, text: str) -> object:
-    """Converts a flag's text to its field's type.
-
-    Invalid text is returned as it is, for `override` to reject.
-    """
+    """Converts a flag's text to its field's type. Invalid text stays text, which `override` rejects."""
     if name.startswith("user."):
         return _user_value(config, name, text)
     settings = settings_for(config.algorithm)

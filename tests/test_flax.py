@@ -24,7 +24,7 @@ from rlhf_jax.config.fields import override
 from rlhf_jax.hf import tiny
 from rlhf_jax.networks import ModelSettings, Networks
 from rlhf_jax.parallel import sharding
-from rlhf_jax.run.prepare import with_arguments
+from rlhf_jax.run.arguments import with_arguments
 from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.sampler import PolicyWeights, Sampler
 from rlhf_jax.sampling.turns import sample_episodes

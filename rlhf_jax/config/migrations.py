@@ -5,7 +5,7 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from rlhf_jax.config.fields import settings_for
+from rlhf_jax.config.sections import settings_for
 
 FORMAT = 2
 BALANCE_COEF = "model.router_aux_loss_coef"  # runs from before this field had no balance loss, so they get 0

@@ -14,16 +14,10 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from rlhf_jax import hooks
-from rlhf_jax.config import record, user_code
-from rlhf_jax.config.fields import (
-    SHIPPED,
-    AlgorithmSpec,
-    base_config,
-    complete,
-    field_objects,
-    override,
-    settings_for,
-)
+from rlhf_jax.config import record
+from rlhf_jax.config.fields import SHIPPED, base_config, complete, field_objects, override
+from rlhf_jax.config.sections import AlgorithmSpec, settings_for
+from rlhf_jax.config.trust import require_trust
 from rlhf_jax.data.mixture import Mixture, spelling
 from rlhf_jax.errors import UserError
 from rlhf_jax.workdir.folders import AnyPath, as_path, holds_run, is_remote
@@ -86,9 +80,7 @@ def split_variant(spec: str | os.PathLike) -> tuple[str, str]:
     return file.partition(":")[::2]
 
 
-def recorded(
-    workdir: AnyPath, algorithm: AlgorithmSpec | None = None, trust_code: bool = False
-) -> ConfigDict:
+def recorded(workdir: AnyPath, algorithm: AlgorithmSpec | None, trust_code: bool) -> ConfigDict:
     """Returns the config saved in a workdir. Python objects in it are only `<placeholder>` strings."""
     if not holds_run(workdir):
         raise UserError(f"{workdir} holds no run, as it has no config.json. To start one, give a --config.")
@@ -96,7 +88,7 @@ def recorded(
 
 
 def config_of(
-    saved: record.Record, workdir: AnyPath, algorithm: AlgorithmSpec | None = None, trust_code: bool = False
+    saved: record.Record, workdir: AnyPath, algorithm: AlgorithmSpec | None, trust_code: bool
 ) -> ConfigDict:
     """Rebuilds a config from `saved`, the `config.json` of the run in `workdir` or of a run it continues."""
     here, began = Path.cwd(), Path(saved.get("directory", "")).resolve()
@@ -108,12 +100,12 @@ def config_of(
     values["algorithm"] = algorithm or _relocated(values["algorithm"], folders, is_path=False)
     # Trust in a user-defined algorithm is checked first, because looking up its settings imports its code.
     if not (algorithm or trust_code):
-        user_code.require_trust(saved, "algorithm", values["algorithm"], settings_for()["algorithm"])
+        require_trust(saved, "algorithm", values["algorithm"], settings_for()["algorithm"])
     settings = settings_for(values["algorithm"])
     for name in values.keys() & settings.keys() - {"algorithm"}:
         values[name] = _relocated(values[name], folders, settings[name].location)
         if not trust_code:
-            user_code.require_trust(saved, name, values[name], settings[name])
+            require_trust(saved, name, values[name], settings[name])
     were_set = {name: x for name, x in values.items() if name in saved["set"] or name not in settings}
     config = override(base_config(values["algorithm"]), were_set)
     return _loaded(record.restore_defaults(config, saved))

@@ -13,7 +13,7 @@ import json
 import os
 import platform
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +25,10 @@ from ml_collections import ConfigDict
 
 from rlhf_jax import credentials
 from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.config.fields import (
-    AlgorithmSpec,
-    algorithm_of,
-    base_config,
-    flatten,
-    is_users_field,
-    settings_for,
-    unset_fields,
-)
+from rlhf_jax.config.fields import base_config, flatten, unset_fields
 from rlhf_jax.config.migrations import BALANCE_COEF, FORMAT, format_1_defaults, upgraded
-from rlhf_jax.config.user_code import named_code
+from rlhf_jax.config.sections import AlgorithmSpec, algorithm_of, is_users_field, settings_for
+from rlhf_jax.config.trust import named_code
 from rlhf_jax.core.algorithm import Algorithm, Term
 from rlhf_jax.errors import UserError
 from rlhf_jax.hooks import is_placeholder, name_of, named_arguments
@@ -109,14 +102,11 @@ def restore_defaults(config: ConfigDict, earlier: Record) -> ConfigDict:
     return config
 
 
-def changes(old: Record, new: Record, config: ConfigDict) -> dict[str, str]:
-    """Returns a message for each config field that differs between two runs' `config.json`, `old` and `new`.
-
-    `config` is the config from which `new` was made.
-    """
+def changes(old: Record, config: ConfigDict, given: Mapping[str, str]) -> dict[str, str]:
+    """Returns a message for each field in which `config` differs from a run's `config.json`, `old`."""
     # A field that did not exist when the old run began counts as having its default value.
     before = defaults(config.algorithm) | flatten_dict(old["config"], sep=".")
-    now = flatten_dict(new["config"], sep=".")
+    now = fields(config) | {f"data.{split}": name for split, name in given.items()}
 
     def shown(values: Mapping[str, object], name: str) -> str:
         return repr(values[name]) if name in values else "not set"
@@ -133,17 +123,14 @@ def _canonical(name: str, value: object) -> object:
     return "bfloat16" if (name, value) == ("model.dtype", "auto") else value
 
 
-def differences(old: Record, new: Record, config: ConfigDict, *, complete: bool) -> list[str]:
-    """Returns the reasons why a run cannot resume with `config`, or an empty list if it can.
+def differences(old: Record, config: ConfigDict, fingerprints: Mapping[str, str], steps: int) -> list[str]:
+    """Returns the reasons why the run whose `config.json` is `old` cannot resume with `config`.
 
-    `old` is the run's saved `config.json`, and `new` is the one made from `config`. If `complete` is false,
-    fingerprints that `new` does not have yet are skipped.
+    Only the data and models that are named in `fingerprints` are compared.
     """
-    reasons = list(_fixed_changes(old, new, config).values())
-    was, now = old["fingerprints"], new["fingerprints"]
-    reasons += other_contents(was, now, was | now if complete else now)
-    if new["steps"] < old["steps"]:
-        reasons.append(f"train.steps was {old['steps']} and is now {new['steps']}; it may only rise")
+    reasons = [*_fixed_changes(old, config).values(), *other_contents(old, fingerprints)]
+    if steps < old["steps"]:
+        reasons.append(f"train.steps was {old['steps']} and is now {steps}; it may only rise")
     return reasons
 
 
@@ -157,30 +144,23 @@ def network_differences(old: Record, config: ConfigDict, fingerprints: Mapping[s
             return any(algorithm and algorithm.networks and not algorithm.online for algorithm in algorithms)
         return (name.startswith(_NETWORKS) and name not in _SHAPELESS) or settings[name].shapes_weights
 
-    changed = _fixed_changes(old, {"config": unflatten_dict(fields(config), sep=".")}, config)
-    reasons = [text for name, text in changed.items() if shapes_weights(name)]
-    networks = [name for name in fingerprints if name.startswith(_NETWORKS)]
-    return reasons + other_contents(old["fingerprints"], fingerprints, networks)
+    reasons = [text for name, text in _fixed_changes(old, config).items() if shapes_weights(name)]
+    return reasons + other_contents(old, fingerprints, _NETWORKS)
 
 
-def _fixed_changes(old: Record, new: Record, config: ConfigDict) -> dict[str, str]:
-    """Returns the changed config fields that prevent resuming.
-
-    Model and data paths may change, because the contents that they point to are compared instead.
-    """
-    settings = settings_for(config.algorithm)
-    return {
-        name: text
-        for name, text in changes(old, new, config).items()
-        if not (settings[name].free or settings[name].location)
-    }
+def _fixed_changes(old: Record, config: ConfigDict) -> dict[str, str]:
+    """Returns the changes that prevent resuming. Paths may change, as their contents are compared instead."""
+    settings, changed = settings_for(config.algorithm), changes(old, config, {})
+    return {name: x for name, x in changed.items() if not (settings[name].free or settings[name].location)}
 
 
-def other_contents(was: Mapping[str, str], now: Mapping[str, str], names: Iterable[str]) -> list[str]:
+def other_contents(old: Record, now: Mapping[str, str], prefix: str | tuple[str, ...] = "") -> list[str]:
+    """Returns a message for each fingerprint in `now` whose name has this prefix, and that `old` lacks."""
+    was = old["fingerprints"]
     return [
-        f"the contents of {name} differ (fingerprint {was.get(name, 'none')}, now {now.get(name, 'none')})"
-        for name in names
-        if was.get(name) != now.get(name)
+        f"the contents of {name} differ (fingerprint {was.get(name, 'none')}, now {fingerprint})"
+        for name, fingerprint in now.items()
+        if name.startswith(prefix) and was.get(name) != fingerprint
     ]
 
 

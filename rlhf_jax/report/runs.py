@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from flax.traverse_util import flatten_dict
 
 from rlhf_jax.config import record
-from rlhf_jax.config.fields import settings_for
+from rlhf_jax.config.sections import settings_for
 from rlhf_jax.errors import UserError
 from rlhf_jax.workdir.folders import AnyPath, as_path, is_remote
 from rlhf_jax.workdir.logs import read_lines

@@ -13,12 +13,11 @@ from ml_collections import ConfigDict
 
 from rlhf_jax import credentials
 from rlhf_jax.algorithms import ALGORITHMS
-from rlhf_jax.arrays.estimates import figures
 from rlhf_jax.config import record
-from rlhf_jax.config.fields import algorithm_of, flatten, settings_for
-from rlhf_jax.config.user_code import FUNCTION_LISTS, UserCode
+from rlhf_jax.config.sections import algorithm_of, settings_for
+from rlhf_jax.config.trust import FUNCTION_LISTS
+from rlhf_jax.config.user_code import UserCode
 from rlhf_jax.errors import UserError
-from rlhf_jax.evaluation.evaluate import run_evaluators
 from rlhf_jax.hf import tiny
 from rlhf_jax.hf.export import Provenance, Results
 from rlhf_jax.models.architecture import Params
@@ -26,15 +25,14 @@ from rlhf_jax.models.quantization import has_quantized
 from rlhf_jax.networks import Destination, Networks
 from rlhf_jax.parallel import hosts
 from rlhf_jax.run import workdirs
-from rlhf_jax.run.prepare import HELD_OUT, Run, set_up
+from rlhf_jax.run.arguments import HELD_OUT
+from rlhf_jax.run.prepare import Figures, Run, set_up
 from rlhf_jax.sampling.rules import Sampling
 from rlhf_jax.sampling.settings import caveats, for_transformers, sampling_for
 from rlhf_jax.settings import Range, Setting, declared
 from rlhf_jax.workdir import artifacts
 from rlhf_jax.workdir.folders import Workdir
 from rlhf_jax.workdir.logs import Display, figure, metric_names, read_lines
-
-Sections = dict[str, dict[str, float]]  # metrics by `summary.json` key: "before", "after" and "test"
 
 NOT_SHOWN = "(not shown)"
 _PUBLIC_TEXT_FIELDS = (
@@ -49,83 +47,68 @@ _HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
 log = logging.getLogger("rlhf_jax")
 
 
-def write_export(
-    config: ConfigDict,
-    networks: Networks,
-    workdir: Workdir,
-    display: Display,
-    frozen: Params,
-    trained: Params,
-    step: int,
-    *,
-    name: str = "export",
-    run: Run | None = None,
-) -> None:
-    """Exports the weights of `step` to the folder `name`, with a model card unless `step` is 0 (untrained).
+@dataclasses.dataclass
+class Export:
+    config: ConfigDict
+    networks: Networks
+    workdir: Workdir
+    display: Display
+    run: Run | None = None  # if None, it is set up only when the export has to be evaluated
 
-    Rounding to 16 bits can undo much of a small update, so a 16-bit export is evaluated again for the model
-    card. The evaluation uses `run`, which is built here if it is None. It is left out for a quantised base
-    model, whose merged weights need several times the memory that the run had.
-    """
-    provenance = None
-    if step:
-        rounded = None
-        exported = [
-            networks.roles.params(name, frozen, trained) for name in trained if name in networks.roles
-        ]
-        if config.export.dtype != "float32" and not has_quantized(exported):
-            rounded = _evaluate_rounded(config, run, workdir, display, frozen, trained, step)
-        provenance = hosts.on_main(lambda: _provenance(config, networks, workdir.files, step, rounded))
-    bases = networks.unrounded(frozen)
+    def write(self, frozen: Params, trained: Params, step: int, name: str = "export") -> None:
+        """Exports the weights of `step` to the folder `name`, with a model card unless `step` is 0."""
+        config, networks, provenance = self.config, self.networks, None
+        if step:
+            rounded = self._evaluate_rounded(frozen, trained, step)
+            provenance = hosts.on_main(
+                lambda: _provenance(config, networks, self.workdir.files, step, rounded)
+            )
+        bases = networks.unrounded(frozen)
 
-    def write(folder: Path, say: Callable[[str], None]) -> None:
-        destination = Destination(folder, config.export.dtype, say, provenance, config.export.adapter_only)
-        if step or networks.keeps_head:
-            networks.export(networks, bases, trained, destination)
-        else:  # nothing has been trained, so export the pretrained model without a new head or adapter
-            networks.write(networks.source, bases["base"], destination)
+        def write(folder: Path, say: Callable[[str], None]) -> None:
+            target = Destination(folder, config.export.dtype, say, provenance, config.export.adapter_only)
+            if step or networks.keeps_head:
+                networks.export(networks, bases, trained, target)
+            else:  # nothing has been trained, so export the pretrained model without a new head or adapter
+                networks.write(networks.source, bases["base"], target)
 
-    artifacts.write_export(workdir, name, write, display.say)
+        artifacts.write_export(self.workdir, name, write, self.display.say)
 
+    def _evaluate_rounded(self, frozen: Params, trained: Params, step: int) -> Figures | None:
+        """Evaluates a 16-bit export for its card, since rounding can undo much of a small update.
 
-def _evaluate_rounded(
-    config: ConfigDict,
-    run: Run | None,
-    workdir: Workdir,
-    display: Display,
-    frozen: Params,
-    trained: Params,
-    step: int,
-) -> Sections | None:
-    """Evaluates the weights after rounding them to `export.dtype`. On failure, warns and returns None."""
-    dtype, results = config.export.dtype, {}
-    try:
-        run = run or _set_up_as_trained(config, workdir)
-        display.say(f"Evaluating the weights as they are exported, in {dtype}")
-        weights = run.networks.as_exported(frozen, trained, dtype)
-        for split, examples in run.data.held_out.items():
-            results[split] = figures(run_evaluators(run.evaluators, *weights, examples, step) or {})
-    except UserError as error:
-        log.warning(f"The card has no figures, as the rounded weights cannot be evaluated: {error}")
-        return None
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        log.warning(f"A copy of the weights in {dtype} does not fit in memory, so the card has no figures.")
-        return None
-    display.results({f"{split}, exported in {dtype}": metrics for split, metrics in results.items()})
-    return {"after" if split == "validation" else split: metrics for split, metrics in results.items()}
+        It is left out for a quantised base model, whose merged weights need several times the memory that the
+        run had. A failure is only a warning.
+        """
+        dtype, roles = self.config.export.dtype, self.networks.roles
+        exported = [roles.params(name, frozen, trained) for name in trained if name in roles]
+        if dtype == "float32" or has_quantized(exported):
+            return None
+        try:
+            run = self.run or _set_up_as_trained(self.config, self.workdir)
+            self.display.say(f"Evaluating the weights as they are exported, in {dtype}")
+            results = run.evaluate(*run.networks.as_exported(frozen, trained, dtype), step)
+        except UserError as error:
+            log.warning(f"The card has no figures, as the rounded weights cannot be evaluated: {error}")
+            return None
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            log.warning(
+                f"A copy of the weights in {dtype} does not fit in memory, so the card has no figures."
+            )
+            return None
+        self.display.results({f"{split}, exported in {dtype}": x for split, x in results.items()})
+        return {"after" if split == "validation" else split: x for split, x in results.items()}
 
 
 def _set_up_as_trained(config: ConfigDict, workdir: Workdir) -> Run:
     """Sets up a trained run for evaluation. Raises if its settings, data or code changed after training."""
     with hosts.synchronized_errors():
         record.require_credentials(config)
-    run = set_up(config, HELD_OUT, "evaluate")
-    earlier = hosts.on_main(lambda: record.read(workdir.files))
-    current = record.make(config, earlier["steps"], run.held_out_fingerprints(), run.data.given)
-    changes = record.differences(earlier, current, config, complete=False)
-    changes += UserCode(flatten(config)).changes_since(earlier)
+    run, earlier = set_up(config, HELD_OUT, "evaluate"), hosts.on_main(lambda: record.read(workdir.files))
+    changes = record.differences(earlier, config, run.held_out_fingerprints(), earlier["steps"])
+    changes += UserCode(config).changes_since(earlier)
     if changes := next(filter(None, hosts.all_gather(changes)), []):
         raise UserError(f"{'; '.join(changes)}.")
     return run
@@ -135,7 +118,7 @@ def _set_up_as_trained(config: ConfigDict, workdir: Workdir) -> Run:
 
 
 def _provenance(
-    config: ConfigDict, networks: Networks, folder: Path, step: int, rounded: Sections | None
+    config: ConfigDict, networks: Networks, folder: Path, step: int, rounded: Figures | None
 ) -> Provenance:
     """Collects the facts for the model card.
 
@@ -182,22 +165,17 @@ def _provenance(
     return dataclasses.replace(provenance, generation=for_transformers(sampling), notices=notices)
 
 
-def _stored_results(folder: Path, step: int) -> Sections:
+def _stored_results(folder: Path, step: int) -> Figures:
     """Returns the metrics at `step`, from `summary.json` if it covers that step, or else from the logs."""
     summary = workdirs.read_summary(folder)
     if summary.get("result", {}).get("step") == step:
         return summary
-    logged: dict[str, float] = {}
-    for row in read_lines(folder / "metrics.jsonl"):
-        if row.get("step") == step:
-            logged |= row
-    after = {
-        name.removeprefix("validation/"): x for name, x in logged.items() if name.startswith("validation/")
-    }
+    rows, prefix = (x for x in read_lines(folder / "metrics.jsonl") if x.get("step") == step), "validation/"
+    after = {name.removeprefix(prefix): row[name] for row in rows for name in row if name.startswith(prefix)}
     return {"before": summary.get("before", {}), "after": after} if after else {}
 
 
-def _columns(results: Sections, step: int) -> Results:
+def _columns(results: Figures, step: int) -> Results:
     titles = {"before": "Validation, before training", "after": f"Validation, step {step}", "test": "Test"}
     columns = {}
     for section, title in titles.items():

@@ -4,10 +4,10 @@ import dataclasses
 import functools
 import logging
 import math
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Literal
 
 import jax
 import numpy as np
@@ -20,9 +20,8 @@ from rlhf_jax.algorithms import ALGORITHMS
 from rlhf_jax.algorithms.mixer import MixerSettings, with_mixer
 from rlhf_jax.algorithms.pretraining import PretrainingSettings, with_pretraining
 from rlhf_jax.arrays.estimates import Estimates, figures
-from rlhf_jax.config.checks import is_read
-from rlhf_jax.config.fields import algorithm_of, complete, override, without_stock_validation
-from rlhf_jax.core.algorithm import Algorithm, Evaluator, Settings
+from rlhf_jax.config.sections import algorithm_of
+from rlhf_jax.core.algorithm import Algorithm, Evaluator
 from rlhf_jax.core.corrections import CENTERED_TOKENS, with_correction
 from rlhf_jax.core.customize import MakerStep, with_user_terms
 from rlhf_jax.core.loop import Loop, Selection, TrainSettings
@@ -31,98 +30,38 @@ from rlhf_jax.core.online import online_step
 from rlhf_jax.core.pipeline import Pipeline
 from rlhf_jax.core.trainer import RolloutSettings, Sizes, Trainer
 from rlhf_jax.core.update import AdamW, StepResult
-from rlhf_jax.data.datasets import Datasets, DataSettings
-from rlhf_jax.data.encoding import Context, Encoder, Kind
-from rlhf_jax.data.mixture import Mixture
-from rlhf_jax.episodes.chat import EpisodeEncoder
+from rlhf_jax.data.datasets import Datasets
 from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.episodes.run import RESET_ROOM, Episodes
 from rlhf_jax.errors import UserError
-from rlhf_jax.evaluation.evaluate import EvaluationSettings
+from rlhf_jax.evaluation.evaluate import EvaluationSettings, run_evaluators
 from rlhf_jax.evaluation.forward import forward_evaluator, perplexity_evaluator
 from rlhf_jax.evaluation.samples import SampleEvaluator, fixed_answers, longer_side
 from rlhf_jax.flax_module import FlaxModule
-from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.logprobs import k1, k3
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.quantization import has_quantized
-from rlhf_jax.networks import CriticSettings, ModelSettings, Networks
+from rlhf_jax.networks import Networks
 from rlhf_jax.parallel import hosts, sharding, transfer
 from rlhf_jax.rewards.neural import ModelReward
-from rlhf_jax.rewards.scoring import Reward, Rewards
-from rlhf_jax.rewards.settings import (
-    RewardSettings,
-    check_columns,
-    make_metrics,
-    make_rewards,
-    prepare_models,
-)
+from rlhf_jax.rewards.scoring import Rewards
 from rlhf_jax.rewards.solved import Solved
+from rlhf_jax.run import inputs
+from rlhf_jax.run.arguments import Splits
 from rlhf_jax.run.session import shard_if_needed, use_mesh
 from rlhf_jax.sampling.rules import GenerationSettings, Sampling
 from rlhf_jax.sampling.sampler import Sampler, usual_width
 from rlhf_jax.sampling.settings import sampling_for
-from rlhf_jax.settings import declared, from_config
-from rlhf_jax.tasks import BUILTIN, TASKS
+from rlhf_jax.settings import from_config
+from rlhf_jax.tasks import TASKS
 from rlhf_jax.tools.memory import Hardware, Memory, StepShape
 from rlhf_jax.tools.pipeline_memory import PipelineMemory
 
 # What a run is set up for. The user's loss functions are imported only if a loss will be computed.
 Purpose = Literal["train", "evaluate", "generate", "inspect"]
-Data = str | os.PathLike | Iterable | Mixture | None  # a path, or rows in any of the forms that `train` lists
-Function = Callable | str | None  # a string is a built-in name, `FILE.py:name` or `module:name`
-Functions = Function | Sequence[Function]
-# The data splits to read, by name. Each value is the split's rows, or None to use the config's data set.
-Splits = Mapping[str, object]
-HELD_OUT: Splits = {"validation": None, "test": None}
-
-# Maps each keyword argument of `train` to the data split or the config field that it sets.
-SPLITS = {"train_data": "train", "validation_data": "validation", "test_data": "test"}
-FIELDS = {
-    "model": "model.module",
-    "rewards": "reward.functions",
-    "loss_terms": "train.loss_terms",
-    "advantage_estimator": "{section}.advantage_estimator",
-    "kl_estimator": "kl.estimator",
-    "optimizer": "optimizer.custom",
-    "metrics": "evaluation.metrics",
-    "experience_maker": "train.experience_maker",
-    "tools": "environment.tools",
-    "environment_factory": "environment.factory",
-}
+Figures = dict[str, dict[str, float]]  # metrics, by data split, baseline or part of `summary.json`
 
 log = logging.getLogger("rlhf_jax")
-
-
-def run_arguments(variables: Mapping[str, object]) -> dict[str, object]:
-    """Picks the keyword arguments that override the config from the `locals()` of `train` or `evaluate`."""
-    return {name: value for name, value in variables.items() if name in SPLITS | FIELDS}
-
-
-def with_arguments(
-    config: ConfigDict, arguments: Mapping[str, object]
-) -> tuple[ConfigDict, dict[str, object]]:
-    """Applies `train`'s keyword arguments. Returns a copy of the config, and the data splits.
-
-    The splits map each name to the rows that were passed for it, or to None.
-    """
-    if unknown := arguments.keys() - SPLITS.keys() - FIELDS.keys():
-        raise TypeError(f"There is no argument {min(unknown)!r}. There are: {', '.join([*SPLITS, *FIELDS])}.")
-    config = complete(config)
-    algorithm = algorithm_of(config.algorithm)
-    given = {name: value for name, value in arguments.items() if value is not None}
-    if "advantage_estimator" in given and "advantage_estimator" not in config.get(algorithm.section, ()):
-        raise UserError(f"The algorithm {algorithm.name!r} takes no advantage estimator.")
-    fields = {name: field.format(section=algorithm.section) for name, field in FIELDS.items()}
-    override(config, {fields[name]: value for name, value in given.items() if name in fields})
-    if isinstance(module := config.model.module, FlaxModule):
-        # Show the Flax module's name in messages and the report, in place of the recipe's pretrained model.
-        config.model.name = module.name
-    if "train_data" in given:
-        without_stock_validation(config, given["train_data"])
-    if isinstance(mixture := given.get("train_data"), Mixture) and mixture.weights is not None:
-        config.data.weights = mixture.config_weights()
-    return config, {split: given.get(name) for name, split in SPLITS.items()}
 
 
 @dataclass(frozen=True)
@@ -159,18 +98,14 @@ class Run:
         config, algorithm, evaluators = self.config, self.algorithm, []
         # An offline algorithm that trains on multi-turn episodes has a validation loss only if the held-out
         # rows include responses.
-        has_loss = algorithm.data != "episodes" or any(
-            x.index["response"].any() for x in self.data.held_out.values()
-        )
-        if not algorithm.online and has_loss:
+        has_responses = (x.index["response"].any() for x in self.data.held_out.values())
+        if not algorithm.online and (algorithm.data != "episodes" or any(has_responses)):
             evaluators.append((algorithm.evaluator or forward_evaluator)(self.trainer))
-        if _validates_by_sampling(config):
-            samples, rewards = self.sample_evaluator, self.trainer.rewards.functions
+        if inputs.validates_by_sampling(config):
+            samples, rewards, task = self.sample_evaluator, self.trainer.rewards.functions, TASKS[config.task]
             if config.evaluation.pass_at:
                 samples = dataclasses.replace(samples, solved=self._solved(training=False))
-            evaluators.append(
-                TASKS[config.task].evaluator(samples, rewards, self.data, _task_settings(config))
-            )
+            evaluators.append(task.evaluator(samples, rewards, self.data, inputs.task_settings(config)))
         if config.evaluation.perplexity:
             evaluators.append(perplexity_evaluator(self.trainer))
         return evaluators
@@ -190,7 +125,7 @@ class Run:
         reward = self.config.reward
         return Solved.of(self.trainer.rewards, reward.solved_by, reward.solved_at, training=training)
 
-    def baselines(self) -> dict[str, dict[str, float]]:
+    def baselines(self) -> Figures:
         """Scores trivial baselines, such as always preferring the longer answer, on the validation set."""
         config, rows = self.config, self.data.splits["validation"]
         by_rule: dict[str, Estimates] = {}
@@ -198,9 +133,18 @@ class Run:
             return {}
         if self.algorithm.data == "pairs":
             by_rule |= longer_side(rows)
-        if _validates_by_sampling(config) and config.environment.factory is None:
+        if inputs.validates_by_sampling(config) and config.environment.factory is None:
             by_rule |= fixed_answers(TASKS[config.task].baselines, self.trainer, rows)
         return {name: figures(x) for name, x in by_rule.items()}
+
+    def evaluate(self, frozen: Params, trained: Params, step: int, draft: Path | None = None) -> Figures:
+        """Evaluates each held-out split. Each row's results are written under any folder `draft`."""
+        results = {}
+        for split, examples in self.data.held_out.items():
+            folder = draft and draft / f"predictions/evaluate-{split}"
+            estimates = run_evaluators(self.evaluators, frozen, trained, examples, step, folder=folder)
+            results[split] = figures(estimates or {})
+        return results
 
     def held_out_fingerprints(self) -> dict[str, str]:
         return {f"data.{split}": examples.fingerprint() for split, examples in self.data.held_out.items()}
@@ -247,21 +191,22 @@ def set_up(
     If `use_mesh` is given, the config's default mesh may change to fit the run. `use_mesh(config)` must then
     make the new mesh current, so no weights may have been loaded yet.
     """
-    algorithm, networks = algorithm_of(config.algorithm), make_networks(config)
-    networks = dataclasses.replace(networks, keeps_initial_weights=_reads_initial_weights(config))
-    generating = purpose == "generate"
+    algorithm, generating = algorithm_of(config.algorithm), purpose == "generate"
     computes_loss = purpose == "train" or (purpose == "evaluate" and not algorithm.online)
-    settings = _algorithm_settings(config, convert=computes_loss)
-    sampling = sampling_for(networks.source, **sampling_settings(config)) if algorithm.generates else None
+    networks, kl = inputs.make_networks(config), _kl_penalty(config, convert=computes_loss)
+    networks = dataclasses.replace(networks, keeps_initial_weights=_reads_initial_weights(config, kl))
+    settings = inputs.algorithm_settings(config, convert=computes_loss)
+    generation = inputs.sampling_settings(config)
+    sampling = sampling_for(networks.source, **generation) if algorithm.generates else None
     environment = from_config(EnvironmentSettings, config.environment)
     episodes = None
     if sampling and environment.enabled:
         episodes = Episodes.of(networks.source, environment, sampling, config.data.max_prompt_length)
 
     with hosts.synchronized_errors():  # a file may be missing on only some of the hosts
-        data = _datasets(config, splits, networks, episodes, generating)
+        data = inputs.make_datasets(config, splits, networks, episodes, generating)
         optimizer = _optimizer(config, data)
-        rewards = _rewards(config, data, episodes, optimizer.steps, generating)
+        rewards = inputs.make_scoring(config, data, episodes, optimizer.steps, generating)
     memory = _memory(config, networks, data, rewards, optimizer, generating, hardware or Hardware.here())
     trains = purpose in ("train", "inspect")
     if trains and (options := from_config(RolloutSettings, config.rollout)).pipelined:
@@ -288,7 +233,7 @@ def set_up(
         group=config.generation.responses_per_prompt,
         rewards=rewards,
         episodes=episodes,
-        kl=_kl_penalty(config, convert=computes_loss),
+        kl=kl,
         shaping=from_config(Shaping, config.score),
         options=_rollout_options(config, rewards) if purpose == "train" else RolloutSettings(),
         recompute_logprobs=_recomputes_logprobs(config),
@@ -302,73 +247,22 @@ def set_up(
     return Run(config, networks, trainer, memory)
 
 
-def make_networks(config: ConfigDict) -> Networks:
-    algorithm, model = algorithm_of(config.algorithm), from_config(ModelSettings, config.model)
-    settings, critic = _algorithm_settings(config), None
-    if algorithm.critic:
-        name = config.reward.classifier.name if config.critic.from_reward else config.critic.name
-        critic = from_config(CriticSettings, config.critic, name=name)
-        if not (name or critic.new_head) and os.path.isdir(exported := f"{model.name}_critic"):
-            log.warning(
-                f"The critic starts afresh. To go on with that of {model.name}, set critic.name={exported}."
-            )
-    if algorithm.networks:
-        networks = algorithm.networks(model, critic, settings)
-    else:
-        networks = Networks.of_policy(model, critic)
-    if algorithm.generates and networks.source.has_algorithm_heads and not networks.keeps_head:
-        log.warning(
-            f"{model.name} has heads that only the algorithm which trained them, such as 'ilql', uses."
-        )
-    for role, name in algorithm.frozen_roles(settings).items() if algorithm.frozen_roles else ():
-        networks = networks.with_frozen(role, name)
-    networks = networks.with_frozen("reference", config.reference.name)
-    if every := config.reference.sync_every:
-        following = dataclasses.replace(networks.roles["reference"], sync=(every, config.reference.sync_rate))
-        networks = networks.with_role("reference", following)
-    _ = networks.trained_shapes  # raises if the adapter settings do not fit the model
-    return networks
-
-
-def _reads_initial_weights(config: ConfigDict) -> bool:
+def _reads_initial_weights(config: ConfigDict, kl: KLPenalty) -> bool:
     """Returns True if anything may run the policy as it was before training, usually as the reference."""
     algorithm, train = algorithm_of(config.algorithm), config.train
-    has_users_code = (
-        train.loss_terms or train.experience_maker is not None or algorithm not in ALGORITHMS.values()
-    )
-    if has_users_code or config.task == "rewriting":  # that task compares with the untrained model's rewrites
+    has_hooks = train.loss_terms or train.experience_maker is not None
+    # The rewriting task compares with the untrained model's rewrites.
+    if has_hooks or algorithm not in ALGORITHMS.values() or config.task == "rewriting":
         return True
     has_other_reference = config.reference.name or config.reference.sync_every
-    return bool(algorithm.measure or _kl_penalty(config, convert=False).coef) and not has_other_reference
-
-
-def sampling_settings(config: ConfigDict) -> dict[str, Any]:
-    return {name: config.generation[name] for name in declared(Sampling)}
-
-
-# Building the algorithm from the config
-
-
-def _algorithm_settings(config: ConfigDict, convert: bool = False) -> Settings:
-    """Returns the algorithm's settings.
-
-    If `convert` is true, the user's functions that the settings name are imported.
-    """
-    algorithm = algorithm_of(config.algorithm)
-    if algorithm.settings is None:
-        return None
-    name = algorithm.section if convert else None
-    return from_config(algorithm.settings, config[algorithm.section], name, sections=config)
+    return bool(algorithm.measure or kl.coef) and not has_other_reference
 
 
 def _customized(config: ConfigDict, data: Datasets) -> Algorithm:
-    """Returns the algorithm with the user's loss terms and the extensions that the config enables.
-
-    The extensions are the sampler's correction, MIXER and the pretraining loss.
-    """
-    algorithm = with_user_terms(algorithm_of(config.algorithm), config.train.loss_terms, _user_values(config))
-    options = from_config(RolloutSettings, config.rollout)
-    algorithm = with_correction(algorithm, options, config.train.loss_terms)
+    """Adds the user's loss terms, the sampler's correction, MIXER and the pretraining loss, where enabled."""
+    terms, user = config.train.loss_terms, hooks.UserValues(config.user.to_dict())
+    algorithm = with_user_terms(algorithm_of(config.algorithm), terms, user)
+    algorithm = with_correction(algorithm, from_config(RolloutSettings, config.rollout), terms)
     if config.mixer.length:
         algorithm = with_mixer(algorithm, from_config(MixerSettings, config.mixer))
     if config.pretraining.data and "train" in data.splits:
@@ -380,7 +274,7 @@ def _customized(config: ConfigDict, data: Datasets) -> Algorithm:
 
 def _kl_penalty(config: ConfigDict, convert: bool) -> KLPenalty:
     algorithm = algorithm_of(config.algorithm)
-    samples_nothing = algorithm in ALGORITHMS.values() and not _validates_by_sampling(config)
+    samples_nothing = algorithm in ALGORITHMS.values() and not inputs.validates_by_sampling(config)
     if "kl." in algorithm.ignores or samples_nothing:
         return KLPenalty(0.0)
     if not (convert and algorithm.online):
@@ -408,10 +302,7 @@ def _keeps_groups_whole(config: ConfigDict, microbatch_size: int) -> bool:
 
 
 def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:
-    """Returns the rollout settings, after checking `dynamic_reward`, the reward that dynamic sampling uses.
-
-    In the result, `dynamic_reward=None` stands for the weighted sum of all rewards.
-    """
+    """Checks `dynamic_reward`. In the result, None there stands for the weighted sum of all rewards."""
     options, names = from_config(RolloutSettings, config.rollout), [x.name for x in rewards.functions]
     name = options.dynamic_reward
     if options.dynamic_batches == 1 or name in names:
@@ -426,9 +317,8 @@ def _rollout_options(config: ConfigDict, rewards: Rewards) -> RolloutSettings:
 
 
 def _warn_if_biased(sampling: Sampling, networks: Networks) -> None:
-    if (
-        processor := networks.processor_shapes
-    ) and processor.masks_tokens:  # NLPO filters tokens in the loss too, so it is unbiased
+    processor = networks.processor_shapes
+    if processor and processor.masks_tokens:  # NLPO filters tokens in the loss too, so it is unbiased
         sampling = dataclasses.replace(sampling, top_k=0, top_p=1.0, min_p=0.0, no_repeat_ngram_size=0)
     if sampling.filtered:
         log.warning(
@@ -465,114 +355,6 @@ def _steps_of(epochs: float, config: ConfigDict, data: Datasets) -> int:
     return math.ceil(epochs * len(data.splits["train"]) / config.train.batch_size)
 
 
-# Building the data sets, the rewards and the memory estimate
-
-
-def _datasets(
-    config: ConfigDict,
-    splits: Splits,
-    networks: Networks,
-    episodes: Episodes | None,
-    generating: bool,
-) -> Datasets:
-    """Reads and tokenizes the data splits. If `generating` is true, only their prompts are read."""
-    algorithm, settings = algorithm_of(config.algorithm), from_config(DataSettings, config.data)
-    if config.environment.factory is not None and not settings.train and splits.get("train") is None:
-        # An environment may write the prompts itself, and then needs no data.
-        validation = settings.validation or "builtin:seeds/validation"
-        settings = dataclasses.replace(settings, train="builtin:seeds/train", validation=validation)
-    context = Context.of(role.model.arch for role in networks.roles.values())
-    make_encoder = functools.partial(_encoder, config, networks.source, episodes)
-    text_encoder = functools.partial(make_encoder, context, "demonstrations")
-    if generating or _validates_by_sampling(config) or config.evaluation.perplexity:
-        context = dataclasses.replace(context, new_tokens=config.generation.max_new_tokens)
-    encoder = make_encoder(context, "prompts" if generating else algorithm.data, scored=not generating)
-    return Datasets(settings, splits, encoder, text_encoder, BUILTIN, config.evaluation.max_rows)
-
-
-def _encoder(
-    config: ConfigDict,
-    source: Pretrained,
-    episodes: Episodes | None,
-    context: Context,
-    kind: Kind,
-    pretraining: bool = False,
-    scored: bool = False,
-) -> Encoder:
-    """Builds the encoder that tokenizes data rows.
-
-    With `pretraining`, rows are read as plain text, unless the model or the task requires a prompt.
-    """
-    data, task = config.data, TASKS[config.task]
-    if pretraining and task.reads_plain_text and not source.arch.encoder:
-        task = TASKS["prompts"]
-    if pretraining:
-        context = dataclasses.replace(context, response_field="pretraining.max_length")
-    limits = data.max_prompt_length, config[context.response_field]
-    plain = Encoder(source, kind, task.prepare, *limits, data.truncation_side, context, data.legacy_tokens)
-    if episodes and kind == "prompts":
-        plain = EpisodeEncoder(**vars(plain), schemas=episodes.environments.schemas)
-    if (algorithm := algorithm_of(config.algorithm)).encoder:
-        return algorithm.encoder(plain, _algorithm_settings(config))
-    return task.encoder(plain, config.reward.functions if scored else (), _task_settings(config))
-
-
-def _task_settings(config: ConfigDict) -> Settings:
-    cls = TASKS[config.task].settings
-    return from_config(cls, config) if cls else None
-
-
-def _user_values(config: ConfigDict) -> hooks.UserValues:
-    return hooks.UserValues(config.user.to_dict())
-
-
-def _rewards(
-    config: ConfigDict, data: Datasets, episodes: Episodes | None, steps: int, generating: bool
-) -> Rewards:
-    """Returns the reward and metric functions.
-
-    `--mode=generate` loads rewards only for best-of-n sampling.
-    """
-    algorithm, source, functions = algorithm_of(config.algorithm), data.encoder.model, []
-    if not generating or config.evaluation.best_of > 1:
-        is_required = generating or (algorithm.online and algorithm.needs_reward)
-        if is_required and not config.reward.functions and config.environment.factory is None:
-            raise UserError(
-                "reward.functions is empty. Name at least one reward, such as `my_rewards.py:score`."
-            )
-        functions = _reward_functions(config, data)
-        functions = episodes.with_own(functions) if episodes else functions
-    metrics = []
-    if algorithm.generates and data.splits:
-        metrics = make_metrics(config.evaluation.metrics, TASKS[config.task].metrics, _user_values(config))
-    # Old versions' runs are exempt from the check that responses fit the reward models, so they can resume.
-    generation, check = from_config(GenerationSettings, config.generation), not config.data.legacy_tokens
-    prompts = math.ceil(config.train.batch_size / jax.process_count())
-    prepare_models([*functions, *metrics], data, generation, prompts, check=check and algorithm.generates)
-    steps_per_epoch = (
-        len(data.splits["train"]) / config.train.batch_size if "train" in data.splits else math.inf
-    )
-    return Rewards(functions, source.tokenizer, metrics, steps, steps_per_epoch)
-
-
-def _reward_functions(config: ConfigDict, data: Datasets) -> list[Reward]:
-    dtype, makers = config.model.dtype, TASKS[config.task].rewards
-    rewards = make_rewards(
-        from_config(RewardSettings, config.reward),
-        {name: functools.partial(make, _task_settings(config), dtype) for name, make in makers.items()},
-        _user_values(config),
-        dtype=dtype,
-        attention=config.model.attention,
-        quantize=config.model.quantize,
-    )
-    has_environment, win_rate = config.environment.factory is not None, config.evaluation.win_rate
-    for split, examples in data.splits.items() if rewards else ():
-        check_columns(
-            rewards, split, examples.summary.filled, has_environment=has_environment, win_rate=win_rate
-        )
-    return rewards
-
-
 def _memory(
     config: ConfigDict,
     networks: Networks,
@@ -597,7 +379,7 @@ def _memory(
     assumed_columns = ("label",) if algorithm.data == "labelled" else ()
     return Memory(
         algorithm=algorithm,
-        settings=_algorithm_settings(config),
+        settings=inputs.algorithm_settings(config),
         train=from_config(TrainSettings, config.train),
         generation=generation,
         evaluation=from_config(EvaluationSettings, config.evaluation),
@@ -619,11 +401,3 @@ def _sampler(config: ConfigDict, sampling: Sampling, data: Datasets, memory: Mem
     likeliest = min(CENTERED_TOKENS, memory.model.arch.vocab_size) * (config.rollout.correction == "centered")
     keeps_encoding = memory.networks.roles.encoder_frozen
     return Sampler(memory.model, sampling, sizes.sample, sizes.layout, width, keeps_encoding, likeliest)
-
-
-def _validates_by_sampling(config: ConfigDict) -> bool:
-    """Returns True if validation generates text. Algorithms that train on their own samples always do."""
-    evaluation = config.evaluation
-    asked = evaluation.generate or evaluation.metrics or evaluation.distinct or config.reward.functions
-    always = not is_read(config, "evaluation.generate")
-    return algorithm_of(config.algorithm).generates and bool(asked or evaluation.pass_at or always)

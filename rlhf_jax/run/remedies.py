@@ -11,7 +11,8 @@ from rlhf_jax.config.fields import complete, override
 from rlhf_jax.errors import UserError
 from rlhf_jax.models import matmul
 from rlhf_jax.parallel.determinism import deterministic_ops
-from rlhf_jax.run.prepare import Run, Splits, set_up
+from rlhf_jax.run.arguments import Splits
+from rlhf_jax.run.prepare import Run, set_up
 from rlhf_jax.tools.gpus import FRACTION, memory_fraction
 from rlhf_jax.tools.plan import Plan
 from rlhf_jax.tools.targets import Target

@@ -28,21 +28,14 @@ from rlhf_jax.policy import Policy
 from rlhf_jax.report.symptoms import SymptomMonitor, blew_up, data_notes
 from rlhf_jax.rewards.verdicts import Verdicts
 from rlhf_jax.run import workdirs
+from rlhf_jax.run.arguments import Data, Function, Functions, Location, run_arguments, with_arguments
 from rlhf_jax.run.assessment import Assessment
-from rlhf_jax.run.export import write_export
-from rlhf_jax.run.prepare import (
-    Data,
-    Function,
-    Functions,
-    Run,
-    prepare,
-    run_arguments,
-    sampling_settings,
-    with_arguments,
-)
+from rlhf_jax.run.branches import Parent
+from rlhf_jax.run.export import Export
+from rlhf_jax.run.inputs import sampling_settings
+from rlhf_jax.run.prepare import Run, prepare
 from rlhf_jax.run.session import Stop, exit_if_terminated, note_terminated, session
-from rlhf_jax.run.start import Parent, RunRecord, start
-from rlhf_jax.run.workdirs import Location
+from rlhf_jax.run.start import RunRecord, start
 from rlhf_jax.sampling.sampler import with_tokens
 from rlhf_jax.workdir import artifacts, folders
 from rlhf_jax.workdir.checkpoints import Checkpoints
@@ -147,46 +140,35 @@ def _train(
     run, frozen, initial, state, record, has_result = start(run, workdir, display, parent)
     if has_result:
         del initial
-        return _stored_result(run, workdir, display, frozen, state, record)
+        summary = workdirs.read_summary(workdir.files)
+        trained = workdirs.weights_at(workdir, summary["result"]["step"], state)
+        trained = run.networks.shifted(trained, summary["result"]["offset"])
+    else:
+        assessment = Assessment(run, workdir, display, stop, frozen, state)
+        with stop, contextlib.ExitStack() as cleanup:
+            cleanup.callback(record.drop_changing_values)
+            if run.config.evaluation.before:
+                assessment.before(initial)
+            del initial  # frees the untrained weights, which a resumed run holds in addition to `state`
+            if not stop.signal:
+                callbacks = _Callbacks(run, workdir, display, record, assessment, stop, on_step)
+                with callbacks.opened(int(state.step)):
+                    state = run.loop.run(frozen, state, callbacks)
+            is_over = run.loop.finished(state) and not stop.signal
+            trained = assessment.after(state) if is_over else state.trained
+        summary = assessment.summary
+        if stop.signal or not assessment.complete:
+            reason, step = stop.reason, int(state.step)
+            display.say(f"Stopped by {reason} after step {step} of {run.loop.steps}. Run it again to resume.")
+            return Result(workdir.path, summary, state, _policy(run, frozen, trained, record), reason)
 
-    assessment = Assessment(run, workdir, display, stop, frozen, state)
-    with stop, contextlib.ExitStack() as cleanup:
-        cleanup.callback(record.drop_changing_values)
-        if run.config.evaluation.before:
-            assessment.before(initial)
-        del initial  # frees the untrained weights, which a resumed run holds in addition to `state`
-        if not stop.signal:
-            callbacks = _Callbacks(run, workdir, display, record, assessment, stop, on_step)
-            with callbacks.opened(int(state.step)):
-                state = run.loop.run(frozen, state, callbacks)
-        trained = assessment.after(state) if run.loop.finished(state) and not stop.signal else state.trained
-
-    summary, policy = assessment.summary, _policy(run, frozen, trained, record)
-    if stop.signal or not assessment.complete:
-        reason, step = stop.reason, int(state.step)
-        display.say(f"Stopped by {reason} after step {step} of {run.loop.steps}. Run it again to resume.")
-        return Result(workdir.path, summary, state, policy, reason)
-
-    write_export(
-        run.config, run.networks, workdir, display, frozen, trained, summary["result"]["step"], run=run
-    )
-    _write_report(workdir)
-    _show_results(run, workdir, display, int(state.step), summary)
-    return Result(workdir.path, summary, state, policy, None)
-
-
-def _stored_result(
-    run: Run, workdir: Workdir, display: Display, frozen: Params, state: State, record: RunRecord
-) -> Result:
-    """Returns the result of a run that has already finished, and writes its export or report if missing."""
-    summary = workdirs.read_summary(workdir.files)
-    step, offset = summary["result"]["step"], summary["result"]["offset"]
-    trained = run.networks.shifted(workdirs.weights_at(workdir, step, state), offset)
-    if not hosts.on_main(lambda: artifacts.export_is_current(workdir.path)):
-        write_export(run.config, run.networks, workdir, display, frozen, trained, step, run=run)
+    # A run that had already finished writes its export and its report only if they are missing.
+    if not (has_result and hosts.on_main(lambda: artifacts.export_is_current(workdir.path))):
+        export = Export(run.config, run.networks, workdir, display, run)
+        export.write(frozen, trained, summary["result"]["step"])
     elif run.config.export.dtype != record.contents["config"]["export"]["dtype"]:
         log.warning(f"The export is unchanged. For one in {run.config.export.dtype}, add --mode=export.")
-    if not (workdir.path / "report.html").exists():
+    if not (has_result and (workdir.path / "report.html").exists()):
         _write_report(workdir)
     _show_results(run, workdir, display, int(state.step), summary)
     return Result(workdir.path, summary, state, _policy(run, frozen, trained, record), None)
@@ -208,19 +190,16 @@ class _Callbacks(Callbacks):
     def opened(self, first_step: int) -> Iterator[None]:
         """Opens the logs, checkpoints and progress bar at `first_step`. On exit, writes the report."""
         config, workdir, record = self.run.config, self.workdir, self.record.contents
-        self._first_step = first_step
+        self._first_step, keep = first_step, config.train.keep_checkpoints
         with contextlib.ExitStack() as stack:
             stack.callback(_write_report, workdir)
-            checkpoints = Checkpoints(
-                workdir.checkpoints, config.train.keep_checkpoints, record["kept_steps"]
-            )
+            checkpoints = Checkpoints(workdir.checkpoints, keep, record["kept_steps"])
             self._checkpoints = stack.enter_context(checkpoints)
             with hosts.synchronized_errors():
                 trackers = [tensorboard(workdir.files, first_step)] if config.log.tensorboard else []
                 if project := config.log.wandb_project:
-                    trackers.append(
-                        weights_and_biases(workdir.files, project, workdir.path.name, record["config"])
-                    )
+                    name = workdir.path.name
+                    trackers.append(weights_and_biases(workdir.files, project, name, record["config"]))
                 writers = [stack.enter_context(tracker) for tracker in trackers if hosts.is_main()]
                 self._logs = stack.enter_context(Logs(workdir.files, first_step, writers, workdir.publish))
             self._monitor = SymptomMonitor(config.generation)
@@ -268,8 +247,7 @@ class _Callbacks(Callbacks):
         every, tokenizer = self.run.config.log.samples_every, self.run.networks.source.tokenizer
         is_due = every and (step % every == 0 or step in (1, self.run.loop.steps))
         shown = [with_thumbnails(with_tokens(sample, tokenizer)) for sample in samples] if is_due else []
-        by_host = hosts.all_gather(shown)
-        return list(itertools.chain.from_iterable(by_host))
+        return list(itertools.chain.from_iterable(hosts.all_gather(shown)))
 
     def _profile(self, step: int) -> None:
         """Profiles three steps if `log.profile` is set. The run's first step compiles, so it is skipped."""

@@ -8,8 +8,7 @@ import glob
 import itertools
 import json
 import logging
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,10 @@ import jax
 from ml_collections import ConfigDict
 
 from rlhf_jax.config import load_config, record
-from rlhf_jax.config.fields import algorithm_of, complete, field_objects, flatten, override, settings_for
+from rlhf_jax.config.fields import complete, field_objects, override
 from rlhf_jax.config.recipes import split_variant
 from rlhf_jax.config.record import Record
+from rlhf_jax.config.sections import algorithm_of, settings_for
 from rlhf_jax.config.user_code import UserCode
 from rlhf_jax.core.update import State
 from rlhf_jax.data.templates import PLAIN_TEMPLATE
@@ -33,7 +33,6 @@ from rlhf_jax.workdir import artifacts, checkpoints
 from rlhf_jax.workdir.folders import AnyPath, Workdir, holds_run
 from rlhf_jax.workdir.logs import Display
 
-Location = str | os.PathLike | None
 STAGE_PREFIX = "run:"
 MAX_STAGE_DEPTH = 8
 
@@ -63,17 +62,16 @@ def new(name: str) -> Path:
     return next(path for n in itertools.count(1) if not (path := Path("runs") / f"{name}-{n}").exists())
 
 
-def trained_like(workdir: Path, config: ConfigDict, resolve: Callable[[ConfigDict], ConfigDict]) -> Path:
+def trained_like(workdir: Path, config: ConfigDict) -> Path:
     """Finds the trained run to evaluate or export when the user gives no `--workdir`.
 
     This is the default `workdir` if it has a checkpoint, or else a run of the same recipe and model. The
-    search is needed because overriding an evaluation setting changes the default workdir's name. `resolve`
-    replaces the `run:RECIPE` model names in a config.
+    search is needed because overriding an evaluation setting changes the default workdir's name.
     """
 
     def has_same_model(other: Path) -> bool:
         earlier = record.read(other)
-        resolved = resolve(record.restore_defaults(complete(config), earlier))
+        resolved = with_stand_ins(record.restore_defaults(complete(config), earlier))
         same_name = earlier["config"]["model"]["name"] == resolved.model.name
         return same_name and not record.network_differences(earlier, resolved, {})
 
@@ -238,51 +236,46 @@ def _locations(config: ConfigDict) -> dict[str, str]:
 # Stages: prerequisite runs, whose exports a config names as `run:RECIPE`
 
 
-def resolve_stages(config: ConfigDict, train: Callable[[ConfigDict, Path], None] | None = None) -> ConfigDict:
+def resolve_stages(
+    config: ConfigDict, train: Callable[[ConfigDict, Path], None] | None = None, depth: int = 0
+) -> ConfigDict:
     """Replaces each `run:RECIPE` model name in the config, in place, by the path of that recipe's export.
 
     If the recipe's run has not finished, `train` is called to finish it.
     """
-
-    def export_of(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> str:
-        name, recipe = config[field], config[field].removeprefix(STAGE_PREFIX)
-        if train is None:
-            raise UserError(f"{field} is {name}, which has not finished here. Run --config={recipe} first.")
-        if jax.process_count() > 1 and not hosts.is_shared(workdir.parent):
-            raise UserError(
-                f"{field} is {name}, which would train in {workdir.parent}, but the hosts do not share that "
-                f"folder. Run --config={recipe} first, and give each host its export as {field}."
-            )
-        train(stage, workdir)
-        return str(workdir / "export")
-
-    def is_finished_on_all_hosts(stage: ConfigDict, workdir: Path) -> bool:
-        return all(hosts.all_gather(_is_finished(stage, workdir)))
-
-    return _replace_stages(config, is_finished_on_all_hosts, export_of)
+    for field, recipe, stage, workdir in _stages(config, depth):
+        if not all(hosts.all_gather(_is_finished(stage, workdir))):
+            resolve_stages(stage, train, depth + 1)
+            needs, advice = f"{field} is {config[field]}", f"Run --config={recipe} first"
+            if train is None:
+                raise UserError(f"{needs}, which has not finished here. {advice}.")
+            if jax.process_count() > 1 and not hosts.is_shared(workdir.parent):
+                raise UserError(
+                    f"{needs}, which would train in {workdir.parent}, but the hosts do not share that "
+                    f"folder. {advice}, and give each host its export as {field}."
+                )
+            train(stage, workdir)
+        override(config, {field: workdir / "export"})
+    return config
 
 
-def with_stand_ins(config: ConfigDict, *, announce: bool = False) -> ConfigDict:
+def with_stand_ins(config: ConfigDict, *, announce: bool = False, depth: int = 0) -> ConfigDict:
     """Replaces each `run:RECIPE` model name by that run's export, or its initial model if unfinished."""
-
-    def base_model_of(config: ConfigDict, field: str, stage: ConfigDict, workdir: Path) -> str:
-        recipe = config[field].removeprefix(STAGE_PREFIX)
+    for field, recipe, stage, workdir in _stages(config, depth):
+        if _is_finished(stage, workdir):
+            override(config, {field: workdir / "export"})
+            continue
+        with_stand_ins(stage, announce=announce, depth=depth + 1)
         if announce and not config.log.quiet:
             Display().say(f"{recipe} has not been trained here, so {stage.model.name} stands in for it.")
         if field == "model.name":
             config.model.added_tokens += stage.model.added_tokens
-        return stage.model.name
+        override(config, {field: stage.model.name})
+    return config
 
-    return _replace_stages(config, _is_finished, base_model_of)
 
-
-def _replace_stages(
-    config: ConfigDict,
-    is_finished: Callable[[ConfigDict, Path], bool],
-    if_unfinished: Callable[[ConfigDict, str, ConfigDict, Path], str],
-    depth: int = 0,
-) -> ConfigDict:
-    """Replaces each `run:RECIPE` model name by that run's export. Unfinished runs use `if_unfinished`."""
+def _stages(config: ConfigDict, depth: int) -> Iterator[tuple[str, str, ConfigDict, Path]]:
+    """Yields each field that names a stage, with the stage's recipe, config and workdir."""
     for field, name in _locations(config).items():
         if not name.startswith(STAGE_PREFIX):
             continue
@@ -290,17 +283,10 @@ def _replace_stages(
             raise UserError(
                 f"{field} is {name}, and stages nest beyond {MAX_STAGE_DEPTH} there. Does one name itself?"
             )
-        recipe = name.removeprefix(STAGE_PREFIX)
-        mesh = config.mesh if sets_mesh(config) else {}
+        recipe, mesh = name.removeprefix(STAGE_PREFIX), config.mesh if sets_mesh(config) else {}
         stage = load_config(recipe, mesh=mesh, log={"quiet": config.log.quiet})
         workdir = default(recipe, stage)
-        restore_defaults(stage, workdir)
-        if is_finished(stage, workdir):
-            override(config, {field: workdir / "export"})
-        else:
-            _replace_stages(stage, is_finished, if_unfinished, depth + 1)
-            override(config, {field: if_unfinished(config, field, stage, workdir)})
-    return config
+        yield field, recipe, restore_defaults(stage, workdir), workdir
 
 
 def _is_finished(stage: ConfigDict, workdir: Path) -> bool:
@@ -308,7 +294,7 @@ def _is_finished(stage: ConfigDict, workdir: Path) -> bool:
     if not (read_result(workdir) and artifacts.export_is_current(workdir)):
         return False
     earlier = record.read(workdir)
-    if UserCode(flatten(stage)).changes_since(earlier):
+    if UserCode(stage).changes_since(earlier):
         return False
     if stage.train.epochs:
         return (earlier["config"]["train"]["epochs"] or 0) >= stage.train.epochs

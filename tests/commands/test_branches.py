@@ -23,7 +23,7 @@ from support import (
 
 from rlhf_jax import UserError
 from rlhf_jax.main import _config_and_workdir, _parser, main
-from rlhf_jax.run.start import Parent, pending
+from rlhf_jax.run.branches import Parent, pending
 from rlhf_jax.workdir import checkpoints
 
 

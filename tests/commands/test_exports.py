@@ -9,7 +9,6 @@ import pytest
 from support import PROMPTS, assert_close, assert_equal, lines, parts, small_config, train
 
 from rlhf_jax import Policy, UserError, evaluate
-from rlhf_jax.config.fields import complete
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.main import main
 from rlhf_jax.rewards.classifier import ClassifierReward
@@ -152,11 +151,11 @@ def test_an_export_without_checkpoints_is_never_replaced(run, tmp_path):
 def test_other_modes_find_the_run_whatever_their_settings(run, tmp_path):
     own = tmp_path / "recipe-000000"
     shutil.copytree(run.workdir, tmp_path / "recipe-aaaaaa")
-    assert workdirs.trained_like(own, config_for(run, seed=3), complete).name == "recipe-aaaaaa"
-    assert workdirs.trained_like(own, config_for(run, **{"model.lora_rank": 4}), complete) == own
+    assert workdirs.trained_like(own, config_for(run, seed=3)).name == "recipe-aaaaaa"
+    assert workdirs.trained_like(own, config_for(run, **{"model.lora_rank": 4})) == own
     shutil.copytree(run.workdir, tmp_path / "recipe-bbbbbb")
     with pytest.raises(UserError, match="Several runs fit"):
-        workdirs.trained_like(own, config_for(run), complete)
+        workdirs.trained_like(own, config_for(run))
 
 
 @pytest.mark.parametrize(

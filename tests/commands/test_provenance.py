@@ -11,7 +11,7 @@ from support import STOPS, letters, lines, small_config, train
 
 import rlhf_jax
 from rlhf_jax import Policy, UserError
-from rlhf_jax.config.fields import settings_for
+from rlhf_jax.config.sections import settings_for
 from rlhf_jax.hf.export import Provenance, export
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hf.storage import Files

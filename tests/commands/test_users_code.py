@@ -15,7 +15,6 @@ from support import PROMPTS, small_config, train
 
 import rlhf_jax
 from rlhf_jax import UserError
-from rlhf_jax.config.fields import flatten
 from rlhf_jax.config.user_code import UserCode, differences
 from rlhf_jax.main import main
 
@@ -84,7 +83,7 @@ def fingerprints(folder, source, value):
         sys.modules.pop(module, None)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        return UserCode(flatten(small_config(**{"reward.functions": f"{folder}/hook.py:f"}))).fingerprints()
+        return UserCode(small_config(**{"reward.functions": f"{folder}/hook.py:f"})).fingerprints()
 
 
 @pytest.mark.parametrize(
@@ -124,7 +123,7 @@ def test_a_change_is_seen_wherever_it_is_and_a_move_is_not(tmp_path, source):
 def test_a_notebooks_cell_may_run_again():
     def run_cell(number, source):
         exec(compile(source, f"/tmp/ipykernel_1/{number}.py", "exec"), namespace := {"__name__": "__main__"})
-        return UserCode(flatten(small_config(**{"reward.functions": namespace["f"]}))).fingerprints()
+        return UserCode(small_config(**{"reward.functions": namespace["f"]})).fingerprints()
 
     first = run_cell(1, "def f(): return 1")
     assert first == run_cell(2, "x = 0\n\ndef f():\n    return 1") != run_cell(3, "def f(): return 2")

@@ -23,7 +23,8 @@ import rlhf_jax
 from rlhf_jax import Mixture, UserError
 from rlhf_jax.data.order import Order, parse_weights, recorded
 from rlhf_jax.main import main
-from rlhf_jax.run.prepare import prepare, with_arguments
+from rlhf_jax.run.arguments import with_arguments
+from rlhf_jax.run.prepare import prepare
 
 # The sources have different columns. `level` is numeric in only one of them.
 EASY, HARD = PROMPTS[:5], [{"prompt": row["prompt"], "tag": "x"} for row in PROMPTS[5:]]
