@@ -113,7 +113,7 @@ def evaluate_in(
             if workdir and step:
                 trained = run.networks.shifted(trained, _offset(config, workdir, frozen, trained, step, run))
                 _warn_if_not_comparable(run, record.read(workdir))
-            by_split = run.evaluate(frozen, trained, step, draft)
+            by_split: dict[str, Any] = run.evaluate(frozen, trained, step, draft)
             by_split["validation"] |= figures(Benchmarks(run, frozen)(trained))
             if baselines := run.baselines():
                 by_split["baselines"] = baselines
@@ -159,7 +159,8 @@ def _measuring(
     config, draft = run.config, None
     with contextlib.ExitStack() as stack:
         if workdir:
-            opened = stack.enter_context(_opened(workdir, step, exclusive=False))
+            _require_step(workdir, step)
+            opened = stack.enter_context(folders.opened(workdir, exclusive=False))
             draft = stack.enter_context(artifacts.evaluation_draft(opened))
         # Fingerprint the user's code first: this finds its credentials, which the saved settings must hide.
         code = UserCode(config).fingerprints()
@@ -180,9 +181,9 @@ def export(config: ConfigDict, workdir: Path, step: int | None = None) -> None:
     with session(config, training=False, runs_code=False) as display:
         networks = inputs.make_networks(config)
         name = "export" if step is None else f"export-step-{step}"
-        opening = _opened(workdir, step)
+        _require_step(workdir, step)
         workdirs.protect_export(workdir, config)
-        with opening as opened:
+        with folders.opened(workdir) as opened:
             frozen, trained, step = workdirs.load_weights(config, networks, workdir, display, step)
             if not all(jnp.abs(x).max() < MAX_WEIGHT for x in jax.tree.leaves(trained)):
                 raise DivergenceError(
@@ -192,13 +193,10 @@ def export(config: ConfigDict, workdir: Path, step: int | None = None) -> None:
             Export(config, networks, opened, display).write(frozen, trained, step, name)
 
 
-def _opened(
-    workdir: Path, step: int | None, exclusive: bool = True
-) -> contextlib.AbstractContextManager[folders.Workdir]:
-    """Raises first if `step` has no checkpoint, as opening a workdir creates its folder."""
+def _require_step(workdir: Path, step: int | None) -> None:
+    """Raises if `step` has no checkpoint. Call this first, as opening a workdir creates its folder."""
     if step is not None:
         checkpoints.kept_step(workdir, step)
-    return folders.opened(workdir, exclusive=exclusive)
 
 
 def _offset(

@@ -138,7 +138,7 @@ class Run:
         return {name: figures(x) for name, x in by_rule.items()}
 
     def evaluate(self, frozen: Params, trained: Params, step: int, draft: Path | None = None) -> Figures:
-        """Evaluates each held-out split. Each row's results are written under any folder `draft`."""
+        """Evaluates each held-out split. With a `draft` folder, each row's results are written in it."""
         results = {}
         for split, examples in self.data.held_out.items():
             folder = draft and draft / f"predictions/evaluate-{split}"
