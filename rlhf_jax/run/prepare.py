@@ -209,9 +209,9 @@ def set_up(
         rewards = inputs.make_scoring(config, data, episodes, optimizer.steps, generating)
     memory = _memory(config, networks, data, rewards, optimizer, generating, hardware or Hardware.here())
     trains = purpose in ("train", "inspect")
-    if trains and (options := from_config(RolloutSettings, config.rollout)).pipelined:
-        memory = PipelineMemory.of(memory, options, environment)
-        data.order = data.order and dataclasses.replace(data.order, delay=max(options.lag, 1))
+    if trains and memory.options.pipelined:
+        memory = PipelineMemory.of(memory, environment)
+        data.order = data.order and dataclasses.replace(data.order, delay=max(memory.options.lag, 1))
     if use_mesh and shard_if_needed(config, memory, trains=trains):
         use_mesh(config)
         memory = dataclasses.replace(memory)  # estimates again, on the new mesh
@@ -382,6 +382,7 @@ def _memory(
         settings=inputs.algorithm_settings(config),
         train=from_config(TrainSettings, config.train),
         generation=generation,
+        options=from_config(RolloutSettings, config.rollout),
         evaluation=from_config(EvaluationSettings, config.evaluation),
         networks=networks,
         optimizer=optimizer,

@@ -107,6 +107,7 @@ class Memory:
     settings: Settings  # the algorithm's own settings
     train: TrainSettings
     generation: GenerationSettings
+    options: RolloutSettings
     evaluation: EvaluationSettings
     networks: Networks
     optimizer: AdamW
@@ -115,7 +116,6 @@ class Memory:
     hardware: Hardware
     columns: Sequence[str] = ()  # the numeric columns of the data
     images: ImageEmbedder | None = None  # the vision tower, if the data has images
-    options: RolloutSettings = field(default_factory=RolloutSettings)
     # The trainer is built from `sizes`, and then set here, since its microbatches may be smaller than those.
     trainer: Trainer = field(init=False)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import jax
 
-from rlhf_jax.core.trainer import RolloutSettings
 from rlhf_jax.episodes.environments import EnvironmentSettings
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.parallel import sharding, transfer
@@ -24,12 +23,9 @@ class PipelineMemory(Memory):
     samples_beside_update: bool  # True if episodes go on during the update, on the same devices
 
     @classmethod
-    def of(
-        cls, memory: Memory, options: RolloutSettings, environment: EnvironmentSettings
-    ) -> "PipelineMemory":
+    def of(cls, memory: Memory, environment: EnvironmentSettings) -> "PipelineMemory":
         in_background = environment.enabled and environment.concurrency > 0 and memory.hardware.hosts == 1
-        inputs = _inputs(dataclasses.replace(memory, options=options))
-        return cls(**inputs, samples_beside_update=in_background and not options.devices)
+        return cls(**_inputs(memory), samples_beside_update=in_background and not memory.options.devices)
 
     @functools.cached_property
     def roles(self) -> dict[str, int]:

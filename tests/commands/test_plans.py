@@ -111,21 +111,22 @@ def test_the_plan_counts_the_bytes_that_a_device_holds():
         assert 0 <= held - memory.phases()["update"].state < 64  # a few counters are left out
 
 
-def with_correction(name, **model):
+def with_correction(name, lag=1, **model):
     model |= {"name": "tiny-random:llama,vocab_size=32768,hidden_size=256,num_hidden_layers=1"}
     model |= {"trained_blocks": None}
-    return small_config("grpo", model=model, rollout={"lag": 1, "correction": name})
+    return small_config("grpo", model=model, rollout={"lag": lag, "correction": name})
 
 
-def test_the_plan_counts_the_second_pass_of_score_centering():
+@pytest.mark.parametrize("lag", [0, 1])
+def test_the_plan_counts_the_second_pass_of_score_centering(lag):
     def extra(**model):
-        masked, centered = (memory_of(with_correction(x, **model)) for x in ("masked", "centered"))
+        masked, centered = (memory_of(with_correction(x, lag, **model)) for x in ("masked", "centered"))
         return centered.update(2).total - masked.update(2).total
 
     with sharding.abstract_mesh((1, 1, 1)):
         assert extra() - extra(lora_rank=2) == 4 * 32768 * 256 and extra(lora_rank=2) > 0
-        room = room_for(memory_of(with_correction("masked")).update(4))
-        sizes = [memory_of(with_correction(x), room).sizes.update for x in ("masked", "centered")]
+        room = room_for(memory_of(with_correction("masked", lag)).update(4))
+        sizes = [memory_of(with_correction(x, lag), room).sizes.update for x in ("masked", "centered")]
     assert sizes[0] >= 4 > sizes[1]
 
 
