@@ -140,35 +140,44 @@ def _train(
     run, frozen, initial, state, record, has_result = start(run, workdir, display, parent)
     if has_result:
         del initial
-        summary = workdirs.read_summary(workdir.files)
-        trained = workdirs.weights_at(workdir, summary["result"]["step"], state)
-        trained = run.networks.shifted(trained, summary["result"]["offset"])
-    else:
-        assessment = Assessment(run, workdir, display, stop, frozen, state)
-        with stop, contextlib.ExitStack() as cleanup:
-            cleanup.callback(record.drop_changing_values)
-            if run.config.evaluation.before:
-                assessment.before(initial)
-            del initial  # frees the untrained weights, which a resumed run holds in addition to `state`
-            if not stop.signal:
-                callbacks = _Callbacks(run, workdir, display, record, assessment, stop, on_step)
-                with callbacks.opened(int(state.step)):
-                    state = run.loop.run(frozen, state, callbacks)
-            is_over = run.loop.finished(state) and not stop.signal
-            trained = assessment.after(state) if is_over else state.trained
-        summary = assessment.summary
-        if stop.signal or not assessment.complete:
-            reason, step = stop.reason, int(state.step)
-            display.say(f"Stopped by {reason} after step {step} of {run.loop.steps}. Run it again to resume.")
-            return Result(workdir.path, summary, state, _policy(run, frozen, trained, record), reason)
+        return _stored_result(run, workdir, display, frozen, state, record)
 
-    # A run that had already finished writes its export and its report only if they are missing.
-    if not (has_result and hosts.on_main(lambda: artifacts.export_is_current(workdir.path))):
-        export = Export(run.config, run.networks, workdir, display, run)
-        export.write(frozen, trained, summary["result"]["step"])
+    assessment = Assessment(run, workdir, display, stop, frozen, state)
+    with stop, contextlib.ExitStack() as cleanup:
+        cleanup.callback(record.drop_changing_values)
+        if run.config.evaluation.before:
+            assessment.before(initial)
+        del initial  # frees the untrained weights, which a resumed run holds in addition to `state`
+        if not stop.signal:
+            callbacks = _Callbacks(run, workdir, display, record, assessment, stop, on_step)
+            with callbacks.opened(int(state.step)):
+                state = run.loop.run(frozen, state, callbacks)
+        trained = assessment.after(state) if run.loop.finished(state) and not stop.signal else state.trained
+
+    summary, policy = assessment.summary, _policy(run, frozen, trained, record)
+    if stop.signal or not assessment.complete:
+        reason, step = stop.reason, int(state.step)
+        display.say(f"Stopped by {reason} after step {step} of {run.loop.steps}. Run it again to resume.")
+        return Result(workdir.path, summary, state, policy, reason)
+
+    Export(run.config, run.networks, workdir, display, run).write(frozen, trained, summary["result"]["step"])
+    _write_report(workdir)
+    _show_results(run, workdir, display, int(state.step), summary)
+    return Result(workdir.path, summary, state, policy, None)
+
+
+def _stored_result(
+    run: Run, workdir: Workdir, display: Display, frozen: Params, state: State, record: RunRecord
+) -> Result:
+    """Returns the result of a run that has already finished, and writes its export or report if missing."""
+    summary = workdirs.read_summary(workdir.files)
+    step, offset = summary["result"]["step"], summary["result"]["offset"]
+    trained = run.networks.shifted(workdirs.weights_at(workdir, step, state), offset)
+    if not hosts.on_main(lambda: artifacts.export_is_current(workdir.path)):
+        Export(run.config, run.networks, workdir, display, run).write(frozen, trained, step)
     elif run.config.export.dtype != record.contents["config"]["export"]["dtype"]:
         log.warning(f"The export is unchanged. For one in {run.config.export.dtype}, add --mode=export.")
-    if not (has_result and (workdir.path / "report.html").exists()):
+    if not (workdir.path / "report.html").exists():
         _write_report(workdir)
     _show_results(run, workdir, display, int(state.step), summary)
     return Result(workdir.path, summary, state, _policy(run, frozen, trained, record), None)
