@@ -1,5 +1,6 @@
 """Refuses a config that cannot run, before anything loads."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,7 +61,19 @@ def check(config: ConfigDict, *, training: bool = True) -> None:
             raise UserError(f"{name} has no effect {needs[1]}.")
         if name in unmet:
             raise UserError(f"{name} has no effect {unmet[name]}.")
-    if message := next(_conflicts(config, sections, training), None):
+    conflicts = [_algorithm_conflicts(config, algorithm, training), _rewriting_conflicts(config, algorithm)]
+    if algorithm.generates:
+        conflicts.append(_generation_conflicts(config, training))
+    if algorithm.online:
+        conflicts.append(_rollout_conflicts(config, training))
+    if algorithm.critic:
+        conflicts.append(_critic_conflicts(config))
+    if "nlpo" in algorithm.sections:
+        conflicts.append(_token_mask_conflicts(config))
+    for name, section in sections.items():
+        if hasattr(section, "conflicts") and is_read(config, f"{name}."):
+            conflicts.append(section.conflicts(config, training))
+    if message := next(itertools.chain(*conflicts), None):
         raise UserError(message)
 
 
@@ -124,39 +137,29 @@ def _changed(config: ConfigDict) -> list[str]:
     return [name for name in defaults if name not in unset and not is_default(name)]
 
 
-def _conflicts(c: ConfigDict, sections: dict[str, Any], training: bool) -> Iterator[str]:
-    """Yields a message for each combination of values that cannot run. Only the first is reported."""
-    algorithm = algorithm_of(c.algorithm)
+def _algorithm_conflicts(c: ConfigDict, algorithm: Algorithm, training: bool) -> Iterator[str]:
     if algorithm.kl_in_loss and c.kl.controller != "fixed":
         yield f"The KL term of {algorithm.name} has a fixed weight. Set kl.controller to 'fixed'."
     if c.kl.importance_weighted and not algorithm.kl_in_loss:
         yield f"kl.importance_weighted is for a KL term in the loss, which {algorithm.name} does not have."
     if c.reference.sync_every and c.reference.name:
         yield "A reference that follows the policy starts as its copy. Unset reference.name or sync_every."
-    reader_rewards, reader_trains = "reader" in c.reward.functions, algorithm.section == "reader"
-    if (reader_rewards or reader_trains) and c.task != "rewriting":
-        yield f"The reader belongs to the task 'rewriting', but the task is {c.task!r}."
-    if reader_rewards and not c.reader.name:
-        yield "reward.functions has 'reader', so reader.name must name an extractive QA checkpoint."
-    if reader_trains and c.reader.name:
-        yield "reader.name is for the reward 'reader'; the reader to train is model.name."
-    if algorithm.online and training:
-        yield from _training_conflicts(c, algorithm)
-    if algorithm.generates:
-        yield from _generation_conflicts(c, training)
-    if algorithm.online:
-        yield from _rollout_conflicts(c)
-    if algorithm.critic and (c.critic.name or c.critic.from_reward) and c.critic.trunk == "shared":
-        yield "A critic that starts from a reward model needs critic.trunk = 'separate'."
-    if algorithm.critic and c.critic.from_reward and (c.critic.name or not c.reward.classifier.name):
-        yield "critic.from_reward needs reward.classifier.name. Set that, and unset critic.name."
-    if "nlpo" in algorithm.sections and c.generation.beams > 1:
-        yield "NLPO's mask needs sampled rollouts. Set generation.beams to 1, or use evaluation.beams."
-    if "nlpo" in algorithm.sections and c.nlpo.mask_evaluation and (c.evaluation.beams or 1) > 1:
-        yield "Beam search cannot apply NLPO's mask. Unset evaluation.beams or nlpo.mask_evaluation."
-    for name, section in sections.items():
-        if hasattr(section, "conflicts") and is_read(c, f"{name}."):
-            yield from section.conflicts(c, training)
+    if not (training and algorithm.online):
+        return
+    if (algorithm.compares_responses or c.score.center_groups) and from_config(Sampling, c.generation).greedy:
+        yield (
+            "A greedy sampler gives a prompt the same response every time, so a group teaches nothing. "
+            "Raise generation.temperature, top_k or top_p."
+        )
+    if algorithm.compares_responses and c.generation.responses_per_prompt == 1:
+        yield f"{algorithm.name} compares a prompt's responses. Raise generation.responses_per_prompt."
+    batch, minibatches = c.train.batch_size, c[algorithm.section].minibatches
+    if batch % minibatches:
+        divisors = [n for n in range(1, min(batch, 1024) + 1) if batch % n == 0]
+        yield (
+            f"{algorithm.section}.minibatches = {minibatches} does not divide train.batch_size = {batch}. "
+            f"Choose one of {divisors}."
+        )
 
 
 def _unmet_needs(c: ConfigDict) -> dict[str, str]:
@@ -179,39 +182,6 @@ def _unmet_needs(c: ConfigDict) -> dict[str, str]:
     return unmet
 
 
-def _training_conflicts(c: ConfigDict, algorithm: Algorithm) -> Iterator[str]:
-    group_size, sampling = c.generation.responses_per_prompt, from_config(Sampling, c.generation)
-    if (algorithm.compares_responses or c.score.center_groups) and sampling.greedy:
-        yield (
-            "A greedy sampler gives a prompt the same response every time, so a group teaches nothing. "
-            "Raise generation.temperature, top_k or top_p."
-        )
-    if algorithm.compares_responses and group_size == 1:
-        yield f"{algorithm.name} compares a prompt's responses. Raise generation.responses_per_prompt."
-    batch, minibatches = c.train.batch_size, c[algorithm.section].minibatches
-    if batch % minibatches:
-        divisors = [n for n in range(1, min(batch, 1024) + 1) if batch % n == 0]
-        yield (
-            f"{algorithm.section}.minibatches = {minibatches} does not divide train.batch_size = {batch}. "
-            f"Choose one of {divisors}."
-        )
-    if c.score.missing_eos_score is not None and sampling.never_stops:
-        yield (
-            "generation.min_new_tokens lets no response stop, so score.missing_eos_score would leave "
-            "nothing to learn from. Lower the first, or unset the second."
-        )
-    if c.score.center_groups and group_size == 1:
-        yield (
-            "score.center_groups would make every score 0 with generation.responses_per_prompt = 1. "
-            "Sample several responses, or set it to false."
-        )
-    if c.kl.controller == "horizon" and 0.2 * c.train.batch_size * group_size >= c.kl.horizon:
-        yield (
-            f"kl.horizon = {c.kl.horizon} lets one rollout take the KL weight to 0 or below. Raise it "
-            "above a fifth of a rollout's responses."
-        )
-
-
 def _generation_conflicts(c: ConfigDict, training: bool) -> Iterator[str]:
     if training and c.generation.responses_per_prompt > c.generation.beams > 1:
         yield (
@@ -229,7 +199,7 @@ def _generation_conflicts(c: ConfigDict, training: bool) -> Iterator[str]:
         yield "evaluation.best_of needs samples that differ. Set evaluation.temperature to 0.05 or more."
 
 
-def _rollout_conflicts(c: ConfigDict) -> Iterator[str]:
+def _rollout_conflicts(c: ConfigDict, training: bool) -> Iterator[str]:
     group_size = c.generation.responses_per_prompt
     multi_turn = from_config(EnvironmentSettings, c.environment).enabled
     single_turn_only = {
@@ -240,6 +210,21 @@ def _rollout_conflicts(c: ConfigDict) -> Iterator[str]:
     for name, used in single_turn_only.items():
         if multi_turn and used:
             yield f"{name} is for single turns. Unset it, or environment.tools and environment.factory."
+    if training and c.score.missing_eos_score is not None and from_config(Sampling, c.generation).never_stops:
+        yield (
+            "generation.min_new_tokens lets no response stop, so score.missing_eos_score would leave "
+            "nothing to learn from. Lower the first, or unset the second."
+        )
+    if training and c.score.center_groups and group_size == 1:
+        yield (
+            "score.center_groups would make every score 0 with generation.responses_per_prompt = 1. "
+            "Sample several responses, or set it to false."
+        )
+    if training and c.kl.controller == "horizon" and 0.2 * c.train.batch_size * group_size >= c.kl.horizon:
+        yield (
+            f"kl.horizon = {c.kl.horizon} lets one rollout take the KL weight to 0 or below. Raise it "
+            "above a fifth of a rollout's responses."
+        )
     if c.rollout.dynamic_batches > 1 and (group_size == 1 or c.mixer.length):
         yield "rollout.dynamic_batches needs generation.responses_per_prompt above 1, and no MIXER."
     if c.data.uninformative_weight < 1 and (group_size == 1 or c.train.experience_maker is not None):
@@ -254,3 +239,30 @@ def _rollout_conflicts(c: ConfigDict) -> Iterator[str]:
             f"mixer.length is {c.mixer.length}, but must be at least mixer.min_length = {c.mixer.min_length} "
             f"and below generation.max_new_tokens = {c.generation.max_new_tokens}."
         )
+
+
+def _critic_conflicts(c: ConfigDict) -> Iterator[str]:
+    if (c.critic.name or c.critic.from_reward) and c.critic.trunk == "shared":
+        yield "A critic that starts from a reward model needs critic.trunk = 'separate'."
+    if c.critic.from_reward and (c.critic.name or not c.reward.classifier.name):
+        yield (
+            "critic.from_reward starts the critic from reward.classifier.name. Set that, and unset "
+            "critic.name."
+        )
+
+
+def _token_mask_conflicts(c: ConfigDict) -> Iterator[str]:
+    if c.generation.beams > 1:
+        yield "NLPO's mask needs sampled rollouts. Set generation.beams to 1, or use evaluation.beams."
+    if c.nlpo.mask_evaluation and (c.evaluation.beams or 1) > 1:
+        yield "Beam search cannot apply NLPO's mask. Unset evaluation.beams or nlpo.mask_evaluation."
+
+
+def _rewriting_conflicts(c: ConfigDict, algorithm: Algorithm) -> Iterator[str]:
+    reader_rewards, reader_trains = "reader" in c.reward.functions, algorithm.section == "reader"
+    if (reader_rewards or reader_trains) and c.task != "rewriting":
+        yield f"The reader belongs to the task 'rewriting', but the task is {c.task!r}."
+    if reader_rewards and not c.reader.name:
+        yield "reward.functions has 'reader', so reader.name must name an extractive QA checkpoint."
+    if reader_trains and c.reader.name:
+        yield "reader.name is for the reward 'reader'; the reader to train is model.name."

@@ -103,7 +103,10 @@ def restore_defaults(config: ConfigDict, earlier: Record) -> ConfigDict:
 
 
 def changes(old: Record, config: ConfigDict, given: Mapping[str, str]) -> dict[str, str]:
-    """Returns a message for each field in which `config` differs from a run's `config.json`, `old`."""
+    """Returns a message for each field in which `config` differs from a run's `config.json`, `old`.
+
+    `given` names, by split, the data that was passed to `train` in place of the config's.
+    """
     # A field that did not exist when the old run began counts as having its default value.
     before = defaults(config.algorithm) | flatten_dict(old["config"], sep=".")
     now = fields(config) | {f"data.{split}": name for split, name in given.items()}
@@ -149,13 +152,16 @@ def network_differences(old: Record, config: ConfigDict, fingerprints: Mapping[s
 
 
 def _fixed_changes(old: Record, config: ConfigDict) -> dict[str, str]:
-    """Returns the changes that prevent resuming. Paths may change, as their contents are compared instead."""
+    """Returns the changed config fields that prevent resuming.
+
+    Models and data may have new paths or be given as objects, because their contents are compared instead.
+    """
     settings, changed = settings_for(config.algorithm), changes(old, config, {})
     return {name: x for name, x in changed.items() if not (settings[name].free or settings[name].location)}
 
 
 def other_contents(old: Record, now: Mapping[str, str], prefix: str | tuple[str, ...] = "") -> list[str]:
-    """Returns a message for each fingerprint in `now` whose name has this prefix, and that `old` lacks."""
+    """Returns a message for each fingerprint in `now` that has this prefix and differs from `old`'s."""
     was = old["fingerprints"]
     return [
         f"the contents of {name} differ (fingerprint {was.get(name, 'none')}, now {fingerprint})"

@@ -160,8 +160,7 @@ class Branch:
             state = state.replace(carry=jax.tree.map_with_path(self._with_kl_coef, state.carry))
         if not self._inherits_best(int(state.best.step), current):
             state = state.replace(best=sharding.create(Best.none))
-        other_prompts = record.other_contents(self.record, current["fingerprints"], "data.train")
-        if shapes.history is None or state.history is None or other_prompts:
+        if shapes.history is None or state.history is None or not self._has_same("data.train", current):
             empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes.history)
             state = state.replace(history=sharding.place(empty))
         if self._loop.finished(state):
@@ -190,9 +189,12 @@ class Branch:
     def _inherits_best(self, best: int, current: Record) -> bool:
         """Whether the parent run's best checkpoint exists and has a score comparable with this run's."""
         exists = best in hosts.on_main(lambda: checkpoints.steps(self._checkpoints))
-        other_rows = record.other_contents(self.record, current["fingerprints"], "data.validation")
-        is_comparable = not (other_rows or any(name.startswith(_SELECTION) for name in self.changes))
-        return exists and is_comparable and best > workdirs.last_code_change(current)
+        same_rows = self._has_same("data.validation", current)
+        same_settings = not any(name.startswith(_SELECTION) for name in self.changes)
+        return exists and same_rows and same_settings and best > workdirs.last_code_change(current)
+
+    def _has_same(self, data: str, current: Record) -> bool:
+        return self.record["fingerprints"].get(data) == current["fingerprints"][data]
 
     def _with_kl_coef(self, path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
         return leaf * 0 + self._config.kl.coef if sharding.path_name(path).endswith("kl_coef") else leaf

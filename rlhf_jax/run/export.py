@@ -49,6 +49,8 @@ log = logging.getLogger("rlhf_jax")
 
 @dataclasses.dataclass
 class Export:
+    """Writes a run's weights in Hugging Face's format, with a model card."""
+
     config: ConfigDict
     networks: Networks
     workdir: Workdir
@@ -170,8 +172,12 @@ def _stored_results(folder: Path, step: int) -> Figures:
     summary = workdirs.read_summary(folder)
     if summary.get("result", {}).get("step") == step:
         return summary
-    rows, prefix = (x for x in read_lines(folder / "metrics.jsonl") if x.get("step") == step), "validation/"
-    after = {name.removeprefix(prefix): row[name] for row in rows for name in row if name.startswith(prefix)}
+    logged: dict[str, float] = {}
+    for row in read_lines(folder / "metrics.jsonl"):
+        if row.get("step") == step:
+            logged |= row
+    prefix = "validation/"
+    after = {name.removeprefix(prefix): x for name, x in logged.items() if name.startswith(prefix)}
     return {"before": summary.get("before", {}), "after": after} if after else {}
 
 

@@ -109,8 +109,16 @@ def make_datasets(
             task = TASKS["prompts"]
         if pretraining:
             context = dataclasses.replace(context, response_field="pretraining.max_length")
-        cutting = settings.max_prompt_length, config[context.response_field], settings.truncation_side
-        plain = Encoder(source, kind, task.prepare, *cutting, context, settings.legacy_tokens)
+        plain = Encoder(
+            source,
+            kind,
+            task.prepare,
+            settings.max_prompt_length,
+            config[context.response_field],
+            settings.truncation_side,
+            context,
+            settings.legacy_tokens,
+        )
         if episodes and kind == "prompts":
             plain = EpisodeEncoder(**vars(plain), schemas=episodes.environments.schemas)
         if algorithm.encoder:
@@ -140,8 +148,14 @@ def make_scoring(
             )
         settings = task_settings(config)
         of_task = {name: functools.partial(fn, settings, model.dtype) for name, fn in task.rewards.items()}
-        loading = {"dtype": model.dtype, "attention": model.attention, "quantize": model.quantize}
-        rewards = make_rewards(from_config(RewardSettings, config.reward), of_task, user, **loading)
+        rewards = make_rewards(
+            from_config(RewardSettings, config.reward),
+            of_task,
+            user,
+            dtype=model.dtype,
+            attention=model.attention,
+            quantize=model.quantize,
+        )
         for split, examples in data.splits.items() if rewards else ():
             columns, win_rate = examples.summary.filled, config.evaluation.win_rate
             check_columns(rewards, split, columns, has_environment=has_environment, win_rate=win_rate)

@@ -106,21 +106,28 @@ def evaluate_in(
     config: ConfigDict, workdir: Path | None, step: int | None, splits: Splits = HELD_OUT
 ) -> dict[str, Any]:
     """Runs `evaluate` on a config whose `run:RECIPE` model names are resolved. `workdir` need not exist."""
-    with session(config, training=False) as display:
+    with session(config, training=False) as display, contextlib.ExitStack() as stack:
         run = set_up(config, splits, "evaluate", use_mesh=use_mesh)
-        files = ["evaluation.json", *(f"predictions/evaluate-{split}" for split in HELD_OUT)]
-        with _measuring(run, workdir, display, step, files) as (frozen, trained, step, draft):
-            if workdir and step:
-                trained = run.networks.shifted(trained, _offset(config, workdir, frozen, trained, step, run))
-                _warn_if_not_comparable(run, record.read(workdir))
-            by_split: dict[str, Any] = run.evaluate(frozen, trained, step, draft)
-            by_split["validation"] |= figures(Benchmarks(run, frozen)(trained))
-            if baselines := run.baselines():
-                by_split["baselines"] = baselines
-            display.results(by_split)
-            results = {"step": step, **by_split.pop("validation"), **by_split}
-            if draft:
-                write_json(draft / "evaluation.json", results)
+        opened, draft = stack.enter_context(_results_draft(workdir, step)) if workdir else (None, None)
+        settings = _evaluation_record(run)
+        display.say("\n".join(run.data.describe()))
+        frozen, trained, step = workdirs.load_weights(config, run.networks, workdir, display, step)
+        if workdir and step:
+            trained = run.networks.shifted(trained, _offset(config, workdir, frozen, trained, step, run))
+            _warn_if_not_comparable(run, record.read(workdir))
+
+        by_split: dict[str, Any] = run.evaluate(frozen, trained, step, draft)
+        by_split["validation"] |= figures(Benchmarks(run, frozen)(trained))
+        if baselines := run.baselines():
+            by_split["baselines"] = baselines
+        display.results(by_split)
+        results = {"step": step, **by_split.pop("validation"), **by_split}
+
+        if opened and draft:
+            write_json(draft / "evaluation.json", results)
+            files = ["evaluation.json", *(f"predictions/evaluate-{split}" for split in HELD_OUT)]
+            saved = artifacts.add_evaluation(opened, draft, files, step, settings)
+            display.say(f"Wrote {saved / 'evaluation.json'}, beside the scores of each row.")
     return results
 
 
@@ -143,37 +150,31 @@ def generate(config: ConfigDict, workdir: Path, step: int | None = None) -> None
                     for response in blank if row in dropped else next(groups):
                         yield to_json(({"set": name} if name else {}) | {"row": row} | response) + "\n"
 
-        with _measuring(run, workdir, display, step, [GENERATIONS]) as (frozen, trained, _, draft):
-            assert draft
+        with _results_draft(workdir, step) as (opened, draft):
+            settings = _evaluation_record(run)
+            display.say("\n".join(run.data.describe()))
+            frozen, trained, step = workdirs.load_weights(
+                config, run.networks, workdir, display, step, needs_critic=False
+            )
             write_atomically(draft / GENERATIONS, lines(frozen, trained))
+            saved = artifacts.add_evaluation(opened, draft, [GENERATIONS], step, settings)
+        display.say(f"Wrote {saved / GENERATIONS}.")
 
 
 @contextlib.contextmanager
-def _measuring(
-    run: Run, workdir: Path | None, display: Display, step: int | None, files: list[str]
-) -> Iterator[tuple[Params, Params, int, Path | None]]:
-    """Yields the frozen and trained weights, their step and, if there is a workdir, a temporary folder.
+def _results_draft(workdir: Path, step: int | None) -> Iterator[tuple[folders.Workdir, Path]]:
+    """Opens the workdir without locking it, and yields it with a temporary folder for results."""
+    _require_step(workdir, step)
+    with folders.opened(workdir, exclusive=False) as opened, artifacts.evaluation_draft(opened) as draft:
+        yield opened, draft
 
-    The `files` that the caller writes in that folder are then added to the workdir, which is not locked.
-    """
-    config, draft = run.config, None
-    with contextlib.ExitStack() as stack:
-        if workdir:
-            _require_step(workdir, step)
-            opened = stack.enter_context(folders.opened(workdir, exclusive=False))
-            draft = stack.enter_context(artifacts.evaluation_draft(opened))
-        # Fingerprint the user's code first: this finds its credentials, which the saved settings must hide.
-        code = UserCode(config).fingerprints()
-        settings = record.make(config, config.train.steps, run.held_out_fingerprints(), run.data.given)
-        display.say("\n".join(run.data.describe()))
-        frozen, trained, step = workdirs.load_weights(
-            config, run.networks, workdir, display, step, needs_critic=GENERATIONS not in files
-        )
-        yield frozen, trained, step, draft
-        if draft:
-            saved = artifacts.add_evaluation(opened, draft, files, step, settings | {"captured": code})
-            beside = ", beside the scores of each row" if files[1:] else ""
-            display.say(f"Wrote {saved / files[0]}{beside}.")
+
+def _evaluation_record(run: Run) -> Record:
+    """Returns the settings and fingerprints that are saved beside the results of an evaluation."""
+    # Fingerprint the user's code first: this finds its credentials, which the saved settings must hide.
+    code = UserCode(run.config).fingerprints()
+    settings = record.make(run.config, run.config.train.steps, run.held_out_fingerprints(), run.data.given)
+    return settings | {"captured": code}
 
 
 def export(config: ConfigDict, workdir: Path, step: int | None = None) -> None:

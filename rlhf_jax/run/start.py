@@ -103,7 +103,9 @@ def start(run: Run, workdir: Workdir, display: Display, parent: Parent | None) -
         state = branch.restore(state_shapes(run.trainer, initial), current)
         display.say(branch.describe() + _schedule_notice(run, earlier))
     elif earlier:
-        _refuse_changes(run, workdir, earlier, dict.fromkeys(earlier["fingerprints"], "none") | fingerprints)
+        # A data set or reward model that the run had, and no longer has, is a change too.
+        removed = dict.fromkeys(earlier["fingerprints"], "none")
+        _refuse_changes(run, workdir, earlier, removed | fingerprints)
         state = checkpoints.restore(workdir.checkpoints, step, state_shapes(run.trainer, initial))
         if run.loop.finished(state) and _has_result(run, workdir):
             _announce_finished(run, workdir, display, state, code_edits)

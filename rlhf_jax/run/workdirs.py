@@ -237,15 +237,15 @@ def _locations(config: ConfigDict) -> dict[str, str]:
 
 
 def resolve_stages(
-    config: ConfigDict, train: Callable[[ConfigDict, Path], None] | None = None, depth: int = 0
+    config: ConfigDict, train: Callable[[ConfigDict, Path], None] | None = None, *, depth: int = 0
 ) -> ConfigDict:
     """Replaces each `run:RECIPE` model name in the config, in place, by the path of that recipe's export.
 
-    If the recipe's run has not finished, `train` is called to finish it.
+    If the recipe's run has not finished, `train` is called to finish it. `depth` counts enclosing stages.
     """
     for field, recipe, stage, workdir in _stages(config, depth):
         if not all(hosts.all_gather(_is_finished(stage, workdir))):
-            resolve_stages(stage, train, depth + 1)
+            resolve_stages(stage, train, depth=depth + 1)
             needs, advice = f"{field} is {config[field]}", f"Run --config={recipe} first"
             if train is None:
                 raise UserError(f"{needs}, which has not finished here. {advice}.")

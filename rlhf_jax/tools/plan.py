@@ -22,7 +22,7 @@ from rlhf_jax.core.update import initial_state, update
 from rlhf_jax.evaluation.forward import forward_evaluator
 from rlhf_jax.models.quantization import Quantized, is_quantized, quantize
 from rlhf_jax.parallel import sharding
-from rlhf_jax.parallel.compiler import PyTree
+from rlhf_jax.parallel.compiler import Handler, PyTree
 from rlhf_jax.sampling.decode import DECODE
 from rlhf_jax.tools.dry_run import batch_shapes, state_shapes
 from rlhf_jax.tools.gpus import CannotCompile, cudnn_without_a_gpu
@@ -203,18 +203,12 @@ def compile_phases(
         update(trainer, frozen, state, batch, key, step=0)
 
     if isinstance(memory, PipelineMemory) and (count := memory.options.devices):
-        # The weights are sent to the sampler's own devices, which hold one copy for each batch in flight.
         sampler_mesh = sharding.mesh_of(devices[-count:], memory.sampler_shape)
         base, _ = trainer.roles.for_sampling(frozen, state.trained)
         with trainer.compiler.dry_run(compile_):
             for weights in filter(jax.tree.leaves, (base, in_flight[-1])):
                 outgoing(trainer, weights, mesh, sampler_mesh)
-        with sharding.abstract_mesh(memory.sampler_shape), jax.set_mesh(sampler_mesh):
-            sent, *waiting = sharding.abstract([memory.sent[0], *[memory.sent[1]] * len(in_flight)])
-        on_sampler = functools.partial(compile_, ON_SAMPLER, resident=waiting, on=sampler_mesh)
-        trainer = dataclasses.replace(trainer, sampler=memory.own_sampler)
-        with trainer.compiler.dry_run(lambda _, *args: on_sampler(*args)):
-            generate(trainer, trainer.roles.policy(sent, waiting[0]), rows, key, 0)
+        _compile_own_sampler(memory, sampler_mesh, rows, compile_)
 
     resident = state, frozen, host_weights, in_flight, batch.frozen_activations
     compile_reward = functools.partial(compile_, resident=resident, on=host_mesh)
@@ -229,6 +223,17 @@ def compile_phases(
     tensor = next(x for x in leaves if type(x) is type(like) and x.shape == like.shape)
     compile_("export", jax.jit(exported, out_shardings=NamedSharding(mesh, jax.P())), tensor)
     return phases
+
+
+def _compile_own_sampler(memory: PipelineMemory, mesh: Mesh, rows: Batch, compile_: Handler) -> None:
+    """Compiles sampling for the sampler's own devices, which hold weights for each batch in flight."""
+    trainer = dataclasses.replace(memory.trainer, episodes=None, sampler=memory.own_sampler)
+    key = jax.eval_shape(jax.random.key, 0)
+    with sharding.abstract_mesh(mesh.axis_sizes), jax.set_mesh(mesh):
+        frozen, *waiting = sharding.abstract([memory.sent[0], *[memory.sent[1]] * len(memory.in_flight)])
+    on_sampler = functools.partial(compile_, ON_SAMPLER, resident=waiting, on=mesh)
+    with trainer.compiler.dry_run(lambda _, *args: on_sampler(*args)):
+        generate(trainer, trainer.roles.policy(frozen, waiting[0]), rows, key, 0)
 
 
 def blank_rows(memory: Memory) -> Batch:
