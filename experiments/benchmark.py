@@ -90,7 +90,8 @@ PEAKS = {
 }
 MEASURE = """
 import json, jax
-from rlhf_jax.tools.selftest import fastest_dtype, memory_bandwidth, product_flops
+from rlhf_jax.tools.model_checks import fastest_dtype
+from rlhf_jax.tools.selftest import memory_bandwidth, product_flops
 device, dtype = jax.devices()[0], {dtype!r} or fastest_dtype()
 print(json.dumps([device.platform, device.device_kind, dtype, product_flops(dtype), memory_bandwidth()]))
 """

@@ -22,6 +22,7 @@ from typing import Any, TypeGuard
 from rlhf_jax.errors import UserError
 
 Message = dict[str, Any]
+MAX_DEPTH = 100  # the maximum nesting depth of lists and objects in a row, in any file format
 _SPEAKERS = ("system", "user", "assistant")  # a message with any other role is a tool's result
 ROLES = (*_SPEAKERS, "tool")
 IMAGE = "<image>"
@@ -174,7 +175,7 @@ def tool_name(tool: object) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def parsed(value: object, what: str) -> Any:
+def parsed(value: object, what: str, advice: str = "") -> Any:
     """Parses a string as JSON or as a Python literal, which pandas writes. Non-strings pass through."""
     if not isinstance(value, str):
         return value
@@ -182,10 +183,10 @@ def parsed(value: object, what: str) -> Any:
         try:
             return parse(value)
         except RecursionError:
-            raise UserError(f"{what} is nested too deeply.") from None
+            raise UserError(f"{what} is nested too deeply: the limit is {MAX_DEPTH} levels.") from None
         except (ValueError, SyntaxError, TypeError, MemoryError):
             continue
-    raise UserError(f"{what} is {value!r:.40}, which is not valid JSON.")
+    raise UserError(f"{what} is {value!r:.40}, which is not valid JSON. {advice}".strip())
 
 
 def to_python(value: Any) -> Any:

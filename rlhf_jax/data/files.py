@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlhf_jax.data.conversations import to_python
+from rlhf_jax.data.conversations import MAX_DEPTH, to_python
 from rlhf_jax.data.layouts import TEXTS, Row
 from rlhf_jax.errors import UserError
 
@@ -28,7 +28,6 @@ Rows = Iterator[tuple[object, str]]  # each row with its location, such as "trai
 
 MAX_LINE = 2**24  # characters
 MAX_DOCUMENT = 2**29  # the size limit in characters for a .json file, which is read into memory whole
-MAX_DEPTH = 100  # the maximum nesting depth of lists and objects in a row, in any file format
 TOO_DEEP = f"a value is nested too deeply: the limit is {MAX_DEPTH} levels."
 # A compressed file may unpack to at most max(`SMALL_EXPANSION` bytes, `MAX_EXPANSION` x its own size).
 MAX_EXPANSION, SMALL_EXPANSION = 200, 2**26
@@ -54,8 +53,9 @@ def lines(path: Path, encoding: str, limit: int = MAX_LINE) -> Iterator[str]:
             # UTF-16 can decode as UTF-8 without error, so look for a zero byte beside the first newline.
             has_zero = (number == 1 and "\0" in line) or (number == 2 and line.startswith("\0"))
             if has_zero or (not line.isascii() and SURROGATE.search(line)):
+                name = text.encoding.removesuffix("-sig")
                 raise UserError(
-                    f"{path}, line {number}: the text is not valid {text.encoding}. Save the file as UTF-8, "
+                    f"{path}, line {number}: the text is not valid {name}. Save the file as UTF-8, "
                     "or set data.encoding to the encoding that it has, such as cp1252 (Excel's in Western "
                     "languages), cp1251, gbk, shift_jis or utf-16-le. A byte-order mark overrides that field."
                 )

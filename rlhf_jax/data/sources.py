@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlhf_jax.data import files
-from rlhf_jax.data.conversations import to_python
+from rlhf_jax.data.conversations import MAX_DEPTH, to_python
 from rlhf_jax.data.files import Rows
 from rlhf_jax.data.layouts import Columns, Row
 from rlhf_jax.data.shards import SUFFIXES, Shard, find_shards, missing_shards
@@ -185,7 +185,7 @@ def _as_row(row: object, where: str) -> Row:
 
 def _check_values(values: Iterable[object], where: str, depth: int) -> None:
     """Refuses values that the tokenizer or the cache cannot handle: invalid Unicode and deep nesting."""
-    if depth > files.MAX_DEPTH:
+    if depth > MAX_DEPTH:
         raise UserError(f"{where}: {files.TOO_DEEP}")
     for value in values:
         if isinstance(value, str):

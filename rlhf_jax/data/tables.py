@@ -33,6 +33,7 @@ MAX_WORKBOOK = 2**28  # the maximum unpacked size of an .xlsx file in bytes, sin
 MAX_ROWS, MAX_COLUMNS = 2**20, 2**10
 # A character that no file should contain. As the delimiter of a one-column file, it leaves commas alone.
 _ONE_COLUMN = "\x1f"
+_USE_JSON_LINES = "Save the data as JSON Lines."
 _MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 _NESTED = re.compile(r"""(\[\s*)?\{\s*['"]|\[\]$|\{\}$""")
 # Matches a decimal number, but not one with leading zeros such as 007, which is kept as text.
@@ -187,11 +188,12 @@ def _typed_rows(header: Header, body: Body, types: dict[int, ColumnType]) -> Row
             name, cell = types[i].name, cells[i]
             row[name] = parse(cell) if cell.strip() else None
             if _MESSAGES.match(cell) or (name in ("messages", "conversations") and _NESTED.match(cell)):
-                row[name] = parsed(cell, f"{where}: `{name}` starts like a list or an object. It")
+                what = f"{where}: `{name}` starts like a list or an object. It"
+                row[name] = parsed(cell, what, _USE_JSON_LINES)
         for name in ("tools", "chat_template_kwargs"):
             text = row.get(name)
             if isinstance(text, str) and _NESTED.match(text) and list in map(type, row.values()):
-                row[name] = parsed(text, f"{where}: `{name}`")
+                row[name] = parsed(text, f"{where}: `{name}`", _USE_JSON_LINES)
         yield row, where
 
 

@@ -105,6 +105,8 @@ class Checkpoint:
     @property
     def family(self) -> Family:
         kind = self.config["model_type"]
+        if self.use not in (*_ABILITIES, "trunk"):
+            raise UserError(f"There is no use {self.use!r}. Choose 'lm', 'classifier', 'qa' or 'trunk'.")
         has_side_head = self.use == "classifier" and "head/score/weight" in self.side_tensors
         if self.use != "trunk" and self.use not in FAMILIES[kind].heads and not has_side_head:
             able = ", ".join(sorted(name for name, family in FAMILIES.items() if self.use in family.heads))

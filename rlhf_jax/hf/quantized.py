@@ -32,8 +32,10 @@ def merged_updates(params: Params, lora_scale: float) -> dict[str, Lazy]:
             updates = [(np.zeros((*experts, 0, inputs)), np.zeros((*experts, outputs, 0)))]
             if matrix.lora:
                 updates.append((to_host(matrix.lora[0]), to_host(matrix.lora[1])))
-            if (lora := path.removesuffix("weight") + "lora") + "_a" in flat:
-                updates.append((to_host(flat[lora + "_a"]), lora_scale * to_host(flat[lora + "_b"])))
+            module = path.removesuffix("weight")
+            if module + "lora_a" in flat:
+                down, up = to_host(flat[module + "lora_a"]), to_host(flat[module + "lora_b"])
+                updates.append((down, lora_scale * up))
             a, b = _joined([(Lazy.of(a), Lazy.of(b)) for a, b in updates])
             record |= {f"quantized/{matrix.format}/{path}/a": a, f"quantized/{matrix.format}/{path}/b": b}
     return record

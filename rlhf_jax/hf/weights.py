@@ -93,8 +93,13 @@ def expanded(rows: Rows, shapes: Params, arch: Architecture) -> dict[str, Tensor
             paths = [ours.format(i=i) + kind.replace(".", "/") for ours in row.ours]
             if paths[0] in leaves and row.only_if(arch):
                 groups = leaves[paths[0]].shape[1] if row.stacked else arch.heads
-                layout = row.transposed, groups if row.interleaved else 1, row.buffer, row.stacked
-                tensors[module.format(i=i) + kind] = Tensor({path: leaves[path] for path in paths}, *layout)
+                tensors[module.format(i=i) + kind] = Tensor(
+                    {path: leaves[path] for path in paths},
+                    transposed=row.transposed,
+                    groups=groups if row.interleaved else 1,
+                    buffer=row.buffer,
+                    stacked=row.stacked,
+                )
     named = {path for tensor in tensors.values() for path in tensor.leaves}
     unnamed = [path for path in leaves if path not in named and not path.startswith("head/")]
     assert not unnamed, f"The family's table has no row for {unnamed}."

@@ -159,7 +159,8 @@ class ClassifierReward(ModelReward):
         return GroupBatcher(_last_logits, shapes, self.rows, self.limit)
 
     def _context_length(self, prompt: Prompt, options: dict) -> int:
-        return sum(map(len, self._encode(_unanswered(prompt, options))[0])) - 1
+        [(prompt_ids, response_ids)] = self._encode(_unanswered(prompt, options))
+        return len(prompt_ids) + len(response_ids) - 1
 
     def _encode(self, *samples: _Sample) -> list[Input]:
         """Tokenises the samples without truncation."""

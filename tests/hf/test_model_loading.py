@@ -199,3 +199,8 @@ def test_yarn_lengthens_the_context(tmp_path):
         Pretrained(case_checkpoint(tmp_path, "qwen3-yarn", max_position_embeddings=8)).arch.max_positions
         == 32
     )
+
+
+def test_an_unknown_use_is_refused_with_the_choices():
+    with pytest.raises(UserError, match=r"There is no use 'reward'\. Choose 'lm'"):
+        Pretrained("tiny-random:llama", use="reward").load()

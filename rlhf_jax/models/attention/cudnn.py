@@ -83,9 +83,8 @@ def attend(
     # separately. Append each response to a temporary copy of its prompt instead.
     prompt = [jnp.zeros_like(query, shape=(batch, 1, query.shape[2], width, query.shape[4])), *prompt_kv]
     joined = [jnp.concatenate([x.repeat(group, 1), y], 3) for x, y in zip(prompt, [query, *kv], strict=True)]
-    return _sharded_call(causal, joined, prompt_lengths[:, None] + lengths, width - prompt_lengths)[
-        :, :, :, width:
-    ]
+    outputs = _sharded_call(causal, joined, prompt_lengths[:, None] + lengths, width - prompt_lengths)
+    return outputs[:, :, :, width:]
 
 
 def decode(
@@ -202,19 +201,23 @@ _joint.defvjp(_joint_forward, _joint_backward)
 
 
 def _cudnn_attention(
-    qkv: Sequence[jax.Array], queries: jax.Array, keys: jax.Array, causal: bool = False, **options: Any
+    qkv: Sequence[jax.Array],
+    q_lengths: jax.Array,
+    kv_lengths: jax.Array,
+    causal: bool = False,
+    **options: Any,
 ) -> Any:
-    """Calls cuDNN on rows that have these numbers of `queries` and `keys`.
+    """Calls cuDNN on rows that have these numbers of queries and of keys.
 
     Returns the output, and the log-sum-exp of the scores as [batch, heads, queries].
     """
     # Use JAX's private function, because `jax.nn.dot_product_attention` rounds the log-sum-exp to bfloat16.
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
-    (q, k, v), queries, keys = qkv, _row_lengths(queries), _row_lengths(keys)
+    q_lengths, kv_lengths = _row_lengths(q_lengths), _row_lengths(kv_lengths)
     mask = MaskType.PADDING_CAUSAL if causal else MaskType.PADDING
     return dot_product_attention(
-        q, k, v, q_seqlen=queries, kv_seqlen=keys, mask_type=mask, return_residual=True, **options
+        *qkv, q_seqlen=q_lengths, kv_seqlen=kv_lengths, mask_type=mask, return_residual=True, **options
     )
 
 

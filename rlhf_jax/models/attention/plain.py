@@ -60,8 +60,10 @@ class AttentionMetadata(struct.PyTreeNode):
     # The most tokens in any cached prompt. If it is set, a decoding step may skip the padding before them.
     longest_prompt: jax.Array | None = None
     segments: Segments | None = None  # set if several sequences are packed into one row
+    # The attention layer sets the next three, which are static because kernels branch on them.
     causal: bool = struct.field(pytree_node=False, default=True)
-    window: int | None = struct.field(pytree_node=False, default=None)  # as in `Architecture`
+    # The sliding window: a query attends only to keys fewer than `window` positions away.
+    window: int | None = struct.field(pytree_node=False, default=None)
     cap: float | None = struct.field(pytree_node=False, default=None)  # soft cap on the scores
     sinks: jax.Array | None = None  # [H], a score that each head's softmax has besides those of the keys
     lookahead: jax.Array | None = None  # [B, T], how many later keys each query sees despite the causal mask
@@ -193,7 +195,7 @@ def _scores(
 def on_each_device(fn: Callable, qkv: list, masks: list, head_axis: int = 2) -> Any:
     """Runs `fn(*qkv, *masks)` on each device's shard, because XLA cannot partition a fused kernel itself.
 
-    `qkv` are trees of arrays, of which the second is the keys. `masks` have rows but no heads.
+    `qkv` are trees of arrays, whose second leaf is the keys. `masks` have rows but no heads.
     """
     if jax.sharding.get_abstract_mesh().size <= 1:
         return fn(*qkv, *masks)

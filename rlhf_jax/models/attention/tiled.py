@@ -102,9 +102,11 @@ def attend(
     """
     parts, segments = [], [metadata.segments]
     if prompt_kv is not None:
-        parts, segments = [prompt_kv], [*segments, _prompt_segments(metadata.prompt_positions)]
+        parts.append(prompt_kv)
+        segments.append(_prompt_segments(metadata.prompt_positions))
     if kv is not None:
-        parts, segments = [*parts, kv], [*segments, metadata.segments]
+        parts.append(kv)
+        segments.append(metadata.segments)
     # The extra scores get a row axis, so that they are sharded like the queries.
     extra = ExtraScores(None if kv is None else metadata.bias_by_offset, metadata.sinks)
     extra = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(query), 1, *x.shape)), extra)
