@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -39,6 +40,13 @@ def pytest_configure(config):
     if hasattr(config, "cache"):
         configure("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
     gc.set_threshold(100_000)
+
+
+def pytest_runtest_setup(item):
+    """Speeds up the tracing that a test does outside a trainer too."""
+    from rlhf_jax.parallel.compiler import with_stack_room
+
+    item.runtest = functools.partial(with_stack_room, item.runtest)
 
 
 def pytest_runtest_logfinish():

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent import futures
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import NamedSharding, Sharding
@@ -20,6 +20,7 @@ from jax.sharding import NamedSharding, Sharding
 from rlhf_jax.parallel import sharding
 from rlhf_jax.status import status
 
+T = TypeVar("T")
 PyTree = Any  # a tree of arrays or of their shapes
 Handler = Callable[..., PyTree]  # called as `handler(phase, jitted, *args, **keywords)`
 _PROGRAMS = {"load": "the initial state", "send": "a copy", "sample": "the sampler", "update": "the update"}
@@ -66,10 +67,10 @@ class Compiler:
     def _start(self, phase: str, jitted: jax.stages.Wrapped, *args: PyTree, **keywords: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten((args, keywords))
         with _compiling(phase):
-            traced = jitted.trace(*args, **keywords)
+            traced = with_stack_room(jitted.trace, *args, **keywords)
             if (key := _key(jitted, leaves, structure)) not in self._compilations:
                 shardings = [x.sharding if isinstance(x, jax.ShapeDtypeStruct) else None for x in leaves]
-                future = _threads.submit(_compile, traced.lower())
+                future = _threads.submit(_compile, with_stack_room(traced.lower))
                 _unfinished.add(future)
                 future.add_done_callback(_unfinished.discard)
                 self._compilations[key] = _Compilation(future, shardings)
@@ -92,6 +93,18 @@ class Compiler:
         # compiled for. If compiling failed, JAX tries again, and raises the error here.
         args, keywords = jax.tree.unflatten(structure, map(_resharded, leaves, compilation.shardings))
         return jitted(*args, **keywords)
+
+
+def with_stack_room(fn: Callable[..., T], /, *args: object, **keywords: object) -> T:
+    """Calls `fn` with room for deep recursion, which makes JAX trace and lower faster.
+
+    CPython keeps frames in blocks of 16 KB, and maps or unmaps one whenever the stack crosses a block's end.
+    This function's frame is declared just over 256 KB, so it gets a block of 512 KB whose rest `fn` can use.
+    """
+    return fn(*args, **keywords)
+
+
+with_stack_room.__code__ = with_stack_room.__code__.replace(co_stacksize=2**15)
 
 
 def _key(jitted: jax.stages.Wrapped, leaves: list, structure: Hashable) -> tuple:
