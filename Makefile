@@ -11,7 +11,7 @@ EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,
 UV_INSTALL = $(BIN)/uv --system-certs pip install --quiet --python $(BIN)/python $(addprefix --find-links=,$(PIP_FIND_LINKS))
 export UV_HTTP_TIMEOUT ?= 180
 
-.PHONY: install run test test-hub test-newest test-notebooks test-gpu-compiler lint
+.PHONY: install run test test-slow test-hub test-newest test-notebooks test-gpu-compiler lint
 
 install: $(VENV)/.installed-$(or $(EXTRA),cpu)
 
@@ -22,8 +22,11 @@ run: install
 test: $(VENV)/.installed-dev
 	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
+test-slow: $(VENV)/.installed-dev
+	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -n 2 --dist worksteal -m "(slow or browser) and not hub" $(ARGS)
+
 test-hub: $(VENV)/.installed-dev $(VENV)/.installed-compare
-	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -n 2 --dist worksteal -m "hub or slow or browser" $(ARGS)
+	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python -m pytest -n 2 --dist worksteal -m hub $(ARGS)
 
 # In a VENV of its own, under a Python that the newest JAX supports.
 test-newest: $(VENV)/.installed-dev $(VENV)/.installed-cuda12
