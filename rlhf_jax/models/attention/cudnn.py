@@ -214,10 +214,11 @@ def _cudnn_attention(
     # Use JAX's private function, because `jax.nn.dot_product_attention` rounds the log-sum-exp to bfloat16.
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
+    q, k, v = qkv
     q_lengths, kv_lengths = _row_lengths(q_lengths), _row_lengths(kv_lengths)
     mask = MaskType.PADDING_CAUSAL if causal else MaskType.PADDING
     return dot_product_attention(
-        *qkv, q_seqlen=q_lengths, kv_seqlen=kv_lengths, mask_type=mask, return_residual=True, **options
+        q, k, v, q_seqlen=q_lengths, kv_seqlen=kv_lengths, mask_type=mask, return_residual=True, **options
     )
 
 
