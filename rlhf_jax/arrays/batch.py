@@ -37,10 +37,11 @@ class Capacity(NamedTuple):
 
 
 class PromptImages(NamedTuple):
-    """The input embeddings of the prompts' images. All fields are None until the vision tower has run."""
+    """The prompts' images, token by token. All fields are None until `Trainer.with_images` has read them."""
 
     mask: jax.Array | None = None  # [B, P], true at the tokens whose embedding comes from an image
-    embeddings: jax.Array | None = None  # [B, P, D]
+    # [B, P, F], each such token's embedding, or its share of a tile's pixels if the model runs the tower.
+    features: jax.Array | None = None
     # [B, P], how many later tokens each token also attends to. None if attention is causal within images.
     lookahead: jax.Array | None = None
 

@@ -35,7 +35,7 @@ _CRITIC = ("critic.", "optimizer.critic_learning_rate")
 _NOT_FOR_FLAX = (
     *("model.lora_rank", "model.adapter_width", "model.trained_blocks", "model.added_tokens"),
     *("model.type_markers", "model.dtype", "model.quantize", "model.remat", "model.attention"),
-    *("model.image_size", "critic.name", "critic.from_reward", "export.dtype"),
+    *("model.image_size", "model.train_vision", "critic.name", "critic.from_reward", "export.dtype"),
 )
 
 

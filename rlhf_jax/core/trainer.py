@@ -138,8 +138,8 @@ class Trainer:
         return self.data.splits["train"].batch(hosts.local_slice(indices))
 
     def with_images(self, rows: Batch) -> Batch:
-        """Adds the embeddings of the prompts' images to rows of the data, unless they have them or none."""
-        if (images := rows.sequences.prompt_images) is None or images.embeddings is not None:
+        """Adds the prompts' images to rows of the data, unless they have them already or have none."""
+        if (images := rows.sequences.prompt_images) is None or images.features is not None:
             return rows
         assert self.images
         with hosts.synchronized_errors():

@@ -19,6 +19,7 @@ from rlhf_jax.hf.storage import SIDE_FILE, Files, Lazy, under
 from rlhf_jax.hf.vision import VISION, Vision, tower_tensors
 from rlhf_jax.models.architecture import Architecture, Head
 from rlhf_jax.models.layers import ACTIVATIONS
+from rlhf_jax.models.vision import Tower
 
 _ABILITIES = {"lm": "generate text", "classifier": "be a classifier", "qa": "answer questions"}
 
@@ -34,6 +35,8 @@ class Checkpoint:
     use: Use = "lm"
     # Overrides the size to which the checkpoint's processor scales images.
     image_size: int | None = field(default=None, kw_only=True)
+    # If True, the model's weights include those of any vision tower, under the key "vision".
+    with_tower: bool = field(default=False, kw_only=True)
 
     @functools.cached_property
     def files(self) -> Files:
@@ -214,6 +217,11 @@ class Checkpoint:
             return None
         return VISION[self.file_config["model_type"]](self.file_config, self._image_settings, self.image_size)
 
+    @property
+    def held_tower(self) -> Tower | None:
+        """The vision tower, if it is among the model's weights."""
+        return self.vision.tower if self.with_tower and self.vision else None
+
     def _image_settings(self) -> Config:
         nested = (self.json("processor_config.json") or {}).get("image_processor")
         built_in = tiny.IMAGE_SETTINGS if tiny.is_tiny(self.base.name) else None
@@ -227,7 +235,7 @@ class Checkpoint:
         return text, self.adapter.apply_to_tower(others) if self.adapter else others
 
     def tower_leaves(self) -> dict[str, Lazy]:
-        """Returns the vision tower's weights as lazy float32 arrays, by their paths in its parameter tree."""
+        """Returns the vision tower's weights as lazy float32 arrays, by their paths in the parameter tree."""
         assert self.vision
         with self._named_errors():
             return weights.read(tower_tensors(self.parts()[1]), self.vision.table(), self.family, "lm", ())

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +21,7 @@ from rlhf_jax.hf.family import Config, Use, labels
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.hf.quantized import merged_updates
 from rlhf_jax.hf.storage import CARD, SIDE_FILE, TAG, Lazy, Writer, exported_card, under
+from rlhf_jax.hf.vision import Vision, short_name
 from rlhf_jax.models.architecture import Architecture, Params
 from rlhf_jax.models.transformer import shapes_of
 
@@ -93,6 +94,8 @@ def export(
     if pretrained.is_wrapped and use == "lm":
         text, others = pretrained.parts()
         tensors = multimodal.with_stored_names(tensors, text) | others
+        if pretrained.vision and "vision" in params:
+            tensors |= _tower_tensors(pretrained.vision, others, params, lora_scale)
         config = multimodal.whole_config(_exportable(pretrained.file_config), config)
         files = {**processor_files(pretrained), **(files or {})}
     with storage.replacing(folder) as writer:
@@ -160,6 +163,16 @@ def _leaves(params: Params, arch: Architecture, lora_scale: float | None) -> dic
     read = functools.partial(merged_leaf, flat, lora_scale=lora_scale)
     kept = [path for path in flat if path in expected or {"head", "adapter", "reader"} & set(path.split("/"))]
     return {path: Lazy(flat[path].shape, functools.partial(read, path)) for path in kept}
+
+
+def _tower_tensors(
+    vision: Vision, stored: Iterable[str], params: Params, lora_scale: float | None
+) -> dict[str, Lazy]:
+    """Returns the vision tower in `params` as tensors, with the names that they have among `stored`."""
+    flat, table = flatten_dict(params, sep="/"), vision.table()
+    read = functools.partial(merged_leaf, flat, lora_scale=lora_scale)
+    leaves = {path: Lazy(leaf.shape, functools.partial(read, path)) for path, leaf in flat.items()}
+    return {name: table[short_name(name)].join(leaves) for name in stored if short_name(name) in table}
 
 
 def write_side_file(writer: Writer, leaves: Mapping[str, Lazy], arch: Architecture) -> list[str]:

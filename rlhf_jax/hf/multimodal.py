@@ -66,6 +66,5 @@ def with_random_tower(text: Mapping[str, Lazy], vision: Vision) -> dict[str, Laz
     tensors = {re.sub(r"^model\.", "model.text_model.", name): x for name, x in text.items()}
     for name, tensor in vision.table().items():
         values = random.normal(len(tensor.shape) == 1 and name.endswith("weight"), 0.05, tensor.shape)
-        prefix = "model." if name.startswith(tuple(vision.projector)) else "model.vision_model."
-        tensors[prefix + name] = Lazy.of(values.astype(np.float32))
+        tensors[vision.full_name(name)] = Lazy.of(values.astype(np.float32))
     return tensors

@@ -55,8 +55,10 @@ def export_peft(
     text_model = ""  # the text model's name within Transformers' multimodal model
     if pretrained.is_wrapped and not (use == "lm" and family.unwrapped_lm):
         text_model = "text_model." if config["model_type"] == "llama" else "language_model."
+    table = {name.replace(family.prefix, family.prefix + text_model, 1): x for name, x in table.items()}
+    if (vision := pretrained.vision) and "vision" in trained:
+        table |= {vision.full_name(name): x for name, x in vision.table().items()}
     for name, tensor in table.items():
-        name = name.replace(family.prefix, family.prefix + text_model, 1)
         module = name.removeprefix(family.prefix if use == "trunk" else "").rsplit(".", 1)[0]
         if tensor.leaves.keys() <= leaves.keys():
             tensors[name] = tensor.stack([leaves.pop(path) for path in tensor.leaves])

@@ -17,7 +17,8 @@ from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.precision import compute_dtype
 from rlhf_jax.models.protocol import Model
 from rlhf_jax.models.quantization import Quantized, has_quantized, is_quantized
-from rlhf_jax.models.transformer import shapes_of
+from rlhf_jax.models.transformer import Transformer, shapes_of
+from rlhf_jax.models.vision import TransformerWithTower
 from rlhf_jax.parallel import sharding
 from rlhf_jax.status import status
 
@@ -34,7 +35,8 @@ class Pretrained(TokenizedCheckpoint):
         """Returns the same tree as `load`, as `jax.ShapeDtypeStruct`s. No weight files are needed."""
         adapters = under(self.side_tensors, "adapter")
         extra = {path: jax.ShapeDtypeStruct(leaf.shape, np.float32) for path, leaf in adapters.items()}
-        return unflatten_dict(flatten_dict(shapes_of(self.arch), sep="/") | extra, sep="/")
+        tower = {"vision": self.held_tower.shapes()} if self.held_tower else {}
+        return unflatten_dict(flatten_dict(shapes_of(self.arch) | tower, sep="/") | extra, sep="/")
 
     def frozen_shapes(self, model: Model, quantize: str | None = None) -> Params:
         """Returns the shapes and types in which to `load` the weights if `model` does not train them.
@@ -46,6 +48,10 @@ class Pretrained(TokenizedCheckpoint):
             format = self.quantization or (quantize and (self.merged_format or quantize))
             matrices = QuantizedMatrices(self).shapes(format) if format else {}
         return unflatten_dict(flatten_dict(shapes, sep="/") | matrices, sep="/")
+
+    def running_tower(self, model: Transformer) -> Transformer:
+        """Returns `model`, extended to run the vision tower if that is among the weights."""
+        return TransformerWithTower.of(model, self.held_tower) if self.held_tower else model
 
     def compute_dtype(self, wanted: DTypeLike) -> np.dtype:
         """Returns the type to compute in for a `model.dtype`, avoiding float16 if it would overflow."""
@@ -104,7 +110,7 @@ class Pretrained(TokenizedCheckpoint):
             # The adapter was trained on a base that was quantised as it loaded, so its files are more exact.
             for path, quantizer in QuantizedMatrices(self).quantizers().items():
                 leaves[path] = Lazy(leaves[path].shape, functools.partial(_requantized, quantizer, format))
-        return leaves
+        return leaves | (self.tower_leaves() if self.held_tower else {})
 
     def _with_new_tokens(self, leaves: dict[str, Lazy]) -> dict[str, Lazy]:
         """Sets the rows of new tokens to the mean of the old tokens' rows, growing the tables if necessary.

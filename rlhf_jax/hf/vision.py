@@ -48,6 +48,7 @@ class Vision:
     processor_class: ClassVar[str]
     defaults: ClassVar[Config]  # Transformers' defaults, which a published `vision_config` may omit
     projector: ClassVar[Rows]  # Transformers' names of the projector's modules, and ours
+    encoder_module: ClassVar[str]  # the encoder's name in Transformers' model
 
     @property
     def tower(self) -> Tower:
@@ -94,7 +95,12 @@ class Vision:
 
     def table(self) -> dict[str, weights.Tensor]:
         """Maps each tensor's name, as `short_name` gives it, to the tower's parameter that it holds."""
-        return weights.expanded({**self.projector, **_SIGLIP}, self.tower.shapes(), self.tower.encoder)
+        rows = {**self.projector, **{name: f"vision/{ours}" for name, ours in _SIGLIP.items()}}
+        return weights.expanded(rows, {"vision": self.tower.shapes()}, self.tower.encoder)
+
+    def full_name(self, name: str) -> str:
+        """Undoes `short_name`, and returns a tensor's name in Transformers' model."""
+        return f"model.{name}" if name.startswith(tuple(self.projector)) else f"{self.encoder_module}.{name}"
 
     def _sizes(self) -> tuple[Architecture, int, int]:
         """Returns the encoder's architecture, the tile size and the patch size."""
@@ -134,7 +140,8 @@ class SmolVLM(Vision):
     placeholder = "<image>"
     processor_class = "Idefics3ImageProcessorPil"
     defaults: ClassVar = _SIGLIP_DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
-    projector: ClassVar = {"connector.modality_projection.proj": "projector"}
+    projector: ClassVar = {"connector.modality_projection.proj": "vision/projector"}
+    encoder_module = "model.vision_model"
 
     @functools.cached_property
     def tower(self) -> Tower:
@@ -180,10 +187,11 @@ class Gemma3(Vision):
     defaults: ClassVar = _SIGLIP_DEFAULTS
     projector: ClassVar = {
         "multi_modal_projector.mm_input_projection_weight": Stored(
-            ("projector/weight",), transposed=True, bare=True
+            ("vision/projector/weight",), transposed=True, bare=True
         ),
-        "multi_modal_projector.mm_soft_emb_norm": "projector_norm",
+        "multi_modal_projector.mm_soft_emb_norm": "vision/projector_norm",
     }
+    encoder_module = "model.vision_tower"
 
     @functools.cached_property
     def tower(self) -> Tower:

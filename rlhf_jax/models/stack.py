@@ -126,12 +126,18 @@ class Stack:
         x = self._embed(params, tokens, positions_of(s.prompt_mask[:, :-1]), types)
         if (images := s.prompt_images) is None:
             return x
-        if images.mask is None or images.embeddings is None:
+        if images.mask is None or images.features is None:
             raise ValueError(
                 "These prompts have images. Pass their rows through `Trainer.with_images` first."
             )
-        embeddings = jnp.asarray(images.embeddings[:, None, :-1], x.dtype)  # no prompt ends in an image token
-        return constrain(jnp.where(images.mask[:, None, :-1, None], embeddings, x), ROWS)
+        mask = images.mask & s.prompt_mask
+        embeddings = self._image_embeddings(params, jnp.asarray(images.features, x.dtype), mask)
+        # No prompt ends in an image token.
+        return constrain(jnp.where(mask[:, None, :-1, None], embeddings[:, None, :-1], x), ROWS)
+
+    def _image_embeddings(self, params: Params, features: jax.Array, mask: jax.Array) -> jax.Array:
+        """Returns [B, P, D]. A frozen vision tower has already run, so the features are the embeddings."""
+        return features
 
     def _first_token(self, prompt: jax.Array) -> jax.Array:
         """Returns the decoder's first input, [B, 1]: the start token if any, else the prompt's last token."""

@@ -1,14 +1,19 @@
 """A vision tower, which turns a square tile of an image into input embeddings for a language model."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from rlhf_jax.arrays.packing import by_device
 from rlhf_jax.models.architecture import Architecture, Params
 from rlhf_jax.models.layers import Dense, Norm, apply
 from rlhf_jax.models.transformer import Transformer, shapes_of
+from rlhf_jax.parallel.sharding import ROWS, constrain
+
+Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,17 @@ class Tower:
         """The number of tokens that a tile becomes."""
         return (self.side // self.pooled) ** 2
 
+    @property
+    def token_pixels(self) -> int:
+        """The number of values in each token's share of a tile."""
+        return 3 * (self.pooled * self.patch_size) ** 2
+
+    def patches(self, tiles: Array) -> Array:
+        """Rearranges tiles [N, 3, height, width] into [N, tokens, token_pixels], patch by patch."""
+        count, side, patch = len(tiles), self.side, self.patch_size
+        grid = tiles[..., : side * patch, : side * patch].reshape(count, 3, side, patch, side, patch)
+        return grid.transpose(0, 2, 4, 1, 3, 5).reshape(count, self.tokens, self.token_pixels)
+
     def shapes(self) -> Params:
         def layer(**shapes: tuple[int, ...]) -> Params:
             return {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
@@ -48,12 +64,11 @@ class Tower:
         return params | {"projector": layer(weight=(self.text_width, width))}
 
 
-def embed_tiles(tower: Tower, encoder: Transformer, params: Params, pixels: jax.Array) -> jax.Array:
-    """Maps normalised tiles [N, 3, height, width] to embeddings [N, tokens, the text's width]."""
-    count, side, patch, width = len(pixels), tower.side, tower.patch_size, tower.encoder.width
+def embed_tiles(tower: Tower, encoder: Transformer, params: Params, tiles: jax.Array) -> jax.Array:
+    """Maps tiles, as `Tower.patches` arranges them, to embeddings [N, tokens, the text's width]."""
+    count, side, width = len(tiles), tower.side, tower.encoder.width
     # The patch embedding is a convolution whose stride equals its size, which is a matmul.
-    grid = pixels[..., : side * patch, : side * patch].reshape(count, 3, side, patch, side, patch)
-    patches = grid.transpose(0, 2, 4, 1, 3, 5).reshape(count, side**2, -1).astype(encoder.dtype)
+    patches = tiles.reshape(count, side**2, -1).astype(encoder.dtype)
     convolution = params["patches"] | {"weight": params["patches"]["weight"].reshape(width, -1)}
     x = apply(Dense(width), convolution, patches) + params["positions"]["weight"]
     x = encoder.encode_embeddings(params, x.astype(encoder.dtype), jnp.ones(x.shape[:2], bool))
@@ -67,3 +82,46 @@ def embed_tiles(tower: Tower, encoder: Transformer, params: Params, pixels: jax.
         norm = Norm("rms", tower.encoder.norm_eps, offset=1.0)
         features = apply(norm, params["projector_norm"], squares.mean(2))
     return apply(Dense(tower.text_width, bias=False), params["projector"], features)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerWithTower(Transformer):
+    """A language model that runs its vision tower, `params["vision"]`, so that gradients reach the tower."""
+
+    tower: Tower
+    encoder: Transformer
+
+    @classmethod
+    def of(cls, model: Transformer, tower: Tower) -> Self:
+        encoder = Transformer(tower.encoder, model.dtype, model.remat, model.lora_scale).fused("auto")
+        return cls(**vars(model), tower=tower, encoder=encoder)
+
+    def _image_embeddings(self, params: Params, features: jax.Array, mask: jax.Array) -> jax.Array:
+        """Embeds one tile per device at a time. The backward pass recomputes each, which bounds memory."""
+        tower, is_image = self.tower, by_device(mask)
+        devices, slots = is_image.shape
+        most = slots // tower.tokens
+        if not most:
+            return jnp.zeros((*mask.shape, tower.text_width), self.dtype)
+
+        # Move each device's image tokens to the front, in their order, where they make up whole tiles.
+        order = jnp.argsort(~is_image, stable=True)[:, : most * tower.tokens, None]
+        tiles = jnp.take_along_axis(features.reshape(devices, slots, -1), order, 1)
+        tiles = tiles.reshape(devices, most, tower.tokens, -1).swapaxes(0, 1)
+        in_use = jnp.arange(most) < is_image.sum(-1).max() // tower.tokens
+
+        def embed(tiles: jax.Array) -> jax.Array:
+            return embed_tiles(tower, self.encoder, params["vision"], constrain(tiles, ROWS))
+
+        def skip(tiles: jax.Array) -> jax.Array:
+            return jnp.zeros((devices, tower.tokens, tower.text_width), self.dtype)
+
+        @jax.checkpoint
+        def embed_if_used(inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
+            used, tiles = inputs
+            return jax.lax.cond(used, embed, skip, tiles)
+
+        embedded = jax.lax.map(embed_if_used, (in_use, tiles)).swapaxes(0, 1)
+        embedded = embedded.reshape(devices, -1, tower.text_width)
+        places = is_image.cumsum(-1)[..., None] - 1
+        return jnp.take_along_axis(embedded, places, 1, mode="clip").reshape(*mask.shape, -1)

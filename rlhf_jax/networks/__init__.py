@@ -84,9 +84,13 @@ class Networks:
 
     @functools.cached_property
     def images(self) -> ImageEmbedder:
-        """The vision tower. All networks read its embeddings, so all checkpoints must have the same one."""
+        """Reads images for all networks. Their towers must match in shape and, if frozen, in weights."""
+
+        def tower_of(source: Pretrained) -> object:
+            return source.held_tower or source.tower_fingerprint
+
         for source in self.sources.values():
-            if source is not self.source and source.tower_fingerprint != self.source.tower_fingerprint:
+            if source is not self.source and tower_of(source) != tower_of(self.source):
                 raise UserError(
                     f"{source.name} lacks the vision tower of {self.source.name}, so it cannot read the "
                     "prompts' images."
@@ -131,11 +135,12 @@ class Networks:
             return self
         if role != "reference" and role in (*self.roles, *self.sources, "critic", TARGET):
             raise UserError(f"A frozen role cannot be called {role!r}, a name that is taken.")
-        source = Pretrained(str(name))
+        source = Pretrained(str(name), with_tower=self.settings.train_vision)
         if source.tokenizer.get_vocab() != self.source.tokenizer.get_vocab():
             raise UserError(f"The {role} {name} has another vocabulary than {self.source.name}.")
         model = Transformer(source.arch, source.compute_dtype(self.settings.dtype))
-        return self.with_role(role, Role(model.fused(self.settings.attention), role), source)
+        model = source.running_tower(model.fused(self.settings.attention))
+        return self.with_role(role, Role(model, role), source)
 
     def with_logits_processor(self, make: Callable[[Params, bool], LogitsProcessor | None]) -> "Networks":
         """Sets the sampler's logits processor. `make(trained_weights, is_training)` returns one, or None."""
@@ -225,7 +230,7 @@ class Networks:
         trained = {}
         for (name, role), role_key in zip(roles.items(), role_keys, strict=True):
             base = bases[role.base]
-            trained[name] = {} if role.trunk else self.settings.trained_part(role.model.arch, base, role_key)
+            trained[name] = {} if role.trunk else self.settings.trained_part(role.model, base, role_key)
             if role.new_head or "head" in base:
                 stored = bases.get(STORED_HEAD) or base.get("head", {})
                 trained[name]["head"] = overlay(role.new_head(head_key) if role.new_head else {}, stored)

@@ -1,5 +1,6 @@
 """The config's `model`, `reference` and `critic` sections."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -12,12 +13,14 @@ from rlhf_jax.flax_module.model import FlaxModel
 from rlhf_jax.flax_module.source import FlaxSource
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models import adapters
-from rlhf_jax.models.architecture import Architecture, Params
+from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.attention import CHOICES
 from rlhf_jax.models.overlays import frozen_depth, overlay, trainable
 from rlhf_jax.models.precision import DTYPES
+from rlhf_jax.models.protocol import Model
 from rlhf_jax.models.quantization import FORMATS
 from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.models.vision import TransformerWithTower
 from rlhf_jax.settings import FRACTION, POSITIVE, setting
 
 GIVE_MODULE = "Give it in Python, as `model=rlhf_jax.from_flax(module, tokenizer)`."
@@ -47,6 +50,7 @@ class ModelSettings:
     # Overrides the checkpoint's chat template: a Jinja file, or "tools" for the built-in template.
     chat_template: str | None = None
     image_size: int | None = setting(None, POSITIVE)  # the longer side to which images are scaled
+    train_vision: bool = False  # whether the vision tower trains, as well as the language model
 
     def __post_init__(self) -> None:
         if not (self.name or self.module):
@@ -78,9 +82,12 @@ class ModelSettings:
             self.type_markers,
             chat_template=template,
             image_size=self.image_size,
+            with_tower=self.train_vision,
         )
         if self.image_size and not (source.vision and source.vision.settings):  # `settings` checks the size
             raise UserError(f"model.image_size is set, but {self.name} cannot be given images.")
+        if self.train_vision and not source.vision:
+            raise UserError(f"model.train_vision is set, but {self.name} cannot be given images.")
         return source
 
     def role(self, source: Pretrained, base: str = "base") -> Role:
@@ -89,22 +96,28 @@ class ModelSettings:
             return Role(FlaxModel(source.module, source.arch), base, trains=True)
         options = source.compute_dtype(self.dtype), self.remat, self.lora_scale
         model = Transformer(source.arch, *options, second_type=source.second_type).fused(self.attention)
-        depth = None if self.added_tokens else frozen_depth(source.arch, self.trained_blocks)
+        trains_inputs = self.added_tokens or source.held_tower  # gradients then pass through every block
+        depth = None if trains_inputs else frozen_depth(source.arch, self.trained_blocks)
         coef = source.balance_coef if self.router_aux_loss_coef is None else self.router_aux_loss_coef
-        return Role(model, base, depth, trains=True, balance_coef=coef)
+        return Role(source.running_tower(model), base, depth, trains=True, balance_coef=coef)
 
-    def trained_part(self, arch: Architecture, base: Params, key: jax.Array) -> Params:
+    def trained_part(self, model: Model, base: Params, key: jax.Array) -> Params:
         """Returns the trainable weights: new adapters if configured, else the unfrozen model weights.
 
-        With added tokens, the input and output embeddings are included too.
+        With added tokens, the input and output embeddings are included too. A vision tower gets LoRA if the
+        language model does, and otherwise trains whole.
         """
-        depth = frozen_depth(arch, self.trained_blocks)
+        arch, depth = model.arch, frozen_depth(model.arch, self.trained_blocks)
+        lora = functools.partial(adapters.lora, rank=self.lora_rank or 0, targets=self.lora_targets)
         if self.lora_rank:
-            part = adapters.lora(base, arch, key, rank=self.lora_rank, targets=self.lora_targets, depth=depth)
+            part = lora(base, arch, key, depth=depth)
         elif self.adapter_width:
             part = adapters.bottleneck(base, arch, key, width=self.adapter_width, depth=depth)
         else:
             part = dict(trainable(base, arch, depth))
+        if isinstance(model, TransformerWithTower):
+            tower, tower_key = base["vision"], jax.random.fold_in(key, 1)
+            part["vision"] = lora(tower, model.tower.encoder, tower_key) if self.lora_rank else tower
         if not self.added_tokens:
             return part
         lm_head = {"lm_head": base["lm_head"]} if "lm_head" in base else {}

@@ -175,6 +175,8 @@ def prepare(config: ConfigDict, splits: Splits) -> Run:
             "model.quantize has no effect, since this run has no frozen matrix whose width is a multiple of "
             "64. To freeze the model and train an adapter, set model.lora_rank."
         )
+    if config.model.train_vision and not run.data.splits["train"].summary.has_images:
+        raise UserError("model.train_vision has no effect, since the training data has no images.")
     _ = run.loop, run.evaluators  # constructing these validates their settings
     return run
 

@@ -422,7 +422,7 @@ class Memory:
         )
         if self.images:  # every device gets those of the whole batch
             tokens = self.shape.prompts * self.shape.prompt
-            activations += tokens * self.model.arch.width * itemsize(self.model)
+            activations += tokens * self.images.width * itemsize(self.model)
         return activations + self._on_device * self._extras
 
     @functools.cached_property

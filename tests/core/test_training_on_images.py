@@ -73,16 +73,36 @@ def test_sft_learns_answers_that_only_the_images_tell_apart(tmp_path):
     assert all(np.array_equal(x.read(), ours[path].read()) for path, x in base.items())
 
 
-@pytest.mark.parametrize("algorithm", ["dpo", "ppo"])
-def test_the_reference_log_probs_of_a_step_are_those_of_each_row_with_its_images(algorithm, policy):
+@pytest.mark.parametrize(("algorithm", "tower"), [("dpo", False), ("ppo", False), ("ppo", True)])
+def test_the_reference_log_probs_of_a_step_are_those_of_each_row_with_its_images(algorithm, tower, policy):
     settings = {"generation.temperature": 1.0, "model.trained_blocks": 1, "reward.functions": (scores,)}
-    settings = settings if algorithm == "ppo" else {}
+    settings = settings | {"model.train_vision": tower} if algorithm == "ppo" else {}
     with parts_of(small_config(algorithm, **MODEL | settings | WHOLE), ROWS) as p:
         batch = p.collect().batch.to_host()
     responses = np.where(batch.sequences.response_mask, batch.sequences.response, -1)
     expected = policy.eval(CHATS[:4], responses).logprobs
     for logprobs in batch.ref_logprobs, *([batch.sampler_logprobs] if algorithm == "ppo" else []):
         assert_close(logprobs, expected, 1e-5)
+
+
+@pytest.mark.slow
+def test_a_tower_trains_under_frozen_blocks_while_the_reference_keeps_the_original(tmp_path, policy):
+    settings = {"model.train_vision": True, "model.trained_blocks": 0, "optimizer.learning_rate": 0.01}
+    result = train(tmp_path, "dpo", **settings | WHOLE)
+    exported = Policy.from_pretrained(tmp_path / "export")
+    ours, loaded, original = (x.eval(CHATS[:4], [[[5, 6]]] * 4) for x in (result.policy, exported, policy))
+    assert_close(ours.ref_logprobs, original.logprobs, 1e-5)
+    assert_close(ours.logprobs, loaded.logprobs, 1e-5)
+    base, new = (Pretrained(name).tower_leaves() for name in (MODEL["model.name"], str(tmp_path / "export")))
+    assert not any(np.array_equal(x.read(), new[path].read()) for path, x in base.items() if "weight" in path)
+
+
+def test_train_vision_needs_a_tower_and_images(tmp_path):
+    with pytest.raises(UserError, match="train_vision is set, but tiny-random:gpt2 cannot be given images"):
+        rlhf_jax.train(small_config("sft", **{"model.name": "tiny-random:gpt2", "model.train_vision": True}))
+    config, rows = small_config("sft", **MODEL, **{"model.train_vision": True}), [ROWS[3]] * 4
+    with pytest.raises(UserError, match="the training data has no images"):
+        rlhf_jax.train(config, tmp_path, train_data=rows, validation_data=ROWS[:4])
 
 
 @pytest.fixture(scope="module")
@@ -116,8 +136,10 @@ def scores(completions):
 
 
 @pytest.mark.slow
-def test_four_devices_and_a_sampler_of_its_own_train_as_one_device_does(tmp_path):
+@pytest.mark.parametrize("tower", [False, True])
+def test_four_devices_and_a_sampler_of_its_own_train_as_one_device_does(tower, tmp_path):
     settings = {"rollout.lag": 1, "train.microbatch_size": 2, "train.rollout_microbatch_size": 2}
+    settings |= {"model.train_vision": tower}
     one = train(tmp_path / "one", "grpo", {"rewards": scores}, **settings)
     mesh = {"mesh.data": 1, "mesh.fsdp": 2, "mesh.tensor": 2, "rollout.devices": 2}
     four = train(tmp_path / "four", "grpo", {"rewards": scores}, **settings | mesh)
@@ -127,13 +149,14 @@ def test_four_devices_and_a_sampler_of_its_own_train_as_one_device_does(tmp_path
 
 
 @pytest.mark.slow
-def test_lora_on_a_4_bit_base_resumes_exactly(tmp_path):
+@pytest.mark.parametrize("tower", [False, True])
+def test_lora_on_a_4_bit_base_resumes_exactly(tower, tmp_path):
     settings = {
         "model.name": "tiny-random:idefics3,hidden_size=64",
         "model.quantize": "nf4",
         "model.lora_rank": 2,
     }
-    settings |= {"optimizer.schedule": "constant"}
+    settings |= {"optimizer.schedule": "constant", "model.train_vision": tower}
     unbroken = train(tmp_path / "unbroken", "kto", **settings)
     train(tmp_path / "resumed", "kto", **settings, **{"train.steps": 1})
     assert_equal(train(tmp_path / "resumed", "kto", **settings).state, unbroken.state)

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 from pictures import asking, picture
 from support import assert_close
@@ -21,14 +22,18 @@ CHATS = [
 ]
 
 
+def their_inputs(processor, chat, reply=""):
+    images = [part["image"] for x in chat for part in x["content"] if part["type"] == "image"]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True) + reply
+    inputs = processor(text=text, images=images or None, add_special_tokens=False, return_tensors="pt")
+    return {name: x for name, x in inputs.items() if images or name != "token_type_ids"}
+
+
 def their_outputs(model, processor, chat):
     """The greedy tokens and their log-probs."""
     import torch
 
-    images = [part["image"] for x in chat for part in x["content"] if part["type"] == "image"]
-    text = processor.apply_chat_template(chat, add_generation_prompt=True)
-    inputs = processor(text=text, images=images or None, add_special_tokens=False, return_tensors="pt")
-    inputs = {name: x for name, x in inputs.items() if images or name != "token_type_ids"}
+    inputs = their_inputs(processor, chat)
     with torch.no_grad():
         options = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "return_dict_in_generate": True}
         output = model.generate(**inputs, **options, output_logits=True)
@@ -58,10 +63,13 @@ def load(name):
     return model.eval(), transformers.AutoProcessor.from_pretrained(name)
 
 
-def trained(name, workdir, **fields):
-    rows = [{"prompt": chat, "completion": "Purple."} for chat in CHATS[:2]]
-    settings = {"train.steps": 1, "train.batch_size": 2, "optimizer.learning_rate": 0.03, "mesh.data": 1}
-    settings |= {"evaluation.before": False, "log.quiet": True, "model.lora_rank": 2, "model.name": str(name)}
+def trained(name, workdir, chats=CHATS[:2], **fields):
+    """Takes one step of SFT on all of `chats`."""
+    rows = [{"prompt": chat, "completion": "Purple."} for chat in chats]
+    settings = {"train.steps": 1, "train.batch_size": len(rows), "mesh.data": 1, "model.name": str(name)}
+    settings |= {"evaluation.before": False, "log.quiet": True}
+    if "optimizer.custom" not in fields:
+        settings |= {"optimizer.learning_rate": 0.03, "model.lora_rank": 2}
     config = rlhf_jax.load_config(algorithm="sft", **settings | fields)
     return rlhf_jax.train(config, workdir, train_data=rows, validation_data=rows[1:])
 
@@ -157,8 +165,11 @@ def test_a_random_model_and_its_exports_and_adapters_match_transformers(kind, tm
     with jax.set_mesh(sharding.make_mesh(data=1, fsdp=2, tensor=2)):
         assert_same_outputs(Policy.from_pretrained(base), model, processor, CHATS, 1e-4)
 
-    policy = trained(base, tmp_path / "run").policy
+    policy = trained(base, tmp_path / "run", **{"model.train_vision": True}).policy
     assert_same_outputs(policy, *load(tmp_path / "run" / "export"), CHATS, 1e-4)
+    ours = peft.PeftModel.from_pretrained(load(base)[0], tmp_path / "run" / "export_adapter")
+    assert any(x.any() for name, x in ours.named_parameters() if "vision" in name and "lora_B" in name)
+    assert_same_outputs(policy, ours, processor, CHATS, 1e-4)
 
     # These targets also adapt the tower's attention.
     lora = peft.LoraConfig(
@@ -167,3 +178,23 @@ def test_a_random_model_and_its_exports_and_adapters_match_transformers(kind, tm
     (adapted := peft.get_peft_model(load(base)[0], lora)).save_pretrained(tmp_path / "adapter")
     assert any("vision" in name for name, _ in adapted.named_parameters() if "lora_A" in name)
     assert_same_outputs(Policy.from_pretrained(tmp_path / "adapter"), adapted, processor, CHATS, 1e-4)
+
+
+@pytest.mark.parametrize(("kind", "fsdp", "tensor"), [("gemma3", 1, 1), ("idefics3", 2, 2)])
+def test_a_tower_that_trains_gets_the_gradients_of_transformers(kind, fsdp, tensor, tmp_path):
+    model, processor = random_checkpoint(kind, base := tmp_path / "base")
+    chats, reply = [*CHATS, asking(picture(3), "And this?")], "Purple.<eos>"
+    length = len(processor.tokenizer.encode(reply, add_special_tokens=False))
+    for chat in chats:
+        inputs = their_inputs(processor, chat, reply)
+        logprobs = model(**inputs).logits[0, -length - 1 : -1].log_softmax(-1)
+        (-logprobs[range(length), inputs["input_ids"][0, -length:]].mean() / len(chats)).backward()
+
+    fields = {"model.train_vision": True, "optimizer.custom": optax.sgd(1.0), "train.microbatch_size": 2}
+    trained(base, tmp_path / "run", chats, **fields, **{"mesh.fsdp": fsdp, "mesh.tensor": tensor})
+    after = load(tmp_path / "run" / "export")[0].state_dict()
+    for name, before in model.named_parameters():
+        expected = np.zeros(before.shape) if before.grad is None else before.grad.numpy()
+        np.testing.assert_allclose(before.detach() - after[name], expected, atol=2e-5, err_msg=name)
+        if "patch_embedding" in name:
+            assert abs(expected).max() > 1e-3
