@@ -23,6 +23,7 @@ from rlhf_jax.data.tokens import PAD, Query, read_queries, response_ids
 from rlhf_jax.episodes.environments import LIMITS, EnvironmentSettings
 from rlhf_jax.episodes.run import Episodes
 from rlhf_jax.errors import UserError
+from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.logprobs import best_of_n_kl, token_logprobs
 from rlhf_jax.models.architecture import Params
 from rlhf_jax.models.protocol import costs_of
@@ -138,7 +139,9 @@ class Policy:
         token mask, computed from the policy's own logits.
         """
         declared(ModelSettings)["quantize"].check("quantize", quantize)
-        model = ModelSettings(str(name), dtype=dtype, quantize=quantize)
+        # As in a run that trains the vision tower, each network runs its own if they differ.
+        towers_differ = reference and Pretrained(str(name)).has_other_tower_than(Pretrained(str(reference)))
+        model = ModelSettings(str(name), dtype=dtype, quantize=quantize, train_vision=bool(towers_differ))
         networks = Networks.of_policy(model, CriticSettings(name=str(critic) if critic else None))
         if networks.source.has_algorithm_heads:
             networks = _guided(networks, has_critic=bool(critic), has_mask=nlpo is not None)

@@ -49,7 +49,10 @@ class ImageEmbedder:
 
     @property
     def tiles_per_device(self) -> int:
-        return 1 if sharding.platform() == "cpu" else max(ACCELERATOR_PATCHES // self.tower.side**2, 1)
+        """How many tiles a device encodes at once. `TransformerWithTower` takes them one by one."""
+        if sharding.platform() == "cpu" or not self.is_frozen:
+            return 1
+        return max(ACCELERATOR_PATCHES // self.tower.side**2, 1)
 
     def __call__(
         self, s: Sequences, images: Sequence[Sequence[StoredImage]], where: Sequence[str]

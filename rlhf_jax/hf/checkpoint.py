@@ -242,7 +242,12 @@ class Checkpoint:
 
     @functools.cached_property
     def tower_fingerprint(self) -> str | None:
-        return weights.fingerprint(self.tower_leaves()) if self.vision else None
+        return weights.fingerprint(self.tower_leaves()) if self.vision and self.parts()[1] else None
+
+    def has_other_tower_than(self, other: "Checkpoint") -> bool:
+        """True if both checkpoints have vision towers, and their weights differ."""
+        ours, theirs = self.tower_fingerprint, other.tower_fingerprint
+        return bool(ours and theirs) and ours != theirs
 
     @contextlib.contextmanager
     def _named_errors(self) -> Iterator[None]:

@@ -49,7 +49,7 @@ class Pretrained(TokenizedCheckpoint):
             matrices = QuantizedMatrices(self).shapes(format) if format else {}
         return unflatten_dict(flatten_dict(shapes, sep="/") | matrices, sep="/")
 
-    def running_tower(self, model: Transformer) -> Transformer:
+    def model_with_tower(self, model: Transformer) -> Transformer:
         """Returns `model`, extended to run the vision tower if that is among the weights."""
         return TransformerWithTower.of(model, self.held_tower) if self.held_tower else model
 

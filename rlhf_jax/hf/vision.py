@@ -83,6 +83,14 @@ class Vision:
         except (AttributeError, ImportError):
             raise UserError(NEEDS_EXTRA) from None
 
+    @property
+    def input_format(self) -> tuple[object, ...]:
+        """What another tower must share with this one to read the same pixels for the same tokens."""
+        tower, processor = self.tower, self.processor
+        scaling = [getattr(processor, name) for name in ("rescale_factor", "image_mean", "image_std")]
+        by_channel = [np.broadcast_to(x, 3).tolist() for x in scaling]
+        return type(self), tower.tile_size, tower.patch_size, tower.tokens, by_channel
+
     def tiles(self, image: "Image") -> np.ndarray:
         """Returns an image's normalised tiles, [tiles, 3, height, width]."""
         # Gemma 3's published settings leave the conversion off, which fails on grey or transparent images.

@@ -54,7 +54,7 @@ def lora(
         for path, a in zip(paths, jax.vmap(draw)(keys) * inputs**-0.5, strict=True):
             factors[path] = {"lora_a": a, "lora_b": jnp.zeros((*experts, outputs, rank))}
     if not factors:
-        raise UserError(f"This model has no matrix among the LoRA targets {targets!r}. Use any of {TARGETS}.")
+        raise UserError(f"This model has no matrix among the LoRA targets {targets!r}. Add others to them.")
     return unflatten_dict(factors)
 
 

@@ -70,8 +70,8 @@ def embed_tiles(tower: Tower, encoder: Transformer, params: Params, tiles: jax.A
     # The patch embedding is a convolution whose stride equals its size, which is a matmul.
     patches = tiles.reshape(count, side**2, -1).astype(encoder.dtype)
     convolution = params["patches"] | {"weight": params["patches"]["weight"].reshape(width, -1)}
-    x = apply(Dense(width), convolution, patches) + params["positions"]["weight"]
-    x = encoder.encode_embeddings(params, x.astype(encoder.dtype), jnp.ones(x.shape[:2], bool))
+    x = apply(Dense(width), convolution, patches) + params["positions"]["weight"].astype(encoder.dtype)
+    x = encoder.encode_embeddings(params, x, jnp.ones(x.shape[:2], bool))
 
     pooled = tower.pooled
     squares = x.reshape(count, side // pooled, pooled, side // pooled, pooled, width).swapaxes(2, 3)
@@ -99,17 +99,19 @@ class TransformerWithTower(Transformer):
     def _image_embeddings(self, params: Params, features: jax.Array, mask: jax.Array) -> jax.Array:
         """Embeds one tile per device at a time. The backward pass recomputes each, which bounds memory."""
         tower, is_image = self.tower, by_device(mask)
-        devices, slots = is_image.shape
-        most = slots // tower.tokens
-        if not most:
+        devices, tokens = is_image.shape
+        max_tiles = tokens // tower.tokens
+        if not max_tiles:  # the prompts are too short to hold an image
             return jnp.zeros((*mask.shape, tower.text_width), self.dtype)
 
         # Move each device's image tokens to the front, in their order, where they make up whole tiles.
-        order = jnp.argsort(~is_image, stable=True)[:, : most * tower.tokens, None]
-        tiles = jnp.take_along_axis(features.reshape(devices, slots, -1), order, 1)
-        tiles = tiles.reshape(devices, most, tower.tokens, -1).swapaxes(0, 1)
-        in_use = jnp.arange(most) < is_image.sum(-1).max() // tower.tokens
+        order = jnp.argsort(~is_image, stable=True)[:, : max_tiles * tower.tokens, None]
+        tiles = jnp.take_along_axis(features.reshape(devices, tokens, -1), order, 1)
+        tiles = tiles.reshape(devices, max_tiles, tower.tokens, -1).swapaxes(0, 1)
+        in_use = jnp.arange(max_tiles) < is_image.sum(-1).max() // tower.tokens
 
+        # Without the inner checkpoint, `cond` would return every activation, and `skip` as many zeros.
+        @jax.checkpoint
         def embed(tiles: jax.Array) -> jax.Array:
             return embed_tiles(tower, self.encoder, params["vision"], constrain(tiles, ROWS))
 
@@ -123,5 +125,5 @@ class TransformerWithTower(Transformer):
 
         embedded = jax.lax.map(embed_if_used, (in_use, tiles)).swapaxes(0, 1)
         embedded = embedded.reshape(devices, -1, tower.text_width)
-        places = is_image.cumsum(-1)[..., None] - 1
-        return jnp.take_along_axis(embedded, places, 1, mode="clip").reshape(*mask.shape, -1)
+        rank = is_image.cumsum(-1)[..., None] - 1  # each image token's index among those of its device
+        return jnp.take_along_axis(embedded, rank, 1, mode="clip").reshape(*mask.shape, -1)

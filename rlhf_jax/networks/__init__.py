@@ -84,18 +84,27 @@ class Networks:
 
     @functools.cached_property
     def images(self) -> ImageEmbedder:
-        """Reads images for all networks. Their towers must match in shape and, if frozen, in weights."""
-
-        def tower_of(source: Pretrained) -> object:
-            return source.held_tower or source.tower_fingerprint
-
-        for source in self.sources.values():
-            if source is not self.source and tower_of(source) != tower_of(self.source):
+        """Prepares images once for all networks, which also share one tower unless it trains."""
+        policy, *others = self.sources.values()
+        assert policy.vision
+        for source in others:
+            if source.use != "lm":
                 raise UserError(
-                    f"{source.name} lacks the vision tower of {self.source.name}, so it cannot read the "
-                    "prompts' images."
+                    f"A critic loaded from a reward model, here {source.name}, cannot read images."
                 )
-        return ImageEmbedder(self.source, self.model.dtype)
+            if not source.vision:
+                raise UserError(f"{source.name} has no vision tower, so it cannot read the prompts' images.")
+            if source.vision.input_format != policy.vision.input_format:
+                raise UserError(
+                    f"{source.name} and {policy.name} differ in the size or normalisation of an image's "
+                    "tiles, or in the tokens that a tile becomes, so they cannot read the same prompts."
+                )
+            if not source.with_tower and source.has_other_tower_than(policy):
+                raise UserError(
+                    f"{source.name} has other vision weights than {policy.name}, but a frozen tower is "
+                    "shared by all networks. With model.train_vision, each runs its own."
+                )
+        return ImageEmbedder(policy, self.model.dtype)
 
     def describe_attention(self) -> str:
         """Returns the name of the attention kernel in use and, if it is a slow fallback, the reason why."""
@@ -139,7 +148,7 @@ class Networks:
         if source.tokenizer.get_vocab() != self.source.tokenizer.get_vocab():
             raise UserError(f"The {role} {name} has another vocabulary than {self.source.name}.")
         model = Transformer(source.arch, source.compute_dtype(self.settings.dtype))
-        model = source.running_tower(model.fused(self.settings.attention))
+        model = source.model_with_tower(model.fused(self.settings.attention))
         return self.with_role(role, Role(model, role), source)
 
     def with_logits_processor(self, make: Callable[[Params, bool], LogitsProcessor | None]) -> "Networks":

@@ -53,6 +53,10 @@ class ModelSettings:
     train_vision: bool = False  # whether the vision tower trains, as well as the language model
 
     def __post_init__(self) -> None:
+        if self.train_vision and self.lora_rank and set(self.lora_targets) == {"gate"}:
+            raise UserError(
+                "A vision tower has no gate, so model.train_vision needs other model.lora_targets."
+            )
         if not (self.name or self.module):
             raise UserError("model.name is empty. Give a hub name or a folder, or a Flax module as `model=`.")
         if not isinstance(self.module, FlaxModule | None):
@@ -99,7 +103,7 @@ class ModelSettings:
         trains_inputs = self.added_tokens or source.held_tower  # gradients then pass through every block
         depth = None if trains_inputs else frozen_depth(source.arch, self.trained_blocks)
         coef = source.balance_coef if self.router_aux_loss_coef is None else self.router_aux_loss_coef
-        return Role(source.running_tower(model), base, depth, trains=True, balance_coef=coef)
+        return Role(source.model_with_tower(model), base, depth, trains=True, balance_coef=coef)
 
     def trained_part(self, model: Model, base: Params, key: jax.Array) -> Params:
         """Returns the trainable weights: new adapters if configured, else the unfrozen model weights.

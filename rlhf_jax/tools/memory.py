@@ -287,6 +287,7 @@ class Memory:
         with sharding.abstract_mesh(layout.mesh_shape):
             tokens = prompts * prompt
             prefill = self._block(model, tokens, prompt) + footprints.scratch(model, tokens)
+            prefill = max(prefill, self._tower_block())
             weights = copies * self._copied[layout] + footprints.dequantized(model, base)
         step = rows * 4 * (4 * arch.vocab_size + 3 * arch.heads * (prompt + response))
         return Phase(self.state, weights, cache, max(prefill, step, footprints.gathered(base) // tensor))
@@ -309,9 +310,7 @@ class Memory:
         tokens = self._tokens(rows)
         one_pass = max(self._block(x.model, tokens, self._length) for x in self.networks.roles.values())
         one_pass += footprints.scratch(self.model, tokens)
-        if images := self.images:
-            patches = images.tower.side**2
-            one_pass = max(one_pass, self._block(images.encoder, images.tiles_per_device * patches, patches))
+        one_pass = max(one_pass, self._tower_block())
         weights = max(map(self._layer_copies, self.frozen.values())) + self._cast()
         return Phase(self.state, weights, 0, one_pass + self._logits(rows) + 2 * self._batch())
 
@@ -351,6 +350,7 @@ class Memory:
             blocks += arch.encoder.layers if arch.encoder and role.depth is None else 0
             inputs = tokens * arch.width * itemsize(model)  # remat keeps only each block's input
             total += blocks * (inputs if model.remat else self._block(model, tokens, self._length))
+        total = max(total, self._batch() + self._tower_backward())
         # Count the gradients twice: their running sum, plus one microbatch's gradients or the weight update.
         gradients = 2 * sharding.device_bytes(weights)
         layer = max(self._layer_copies(self.frozen[name]) for name in ("base", *(x.base for x in teachers)))
@@ -407,6 +407,23 @@ class Memory:
         has_bidirectional_images = arch.causal and self.images and self.images.tower.bidirectional
         is_plain = model.attention == PLAIN or has_bidirectional_images
         return tokens * (widths + 8 * arch.heads * length if is_plain else widths)
+
+    def _tower_block(self) -> int:
+        """Returns the bytes of one block's activations in the vision tower, if the data has images."""
+        if not (images := self.images):
+            return 0
+        patches = images.tower.side**2
+        return self._block(images.encoder, images.tiles_per_device * patches, patches)
+
+    def _tower_backward(self) -> int:
+        """Returns the bytes of a trained tower's backward pass, which follows the language model's."""
+        if not self.images or self.images.is_frozen:
+            return 0
+        encoder, patches, block = self.images.encoder, self.images.tower.side**2, self._tower_block()
+        kept = patches * encoder.arch.width * itemsize(encoder) if self.model.remat else block
+        activations = encoder.arch.layers * kept + 2 * (block + footprints.scratch(encoder, patches))
+        # Each tile's gradients are added to those of the tiles before it.
+        return activations + sharding.device_bytes(self.trained["policy"]["vision"])
 
     def _cast(self) -> int:
         """Returns the bytes of the trained weights' 16-bit copy, or 0 if the model computes in float32."""

@@ -1,9 +1,13 @@
 """Every method sees the images of its prompts."""
 
 import base64
+import functools
 import io
+import json
 import re
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from pictures import asking, picture
@@ -15,6 +19,8 @@ import rlhf_jax
 from rlhf_jax import Policy, UserError
 from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
+from rlhf_jax.models.transformer import Transformer
+from rlhf_jax.models.vision import embed_tiles
 
 MODEL = {"model.name": "tiny-random:idefics3", "model.image_size": 16, "model.trained_blocks": None}
 WHOLE = {"model.image_size": None, "data.max_prompt_length": None}  # each image is then several tiles
@@ -89,10 +95,10 @@ def test_the_reference_log_probs_of_a_step_are_those_of_each_row_with_its_images
 def test_a_tower_trains_under_frozen_blocks_while_the_reference_keeps_the_original(tmp_path, policy):
     settings = {"model.train_vision": True, "model.trained_blocks": 0, "optimizer.learning_rate": 0.01}
     result = train(tmp_path, "dpo", **settings | WHOLE)
-    exported = Policy.from_pretrained(tmp_path / "export")
+    exported = Policy.from_pretrained(tmp_path / "export", reference=MODEL["model.name"])
     ours, loaded, original = (x.eval(CHATS[:4], [[[5, 6]]] * 4) for x in (result.policy, exported, policy))
     assert_close(ours.ref_logprobs, original.logprobs, 1e-5)
-    assert_close(ours.logprobs, loaded.logprobs, 1e-5)
+    assert_close((ours.logprobs, ours.ref_logprobs), (loaded.logprobs, loaded.ref_logprobs), 1e-5)
     base, new = (Pretrained(name).tower_leaves() for name in (MODEL["model.name"], str(tmp_path / "export")))
     assert not any(np.array_equal(x.read(), new[path].read()) for path, x in base.items() if "weight" in path)
 
@@ -100,6 +106,12 @@ def test_a_tower_trains_under_frozen_blocks_while_the_reference_keeps_the_origin
 def test_train_vision_needs_a_tower_and_images(tmp_path):
     with pytest.raises(UserError, match="train_vision is set, but tiny-random:gpt2 cannot be given images"):
         rlhf_jax.train(small_config("sft", **{"model.name": "tiny-random:gpt2", "model.train_vision": True}))
+    with pytest.raises(UserError, match="A vision tower has no gate"):
+        train(
+            tmp_path,
+            "sft",
+            **{"model.train_vision": True, "model.lora_rank": 2, "model.lora_targets": ("gate",)},
+        )
     config, rows = small_config("sft", **MODEL, **{"model.train_vision": True}), [ROWS[3]] * 4
     with pytest.raises(UserError, match="the training data has no images"):
         rlhf_jax.train(config, tmp_path, train_data=rows, validation_data=ROWS[:4])
@@ -203,5 +215,30 @@ def test_a_run_is_refused_with_another_tower_beside_it_or_in_its_place(tmp_path)
     save_file(tensors, base / "model.safetensors")
     with pytest.raises(UserError, match="the vision tower differ"):
         train(tmp_path / "run", "sft", **fields | {"train.steps": 2})
-    with pytest.raises(UserError, match="lacks the vision tower"):
+    with pytest.raises(UserError, match="other vision weights"):
         train(tmp_path / "other", "dpo", **{"reference.name": str(base)})
+
+
+def test_a_reference_that_normalises_its_images_differently_is_refused(tmp_path):
+    source = Pretrained(MODEL["model.name"])
+    export(source, source.load(), tmp_path)
+    settings = source.vision.settings | {"image_mean": [0.1, 0.2, 0.3]}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    with pytest.raises(UserError, match="normalisation"):
+        Policy.from_pretrained(source.name, reference=tmp_path).eval(CHATS[:1], [[[5]]])
+
+
+def test_a_wider_reference_reads_the_images_with_its_own_tower():
+    wider = "tiny-random:idefics3,hidden_size=64"
+    beside = Policy.from_pretrained(MODEL["model.name"], reference=wider).eval(CHATS[:4], [[[5, 6]]] * 4)
+    alone = Policy.from_pretrained(wider).eval(CHATS[:4], [[[5, 6]]] * 4)
+    assert_close(beside.ref_logprobs, alone.logprobs, 1e-5)
+
+
+def test_casting_a_tower_to_16_bits_changes_no_embedding():
+    source = Pretrained(MODEL["model.name"], with_tower=True)
+    tower, params = source.held_tower, source.load()["vision"]
+    encoder = Transformer(tower.encoder, jnp.bfloat16)
+    embed = jax.jit(functools.partial(embed_tiles, tower, encoder))
+    tiles = tower.patches(source.vision.tiles(picture(0)))
+    assert_equal(embed(params, tiles), embed(encoder.cast(params), tiles))
