@@ -21,6 +21,8 @@ from rlhf_jax.hf.export import export
 from rlhf_jax.hf.pretrained import Pretrained
 from rlhf_jax.models.transformer import Transformer
 from rlhf_jax.models.vision import embed_tiles
+from rlhf_jax.run.prepare import set_up
+from rlhf_jax.tools.memory import Hardware
 
 MODEL = {"model.name": "tiny-random:idefics3", "model.image_size": 16, "model.trained_blocks": None}
 WHOLE = {"model.image_size": None, "data.max_prompt_length": None}  # each image is then several tiles
@@ -242,3 +244,17 @@ def test_casting_a_tower_to_16_bits_changes_no_embedding():
     embed = jax.jit(functools.partial(embed_tiles, tower, encoder))
     tiles = tower.patches(source.vision.tiles(picture(0)))
     assert_equal(embed(params, tiles), embed(encoder.cast(params), tiles))
+
+
+@pytest.mark.slow
+def test_the_plan_counts_a_tower_once_whether_it_trains_or_not():
+    def memory(trains):
+        config = small_config("sft", **MODEL, **{"model.train_vision": trains, "model.lora_rank": 2})
+        return set_up(config, {"train": ROWS}, "inspect", Hardware(1e12)).memory
+
+    frozen, trained = memory(False), memory(True)
+    assert frozen.roles["vision tower"] and not trained.roles["vision tower"]
+    assert trained.roles["frozen base and reference"] == sum(
+        frozen.roles[name] for name in ("frozen base and reference", "vision tower")
+    )
+    assert trained.update(1).total > frozen.update(1).total
